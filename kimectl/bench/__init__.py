@@ -1,0 +1,1 @@
+"""Measuring on a GPU: verification, timing, peers, tuning and workers."""

@@ -1,0 +1,1 @@
+"""NVRTC and nvJitLink, their headers, the disk cache and resource reports."""

@@ -1,0 +1,40 @@
+"""Every error that kimectl raises, and the exit status that the command line gives it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KimeError(Exception):
+    """The base of all errors. Its message is complete: it names the place, the cause and the way out."""
+
+    exit_status = 2
+
+
+class InputError(KimeError):
+    """A spec, plan, checkpoint, source, tensor or option is wrong."""
+
+
+class CompileError(InputError):
+    """The CUDA compiler rejected a source."""
+
+
+class CheckError(KimeError):
+    """A kernel gave a wrong result, faulted or hung."""
+
+    exit_status = 1
+
+
+class MachineError(KimeError):
+    """The machine lacks something: a fitting GPU, a library, memory or disk space."""
+
+    exit_status = 4
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The tail of an "unknown name" message: the nearest known name, or else the first few."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return f"; did you mean '{nearest[0]}'?"
+    if not names:
+        return ""
+    return f"; known: {', '.join(names[:12])}{', ...' if len(names) > 12 else ''}"

@@ -1,0 +1,1 @@
+"""What each function computes: its shape rule, its cost and its NumPy reference."""

@@ -1,0 +1,38 @@
+"""The checked expression tree from which both the CUDA code and the NumPy reference are made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kimectl.dtypes import DType
+from kimectl.sizes import Shape
+
+# The three kinds of node that are no row of the table of ops.
+TENSOR = "tensor"
+NUMBER = "number"
+KERNEL = "kernel"
+
+
+@dataclass(frozen=True)
+class Node:
+    """One value in a line.
+
+    `dtype` is the stored type of a tensor, the target of a `cast`, the declared output type of a user's
+    kernel, and otherwise the type of the line's arithmetic. Options that are numbers, such as `eps`, are
+    NUMBER arguments in the order of the op's signature, with defaults filled in.
+    """
+
+    op: str
+    args: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    name: str = ""  # of a TENSOR or KERNEL
+    value: float = 0.0  # of a NUMBER
+    reference: Node | None = None  # of a KERNEL: its declared reference, over `args`
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all below it, parents first."""
+        yield self
+        for argument in self.args:
+            yield from argument.walk()

@@ -1,0 +1,1 @@
+"""The Plan's data, its file, checkpoints and offline refit."""

@@ -1,0 +1,124 @@
+"""A plan: all that the runtime needs, as frozen data."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from kimectl.dtypes import Array
+from kimectl.plan.recipes import Launch
+from kimectl.sizes import Size
+from kimectl.tensors import Tensor, Weight
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # unique in its program
+    function: str  # the entry point's symbol in the cubin
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    shared_bytes: int  # static, plus the most dynamic shared memory that a launch asks for
+    cubin: bytes = field(repr=False)
+    source: str = field(repr=False)
+    ptx: str = field(repr=False)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.cubin).hexdigest()
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A weight's place in the device's one allocation of weights, and the ways into and out of its layout."""
+
+    weight: str
+    layout: str
+    offset: int
+    bytes: int
+    pack: Launch
+    unpack: Launch
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A value that lives between two launches, in the bucket's arena or in scratch."""
+
+    name: str
+    offset: int
+    bytes: int
+    scratch: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    """A launch, and what it is for."""
+
+    line: str  # the line that it computes, or helps to
+    choice: str  # the family and its configuration, in words
+    tuned: bool
+    flops: Size
+    bytes: Size  # the least that it must move through device memory
+    launch: Launch
+
+
+@dataclass(frozen=True)
+class Bucket:
+    dims: Mapping[str, int]
+    steps: tuple[Step, ...]
+    buffers: tuple[Buffer, ...]
+    arena_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """A plan's code for one architecture."""
+
+    arch: str
+    kernels: tuple[Kernel, ...]
+    slots: tuple[Slot, ...]
+    buckets: tuple[Bucket, ...]  # the first one that fits a call is the smallest
+
+    @property
+    def weight_bytes(self) -> int:
+        return max((slot.offset + slot.bytes for slot in self.slots), default=0)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes held on the device."""
+
+    weights: int
+    plans: int
+    scratch: int
+
+
+class Values(Protocol):
+    """A weight's checked values on the host, read a part at a time."""
+
+    def rows(self, start: int, stop: int) -> Array:
+        """These rows as a C-contiguous [stop - start, weight.columns] array of the weight's dtype."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    spec: Mapping[str, Any]  # the spec's document
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    weights: tuple[Weight, ...]
+    programs: tuple[Program, ...]
+    values: Mapping[str, Values] = field(default_factory=dict, repr=False)  # empty in a stripped plan
+
+    @property
+    def missing(self) -> list[str]:
+        """The weights that have no values yet."""
+        return [weight.name for weight in self.weights if weight.name not in self.values]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan file atomically."""
+        from kimectl.plan.file import write_plan
+
+        write_plan(self, path)

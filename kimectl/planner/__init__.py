@@ -1,0 +1,1 @@
+"""From a Spec to a Plan: fusion, selection and arena packing."""

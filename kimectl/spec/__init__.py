@@ -1,0 +1,1 @@
+"""YAML and expressions, checked into a Spec."""

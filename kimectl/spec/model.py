@@ -1,0 +1,68 @@
+"""A checked spec. Fixed dims are already numbers here; only bucketed ones keep their names."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kimectl.dtypes import DType
+from kimectl.ops.node import Node
+from kimectl.sizes import Size
+from kimectl.tensors import Tensor, Weight
+
+
+@dataclass(frozen=True)
+class Line:
+    """`value`, rounded once to the type of `tensor`."""
+
+    tensor: Tensor
+    value: Node
+    place: str  # such as "mlp.yaml:17", for messages
+
+
+@dataclass(frozen=True)
+class KernelArgument:
+    """A pointer to one of the kernel's inputs or to `out`, or else a scalar of C type `ctype`."""
+
+    tensor: str = ""
+    ctype: str = ""  # i32, u32, i64, u64, f32 or f64
+    value: Size | float = 0
+
+
+@dataclass(frozen=True)
+class UserKernel:
+    """An entry of `kernels:`. Its sizes may use bucketed dims and the names in `defines` and `tune`."""
+
+    name: str
+    source: Path  # a .cu or .ptx file; it is not read until a plan is compiled
+    function: str
+    inputs: tuple[str, ...]
+    arguments: tuple[KernelArgument, ...]
+    grid: tuple[Size, Size, Size]
+    block: tuple[Size, Size, Size]
+    cluster: tuple[Size, Size, Size]
+    shared_bytes: Size
+    defines: Mapping[str, int]
+    tune: Mapping[str, tuple[int, ...]]
+    constraints: tuple[Size, ...]  # a candidate needs each to be non-zero at its bucket's sizes
+    place: str
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    dtype: DType
+    dims: Mapping[str, tuple[int, ...]]  # the bucketed dims, each with its sizes in rising order
+    inputs: tuple[Tensor, ...]
+    weights: tuple[Weight, ...]
+    lines: tuple[Line, ...]
+    outputs: tuple[Tensor, ...]
+    kernels: Mapping[str, UserKernel]
+    batch_invariant: bool
+    # The same spec as plain JSON data with overrides applied. A plan stores it; `check_spec` reads it.
+    document: Mapping[str, Any]
+
+    @property
+    def buckets(self) -> list[dict[str, int]]:
+        return [dict(zip(self.dims, sizes, strict=True)) for sizes in itertools.product(*self.dims.values())]
