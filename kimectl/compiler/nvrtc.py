@@ -20,7 +20,6 @@ def compile_cuda(job: Job) -> Binary:
         f"-std={job.options.standard}",
         "--no-cache",
         "-Xptxas=-v",
-        "--no-source-include",
         "--frandom-seed=0",
     ]
     flags += [f"-I{folder}" for folder in search_path(job)]
