@@ -1,0 +1,86 @@
+"""Integer arithmetic on dims, read into a `Size`."""
+
+import ast
+from collections.abc import Mapping
+from functools import partial, reduce
+
+from kimectl.errors import InputError, suggest
+from kimectl.sizes import Size, combine
+from kimectl.spec.entry import Entry
+from kimectl.spec.syntax import parse_expression, quote
+
+# What each name stands for: a number, or itself where its value comes later.
+Names = Mapping[str, int | str]
+
+_SYMBOLS: Mapping[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
+_COMPARISONS: Mapping[type, str] = {ast.Lt: "<", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
+_MIRRORED: Mapping[type, str] = {ast.Gt: "<", ast.GtE: "<="}
+
+
+def read_size(entry: Entry, names: Names) -> Size:
+    text = entry.text("a whole number, or arithmetic on dims")
+    # Looked up first, so that a dim may have a name that Python reserves, such as `in`.
+    if text in names:
+        return names[text]
+    with entry.blamed():
+        return _size(parse_expression(text), names)
+
+
+def read_integer(entry: Entry, names: Names, low: int, high: int) -> int:
+    size = read_size(entry, names)
+    if not isinstance(size, int):
+        raise entry.error(f"{entry.key}: {quote(str(entry.value))} must be fixed, but it uses a bucketed dim")
+    if not low <= size <= high:
+        raise entry.error(f"{entry.key}: {size} is outside the range {low} to {high}")
+    return size
+
+
+def _size(tree: ast.expr, names: Names) -> Size:
+    match tree:
+        case ast.Constant(value=int(value)) if not isinstance(value, bool):
+            return _apply("+", value, 0)
+        case ast.Name(id=name):
+            if name not in names:
+                raise InputError(f"unknown dim '{name}'{suggest(name, names)}")
+            return names[name]
+        case ast.UnaryOp(op=ast.UAdd()):
+            return _size(tree.operand, names)
+        case ast.UnaryOp(op=ast.USub()):
+            return _apply("-", 0, _size(tree.operand, names))
+        case ast.UnaryOp(op=ast.Not()):
+            return _apply("==", _size(tree.operand, names), 0)
+        case ast.BinOp(op=operator) if type(operator) in _SYMBOLS:
+            return _apply(_SYMBOLS[type(operator)], _size(tree.left, names), _size(tree.right, names))
+        case ast.BoolOp(op=operator):
+            truths = [_apply("!=", _size(value, names), 0) for value in tree.values]
+            return reduce(partial(_apply, "min" if isinstance(operator, ast.And) else "max"), truths)
+        case ast.Compare() if all(type(operator) in {*_COMPARISONS, *_MIRRORED} for operator in tree.ops):
+            return _comparison(tree, names)
+        case ast.Call(func=ast.Name(id="cdiv"), args=[left, right], keywords=[]):
+            return _apply("cdiv", _size(left, names), _size(right, names))
+        case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, _, *_], keywords=[]):
+            return reduce(partial(_apply, name), [_size(argument, names) for argument in tree.args])
+    raise InputError(
+        f"{quote(tree)} is not a size: use whole numbers, dims, + - * // %, cdiv(a, b), min(a, b) and max(a, b)"
+    )
+
+
+def _comparison(tree: ast.Compare, names: Names) -> Size:
+    # The middle of `a < b < c` is used twice, so nesting there would double the size at each level.
+    if any(isinstance(node, ast.Compare) for middle in tree.comparators[:-1] for node in ast.walk(middle)):
+        raise InputError(f"{quote(tree)} has a comparison in the middle of a chain; join them with `and`")
+    sides = [_size(side, names) for side in (tree.left, *tree.comparators)]
+    truths = [
+        _apply(_MIRRORED[kind], right, left) if kind in _MIRRORED else _apply(_COMPARISONS[kind], left, right)
+        for kind, left, right in zip(map(type, tree.ops), sides, sides[1:], strict=False)
+    ]
+    return reduce(partial(_apply, "min"), truths)
+
+
+def _apply(symbol: str, left: Size, right: Size) -> Size:
+    if right == 0 and symbol in ("//", "%", "cdiv"):
+        raise InputError("a size divides by zero")
+    size = combine(symbol, left, right)
+    if isinstance(size, int) and abs(size) >= 2**64:
+        raise InputError("a size does not fit in 64 bits")
+    return size

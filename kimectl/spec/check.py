@@ -1,0 +1,129 @@
+"""A document of plain data, checked into a Spec."""
+
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from kimectl.dtypes import DType
+from kimectl.errors import suggest
+from kimectl.ops.node import TENSOR, Node
+from kimectl.spec import limits
+from kimectl.spec.declarations import Dims, check_rows, check_usable, read_dims, read_tensor, read_weight
+from kimectl.spec.entry import Entry, read_entries
+from kimectl.spec.expression import Scope, Signature, check_line
+from kimectl.spec.kernels import read_kernel, relative_source
+from kimectl.spec.model import Line, Spec
+from kimectl.spec.syntax import parse_expression
+from kimectl.tensors import Tensor, Weight
+
+SPEC_KEYS = ("name", "dtype", "dims", "inputs", "weights", "kernels", "ops", "outputs", "batch_invariant")
+REQUIRED_KEYS = ("dtype", "inputs", "ops")
+
+
+def check_spec(document: Mapping[str, Any], origin: str, folder: Path | None = None) -> Spec:
+    """`origin` names the document in messages. The sources of users' kernels are relative to `folder`."""
+    return check_entries(read_entries(document, origin), origin, folder or Path())
+
+
+def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
+    fields = root.fields(SPEC_KEYS, REQUIRED_KEYS)
+    name = _name(fields["name"], origin)
+    dtype = fields["dtype"].dtype(default=DType.F32)
+    dims = read_dims(fields["dims"])
+    _check_names(fields)
+    inputs = tuple(read_tensor(entry, dims, dtype) for entry in fields["inputs"].mapping().values())
+    weights = tuple(read_weight(entry, dims, dtype) for entry in fields["weights"].mapping().values())
+    for dim in dims.bucketed:
+        if not any(dim in tensor.shape for tensor in inputs):
+            raise (
+                fields["dims"]
+                .mapping()[dim]
+                .error(f"the bucketed dim '{dim}' is in no input's shape, so no call could give its size")
+            )
+    entries = fields["kernels"].mapping()
+    kernels = {key: read_kernel(entry, dims, dtype, folder) for key, entry in entries.items()}
+    signatures = {key: signature for key, (_, signature) in kernels.items()}
+    lines = _lines(fields["ops"], (*inputs, *weights), signatures, dims, dtype)
+
+    document = {**root.plain(), "name": name, "dtype": str(dtype)}
+    document["dims"] = {
+        dim: dims.fixed[dim] if dim in dims.fixed else list(dims.bucketed[dim]) for dim in dims.names
+    }
+    for key, entry in entries.items():
+        document["kernels"][key]["source"] = relative_source(entry.mapping()["source"], folder)
+    return Spec(
+        name=name,
+        dtype=dtype,
+        dims=dims.bucketed,
+        inputs=inputs,
+        weights=weights,
+        lines=lines,
+        outputs=_outputs(fields["outputs"], lines),
+        kernels={key: kernel for key, (kernel, _) in kernels.items()},
+        batch_invariant=fields["batch_invariant"].boolean(),
+        document=document,
+    )
+
+
+def _name(entry: Entry, origin: str) -> str:
+    if entry.value is None:
+        stem = PurePath(origin).stem[: limits.NAME_CHARACTERS]
+        return "".join(letter if letter.isprintable() else "_" for letter in stem).strip() or "spec"
+    if len(name := entry.label("a name")) > limits.NAME_CHARACTERS:
+        raise entry.error(f"the name passes the limit of {limits.NAME_CHARACTERS} characters")
+    return name
+
+
+def _check_names(fields: Mapping[str, Entry]) -> None:
+    """Inputs, weights and lines share one set of names."""
+    for section in ("inputs", "ops"):
+        if not fields[section].mapping():
+            raise fields[section].error(f"`{section}` is empty")
+    if (count := len(fields["ops"].mapping())) > limits.LINES:
+        raise fields["ops"].error(f"the spec has {count} lines, past the limit of {limits.LINES}")
+    taken: dict[str, str] = {}
+    for section in ("inputs", "weights", "ops"):
+        for name, entry in fields[section].mapping().items():
+            if check_usable(entry, name) in taken:
+                raise entry.error(f"the name '{name}' is already used under `{taken[name]}`")
+            taken[name] = section
+
+
+def _lines(
+    section: Entry,
+    declared: tuple[Tensor | Weight, ...],
+    kernels: Mapping[str, Signature],
+    dims: Dims,
+    default: DType,
+) -> tuple[Line, ...]:
+    tensors = {each.name: Node(TENSOR, (), each.shape, each.dtype, each.name) for each in declared}
+    scope = Scope(tensors, dims.fixed, kernels, section.mapping())
+    lines = []
+    for name, entry in section.mapping().items():
+        text = entry.text("an expression")
+        with entry.blamed():
+            value, dtype = check_line(parse_expression(text), scope, default)
+        if not any(node.op == TENSOR for node in value.walk()):
+            raise entry.error(f"the line '{name}' uses no tensor; write a constant where it is used")
+        for shape in dict.fromkeys(node.shape for node in value.walk()):
+            check_rows(entry, shape, dims)
+        tensors[name] = Node(TENSOR, (), value.shape, dtype, name)
+        lines.append(Line(Tensor(name, value.shape, dtype), value, entry.place))
+    return tuple(lines)
+
+
+def _outputs(section: Entry, lines: tuple[Line, ...]) -> tuple[Tensor, ...]:
+    if section.value is None:
+        return (lines[-1].tensor,)
+    known = {line.tensor.name: line.tensor for line in lines}
+    outputs: dict[str, Tensor] = {}
+    for entry in section.items():
+        name = entry.check_name(entry.text("a line's name"))
+        if name not in known:
+            raise entry.error(f"the output '{name}' is not a line under `ops`{suggest(name, known)}")
+        if name in outputs:
+            raise entry.error(f"the output '{name}' is listed twice")
+        outputs[name] = known[name]
+    if not outputs:
+        raise section.error("`outputs` is empty; leave it out to return the last line")
+    return tuple(outputs.values())

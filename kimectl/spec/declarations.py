@@ -1,0 +1,123 @@
+"""The dims, inputs and weights that a spec declares."""
+
+import keyword
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kimectl.dtypes import DType
+from kimectl.errors import suggest
+from kimectl.sizes import Shape, format_shape, resolve
+from kimectl.spec import limits
+from kimectl.spec.arithmetic import Names, read_integer, read_size
+from kimectl.spec.entry import Entry
+from kimectl.spec.syntax import quote
+from kimectl.tensors import Tensor, Weight
+
+TENSOR_KEYS = ("shape", "dtype")
+WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose")
+
+
+@dataclass(frozen=True)
+class Dims:
+    fixed: Mapping[str, int]
+    bucketed: Mapping[str, tuple[int, ...]]
+    names: Names  # both kinds, as arithmetic sees them
+
+
+def read_dims(section: Entry) -> Dims:
+    """A dim's size may be arithmetic on the fixed dims above it."""
+    fixed: dict[str, int] = {}
+    bucketed: dict[str, tuple[int, ...]] = {}
+    names: dict[str, int | str] = {}
+    buckets = 1
+    for name, entry in section.named().items():
+        if not isinstance(entry.value, list):
+            names[name] = fixed[name] = read_integer(entry, names, 0, limits.SIZE)
+            continue
+        if not entry.value:
+            raise entry.error(f"the dim '{name}' lists no sizes")
+        buckets *= len(entry.value)
+        if buckets > limits.BUCKETS:
+            raise entry.error(f"the dims make {buckets} buckets, past the limit of {limits.BUCKETS}")
+        bucketed[name] = tuple(sorted({read_integer(item, names, 1, limits.SIZE) for item in entry.value}))
+        names[name] = name
+    return Dims(fixed, bucketed, names)
+
+
+def check_usable(entry: Entry, name: str) -> str:
+    """`name`, if a line could refer to it."""
+    if keyword.iskeyword(entry.check_name(name)):
+        raise entry.error(f"'{name}' is a reserved word in expressions; choose another name")
+    return name
+
+
+def check_rows(entry: Entry, shape: Shape, dims: Dims) -> None:
+    largest = {name: sizes[-1] for name, sizes in dims.bucketed.items() if name in shape}
+    if (rows := math.prod(resolve(shape[:-1], largest))) > limits.SIZE:
+        raise entry.error(
+            f"the leading axes of {format_shape(shape)} make {rows} rows, past the limit of {limits.SIZE}"
+        )
+
+
+def read_tensor(entry: Entry, dims: Dims, dtype: DType) -> Tensor:
+    return _tensor(entry.key, _fields(entry, TENSOR_KEYS), dims, dtype)
+
+
+def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:
+    fields = _fields(entry, WEIGHT_KEYS)
+    tensor = _tensor(entry.key, fields, dims, dtype)
+    for extent in tensor.shape:
+        if isinstance(extent, str):
+            raise entry.error(f"the weight '{tensor.name}' needs a fixed shape, but '{extent}' is bucketed")
+    transpose = fields["transpose"].boolean()
+    if transpose and len(tensor.shape) != 2:
+        raise fields["transpose"].error(
+            f"`transpose` needs two axes, but '{tensor.name}' is {format_shape(tensor.shape)}"
+        )
+    source = tensor.name if fields["from"].value is None else _checkpoint_name(fields["from"], dims)
+    return Weight(tensor.name, resolve(tensor.shape, {}), tensor.dtype, source, transpose)
+
+
+def _fields(entry: Entry, keys: tuple[str, ...]) -> dict[str, Entry]:
+    """A bare shape is short for `{shape: ...}`."""
+    if isinstance(entry.value, list):
+        entry = Entry({"shape": entry}, entry.key, entry.place)
+    if not isinstance(entry.value, dict):
+        raise entry.expected("a shape such as [tokens, 4096], or {shape: [...], dtype: ...}")
+    return entry.fields(keys, required=["shape"])
+
+
+def _tensor(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType) -> Tensor:
+    axes = fields["shape"]
+    if not isinstance(axes.value, list):
+        raise axes.expected("a list such as [tokens, 4096]")
+    if len(axes.value) > limits.AXES:
+        raise axes.error(f"'{name}' has {len(axes.value)} axes, past the limit of {limits.AXES}")
+    shape = tuple(_extent(name, axis, dims) for axis in axes.value)
+    check_rows(axes, shape, dims)
+    return Tensor(name, shape, fields["dtype"].dtype(default=dtype))
+
+
+def _extent(name: str, axis: Entry, dims: Dims) -> int | str:
+    size = read_size(axis, dims.names)
+    written = quote(str(axis.value))
+    if isinstance(size, tuple):
+        raise axis.error(f"{written} does arithmetic on a bucketed dim, which must stand alone in a shape")
+    if isinstance(size, int) and not 1 <= size <= limits.SIZE:
+        raise axis.error(f"the axis {written} of '{name}' has size {size}; sizes are 1 to {limits.SIZE}")
+    return size
+
+
+def _checkpoint_name(entry: Entry, dims: Dims) -> str:
+    def size(placeholder: re.Match[str]) -> str:
+        name = placeholder[1].strip()
+        if name not in dims.fixed:
+            raise entry.error(f"`from` uses {{{name}}}, which is no fixed dim{suggest(name, dims.fixed)}")
+        return str(dims.fixed[name])
+
+    source = re.sub(r"\{([^{}]*)\}", size, entry.label("a name in a checkpoint"))
+    if "{" in source or "}" in source:
+        raise entry.error(f"`from` has an unmatched brace in {quote(source)}")
+    return source

@@ -1,0 +1,149 @@
+"""YAML as plain data that remembers its lines.
+
+YAML's own typing is left out: it reads `on` as true, `064` as 52 and `1e-5` as text. A scalar stays the
+text that was written, and the checker reads it as whatever its place calls for.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from kimectl.errors import InputError
+from kimectl.spec import limits
+from kimectl.spec.entry import NumberedDict, NumberedList
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_TAGS = {None, "!", *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "bool", "seq", "map"))}
+_PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+def parse_yaml(content: bytes, origin: str) -> object:
+    try:
+        return _Builder(yaml.parse(content, Loader=_LOADER), origin).document()
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise InputError(f"{origin}:{line}: not YAML text ({error.reason}); save it as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = str(error.problem)
+        if error.context and error.context_mark:
+            cause += f" {error.context} that starts on line {error.context_mark.line + 1}"
+        text = b"".join(content.splitlines()[line - 1 : line])
+        raise InputError(f"{origin}:{line}: invalid YAML: {cause}{_advice(text)}") from None
+
+
+def _advice(line: bytes) -> str:
+    if re.match(rb" *\t", line):
+        return "; indent with spaces, not tabs"
+    return "; put quotes round a name that holds {...}" if re.search(rb"\{\w{1,128}\}", line) else ""
+
+
+class _Builder:
+    """Builds from the parser's events, so that a limit stops the parser too. Aliases share their value."""
+
+    def __init__(self, events: Iterator[Any], origin: str) -> None:
+        self.events, self.origin = events, origin
+        self.anchors: dict[str, object] = {}
+        self.values = 0
+
+    def document(self) -> object:
+        document = None
+        for event in self.events:
+            if isinstance(event, yaml.NodeEvent):
+                value = self.value(event, depth=0)
+                if value is not None and document is not None:
+                    raise self.error(event, "a second YAML document starts here; a file holds one spec")
+                document = document if value is None else value
+        return document
+
+    def error(self, event: Any, cause: str) -> InputError:
+        return InputError(f"{self.origin}:{event.start_mark.line + 1}: {cause}")
+
+    def count(self, event: Any, values: int) -> None:
+        self.values += values
+        if self.values > limits.VALUES:
+            raise self.error(event, f"the spec passes the limit of {limits.VALUES} values")
+
+    def value(self, event: Any, depth: int) -> object:
+        self.count(event, 1)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise self.error(event, f"the alias *{event.anchor} has no complete anchor before it")
+            return self.anchors[event.anchor]
+        if event.tag not in _TAGS:
+            raise self.error(event, f"the YAML tag {event.tag!r} has no meaning in a spec")
+        if depth > limits.NESTING:
+            raise self.error(event, f"the spec passes the limit of {limits.NESTING} levels of nesting")
+        value: object
+        if isinstance(event, yaml.ScalarEvent):
+            value = self.scalar(event)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self.sequence(event, depth + 1)
+        else:
+            value = self.mapping(event, depth + 1)
+        if event.anchor:
+            self.anchors[event.anchor] = value
+        return value
+
+    def scalar(self, event: Any) -> str | int | None:
+        text: str = event.value
+        if not event.style and text in ("", "~", "null"):
+            return None
+        return int(text) if _PLAIN_INTEGER.fullmatch(text) else text
+
+    def children(self, start: Any) -> Iterator[Any]:
+        """The first event of each key or value of a collection. The caller consumes the rest of each."""
+        for event in self.events:
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
+            if start.flow_style and isinstance(event, yaml.ScalarEvent) and not event.style:
+                self.rejoin(event)
+            yield event
+
+    def rejoin(self, event: Any) -> None:
+        """Inside brackets YAML cuts `cdiv(tokens, 4)` at its comma. Put the pieces together again."""
+        while event.value.count("(") > event.value.count(")"):
+            piece = next(self.events)
+            if not isinstance(piece, yaml.ScalarEvent) or len(event.value) > limits.TEXT_CHARACTERS:
+                raise self.error(event, f"a '(' is never closed in {event.value[:60]!r}")
+            self.count(piece, 1)
+            event.value += f", {piece.value}" if piece.value else ""
+
+    def sequence(self, start: Any, depth: int) -> NumberedList:
+        items = NumberedList()
+        for event in self.children(start):
+            items.lines[len(items)] = event.start_mark.line + 1
+            items.append(self.value(event, depth))
+        return items
+
+    def mapping(self, start: Any, depth: int) -> NumberedDict:
+        table, own = NumberedDict(), set[str]()
+        children = self.children(start)
+        for event in children:
+            if not isinstance(event, yaml.ScalarEvent):
+                raise self.error(event, "a key must be a plain name")
+            key = event.value
+            if not key and start.flow_style:
+                continue  # the empty value that YAML gave the last piece of a rejoined call
+            if event.anchor:
+                self.anchors[event.anchor] = key
+            if key in own:
+                raise self.error(event, f"duplicate key {key!r}; the first is on line {table.lines[key]}")
+            value = self.value(next(children), depth)
+            if key == "<<":
+                self.merge(table, value, event)
+            else:
+                own.add(key)
+                table[key], table.lines[key] = value, event.start_mark.line + 1
+        return table
+
+    def merge(self, table: NumberedDict, value: object, event: Any) -> None:
+        for source in value if isinstance(value, list) else [value]:
+            if not isinstance(source, NumberedDict):
+                raise self.error(event, "`<<` takes a mapping or a list of mappings")
+            self.count(event, 1 + len(source))
+            for key in source:
+                if key not in table:
+                    table[key], table.lines[key] = source[key], source.lines[key]

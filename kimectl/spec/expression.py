@@ -1,0 +1,209 @@
+"""A line's syntax tree, checked into Nodes."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from kimectl.dtypes import DType, parse_dtype
+from kimectl.errors import InputError, suggest
+from kimectl.ops.node import KERNEL, NUMBER, TENSOR, Node
+from kimectl.ops.reference import evaluate
+from kimectl.ops.shapes import describe
+from kimectl.ops.table import OPS, Op
+from kimectl.sizes import format_shape
+from kimectl.spec import limits
+from kimectl.spec.syntax import bind, quote, too_deep
+from kimectl.tensors import Tensor
+
+_OPERATORS: Mapping[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A user's kernel as the lines that call it see it."""
+
+    name: str
+    inputs: Mapping[str, Tensor | None]  # None where only the name is declared
+    output: Tensor
+    reference: ast.expr
+    place: str  # of the reference
+
+
+@dataclass(frozen=True)
+class Scope:
+    tensors: Mapping[str, Node]
+    numbers: Mapping[str, int]  # the fixed dims
+    kernels: Mapping[str, Signature] = field(default_factory=dict)
+    lines: Collection[str] = ()  # every line's name, also of those still to come
+
+
+def check_line(tree: ast.expr, scope: Scope, default: DType) -> tuple[Node, DType]:
+    """The line's value, and the type that it is rounded to."""
+    dtype = default
+    match tree:
+        case ast.Call(func=ast.Name(id="cast")):
+            dtype = _cast_arguments(tree)[1]
+        case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
+            dtype = scope.kernels[name].output.dtype
+    wide = default is DType.F64 or any(_names_f64(node, scope) for node in ast.walk(tree))
+    return _Checker(scope, dtype, DType.F64 if wide else DType.F32).value(tree), dtype
+
+
+def check_reference(kernel: Signature, arguments: tuple[Node, ...], numbers: Mapping[str, int]) -> Node:
+    scope = Scope(dict(zip(kernel.inputs, arguments, strict=True)), numbers)
+    reference, _ = check_line(kernel.reference, scope, kernel.output.dtype)
+    if reference.shape != kernel.output.shape:
+        raise InputError(
+            f"the reference gives {format_shape(reference.shape)}, but the output of {kernel.name} is declared"
+            f" as {format_shape(kernel.output.shape)}"
+        )
+    return reference
+
+
+def _names_f64(tree: ast.AST, scope: Scope) -> bool:
+    match tree:
+        case ast.Call(func=ast.Name(id="cast")):
+            return _cast_arguments(tree)[1] is DType.F64
+        case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
+            return scope.kernels[name].output.dtype is DType.F64
+        case ast.Name(id=name) if name in scope.tensors:
+            return scope.tensors[name].dtype is DType.F64
+    return False
+
+
+def _cast_arguments(call: ast.Call) -> tuple[ast.expr, DType]:
+    bound = bind(call, "cast", ("x", "dtype"), ())
+    return bound["x"], parse_dtype(ast.unparse(bound["dtype"]))
+
+
+def _is_stored(node: Node) -> bool:
+    return node.op in (TENSOR, KERNEL, "cast")
+
+
+def _store(node: Node, dtype: DType) -> Node:
+    """`node` as something that a launch can read from memory."""
+    return node if _is_stored(node) else Node("cast", (node,), node.shape, dtype)
+
+
+@dataclass
+class _Checker:
+    scope: Scope
+    dtype: DType  # the line's
+    arithmetic: DType
+    terms: int = 0
+
+    def value(self, tree: ast.expr) -> Node:
+        node = self.node(tree)
+        self.terms = 0
+        self.measure(node)
+        return node
+
+    def measure(self, root: Node) -> None:
+        """Counts a tree against the limits. References repeat their arguments, so it can outgrow its text."""
+        pending = [(root, 1)]
+        while pending:
+            node, depth = pending.pop()
+            self.terms += 1
+            if self.terms > limits.EXPRESSION_TERMS:
+                raise InputError(f"the line passes the limit of {limits.EXPRESSION_TERMS} terms; split it")
+            if depth > limits.EXPRESSION_DEPTH:
+                raise too_deep()
+            pending += [(child, depth + 1) for child in (*node.args, node.reference) if child]
+
+    def node(self, tree: ast.expr) -> Node:
+        match tree:
+            case ast.Constant(value=int(value) | float(value)) if not isinstance(value, bool):
+                return self.number(float(value))
+            case ast.Name(id=name):
+                return self.named(name)
+            case ast.UnaryOp(op=ast.UAdd()):
+                return self.node(tree.operand)
+            case ast.UnaryOp(op=ast.USub()):
+                return self.apply(OPS["neg"], (self.node(tree.operand),), tree)
+            case ast.BinOp(op=operator) if type(operator) in _OPERATORS:
+                operands = self.node(tree.left), self.node(tree.right)
+                return self.apply(OPS[_OPERATORS[type(operator)]], operands, tree)
+            case ast.Call(func=ast.Name(id=name)):
+                return self.call(name, tree)
+        raise InputError(f"{quote(tree)} is not allowed: a line has names, numbers, + - * / and functions")
+
+    def number(self, value: float) -> Node:
+        return Node(NUMBER, (), (), self.arithmetic, value=value)
+
+    def named(self, name: str) -> Node:
+        if name in self.scope.tensors:
+            return self.scope.tensors[name]
+        if name in self.scope.lines:
+            raise InputError(f"'{name}' is not computed yet: a line can use only the lines above it")
+        if name in self.scope.numbers:
+            return self.number(float(self.scope.numbers[name]))
+        if name == "inf":
+            return self.number(math.inf)
+        raise InputError(f"unknown tensor '{name}'{suggest(name, self.scope.tensors)}")
+
+    def call(self, name: str, tree: ast.Call) -> Node:
+        if name == "cast":
+            operand, target = _cast_arguments(tree)
+            value = self.node(operand)
+            return Node("cast", (value,), value.shape, target)
+        if name in self.scope.kernels:
+            return self.kernel(self.scope.kernels[name], tree)
+        if name not in OPS:
+            raise InputError(f"unknown function '{name}'{suggest(name.lower(), [*self.scope.kernels, *OPS])}")
+        op = OPS[name]
+        bound = bind(tree, name, op.operands, list(op.options))
+        arguments = [self.node(bound[operand]) for operand in op.operands]
+        for option, default in op.options.items():
+            arguments.append(self.node(bound[option]) if option in bound else self.number(default))
+            if arguments[-1].op != NUMBER:
+                raise InputError(f"{name}: {option} must be a number, but it is {quote(bound[option])}")
+        return self.apply(op, tuple(arguments), tree)
+
+    def apply(self, op: Op, arguments: tuple[Node, ...], tree: ast.expr) -> Node:
+        try:
+            node = Node(op.name, arguments, op.shape(*arguments), self.arithmetic)
+        except InputError as error:
+            raise InputError(f"in {quote(tree)}: {error}") from None
+        if op.kind == "product":
+            return self.product(node)
+        if any(argument.op != NUMBER for argument in arguments):
+            return node
+        value = float(evaluate(node, {}))
+        if math.isnan(value) or (math.isinf(value) and all(math.isfinite(each.value) for each in arguments)):
+            raise InputError(f"{quote(tree)} is not a finite number")
+        return self.number(value)
+
+    def product(self, node: Node) -> Node:
+        left, right = node.args
+        dtype = next((operand.dtype for operand in node.args if _is_stored(operand)), self.dtype)
+        if _is_stored(right) and right.dtype is not dtype:
+            raise InputError(
+                f"{node.op} needs operands of one dtype, but {describe(left)} is {dtype} and {describe(right)}"
+                f" is {right.dtype}; convert one, as in cast({left.name or 'x'}, {right.dtype})"
+            )
+        operands = _store(left, dtype), _store(right, dtype)
+        return replace(node, args=operands, dtype=node.dtype if dtype.is_float else DType.I32)
+
+    def kernel(self, kernel: Signature, tree: ast.Call) -> Node:
+        bound = bind(tree, kernel.name, list(kernel.inputs), ())
+        arguments = []
+        for name, declared in kernel.inputs.items():
+            argument = _store(self.node(bound[name]), declared.dtype if declared else self.dtype)
+            if declared and (argument.shape, argument.dtype) != (declared.shape, declared.dtype):
+                raise InputError(
+                    f"{kernel.name} takes {name} as {declared.dtype} {format_shape(declared.shape)}, but"
+                    f" {quote(bound[name])} is {argument.dtype} {format_shape(argument.shape)}"
+                )
+            arguments.append(argument)
+        try:
+            reference = check_reference(kernel, tuple(arguments), self.scope.numbers)
+        except InputError as error:
+            raise InputError(
+                f"calling {kernel.name}, whose reference is at {kernel.place}: {error}"
+            ) from None
+        self.measure(reference)
+        output = kernel.output
+        return Node(KERNEL, tuple(arguments), output.shape, output.dtype, kernel.name, reference=reference)

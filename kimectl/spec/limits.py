@@ -1,0 +1,14 @@
+"""The most that a spec may hold. Each limit is far above real use, and keeps checking quick."""
+
+BYTES = 1 << 20  # of the file, and of its text once aliases are expanded
+VALUES = 100_000  # scalars, lists and mappings, once aliases are expanded
+NESTING = 16  # lists and mappings inside each other
+LINES = 4096
+NAME_CHARACTERS = 128
+TEXT_CHARACTERS = 4096  # of an expression, a path or a name in a checkpoint
+EXPRESSION_TERMS = 1000  # of a line, counting the references of the kernels that it calls
+EXPRESSION_DEPTH = 100
+AXES = 8
+SIZE = 2**31 - 1  # of an axis, and of a tensor's leading axes together: kernels index them with int32
+BUCKETS = 256  # combinations of the bucketed dims' sizes
+CANDIDATES = 4096  # combinations of one kernel's tuned values
