@@ -117,6 +117,13 @@ class Plan:
         """The weights that have no values yet."""
         return [weight.name for weight in self.weights if weight.name not in self.values]
 
+    @property
+    def key(self) -> str:
+        """A hash that leaves out the weights' values and checkpoint names, so that fine-tunes share it."""
+        from kimectl.plan.key import plan_key
+
+        return plan_key(self)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan file atomically."""
         from kimectl.plan.file import write_plan

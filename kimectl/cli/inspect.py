@@ -1,0 +1,119 @@
+"""`kimectl inspect`: what a plan holds."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from kimectl.plan.model import Kernel, Plan
+
+
+def command(
+    path: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan file.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    source: Annotated[
+        str | None, typer.Option(metavar="KERNEL", help="Print a kernel's CUDA source.")
+    ] = None,
+    ptx: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's PTX.")] = None,
+    sass: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's SASS.")] = None,
+    arch: Annotated[str | None, typer.Option(help="Look at this architecture's code only.")] = None,
+) -> None:
+    """Verify a plan file, and show its tensors, kernels, buckets and memory."""
+    import json
+
+    from kimectl.errors import InputError
+    from kimectl.plan.file import read_plan
+    from kimectl.plan.summary import summarise
+
+    if as_json + sum(name is not None for name in (source, ptx, sass)) > 1:
+        raise InputError("give only one of --json, --source, --ptx and --sass")
+    plan = read_plan(path)
+    shown = plan if arch is None else _only(plan, arch)
+    if source is not None:
+        print(_kernel(shown, source).source.rstrip("\n"))
+    elif ptx is not None:
+        print(_kernel(shown, ptx).ptx.rstrip("\n"))
+    elif sass is not None:
+        from kimectl.compiler.disassemble import disassemble
+
+        print(disassemble(_kernel(shown, sass).cubin).rstrip("\n"))
+    elif as_json:
+        print(json.dumps(summarise(shown) | {"key": plan.key}, indent=2))
+    else:
+        _print_tables(summarise(shown) | {"key": plan.key})
+
+
+def _only(plan: "Plan", arch: str) -> "Plan":
+    from dataclasses import replace
+
+    from kimectl.errors import InputError
+    from kimectl.targets import parse_target
+
+    if programs := tuple(program for program in plan.programs if program.arch == parse_target(arch).name):
+        return replace(plan, programs=programs)
+    raise InputError(f"the plan has no code for {arch}, only for {', '.join(p.arch for p in plan.programs)}")
+
+
+def _kernel(plan: "Plan", name: str) -> "Kernel":
+    """The kernel of that name in the first program that has one."""
+    from kimectl.errors import InputError, suggest
+
+    kernels = {kernel.name: kernel for program in reversed(plan.programs) for kernel in program.kernels}
+    if name not in kernels:
+        raise InputError(f"the plan has no kernel '{name}'{suggest(name, kernels)}")
+    return kernels[name]
+
+
+def _print_tables(summary: dict[str, Any]) -> None:
+    from kimectl.cli.console import format_bytes, print_table
+    from kimectl.sizes import format_dims, format_shape
+
+    state = f"no values for {', '.join(summary['missing'])}" if summary["missing"] else "complete"
+    state = "stripped" if summary["stripped"] else state
+    print(f"{summary['name']}: format {summary['format']}, for {', '.join(summary['archs'])}, {state}")
+    print(f"key {summary['key']}\n")
+    tensors = [
+        (role, each["name"], format_shape(each["shape"]), each["dtype"])
+        for role in ("input", "output")
+        for each in summary[f"{role}s"]
+    ]
+    print_table("Inputs and outputs", ("role", "name", "shape", "dtype"), tensors)
+    weights = [
+        (
+            *(each["name"], format_shape(each["shape"]), each["dtype"], format_bytes(each["bytes"])),
+            each["source"] + " (transposed)" * each["transpose"],
+            (each["sha256"] or "no values")[:12],
+        )
+        for each in summary["weights"]
+    ]
+    if weights:
+        print_table("Weights", ("name", "shape", "dtype", ">size", "from", "sha256"), weights)
+    kernels = [
+        (
+            each["name"],
+            each["arch"],
+            each["registers"],
+            *map(format_bytes, (each["spill_bytes"], each["shared_bytes"])),
+        )
+        for each in summary["kernels"]
+    ]
+    print_table("Kernels", ("name", "arch", ">registers", ">spills", ">shared"), kernels)
+    for bucket in summary["buckets"]:
+        sizes = (
+            f"{part} {format_bytes(bucket[f'{part}_bytes'])}" for part in ("arena", "scratch", "staging")
+        )
+        print_table(
+            f"Bucket {format_dims(bucket['dims'])} on {bucket['arch']}: {', '.join(sizes)}",
+            ("line", "kernel", "choice", "tuned"),
+            [
+                (each["line"], each["kernel"], each["choice"], "yes" if each["tuned"] else "no")
+                for each in bucket["steps"]
+            ],
+        )
+    memory = summary["memory"] | {"total": sum(summary["memory"].values())}
+    print_table(
+        f"Device memory on {summary['archs'][0]}, with every bucket built",
+        [f">{part}" for part in memory],
+        [list(map(format_bytes, memory.values()))],
+    )

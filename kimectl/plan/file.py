@@ -1,0 +1,146 @@
+"""The plan file: a safetensors file with the manifest as metadata. docs/plan-format.md describes it."""
+
+import hashlib
+import json
+import mmap
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kimectl import __version__
+from kimectl.dtypes import DType
+from kimectl.errors import InputError
+from kimectl.files import StrPath, replacing
+from kimectl.plan.consistency import check_plan
+from kimectl.plan.formats import Format, identify
+from kimectl.plan.mapped import Stored, as_bytes, map_file
+from kimectl.plan.model import Plan, Values
+from kimectl.plan.safetensors import Header, encode_header, read_header
+from kimectl.plan.values import ArrayValues, row_chunks, values_sha256
+from kimectl.records import from_data, to_data
+
+FORMAT = 1
+
+_BLANK = "0" * 64
+_ADVICE = {
+    Format.YAML: "; `kimectl compile` makes a plan of it",
+    Format.SAFETENSORS: "; give checkpoints with --weights",
+}
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    plan: Mapping[str, Any]  # the Plan, less its values and its kernels' cubins and texts
+    sha256: Mapping[str, str]  # of each tensor in the file
+
+
+def write_plan(plan: Plan, path: StrPath) -> None:
+    check_plan(plan)
+    fields = to_data(replace(plan, values={}), terse=True)
+    del fields["values"]
+    code: dict[str, bytes] = {}
+    for prefix, kernel in _kernel_fields(fields):
+        code[f"{prefix}/cubin"] = kernel.pop("cubin")
+        code |= {f"{prefix}/{text}": zlib.compress(kernel.pop(text).encode()) for text in ("source", "ptx")}
+    held = sorted(
+        (each for each in plan.weights if each.name in plan.values), key=lambda each: -each.dtype.bytes
+    )
+    layout = [(f"weights/{weight.name}", weight.shape, weight.dtype.numpy) for weight in held]
+    layout += [(name, (len(content),), DType.U8.numpy) for name, content in code.items()]
+    digests = {name: hashlib.sha256(code.get(name, b"")) for name, _, _ in layout}
+
+    def header() -> bytes:
+        manifest = {"plan": fields, "sha256": {name: digest.hexdigest() for name, digest in digests.items()}}
+        metadata = {"kimectl_format": str(FORMAT), "kimectl_checksum": _BLANK}
+        blank = encode_header(layout, metadata | {"manifest": json.dumps(manifest, separators=(",", ":"))})
+        return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
+
+    with replacing(path) as file:
+        # The header comes last, since it holds the weights' hashes. Its length does not depend on them.
+        file.seek(len(header()))
+        for weight in held:
+            for start, stop in row_chunks(weight):
+                content = as_bytes(plan.values[weight.name].rows(start, stop))
+                digests[f"weights/{weight.name}"].update(content)
+                file.write(content)
+        file.writelines(code.values())
+        file.seek(0)
+        file.write(header())
+
+
+def _kernel_fields(fields: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Each kernel's entry in the manifest, and the start of its tensors' names."""
+    return [
+        (f"kernels/{program['arch']}/{kernel['name']}", kernel)
+        for program in fields["programs"]
+        for kernel in program["kernels"]
+    ]
+
+
+def read_plan(path: StrPath) -> Plan:
+    """The plan, with every byte of its file verified. Its values stay mapped."""
+    data = map_file(path)
+    if (found := identify(path, data)) is not Format.PLAN:
+        raise InputError(f"{path} is not a plan: it is {found.value}{_ADVICE.get(found, '')}")
+    header = read_header(path, data)
+    version = header.metadata.get("kimectl_format", "")
+    if version.isdecimal() and float(version) > FORMAT:
+        raise InputError(
+            f"{path} has plan format {version}, newer than the format {FORMAT} that kimectl {__version__} "
+            "reads; upgrade kimectl, or compile the plan again"
+        )
+    try:
+        return _decode(data, header)
+    except InputError as error:
+        raise InputError(f"{path} is damaged: {error}; copy or compile it again") from None
+
+
+def _decode(data: mmap.mmap, header: Header) -> Plan:
+    checksum = header.metadata.get("kimectl_checksum", _BLANK).encode(errors="replace")
+    blank = data[: header.end].replace(checksum, _BLANK.encode(), 1)
+    if len(checksum) != len(_BLANK) or hashlib.sha256(blank).hexdigest().encode() != checksum:
+        raise InputError("its header fails its checksum")
+    if header.metadata.get("kimectl_format") != str(FORMAT):
+        raise InputError("its format is not stated")
+    unread = dict(header.tensors)
+    try:
+        manifest = from_data(_Manifest, json.loads(header.metadata["manifest"]))
+        for prefix, kernel in _kernel_fields(manifest.plan):
+            for part in ("cubin", "source", "ptx"):
+                name = f"{prefix}/{part}"
+                content = unread.pop(name).load().tobytes()
+                _verify(name, hashlib.sha256(content).hexdigest(), manifest)
+                kernel[part] = content if part == "cubin" else zlib.decompress(content).decode()
+    except (KeyError, TypeError, ValueError, RecursionError, zlib.error) as error:
+        raise InputError(f"its manifest does not describe its tensors ({error!r})") from None
+    plan = from_data(Plan, {**manifest.plan, "values": {}}, strict=True)
+    check_plan(plan)
+    return replace(plan, values=_values(plan, unread, manifest))
+
+
+def _values(plan: Plan, tensors: Mapping[str, Stored], manifest: _Manifest) -> dict[str, Values]:
+    if not tensors:
+        return {}
+    from concurrent.futures import ThreadPoolExecutor
+
+    weights = {f"weights/{weight.name}": weight for weight in plan.weights}
+
+    def verified(name: str) -> ArrayValues:
+        weight, stored = weights.get(name), tensors[name]
+        if not weight or (stored.shape, stored.dtype) != (weight.shape, weight.dtype):
+            raise InputError(f"the tensor '{name}' fits none of its weights")
+        values = ArrayValues(weight, stored.load)
+        return replace(values, sha256=_verify(name, values_sha256(weight, values), manifest))
+
+    # hashlib releases the interpreter's lock. The largest go first, so that the threads end together.
+    order = sorted(tensors, key=lambda name: -tensors[name].load().nbytes)
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        return {values.weight.name: values for values in pool.map(verified, order)}
+
+
+def _verify(name: str, sha256: str, manifest: _Manifest) -> str:
+    if sha256 != manifest.sha256.get(name):
+        raise InputError(f"the tensor '{name}' fails its checksum")
+    return sha256

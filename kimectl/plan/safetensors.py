@@ -1,0 +1,125 @@
+"""The safetensors format: a header's length in 8 bytes, the JSON header, then the tensors back to back."""
+
+import json
+import math
+import mmap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kimectl.dtypes import Array, DType, find_dtype
+from kimectl.errors import InputError
+from kimectl.files import StrPath, replacing
+from kimectl.plan.formats import Format, identify
+from kimectl.plan.mapped import Stored, as_bytes, map_file, view
+from kimectl.records import from_data
+
+_METADATA = "__metadata__"
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_OTHER_TYPES = {"BOOL": "?", "I16": "i2", "I64": "i8", "U16": "u2", "U32": "u4", "U64": "u8", "C64": "c8"}
+_TYPES = {dtype.safetensors: dtype.numpy for dtype in DType} | {
+    code: np.dtype(name) for code, name in _OTHER_TYPES.items()
+}
+_CODES = {dtype: code for code, dtype in _TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, str]
+    tensors: Mapping[str, Stored]
+    end: int  # where the tensors' bytes start
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def read_header(path: StrPath, data: mmap.mmap) -> Header:
+    """The header of a file whose every byte it accounts for."""
+    try:
+        return _parse(path, data)
+    except InputError as error:
+        raise InputError(f"{path} is damaged: {error}; copy or download it again") from None
+
+
+def _parse(path: StrPath, data: mmap.mmap) -> Header:
+    end = 8 + int.from_bytes(data[:8], "little")
+    if end > min(len(data), _MOST_HEADER_BYTES):
+        raise InputError(f"its header claims {end:,} bytes, and the file has {len(data):,}")
+    try:
+        fields = from_data(dict[str, Any], json.loads(data[8:end].decode()))
+    except (ValueError, RecursionError):
+        raise InputError("its header is not valid JSON") from None
+    metadata = from_data(dict[str, str], fields.pop(_METADATA, None) or {})
+    entries = from_data(dict[str, _Entry], fields)
+    covered = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        start, stop = entry.data_offsets
+        if start != covered or stop < start or not _fills(entry, stop - start):
+            raise InputError(f"the shape and offsets of the tensor '{name}' do not add up")
+        covered = stop
+    if end + covered != len(data):
+        fault = "is truncated" if end + covered > len(data) else "has bytes past its end"
+        raise InputError(f"it {fault} ({len(data):,} bytes in place of {end + covered:,})")
+    return Header(metadata, {name: _stored(path, data, end, name, entries[name]) for name in entries}, end)
+
+
+def _fills(entry: _Entry, size: int) -> bool:
+    # NumPy refuses even an empty array whose other extents overflow.
+    if len(entry.shape) > 32 or min(entry.shape, default=0) < 0 or math.prod(filter(None, entry.shape)) >> 56:
+        return False
+    return entry.dtype not in _TYPES or math.prod(entry.shape) * _TYPES[entry.dtype].itemsize == size
+
+
+def _stored(path: StrPath, data: mmap.mmap, base: int, name: str, entry: _Entry) -> Stored:
+    def refuse() -> Array:
+        raise InputError(f"{path}: the tensor '{name}' is {entry.dtype}, which kimectl cannot read")
+
+    if (dtype := _TYPES.get(entry.dtype)) is None:
+        return Stored(entry.shape, entry.dtype, refuse)
+    load = partial(view, data, base + entry.data_offsets[0], entry.shape, dtype)
+    return Stored(entry.shape, find_dtype(dtype.name) or entry.dtype, load)
+
+
+def open_tensors(path: StrPath) -> Mapping[str, Stored]:
+    data = map_file(path)
+    if (found := identify(path, data)) is not Format.SAFETENSORS:
+        raise InputError(f"{path} is not a safetensors file of tensors: it is {found.value}")
+    return read_header(path, data).tensors
+
+
+def read_tensors(path: StrPath) -> Mapping[str, Array]:
+    """Read-only arrays over the mapped file. A tensor that starts unaligned is copied."""
+    return {name: np.require(each.load(), requirements="A") for name, each in open_tensors(path).items()}
+
+
+def encode_header(
+    tensors: Iterable[tuple[str, tuple[int, ...], np.dtype[Any]]], metadata: Mapping[str, str]
+) -> bytes:
+    """All that precedes the tensors' bytes. With the widest types first, every tensor is aligned."""
+    fields: dict[str, Any] = {_METADATA: metadata} if metadata else {}
+    offset = 0
+    for name, shape, dtype in tensors:
+        if name == _METADATA or dtype not in _CODES:
+            raise InputError(f"safetensors cannot hold a tensor named '{name}' of type {dtype}")
+        stop = offset + math.prod(shape) * dtype.itemsize
+        fields[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (offset, stop)}
+        offset = stop
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_tensors(path: StrPath, tensors: Mapping[str, Array]) -> None:
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    header = encode_header([(name, array.shape, array.dtype) for name, array in ordered], {})
+    with replacing(path) as file:
+        file.write(header)
+        for _, array in ordered:
+            file.write(as_bytes(array))

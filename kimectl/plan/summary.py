@@ -1,0 +1,87 @@
+"""What `kimectl inspect` says of a plan, as JSON data."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kimectl.plan.file import FORMAT
+from kimectl.plan.model import Bucket, Kernel, Memory, Plan, Program
+from kimectl.plan.values import values_sha256
+from kimectl.records import to_data
+from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve, round_up
+from kimectl.targets import TARGETS
+from kimectl.tensors import Tensor, Weight
+
+_ALIGNMENT = 256
+
+
+def summarise(plan: Plan) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "name": plan.name,
+        "key": plan.key,
+        "archs": [program.arch for program in plan.programs],
+        "stripped": bool(plan.weights) and not plan.values,
+        "missing": plan.missing,
+        "inputs": to_data(plan.inputs),
+        "outputs": to_data(plan.outputs),
+        "weights": [_weight(plan, weight) for weight in plan.weights],
+        "kernels": [_kernel(program, kernel) for program in plan.programs for kernel in program.kernels],
+        "buckets": [
+            _bucket(plan, program, bucket) for program in plan.programs for bucket in program.buckets
+        ],
+        "memory": to_data(predict_memory(plan.programs[0])),
+        "spec": to_data(plan.spec),
+    }
+
+
+def predict_memory(program: Program) -> Memory:
+    """Device bytes with every bucket built, on one stream, when called with device tensors."""
+    return Memory(
+        weights=program.weight_bytes,
+        plans=sum(bucket.arena_bytes for bucket in program.buckets),
+        scratch=max((bucket.scratch_bytes for bucket in program.buckets), default=0),
+    )
+
+
+def _staging_bytes(tensors: Iterable[Tensor], dims: Mapping[str, int]) -> int:
+    return sum(round_up(tensor.bytes(dims), _ALIGNMENT) for tensor in tensors)
+
+
+def _weight(plan: Plan, weight: Weight) -> dict[str, Any]:
+    values = plan.values.get(weight.name)
+    return {
+        **to_data(weight),
+        "bytes": weight.bytes,
+        "layout": next((slot.layout for slot in plan.programs[0].slots if slot.weight == weight.name), None),
+        "sha256": values_sha256(weight, values) if values else None,
+    }
+
+
+def _kernel(program: Program, kernel: Kernel) -> dict[str, Any]:
+    resources = ("function", "sha256", "registers", "spill_bytes", "stack_bytes", "shared_bytes")
+    return {"name": kernel.name, "arch": program.arch} | {name: getattr(kernel, name) for name in resources}
+
+
+def _bucket(plan: Plan, program: Program, bucket: Bucket) -> dict[str, Any]:
+    sizes = {**bucket.dims, MULTIPROCESSORS: TARGETS[program.arch].multiprocessors}
+    return {
+        "arch": program.arch,
+        "dims": dict(bucket.dims),
+        "launches": len(bucket.steps),
+        "arena_bytes": bucket.arena_bytes,
+        "scratch_bytes": bucket.scratch_bytes,
+        "staging_bytes": _staging_bytes(plan.inputs + plan.outputs, bucket.dims),
+        "steps": [
+            {
+                "line": step.line,
+                "kernel": step.launch.kernel,
+                "choice": step.choice,
+                "tuned": step.tuned,
+                "grid": list(resolve(step.launch.grid, sizes)),
+                "block": list(resolve(step.launch.block, sizes)),
+                "flops": evaluate(step.flops, sizes),
+                "bytes": evaluate(step.bytes, sizes),
+            }
+            for step in bucket.steps
+        ],
+    }

@@ -1,0 +1,80 @@
+"""A weight's values on the host, moved some rows at a time so that memory use stays small."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kimectl.dtypes import Array
+from kimectl.plan.casts import convert
+from kimectl.plan.mapped import as_bytes
+from kimectl.plan.model import Values
+from kimectl.tensors import Weight
+
+# Conversions and scans work on blocks that stay in the processor's cache.
+_BLOCK_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class ArrayValues:
+    """Values in an array of any strides and float type."""
+
+    weight: Weight
+    load: Callable[[], Array]  # called for each part, since dropping a mapped array releases its pages
+    transposed: bool = False
+    sha256: str | None = None  # where it is known already
+
+    def rows(self, start: int, stop: int) -> Array:
+        array, weight = self.load(), self.weight
+        array = array.T if self.transposed else array
+        if array.dtype == weight.dtype.numpy and array.flags.c_contiguous:
+            return array.reshape(weight.rows, weight.columns)[start:stop]
+        result = np.empty((stop - start, weight.columns), weight.dtype.numpy)
+        if self.transposed:
+            for first, last in _ranges(0, weight.columns, stop - start):
+                result[:, first:last] = convert(self.load()[first:last, start:stop].copy(), weight.dtype).T
+        else:
+            for first, last in _ranges(start, stop, weight.columns):
+                result[first - start : last - start] = convert(_rows(array, first, last), weight.dtype)
+        return result
+
+    def blocks(self) -> Iterator[Array]:
+        """Every element once, unconverted and in the stored orientation."""
+        rows, columns = self.weight.rows, self.weight.columns
+        rows, columns = (columns, rows) if self.transposed else (rows, columns)
+        for start, stop in _ranges(0, rows, columns, 32 * _BLOCK_ELEMENTS):
+            array = self.load()
+            yield from (_rows(array, first, last) for first, last in _ranges(start, stop, columns))
+
+
+def _ranges(start: int, stop: int, row_size: int, limit: int = _BLOCK_ELEMENTS) -> Iterator[tuple[int, int]]:
+    step = max(1, limit // max(1, row_size))
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def _rows(array: Array, start: int, stop: int) -> Array:
+    if array.ndim > 2 and not array.flags.c_contiguous:
+        # Reshaping would copy the whole array.
+        return array[np.unravel_index(np.arange(start, stop), array.shape[:-1])]
+    return (array.reshape(-1, array.shape[-1]) if array.ndim > 2 else np.atleast_2d(array))[start:stop]
+
+
+def row_chunks(weight: Weight, limit_bytes: int = 32 << 20) -> Iterator[tuple[int, int]]:
+    """Ranges of rows that cover the weight, each of at most `limit_bytes` or else of one row."""
+    return _ranges(0, weight.rows if weight.bytes else 0, weight.columns * weight.dtype.bytes, limit_bytes)
+
+
+def whole(weight: Weight, values: Values) -> Array:
+    """The full logical tensor."""
+    return values.rows(0, weight.rows).reshape(weight.shape)
+
+
+def values_sha256(weight: Weight, values: Values) -> str:
+    """The hash of the logical tensor's bytes, in C order."""
+    if isinstance(values, ArrayValues) and values.sha256:
+        return values.sha256
+    digest = hashlib.sha256()
+    for start, stop in row_chunks(weight, 8 << 20):
+        digest.update(as_bytes(values.rows(start, stop)))
+    return digest.hexdigest()

@@ -1,0 +1,187 @@
+import contextlib
+import hashlib
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+
+from kimectl.errors import InputError
+from kimectl.plan.file import read_plan
+from kimectl.plan.safetensors import write_tensors
+from kimectl.plan.summary import summarise
+from tests.host.sample_plans import as_lists, sample_plan, sample_tensors, stored_values
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "modèle 1.kime"
+    sample_plan().save(path)
+    return path
+
+
+def rewritten(content, change):
+    """The file with its metadata changed and its checksum made good, as docs/plan-format.md describes."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    metadata = header["__metadata__"]
+    manifest = json.loads(metadata["manifest"])
+    change(metadata, manifest)
+    metadata.update(manifest=json.dumps(manifest), kimectl_checksum="0" * 64)
+    text = json.dumps(header).encode()
+    blank = len(text).to_bytes(8, "little") + text
+    return blank.replace(b"0" * 64, hashlib.sha256(blank).hexdigest().encode(), 1) + content[end:]
+
+
+def test_round_trip(path):
+    plan = read_plan(path)
+    assert replace(plan, values={}) == sample_plan(stripped=True)
+    assert stored_values(plan.weights, plan.values) == as_lists(sample_tensors())
+
+
+@pytest.mark.parametrize("kept", [[], ["w"]])
+def test_a_plan_may_hold_only_some_values(path, kept):
+    plan = sample_plan()
+    replace(plan, values={name: plan.values[name] for name in kept}).save(path)
+    assert list(read_plan(path).values) == kept
+
+
+def test_the_safetensors_package_opens_it(path):
+    with safe_open(path, "np") as file:
+        assert file.metadata()["kimectl_format"] == "1"
+        assert file.get_tensor("weights/bias").tolist() == sample_tensors()["layers.0.bias"].tolist()
+        assert file.get_slice("weights/w").get_shape() == [3, 5]
+        assert file.get_tensor("kernels/sm_80/gemm/cubin").tobytes() == b"\x7fELFgemm"
+
+
+def test_saving_over_the_mapped_file_gives_the_same_bytes(path):
+    before, plan = path.read_bytes(), read_plan(path)
+    plan.save(path)
+    plan.save(path)
+    assert path.read_bytes() == before
+
+
+def test_a_flip_in_any_byte_and_any_truncation_is_refused(path):
+    content = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for index, byte in enumerate(content):
+            file.seek(index)
+            file.write(bytes([byte ^ 1 << index % 8]))
+            with pytest.raises(InputError, match=r"damaged|plan format"):
+                read_plan(path)
+            file.seek(index)
+            file.write(bytes([byte]))
+        read_plan(path)
+        for size in range(len(content) - 1, -1, -7):
+            file.truncate(size)
+            with pytest.raises(InputError):
+                read_plan(path)
+
+
+@pytest.mark.parametrize("tail", [b"\0", b" ", b"\n"])
+def test_an_appended_byte_is_refused(path, tail):
+    path.write_bytes(path.read_bytes() + tail)
+    with pytest.raises(InputError, match="bytes past its end"):
+        read_plan(path)
+
+
+JUNK = st.recursive(
+    st.sampled_from([None, True, -1, 0, 2**70, 0.5, "", "w", "+", "gemm", "Pointer"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["kind", "name"]), inner),
+    max_leaves=4,
+)
+
+
+def places(node):
+    for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+        yield node, key
+        yield from places(node[key])
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.randoms(use_true_random=True), JUNK, st.booleans())
+def test_any_manifest_gives_a_usable_plan_or_an_input_error(tmp_path_factory, random, junk, remove):
+    def change(metadata, manifest):
+        node, key = random.choice(list(places(manifest)))
+        node.pop(key) if remove else node.__setitem__(key, junk)
+
+    path = tmp_path_factory.getbasetemp() / "fuzzed.kime"
+    sample_plan().save(path)
+    path.write_bytes(rewritten(path.read_bytes(), change))
+    with contextlib.suppress(InputError):
+        assert summarise(read_plan(path))["format"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda metadata, _: metadata.update(kimectl_format="2"), "format 2, newer .* upgrade kimectl"),
+        (lambda metadata, _: metadata.update(kimectl_format="x"), "damaged: its format"),
+        (lambda _, manifest: manifest["plan"].update(new=1), "'new' is unknown"),
+        (lambda _, manifest: manifest["plan"]["weights"][1].update(shape=[5, 3]), "fits none of its weights"),
+        (
+            lambda _, manifest: manifest["plan"]["programs"][0]["slots"][0]["pack"].update(kernel="gone"),
+            "names the kernel 'gone'",
+        ),
+    ],
+)
+def test_a_wrong_manifest_with_a_good_checksum_is_refused(path, change, message):
+    path.write_bytes(rewritten(path.read_bytes(), change))
+    with pytest.raises(InputError, match=message):
+        read_plan(path)
+
+
+def test_other_files_are_called_what_they_are(tmp_path):
+    write_tensors(tmp_path / "model.safetensors", sample_tensors())
+    (tmp_path / "spec.yaml").write_text("inputs: {x: [1]}\n")
+    (tmp_path / "pointer.kime").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
+    (tmp_path / "empty.kime").touch()
+    for name, message in {
+        "model.safetensors": "not a plan: it is a safetensors checkpoint",
+        "spec.yaml": "YAML spec; `kimectl compile`",
+        "pointer.kime": "git lfs pull",
+        "empty.kime": "is empty",
+        "absent.kime": "No such file",
+        ".": "is a folder",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            read_plan(tmp_path / name)
+
+
+@pytest.mark.parametrize(("action", "status"), [("SIG_IGN", 4), ("SIG_DFL", -25)])
+def test_a_full_disk_or_a_kill_leaves_the_old_plan(path, action, status):
+    """Past the size limit a write fails, or, unless its signal is ignored, kills the process."""
+    before = path.read_bytes()
+    script = (
+        f"import resource, signal; signal.signal(signal.SIGXFSZ, signal.{action});"
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0));"
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(before) - 400},) * 2);"
+        "from kimectl.cli import main; main()"
+    )
+    write_tensors(path.with_name("new.safetensors"), sample_tensors(seed=1))
+    arguments = ["refit", path, "--weights", path.with_name("new.safetensors")]
+    assert subprocess.run([sys.executable, "-B", "-c", script, *arguments]).returncode == status
+    assert path.read_bytes() == before
+
+
+def test_the_key_leaves_out_values_and_checkpoint_names(path):
+    plan = sample_plan()
+    assert plan.key == sample_plan(stripped=True, layer=7).key == read_plan(path).key
+    short = {name: entry["shape"] for name, entry in plan.spec["weights"].items()}
+    assert replace(plan, spec=plan.spec | {"weights": short}).key == plan.key
+
+
+def test_the_key_follows_code_shapes_and_lines():
+    plan = sample_plan()
+    program, *others = plan.programs
+    kernels = (replace(program.kernels[0], cubin=b"other"), program.kernels[1])
+    changed = [
+        replace(plan, programs=(replace(program, kernels=kernels), *others)),
+        replace(plan, weights=(replace(plan.weights[0], shape=(1,)), *plan.weights[1:])),
+        replace(plan, spec=plan.spec | {"ops": {"y": "linear(x, w)"}}),
+    ]
+    assert len({each.key for each in [plan, *changed]}) == 4
