@@ -86,7 +86,7 @@ def _reader(hint: Any, strict: bool) -> Reader:
     if hint is Any:
         return lambda data: data
     readers = dict(_branch(member, strict) for member in _members(hint))
-    words = " or ".join(_WORDS[kind] for kind in readers)
+    words = " or ".join(_WORDS.get(kind, kind.__name__) for kind in readers)
     records: list[Any] = [member for member in _members(hint) if dataclasses.is_dataclass(member)]
     if len(records) > 1:
         readers[dict] = partial(_read_tagged, {cls.__name__: _reader(cls, strict) for cls in records})
