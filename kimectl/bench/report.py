@@ -1,9 +1,22 @@
 """What `bench` measured, as the data that its tables, pages and the gate read."""
 
+import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
 
+from kimectl.bench.statistics import median_interval
+from kimectl.errors import InputError
+from kimectl.files import StrPath, file_error, write_file
+from kimectl.records import from_data, to_data
+from kimectl.sizes import format_dims
+
+FORMAT = 1
 OURS = "kimectl"
+CUBLASLT = "cuBLASLt"
+LARGEST_FILE = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,10 @@ class Timing:
     joules: float | None = None  # a call
     note: str = ""  # such as "products only"
 
+    @property
+    def median(self) -> float:
+        return median(self.samples)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -59,6 +76,28 @@ class Case:
     line: str = ""  # empty for the whole plan
     failure: str = ""  # why it was not timed
 
+    @property
+    def label(self) -> str:
+        return case_label(self.plan, self.dims) + (f" / {self.line}" if self.line else "")
+
+    @property
+    def tflops(self) -> float:
+        return self.flops / self.timings[0].median / 1e6
+
+    @property
+    def terabytes_per_second(self) -> float:
+        return self.bytes / self.timings[0].median / 1e6
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours, so above 1 we are ahead."""
+        peers = [timing.median for timing in self.timings[1:]]
+        return min(peers) / self.timings[0].median if peers else None
+
+    def roofline_share(self, ceilings: Ceilings) -> float:
+        """The least time that arithmetic or memory would need at its ceiling, over our time."""
+        return max(self.tflops / ceilings.tflops, self.terabytes_per_second / ceilings.terabytes_per_second)
+
 
 @dataclass(frozen=True)
 class Report:
@@ -66,3 +105,67 @@ class Report:
     method: Method
     ceilings: Ceilings
     cases: tuple[Case, ...]
+
+
+def case_label(plan: str, dims: Mapping[str, int]) -> str:
+    return f"{plan} {format_dims(dims)}" if dims else plan
+
+
+def derived_fields(case: Case, ceilings: Ceilings) -> dict[str, float | None]:
+    """What files hold beside a case's own fields, so that scripts need not compute it."""
+    if not case.timings:
+        return dict.fromkeys(("tflops", "terabytes_per_second", "roofline_share", "ratio"))
+    return {
+        "tflops": case.tflops,
+        "terabytes_per_second": case.terabytes_per_second,
+        "roofline_share": case.roofline_share(ceilings),
+        "ratio": case.ratio,
+    }
+
+
+def write_report(report: Report, path: StrPath) -> None:
+    document = {"format": FORMAT, **to_data(report)}
+    for case, entry in zip(report.cases, document["cases"], strict=True):
+        entry.update(derived_fields(case, report.ceilings))
+        for timing, side in zip(case.timings, entry["timings"], strict=True):
+            side.update(median_us=timing.median, interval_us=median_interval(timing.samples))
+    write_file(path, json.dumps(document, indent=1) + "\n")
+
+
+def read_report(path: StrPath) -> Report:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise file_error("read", path, error) from None
+    if len(content) > LARGEST_FILE:
+        raise InputError(f"{path} is not a bench report: it is larger than {LARGEST_FILE >> 20} MiB")
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a bench report: {error}") from None
+    if not isinstance(document, dict) or not {"format", "environment"} <= document.keys():
+        raise InputError(f"{path} is not a bench report; `kimectl bench --json` writes one")
+    if document["format"] != FORMAT:
+        raise InputError(f"{path} has report format {document['format']!r}; this kimectl reads {FORMAT}")
+    try:
+        report = from_data(Report, document)
+        _check(report)
+    except InputError as error:
+        raise InputError(f"{path} is a damaged bench report: {error}") from None
+    return report
+
+
+def _check(report: Report) -> None:
+    if not all(
+        0 < rate < math.inf for rate in (report.ceilings.tflops, report.ceilings.terabytes_per_second)
+    ):
+        raise InputError("its ceilings must be positive")
+    for case in report.cases:
+        if not (0 <= case.flops < 2**80 and 0 <= case.bytes < 2**80):
+            raise InputError(f"the flops or bytes of {case.label} are out of range")
+        if not case.failure and not (case.timings and case.timings[0].side == OURS):
+            raise InputError(f"{case.label} has neither a failure nor a first timing of {OURS}")
+        for timing in case.timings:
+            if not timing.samples or not all(0 < sample < math.inf for sample in timing.samples):
+                raise InputError(f"the samples of {timing.side} in {case.label} must be positive times")
