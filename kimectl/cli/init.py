@@ -1,0 +1,78 @@
+"""`kimectl init`: write a starting spec."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_DEFAULT_TEMPLATE = "bert-ffn"
+
+
+def command(
+    output: Annotated[Path, typer.Argument(metavar="OUT.yaml", help="The spec to write.")] = Path(
+        "spec.yaml"
+    ),
+    template: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"A bundled spec to copy. [default: {_DEFAULT_TEMPLATE}]"),
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A checkpoint to write the spec for.")
+    ] = None,
+    match: Annotated[
+        str, typer.Option(metavar="PATTERN", help="Use the tensors whose names contain this text or glob.")
+    ] = "",
+    force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.yaml.")] = False,
+) -> None:
+    """Write a starting spec, from a template or from a checkpoint's tensors."""
+    import os
+    import shlex
+
+    from kimectl.errors import InputError
+    from kimectl.files import write_file
+
+    if template is not None and weights is not None:
+        raise InputError("give --template or --weights, not both")
+    if match and weights is None:
+        raise InputError("--match needs --weights")
+    if os.path.lexists(output) and not force:
+        raise InputError(f"{output} exists; choose another name, or pass --force to overwrite it")
+    if weights is None:
+        text, title = _from_template(template or _DEFAULT_TEMPLATE)
+    elif os.path.realpath(weights) == os.path.realpath(output):
+        raise InputError(f"writing {output} would overwrite the checkpoint; choose another name")
+    else:
+        text, title = _from_checkpoint(weights, match)
+    write_file(output, text)
+    following = ["kimectl", "compile", str(output), *(["--weights", weights] if weights else [])]
+    print(f"wrote {output}: {title}\nnext: {shlex.join(following)}")
+
+
+def _from_template(name: str) -> tuple[str, str]:
+    import json
+    import re
+
+    from kimectl.bundled import PLANS
+    from kimectl.errors import InputError
+
+    templates = {path.stem: path for path in sorted(PLANS.rglob("*.yaml"))}
+    if not (path := templates.get(name.removesuffix(".yaml"))):
+        raise InputError(f"unknown template '{name}'; choose from {', '.join(templates)}")
+
+    # A kernel's source is named relative to the spec, which is moving.
+    def located(found: re.Match[str]) -> str:
+        return f"source: {json.dumps(str((path.parent / found[1]).resolve()), ensure_ascii=False)}"
+
+    text = re.sub(r"\bsource: ([\w./-]+\.(?:cu|ptx))\b", located, path.read_text(encoding="utf-8"))
+    return text, f"the template {path.stem}"
+
+
+def _from_checkpoint(path: str, pattern: str) -> tuple[str, str]:
+    from kimectl.cli.starter import draft_spec
+    from kimectl.errors import InputError
+    from kimectl.plan.checkpoint import open_checkpoint
+
+    if not (draft := draft_spec(open_checkpoint(path), pattern)):
+        wanted = f" whose name matches '{pattern}'" if pattern else ""
+        raise InputError(f"{path} holds no f64, f32, f16 or bf16 matrix{wanted}; start from a --template")
+    return draft.text(), draft.title

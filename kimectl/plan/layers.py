@@ -1,0 +1,85 @@
+"""The linear layers and feed-forward blocks of a checkpoint, recognised by their names and shapes."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from kimectl.dtypes import DType
+from kimectl.plan.mapped import Stored
+
+# A family's usual activation, then its layers' names: the widening ones, and last the narrowing one.
+_BLOCKS = (
+    ("silu", "gate_proj", "up_proj", "down_proj"),
+    ("silu", "w1", "w3", "w2"),
+    ("gelu_tanh", "wi_0", "wi_1", "wo"),
+    ("gelu", "intermediate.dense", "output.dense"),
+    ("gelu_tanh", "c_fc", "c_proj"),
+    ("gelu", "dense_h_to_4h", "dense_4h_to_h"),
+    ("gelu", "fc1", "fc2"),
+    ("gelu", "lin1", "lin2"),
+    ("relu", "linear1", "linear2"),
+)
+# Narrower types come with scales, which names and shapes do not explain.
+_PLAIN_TYPES = (DType.F64, DType.F32, DType.F16, DType.BF16)
+_GPT_WIDENING = ("c_fc.weight", "c_attn.weight")
+
+
+@dataclass(frozen=True)
+class Linear:
+    source: str
+    outputs: int
+    inputs: int
+    dtype: DType | str
+    transpose: bool
+    bias: str | None
+
+
+@dataclass(frozen=True)
+class Block:
+    activation: str
+    widening: tuple[Linear, ...]  # the gate, if there is one, and the up projection
+    down: Linear
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names of which some part matches the glob, with layer 2 before layer 10."""
+    found = [name for name in names if pattern in name or fnmatch.fnmatchcase(name, f"*{pattern}*")]
+    return sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
+
+
+class Layers:
+    """Looks only at the tensors that it must, since some shards may be absent."""
+
+    def __init__(self, checkpoint: Mapping[str, Stored]) -> None:
+        self._checkpoint, self._names = checkpoint, set(checkpoint)
+        # GPT-2 stores [K, N], and its descendants [N, K] under the same names. A widening layer tells which.
+        telling = next((name for name in checkpoint if name.endswith(_GPT_WIDENING)), None)
+        shape = checkpoint[telling].shape if telling else ()
+        self._swapped = len(shape) == 2 and shape[0] < shape[1]
+
+    def linear(self, name: str) -> Linear | None:
+        stored = self._checkpoint[name]
+        if len(stored.shape) != 2 or 0 in stored.shape or stored.dtype not in _PLAIN_TYPES:
+            return None
+        transpose = self._swapped and name.endswith((*_GPT_WIDENING, "c_proj.weight"))
+        outputs, inputs = stored.shape[::-1] if transpose else stored.shape
+        bias_name = f"{name.removesuffix('weight')}bias"
+        bias = self._checkpoint[bias_name] if bias_name in self._names else None
+        fits = bias and bias.shape == (outputs,) and bias.dtype in _PLAIN_TYPES
+        return Linear(name, outputs, inputs, stored.dtype, transpose, bias_name if fits else None)
+
+    def first_block(self, names: list[str]) -> Block | None:
+        among = set(names)
+        for name in names:
+            for activation, *stems in _BLOCKS:
+                if not f".{name}".endswith(f".{stems[0]}.weight"):
+                    continue
+                prefix = name.removesuffix(f"{stems[0]}.weight")
+                sources = [f"{prefix}{stem}.weight" for stem in stems]
+                layers = [layer for source in sources if source in among and (layer := self.linear(source))]
+                if len(layers) == len(stems):
+                    *widening, down = layers
+                    if all((each.outputs, each.inputs) == (down.inputs, down.outputs) for each in widening):
+                        return Block(activation, tuple(widening), down)
+        return None

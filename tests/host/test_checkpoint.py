@@ -1,0 +1,182 @@
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from kimectl.dtypes import DType
+from kimectl.errors import InputError
+from kimectl.plan.safetensors import read_tensors, write_tensors
+from kimectl.plan.weights import load_values
+from tests.host.sample_plans import as_lists, sample_plan, sample_tensors, sample_weights, stored_values
+
+INDEX = "model.safetensors.index.json"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+TENSORS = sample_tensors() | {"position_ids": np.arange(3), "mask": np.ones(3, bool)}
+
+
+def loaded(path, layer=0):
+    return stored_values(sample_weights(layer), load_values(sample_weights(layer), path))
+
+
+def shard(folder):
+    """One shard a tensor; the first three are needed."""
+    files = {name: f"model-{at:05}-of-00005.safetensors" for at, name in enumerate(TENSORS, start=1)}
+    for name, file in files.items():
+        save_file({name: TENSORS[name]}, folder / file)
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}), encoding="utf-8-sig")
+    return [folder / file for file in files.values()]
+
+
+def raw_file(path, header, content):
+    text = json.dumps(header).encode()
+    text += b" " * (1 - len(text) % 2)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + content)
+    return path
+
+
+@pytest.mark.parametrize("dtype", DType)
+def test_tensors_round_trip(tmp_path, dtype):
+    array = np.arange(6).reshape(2, 3).astype(dtype.numpy)
+    tensors = {"odd": np.ones(3, np.uint8), "view": array.T, "empty": array[:0], "scalar": array[1, 1, ...]}
+    write_tensors(tmp_path / "t", tensors)
+    for name, found in read_tensors(tmp_path / "t").items():
+        assert found.dtype == tensors[name].dtype
+        np.testing.assert_array_equal(found.astype(float), tensors.pop(name).astype(float), strict=True)
+    assert not tensors
+
+
+def test_the_safetensors_package_reads_what_is_written(tmp_path):
+    write_tensors(tmp_path / "t", TENSORS)
+    assert as_lists(load_file(tmp_path / "t")) == as_lists(TENSORS)
+
+
+def test_unaligned_data_and_unknown_types(tmp_path):
+    header = {"v": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}
+    content = np.float32([1, 2, 3]).tobytes()
+    assert read_tensors(raw_file(tmp_path / "a", header, content))["v"].tolist() == [1, 2, 3]
+    header = {"bias": header["v"], "packed": {"dtype": "F4", "shape": [2], "data_offsets": [12, 13]}}
+    weights = sample_weights()
+    values = load_values(weights, raw_file(tmp_path / "b", header, content + b"x"), partial=True)
+    assert stored_values(weights, values) == {"layers.0.bias": [1, 2, 3]}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"shape": [3]},
+        {"shape": [-1, -1]},
+        {"shape": "1"},
+        {"data_offsets": [4, 8]},
+        {"shape": [2], "data_offsets": [0, 8]},
+    ],
+)
+def test_a_header_that_does_not_fit_its_file(tmp_path, change):
+    header = {"v": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | change}
+    with pytest.raises(InputError, match="is damaged"):
+        read_tensors(raw_file(tmp_path / "t", header, bytes(4)))
+
+
+def test_one_file_and_its_folder(tmp_path):
+    save_file(TENSORS, tmp_path / "model.safetensors")
+    save_file(sample_tensors(seed=1), tmp_path / "model.fp16.safetensors")
+    (tmp_path / "pytorch_model.bin").write_text(POINTER)
+    assert loaded(tmp_path / "model.safetensors") == loaded(tmp_path) == as_lists(sample_tensors())
+    (tmp_path / "model.safetensors").rename(tmp_path / "other.safetensors")
+    with pytest.raises(InputError, match="name one"):
+        loaded(tmp_path)
+
+
+def test_shards_with_and_without_their_index(tmp_path):
+    files = shard(tmp_path)
+    assert loaded(tmp_path) == loaded(tmp_path / INDEX) == as_lists(sample_tensors())
+    (tmp_path / INDEX).unlink()
+    assert loaded(tmp_path) == as_lists(sample_tensors())
+    files[4].unlink()
+    with pytest.raises(InputError, match=r"00005-of-00005\.safetensors is missing"):
+        loaded(tmp_path)
+
+
+def test_only_the_needed_shards_must_be_there(tmp_path):
+    files = shard(tmp_path)
+    files[4].unlink()
+    assert loaded(tmp_path) == as_lists(sample_tensors())
+    files[1].write_text(POINTER)
+    with pytest.raises(InputError, match=r"00002-of-00005.*git lfs pull"):
+        loaded(tmp_path)
+    files[1].unlink()
+    with pytest.raises(InputError, match=r"00002-of-00005.* is missing; download it"):
+        loaded(tmp_path)
+
+
+def test_a_snapshot_in_the_hub_cache(tmp_path):
+    snapshot, blobs = tmp_path / "snapshots/abc", tmp_path / "blobs"
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    for at, file in enumerate([*shard(snapshot), snapshot / INDEX]):
+        file.rename(blobs / str(at))
+        file.symlink_to(f"../../blobs/{at}")
+    assert loaded(snapshot) == loaded(snapshot / INDEX) == as_lists(sample_tensors())
+    with pytest.raises(InputError, match=r"did you mean .*snapshots/abc"):
+        loaded(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["../outside.safetensors", "a/../../outside.safetensors", "{}/outside.safetensors"]
+)
+def test_an_index_cannot_leave_its_folder(tmp_path, name):
+    save_file(TENSORS, tmp_path / "outside.safetensors")
+    (tmp_path / "model/a").mkdir(parents=True)
+    (tmp_path / "model" / INDEX).write_text(
+        json.dumps({"weight_map": dict.fromkeys(TENSORS, name.format(tmp_path))})
+    )
+    with pytest.raises(InputError, match="outside its folder"):
+        loaded(tmp_path / "model")
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("dtype", ["<f4", ">f8", DType.BF16.numpy])
+def test_npz(tmp_path, save, dtype):
+    tensors = {name: np.asfortranarray(array.astype(dtype)) for name, array in sample_tensors().items()}
+    save(tmp_path / "w.npz", notes=np.array([{}]), **tensors)
+    assert loaded(tmp_path / "w.npz") == as_lists(sample_tensors())
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_npz_is_refused_or_read_right(tmp_path, save):
+    save(tmp_path / "w.npz", **sample_tensors())
+    content, refused = (tmp_path / "w.npz").read_bytes(), 0
+    for at in range(len(content)):
+        (tmp_path / "w.npz").write_bytes(
+            content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :]
+        )
+        try:
+            assert loaded(tmp_path / "w.npz") == as_lists(sample_tensors())
+        except InputError:
+            refused += 1
+    assert refused > len(content) / 2
+
+
+def test_a_plan_gives_its_weights_to_another_layer(tmp_path):
+    sample_plan().save(tmp_path / "a.kime")
+    assert loaded(tmp_path / "a.kime", layer=3) == as_lists(sample_tensors(layer=3))
+    sample_plan(stripped=True).save(tmp_path / "a.kime")
+    with pytest.raises(InputError, match="stripped plan"):
+        loaded(tmp_path / "a.kime")
+
+
+def test_files_that_are_no_checkpoint_say_what_to_do(tmp_path):
+    (tmp_path / "old.pt").write_bytes(pickle.dumps({}, protocol=2))
+    with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
+        archive.writestr("pytorch_model/data.pkl", pickle.dumps({}))
+    (tmp_path / "bin.index.json").write_text(json.dumps({"weight_map": {"w": "pytorch_model.bin"}}))
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.gguf").write_bytes(b"GGUF" + bytes(20))
+    for name in ("old.pt", "pytorch_model.bin", "bin.index.json", "."):
+        with pytest.raises(InputError, match=r"pickle checkpoint.*save_file"):
+            loaded(tmp_path / name)
+    for name, message in {"config.json": "not an index of shards", "model.gguf": "it is a GGUF file"}.items():
+        with pytest.raises(InputError, match=message):
+            loaded(tmp_path / name)
