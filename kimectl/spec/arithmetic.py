@@ -60,9 +60,9 @@ def _size(tree: ast.expr, names: Names) -> Size:
             return _apply("cdiv", _size(left, names), _size(right, names))
         case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, _, *_], keywords=[]):
             return reduce(partial(_apply, name), [_size(argument, names) for argument in tree.args])
-    raise InputError(
-        f"{quote(tree)} is not a size: use whole numbers, dims, + - * // %, cdiv(a, b), min(a, b) and max(a, b)"
-    )
+        case ast.Tuple():
+            raise InputError(f"{quote(tree)} is not a size: put a list in brackets, and no comma in a number")
+    raise InputError(f"{quote(tree)} is not a size: use whole numbers, dims, + - * // %, cdiv, min and max")
 
 
 def _comparison(tree: ast.Compare, names: Names) -> Size:

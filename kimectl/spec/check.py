@@ -10,9 +10,10 @@ from kimectl.ops.node import TENSOR, Node
 from kimectl.spec import limits
 from kimectl.spec.declarations import Dims, check_rows, check_usable, read_dims, read_tensor, read_weight
 from kimectl.spec.entry import Entry, read_entries
-from kimectl.spec.expression import Scope, Signature, check_line
+from kimectl.spec.expression import check_line, count_terms
 from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Line, Spec
+from kimectl.spec.scope import Scope, Signature
 from kimectl.spec.syntax import parse_expression
 from kimectl.tensors import Tensor, Weight
 
@@ -40,12 +41,13 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
                 .mapping()[dim]
                 .error(f"the bucketed dim '{dim}' is in no input's shape, so no call could give its size")
             )
-    entries = fields["kernels"].mapping()
+    entries = fields["kernels"].named()
     kernels = {key: read_kernel(entry, dims, dtype, folder) for key, entry in entries.items()}
     signatures = {key: signature for key, (_, signature) in kernels.items()}
     lines = _lines(fields["ops"], (*inputs, *weights), signatures, dims, dtype)
+    batch_invariant = fields["batch_invariant"].boolean()
 
-    document = {**root.plain(), "name": name, "dtype": str(dtype)}
+    document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
     document["dims"] = {
         dim: dims.fixed[dim] if dim in dims.fixed else list(dims.bucketed[dim]) for dim in dims.names
     }
@@ -60,7 +62,7 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
         lines=lines,
         outputs=_outputs(fields["outputs"], lines),
         kernels={key: kernel for key, (kernel, _) in kernels.items()},
-        batch_invariant=fields["batch_invariant"].boolean(),
+        batch_invariant=batch_invariant,
         document=document,
     )
 
@@ -79,8 +81,7 @@ def _check_names(fields: Mapping[str, Entry]) -> None:
     for section in ("inputs", "ops"):
         if not fields[section].mapping():
             raise fields[section].error(f"`{section}` is empty")
-    if (count := len(fields["ops"].mapping())) > limits.LINES:
-        raise fields["ops"].error(f"the spec has {count} lines, past the limit of {limits.LINES}")
+    fields["ops"].check_count(len(fields["ops"].mapping()), limits.LINES)
     taken: dict[str, str] = {}
     for section in ("inputs", "weights", "ops"):
         for name, entry in fields[section].mapping().items():
@@ -98,11 +99,14 @@ def _lines(
 ) -> tuple[Line, ...]:
     tensors = {each.name: Node(TENSOR, (), each.shape, each.dtype, each.name) for each in declared}
     scope = Scope(tensors, dims.fixed, kernels, section.mapping())
-    lines = []
+    lines, terms = [], 0
     for name, entry in section.mapping().items():
         text = entry.text("an expression")
         with entry.blamed():
             value, dtype = check_line(parse_expression(text), scope, default)
+            terms += count_terms(value)
+        if terms > limits.SPEC_TERMS:
+            raise entry.error(f"the lines together pass the limit of {limits.SPEC_TERMS} terms")
         if not any(node.op == TENSOR for node in value.walk()):
             raise entry.error(f"the line '{name}' uses no tensor; write a constant where it is used")
         for shape in dict.fromkeys(node.shape for node in value.walk()):

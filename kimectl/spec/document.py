@@ -4,6 +4,7 @@ YAML's own typing is left out: it reads `on` as true, `064` as 52 and `1e-5` as 
 text that was written, and the checker reads it as whatever its place calls for.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -40,6 +41,10 @@ def _advice(line: bytes) -> str:
     return "; put quotes round a name that holds {...}" if re.search(rb"\{\w{1,128}\}", line) else ""
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 class _Builder:
     """Builds from the parser's events, so that a limit stops the parser too. Aliases share their value."""
 
@@ -59,7 +64,7 @@ class _Builder:
         return document
 
     def error(self, event: Any, cause: str) -> InputError:
-        return InputError(f"{self.origin}:{event.start_mark.line + 1}: {cause}")
+        return InputError(f"{self.origin}:{_line(event)}: {cause}")
 
     def count(self, event: Any, values: int) -> None:
         self.values += values
@@ -93,50 +98,47 @@ class _Builder:
             return None
         return int(text) if _PLAIN_INTEGER.fullmatch(text) else text
 
-    def children(self, start: Any) -> Iterator[Any]:
+    def children(self) -> Iterator[Any]:
         """The first event of each key or value of a collection. The caller consumes the rest of each."""
-        for event in self.events:
-            if isinstance(event, yaml.CollectionEndEvent):
-                return
-            if start.flow_style and isinstance(event, yaml.ScalarEvent) and not event.style:
-                self.rejoin(event)
-            yield event
+        return itertools.takewhile(lambda event: not isinstance(event, yaml.CollectionEndEvent), self.events)
 
-    def rejoin(self, event: Any) -> None:
+    def rejoined(self, event: Any, parent: Any) -> Any:
         """Inside brackets YAML cuts `cdiv(tokens, 4)` at its comma. Put the pieces together again."""
-        while event.value.count("(") > event.value.count(")"):
-            piece = next(self.events)
-            if not isinstance(piece, yaml.ScalarEvent) or len(event.value) > limits.TEXT_CHARACTERS:
+        if not parent.flow_style or not isinstance(event, yaml.ScalarEvent) or event.style:
+            return event
+        # In a mapping, each later piece comes as a key with an empty value.
+        length = 2 if isinstance(parent, yaml.MappingStartEvent) else 1
+        while event.value.count("(") > event.value.count(")") and len(event.value) <= limits.TEXT_CHARACTERS:
+            texts = [getattr(piece, "value", None) for piece in itertools.islice(self.events, length)]
+            if not texts[0] or any(texts[1:]) or None in texts:
                 raise self.error(event, f"a '(' is never closed in {event.value[:60]!r}")
-            self.count(piece, 1)
-            event.value += f", {piece.value}" if piece.value else ""
+            self.count(event, 1)
+            event.value += f", {texts[0]}"
+        return event
 
     def sequence(self, start: Any, depth: int) -> NumberedList:
         items = NumberedList()
-        for event in self.children(start):
-            items.lines[len(items)] = event.start_mark.line + 1
-            items.append(self.value(event, depth))
+        for event in self.children():
+            items.lines[len(items)] = _line(event)
+            items.append(self.value(self.rejoined(event, start), depth))
         return items
 
     def mapping(self, start: Any, depth: int) -> NumberedDict:
         table, own = NumberedDict(), set[str]()
-        children = self.children(start)
-        for event in children:
+        for event in self.children():
             if not isinstance(event, yaml.ScalarEvent):
                 raise self.error(event, "a key must be a plain name")
             key = event.value
-            if not key and start.flow_style:
-                continue  # the empty value that YAML gave the last piece of a rejoined call
             if event.anchor:
                 self.anchors[event.anchor] = key
             if key in own:
                 raise self.error(event, f"duplicate key {key!r}; the first is on line {table.lines[key]}")
-            value = self.value(next(children), depth)
+            value = self.value(self.rejoined(next(self.events), start), depth)
             if key == "<<":
                 self.merge(table, value, event)
             else:
                 own.add(key)
-                table[key], table.lines[key] = value, event.start_mark.line + 1
+                table[key], table.lines[key] = value, _line(event)
         return table
 
     def merge(self, table: NumberedDict, value: object, event: Any) -> None:

@@ -67,7 +67,12 @@ class Entry:
         """A mapping whose keys are names that the spec's author chose."""
         for name, entry in self.mapping().items():
             entry.check_name(name)
+        self.check_count(len(self.mapping()), limits.NAMES)
         return self.mapping()
+
+    def check_count(self, count: int, limit: int) -> None:
+        if count > limit:
+            raise self.error(f"`{self.key}` has {count} entries, past the limit of {limit}")
 
     def fields(self, known: Sequence[str], required: Sequence[str]) -> dict[str, Entry]:
         """A mapping whose keys are the language's. One that is left out has an empty entry."""

@@ -1,11 +1,9 @@
 """A line's syntax tree, checked into Nodes."""
 
-from __future__ import annotations
-
 import ast
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from kimectl.dtypes import DType, parse_dtype
 from kimectl.errors import InputError, suggest
@@ -15,29 +13,11 @@ from kimectl.ops.shapes import describe
 from kimectl.ops.table import OPS, Op
 from kimectl.sizes import format_shape
 from kimectl.spec import limits
+from kimectl.spec.scope import Scope, Signature
 from kimectl.spec.syntax import bind, quote, too_deep
-from kimectl.tensors import Tensor
 
 _OPERATORS: Mapping[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-
-
-@dataclass(frozen=True)
-class Signature:
-    """A user's kernel as the lines that call it see it."""
-
-    name: str
-    inputs: Mapping[str, Tensor | None]  # None where only the name is declared
-    output: Tensor
-    reference: ast.expr
-    place: str  # of the reference
-
-
-@dataclass(frozen=True)
-class Scope:
-    tensors: Mapping[str, Node]
-    numbers: Mapping[str, int]  # the fixed dims
-    kernels: Mapping[str, Signature] = field(default_factory=dict)
-    lines: Collection[str] = ()  # every line's name, also of those still to come
+_LARGEST_F32 = DType.F32.largest
 
 
 def check_line(tree: ast.expr, scope: Scope, default: DType) -> tuple[Node, DType]:
@@ -49,7 +29,25 @@ def check_line(tree: ast.expr, scope: Scope, default: DType) -> tuple[Node, DTyp
         case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
             dtype = scope.kernels[name].output.dtype
     wide = default is DType.F64 or any(_names_f64(node, scope) for node in ast.walk(tree))
-    return _Checker(scope, dtype, DType.F64 if wide else DType.F32).value(tree), dtype
+    value = _Checker(scope, dtype, DType.F64 if wide else DType.F32).node(tree)
+    for node in value.walk():
+        if node.op == NUMBER and not wide and _LARGEST_F32 < abs(node.value) < math.inf:
+            raise InputError(f"{node.value:g} is too large for the line's arithmetic, which is f32")
+    return value, dtype
+
+
+def count_terms(root: Node, terms: int = 0) -> int:
+    """`terms` plus a tree's, held to the limits. References repeat arguments, so a tree outgrows its text."""
+    pending = [(root, 1)]
+    while pending:
+        node, depth = pending.pop()
+        terms += 1
+        if terms > limits.EXPRESSION_TERMS:
+            raise InputError(f"the line passes the limit of {limits.EXPRESSION_TERMS} terms; split it")
+        if depth > limits.EXPRESSION_DEPTH:
+            raise too_deep()
+        pending += [(child, depth + 1) for child in (*node.args, node.reference) if child]
+    return terms
 
 
 def check_reference(kernel: Signature, arguments: tuple[Node, ...], numbers: Mapping[str, int]) -> Node:
@@ -57,8 +55,8 @@ def check_reference(kernel: Signature, arguments: tuple[Node, ...], numbers: Map
     reference, _ = check_line(kernel.reference, scope, kernel.output.dtype)
     if reference.shape != kernel.output.shape:
         raise InputError(
-            f"the reference gives {format_shape(reference.shape)}, but the output of {kernel.name} is declared"
-            f" as {format_shape(kernel.output.shape)}"
+            f"the reference gives {format_shape(reference.shape)}, but the output of {kernel.name} is"
+            f" declared as {format_shape(kernel.output.shape)}"
         )
     return reference
 
@@ -93,32 +91,15 @@ class _Checker:
     scope: Scope
     dtype: DType  # the line's
     arithmetic: DType
-    terms: int = 0
-
-    def value(self, tree: ast.expr) -> Node:
-        node = self.node(tree)
-        self.terms = 0
-        self.measure(node)
-        return node
-
-    def measure(self, root: Node) -> None:
-        """Counts a tree against the limits. References repeat their arguments, so it can outgrow its text."""
-        pending = [(root, 1)]
-        while pending:
-            node, depth = pending.pop()
-            self.terms += 1
-            if self.terms > limits.EXPRESSION_TERMS:
-                raise InputError(f"the line passes the limit of {limits.EXPRESSION_TERMS} terms; split it")
-            if depth > limits.EXPRESSION_DEPTH:
-                raise too_deep()
-            pending += [(child, depth + 1) for child in (*node.args, node.reference) if child]
+    reference_terms: int = 0
 
     def node(self, tree: ast.expr) -> Node:
         match tree:
             case ast.Constant(value=int(value) | float(value)) if not isinstance(value, bool):
                 return self.number(float(value))
             case ast.Name(id=name):
-                return self.named(name)
+                found = self.scope.look_up(name)
+                return found if isinstance(found, Node) else self.number(found)
             case ast.UnaryOp(op=ast.UAdd()):
                 return self.node(tree.operand)
             case ast.UnaryOp(op=ast.USub()):
@@ -132,17 +113,6 @@ class _Checker:
 
     def number(self, value: float) -> Node:
         return Node(NUMBER, (), (), self.arithmetic, value=value)
-
-    def named(self, name: str) -> Node:
-        if name in self.scope.tensors:
-            return self.scope.tensors[name]
-        if name in self.scope.lines:
-            raise InputError(f"'{name}' is not computed yet: a line can use only the lines above it")
-        if name in self.scope.numbers:
-            return self.number(float(self.scope.numbers[name]))
-        if name == "inf":
-            return self.number(math.inf)
-        raise InputError(f"unknown tensor '{name}'{suggest(name, self.scope.tensors)}")
 
     def call(self, name: str, tree: ast.Call) -> Node:
         if name == "cast":
@@ -181,8 +151,9 @@ class _Checker:
         dtype = next((operand.dtype for operand in node.args if _is_stored(operand)), self.dtype)
         if _is_stored(right) and right.dtype is not dtype:
             raise InputError(
-                f"{node.op} needs operands of one dtype, but {describe(left)} is {dtype} and {describe(right)}"
-                f" is {right.dtype}; convert one, as in cast({left.name or 'x'}, {right.dtype})"
+                f"{node.op} needs operands of one dtype, but {describe(left)} is {dtype} and"
+                f" {describe(right)} is {right.dtype}; convert one, as in"
+                f" cast({left.name or 'x'}, {right.dtype})"
             )
         operands = _store(left, dtype), _store(right, dtype)
         return replace(node, args=operands, dtype=node.dtype if dtype.is_float else DType.I32)
@@ -204,6 +175,6 @@ class _Checker:
             raise InputError(
                 f"calling {kernel.name}, whose reference is at {kernel.place}: {error}"
             ) from None
-        self.measure(reference)
+        self.reference_terms = count_terms(reference, self.reference_terms)
         output = kernel.output
         return Node(KERNEL, tuple(arguments), output.shape, output.dtype, kernel.name, reference=reference)

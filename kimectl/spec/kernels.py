@@ -16,8 +16,9 @@ from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
 from kimectl.spec.declarations import Dims, check_usable, read_tensor
 from kimectl.spec.entry import Entry
-from kimectl.spec.expression import Scope, Signature, check_line, check_reference
+from kimectl.spec.expression import check_line, check_reference
 from kimectl.spec.model import KernelArgument, UserKernel
+from kimectl.spec.scope import Scope, Signature
 from kimectl.spec.syntax import parse_expression, quote
 from kimectl.tensors import Tensor
 
@@ -76,7 +77,9 @@ def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType)
     section, reference = fields["inputs"], fields["reference"]
     shaped = isinstance(section.value, dict)
     inputs: dict[str, Tensor | None] = {}
-    for item in section.mapping().values() if shaped else section.items():
+    items = list(section.mapping().values()) if shaped else section.items()
+    section.check_count(len(items), limits.NAMES)
+    for item in items:
         parameter = check_usable(item, item.key if shaped else item.text("a name"))
         if parameter == "out" or parameter in inputs:
             raise item.error(f"'{parameter}' is already the name of the kernel's output or of another input")

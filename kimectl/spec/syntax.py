@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from kimectl.errors import InputError, suggest
 from kimectl.spec import limits
 
+# As in `cast(x, "f16")`, where the quotes change nothing.
+_QUOTED_WORD = re.compile(r"""(["'])([\w.]+)\1""")
 # No expression needs these, and in them Python would find strings, comments and look-alike letters.
 _FOREIGN = re.compile(r"""[^ -~]|["'\\#]""")
 # Python cannot print an integer of thousands of digits, so no message could quote it.
@@ -15,7 +17,7 @@ _LONG_WORD = re.compile(rf"\w{{{limits.NAME_CHARACTERS + 1}}}")
 
 
 def parse_expression(text: str) -> ast.expr:
-    text = " ".join(text.split())
+    text = " ".join(_QUOTED_WORD.sub(r" \2 ", text).split())
     if foreign := _FOREIGN.search(text):
         raise InputError(f"cannot read {quote(text)}: an expression cannot hold {foreign[0]!r}")
     if _LONG_WORD.search(text):
