@@ -2,7 +2,7 @@
 
 from kimectl.bench.export import figure, printable, ratios, table
 from kimectl.bench.report import Report
-from kimectl.cli.console import print_table
+from kimectl.cli.console import console, print_table
 
 
 def print_report(report: Report) -> None:
@@ -13,7 +13,11 @@ def print_report(report: Report) -> None:
             f"{report.environment.gpu}, {method.cache} cache, median of {method.rounds} rounds; "
             f"ceilings {figure(ceilings.tflops)} TFLOP/s and {ceilings.terabytes_per_second:.2f} TB/s"
         )
-        print_table(printable(title), columns, rows)
+        for number, part in enumerate(_parts(columns, rows, console().width)):
+            shown = [[row[index] for index in part] for row in rows]
+            print_table(
+                "continued" if number else printable(title), [columns[index] for index in part], shown
+            )
     for case in report.cases:
         if case.failure:
             print(printable(f"FAILED {case.label}: {case.failure}"))
@@ -23,3 +27,15 @@ def print_report(report: Report) -> None:
             f"ratio (the fastest peer's time over ours): geometric mean {mean:.2f}, "
             f"worst {worst:.2f} at {printable(case.label)}"
         )
+
+
+def _parts(columns: list[str], rows: list[list[str]], room: int) -> list[list[int]]:
+    """The columns in groups that fit the terminal, each led by the case. A folded number is unreadable."""
+    widths = [3 + max(map(len, column)) for column in zip(columns, *rows, strict=True)]
+    widths[0] = min(widths[0], room // 2)
+    parts = [[0]]
+    for index in range(1, len(columns)):
+        if len(parts[-1]) > 1 and sum(widths[each] for each in (*parts[-1], index)) > room:
+            parts.append([0])
+        parts[-1].append(index)
+    return parts

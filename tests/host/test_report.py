@@ -116,3 +116,12 @@ def test_csv_has_a_row_for_each_side_and_each_failure(tmp_path):
 def test_csv_holds_no_formula(tmp_path, name):
     (row,) = read_csv(tmp_path, report(case(name, peer=None, line=name, choices=(name,)), gpu=name))
     assert all(row[column][0] in "'\\" for column in ("plan", "line", "choices", "gpu"))
+
+
+def test_a_narrow_terminal_gets_several_tables_and_no_folded_number(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    print_report(golden())
+    out = capsys.readouterr().out
+    assert "continued" in out
+    assert all(text in out for text in ("9.97–10.03", "2.0e-03", "(products only) 12.00", "1.20"))

@@ -1,0 +1,108 @@
+"""The gate that needs no GPU: what two plans ask of the machine."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from kimectl.errors import InputError
+from kimectl.gate.budgets import MEASURES, Budget, excesses, refuse_idle
+from kimectl.gate.matching import Match, match_plans
+from kimectl.gate.verdicts import ADDED, VANISHED, Check, Footprint, Judgement, Verdict
+from kimectl.plan.model import Kernel, Plan, Step
+
+# A bucket's steps, each with its kernel.
+Code = list[tuple[Step, Kernel]]
+
+
+def judge_static(base: Mapping[str, Plan], new: Mapping[str, Plan], budgets: Sequence[Budget]) -> Judgement:
+    matches, failed = match_plans(base, new)
+    refuse_idle(budgets, [*matches, *failed])
+    checks = [check for match in matches for check in _compare(match, budgets)]
+    if not any(len(check.footprints) == 2 for check in checks):
+        ours, theirs = (
+            ", ".join(sorted({program.arch for plan in side.values() for program in plan.programs}))
+            for side in (base, new)
+        )
+        raise InputError(
+            f"BASE and NEW have no architecture in common: BASE has {ours}, and NEW has {theirs}"
+        )
+    notes = ["Floors need a GPU, and were not checked."] if any(budget.floor for budget in budgets) else []
+    return Judgement("static", None, (*checks, *failed), tuple(notes))
+
+
+def check_budgets(match: Match, budgets: Sequence[Budget]) -> list[Check]:
+    """NEW against the limits that cover it, for each of its architectures."""
+    if not any(budget.limits and budget.covers(match.plan, match.dims) for budget in budgets):
+        return []
+    checks = []
+    for arch, (footprint, _) in _measure(match.new, match.dims).items():
+        faults = excesses(budgets, match.plan, match.dims, footprint)
+        verdict, reason = Verdict.REGRESSION if faults else Verdict.PASS, "; ".join(faults)
+        checks.append(
+            Check(match.plan, match.dims, f"budget {arch}", verdict, reason, footprints={"new": footprint})
+        )
+    return checks
+
+
+def _compare(match: Match, budgets: Sequence[Budget]) -> list[Check]:
+    before = _measure(match.base, match.dims) if match.base else {}
+    after = _measure(match.new, match.dims)
+    checks = []
+    for arch in before | after:
+        footprints = {
+            side: found[arch][0] for side, found in (("base", before), ("new", after)) if arch in found
+        }
+        if arch in after:
+            faults = _new_spills(before[arch][1] if arch in before else [], after[arch][1])
+            faults += excesses(budgets, match.plan, match.dims, footprints["new"])
+            verdict = Verdict.REGRESSION if faults else Verdict.PASS
+            reason = "; ".join([*faults, _changes(**footprints) if arch in before else ADDED])
+        else:
+            verdict, reason = Verdict.VANISHED, VANISHED
+        checks.append(Check(match.plan, match.dims, f"static {arch}", verdict, reason, footprints=footprints))
+    return checks
+
+
+def _measure(plan: Plan, dims: Mapping[str, int]) -> dict[str, tuple[Footprint, Code]]:
+    """The bucket of these dims in each of the plan's architectures."""
+    found = {}
+    for program in plan.programs:
+        kernels = {kernel.name: kernel for kernel in program.kernels}
+        for bucket in (bucket for bucket in program.buckets if bucket.dims == dims):
+            code = [(step, kernels[step.launch.kernel]) for step in bucket.steps]
+            used = {kernel.name: kernel for _, kernel in code}.values()
+            footprint = Footprint(
+                code=_hash(code),
+                launches=len(code),
+                registers=max((kernel.registers for kernel in used), default=0),
+                spill_bytes=sum(kernel.spill_bytes for kernel in used),
+                shared_bytes=max((kernel.shared_bytes for kernel in used), default=0),
+                arena_bytes=bucket.arena_bytes,
+                scratch_bytes=bucket.scratch_bytes,
+            )
+            found[program.arch] = footprint, code
+    return found
+
+
+def _hash(code: Code) -> str:
+    launches = [
+        (kernel.sha256, step.launch.grid, step.launch.block, step.launch.cluster, step.launch.overlap)
+        for step, kernel in code
+    ]
+    return hashlib.sha256(repr(launches).encode()).hexdigest()
+
+
+def _new_spills(before: Code, after: Code) -> list[str]:
+    """Line by line, so that a cure in one line does not hide a spill in another."""
+    known = {kernel.sha256 for _, kernel in before}
+    faults = []
+    for step, kernel in after:
+        was = max((old.spill_bytes for earlier, old in before if earlier.line == step.line), default=0)
+        if kernel.spill_bytes > was and kernel.sha256 not in known:
+            faults.append(f"line {step.line} spills {kernel.spill_bytes} bytes, up from {was}")
+    return list(dict.fromkeys(faults))
+
+
+def _changes(base: Footprint, new: Footprint) -> str:
+    code = "same code" if base.code == new.code else f"code {base.code[:8]} → {new.code[:8]}"
+    values = [(measure, getattr(base, measure), getattr(new, measure)) for measure in MEASURES]
+    return ", ".join([code, *(f"{measure} {was} → {now}" for measure, was, now in values if was != now)])

@@ -1,0 +1,98 @@
+"""What the gate found, as the data that its outputs read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from kimectl.bench.report import case_label
+
+if TYPE_CHECKING:
+    from kimectl.bench.duel import Conditions
+
+
+class Verdict(StrEnum):
+    """From the worst to the best."""
+
+    WRONG = "wrong"
+    REGRESSION = "regression"
+    VANISHED = "vanished"
+    INCOMPARABLE = "incomparable"
+    UNDECIDED = "undecided"
+    PASS = "pass"
+
+    @property
+    def exit_status(self) -> int:
+        return {Verdict.PASS: 0, Verdict.UNDECIDED: 3}.get(self, 1)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """NEW's time over its rival's, with a confidence interval."""
+
+    new_us: float
+    rival_us: float
+    ratio: float
+    low: float
+    high: float
+    limit: float  # the largest ratio that is acceptable
+    detectable: float  # the smallest ratio that an interval this wide would have called a regression
+    processes: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a bucket asks of a GPU, read from its plan."""
+
+    code: str  # a hash of its cubins and their launch geometry
+    launches: int
+    registers: int  # the most that a kernel uses
+    spill_bytes: int
+    shared_bytes: int  # the most that a kernel uses
+    arena_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """One question about one case, and its answer."""
+
+    plan: str
+    dims: Mapping[str, int]
+    kind: str  # case, time, floor, or static or budget with an architecture
+    verdict: Verdict
+    reason: str = ""
+    estimate: Estimate | None = None
+    # By side, then by process: microseconds a call in each block.
+    samples: Mapping[str, tuple[tuple[float, ...], ...]] = field(default_factory=dict)
+    footprints: Mapping[str, Footprint] = field(default_factory=dict)  # by side
+
+    @property
+    def label(self) -> str:
+        return case_label(self.plan, self.dims)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    mode: str  # timed, static, reports or calibration
+    margin: float | None
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...] = ()
+    conditions: tuple[Conditions, ...] = ()  # one for each process
+
+    @property
+    def counts(self) -> dict[Verdict, int]:
+        """How many checks had each verdict, the worst first."""
+        found = Counter(check.verdict for check in self.checks)
+        return {verdict: found[verdict] for verdict in Verdict if found[verdict]}
+
+    @property
+    def verdict(self) -> Verdict:
+        return next(iter(self.counts), Verdict.UNDECIDED)
+
+
+VANISHED = "BASE has this case and NEW does not"
+ADDED = "only NEW has this case"

@@ -1,0 +1,145 @@
+"""`kimectl gate` over files, and what it writes."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from kimectl.bench.report import OURS, Method, Timing, write_report
+from kimectl.cli import main
+from kimectl.gate import outputs
+from kimectl.gate.sequential import Rule
+from kimectl.gate.timed import judge_timed
+from kimectl.gate.verdicts import Check, Judgement, Verdict
+from tests.host.synthetic_duels import measuring, plan, steady
+from tests.host.synthetic_reports import HOSTILE, case, report
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments):
+        monkeypatch.setattr(sys, "argv", ["kimectl", "gate", *arguments.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    write_report(report(case(), case(tokens=32)), "base.json")
+    plan().save("base/mlp.kime")
+    return run
+
+
+OTHER = case(tokens=32)
+
+
+@pytest.mark.parametrize(
+    ("new", "status", "text"),
+    [
+        (report(case(), OTHER), 0, "assume 2.1% of noise"),
+        (report(case(ours=5), OTHER, case(tokens=64)), 0, "only NEW has this case"),
+        (report(case(ours=10.6), OTHER), 1, "at least 3.8% slower"),
+        (report(case(ours=10.4), OTHER), 3, "could have seen is 5.2%"),
+        (report(case(timings=(Timing(OURS, (5.0,), 0.0),)), OTHER), 3, "too few rounds"),
+        (report(OTHER), 1, "VANISHED"),
+        (report(case(flops=1), OTHER), 1, "INCOMPARABLE"),
+        (report(case(timings=(), failure="y is wrong"), OTHER), 1, "WRONG"),
+        (report(case(), OTHER, case(line="h", timings=(), failure="it hung")), 1, "line h: it hung"),
+        (report(case("another")), 2, "no case in common"),
+        (report(), 2, "no case in common"),
+        (report(case(), case(), OTHER), 2, "twice"),
+        (report(case(), gpu="Other GPU"), 2, "gpu is Synthetic GPU in BASE and Other GPU in NEW"),
+        (replace(report(case()), method=Method(cache="warm")), 2, "cache is cold in BASE and warm in NEW"),
+    ],
+)
+def test_saved_reports(gate, new, status, text):
+    write_report(new, "new.json")
+    found, out = gate("base.json new.json")
+    assert (found, text in out) == (status, True), out
+
+
+def test_the_margin_the_noise_and_floors_apply_to_saved_reports(gate):
+    write_report(report(case(ours=10.4), case(tokens=32, peer=None)), "new.json")
+    assert gate("base.json new.json --max-slowdown 10%")[0] == 0
+    assert gate("base.json new.json --noise 0% --max-slowdown 2.5%")[0] == 1
+    for tokens, floor, status in ((16, 1.0, 0), (16, 1.3, 1), (32, 1.0, 3)):
+        Path("budgets.yaml").write_text(f"- {{dims: {{tokens: {tokens}}}, min_cublaslt_ratio: {floor}}}")
+        assert gate("base.json new.json --max-slowdown 10% --budgets budgets.yaml")[0] == status
+
+
+def test_folders_pair_by_stem_and_two_files_always_pair(gate):
+    replace(plan(), name="renamed").save("new/mlp.kime")
+    for side in ("base", "new"):
+        Path(side, "budgets.yaml").write_text("- {plan: mlp, max_launches: 1}")
+    assert gate("base new --static --budgets new/budgets.yaml")[0] == 0
+    assert gate("base/mlp.kime new/mlp.kime --static")[0] == 0
+    plan().save("base/gone.kime")
+    status, out = gate("base new --static --budgets new/budgets.yaml")
+    assert (status, "VANISHED (2 vanished, 2 pass)" in out) == (1, True)
+
+
+def test_a_failing_gate_still_writes_its_files(gate):
+    plan(spill_bytes=8, cubin=b"new").save("new.kime")
+    assert gate("base/mlp.kime new.kime --static --json g.json --junit g.xml --markdown g.md")[0] == 1
+    assert json.loads(Path("g.json").read_text())["checks"][0]["footprints"]["new"]["spill_bytes"] == 8
+    assert ElementTree.parse("g.xml").find("testsuite").get("failures") == "2"
+    assert "line y spills 8 bytes, up from 0" in Path("g.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *(
+            (f"base base --max-slowdown={text}", "such as 3%")
+            for text in ("3", "0.03", "-3%", "nan%", "3,5%")
+        ),
+        ("base", "needs BASE and NEW"),
+        ("base missing", "cannot read missing"),
+        ("base base.json", "two of a kind"),
+        ("base empty", "holds no plan"),
+        ("base both", "both mlp.kime and mlp.yaml"),
+        ("base base --max-processes 5", "choose from 6, 10"),
+        ("base.json base.json --static", "holds no code"),
+        ("base.json base.json --json base.json", "would be overwritten"),
+        ("base base --calibrate 5", "--calibrate takes only"),
+    ],
+)
+def test_bad_usage(gate, arguments, message):
+    Path("empty").mkdir()
+    plan().save("both/mlp.kime")
+    Path("both/mlp.yaml").touch()
+    status, out = gate(arguments)
+    assert (status, message in out) == (2, True), out
+
+
+def test_json_holds_raw_samples_and_junit_counts_undecided_as_an_error():
+    measure = measuring(lambda contest, _: steady(new=103.0 if contest.dims["tokens"] == 1 else 90.0))
+    judgement = judge_timed({"mlp": plan()}, {"mlp": plan()}, (), Rule(0.03), measure)
+    document = json.loads(outputs.as_json(judgement))
+    assert (document["format"], document["verdict"], len(document["conditions"])) == (1, "undecided", 16)
+    assert document["checks"][1]["samples"] == {"new": [[90.0] * 3] * 6, "base": [[100.0] * 3] * 6}
+    suite = ElementTree.fromstring(outputs.as_junit(judgement)).find("testsuite")
+    assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["2", "0", "1"]
+
+
+@pytest.mark.parametrize(
+    "name", [HOSTILE, "a|b", r"a\|b", "``` x", "_a_", "~~a~~", "- a", "1. a", "]]>\0\ud800\uffff"]
+)
+def test_names_stay_text(name):
+    judgement = Judgement("static", None, (Check(name, {}, "case", Verdict.WRONG, name),), (name,))
+    text = outputs.printable(name)
+    assert ElementTree.fromstring(outputs.as_junit(judgement)).find(".//failure").get("message") == text
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(outputs.as_markdown(judgement))
+    cells = [[child.content for child in token.children] for token in tokens if token.children]
+    assert cells[-5:] == [[text], ["case"], ["wrong"], [text], [text]]
+
+
+@pytest.mark.parametrize("name", ["@team", "#12", "www.example.org", "https://example.org", ":smile:"])
+def test_what_a_forge_would_link_is_in_a_code_span(name):
+    assert f"| ` {name} ` |" in outputs.as_markdown(
+        Judgement("static", None, (Check(name, {}, "case", Verdict.PASS),))
+    )

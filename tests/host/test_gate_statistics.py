@@ -1,0 +1,154 @@
+"""The stopping rule's error rates, on seeded synthetic samples."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from kimectl.gate.calibrate import calibrate, missed_targets, tally
+from kimectl.gate.sequential import Contest, Rule, race
+from kimectl.gate.statistics import over_processes
+from kimectl.gate.verdicts import Verdict
+from tests.host.synthetic_duels import Samples, measuring, noisy, plan, steady
+
+PLAN = plan()
+RULE = Rule(0.03)
+
+
+def contests(count, **fields):
+    return [Contest("p", {"tokens": index}, PLAN, PLAN, **fields) for index in range(count)]
+
+
+def verdicts(measure):
+    """Of 400 cases, judged as in gates of five."""
+    return Counter(check.verdict for (check,) in race(contests(400), RULE, measure, questions=5)[0])
+
+
+def together(random):
+    return (random.integers(2),) * 2
+
+
+def independently(random):
+    return random.integers(2, size=2)
+
+
+@pytest.mark.parametrize("spread", [0.004, 0.012, 0.021])
+def test_equal_sides_never_regress_and_are_seldom_undecided(spread):
+    found = verdicts(noisy(1, spread))
+    assert found[Verdict.REGRESSION] == 0
+    assert found[Verdict.UNDECIDED] <= 40
+
+
+@pytest.mark.parametrize("spread", [0.004, 0.012, 0.018])
+def test_a_slowdown_of_six_percent_is_caught(spread):
+    found = verdicts(noisy(2, spread, slowdown=0.06))
+    assert found[Verdict.PASS] == 0
+    assert found[Verdict.REGRESSION] >= 380
+
+
+def test_a_change_on_the_margin_is_misjudged_no_more_than_the_risk_allows():
+    found = verdicts(noisy(3, 0.012, slowdown=0.03))
+    assert found[Verdict.UNDECIDED] >= 392
+
+
+def test_modes_that_move_both_sides_cancel():
+    assert verdicts(noisy(4, 0.004, modes=together)) == {Verdict.PASS: 400}
+    assert verdicts(noisy(5, 0.004, 0.06, together)) == {Verdict.REGRESSION: 400}
+
+
+def test_modes_that_move_each_side_alone_give_no_false_verdict():
+    assert verdicts(noisy(6, 0.004, modes=independently)).keys() == {Verdict.PASS, Verdict.UNDECIDED}
+    assert verdicts(noisy(7, 0.004, 0.06, independently)).keys() == {Verdict.REGRESSION, Verdict.UNDECIDED}
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "verdict"), [(113.0, 100.0, Verdict.REGRESSION), (100.0, 113.0, Verdict.PASS)]
+)
+def test_four_processes_that_agree_by_chance_do_not_decide(first, later, verdict):
+    ((check,),), _ = race(
+        contests(1), RULE, measuring(lambda _, seed: steady(new=first if seed < 4 else later))
+    )
+    assert check.verdict is not verdict
+
+
+def test_the_interval_is_students_with_the_risk_shared():
+    logs = np.random.default_rng(8).normal(0.01, 0.02, 10)
+    found = over_processes([(50 * np.exp(log),) for log in logs], [(50.0,)] * 10, 1.03, intervals=15)
+    expected = stats.ttest_1samp(logs, 0).confidence_interval(1 - 0.05 / 15)
+    assert np.log([found.low, found.high]) == pytest.approx(expected)
+
+
+def test_more_cases_and_more_looks_widen_the_interval():
+    def high(count, rule):
+        return race(contests(count), rule, measuring(lambda *_: steady()))[0][0][0].estimate.high
+
+    assert 1 < high(1, Rule(0.03, 6)) < high(1, RULE) < high(20, RULE)
+
+
+def test_only_open_cases_are_measured_again_and_the_rule_ends():
+    asked = []
+
+    def draw(contest, seed):
+        asked.append((contest.dims["tokens"], seed))
+        return steady(new=[50.0, 103.0, 100 + 20 * (-1) ** seed][contest.dims["tokens"]])
+
+    ((fast,), (near,), (loud,)), conditions = race(contests(3), RULE, measuring(draw))
+    assert [[seed for case, seed in asked if case == index] for index in (0, 1)] == [
+        [*range(6)],
+        [*range(16)],
+    ]
+    assert len(conditions) == len(near.samples["new"]) == 16
+    assert fast.verdict is Verdict.PASS
+    assert (
+        near.reason
+        == "the change is too near the margin; the smallest slowdown that this run could have seen is 3.2%"
+    )
+    assert loud.reason.startswith("the noise is larger than the margin")
+
+
+def test_a_wrong_result_in_any_process_ends_the_case():
+    measure = measuring(lambda _, seed: Samples(failure="y is wrong") if seed == 5 else steady(new=50.0))
+    ((check,),), conditions = race(contests(1), RULE, measure)
+    assert (check.verdict, check.reason, len(conditions)) == (Verdict.WRONG, "y is wrong", 6)
+
+
+@pytest.mark.parametrize("blocks", [(), (0.0,), (float("nan"),), (float("inf"),)])
+def test_unusable_samples_never_pass(blocks):
+    for samples in (Samples(blocks, (1.0,)), Samples((1.0,), blocks)):
+        assert (
+            race(contests(1), RULE, measuring(lambda *_, s=samples: s))[0][0][0].verdict is Verdict.UNDECIDED
+        )
+
+
+@pytest.mark.parametrize(
+    ("floor", "verdict"), [(1.0, Verdict.PASS), (1.1, Verdict.UNDECIDED), (1.2, Verdict.REGRESSION)]
+)
+def test_a_floor_is_judged_beside_the_time(floor, verdict):
+    ((time, held),), _ = race(contests(1, floor=floor), RULE, measuring(lambda *_: steady(cublaslt=110.0)))
+    assert (time.verdict, time.estimate.processes, held.verdict) == (Verdict.PASS, 6, verdict)
+    assert held.reason.startswith("1.100 times cuBLASLt")
+
+
+def test_calibration_shares_processes_and_meets_its_targets_in_usual_noise():
+    judgement = calibrate({"p": PLAN}, 100, RULE, noisy(9, 0.004))
+    counts = tally(judgement)
+    assert counts["self", "all"] == {Verdict.PASS: 100}
+    assert counts["slowed", "p tokens=32"] == {Verdict.REGRESSION: 20}
+    assert len(judgement.conditions) <= 10
+    assert missed_targets(judgement) == []
+
+
+@pytest.mark.parametrize(
+    ("draw", "missed"),
+    [
+        (lambda *_: steady(new=110.0), "no false regression"),
+        (lambda *_: steady(), "at least 95% of slowdowns caught"),
+        (
+            lambda contest, _: steady(new=103 + 100 * contest.handicap),
+            "at most 10% of self-comparisons undecided",
+        ),
+    ],
+)
+def test_calibration_names_the_target_that_it_misses(draw, missed):
+    assert missed_targets(calibrate({"p": PLAN}, 5, RULE, measuring(draw))) == [missed]
