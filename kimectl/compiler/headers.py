@@ -4,39 +4,64 @@ The search is the preprocessor's own, repeated at each look-up, so a new header 
 one changes the digest as an edit does. Conditions are ignored: both sides of an `#if` count.
 """
 
+import codecs
 import hashlib
 import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 from kimectl.bundled import KERNELS
 from kimectl.compiler.model import Job
 from kimectl.compiler.toolkit import header_folders
 
 _BUNDLED = (str(KERNELS), str(KERNELS / "compat"))
-_INCLUDE = re.compile(rb'(?:#[ \t]*include|__has_include)[ \t(]*(?:"([^"\n\0]+)"|<([^>\n\0]+)>)')
+_INCLUDE = re.compile(rb'(?:#[ \t]*include|has_include|HAS_INCLUDE)[ \t(]*(?:"([^"\n\0]+)"|<([^>\n\0]+)>)')
+_MACRO_INCLUDE = re.compile(rb'#[ \t]*include(?![ \t]*["<])')
 # File times are coarse: a file this young could change again and keep its time.
 _SETTLED_NANOSECONDS = 2_000_000_000
 
 
-@dataclass(frozen=True)
-class _Scan:
-    """`includes` holds (name, whether it is quoted)."""
+class Include(NamedTuple):
+    """`beside` is the folder of the file that holds a quoted include, where the search starts."""
 
+    name: str
+    beside: str | None
+
+
+class _Scan(NamedTuple):
     digest: bytes
-    includes: tuple[tuple[str, bool], ...]
+    includes: tuple[Include, ...]
+    includes_by_macro: bool
+    has_bom: bool
+
+
+@dataclass(frozen=True)
+class Headers:
+    """`paths` says where each include leads, if anywhere. `with_bom` lists files that NVRTC would reject."""
+
+    digest: str
+    paths: dict[Include, str | None]
+    by_macro: bool
+    with_bom: tuple[str, ...]
 
 
 _scans: dict[str, tuple[tuple[int, ...], _Scan]] = {}
 
 
-def _scan(content: bytes) -> _Scan:
+def _scan(content: bytes, folder: str) -> _Scan:
     found = _INCLUDE.findall(content)
-    includes = dict.fromkeys((os.fsdecode(quoted or angled), bool(quoted)) for quoted, angled in found)
-    return _Scan(hashlib.sha256(content).digest(), tuple(includes))
+    includes = (
+        Include(os.fsdecode(quoted or angled), folder if quoted else None) for quoted, angled in found
+    )
+    by_macro = bool(_MACRO_INCLUDE.search(content))
+    return _Scan(
+        hashlib.sha256(content).digest(), tuple(includes), by_macro, content.startswith(codecs.BOM_UTF8)
+    )
 
 
 def _scan_file(path: str) -> _Scan | None:
@@ -48,7 +73,7 @@ def _scan_file(path: str) -> _Scan | None:
         if (known := _scans.get(path)) and known[0] == stamp:
             return known[1]
         with open(path, "rb") as file:
-            scan = _scan(file.read())
+            scan = _scan(file.read(), _folder_of(path))
     except OSError:
         return None
     if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS:
@@ -56,31 +81,69 @@ def _scan_file(path: str) -> _Scan | None:
     return scan
 
 
+def _folder_of(path: str) -> str:
+    # Without this, headers that include each other through ".." would have ever longer paths.
+    return os.path.realpath(os.path.dirname(path))
+
+
+def source_folder(job: Job) -> str:
+    """A source with no folder counts as bundled, so the current folder never has a say."""
+    return os.path.abspath(job.source.folder or KERNELS)
+
+
 def search_path(job: Job) -> Iterator[str]:
     """Lazy, so that a source which needs no header package does not look for any."""
-    if job.source.folder:
-        yield os.path.abspath(job.source.folder)
     yield from map(os.path.abspath, job.options.include_dirs)
     yield from _BUNDLED
     yield from header_folders()
 
 
-def digest_headers(job: Job) -> str:
-    digest, seen = hashlib.sha256(), set()
-    pending: list[tuple[str | None, _Scan]] = [(None, _scan(job.source.text.encode()))]
-    while pending:
-        beside, scan = pending.pop()
-        for name, quoted in scan.includes:
-            import itertools
+def _find(job: Job, include: Include) -> tuple[str, _Scan] | None:
+    for folder in chain([include.beside] if include.beside else [], search_path(job)):
+        path = os.path.join(folder, include.name)
+        if scan := _scan_file(path):
+            return path, scan
+    return None
 
-            for folder in itertools.chain([beside] if quoted and beside else [], search_path(job)):
-                path = os.path.normpath(os.path.join(folder, name))
-                if found := _scan_file(path):
-                    digest.update(found.digest)
-                    if path not in seen:
-                        seen.add(path)
-                        pending.append((os.path.dirname(path), found))
-                    break
-            else:
-                digest.update(b"absent")
-    return digest.hexdigest()
+
+def find_headers(job: Job, macro_names: Sequence[str] = ()) -> Headers:
+    """Each `#include MACRO` is taken to include all of `macro_names`, in quotes and in angle brackets."""
+    folder = source_folder(job)
+    root = _scan(job.source.text.encode(), folder)
+    forced = any(re.match(r"--?(pre-?)?include\b", flag) for flag in job.options.flags)
+    macro_folders = {folder} if forced or root.includes_by_macro else set()
+    pending = [*root.includes, *(Include(name, place) for name in macro_names for place in (folder, None))]
+    digest, with_bom = hashlib.sha256(), []
+    paths: dict[Include, str | None] = {}
+    while pending:
+        include = pending.pop()
+        if include in paths:
+            continue
+        path, scan = _find(job, include) or (None, None)
+        paths[include] = path
+        digest.update(scan.digest if scan else b"absent")
+        if path and scan:
+            pending += scan.includes
+            with_bom += [path] * scan.has_bom
+            if scan.includes_by_macro and (folder := _folder_of(path)) not in macro_folders:
+                macro_folders.add(folder)
+                if not path.startswith(header_folders()):
+                    pending += (Include(name, folder) for name in macro_names)
+    return Headers(digest.hexdigest(), paths, bool(macro_folders), tuple(with_bom))
+
+
+def possible_names(job: Job, read: Sequence[str], headers: Headers) -> tuple[str, ...]:
+    """Every name under which a macro could have included one of the files that the compiler has `read`."""
+    packages = header_folders()
+    known = {os.path.normpath(path) for path in headers.paths.values() if path}
+    unexplained = [
+        path for path in read if not (path.startswith(packages) and os.path.normpath(path) in known)
+    ]
+    own_folders = (os.path.dirname(path) for path in read if not path.startswith(packages))
+    folders = {f"{folder}/" for folder in (source_folder(job), *search_path(job), *own_folders)}
+    names = set()
+    for path in unexplained:
+        names |= {path.removeprefix(folder) for folder in folders if path.startswith(folder)}
+        if not path.startswith((*packages, *_BUNDLED)):
+            names.add(path)
+    return tuple(sorted(names))

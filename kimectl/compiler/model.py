@@ -11,6 +11,7 @@ from kimectl.targets import Target
 MAX_SOURCE_BYTES = 64 << 20
 STANDARDS = ("c++11", "c++14", "c++17", "c++20")
 LOAD_CACHING = ("ca", "cg", "cs", "lu", "cv")
+_PATH_FLAGS = ("-G", "--device-debug", "-lineinfo", "--generate-line-info")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def read_source(path: StrPath) -> Source:
 
 @dataclass(frozen=True)
 class Options:
-    """`instances` names template kernels, such as `scale<float, 4>`. `flags` go to the compiler as they are."""
+    """`instances` names template kernels, such as `scale<float, 4>`. `flags` reach the compiler as given."""
 
     defines: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[Path, ...] = ()
@@ -61,7 +62,21 @@ class Options:
     line_info: bool = False
     link_time_optimization: bool = False
 
+    @property
+    def keeps_paths(self) -> bool:
+        """Whether the cubin names the source's and headers' folders, for debuggers and profilers."""
+        return self.debug or self.line_info or any(flag in _PATH_FLAGS for flag in self.flags)
+
     def __post_init__(self) -> None:
+        for flag in self.flags:
+            if flag.startswith(("-I", "--include-path")):
+                raise InputError(
+                    f"the flag {flag} would hide headers from the cache; give the folder with -I"
+                )
+            if flag.startswith(("-arch", "--gpu-architecture")):
+                raise InputError(f"the flag {flag} would replace the target; choose that with --arch")
+        if self.debug and self.link_time_optimization:
+            raise InputError("debug info and link-time optimisation exclude each other")
         for name, value in self.defines:
             if not re.fullmatch(r"[A-Za-z_]\w*(\([\w, .]*\))?", name, re.ASCII):
                 raise InputError(f"cannot define {name!r}: it is not a macro's name")

@@ -1,36 +1,134 @@
-"""CUDA C++ to PTX and cubin."""
+"""CUDA C++ to PTX and cubin, through NVRTC."""
+
+import codecs
+import ctypes
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kimectl.compiler.headers import search_path
+from kimectl.compiler import link
+from kimectl.compiler.diagnostics import compile_error, is_assembler_error
+from kimectl.compiler.flags import nvrtc_flags
+from kimectl.compiler.headers import Headers, search_path, source_folder
 from kimectl.compiler.model import Binary, Job
 from kimectl.compiler.resources import read_functions
 from kimectl.errors import CompileError
 
+# NVRTC polls a callback and stops once it returns 1. `strlen` of a one-letter flag does so, with no GIL.
+_POLL = ctypes.cast(ctypes.CDLL(None).strlen, ctypes.c_void_p).value
+StopFlag = ctypes.Array[ctypes.c_char]
 
-def _fetch(program: object, what: str) -> bytes:
+
+def _fetch(program: Any, what: str) -> bytes:
     buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
-    getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+    if buffer:
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
     return bytes(buffer)
 
 
-def compile_cuda(job: Job) -> Binary:
-    flags = [
-        f"-arch={job.target.name}",
-        f"-std={job.options.standard}",
-        "--no-cache",
-        "-Xptxas=-v",
-        "--frandom-seed=0",
-    ]
-    flags += [f"-I{folder}" for folder in search_path(job)]
-    flags += [f"-D{name}={value}" for name, value in job.options.defines] + list(job.options.flags)
-    _, program = nvrtc.nvrtcCreateProgram(job.source.text.encode(), job.source.name.encode(), 0, [], [])
+def _text(program: Any, what: str) -> str:
+    return _fetch(program, what).rstrip(b"\0").decode(errors="replace")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _without_paths(job: Job) -> str:
+    """The source, behind lines that keep this machine's folders out of `__FILE__` and `assert`."""
+    if job.options.keeps_paths:
+        return job.source.text
+    file = _quoted(f"{job.source.name} or a header")
+    check = f"((e) ? (void)0 : __assertfail(#e, {file}, __LINE__, __PRETTY_FUNCTION__, 1))"
+    prelude = f"#ifndef NDEBUG\n#undef assert\n#define assert(e) {check}\n#endif\n"
+    return f"{prelude}#line 1 {_quoted(job.source.name)}\n{job.source.text}"
+
+
+def _without_boms(headers: Headers) -> dict[bytes, bytes]:
+    """Copies to serve from memory. NVRTC matches them by spelling, so each spelling leads to the one copy."""
+    copies = {}
+    for include, path in headers.paths.items():
+        if (
+            path in headers.with_bom
+            and len({to for by, to in headers.paths.items() if by.name == include.name}) == 1
+        ):
+            copy = os.fsencode(os.path.normpath(path))
+            copies[os.fsencode(include.name)] = b'#include "%s"\n' % copy
+            copies[copy] = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+    return copies
+
+
+@contextmanager
+def _compiled(job: Job, headers: Headers, stop: StopFlag, *extra: str) -> Iterator[tuple[Any, bool]]:
+    """The program, and whether it compiled."""
+    flags = [*nvrtc_flags(job), *(f"-I{folder}" for folder in search_path(job)), *extra]
+    if any(include.name.startswith(("cutlass/", "cute/")) for include in headers.paths):
+        flags += ["-default-device"] * ("-default-device" not in flags)
+    path, copies = os.path.join(source_folder(job), job.source.name), _without_boms(headers)
+    text = _without_paths(job).encode(errors="surrogateescape")
+    _, program = nvrtc.nvrtcCreateProgram(text, os.fsencode(path), len(copies), [*copies.values()], [*copies])
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
-        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if status:
-            raise CompileError(log)
-        ptx = _fetch(program, "PTX").rstrip(b"\0").decode()
-        return Binary(_fetch(program, "CUBIN"), ptx, log, read_functions(ptx, log, {}))
+        nvrtc.nvrtcSetFlowCallback(program, _POLL, ctypes.addressof(stop))
+        for instance in job.options.instances:
+            nvrtc.nvrtcAddNameExpression(program, instance.encode())
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [*map(os.fsencode, flags)])
+        if stop.value:
+            raise CancelledError
+        yield program, status == nvrtc.nvrtcResult.NVRTC_SUCCESS
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _failure(job: Job, headers: Headers, stop: StopFlag, log: str) -> CompileError:
+    if is_assembler_error(log):
+        # ptxas names a line of PTX that NVRTC does not hand out, so make it again with the source's lines.
+        traced = replace(job, options=replace(job.options, line_info=True))
+        with _compiled(traced, headers, stop, f"-arch={job.target.name.replace('sm', 'compute')}") as (
+            program,
+            _,
+        ):
+            try:
+                link.assemble(job, _text(program, "PTX"))
+            except CompileError as error:
+                return error
+    return compile_error(job.source.name, log)
+
+
+def compile_cuda(job: Job, headers: Headers, stop: StopFlag) -> Binary:
+    with _compiled(job, headers, stop) as (program, compiled):
+        log = _text(program, "ProgramLog")
+        if not compiled:
+            raise _failure(job, headers, stop, log)
+        lowered = (nvrtc.nvrtcGetLoweredName(program, name.encode())[1] for name in job.options.instances)
+        instances = {
+            symbol.decode(): name for symbol, name in zip(lowered, job.options.instances, strict=True)
+        }
+        if job.options.link_time_optimization:
+            ptx = link.optimize(job, _fetch(program, "LTOIR"))
+            cubin, link_log = link.assemble(job, ptx)
+            log += link_log
+        else:
+            ptx, cubin = _text(program, "PTX"), _fetch(program, "CUBIN")
+    if not cubin:
+        raise CompileError(f"{job.source.name}: the flags {' '.join(job.options.flags)} leave no cubin")
+    return Binary(cubin, ptx, log, read_functions(ptx, log, job.target, instances))
+
+
+def list_headers_read(job: Job, headers: Headers, stop: StopFlag) -> list[str] | None:
+    """The files that the preprocessor opens, or None if it does not say."""
+    with suppress(OSError), tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
+        rules = Path(folder, "rules")
+        # The front end's `-M`. It stops after preprocessing, which NVRTC reports as a failure.
+        with _compiled(job, headers, stop, "-Xcudafe=--dependencies", f"-Xcudafe=--output={rules}"):
+            paths = re.findall(r"^.*?: (/.*)$", os.fsdecode(rules.read_bytes()), re.MULTILINE)
+        return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", path) for path in paths[1:]] if paths else None
+    return None

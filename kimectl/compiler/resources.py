@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from kimectl.compiler.model import Function
+from kimectl.compiler.occupancy import RESERVED_SHARED_BYTES
+from kimectl.targets import Target
 
 _COMMENT_OR_STRING = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?((?:\.pragma\s*;|[^{;])*)\{")
@@ -54,26 +56,57 @@ def _count(pattern: str, text: str) -> int:
     return sum(map(int, re.findall(pattern, text)))
 
 
-def read_functions(ptx: str, log: str, instances: Mapping[str, str]) -> tuple[Function, ...]:
+def _spills(ptx: str, log: str) -> dict[str, int]:
+    """By function, the bytes that it and all that it calls spill."""
+    reports = re.findall(r"Function properties for (\S+)\n(.*)", log)
+    own = {symbol: _count(r"(\d+) bytes spill", line) for symbol, line in reports}
+    if not any(own.values()):
+        return {}
+    bodies = (re.findall(r"[\w$%]+", body) for body in re.split(r"\.(?:entry|func)\b", ptx)[1:])
+    mentions = ([word for word in words if word in own] for words in bodies)
+    calls: dict[str, set[str]] = {symbol: {symbol} for symbol in own}
+    for named in filter(None, mentions):
+        calls[named[0]].update(named)
+    for callee in own:
+        for reached in calls.values():
+            if callee in reached:
+                reached |= calls[callee]
+    return {symbol: sum(own[callee] for callee in reached) for symbol, reached in calls.items()}
+
+
+def _usage(symbol: str, log: str, target: Target) -> tuple[int, int, int]:
+    """Registers, stack and shared memory. The linker's figures, where it ran, take in called functions."""
+    linked = re.search(rf"Function properties for '{re.escape(symbol)}':\n(.*)", log)
+    if linked:
+        report, stack = linked[1], _count(r"(\d+) stack", linked[1])
+    else:
+        report = log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compile time")[0]
+        stack = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|cumulative)", report)), default=0)
+    # On sm_90 alone, the linker counts the driver's own part of shared memory.
+    reserved = RESERVED_SHARED_BYTES if linked and target.capability == (9, 0) else 0
+    shared = max(_count(r"(\d+) bytes smem", report) - reserved, 0)
+    return _count(r"[Uu]sed (\d+) registers", report), stack, shared
+
+
+def read_functions(ptx: str, log: str, target: Target, instances: Mapping[str, str]) -> tuple[Function, ...]:
     """`instances` gives, by symbol, the names of template instances as they were asked for."""
-    entries = _ENTRY.findall(_COMMENT_OR_STRING.sub(" ", ptx))
+    code = _COMMENT_OR_STRING.sub(" ", ptx)
+    entries, spills = _ENTRY.findall(code), _spills(code, log)
     signatures = {symbol: _demangle(symbol) for symbol, _, _ in entries}
     uses = Counter(map(_without_parameters, signatures.values()))
-    # A kernel's report runs up to the next kernel's, and takes in the functions that it calls.
-    reports = dict(part.split("'", 1) for part in log.split("Compiling entry function '")[1:])
     functions = []
     for symbol, parameters, directives in entries:
-        name, report = _without_parameters(signatures[symbol]), reports[symbol]
+        name = _without_parameters(signatures[symbol])
+        registers, stack, shared = _usage(symbol, log, target)
         bounds = re.search(r"\.(?:maxntid|reqntid)([^.]*)", directives)
-        stacks = re.findall(r"(\d+) bytes (?:stack frame|cumulative stack size)", report)
         functions.append(
             Function(
                 name=instances.get(symbol, name if uses[name] == 1 else signatures[symbol]),
                 symbol=symbol,
-                registers=_count(r"Used (\d+) registers", report),
-                spill_bytes=_count(r"(\d+) bytes spill", report),
-                stack_bytes=max(map(int, stacks), default=0),
-                shared_bytes=_count(r"(\d+) bytes smem", report),
+                registers=registers,
+                spill_bytes=spills.get(symbol, 0),
+                stack_bytes=stack,
+                shared_bytes=shared,
                 parameter_bytes=tuple(
                     _parameter_bytes(part) for part in parameters.split(",") if part.strip()
                 ),

@@ -1,7 +1,9 @@
 """Finds NVIDIA's compiler libraries and header packages, in wheels or in a system toolkit."""
 
 import importlib.util
+import os
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -102,3 +104,14 @@ def missing_package(header: str) -> HeaderPackage | None:
     """The package that would serve `header`, if it is not installed."""
     serving = (package for package in HEADER_PACKAGES if re.fullmatch(package.headers, header))
     return next((package for package in serving if not package.find()), None)
+
+
+def find_program(name: str) -> str | None:
+    """One of NVIDIA's tools, from a wheel, the toolkit or PATH."""
+    from cuda import pathfinder
+
+    found = (
+        pathfinder.find_nvidia_binary_utility(name) if name in pathfinder.SUPPORTED_BINARY_UTILITIES else None
+    )
+    found = found or shutil.which(name) or shutil.which(name, path="/usr/local/cuda/bin")
+    return os.path.abspath(found) if found else None

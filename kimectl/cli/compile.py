@@ -1,0 +1,103 @@
+"""`kimectl compile`: its options, and which kind of input they belong to."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from kimectl.errors import InputError
+
+_SPEC_SUFFIXES = (".yaml", ".yml")
+_KERNEL_SUFFIXES = (".cu", ".cuh", ".ptx")
+_SPEC_OPTIONS = ("weights", "dims", "tune", "lock")
+_SHARED_OPTIONS = ("file", "output", "arch")
+
+Words = list[str] | None
+
+
+def _refuse_other_kind(context: typer.Context, file: Path, is_spec: bool) -> None:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        given = source is not None and source.name == "COMMANDLINE"
+        if given and option.name not in _SHARED_OPTIONS and (option.name in _SPEC_OPTIONS) != is_spec:
+            kinds = ("a .cu or .ptx kernel", "a spec") if is_spec else ("a spec", "a kernel")
+            raise InputError(f"{option.opts[0]} is an option for {kinds[0]}, but {file} is {kinds[1]}")
+
+
+def _define(word: str) -> tuple[str, str]:
+    name, equals, value = word.partition("=")
+    return name, value if equals else "1"
+
+
+def command(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="A spec (.yaml) or a kernel (.cu, .ptx).")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .kime, .cubin or .ptx file. Default: named after FILE.")
+    ] = None,
+    arch: Annotated[
+        Words, Option(metavar="A,B", help="Architectures. Default: the GPU's, or sm_90a.")
+    ] = None,
+    weights: Annotated[Path | None, Option(help="Spec: a safetensors file, index or folder.")] = None,
+    dims: Annotated[Words, Option("--set", metavar="DIM=V", help="Spec: override a dim.")] = None,
+    tune: Annotated[bool, Option("--tune", help="Spec: time the candidates on the GPU.")] = False,
+    lock: Annotated[Path | None, Option(help="Spec: a file that records the chosen kernels.")] = None,
+    defines: Annotated[Words, Option("-D", "--define", metavar="X=V", help="Kernel: define a macro.")] = None,
+    include_dirs: Annotated[
+        list[Path] | None, Option("-I", "--include", metavar="DIR", help="Kernel: search this for headers.")
+    ] = None,
+    instances: Annotated[
+        Words, Option("--instance", metavar="NAME", help="Kernel: instantiate a template, as 'scale<float>'.")
+    ] = None,
+    standard: Annotated[str, Option("--std", help="Kernel: c++11, c++14, c++17 or c++20.")] = "c++17",
+    optimization: Annotated[int, Option("-O", "--optimize", help="Kernel: ptxas's level, 0 to 3.")] = 3,
+    fast_math: Annotated[bool, Option("--fast-math", help="Kernel: approximate arithmetic.")] = False,
+    ftz: Annotated[bool, Option("--ftz", help="Kernel: flush float32 subnormals to zero.")] = False,
+    max_registers: Annotated[int | None, Option(help="Kernel: cap a thread's registers.")] = None,
+    load_caching: Annotated[str | None, Option(help="Kernel: ca, cg, cs, lu or cv for global loads.")] = None,
+    debug: Annotated[bool, Option("--debug", "-G", help="Kernel: debug info, unoptimised.")] = False,
+    line_info: Annotated[bool, Option("--line-info", help="Kernel: source lines for profilers.")] = False,
+    lto: Annotated[bool, Option("--lto", help="Kernel: link-time optimisation.")] = False,
+    flags: Annotated[Words, Option("--flag", metavar="FLAG", help="Kernel: a raw compiler flag.")] = None,
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=1024, help="Kernel: block size for occupancy. Default: its bound, or 256."),
+    ] = None,
+    dynamic_shared: Annotated[int, Option(min=0, help="Kernel: dynamic shared bytes for occupancy.")] = 0,
+    fail_on_spill: Annotated[bool, Option("--fail-on-spill", help="Kernel: exit 1 if one spills.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Kernel: report as JSON.")] = False,
+) -> None:
+    """Build a plan from a spec, or compile a CUDA or PTX kernel."""
+    suffix = file.suffix.lower()
+    if suffix not in _SPEC_SUFFIXES + _KERNEL_SUFFIXES:
+        raise InputError(f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx)")
+    _refuse_other_kind(context, file, suffix in _SPEC_SUFFIXES)
+    architectures = [name for word in arch or () for name in word.split(",")]
+    if suffix in _SPEC_SUFFIXES:
+        from kimectl.cli.compile_spec import compile_spec
+
+        compile_spec(file, output, architectures, weights=weights, dims=dims or [], tune=tune, lock=lock)
+        return
+
+    from kimectl.cli.compile_kernel import Reporting, compile_kernel
+    from kimectl.compiler.model import Options
+
+    options = Options(
+        defines=tuple(map(_define, defines or ())),
+        include_dirs=tuple(include_dirs or ()),
+        instances=tuple(instances or ()),
+        flags=tuple(flags or ()),
+        standard="c++" + standard.lower().removeprefix("c++"),
+        optimization=optimization,
+        fast_math=fast_math,
+        flush_to_zero=ftz,
+        max_registers=max_registers,
+        load_caching=load_caching,
+        debug=debug,
+        line_info=line_info,
+        link_time_optimization=lto,
+    )
+    compile_kernel(
+        file, output, architectures, options, Reporting(threads, dynamic_shared, fail_on_spill, as_json)
+    )

@@ -1,0 +1,89 @@
+"""`kimectl compile` for a spec."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from kimectl import api
+from kimectl.cli.console import console, format_bytes, warn
+from kimectl.cli.outputs import check_output
+from kimectl.plan.model import Plan
+from kimectl.spec.load import parse_overrides
+
+
+@contextmanager
+def _progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """One bar a stage, on a terminal only."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    stages: dict[str, TaskID] = {}
+    with Progress(
+        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bars:
+
+        def advance(stage: str, done: int, total: int) -> None:
+            if stage not in stages:
+                stages[stage] = bars.add_task(stage)
+            bars.update(stages[stage], completed=done, total=total)
+
+        yield advance
+
+
+def _checkpoint_files(weights: Path | None) -> list[Path]:
+    """A folder or an index stands for the shards in it or beside it."""
+    if weights is None:
+        return []
+    if weights.is_dir() or weights.suffix == ".json":
+        folder = weights if weights.is_dir() else weights.parent
+        return [weights, *folder.glob("*.safetensors"), *folder.glob("*.json")]
+    return [weights]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _print_summary(plan: Plan, output: Path) -> None:
+    print(f"wrote {output} ({format_bytes(output.stat().st_size)})")
+    for program in plan.programs:
+        tuned = any(step.tuned for bucket in program.buckets for step in bucket.steps)
+        counts = f"{_counted(len(program.buckets), 'bucket')}, {_counted(len(program.kernels), 'kernel')}"
+        print(f"  {program.arch}: {counts}, {'tuned' if tuned else 'not tuned'}")
+    if plan.missing:
+        print("  stripped: it holds no weights; add them with `kimectl refit`")
+    elif plan.weights:
+        print(f"  holds {_counted(len(plan.weights), 'weight')}")
+
+
+def compile_spec(
+    spec: Path,
+    output: Path | None,
+    architectures: list[str],
+    *,
+    weights: Path | None,
+    dims: list[str],
+    tune: bool,
+    lock: Path | None,
+) -> None:
+    output = output or Path(f"{spec.stem}.kime")
+    check_output(output, [spec, *_checkpoint_files(weights), *([lock] if lock else [])])
+    with _progress_bars() as progress:
+        plan = api.compile(
+            spec,
+            weights=weights,
+            arch=architectures or None,
+            dims=parse_overrides(dims),
+            tune=tune,
+            lock=lock,
+            progress=progress,
+            warn=warn,
+        )
+    plan.save(output)
+    _print_summary(plan, output)

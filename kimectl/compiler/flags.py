@@ -1,0 +1,68 @@
+"""Options in the spellings of NVRTC and of nvJitLink."""
+
+from collections.abc import Mapping
+
+from kimectl.compiler.model import Job, Options
+from kimectl.errors import InputError
+
+_PTX_FIELDS = ("flags", "optimization", "max_registers", "load_caching", "debug", "line_info")
+
+
+def _chosen(flags: Mapping[str, object]) -> list[str]:
+    return [flag for flag, wanted in flags.items() if wanted]
+
+
+def _assembler_flags(options: Options) -> list[str]:
+    return _chosen(
+        {
+            "-Xptxas=-v": True,
+            f"-Xptxas=-O{options.optimization}": options.optimization != 3 and not options.debug,
+            f"-Xptxas=-dlcm={options.load_caching}": options.load_caching,
+            f"-maxrregcount={options.max_registers}": options.max_registers,
+            "-lineinfo": options.line_info and not options.debug,
+        }
+    )
+
+
+def nvrtc_flags(job: Job) -> list[str]:
+    options = job.options
+    # A hit in NVRTC's own cache drops ptxas's log. With no seed, internal names hold the path and process id.
+    always = [f"-arch={job.target.name}", f"-std={options.standard}", "--no-cache", "--frandom-seed=0"]
+    switches = {
+        "-use_fast_math": options.fast_math,
+        "-ftz=true": options.flush_to_zero and not options.fast_math,
+        "-G": options.debug,
+        "-dlto": options.link_time_optimization,
+    }
+    defines = [f"-D{name}={value}" for name, value in dict(options.defines).items()]
+    return [*always, *_assembler_flags(options), *_chosen(switches), *defines, *options.flags]
+
+
+def link_flags(job: Job) -> list[str]:
+    options = job.options
+    flags = [f"-arch={job.target.name}", "-no-cache", "-verbose", *_assembler_flags(options)]
+    flags += ["-g"] * options.debug
+    if not job.source.is_ptx:
+        return [*flags, *(flag for flag in options.flags if flag.startswith("-Xptxas="))]
+    return [*flags, *options.flags]
+
+
+def optimizer_flags(job: Job) -> list[str]:
+    """For nvJitLink's step from link-time IR to PTX, where the floating-point modes take effect."""
+    options = job.options
+    switches = {
+        "-ftz=1": options.flush_to_zero or options.fast_math,
+        "-prec-div=0": options.fast_math,
+        "-prec-sqrt=0": options.fast_math,
+    }
+    return [*link_flags(job), "-lto", "-ptx", *_chosen(switches)]
+
+
+def check_ptx_options(job: Job) -> None:
+    """Refuses options that only C++ has. Include folders are harmless, as PTX includes nothing."""
+    defaults = vars(Options(include_dirs=job.options.include_dirs))
+    for name, value in vars(job.options).items():
+        if name not in _PTX_FIELDS and value != defaults[name]:
+            raise InputError(
+                f"{job.source.name} is PTX, so the option '{name.replace('_', ' ')}' does not apply"
+            )
