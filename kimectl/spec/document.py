@@ -18,13 +18,19 @@ from kimectl.spec.entry import NumberedDict, NumberedList
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "bool", "seq", "map"))}
 _PLAIN_INTEGER = re.compile(r"0|[1-9][0-9]{0,17}")
+# The usual causes of a syntax error, by what its line holds. The parser's own message names none of them.
+_ADVICE = (
+    (rb"^ *\t", "indent with spaces, not tabs"),
+    (rb"^```", "remove the Markdown fence"),
+    (rb"\{\w{1,128}\}", "put quotes round a name that holds {...}"),
+)
 
 
 def parse_yaml(content: bytes, origin: str) -> object:
     try:
         return _Builder(yaml.parse(content, Loader=_LOADER), origin).document()
     except yaml.reader.ReaderError as error:
-        line = content.count(b"\n", 0, error.position) + 1
+        line = _line_at(content, error.position)
         raise InputError(f"{origin}:{line}: not YAML text ({error.reason}); save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -32,13 +38,15 @@ def parse_yaml(content: bytes, origin: str) -> object:
         if error.context and error.context_mark:
             cause += f" {error.context} that starts on line {error.context_mark.line + 1}"
         text = b"".join(content.splitlines()[line - 1 : line])
-        raise InputError(f"{origin}:{line}: invalid YAML: {cause}{_advice(text)}") from None
+        advice = next((f"; {words}" for pattern, words in _ADVICE if re.search(pattern, text)), "")
+        # YAML takes this for a letter, and may stumble only on a later line.
+        if not advice and (position := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+            advice = f"; line {_line_at(content, position)} has a no-break space"
+        raise InputError(f"{origin}:{line}: invalid YAML: {cause}{advice}") from None
 
 
-def _advice(line: bytes) -> str:
-    if re.match(rb" *\t", line):
-        return "; indent with spaces, not tabs"
-    return "; put quotes round a name that holds {...}" if re.search(rb"\{\w{1,128}\}", line) else ""
+def _line_at(content: bytes, position: int) -> int:
+    return content.count(b"\n", 0, position) + 1
 
 
 def _line(event: Any) -> int:

@@ -91,6 +91,8 @@ def test_a_name_stays_as_written(load, name):
         ("4096", "!!python/name:os.sep", ":4: the YAML tag"),
         ("ops:", "---\nops:", ":12: a second YAML document"),
         ("  y:", "  - y:", ":11: ops: expected a mapping"),
+        ("dtype: bf16", "dtype:\N{NO-BREAK SPACE}bf16", ":2: invalid YAML: .*line 1 has a no-break space"),
+        ("dtype: bf16", "```yaml\ndtype: bf16", ":1: invalid YAML: .*Markdown fence"),
         (CLEAN, "# nothing", ": the file is empty"),
     ],
 )
