@@ -4,7 +4,6 @@ import hashlib
 import json
 import mmap
 import os
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,8 @@ from kimectl.files import StrPath, replacing
 from kimectl.plan.consistency import check_plan
 from kimectl.plan.formats import Format, identify
 from kimectl.plan.mapped import Stored, as_bytes, map_file
-from kimectl.plan.model import Plan, Values
+from kimectl.plan.model import Plan, Program, Values
+from kimectl.plan.packed import TEXTS, PackedKernel, pack_text
 from kimectl.plan.safetensors import Header, encode_header, read_header
 from kimectl.plan.values import ArrayValues, row_chunks, values_sha256
 from kimectl.records import from_data, to_data
@@ -43,7 +43,7 @@ def write_plan(plan: Plan, path: StrPath) -> None:
     code: dict[str, bytes] = {}
     for prefix, kernel in _kernel_fields(fields):
         code[f"{prefix}/cubin"] = kernel.pop("cubin")
-        code |= {f"{prefix}/{text}": zlib.compress(kernel.pop(text).encode()) for text in ("source", "ptx")}
+        code |= {f"{prefix}/{text}": pack_text(kernel.pop(text)) for text in TEXTS}
     held = sorted(
         (each for each in plan.weights if each.name in plan.values), key=lambda each: -each.dtype.bytes
     )
@@ -70,10 +70,14 @@ def write_plan(plan: Plan, path: StrPath) -> None:
         file.write(header())
 
 
+def _prefix(arch: str, kernel: str) -> str:
+    return f"kernels/{arch}/{kernel}"
+
+
 def _kernel_fields(fields: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """Each kernel's entry in the manifest, and the start of its tensors' names."""
     return [
-        (f"kernels/{program['arch']}/{kernel['name']}", kernel)
+        (_prefix(program["arch"], kernel["name"]), kernel)
         for program in fields["programs"]
         for kernel in program["kernels"]
     ]
@@ -105,19 +109,28 @@ def _decode(data: mmap.mmap, header: Header) -> Plan:
     if header.metadata.get("kimectl_format") != str(FORMAT):
         raise InputError("its format is not stated")
     unread = dict(header.tensors)
+    code: dict[str, bytes] = {}
     try:
         manifest = from_data(_Manifest, json.loads(header.metadata["manifest"]))
         for prefix, kernel in _kernel_fields(manifest.plan):
-            for part in ("cubin", "source", "ptx"):
-                name = f"{prefix}/{part}"
-                content = unread.pop(name).load().tobytes()
-                _verify(name, hashlib.sha256(content).hexdigest(), manifest)
-                kernel[part] = content if part == "cubin" else zlib.decompress(content).decode()
-    except (KeyError, TypeError, ValueError, RecursionError, zlib.error) as error:
+            for name in (f"{prefix}/{part}" for part in ("cubin", *TEXTS)):
+                code[name] = unread.pop(name).load().tobytes()
+                _verify(name, hashlib.sha256(code[name]).hexdigest(), manifest)
+            kernel.update(dict.fromkeys(TEXTS, ""), cubin=code[f"{prefix}/cubin"])
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"its manifest does not describe its tensors ({error!r})") from None
     plan = from_data(Plan, {**manifest.plan, "values": {}}, strict=True)
     check_plan(plan)
-    return replace(plan, values=_values(plan, unread, manifest))
+    programs = tuple(_with_texts(program, code) for program in plan.programs)
+    return replace(plan, programs=programs, values=_values(plan, unread, manifest))
+
+
+def _with_texts(program: Program, code: Mapping[str, bytes]) -> Program:
+    kernels = (
+        PackedKernel.of(each, {text: code[f"{_prefix(program.arch, each.name)}/{text}"] for text in TEXTS})
+        for each in program.kernels
+    )
+    return replace(program, kernels=tuple(kernels))
 
 
 def _values(plan: Plan, tensors: Mapping[str, Stored], manifest: _Manifest) -> dict[str, Values]:

@@ -14,6 +14,9 @@ from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
 from kimectl.files import StrPath, file_error
 
+# A fault maps its neighbouring pages too, so releasing smaller arrays would cost time and free little.
+_RELEASED_BYTES = 128 << 10
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -41,7 +44,7 @@ def map_file(path: StrPath) -> mmap.mmap:
 def view(data: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """A read-only array over `data`. Its pages leave resident memory once it and its views are gone."""
     array: Array = np.ndarray(shape, dtype, data, offset)
-    if array.nbytes:
+    if array.nbytes >= _RELEASED_BYTES:
         before = offset % mmap.PAGESIZE
         release = weakref.finalize(
             array, data.madvise, mmap.MADV_DONTNEED, offset - before, before + array.nbytes

@@ -1,6 +1,8 @@
 import json
 import pickle
+import re
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.plan.safetensors import read_tensors, write_tensors
 from kimectl.plan.weights import load_values
+from kimectl.tensors import Weight
 from tests.host.sample_plans import as_lists, sample_plan, sample_tensors, sample_weights, stored_values
 
 INDEX = "model.safetensors.index.json"
@@ -77,6 +80,20 @@ def test_a_header_that_does_not_fit_its_file(tmp_path, change):
     header = {"v": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | change}
     with pytest.raises(InputError, match="is damaged"):
         read_tensors(raw_file(tmp_path / "t", header, bytes(4)))
+
+
+def test_mapped_pages_are_released_as_rows_are_dropped(tmp_path):
+    def resident_kilobytes():
+        mapping = Path("/proc/self/smaps").read_text().partition("large.safetensors")[2]
+        return int(re.search(r"Rss: +(\d+)", mapping)[1])
+
+    weight = Weight("w", (4096, 1024), DType.F32, "w")
+    write_tensors(tmp_path / "large.safetensors", {"w": np.ones(weight.shape, np.float32)})
+    values = load_values([weight], tmp_path / "large.safetensors")["w"]
+    rows = values.rows(0, 4096)[1:]
+    assert rows.all() and resident_kilobytes() > 16000
+    del rows
+    assert resident_kilobytes() < 4000
 
 
 def test_one_file_and_its_folder(tmp_path):

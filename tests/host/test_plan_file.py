@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import json
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -48,6 +49,12 @@ def test_a_plan_may_hold_only_some_values(path, kept):
     plan = sample_plan()
     replace(plan, values={name: plan.values[name] for name in kept}).save(path)
     assert list(read_plan(path).values) == kept
+
+
+def test_a_kernel_from_a_file_behaves_as_any_other(path):
+    read, built = (plan.programs[0].kernels[0] for plan in (read_plan(path), sample_plan()))
+    assert pickle.loads(pickle.dumps(read)) in {built}
+    assert replace(read, ptx="other") == replace(built, ptx="other") != read
 
 
 def test_the_safetensors_package_opens_it(path):
