@@ -129,7 +129,7 @@ def examine() -> list[Finding]:
             "compute-sanitizer",
             "run --sanitize",
             partial(find_program, "compute-sanitizer"),
-            "conda install -c conda-forge cuda-sanitizer-api",
+            "pip install nvidia-cuda-sanitizer-api",
         ),
     ]
     return [_find(*row) for row in rows]

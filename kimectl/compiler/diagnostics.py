@@ -7,9 +7,11 @@ from kimectl.errors import CompileError
 
 _MOST_LINES = 60
 _PTX_PLACE = re.compile(r"^ptxas [^\n]*?, line (\d+); (error|fatal) *: (.*)$", re.MULTILINE)
-_HOST_CODE = re.compile(r"host (functions|variables) are not allowed|__host__ function is not allowed")
+_HOST_CODE = re.compile(
+    r"host (functions|variables) are not allowed|__host__ function is not allowed|<<<|\bmain\("
+)
 _HOST_ADVICE = re.compile(r"\. Consider using -default-device.*")
-_HOST_HEADER = re.compile(r"[a-z_]+|(std\w+|string|time|unistd|sys/\w+)\.h")
+_HOST_HEADER = re.compile(r"[a-z_]+|(string|time|unistd|sys/\w+)\.h")
 
 
 def _hint(log: str) -> str:

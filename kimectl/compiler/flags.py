@@ -34,8 +34,7 @@ def nvrtc_flags(job: Job) -> list[str]:
         "-G": options.debug,
         "-dlto": options.link_time_optimization,
     }
-    defines = [f"-D{name}={value}" for name, value in dict(options.defines).items()]
-    return [*always, *_assembler_flags(options), *_chosen(switches), *defines, *options.flags]
+    return [*always, *_assembler_flags(options), *_chosen(switches), *options.flags]
 
 
 def link_flags(job: Job) -> list[str]:

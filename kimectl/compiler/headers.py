@@ -49,6 +49,9 @@ class Headers:
     by_macro: bool
     with_bom: tuple[str, ...]
 
+    def includes(self, *prefixes: str) -> bool:
+        return any(include.name.startswith(prefixes) for include in self.paths)
+
 
 _scans: dict[str, tuple[tuple[int, ...], _Scan]] = {}
 

@@ -80,8 +80,8 @@ class Options:
         for name, value in self.defines:
             if not re.fullmatch(r"[A-Za-z_]\w*(\([\w, .]*\))?", name, re.ASCII):
                 raise InputError(f"cannot define {name!r}: it is not a macro's name")
-            if re.search(r"[\n\r\0]", value):
-                raise InputError(f"cannot define {name}: its value must be one line")
+            if re.search(r"[\n\r\0]|/\*|\\\s*$", value):
+                raise InputError(f"cannot define {name}: its value must be one line, with no comment")
         if self.standard not in STANDARDS:
             raise InputError(f"unknown C++ standard '{self.standard}'; choose from {', '.join(STANDARDS)}")
         if self.optimization not in range(4):

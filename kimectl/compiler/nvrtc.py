@@ -1,8 +1,6 @@
 """CUDA C++ to PTX and cubin, through NVRTC."""
 
-import codecs
 import ctypes
-import json
 import os
 import re
 import tempfile
@@ -20,6 +18,7 @@ from kimectl.compiler.diagnostics import compile_error, is_assembler_error
 from kimectl.compiler.flags import nvrtc_flags
 from kimectl.compiler.headers import Headers, search_path, source_folder
 from kimectl.compiler.model import Binary, Job
+from kimectl.compiler.prelude import PRELUDE, memory_headers, source_text
 from kimectl.compiler.resources import read_functions
 from kimectl.errors import CompileError
 
@@ -39,43 +38,23 @@ def _text(program: Any, what: str) -> str:
     return _fetch(program, what).rstrip(b"\0").decode(errors="replace")
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _without_paths(job: Job) -> str:
-    """The source, behind lines that keep this machine's folders out of `__FILE__` and `assert`."""
-    if job.options.keeps_paths:
-        return job.source.text
-    file = _quoted(f"{job.source.name} or a header")
-    check = f"((e) ? (void)0 : __assertfail(#e, {file}, __LINE__, __PRETTY_FUNCTION__, 1))"
-    prelude = f"#ifndef NDEBUG\n#undef assert\n#define assert(e) {check}\n#endif\n"
-    return f"{prelude}#line 1 {_quoted(job.source.name)}\n{job.source.text}"
-
-
-def _without_boms(headers: Headers) -> dict[bytes, bytes]:
-    """Copies to serve from memory. NVRTC matches them by spelling, so each spelling leads to the one copy."""
-    copies = {}
-    for include, path in headers.paths.items():
-        if (
-            path in headers.with_bom
-            and len({to for by, to in headers.paths.items() if by.name == include.name}) == 1
-        ):
-            copy = os.fsencode(os.path.normpath(path))
-            copies[os.fsencode(include.name)] = b'#include "%s"\n' % copy
-            copies[copy] = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
-    return copies
-
-
 @contextmanager
 def _compiled(job: Job, headers: Headers, stop: StopFlag, *extra: str) -> Iterator[tuple[Any, bool]]:
     """The program, and whether it compiled."""
-    flags = [*nvrtc_flags(job), *(f"-I{folder}" for folder in search_path(job)), *extra]
-    if any(include.name.startswith(("cutlass/", "cute/")) for include in headers.paths):
-        flags += ["-default-device"] * ("-default-device" not in flags)
-    path, copies = os.path.join(source_folder(job), job.source.name), _without_boms(headers)
-    text = _without_paths(job).encode(errors="surrogateescape")
-    _, program = nvrtc.nvrtcCreateProgram(text, os.fsencode(path), len(copies), [*copies.values()], [*copies])
+    flags = [
+        f"--pre-include={PRELUDE}",
+        *nvrtc_flags(job),
+        *(f"-I{path}" for path in search_path(job)),
+        *extra,
+    ]
+    # These headers declare functions with no execution space.
+    if headers.includes("cutlass/", "cute/", "cuda.h") and "-default-device" not in flags:
+        flags.append("-default-device")
+    path, served = (
+        os.fsencode(os.path.join(source_folder(job), job.source.name)),
+        memory_headers(job, headers),
+    )
+    _, program = nvrtc.nvrtcCreateProgram(source_text(job), path, len(served), [*served.values()], [*served])
     try:
         nvrtc.nvrtcSetFlowCallback(program, _POLL, ctypes.addressof(stop))
         for instance in job.options.instances:
@@ -99,7 +78,9 @@ def _failure(job: Job, headers: Headers, stop: StopFlag, log: str) -> CompileErr
             try:
                 link.assemble(job, _text(program, "PTX"))
             except CompileError as error:
-                return error
+                return CompileError(
+                    str(error).replace(f"{source_folder(job)}/{job.source.name}", job.source.name)
+                )
     return compile_error(job.source.name, log)
 
 

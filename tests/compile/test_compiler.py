@@ -122,6 +122,13 @@ def test_assembler_options_show_in_the_sass():
     assert len(disassemble(build(DIVIDE, optimization=0).cubin)) > len(plain)
 
 
+def test_defines_reach_the_source_and_not_the_built_in_header():
+    text = "__global__ void k(T x) { assert(x); }"
+    checked = build(text, defines=(("T", "unsigned short"),))
+    assert checked.function().parameter_bytes == (2,) and "__assertfail" in checked.ptx
+    assert "__assertfail" not in build(text, defines=(("T", "int"), ("NDEBUG", "1"))).ptx
+
+
 def test_the_standard_is_chosen():
     text = 'static_assert(__cplusplus == YEAR, ""); __global__ void k() { assert(threadIdx.x); }'
     for standard, year in (("c++11", "201103"), ("c++20", "202002")):
@@ -131,6 +138,8 @@ def test_the_standard_is_chosen():
 @pytest.mark.parametrize(
     ("headers", "body"),
     [
+        ("cuda.h", "*p = sizeof(CUtensorMap);"),
+        ("cutlass/epilogue/collective/collective_builder.hpp", "*p = 1;"),
         ("stdint.h", "*p = uint8_t(UINT64_MAX) + INT32_MIN + INT64_C(1);"),
         (
             "cstdint cuda/std/cstdint cuda/atomic",
@@ -199,6 +208,11 @@ def test_files_with_bom_and_crlf_compile_as_clean_ones_do(tmp_path):
         ("k.cu", "", "has no kernel"),
         ("k.cu", "template <int> __global__ void k() {}", "--instance"),
         ("k.cu", "__global__ void k() {}\nint main() { k<<<1, 1>>>(); }", "holds host code"),
+        (
+            "k.cu",
+            "#include <cuda.h>\n__global__ void k() {}\nint main() { k<<<1, 1>>>(); }",
+            "holds host code",
+        ),
         ("k.cu", "#include <iostream>\n", "<iostream> is for host code"),
         ("k.cu", '#include "mine.h"\n', "name that folder with -I"),
         ("k.cu", "__global__ void k() {}\n\0 more", "k.cu:2: a NUL"),
@@ -223,6 +237,7 @@ def test_a_bad_source_is_explained(name, text, message):
         ("k.cu", {"instances": ("absent<int>",)}, "absent"),
         ("k.cu", {"defines": (("A B", "1"),)}, "not a macro's name"),
         ("k.cu", {"defines": (("A", "1\n#error"),)}, "one line"),
+        ("k.cu", {"defines": (("A", "1 \\"),)}, "one line"),
         ("k.cu", {"max_registers": 300}, "16 to 255"),
         ("k.ptx", {"flags": ("--frob",)}, "--frob"),
         ("k.ptx", {"fast_math": True}, "'fast math' does not apply"),
