@@ -1,6 +1,7 @@
 """`kimectl compile` for a .cu or .ptx file."""
 
 import json
+import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -98,7 +99,13 @@ def compile_kernel(
     outputs = _outputs(file, output, architectures)
     for path in outputs.values():
         check_output(path, [file])
-    binaries = _compile(file, list(outputs), options)
+    try:
+        binaries = _compile(file, list(outputs), options)
+    except KeyboardInterrupt:
+        # NVRTC stops only between its phases, and an orderly exit would wait seconds for that.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        raise
     kernels = [
         _describe(function, target, reporting)
         for target in binaries

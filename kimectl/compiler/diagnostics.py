@@ -25,6 +25,8 @@ def _hint(log: str) -> str:
                 "Remove it, or use libcu++, whose headers are <cuda/std/...>."
             )
         return f"If {header} is in another folder, name that folder with -I."
+    if "specified by .target is higher" in log:
+        return "The PTX's .target is newer than the architecture. Choose another with --arch."
     if _HOST_CODE.search(log):
         return (
             "The source holds host code, and only device code is compiled. Mark helpers __device__, and "

@@ -1,6 +1,7 @@
 """Finds NVIDIA's compiler libraries and header packages, in wheels or in a system toolkit."""
 
 import importlib.util
+import mmap
 import os
 import re
 import shutil
@@ -25,6 +26,16 @@ class Library:
 _WHEELS = {"nvrtc": "nvidia_cuda_nvrtc", "nvJitLink": "nvidia_nvjitlink", "cublasLt": "nvidia_cublas"}
 
 
+def _version(path: Path, wheel: str) -> str:
+    """The libraries report no patch number, but a wheel's or a toolkit's file names have it."""
+    records = (found for folder in path.parents[3:4] for found in folder.glob(f"{wheel}-*.dist-info"))
+    if named := re.search(r"\d+(\.\d+){2,}", next(records, path).name):
+        return named[0]
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        banner = re.search(rb"tools, release [\d.]+, V([\d.]+)", content)
+        return banner[1].decode() if banner else f"of {len(content)} bytes"
+
+
 @cache
 def load_library(name: str) -> Library:
     """Loads nvrtc, nvJitLink or cublasLt. cuda-bindings then uses the same copy."""
@@ -35,10 +46,7 @@ def load_library(name: str) -> Library:
     except (RuntimeError, OSError):
         command = install_command(_WHEELS[name].rpartition("_")[2])
         raise MachineError(f"cannot load the library {name}; install it with: {command}") from None
-    # The libraries report no patch number. A toolkit has it in the file's name, and a wheel in its own.
-    wheels = (found for folder in path.parents[3:4] for found in folder.glob(f"{_WHEELS[name]}-*.dist-info"))
-    version = re.search(r"\d+(\.\d+){2,}", next(wheels, path).name)
-    return Library(path, version[0] if version else f"of {path.stat().st_size} bytes")
+    return Library(path, _version(path, _WHEELS[name]))
 
 
 def _toolkit_folders(*components: str) -> list[Path]:

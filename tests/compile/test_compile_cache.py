@@ -13,6 +13,7 @@ from kimectl.bundled import KERNELS
 from kimectl.compiler.build import compile_source
 from kimectl.compiler.cache import Cache, open_cache
 from kimectl.compiler.model import Job, Options, Source
+from kimectl.compiler.toolkit import load_library
 from kimectl.errors import CompileError, InputError
 from kimectl.targets import DEFAULT_TARGET, TARGETS
 
@@ -176,3 +177,12 @@ texts = ["__global__ void k() {}", "#include <cute/tensor.hpp>"]
 print(*compile_many(Job(Source(text), DEFAULT_TARGET) for text in texts))"""
     output = start_python(script).communicate()[0]
     assert "name='k'" in output and "pip install nvidia-cutlass" in output
+
+
+def test_the_compiler_has_one_version_however_it_is_packaged(tmp_path):
+    installed = load_library("nvrtc")
+    bare = shutil.copy(installed.path, tmp_path / "libnvrtc.so.13")
+    script = "import ctypes; ctypes.CDLL(sys.argv[1]); print(*vars(load_library('nvrtc')).values())"
+    assert start_python(script, bare).communicate()[0].split() == [str(bare), installed.version]
+    assert f"V{installed.version}\n" in compile_source(PLAIN).ptx
+    bare.unlink()

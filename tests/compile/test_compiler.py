@@ -217,6 +217,7 @@ def test_files_with_bom_and_crlf_compile_as_clean_ones_do(tmp_path):
         ("k.cu", '#include "mine.h"\n', "name that folder with -I"),
         ("k.cu", "__global__ void k() {}\n\0 more", "k.cu:2: a NUL"),
         ("k.ptx", PTX.replace("ret;", "frob;"), r"k.ptx:15: error: .*\n +frob;"),
+        ("k.ptx", PTX.replace("sm_80", "sm_100").replace("8.0", "8.8"), "newer than the architecture"),
         ("k.ptx", DIVIDE, "is not PTX"),
         ("k.ptx", "", "is not PTX"),
         ("k.ptx", ".version 8.0\n.target sm_80\n.address_size 64\n", "has no kernel"),
