@@ -32,6 +32,7 @@ def _key(job: Job, headers: Headers) -> str:
     parts = (
         (_ENTRY_FORMAT, [load_library(name).version for name in libraries], job.target.name),
         (source.text, source.name, headers.digest, vars(options) | {"include_dirs": None}),
+        os.environ.get("NVRTC_APPEND_FLAGS"),
         [source_folder(job), *search_path(job)] if options.keeps_paths else None,
     )
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -3,11 +3,14 @@
 import ctypes
 import os
 import re
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,22 @@ _POLL = ctypes.cast(ctypes.CDLL(None).strlen, ctypes.c_void_p).value
 StopFlag = ctypes.Array[ctypes.c_char]
 
 
+_starting = threading.Lock()
+
+
+@cache
+def _start() -> None:
+    """NVRTC's first compile borrows the signal handlers and returns them with SA_RESTART set.
+
+    Ctrl-C would then no longer end a wait for a lock or a pipe, anywhere in the process.
+    """
+    _, program = nvrtc.nvrtcCreateProgram(b"", b"start.cu", 0, [], [])
+    nvrtc.nvrtcCompileProgram(program, 1, [b"--no-cache"])
+    nvrtc.nvrtcDestroyProgram(program)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.siginterrupt(number, True)
+
+
 def _fetch(program: Any, what: str) -> bytes:
     buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
     if buffer:
@@ -41,6 +60,8 @@ def _text(program: Any, what: str) -> str:
 @contextmanager
 def _compiled(job: Job, headers: Headers, stop: StopFlag, *extra: str) -> Iterator[tuple[Any, bool]]:
     """The program, and whether it compiled."""
+    with _starting:
+        _start()
     flags = [
         f"--pre-include={PRELUDE}",
         *nvrtc_flags(job),

@@ -186,3 +186,19 @@ def test_the_compiler_has_one_version_however_it_is_packaged(tmp_path):
     assert start_python(script, bare).communicate()[0].split() == [str(bare), installed.version]
     assert f"V{installed.version}\n" in compile_source(PLAIN).ptx
     bare.unlink()
+
+
+def test_ctrl_c_still_ends_a_wait_after_a_compile():
+    script = """import signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+compile_source(Job(Source("__global__ void k() {}"), DEFAULT_TARGET))
+threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+try:
+    threading.Event().wait()
+except KeyboardInterrupt:
+    print("interrupted")"""
+    process = start_python(script)
+    try:
+        assert process.communicate(timeout=60)[0] == "interrupted\n"
+    finally:
+        process.kill()
