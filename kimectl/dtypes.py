@@ -59,8 +59,14 @@ class DType(Enum):
 _SPELLINGS = {
     **{dtype.numpy.name: dtype for dtype in DType},
     **{str(dtype): dtype for dtype in DType},
-    **{"fp64": DType.F64, "double": DType.F64, "fp32": DType.F32, "float": DType.F32},
-    **{"fp16": DType.F16, "half": DType.F16, "e4m3": DType.E4M3, "e5m2": DType.E5M2},
+    "fp64": DType.F64,
+    "double": DType.F64,
+    "fp32": DType.F32,
+    "float": DType.F32,
+    "fp16": DType.F16,
+    "half": DType.F16,
+    "e4m3": DType.E4M3,
+    "e5m2": DType.E5M2,
 }
 
 

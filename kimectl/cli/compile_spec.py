@@ -1,39 +1,13 @@
 """`kimectl compile` for a spec."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
-
 from kimectl import api
-from kimectl.cli.console import console, format_bytes, warn
+from kimectl.cli.console import format_bytes, warn
 from kimectl.cli.outputs import check_output
+from kimectl.cli.progress import progress_bars
 from kimectl.plan.model import Plan
 from kimectl.spec.load import parse_overrides
-
-
-@contextmanager
-def _progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """One bar a stage, on a terminal only."""
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    stages: dict[str, TaskID] = {}
-    with Progress(
-        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bars:
-
-        def advance(stage: str, done: int, total: int) -> None:
-            if stage not in stages:
-                stages[stage] = bars.add_task(stage)
-            bars.update(stages[stage], completed=done, total=total)
-
-        yield advance
 
 
 def _checkpoint_files(weights: Path | None) -> list[Path]:
@@ -74,7 +48,7 @@ def compile_spec(
 ) -> None:
     output = output or Path(f"{spec.stem}.kime")
     check_output(output, [spec, *_checkpoint_files(weights), *([lock] if lock else [])])
-    with _progress_bars() as progress:
+    with progress_bars() as progress:
         plan = api.compile(
             spec,
             weights=weights,

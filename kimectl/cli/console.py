@@ -29,7 +29,9 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
-        table.add_column(column.lstrip(">"), justify="right" if column[:1] == ">" else "left", overflow="fold")
+        table.add_column(
+            column.lstrip(">"), justify="right" if column[:1] == ">" else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*map(str, row))
     out = console()

@@ -39,6 +39,12 @@ class TensorMap:
 Argument = Pointer | Integer | Real | TensorMap
 
 
+def argument_bytes(argument: Argument) -> int:
+    if isinstance(argument, Integer | Real):
+        return int(argument.ctype[1:]) // 8
+    return 8 if isinstance(argument, Pointer) else 128
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel launch. It is skipped when its grid is empty."""

@@ -1,0 +1,67 @@
+// Barriers, and the shared memory of other blocks in a cluster. Shared addresses are 32-bit offsets.
+#pragma once
+#include "common/types.cuh"
+
+// True in one lane of a converged warp, the same one each time. The compiler then knows that a single
+// thread runs the branch, and keeps TMA's operands in uniform registers.
+DEVICE bool elect() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+DEVICE u32 remote(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Relaxed, since a release would wait for every earlier store to reach L2. It publishes only
+// barriers that `publish_barriers` followed.
+DEVICE void cluster_rendezvous() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+template <int THREADS> DEVICE void named_wait(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}
+template <int THREADS> DEVICE void named_arrive(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}
+
+// An mbarrier. Its phase ends when all arrivals and all expected bytes have come.
+struct Barrier {
+  u32 address;
+
+  DEVICE void initialise(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  DEVICE void arrive_in(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote(address, rank)) : "memory");
+  }
+  DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // Returns once the phase of this parity has ended. On a new barrier, parity 1 returns at once.
+  DEVICE void wait(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra again; }" ::"r"(address), "r"(parity) : "memory");
+  }
+};
+
+// Stores 16 bytes in block `rank`, and counts them on that block's `barrier`.
+DEVICE void send(u32 rank, u32 address, Barrier barrier, f32 a, f32 b, f32 c, f32 d) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(remote(address, rank)), "r"(remote(barrier.address, rank)), "f"(a), "f"(b), "f"(c), "f"(d)
+               : "memory");
+}
+
+DEVICE float4 load_shared(u32 address) {
+  float4 value;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w) : "r"(address) : "memory");
+  return value;
+}

@@ -1,0 +1,55 @@
+// The sizes that follow from a product kernel's constants, and its shared memory.
+#pragma once
+#include "sm90/cluster.cuh"
+
+constexpr int ROW_BYTES = 128, STEP_DEPTH = ROW_BYTES / sizeof(Element);  // of K, in one stage
+constexpr int X_BYTES = TILE_M * ROW_BYTES, W_BYTES = TILE_N * ROW_BYTES;
+constexpr int STAGE_BYTES = X_BYTES + PRODUCTS * W_BYTES;
+constexpr int MULTICAST = CLUSTER_M * CLUSTER_N, CLUSTER = MULTICAST * SPLIT;
+
+constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
+constexpr int TEAM = PINGPONG ? 1 : WARPGROUPS;  // the warpgroups that share a tile
+// wgmma multiplies a slab of 64 rows by WIDTH rows. SWAPPED takes the slabs from w, so that a few tokens
+// waste no tensor-core work; otherwise they come from x, and both products' w make one operand.
+constexpr int SLABS = SWAPPED ? PRODUCTS : TILE_M / 64 / TEAM;
+constexpr int WIDTH = SWAPPED ? TILE_M : PRODUCTS * TILE_N;
+constexpr int THREAD_OUTPUTS = TILE_M * TILE_N / (128 * TEAM);
+// A warp's outputs are stored, and shared out among a split's blocks, in pieces of 16 by PIECE.
+constexpr int PIECE_OUTPUTS = PIECE / 2, PIECES = THREAD_OUTPUTS / PIECE_OUTPUTS;
+constexpr int PIECE_SUM_BYTES = PRODUCTS * 16 * PIECE * sizeof(f32);
+constexpr int WARP_STAGING_BYTES = 4096;
+
+static_assert(SLABS * WIDTH / 2 == PRODUCTS * THREAD_OUTPUTS && THREAD_OUTPUTS % PIECE_OUTPUTS == 0);
+static_assert(X_BYTES / CLUSTER_N % 1024 == 0 && W_BYTES / CLUSTER_M % 1024 == 0, "the swizzle's period");
+static_assert(MULTICAST <= 2 && (SPLIT == 1 || (MULTICAST == 1 && !PERSISTENT)) && (PERSISTENT || !PINGPONG));
+static_assert(STAGES >= 2, "a stage is released only once the next one is in use");
+static_assert(STAGING_OFFSET % 1024 == 0 && STAGING_OFFSET >= (PERSISTENT ? STAGES * STAGE_BYTES : 0));
+static_assert(STAGING_OFFSET >= ceil_div(CONSUMER_WARPS * PIECES, SPLIT) * (SPLIT - 1) * PIECE_SUM_BYTES);
+static_assert(BARRIER_OFFSET >= STAGING_OFFSET + STAGED * CONSUMER_WARPS * WARP_STAGING_BYTES);
+static_assert(BARRIER_OFFSET >= STAGES * STAGE_BYTES && SHARED_BYTES >= BARRIER_OFFSET + 16 * STAGES + 8);
+
+// A block with one tile reuses its drained stages as the inbox and the staging buffers.
+struct Shared {
+  u32 base;
+
+  DEVICE u32 x(int stage) const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 w(int stage) const { return x(stage) + X_BYTES; }
+  DEVICE u32 inbox() const { return base; }
+  DEVICE u32 staging(int warp) const { return base + STAGING_OFFSET + warp * WARP_STAGING_BYTES; }
+  DEVICE Barrier filled(int stage) const { return {base + BARRIER_OFFSET + 16 * stage}; }
+  DEVICE Barrier drained(int stage) const { return {base + BARRIER_OFFSET + 16 * stage + 8}; }
+  DEVICE Barrier delivered() const { return {base + BARRIER_OFFSET + 16 * STAGES}; }
+};
+
+// A place in the ring of stages.
+struct Cursor {
+  u32 stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+  DEVICE void skip(u32 steps) {
+    parity ^= (stage + steps) / STAGES & 1;
+    stage = (stage + steps) % STAGES;
+  }
+};

@@ -1,0 +1,52 @@
+// The tensor memory accelerator. Every map has three axes. Loads read zeros outside the tensor, and stores
+// skip what lies outside it, which is how ragged tiles and a run-time M need no padding.
+#pragma once
+#include "sm90/cluster.cuh"
+
+struct Corner { int inner, middle, outer; };
+
+DEVICE u64 cache_policy(bool read_once) {
+  u64 once, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? once : normal;
+}
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+
+  DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+
+  DEVICE void prefetch(Corner at) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer) : "memory");
+  }
+
+  // With BLOCKS above 1, the box lands at the same address, and on the same barrier, in all of them.
+  template <int BLOCKS> DEVICE void load(Corner at, u32 destination, Barrier landed, u64 policy) const {
+    if constexpr (BLOCKS == 1)
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                   " [%4], [%0, {%1, %2, %3}], [%5], %6;"
+                   ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(destination), "r"(landed.address),
+                   "l"(policy) : "memory");
+    else
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                   ".L2::cache_hint [%4], [%0, {%1, %2, %3}], [%5], %6, %7;"
+                   ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(destination), "r"(landed.address),
+                   "h"(u16((1 << BLOCKS) - 1)), "l"(policy) : "memory");
+  }
+
+  DEVICE void store(Corner at, u32 source) const {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(source) : "memory");
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+};
+
+// Waits until all but the last PENDING of this thread's stores have read their shared memory.
+template <int PENDING> DEVICE void await_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to TMA.
+DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -1,0 +1,33 @@
+"""`kimectl.compile`."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from kimectl.building import Builder
+from kimectl.files import StrPath
+from kimectl.plan.model import Plan
+from kimectl.plan.weights import load_values
+from kimectl.planner.kernels import Progress
+from kimectl.spec.load import load_spec
+
+
+def compile(
+    spec: StrPath,
+    *,
+    weights: StrPath | None = None,
+    arch: str | Sequence[str] | None = None,
+    dims: Mapping[str, object] | None = None,
+    tune: bool = False,
+    lock: StrPath | None = None,
+    progress: Progress | None = None,
+    warn: Callable[[str], None] = warnings.warn,
+) -> Plan:
+    """Builds the plan of a YAML spec. With no `weights` it is stripped.
+
+    `dims` overrides the spec's dims. `tune` measures candidates on the GPU, and `lock` names the file that
+    records the winners. `progress` is called with a stage's name, the count done and the total.
+    """
+    checked = load_spec(spec, dims)
+    values = {} if weights is None else load_values(checked.weights, weights)
+    with Builder(warn, progress, arch, tune) as builder:
+        return builder.build(checked, values, lock)

@@ -1,0 +1,27 @@
+"""What a peer brings to a race."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kimectl.bench.station import Station
+from kimectl.bench.timing import Replay, Timer, ranking
+
+_FINALISTS = 3
+
+
+@dataclass(frozen=True)
+class Side:
+    """A verified way to do a case's work."""
+
+    replay: Replay
+    error: float
+    note: str = ""
+
+
+def fastest(station: Station, replays: Sequence[Replay]) -> int:
+    """The index of the best of a peer's alternatives: a short race of all, then a longer one of the leaders."""
+    timer, field = Timer(station), dict(enumerate(replays))
+    for keep, rounds, milliseconds in ((_FINALISTS, 2, 0), (1, 4, 4)):
+        if len(field) > keep:
+            field = {index: field[index] for index in ranking(timer.race(field, rounds, milliseconds))[:keep]}
+    return next(iter(field))

@@ -1,0 +1,172 @@
+"""Buffers on which one side of a measurement is verified and timed."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from kimectl.bench.oracle import Oracle
+from kimectl.bench.timing import Replay, graph_replay
+from kimectl.plan import transfer
+from kimectl.plan.model import Slot
+from kimectl.plan.recipes import Launch
+from kimectl.runtime.launch import Code
+from kimectl.runtime.resources import DeviceMemory
+from kimectl.runtime.weights import DeviceValues, Packer
+from kimectl.sizes import ceil_div, round_up
+
+Addresses = Mapping[str, int]
+# Puts one call in the station's stream.
+Enqueue = Callable[[Addresses], None]
+
+_GUARD_BYTES = 64 << 10
+_POISON = 0xFF  # NaN in every float type
+_MOST_COPIES = 128
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    fault: str = ""
+
+
+class Rig:
+    """The oracle's tensors in `names`, each between guard bands.
+
+    Inputs and weights come in enough copies to fill `rotation_bytes`, so that no call finds them in L2.
+    Weights that have a slot are packed by `code`. `extra` gives the sizes of further buffers.
+    """
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        names: Collection[str],
+        rotation_bytes: int,
+        code: Code | None = None,
+        slots: Sequence[Slot] = (),
+        extra: Mapping[str, int] | None = None,
+    ) -> None:
+        self.oracle, self._station = oracle, oracle.station
+        self._code = code or oracle.station.code
+        packed = {slot.weight: slot for slot in slots if slot.weight in names}
+        self._sizes = {name: packed[name].bytes if name in packed else oracle.sizes[name] for name in names}
+        self._given = [name for name in names if oracle.tensors[name].role in ("input", "weight")]
+        given_bytes = sum(self._sizes[name] for name in self._given)
+        copies = min(_MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
+        self._period = max(copies, 2) if rotation_bytes else 1
+        self._sizes |= {transfer.FLAG: 4, **(extra or {})}
+
+        # One copy beyond the first is kept even when none rotates, to show whether a kernel changed the first.
+        places = [(0, name) for name in self._sizes]
+        places += [(copy, name) for copy in range(1, max(self._period, 2)) for name in self._given]
+        spans = [
+            round_up(self._sizes[name], 1024) + (0 if copy else 2 * _GUARD_BYTES) for copy, name in places
+        ]
+        self._memory = DeviceMemory(sum(spans), "the benchmark's buffers")
+        self._station.set_bytes(self._memory.address, _POISON, self._memory.bytes)
+        self._sets: list[dict[str, int]] = [{}]
+        address = self._memory.address
+        for (copy, name), span in zip(places, spans, strict=True):
+            if copy == len(self._sets):
+                self._sets.append(dict(self._sets[0]))
+            self._sets[copy][name] = address + (0 if copy else _GUARD_BYTES)
+            address += span
+        self._load(names, packed)
+
+    def _load(self, names: Collection[str], packed: Mapping[str, Slot]) -> None:
+        station, first = self._station, self._sets[0]
+        weights = [weight for weight in self.oracle.spec.weights if weight.name in packed]
+        sources = {
+            each: DeviceValues(self.oracle.addresses[each.name], each.dtype, each.columns) for each in weights
+        }
+        Packer(self._code, packed.values()).write(sources, first, station.stream.handle)
+        self._restore([name for name in names if name not in packed])
+        for addresses in self._sets[1:]:
+            for name in self._given:
+                station.copy(addresses[name], first[name], self._sizes[name])
+
+    def _restore(self, names: Collection[str]) -> None:
+        for name in names:
+            self._station.copy(self._sets[0][name], self.oracle.addresses[name], self._sizes[name])
+
+    @property
+    def rotation(self) -> list[dict[str, int]]:
+        """The addresses for successive calls."""
+        return self._sets[: self._period]
+
+    def launching(self, launches: Sequence[Launch]) -> Enqueue:
+        launchers = [self._code.launcher(launch, self.oracle.dims) for launch in launches]
+
+        def enqueue(addresses: Addresses) -> None:
+            for launcher in launchers:
+                launcher(addresses, self._station.stream.handle)
+
+        return enqueue
+
+    def verify(
+        self, enqueue: Enqueue, tolerances: Mapping[str, float], reads: Collection[str] = ()
+    ) -> Verdict:
+        """Runs one call on poisoned outputs, named in `tolerances`. `reads` are the earlier lines that it uses."""
+        computed = [name for name in reads if name not in self._given]
+        self._restore(computed)
+        verdict = self._attempt(enqueue, tolerances, _POISON)
+        if damage := self._damage(computed):
+            return Verdict(verdict.error, damage)
+        if (
+            verdict.fault
+            and not self._attempt(enqueue, tolerances, 0).fault
+            and self._accumulates(enqueue, tolerances)
+        ):
+            return Verdict(
+                verdict.error, "accumulates into its output: it is right only if that starts as zeros"
+            )
+        return verdict
+
+    def _accumulates(self, enqueue: Enqueue, tolerances: Mapping[str, float]) -> bool:
+        """Whether a second call spoils the right result of the first."""
+        return bool(self._attempt(enqueue, tolerances, None).fault)
+
+    def _attempt(self, enqueue: Enqueue, tolerances: Mapping[str, float], initial: int | None) -> Verdict:
+        oracle, first = self.oracle, self._sets[0]
+        for name in tolerances if initial is not None else ():
+            self._station.set_bytes(first[name], initial or 0, self._sizes[name])
+        enqueue(first)
+        comparisons = {
+            name: self._station.compare(
+                first[name], oracle.addresses[name], oracle.tensors[name], oracle.dims, allowed
+            )
+            for name, allowed in tolerances.items()
+        }
+        faults = [f"'{name}' {each.fault}" for name, each in comparisons.items() if each.fault]
+        return Verdict(max(each.error for each in comparisons.values()), "; ".join(faults))
+
+    def _damage(self, computed: Collection[str]) -> str:
+        """What a call wrote that it should not have. It is undone, so that the next one starts clean."""
+        station, first, sizes = self._station, self._sets[0], self._sizes
+        guards = [
+            (first[name] + offset, 0, _GUARD_BYTES)
+            for name in sizes
+            for offset in (-_GUARD_BYTES, sizes[name])
+        ]
+        operands = [(first[name], self._sets[1][name], sizes[name]) for name in self._given]
+        operands += [(first[name], self.oracle.addresses[name], sizes[name]) for name in computed]
+        if not station.differ(guards + operands):
+            return ""
+        damage = "writes out of bounds" if station.differ(guards) else "writes to its inputs"
+        for address, _, size in guards:
+            station.set_bytes(address, _POISON, size)
+        for region in operands:
+            station.copy(*region)
+        return damage
+
+    def calls(self, microseconds: float) -> list[dict[str, int]]:
+        """Whole rotations: 32 calls or more, unless fewer of this length fill two milliseconds."""
+        return self.rotation * ceil_div(max(2, min(32, int(2000 / max(microseconds, 1)))), self._period)
+
+    def replay(self, enqueue: Enqueue, microseconds: float) -> Replay:
+        """A graph of back-to-back calls, of about `microseconds` each."""
+        calls = self.calls(microseconds)
+
+        def enqueue_all() -> None:
+            for addresses in calls:
+                enqueue(addresses)
+
+        return graph_replay(self._station, enqueue_all, len(calls), keep=self)

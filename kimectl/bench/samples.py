@@ -1,0 +1,67 @@
+"""Seeded random inputs and weights that keep a spec's values finite and near 1."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from kimectl.dtypes import Array, DType
+from kimectl.ops.node import TENSOR, Node
+from kimectl.ops.rounding import round_to
+from kimectl.sizes import resolve
+from kimectl.spec.model import Spec
+from kimectl.tensors import Tensor, Weight
+
+# The argument of each op that must be positive, or at least far from zero.
+_POSITIVE = {"sqrt": 0, "div": 1, "batch_norm": 2}
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """`shift + scale * z` for normal z, or with `folded` for its magnitude."""
+
+    shift: float = 0.0
+    scale: float = 1.0
+    folded: bool = False
+
+
+def _nodes(node: Node) -> Iterator[Node]:
+    for each in node.walk():
+        yield each
+        if each.reference:
+            yield from _nodes(each.reference)
+
+
+def distributions(spec: Spec) -> dict[str, Distribution]:
+    given: tuple[Tensor | Weight, ...] = (*spec.inputs, *spec.weights)
+    found = {tensor.name: Distribution() for tensor in given}
+    for node in (node for line in spec.lines for node in _nodes(line.value)):
+        if node.op == "linear":
+            w = node.args[1].args[0] if node.args[1].op == "cast" else node.args[1]
+            if w.name in found:
+                found[w.name] = Distribution(scale=int(w.shape[-1]) ** -0.5)
+        elif node.op in _POSITIVE:
+            names = {each.name for each in node.args[_POSITIVE[node.op]].walk() if each.op == TENSOR}
+            found |= dict.fromkeys(names & found.keys(), Distribution(0.5, 0.5, folded=True))
+    return found | {
+        each.name: Distribution(scale=8, folded=each.dtype is DType.U8)
+        for each in given
+        if not each.dtype.is_float
+    }
+
+
+def tensor_seed(name: str, seed: int) -> int:
+    return zlib.crc32(name.encode()) << 32 | seed & 0xFFFFFFFF
+
+
+def random_array(
+    tensor: Tensor | Weight, distribution: Distribution, dims: Mapping[str, int], seed: int = 0
+) -> Array:
+    normal = np.random.default_rng(tensor_seed(tensor.name, seed)).standard_normal(
+        resolve(tensor.shape, dims), np.float32
+    )
+    return round_to(
+        distribution.shift + distribution.scale * (np.abs(normal) if distribution.folded else normal),
+        tensor.dtype,
+    )

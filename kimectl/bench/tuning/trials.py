@@ -1,0 +1,70 @@
+"""The worker's half of tuning: verifying and timing one site's candidates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kimectl.bench.oracle import Oracle
+from kimectl.bench.report import Method
+from kimectl.bench.rig import Rig
+from kimectl.bench.station import Station
+from kimectl.bench.timing import Replay, Timer
+from kimectl.families.task import Dims
+from kimectl.plan.model import Kernel, Slot
+from kimectl.plan.recipes import Launch
+from kimectl.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A task among its neighbours, since how well two launches overlap depends on both."""
+
+    spec: Spec
+    dims: Dims
+    kernels: tuple[Kernel, ...]  # of the neighbours and the slots
+    slots: tuple[Slot, ...]
+    before: tuple[Launch, ...]
+    after: tuple[Launch, ...]
+    reads: tuple[str, ...]
+    output: str
+    tolerance: float
+    microseconds: float  # of it all, roughly
+
+
+class Trials:
+    def __init__(self, device: str) -> None:
+        self._station = Station(device)
+        self._timer = Timer(self._station)
+        self._oracle: Oracle | None = None
+        self._open: tuple[Setting, Rig] | None = None
+        self._replays: dict[int, Replay] = {}
+
+    def open(self, setting: Setting) -> None:
+        self._open, self._replays = None, {}
+        if not self._oracle or (self._oracle.spec.document, self._oracle.dims) != (
+            setting.spec.document,
+            setting.dims,
+        ):
+            self._oracle = None
+            self._oracle = Oracle(self._station, setting.spec, setting.dims)
+        for kernel in setting.kernels:
+            self._station.code.add(kernel)
+        around = [name for launch in (*setting.before, *setting.after) for name in launch.buffers]
+        names = dict.fromkeys([*setting.reads, setting.output, *around])
+        self._open = setting, Rig(self._oracle, names, Method().rotation_bytes, slots=setting.slots)
+
+    def admit(self, number: int, kernel: Kernel, launch: Launch) -> str:
+        """Verifies a candidate. It says what is wrong, or else makes the candidate ready to race."""
+        assert self._open
+        setting, rig = self._open
+        self._station.code.add(kernel)
+        verdict = rig.verify(rig.launching([launch]), {setting.output: setting.tolerance}, setting.reads)
+        if not verdict.fault:
+            chain = rig.launching([*setting.before, launch, *setting.after])
+            self._replays[number] = rig.replay(chain, setting.microseconds)
+            # Here, a fault that shows only in company is still known to be this candidate's.
+            self._replays[number].launch()
+            self._station.stream.synchronize()
+        return verdict.fault
+
+    def race(self, numbers: Sequence[int], rounds: int, milliseconds: float) -> Mapping[int, list[float]]:
+        return self._timer.race({number: self._replays[number] for number in numbers}, rounds, milliseconds)

@@ -1,0 +1,140 @@
+"""The search: the cost model's best candidates, then variants of the leaders, then a longer final."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from kimectl.bench.accuracy import tolerance
+from kimectl.bench.timing import ranking, rough_microseconds
+from kimectl.bench.tuning.contest import Contest
+from kimectl.bench.tuning.trials import Setting, Trials
+from kimectl.bench.worker import Worker
+from kimectl.errors import CheckError, InputError
+from kimectl.families.table import Choice
+from kimectl.planner.assemble import weight_slots
+from kimectl.planner.draft import Draft, Site
+from kimectl.planner.kernels import Built, Progress
+from kimectl.sizes import evaluate
+
+_CANDIDATES = 32
+_OF_ONE_TILE = 4  # so that one error of the model cannot fill the list
+_LEADERS, _FINALISTS = 3, 4
+# Beyond this length a task is limited by power, and its neighbours no longer matter.
+_LONG_MICROSECONDS = 150
+# A choice in a lock file gives way only to one that wins every round of the final, and by this much.
+_CONFIRMED_GAIN = 0.01
+
+
+def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
+    """All of a user's candidates, and the best of ours."""
+    if ranked[0].family == "user":
+        return list(ranked)
+    tiles: Counter[tuple[object, ...]] = Counter()
+    kept = []
+    for choice in ranked:
+        tiles[tile := (choice.family, choice.settings.get("tile_m"), choice.settings.get("tile_n"))] += 1
+        if tiles[tile] <= _OF_ONE_TILE or tile[1] is None:
+            kept.append(choice)
+    return kept[:_CANDIDATES]
+
+
+def _microseconds(site: Site) -> float:
+    return rough_microseconds(evaluate(site.task.flops, site.dims), evaluate(site.task.bytes, site.dims))
+
+
+def _setting(draft: Draft, site: Site) -> Setting:
+    chain = next(chain for chain in draft.chains if chain[0].bucket == site.bucket)
+    index = chain.index(site)
+    # A short chain runs in a loop as a whole. A user's kernel is no neighbour: it may be unsound.
+    reach = 0 if _microseconds(site) > _LONG_MICROSECONDS else 2 if len(chain) <= 3 else 1
+    before, after = (
+        [each for each in part if not each.task.kernel]
+        for part in (chain[max(0, index - reach) : index], chain[index + 1 : index + 1 + reach])
+    )
+    task = site.task
+    slots, packers = weight_slots(
+        draft, {name for each in (*before, site, *after) for name in each.task.operands}
+    )
+    # A user's kernel is checked against its whole reference, which may round on the way.
+    value = task.value.reference or task.value
+    return Setting(
+        draft.spec,
+        site.dims,
+        (*packers, *(draft.built[each].kernel for each in (*before, *after))),
+        slots,
+        tuple(draft.step(each).launch for each in before),
+        tuple(draft.step(each).launch for each in after),
+        tuple(task.operands),
+        task.output.name,
+        tolerance([(value, task.output.dtype)]),
+        sum(map(_microseconds, (*before, site, *after))),
+    )
+
+
+class Tuner:
+    def __init__(
+        self, worker: Worker[Trials], warn: Callable[[str], None], progress: Progress | None = None
+    ) -> None:
+        self._worker, self._warn, self._progress = worker, warn, progress
+
+    def tune(self, draft: Draft, sites: Sequence[Site]) -> Iterator[Site]:
+        """Gives each site its fastest sound choice, and yields it. One tuned before keeps its choice if in doubt."""
+        wanted = [(site, choice) for site in sites for choice in shortlist(draft.ranked(site))]
+        compiled: dict[Site, list[tuple[Choice, Built | InputError]]] = {site: [] for site in sites}
+        for (site, choice), built in zip(wanted, draft.build(wanted, self._progress), strict=True):
+            if site.task.kernel or not (
+                isinstance(built, Built) and built.handicap > draft.built[site].handicap
+            ):
+                compiled[site].append((choice, built))
+        for done, site in enumerate(sites):
+            if self._progress:
+                self._progress("tuning", done, len(sites))
+            draft.choose(site, *self._search(draft, site, compiled[site]), tuned=True)
+            yield site
+        if self._progress:
+            self._progress("tuning", len(sites), len(sites))
+
+    def _search(
+        self, draft: Draft, site: Site, compiled: Sequence[tuple[Choice, Built | InputError]]
+    ) -> tuple[Choice, Built]:
+        faults = []
+
+        def reject(choice: Choice, fault: str) -> None:
+            faults.append(f"{choice}: {fault}")
+            self._warn(f"{site}: rejected {faults[-1]}")
+
+        contest = Contest(self._worker, _setting(draft, site), reject)
+        present = contest.enter(draft.choices[site], draft.step(site))
+        incumbent = [present] if present is not None and site in draft.tuned else []
+        for choice, built in compiled:
+            contest.enter(choice, built)
+        leaders = ranking(contest.race(range(len(contest.entrants)), 2))[: 2 * _LEADERS]
+
+        best = [contest.entrants[number][0] for number in leaders[:_LEADERS]]
+        variants = [variant for choice in best for variant in choice.variants(site.task, site.dims)]
+        built_variants = draft.build((site, variant) for variant in variants)
+        numbers = [
+            number
+            for pair in zip(variants, built_variants, strict=True)
+            if (number := contest.enter(*pair)) is not None
+        ]
+        finalists = ranking(contest.race(leaders + numbers, 3))[:_FINALISTS]
+
+        # Clocks take tens of milliseconds to settle under a power limit.
+        long = _microseconds(site) > _LONG_MICROSECONDS
+        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 5, 12 if long else 2)
+        if not samples:
+            raise CheckError(f"{site.task.place}: {site}: no candidate is right; the first, {faults[0]}")
+        winner = ranking(samples)[0]
+        if (
+            incumbent
+            and incumbent[0] in samples
+            and not confirmed_win(samples[winner], samples[incumbent[0]])
+        ):
+            winner = incumbent[0]
+        return contest.entrants[winner]
+
+
+def confirmed_win(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
+    ratios = [new / old for new, old in zip(challenger, incumbent, strict=True)]
+    return max(ratios) < 1 and statistics.median(ratios) < 1 - _CONFIRMED_GAIN

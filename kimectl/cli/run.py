@@ -1,0 +1,61 @@
+"""`kimectl run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="A .kime file.")],
+    inputs: Annotated[
+        Path | None,
+        typer.Option(help="A safetensors file of the inputs. By default they are seeded random values."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the outputs as safetensors.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="cuda, cuda:N, or cpu for the NumPy reference.")] = "cuda",
+    check: Annotated[
+        bool, typer.Option("--check", help="Compare with the NumPy reference; exit 1 if wrong.")
+    ] = False,
+    dims: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="DIM=V", help="The size of random inputs. By default, the smallest bucket's."
+        ),
+    ] = None,
+) -> None:
+    """Run a plan once."""
+    from kimectl.bench.once import run_once
+    from kimectl.cli.console import print_table
+    from kimectl.cli.outputs import check_output
+    from kimectl.cli.sizes import parse_sizes
+    from kimectl.errors import CheckError, InputError
+    from kimectl.plan.safetensors import write_tensors
+    from kimectl.sizes import format_shape
+
+    if inputs and dims:
+        raise InputError("--set sizes random inputs, so it cannot go with --inputs")
+    if output:
+        check_output(output, [plan, *([inputs] if inputs else [])])
+    run = run_once(plan, inputs, device, check, parse_sizes(dims or []))
+    where = "the NumPy reference on the CPU" if run.device == "cpu" else f"its kernels on {run.device}"
+    data = ("" if inputs else ", with random inputs") + (" and random weights" * run.random_weights)
+    rows = [
+        (
+            name,
+            format_shape(array.shape),
+            array.dtype.name,
+            *([f"{run.comparisons[name].error:.1e}"] if check else []),
+        )
+        for name, array in run.outputs.items()
+    ]
+    print_table(f"{plan}: ran {where}{data}", ["output", "shape", "dtype", *[">error"] * check], rows)
+    if faults := [f"'{name}' {each.fault}" for name, each in run.comparisons.items() if each.fault]:
+        raise CheckError(f"{plan}: {'; '.join(faults)}")
+    if check:
+        print("no kernel ran, so only finiteness was checked" if run.device == "cpu" else "the check passed")
+    if output:
+        write_tensors(output, run.outputs)
+        print(f"wrote {output}")

@@ -1,0 +1,68 @@
+"""A generated source: constants, declarations and an entry point whose parameters match the launch's arguments."""
+
+import hashlib
+
+from kimectl.compiler.model import Job, Options, Source
+from kimectl.dtypes import DType
+from kimectl.families.task import Recipe, Task
+from kimectl.plan.recipes import Argument, Integer, Launch, Pointer, TensorMap
+from kimectl.sizes import Size
+from kimectl.targets import Target
+
+# Left to itself the compiler fuses multiplications and additions differently from kernel to kernel,
+# and a row's bits would depend on its bucket. The second flag lets generic lambdas compile.
+OPTIONS = Options(flags=("--fmad=false", "--device-as-default-execution-space"))
+
+
+class Entry:
+    def __init__(self, family: str, header: str, **constants: int | float | DType) -> None:
+        self._family, self._header = family, header
+        self._parameters: list[tuple[str, Argument]] = []
+        self.declarations: list[str] = []
+        self.define(**constants)
+
+    def define(self, **constants: int | float | DType) -> None:
+        for name, value in constants.items():
+            if isinstance(value, DType):
+                self.declarations.append(f"using {name} = {value};")
+            else:
+                ctype = {bool: "bool", int: "int", float: "f64"}[type(value)]
+                self.declarations.append(f"constexpr {ctype} {name} = {str(value).lower()};")
+
+    def parameter(self, ctype: str, argument: Argument) -> str:
+        """Adds a kernel parameter, and returns its name."""
+        self._parameters.append((ctype, argument))
+        return f"p{len(self._parameters) - 1}"
+
+    def integer(self, size: Size, ctype: str = "i32") -> str:
+        return self.parameter(ctype, Integer(size, ctype))
+
+    def tensor_map(self, tensor_map: TensorMap) -> str:
+        return self.parameter("const __grid_constant__ TensorMap", tensor_map)
+
+    def result(self, task: Task) -> str:
+        """Defines what common/result.cuh needs, and returns the task's Result."""
+        output = task.output
+        self.define(Real=task.real, Output=output.dtype, OUTPUT_ALIGNMENT=output.alignment)
+        data = self.parameter("Output*", Pointer(output.name))
+        sizes = ", ".join(map(self.integer, (output.rows, output.columns, output.pitch)))
+        return f"Result{{{data}, {sizes}}}"
+
+    def finish(self, call: str, target: Target, blocks: Size, threads: int, resident: int = 1) -> Recipe:
+        """The recipe of a kernel whose body is `call`, with registers for `resident` blocks at once."""
+        self.declarations.insert(0, f"constexpr int THREADS = {threads};")
+        parameters = ", ".join(f"{ctype} p{index}" for index, (ctype, _) in enumerate(self._parameters))
+        lines = [
+            '#include "common/math.cuh"',
+            '#include "common/vector.cuh"',
+            *self.declarations,
+            f'#include "{self._header}"',
+            f'extern "C" __global__ void __launch_bounds__(THREADS, {resident}) ENTRY({parameters}) {{',
+            f"  {call};",
+            "}\n",
+        ]
+        text = "\n".join(lines)
+        name = f"{self._family}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+        arguments = tuple(argument for _, argument in self._parameters)
+        launch = Launch(name, (blocks, 1, 1), (threads, 1, 1), arguments, overlap=target.overlaps_launches)
+        return Recipe(Job(Source(text.replace("ENTRY", name), f"{name}.cu"), target, OPTIONS), name, launch)

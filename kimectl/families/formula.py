@@ -1,0 +1,121 @@
+"""An elementwise expression as a CUDA struct that loads its operands and applies itself.
+
+Tensors are numbered in the source, so no name from a spec ever reaches the compiler.
+"""
+
+import math
+from collections.abc import Mapping
+
+from kimectl.families.entry import Entry
+from kimectl.families.task import Stored, Task
+from kimectl.ops.node import NUMBER, TENSOR, Node
+from kimectl.plan.recipes import Integer, Pointer
+from kimectl.sizes import Shape, Size, product
+
+_STRUCT = """\
+struct {name} {{
+  {members}
+  template <int RUN> struct Operands {{ {vectors} }};
+  template <int RUN, bool RAGGED> DEVICE Operands<RUN> load(int row, int column, int columns) const {{
+    return {{{loads}}};
+  }}
+  template <int RUN> DEVICE static Real apply(const Operands<RUN>& operands, int i, Real first = 0, Real second = 0) {{
+    return {expression};
+  }}
+}};"""
+
+
+def literal(value: float) -> str:
+    if math.isfinite(value):
+        return repr(float(value))
+    return f"{'-' * (value < 0)}__uint_as_float({'0x7FFFFFFF' if math.isnan(value) else '0x7F800000'})"
+
+
+def add_formula(entry: Entry, name: str, task: Task, value: Node, given: Mapping[Node, str]) -> str:
+    """Declares the struct `name` for `value`, and returns an instance of it made of new kernel parameters.
+
+    The kernel computes the nodes in `given` itself, and passes them as `first` and `second`.
+    """
+    formula = _Formula(entry, task, given)
+    expression = formula.expression(value)
+    entry.declarations.append(
+        _STRUCT.format(
+            name=name,
+            members=" ".join(formula.members),
+            vectors=" ".join(formula.vectors),
+            loads=",\n            ".join(formula.loads),
+            expression=expression,
+        )
+    )
+    return f"{name}{{{', '.join(formula.initialisers)}}}"
+
+
+def add_epilogue(entry: Entry, task: Task) -> str:
+    """The formula of a task whose anchors, if it has any, are products."""
+    given = dict(zip(task.anchors, ("first", "second"), strict=False))
+    return add_formula(entry, "Epilogue", task, task.value, given)
+
+
+def formula_operands(task: Task) -> list[Stored]:
+    """The tensors that the epilogue reads."""
+
+    def names(node: Node) -> list[str]:
+        if node.op == TENSOR:
+            return [node.name]
+        return [] if node in task.anchors else [name for argument in node.args for name in names(argument)]
+
+    return [task.operands[name] for name in dict.fromkeys(names(task.value))]
+
+
+class _Formula:
+    def __init__(self, entry: Entry, task: Task, given: Mapping[Node, str]) -> None:
+        self._entry, self._task, self._known = entry, task, dict(given)
+        self.members: list[str] = []
+        self.initialisers: list[str] = []
+        self.vectors: list[str] = []
+        self.loads: list[str] = []
+
+    def expression(self, node: Node) -> str:
+        if node in self._known:
+            return self._known[node]
+        if node.op == NUMBER:
+            return f"Real({literal(node.value)})"
+        if node.op == TENSOR:
+            return self._known.setdefault(node, self._operand(self._task.operands[node.name]))
+        function = f"cast<{node.dtype}>" if node.op == "cast" else node.op
+        return f"op::{function}({', '.join(map(self.expression, node.args))})"
+
+    def _member(self, ctype: str, argument: Pointer | Integer) -> str:
+        self.initialisers.append(self._entry.parameter(ctype, argument))
+        self.members.append(f"{ctype} member{len(self.members)};")
+        return f"member{len(self.members) - 1}"
+
+    def _size(self, size: Size) -> str:
+        return str(size) if isinstance(size, int) else self._member("int", Integer(size))
+
+    def _operand(self, stored: Stored) -> str:
+        start = self._member(f"const {stored.dtype}*", Pointer(stored.name))
+        if row := self._row(stored.shape[:-1]):
+            start += f" + i64({row}) * {self._size(stored.pitch)}"
+        vector, repeated = f"vector{len(self.vectors)}", stored.columns == 1
+        self.vectors.append(f"Vector<{stored.dtype}, {1 if repeated else 'RUN'}> {vector};")
+        if repeated:
+            self.loads.append(f"load_run<1, 1, false>({start}, 0, 1)")
+        else:
+            self.loads.append(f"load_run<RUN, {stored.alignment}, RAGGED>({start}, column, columns)")
+        return f"Real(widen(operands.{vector}[{0 if repeated else 'i'}]))"
+
+    def _row(self, leading: Shape) -> str:
+        """The operand's row that broadcasts to the output's row `row`; empty where it has only one."""
+        whole = self._task.output.shape[:-1]
+        leading = (1,) * (len(whole) - len(leading)) + leading
+        if product(leading) == 1:
+            return ""
+        if leading == whole:
+            return "row"
+        return " + ".join(
+            f"u32(row) / {self._size(product(whole[axis + 1 :]))} % {self._size(extent)}"
+            f" * {self._size(product(leading[axis + 1 :]))}"
+            for axis, extent in enumerate(leading)
+            if extent != 1
+        )

@@ -1,0 +1,55 @@
+"""The kernel that moves a weight into and out of its layout on the device."""
+
+import math
+from dataclasses import replace
+
+from kimectl.dtypes import DType
+from kimectl.families.entry import Entry
+from kimectl.families.task import ALIGNMENT, Recipe, Stored
+from kimectl.plan import transfer
+from kimectl.plan.recipes import Integer, Launch, Pointer
+from kimectl.sizes import combine
+from kimectl.targets import Target
+
+_THREADS = 256
+_UNPACK = 2  # the kernel's mode after PACK and CHECK
+
+
+def _overflow_at(dtype: DType) -> float:
+    """The least magnitude that rounds past the type's largest number: half a step above it."""
+    half_step = dtype.roundoff * 2.0 ** (math.frexp(dtype.largest)[1] - 1)
+    return dtype.largest if dtype is DType.F64 else dtype.largest + half_step
+
+
+def pack_recipe(weight: Stored, target: Target) -> Recipe:
+    entry = Entry(
+        "pack",
+        "portable/pack.cuh",
+        Element=weight.dtype,
+        DTYPE=transfer.DTYPE_CODES[weight.dtype],
+        OVERFLOW_AT=_overflow_at(weight.dtype),
+        RUN=ALIGNMENT,
+        TILED=weight.layout == "tiled",
+    )
+    logical = (
+        entry.parameter("void*", Pointer(transfer.LOGICAL)),
+        entry.integer(transfer.DTYPE),
+        entry.integer(transfer.ROW_STRIDE, "i64"),
+        entry.integer(transfer.COLUMN_STRIDE, "i64"),
+    )
+    rest = (
+        entry.parameter("Element*", Pointer(weight.name)),
+        *map(entry.integer, (weight.rows, weight.columns, transfer.FIRST, transfer.COUNT, transfer.CHECK)),
+        entry.parameter("int*", Pointer(transfer.FLAG)),
+    )
+    runs = combine("*", transfer.COUNT, combine("cdiv", weight.pitch, ALIGNMENT))
+    call = f"pack(Logical{{{', '.join(logical)}}}, {', '.join(rest)})"
+    recipe = entry.finish(call, target, combine("cdiv", runs, _THREADS), _THREADS)
+    return replace(recipe, launch=replace(recipe.launch, overlap=False))
+
+
+def unpack_launch(pack: Launch) -> Launch:
+    mode = Integer(transfer.CHECK)
+    return replace(
+        pack, arguments=tuple(Integer(_UNPACK) if each == mode else each for each in pack.arguments)
+    )

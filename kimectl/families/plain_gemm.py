@@ -1,0 +1,36 @@
+"""Products on the ordinary cores: the reference, and the last resort for types and GPUs with no faster family."""
+
+from kimectl.families.entry import Entry
+from kimectl.families.formula import add_epilogue
+from kimectl.families.task import TILE_COLUMNS, Dims, Family, Recipe, Settings, Stored, Task
+from kimectl.plan.recipes import Pointer
+from kimectl.sizes import combine
+from kimectl.targets import Target
+
+_TILE, _THREADS = 64, 256
+
+
+def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
+    return [(0.0, {})] if task.op == "linear" else []
+
+
+def _matrix(entry: Entry, stored: Stored) -> str:
+    tiled = stored.layout == "tiled"
+    pitch = TILE_COLUMNS if tiled else stored.pitch
+    block = combine("*", stored.rows, TILE_COLUMNS) if tiled else TILE_COLUMNS
+    data = entry.parameter("const Element*", Pointer(stored.name))
+    return f"Matrix{{{data}, {entry.integer(pitch, 'i64')}, {entry.integer(block, 'i64')}}}"
+
+
+def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+    x, ws = task.factors
+    entry = Entry("plain", "portable/plain_gemm.cuh", Element=x.dtype, TILE=_TILE, PRODUCTS=len(ws))
+    operands = (
+        f"{_matrix(entry, x)}, {{{', '.join(_matrix(entry, w) for w in ws)}}}, {entry.integer(x.columns)}"
+    )
+    call = f"plain_gemm({operands}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    blocks = combine("*", combine("cdiv", x.rows, _TILE), combine("cdiv", ws[0].rows, _TILE))
+    return entry.finish(call, target, blocks, _THREADS)
+
+
+PLAIN_GEMM = Family("plain", _candidates, _recipe)

@@ -1,0 +1,44 @@
+"""All families, and the ranking of their candidates for a task."""
+
+from dataclasses import dataclass
+
+from kimectl.families.norm import NORM
+from kimectl.families.plain_gemm import PLAIN_GEMM
+from kimectl.families.pointwise import POINTWISE
+from kimectl.families.sm90.gemm import STREAM, TILE
+from kimectl.families.task import Dims, Recipe, Settings, Task
+from kimectl.families.user import USER
+from kimectl.targets import Target
+
+# A tier is asked only if those before it have no candidate.
+_TIERS = ((STREAM, TILE, NORM, POINTWISE, USER), (PLAIN_GEMM,))
+FAMILIES = {family.name: family for tier in _TIERS for family in tier}
+
+
+@dataclass(frozen=True)
+class Choice:
+    family: str
+    settings: Settings
+
+    def __str__(self) -> str:
+        return " ".join([self.family, *(f"{name}={value}" for name, value in self.settings.items())])
+
+    def recipe(self, task: Task, target: Target) -> Recipe:
+        return FAMILIES[self.family].recipe(task, self.settings, target)
+
+    def variants(self, task: Task, dims: Dims) -> list["Choice"]:
+        return [
+            Choice(self.family, each) for each in FAMILIES[self.family].variants(task, dims, self.settings)
+        ]
+
+
+def ranked_choices(task: Task, dims: Dims, target: Target) -> list[Choice]:
+    """The best first, by the cost models."""
+    scored: list[tuple[float, str, Settings]] = []
+    for tier in _TIERS:
+        scored = scored or [
+            (cost, family.name, settings)
+            for family in tier
+            for cost, settings in family.candidates(task, dims, target)
+        ]
+    return [Choice(family, settings) for _, family, settings in sorted(scored, key=lambda entry: entry[0])]

@@ -1,0 +1,35 @@
+"""Offsets for the values between launches, so that those whose lives do not overlap share memory."""
+
+from collections.abc import Collection, Sequence
+
+from kimectl.families.task import Dims, Task
+from kimectl.plan.model import Buffer
+from kimectl.sizes import evaluate, round_up
+
+BUFFER_ALIGNMENT = 256
+
+
+def place_buffers(tasks: Sequence[Task], outputs: Collection[str], dims: Dims) -> tuple[Buffer, ...]:
+    """Each buffer takes the lowest gap that is free when it is written; a launch never writes what it reads."""
+    last_read = {name: index for index, task in enumerate(tasks) for name in task.operands}
+    placed: list[Buffer] = []
+    live: list[Buffer] = []
+    for index, task in enumerate(tasks):
+        if task.output.name in outputs:
+            continue
+        size, scratch = (
+            round_up(evaluate(task.output.bytes, dims), BUFFER_ALIGNMENT),
+            task.output.role == "scratch",
+        )
+        live = [buffer for buffer in live if last_read.get(buffer.name, 0) >= index]
+        offset = 0
+        for other in sorted(live, key=lambda buffer: buffer.offset):
+            if other.scratch == scratch and other.offset < offset + size:
+                offset = other.offset + other.bytes
+        placed.append(Buffer(task.output.name, offset, size, scratch))
+        live.append(placed[-1])
+    return tuple(placed)
+
+
+def extent(buffers: Sequence[Buffer], scratch: bool) -> int:
+    return max((buffer.offset + buffer.bytes for buffer in buffers if buffer.scratch == scratch), default=0)

@@ -1,0 +1,59 @@
+"""From finished drafts to a Plan."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from kimectl.families.pack import pack_recipe, unpack_launch
+from kimectl.plan import transfer
+from kimectl.plan.model import Bucket, Kernel, Plan, Program, Slot, Step, Values
+from kimectl.planner.arena import extent, place_buffers
+from kimectl.planner.draft import Draft, Site
+from kimectl.planner.kernels import build_all
+from kimectl.sizes import evaluate, round_up
+from kimectl.spec.model import Spec
+
+_SLOT_ALIGNMENT = 1024
+
+
+def assemble_plan(spec: Spec, drafts: Sequence[Draft], values: Mapping[str, Values]) -> Plan:
+    programs = tuple(map(assemble_program, drafts))
+    return Plan(spec.name, spec.document, spec.inputs, spec.outputs, spec.weights, programs, values)
+
+
+def assemble_program(draft: Draft) -> Program:
+    slots, packers = weight_slots(draft, draft.lowered.tensors)
+    # A user's kernel may ask for more shared memory at one bucket than at another.
+    kernels = sorted(
+        [built.kernel for built in draft.built.values()] + packers, key=lambda each: each.shared_bytes
+    )
+    named = {kernel.name: kernel for kernel in kernels}
+    buckets = tuple(_bucket(draft, chain) for chain in draft.chains)
+    return Program(draft.target.name, tuple(named[name] for name in sorted(named)), slots, buckets)
+
+
+def weight_slots(draft: Draft, names: Collection[str]) -> tuple[tuple[Slot, ...], list[Kernel]]:
+    """Slots for the weights among `names`, and the kernels that pack them."""
+    weights = [draft.lowered.tensors[weight.name] for weight in draft.spec.weights if weight.name in names]
+    packs = build_all([(pack_recipe(stored, draft.target), {transfer.COUNT: 1}) for stored in weights])
+    slots, offset = [], 0
+    for stored, pack in zip(weights, packs, strict=True):
+        size = evaluate(stored.bytes, {})
+        slots.append(Slot(stored.name, stored.layout, offset, size, pack.launch, unpack_launch(pack.launch)))
+        offset = round_up(offset + size, _SLOT_ALIGNMENT)
+    return tuple(slots), [pack.kernel for pack in packs]
+
+
+def _bucket(draft: Draft, chain: Sequence[Site]) -> Bucket:
+    steps = tuple(
+        Step(
+            site.task.line,
+            str(draft.choices[site]),
+            site in draft.tuned,
+            site.task.flops,
+            site.task.bytes,
+            draft.step(site).launch,
+        )
+        for site in chain
+    )
+    dims = chain[0].dims
+    buffers = place_buffers(draft.lowered.tasks, {output.name for output in draft.spec.outputs}, dims)
+    return Bucket(dims, steps, buffers, extent(buffers, scratch=False), extent(buffers, scratch=True))

@@ -1,0 +1,110 @@
+"""A program in the making: a spec's tasks for one target, and the choice made so far for each."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from kimectl.errors import InputError
+from kimectl.families.table import Choice, ranked_choices
+from kimectl.families.task import Dims, Task
+from kimectl.ops.node import TENSOR, Node
+from kimectl.planner.kernels import Built, Progress, build
+from kimectl.planner.lower import Lowered
+from kimectl.sizes import format_dims
+from kimectl.spec.model import Spec
+from kimectl.targets import Target
+
+# How far down the ranking to look for a kernel that does not spill, in each round of compiling.
+_ROUNDS = ((0, 1), (1, 3), (3, 9), (9, 25))
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a choice is made: a task at a bucket. Tasks that differ only in names share their sites."""
+
+    signature: str
+    bucket: str
+    task: Task = field(compare=False)
+    dims: Dims = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"line '{self.task.line}' at {self.bucket}"
+
+
+def signature(task: Task) -> str:
+    """A hash of all that matters to a task's kernel. Lock files store it."""
+    numbers = {name: index for index, name in enumerate(task.operands)}
+
+    def text(node: Node) -> str:
+        label = numbers[node.name] if node.op == TENSOR else node.name or node.value
+        return f"{node.op}:{label}:{node.dtype}({','.join(map(text, node.args))})"
+
+    tensors = [
+        (
+            stored.shape,
+            str(stored.dtype),
+            stored.layout,
+            stored.role if stored.role in ("input", "weight") else "",
+        )
+        for stored in (task.output, *task.operands.values())
+    ]
+    return hashlib.sha256(repr((text(task.value), tensors, task.invariant)).encode()).hexdigest()[:12]
+
+
+class Draft:
+    def __init__(self, spec: Spec, lowered: Lowered, target: Target) -> None:
+        self.spec, self.lowered, self.target = spec, lowered, target
+        signatures = [signature(task) for task in lowered.tasks]
+        # For each bucket, each task's site.
+        self.chains = [
+            [
+                Site(each, format_dims(dims), task, dims)
+                for each, task in zip(signatures, lowered.tasks, strict=True)
+            ]
+            for dims in spec.buckets
+        ]
+        self.sites = list(dict.fromkeys(site for chain in self.chains for site in chain))
+        self.choices: dict[Site, Choice] = {}
+        self.built: dict[Site, Built] = {}
+        self.tuned: set[Site] = set()
+
+    def ranked(self, site: Site) -> list[Choice]:
+        return ranked_choices(site.task, site.dims, self.target)
+
+    def build(
+        self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
+    ) -> list[Built | InputError]:
+        return build(
+            [(choice.recipe(site.task, self.target), site.dims) for site, choice in wanted], progress
+        )
+
+    def choose(self, site: Site, choice: Choice, built: Built, tuned: bool = False) -> None:
+        self.choices[site], self.built[site] = choice, built
+        if tuned:
+            self.tuned.add(site)
+
+    def step(self, site: Site) -> Built:
+        """The chosen kernel, launched on this site's own tensors."""
+        return replace(self.built[site], launch=self.choices[site].recipe(site.task, self.target).launch)
+
+    def choose_by_model(self, progress: Progress | None = None) -> None:
+        """Gives each site that has no choice its best-ranked one that compiles without spilling."""
+        open_sites: Mapping[Site, list[Choice]] = {
+            site: self.ranked(site) for site in self.sites if site not in self.choices
+        }
+        errors: dict[Site, InputError] = {}
+        for start, stop in _ROUNDS:
+            wanted = [(site, choice) for site, ranked in open_sites.items() for choice in ranked[start:stop]]
+            for (site, choice), built in zip(wanted, self.build(wanted, progress), strict=True):
+                if isinstance(built, InputError):
+                    errors.setdefault(site, built)
+                elif site not in self.built or built.handicap < self.built[site].handicap:
+                    self.choose(site, choice, built)
+            open_sites = {
+                site: ranked
+                for site, ranked in open_sites.items()
+                if site not in self.built or self.built[site].handicap
+            }
+        for site, error in errors.items():
+            if site not in self.built:
+                raise type(error)(f"{site.task.place}: {site}: {error}")

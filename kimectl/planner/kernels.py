@@ -1,0 +1,77 @@
+"""Compiling recipes into a plan's kernels, and checking each launch against its kernel and target."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kimectl.compiler.build import compile_many
+from kimectl.compiler.model import Binary
+from kimectl.errors import InputError
+from kimectl.families.task import Dims, Recipe
+from kimectl.limits import check_configuration
+from kimectl.plan.model import Kernel
+from kimectl.plan.recipes import Launch, argument_bytes
+from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Built:
+    kernel: Kernel
+    launch: Launch
+    # Bytes spilt, plus one if the compiler had to serialise wgmma. Only 0 runs at full speed.
+    handicap: int
+
+
+def build(
+    requests: Sequence[tuple[Recipe, Dims]], progress: Progress | None = None
+) -> list[Built | InputError]:
+    finished = iter(range(1, len(requests) + 1))
+    done = (lambda: progress("compiling", next(finished), len(requests))) if progress else None
+    results: list[Built | InputError] = []
+    for (recipe, dims), binary in zip(
+        requests, compile_many([recipe.job for recipe, _ in requests], done), strict=True
+    ):
+        try:
+            results.append(_built(recipe, dims, binary) if isinstance(binary, Binary) else binary)
+        except InputError as error:
+            results.append(error)
+    return results
+
+
+def build_all(requests: Sequence[tuple[Recipe, Dims]]) -> list[Built]:
+    results = build(requests)
+    for result in results:
+        if isinstance(result, InputError):
+            raise result
+    return [result for result in results if isinstance(result, Built)]
+
+
+def _built(recipe: Recipe, dims: Dims, binary: Binary) -> Built:
+    function, launch, target = binary.function(recipe.function), recipe.launch, recipe.job.target
+    given = tuple(map(argument_bytes, launch.arguments))
+    if given != function.parameter_bytes:
+        raise InputError(
+            f"{recipe.job.source.name}: {function.name} takes {len(function.parameter_bytes)} arguments of "
+            f"{list(function.parameter_bytes)} bytes, but is given {len(given)} of {list(given)}"
+        )
+    sizes = {**dims, MULTIPROCESSORS: target.multiprocessors}
+    shared = function.shared_bytes + evaluate(launch.shared_bytes, sizes)
+    grid, block, cluster = (resolve(triple, sizes) for triple in (launch.grid, launch.block, launch.cluster))
+    if math.prod(grid):
+        check_configuration(
+            function.name, target, grid, block, cluster, shared, function.registers, function.max_threads
+        )
+    kernel = Kernel(
+        launch.kernel,
+        function.symbol,
+        function.registers,
+        function.spill_bytes,
+        function.stack_bytes,
+        shared,
+        binary.cubin,
+        recipe.job.source.text,
+        binary.ptx,
+    )
+    return Built(kernel, launch, function.spill_bytes + ("Performance Loss" in binary.log))

@@ -1,0 +1,132 @@
+"""Lock files: the tuned choices of one spec, a line each, in JSON."""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kimectl.errors import InputError
+from kimectl.families.table import Choice
+from kimectl.files import StrPath, file_error, write_file
+from kimectl.planner.draft import Draft, Site
+from kimectl.planner.kernels import Built
+from kimectl.records import from_data, to_data
+
+FORMAT = 1
+_LARGEST_FILE = 16 << 20
+
+
+@dataclass(frozen=True)
+class Locked:
+    arch: str
+    line: str
+    bucket: str
+    task: str  # its signature
+    gpu: str  # where it was tuned
+    choice: str
+    cubin: str  # the start of its SHA-256
+    # A tuning run has begun and has not reached this entry. The next one does only these, and any that are missing.
+    pending: bool = False
+
+
+@dataclass(frozen=True)
+class _File:
+    format: int
+    choices: tuple[Locked, ...]
+
+
+def _place(entry: Locked) -> tuple[str, str, str]:
+    return entry.arch, entry.task, entry.bucket
+
+
+def _place_of(draft: Draft, site: Site) -> tuple[str, str, str]:
+    return draft.target.name, site.signature, site.bucket
+
+
+def _fingerprint(built: Built) -> str:
+    return built.kernel.sha256[:12]
+
+
+class Lock:
+    def __init__(self, path: StrPath, must_exist: bool) -> None:
+        self.path = path
+        entries = _read(path) if must_exist or Path(path).exists() else ()
+        self._entries = {_place(entry): entry for entry in entries}
+
+    def apply(self, draft: Draft, warn: Callable[[str], None]) -> None:
+        """Makes the recorded choices, and reports each entry that is stale or missing."""
+        sites = {_place_of(draft, site): site for site in draft.sites}
+        usable: list[tuple[Site, Choice]] = []
+        for place, entry in self._entries.items():
+            if entry.arch != draft.target.name:
+                continue
+            site = sites.get(place)
+            if site and (choice := _offered(draft, site, entry.choice)):
+                usable.append((site, choice))
+            else:
+                cause = (
+                    "its choice is no longer a candidate" if site else "the spec has no such work any more"
+                )
+                warn(f"{self.path}: the entry for line '{entry.line}' at {entry.bucket} is stale: {cause}")
+        for (site, choice), built in zip(usable, draft.build(usable), strict=True):
+            if isinstance(built, InputError):
+                warn(f"{self.path}: the entry for {site} is stale: {built}")
+                continue
+            draft.choose(site, choice, built, tuned=True)
+            if _fingerprint(built) != self._entries[_place_of(draft, site)].cubin:
+                warn(
+                    f"{self.path}: the entry for {site} is stale: its kernel's code has changed since it was tuned"
+                )
+
+    def begin(self, draft: Draft) -> list[Site]:
+        """The sites to tune: all, or those that an interrupted run left. Entries for no site are dropped."""
+        places = {_place_of(draft, site): site for site in draft.sites}
+        own = {place: entry for place, entry in self._entries.items() if entry.arch == draft.target.name}
+        kept = {
+            place: entry for place, entry in own.items() if place in places and places[place] in draft.tuned
+        }
+        finished = len(kept) == len(places) and not any(entry.pending for entry in kept.values())
+        self._entries = {place: entry for place, entry in self._entries.items() if place not in own}
+        self._entries |= {
+            place: replace(entry, pending=entry.pending or finished) for place, entry in kept.items()
+        }
+        return [site for place, site in places.items() if place not in kept or self._entries[place].pending]
+
+    def record(self, draft: Draft, site: Site, gpu: str) -> None:
+        """Writes the file anew with this site's choice, so that no finished work is ever lost."""
+        choice, cubin = str(draft.choices[site]), _fingerprint(draft.built[site])
+        entry = Locked(draft.target.name, site.task.line, site.bucket, site.signature, gpu, choice, cubin)
+        self._entries[_place(entry)] = entry
+        order = {_place_of(draft, each): index for index, each in enumerate(draft.sites)}
+        entries = sorted(self._entries.values(), key=lambda each: (each.arch, order.get(_place(each), 0)))
+        lines = ",\n".join(f"  {json.dumps(to_data(each, terse=True))}" for each in entries)
+        write_file(self.path, f'{{"format": {FORMAT}, "choices": [\n{lines}\n]}}\n')
+
+
+def _offered(draft: Draft, site: Site, text: str) -> Choice | None:
+    """Only a choice that tuning could have made is taken, since any other might not be sound."""
+    ranked: Sequence[Choice] = draft.ranked(site)
+    words: Collection[str] = set(text.split())
+    nearest = max(ranked, key=lambda choice: sum(word in words for word in str(choice).split()))
+    return next(
+        (each for each in (nearest, *nearest.variants(site.task, site.dims)) if str(each) == text), None
+    )
+
+
+def _read(path: StrPath) -> tuple[Locked, ...]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise file_error("read", path, error) from None
+    if len(content) > _LARGEST_FILE:
+        raise InputError(f"{path}: a lock file may hold at most {_LARGEST_FILE >> 20} MiB")
+    try:
+        data = json.loads(content)
+        if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+            raise InputError(
+                f"it has format {data['format']}, and this kimectl reads {FORMAT}; upgrade kimectl"
+            )
+        return from_data(_File, data).choices
+    except (ValueError, RecursionError, InputError) as error:
+        raise InputError(f"{path} is not a usable lock file: {error}") from None

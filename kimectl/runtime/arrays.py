@@ -1,0 +1,134 @@
+"""The array libraries: how to see into their arrays, make new ones and find their streams.
+
+None is imported here. A caller who passes its arrays has imported it already.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from kimectl.dtypes import Array, DType, find_dtype
+from kimectl.errors import InputError
+from kimectl.runtime.dlpack import device_of, dlpack_view
+from kimectl.runtime.view import View
+
+
+class Library:
+    """Any library that speaks DLPack, such as JAX. Its streams are unknown, so calls wait for their results."""
+
+    knows_streams = False
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def view(self, array: Any, stream: int) -> View:
+        return dlpack_view(array, stream)
+
+    def address(self, array: Any, stream: int) -> int:
+        return self.view(array, stream).address
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        if not hasattr(like, "__array_namespace__"):
+            raise InputError(f"kimectl cannot make a {type(like).__name__}; pass the outputs with out=")
+        namespace = like.__array_namespace__()
+        return namespace.empty(shape, dtype=getattr(namespace, dtype.numpy.name), device=like.device)
+
+
+class Torch(Library):
+    knows_streams = True
+
+    def stream(self, device: int) -> int:
+        # The public current_stream() builds an object, which costs more than the rest of a call.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
+
+    def view(self, array: Any, stream: int) -> View:
+        device = array.get_device() if array.is_cuda else None
+        return View(
+            array.data_ptr(), tuple(array.shape), _dtype(str(array.dtype)), array.stride(), device, array
+        )
+
+    def address(self, array: Any, stream: int) -> int:
+        return int(array.data_ptr())
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.numpy.name))
+
+
+class Cupy(Library):
+    knows_streams = True
+
+    def stream(self, device: int) -> int:
+        return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
+
+    def view(self, array: Any, stream: int) -> View:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return View(array.data.ptr, array.shape, _dtype(array.dtype.name), strides, array.device.id, array)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype.numpy)
+
+
+TORCH, CUPY, OTHER = Torch(), Cupy(), Library()
+
+
+def _dtype(name: str) -> DType | str:
+    return find_dtype(name) or name
+
+
+def _is(array: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(array, getattr(sys.modules[module], name))
+
+
+def library_of(array: Any) -> Library:
+    return TORCH if _is(array, "torch", "Tensor") else CUPY if _is(array, "cupy", "ndarray") else OTHER
+
+
+def is_immutable(array: Any) -> bool:
+    return _is(array, "jax", "Array") or (isinstance(array, np.ndarray) and not array.flags.writeable)
+
+
+def device_view(array: Any, leader: Library, stream: int) -> View:
+    """`stream` is the leader's. An array of another library goes through DLPack, which orders the two."""
+    return (leader if library_of(array) is leader else OTHER).view(array, stream)
+
+
+def host_array(array: Any, label: str) -> Array:
+    """A NumPy array over the same memory."""
+    if (device := device_of(array)) is not None:
+        raise InputError(f"{label} is on cuda:{device}, but must be in the host's memory")
+    if library_of(array) is TORCH:
+        dtype = _dtype(str(array.dtype))
+        if isinstance(dtype, DType) and dtype.is_float and dtype.bytes < 4:
+            # torch cannot hand bf16 or FP8 to NumPy, but it can hand their bits.
+            bits = getattr(sys.modules["torch"], f"int{8 * dtype.bytes}")
+            return np.asarray(array.detach().view(bits).numpy()).view(dtype.numpy)
+        array = array.detach()
+    if not hasattr(array, "__array__"):
+        raise InputError(f"{label} is a {type(array).__name__}, not an array")
+    return np.asarray(array)
+
+
+def host_view(array: Array) -> View:
+    dtype = _dtype(array.dtype.name) if array.dtype.isnative else f"big-endian {array.dtype.name}"
+    return View(array.ctypes.data, array.shape, dtype, None, None, array)
+
+
+def stream_handle(stream: Any) -> int:
+    """The CUstream of an integer, or of torch's, CuPy's or cuda.core's stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    try:
+        return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"stream= takes a CUDA stream or its handle, not a {type(stream).__name__}"
+        ) from None
+
+
+def ambient_stream(device: int) -> int:
+    """The stream of work that comes with no array: torch's current one if torch is using CUDA."""
+    return (
+        TORCH.stream(device) if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized() else 0
+    )

@@ -1,0 +1,72 @@
+"""A plan on the CPU, where it runs its spec's reference and none of its kernels."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kimectl.dtypes import Array
+from kimectl.files import StrPath
+from kimectl.plan.model import Memory, Plan
+from kimectl.plan.weights import host_values, whole
+from kimectl.runtime.arrays import TORCH, host_array, library_of
+from kimectl.runtime.loaded import Arrays, LoadedPlan, values_on_host
+from kimectl.runtime.request import find_bucket
+from kimectl.sizes import resolve
+
+Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+
+
+class CpuPlan(LoadedPlan):
+    def __init__(self, plan: Plan, reference: Reference) -> None:
+        super().__init__(plan, "cpu")
+        self._reference = reference
+        # Replaced whole by a refit, so that a call sees only old or only new weights.
+        self._values = dict(plan.values)
+
+    def __call__(
+        self, inputs: Arrays | None = None, /, *, out: Any = None, stream: Any = None, **named: Any
+    ) -> Any:
+        given, out = self._named_arrays(inputs, named, out)
+        self._check_call(given, out)
+        request, arrays, outputs = self._host_call(given, out)
+        values = self._values
+        tensors = {
+            each.name: arrays[each.name].reshape(resolve(each.shape, request.dims)) for each in self.inputs
+        }
+        tensors |= {weight.name: whole(weight, values[weight.name]) for weight in self.weights}
+        results = {name: np.array(value) for name, value in self._reference(tensors).items()}
+        returned = dict(outputs)
+        for tensor in self.outputs:
+            if tensor.name not in out and any(library_of(array) is TORCH for array in given.values()):
+                torch = sys.modules["torch"]
+                dtype = getattr(torch, tensor.dtype.numpy.name)
+                returned[tensor.name] = torch.empty(request.shapes[tensor.name], dtype=dtype, device="cpu")
+            target = host_array(returned[tensor.name], tensor.name)
+            np.copyto(target, results[tensor.name].reshape(target.shape))
+        return self._result(returned | dict(out))
+
+    def refit(self, weights: StrPath | Arrays, partial: bool = False, stream: Any = None) -> None:
+        values, given = self._new_values(weights, partial)
+        for weight, value in given.items():
+            copy = whole(weight, values_on_host(weight, value)).copy()
+            values[weight] = host_values(replace(weight, transpose=False), copy)
+        self._values = self._values | {weight.name: each for weight, each in values.items()}
+        self._missing -= self._values.keys()
+
+    def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
+        self._require_open()
+        find_bucket(self._plan.programs[0].buckets, dims)
+
+    def save(self, path: StrPath) -> None:
+        self._require_open()
+        replace(self._plan, values=self._values).save(path)
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(0, 0, 0)
+
+    def close(self) -> None:
+        self._closed, self._values = True, {}

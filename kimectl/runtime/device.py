@@ -1,0 +1,113 @@
+"""The GPUs of this machine, and their contexts."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from kimectl.errors import InputError, MachineError
+from kimectl.runtime.driver import check, cuda
+from kimectl.targets import DEFAULT_TARGET, TARGETS, Target, best_target
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    memory_bytes: int
+    bus_id: str
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.capability[0]}{self.capability[1]}"
+
+    @property
+    def target(self) -> Target:
+        if target := best_target(self.capability, list(TARGETS.values())):
+            return target
+        raise MachineError(f"the {self.name} is {self.arch}, and kimectl supports {', '.join(TARGETS)}")
+
+
+@cache
+def list_gpus() -> list[Gpu]:
+    try:
+        (status,) = cuda.cuInit(0)
+    except RuntimeError:
+        raise MachineError("no GPU: the NVIDIA driver (libcuda.so.1) is not installed") from None
+    if status:
+        raise MachineError(f"no GPU: the NVIDIA driver reported {status.name}")
+    return [_describe(ordinal) for ordinal in range(check(cuda.cuDeviceGetCount()))]
+
+
+def _describe(ordinal: int) -> Gpu:
+    device = check(cuda.cuDeviceGet(ordinal))
+
+    def attribute(name: str) -> int:
+        return int(
+            check(cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+        )
+
+    def text(padded: bytes) -> str:
+        return padded.partition(b"\0")[0].decode()
+
+    return Gpu(
+        ordinal,
+        text(check(cuda.cuDeviceGetName(256, device))),
+        (attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        attribute("MULTIPROCESSOR_COUNT"),
+        check(cuda.cuDeviceTotalMem(device)),
+        text(check(cuda.cuDeviceGetPCIBusId(32, device))),
+    )
+
+
+@cache
+def driver_release() -> int:
+    """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
+    list_gpus()
+    return int(check(cuda.cuDriverGetVersion()))
+
+
+def driver_version() -> str:
+    return f"{driver_release() // 1000}.{driver_release() % 1000 // 10}"
+
+
+def find_gpu(device: str | int = "cuda") -> Gpu:
+    """The GPU that `cuda:N` or N names. Plain `cuda` is this thread's current one, or else the first."""
+    if not (match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", str(device))):
+        raise InputError(f"unknown device '{device}'; use cpu, cuda or cuda:N")
+    gpus = list_gpus()
+    if match[1] is None:
+        status, current = cuda.cuCtxGetDevice()
+        return gpus[0 if status else int(current)]
+    if int(match[1]) >= len(gpus):
+        raise MachineError(f"there is no GPU cuda:{match[1]}; this machine has {len(gpus)}")
+    return gpus[int(match[1])]
+
+
+def present_target() -> Target:
+    """The target of the GPU present, or the default where there is none."""
+    try:
+        gpu = find_gpu()
+    except MachineError:
+        return DEFAULT_TARGET
+    return gpu.target
+
+
+class Context:
+    """A GPU's primary context, which torch, CuPy and JAX share. `with` makes it current for a while."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.handle = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(gpu.ordinal))))
+
+    def __enter__(self) -> None:
+        check(cuda.cuCtxPushCurrent(self.handle))
+
+    def __exit__(self, *exception: object) -> None:
+        cuda.cuCtxPopCurrent()
+
+
+@cache
+def context_of(gpu: Gpu) -> Context:
+    return Context(gpu)

@@ -1,0 +1,167 @@
+"""One program on one GPU: its weights, and the arenas, scratch and graphs of the streams that run it."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from kimectl.dtypes import Array
+from kimectl.plan import transfer
+from kimectl.plan.model import Memory, Program, Values
+from kimectl.runtime.binding import buffer_addresses, weight_addresses
+from kimectl.runtime.captures import Captures
+from kimectl.runtime.device import Context
+from kimectl.runtime.driver import beside_capture, check, cuda
+from kimectl.runtime.launch import Code, Launcher
+from kimectl.runtime.resources import DeviceMemory, Event, Graph, Stream
+from kimectl.runtime.weights import DeviceValues, Packer
+from kimectl.sizes import round_up
+from kimectl.tensors import Weight
+
+_MOST_GRAPHS = 64  # for each stream
+_MOST_SIZES = 512
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+
+
+class Work(NamedTuple):
+    """A checked call."""
+
+    bucket: int
+    dims: tuple[tuple[str, int], ...]
+    addresses: tuple[tuple[str, int], ...]  # of the inputs and outputs
+
+
+@dataclass
+class _Lane:
+    """What belongs to one stream. Its calls run in order, so they can share arenas."""
+
+    stream: Any
+    arenas: dict[int, DeviceMemory] = field(default_factory=dict)
+    # A call is launched plainly the first time, and is worth a graph when it comes again.
+    graphs: dict[Work, Graph | None] = field(default_factory=dict)
+    active: bool = False  # it has run since the last refit, and is ordered after that
+
+
+class Engine:
+    """Callers hold `lock` and make `context` current around each method."""
+
+    def __init__(self, program: Program, context: Context) -> None:
+        self.program, self.context, self.lock = program, context, threading.RLock()
+        self._code = code = Code(context.gpu, program.kernels)
+        self._packer = Packer(code, program.slots)
+        flag = round_up(program.weight_bytes, 4)
+        self._weights = DeviceMemory(flag + 4, "the weights")
+        self._addresses = weight_addresses(program, self._weights.address) | {
+            transfer.FLAG: self._weights.address + flag
+        }
+        self._scratch = DeviceMemory(0, "scratch")
+        self._scratch_lane: _Lane | None = None
+        self._scratch_released, self._refitted, self._recorder = Event(), Event(), Stream()
+        self._lanes: dict[int, _Lane] = {}
+        self._captures = Captures()
+
+        @lru_cache(maxsize=_MOST_SIZES)
+        def launchers(bucket: int, dims: tuple[tuple[str, int], ...]) -> list[Launcher]:
+            return [code.launcher(step.launch, dict(dims)) for step in program.buckets[bucket].steps]
+
+        self._launchers = launchers
+
+    def run(self, work: Work, stream: int) -> None:
+        lane = self._lane(stream)
+        bucket = self.program.buckets[work.bucket]
+        if stream > _LEGACY_STREAM and check(cuda.cuStreamIsCapturing(lane.stream)):
+            private = self._captures.workspace(lane.stream, work.bucket, bucket)
+            self._enqueue(work, private.arena, private.scratch, lane.stream)
+            return
+        if not lane.active:
+            self._refitted.hold(lane.stream)
+            lane.active = True
+        if work.bucket not in lane.arenas:
+            self.prepare(work.bucket, stream)
+        if bucket.scratch_bytes and self._scratch_lane is not lane:
+            self._scratch_released.hold(lane.stream)
+        if graph := lane.graphs.get(work) or self._graph(lane, work):
+            graph.launch(lane.stream)
+        else:
+            self._enqueue(work, lane.arenas[work.bucket], self._scratch, lane.stream)
+        if bucket.scratch_bytes:
+            self._scratch_released.record(lane.stream)
+            self._scratch_lane = lane
+
+    def prepare(self, index: int, stream: int) -> None:
+        """Allocates all that eager calls of this bucket in this stream need."""
+        lane, bucket = self._lane(stream), self.program.buckets[index]
+        if bucket.scratch_bytes > self._scratch.bytes:
+            larger = DeviceMemory(bucket.scratch_bytes, "scratch")
+            with beside_capture():
+                self._scratch_released.synchronize()
+            for each in self._lanes.values():
+                each.graphs.clear()
+            self._scratch = larger
+        if index not in lane.arenas:
+            lane.arenas[index] = DeviceMemory(bucket.arena_bytes, "an arena")
+        self._launchers(index, tuple(bucket.dims.items()))
+
+    def refit(self, sources: Mapping[Weight, Values | DeviceValues], stream: int) -> None:
+        lane = self._lane(stream)
+        for weight, values in sources.items():
+            if isinstance(values, DeviceValues):
+                self._packer.check_range(weight, values, self._addresses, lane.stream)
+        # Other streams may still be reading the old weights, and may since have been destroyed.
+        if any(other.active for other in self._lanes.values() if other is not lane):
+            check(cuda.cuCtxSynchronize())
+        self._refitted.hold(lane.stream)
+        try:
+            self._packer.write(sources, self._addresses, lane.stream)
+        finally:
+            self._refitted.record(lane.stream)
+            for other in self._lanes.values():
+                other.active = False
+
+    def read(self, weight: Weight, start: int, stop: int) -> Array:
+        self._refitted.hold(self._recorder.handle)
+        return self._packer.read(weight, start, stop, self._addresses, self._recorder.handle)
+
+    def memory(self) -> Memory:
+        self._captures.collect()
+        captured = self._captures.workspaces.values()
+        arenas = [arena for lane in self._lanes.values() for arena in lane.arenas.values()]
+        plans = sum(arena.bytes for arena in arenas) + sum(each.arena.bytes for each in captured)
+        return Memory(
+            self.program.weight_bytes,
+            plans,
+            self._scratch.bytes + sum(each.scratch.bytes for each in captured),
+        )
+
+    def close(self) -> None:
+        cuda.cuCtxSynchronize()
+        self._lanes.clear()
+        self._captures.workspaces.clear()
+        self._scratch_lane = None
+        for resource in (self._weights, self._scratch, self._code, self._recorder):
+            resource.close()
+
+    def _lane(self, stream: int) -> _Lane:
+        key = -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
+        return self._lanes.get(key) or self._lanes.setdefault(key, _Lane(cuda.CUstream(stream)))
+
+    def _graph(self, lane: _Lane, work: Work) -> Graph | None:
+        self._captures.collect()
+        if work not in lane.graphs:
+            if len(lane.graphs) >= _MOST_GRAPHS:
+                del lane.graphs[next(iter(lane.graphs))]
+            lane.graphs[work] = None
+        else:
+            arena, recorder = lane.arenas[work.bucket], self._recorder
+            lane.graphs[work] = Graph(
+                recorder, lambda: self._enqueue(work, arena, self._scratch, recorder.handle)
+            )
+        return lane.graphs[work]
+
+    def _enqueue(self, work: Work, arena: DeviceMemory, scratch: DeviceMemory, stream: Any) -> None:
+        addresses = buffer_addresses(self.program.buckets[work.bucket], arena.address, scratch.address)
+        addresses.update(self._addresses)
+        addresses.update(work.addresses)
+        for launch in self._launchers(work.bucket, work.dims):
+            launch(addresses, stream)

@@ -1,0 +1,147 @@
+"""Loaded kernels, and launches of them."""
+
+import ctypes
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from kimectl.plan.model import Kernel
+from kimectl.plan.recipes import Launch
+from kimectl.runtime.binding import MapLayout, Reference, bind_arguments
+from kimectl.runtime.device import Gpu, driver_release
+from kimectl.runtime.driver import check, cuda
+from kimectl.runtime.resources import Resource
+from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
+
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_MAP_BYTES = 128
+
+
+@lru_cache(maxsize=4096)
+def encode_map(layout: MapLayout, address: int) -> bytes:
+    rank = len(layout.extents)
+    swizzle = f"{layout.swizzle}B" if layout.swizzle else "NONE"
+    encoded = check(
+        cuda.cuTensorMapEncodeTiled(
+            cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[layout.element_bytes]}"],
+            rank,
+            address,
+            [cuda.cuuint64_t(extent) for extent in layout.extents],
+            [cuda.cuuint64_t(stride) for stride in layout.strides or (0,)],
+            [cuda.cuuint32_t(side) for side in layout.box],
+            [cuda.cuuint32_t(1)] * rank,
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    content = bytearray(ctypes.string_at(encoded.getPtr(), _MAP_BYTES))
+    # Drivers up to 13.1 set bit 85, which is unsafe for tensors under 128 KiB. CUTLASS clears it too.
+    if driver_release() <= 13010 and math.prod(layout.extents) * layout.element_bytes < 128 << 10:
+        content[10] &= ~0x20
+    return bytes(content)
+
+
+def configure(
+    grid: Sequence[int],
+    block: Sequence[int],
+    cluster: Sequence[int],
+    shared_bytes: int,
+    overlap: bool = False,
+) -> Any:
+    """A CUlaunchConfig that lacks only its stream."""
+    attributes = []
+    if overlap:
+        attributes.append(early := cuda.CUlaunchAttribute())
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if math.prod(cluster) > 1:
+        attributes.append(grouped := cuda.CUlaunchAttribute())
+        grouped.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sides = grouped.value.clusterDim
+        sides.x, sides.y, sides.z = cluster
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, attributes, len(attributes)
+    return config
+
+
+class Module(Resource):
+    """A cubin in the current context, and one function of it, which may use `shared_bytes` in all."""
+
+    def __init__(self, cubin: bytes, symbol: str, shared_bytes: int) -> None:
+        super().__init__(check(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
+        self.function = check(cuda.cuModuleGetFunction(self.handle, symbol.encode()))
+        static = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        dynamic = shared_bytes - check(cuda.cuFuncGetAttribute(static, self.function))
+        self.set("MAX_DYNAMIC_SHARED_SIZE_BYTES", max(dynamic, 0))
+
+    def set(self, attribute: str, value: int) -> None:
+        check(
+            cuda.cuFuncSetAttribute(
+                self.function, cuda.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{attribute}"], value
+            )
+        )
+
+
+class Launcher:
+    """A launch at fixed sizes. It rewrites only the arguments whose buffers have moved since its last use."""
+
+    def __init__(self, module: Module, launch: Launch, sizes: Mapping[str, int]) -> None:
+        self._module = module
+        grid = resolve(launch.grid, sizes)
+        self._config = None
+        if not math.prod(grid):
+            return
+        block, cluster = resolve(launch.block, sizes), resolve(launch.cluster, sizes)
+        self._config = configure(grid, block, cluster, evaluate(launch.shared_bytes, sizes), launch.overlap)
+        if launch.overlap:
+            # Blocks of two kernels share a multiprocessor only under the same division of L1 and shared memory.
+            module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
+        arguments = bind_arguments(launch, sizes)
+        self._cells = [
+            ctypes.create_string_buffer(each if isinstance(each, bytes) else b"", _MAP_BYTES)
+            for each in arguments
+        ]
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._cells))
+        self._references = [
+            (index, each) for index, each in enumerate(arguments) if isinstance(each, Reference)
+        ]
+        self._addresses = [-1] * len(arguments)
+
+    def __call__(self, addresses: Mapping[str, int], stream: Any) -> None:
+        if self._config is None:
+            return
+        for index, reference in self._references:
+            if (address := addresses[reference.buffer]) != self._addresses[index]:
+                layout = reference.layout
+                self._cells[index].raw = (
+                    encode_map(layout, address) if layout else address.to_bytes(8, "little")
+                )
+                self._addresses[index] = address
+        self._config.hStream = stream
+        check(cuda.cuLaunchKernelEx(self._config, self._module.function, ctypes.addressof(self._pointers), 0))
+
+
+class Code:
+    """Kernels loaded into the current context, by name."""
+
+    def __init__(self, gpu: Gpu, kernels: Iterable[Kernel] = ()) -> None:
+        self._sizes = {MULTIPROCESSORS: gpu.multiprocessors}
+        self.modules: dict[str, Module] = {}
+        for kernel in kernels:
+            self.add(kernel)
+
+    def add(self, kernel: Kernel) -> None:
+        if kernel.name not in self.modules:
+            self.modules[kernel.name] = Module(kernel.cubin, kernel.function, kernel.shared_bytes)
+
+    def launcher(self, launch: Launch, sizes: Mapping[str, int]) -> Launcher:
+        return Launcher(self.modules[launch.kernel], launch, {**sizes, **self._sizes})
+
+    def close(self) -> None:
+        for module in self.modules.values():
+            module.close()

@@ -1,0 +1,101 @@
+"""Checking a call's arrays against a plan, and finding its sizes and bucket. Nothing here needs a GPU."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from kimectl.errors import InputError, suggest
+from kimectl.plan.model import Bucket, Plan
+from kimectl.runtime.view import View
+from kimectl.sizes import format_dims, format_shape
+from kimectl.tensors import Tensor
+
+ADDRESS_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    bucket: int
+    dims: dict[str, int]
+    shapes: dict[str, tuple[int, ...]]  # of the outputs, with the caller's leading axes
+
+
+def check_names(plan: Plan, inputs: Collection[str], outputs: Collection[str]) -> None:
+    for kind, given, declared in (("input", inputs, plan.inputs), ("output", outputs, plan.outputs)):
+        names = [tensor.name for tensor in declared]
+        if unknown := [name for name in given if name not in names]:
+            raise InputError(f"{plan.name} has no {kind} '{unknown[0]}'{suggest(str(unknown[0]), names)}")
+    if missing := [tensor for tensor in plan.inputs if tensor.name not in inputs]:
+        wanted = ", ".join(f"'{each.name}' ({each.dtype} {format_shape(each.shape)})" for each in missing)
+        raise InputError(f"{plan.name} is missing the input {wanted}")
+
+
+def find_bucket(buckets: Sequence[Bucket], dims: Mapping[str, int]) -> int:
+    for name, size in dims.items():
+        if name not in buckets[-1].dims:
+            raise InputError(f"the plan has no bucketed dim '{name}'{suggest(name, buckets[-1].dims)}")
+        if not 0 <= size <= buckets[-1].dims[name]:
+            raise InputError(
+                f"{name}={size} is outside the plan's buckets, whose largest is {format_dims(buckets[-1].dims)}; "
+                f"split the call, or compile with a larger bucket"
+            )
+    return next(
+        i for i, bucket in enumerate(buckets) if all(size <= bucket.dims[name] for name, size in dims.items())
+    )
+
+
+def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
+    """`views` holds every input, and the outputs that the caller gave."""
+    dims: dict[str, int] = {}
+    leading: dict[int | str, tuple[int, ...]] = {}
+    for tensor in plan.inputs:
+        view = views[tensor.name]
+        _check_dtype("input", tensor, view)
+        shape, extra = view.shape, len(view.shape) - len(tensor.shape)
+        if extra > 0 and tensor.shape and isinstance(tensor.shape[0], str):
+            leading.setdefault(tensor.shape[0], shape[: extra + 1])
+            shape = (math.prod(shape[: extra + 1]), *shape[extra + 1 :])
+        known = format_dims(dims) if dims else ""
+        if len(shape) != len(tensor.shape) or any(
+            size != (dims.setdefault(axis, size) if isinstance(axis, str) else axis)
+            for size, axis in zip(shape, tensor.shape, strict=True)
+        ):
+            raise InputError(
+                f"the input '{tensor.name}' has shape {format_shape(view.shape)}, but must be "
+                f"{format_shape(tensor.shape)}{known and f' with {known}'}"
+            )
+    shapes = {}
+    for tensor in plan.outputs:
+        flat = tuple(dims[axis] if isinstance(axis, str) else axis for axis in tensor.shape)
+        shapes[tensor.name] = shape = (*leading.get(tensor.shape[0], flat[:1]), *flat[1:]) if flat else ()
+        if given := views.get(tensor.name):
+            _check_dtype("output", tensor, given)
+            if given.shape not in (shape, flat):
+                raise InputError(
+                    f"the output '{tensor.name}' has shape {format_shape(given.shape)}, but must be {format_shape(shape)}"
+                )
+    return Request(find_bucket(plan.programs[0].buckets, dims), dims, shapes)
+
+
+def _check_dtype(kind: str, tensor: Tensor, view: View) -> None:
+    if view.dtype != tensor.dtype:
+        raise InputError(f"the {kind} '{tensor.name}' is {view.dtype}, but must be {tensor.dtype}")
+
+
+def check_placement(views: Mapping[str, View], outputs: Collection[str]) -> None:
+    """Kernels use device arrays where they lie, so those must be dense, aligned and apart from the outputs."""
+    filled = {name: view for name, view in views.items() if view.bytes}
+    for name, view in filled.items():
+        if not view.is_dense:
+            raise InputError(
+                f"'{name}' is not contiguous (its strides are {view.strides}); pass a contiguous copy"
+            )
+        if view.address % ADDRESS_ALIGNMENT:
+            raise InputError(f"'{name}' is not aligned to {ADDRESS_ALIGNMENT} bytes; pass a copy")
+    for name in filled.keys() & outputs:
+        written = filled[name]
+        for other, view in filled.items():
+            if other != name and -written.bytes < written.address - view.address < view.bytes:
+                raise InputError(
+                    f"the output '{name}' overlaps '{other}' in memory; a plan cannot work in place"
+                )

@@ -1,0 +1,129 @@
+"""Moving weights between logical tensors and their layout on the device. Loading and refitting share it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kimectl.dtypes import Array, DType
+from kimectl.errors import InputError
+from kimectl.plan import transfer
+from kimectl.plan.model import Slot, Values
+from kimectl.plan.recipes import Launch
+from kimectl.plan.weights import check_tensor, may_overflow, overflow_error, row_chunks
+from kimectl.runtime.launch import Code, Launcher
+from kimectl.runtime.resources import DeviceMemory, download, set_bytes, upload
+from kimectl.runtime.view import View
+from kimectl.tensors import Weight
+
+_MOST_LAUNCHERS = 4096
+
+
+@dataclass(frozen=True)
+class DeviceValues:
+    """A weight's logical values in device memory, as a matrix."""
+
+    address: int
+    dtype: DType
+    row_stride: int
+    column_stride: int = 1
+
+
+def device_values(weight: Weight, view: View) -> DeviceValues:
+    check_tensor(weight, view.shape, view.dtype)
+    assert isinstance(view.dtype, DType)
+    if len(view.shape) > 2:
+        if not view.is_dense:
+            raise InputError(f"the weight '{weight.name}' is not contiguous; pass a contiguous copy")
+        return DeviceValues(view.address, view.dtype, weight.columns)
+    strides = (1, 1, *(view.strides or view.dense_strides))[-2:]
+    return DeviceValues(view.address, view.dtype, *(strides[::-1] if weight.transpose else strides))
+
+
+class Packer:
+    """Runs slots' launches. `addresses` says where each weight lies, and where FLAG is."""
+
+    def __init__(self, code: Code, slots: Iterable[Slot]) -> None:
+        self._code, self._slots = code, {slot.weight: slot for slot in slots}
+        self._launchers: dict[tuple[int, ...], Launcher] = {}
+
+    def check_range(
+        self, weight: Weight, values: DeviceValues, addresses: Mapping[str, int], stream: Any
+    ) -> None:
+        """Refuses values that overflow the weight's type. Only a narrowing cast has to wait for the device."""
+        if may_overflow(values.dtype, weight.dtype):
+            flag = np.zeros(1, np.int32)
+            set_bytes(addresses[transfer.FLAG], 0, flag.nbytes, stream)
+            self._run(self._slots[weight.name].pack, values, 0, weight.rows, addresses, stream, check=1)
+            download(flag, addresses[transfer.FLAG], stream)
+            if flag[0]:
+                raise overflow_error(weight, values.dtype)
+
+    def write(
+        self, sources: Mapping[Weight, Values | DeviceValues], addresses: Mapping[str, int], stream: Any
+    ) -> None:
+        """Enqueues all the writes. With values on the host it also waits for them."""
+        chunks = {
+            weight: list(row_chunks(weight))
+            for weight, each in sources.items()
+            if not isinstance(each, DeviceValues)
+        }
+        largest = max(
+            (weight.bytes // weight.rows * rows[0][1] for weight, rows in chunks.items()), default=0
+        )
+        staging = DeviceMemory(largest, "uploading weights") if chunks else None
+        for weight, values in sources.items():
+            pack = self._slots[weight.name].pack
+            if isinstance(values, DeviceValues):
+                self._run(pack, values, 0, weight.rows, addresses, stream)
+                continue
+            assert staging
+            for start, stop in chunks[weight]:
+                upload(staging.address, values.rows(start, stop), stream)
+                self._run(
+                    pack,
+                    DeviceValues(staging.address, weight.dtype, weight.columns),
+                    start,
+                    stop,
+                    addresses,
+                    stream,
+                )
+        # A plan's kernels read weights before they wait for the kernel ahead of them. They never overtake a memset.
+        set_bytes(addresses[transfer.FLAG], 0, 4, stream)
+        if staging:
+            download(np.zeros(1, np.int32), addresses[transfer.FLAG], stream)
+            staging.close()
+
+    def read(self, weight: Weight, start: int, stop: int, addresses: Mapping[str, int], stream: Any) -> Array:
+        rows = np.empty((stop - start, weight.columns), weight.dtype.numpy)
+        with DeviceMemory(rows.nbytes, "downloading weights") as staging:
+            logical = DeviceValues(staging.address, weight.dtype, weight.columns)
+            self._run(self._slots[weight.name].unpack, logical, start, stop, addresses, stream)
+            download(rows, staging.address, stream)
+        return rows
+
+    def _run(
+        self,
+        launch: Launch,
+        values: DeviceValues,
+        start: int,
+        stop: int,
+        addresses: Mapping[str, int],
+        stream: Any,
+        check: int = 0,
+    ) -> None:
+        sizes = {
+            transfer.FIRST: start,
+            transfer.COUNT: stop - start,
+            transfer.DTYPE: transfer.DTYPE_CODES[values.dtype],
+            transfer.ROW_STRIDE: values.row_stride,
+            transfer.COLUMN_STRIDE: values.column_stride,
+            transfer.CHECK: check,
+        }
+        key = (id(launch), *sizes.values())
+        if key not in self._launchers:
+            if len(self._launchers) >= _MOST_LAUNCHERS:
+                self._launchers.clear()
+            self._launchers[key] = self._code.launcher(launch, sizes)
+        self._launchers[key]({**addresses, transfer.LOGICAL: values.address}, stream)
