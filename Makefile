@@ -1,0 +1,60 @@
+# Each target installs what it needs into $(VENV), which $(BOOTSTRAP) creates.
+# `make test PYTHON=python3` uses that interpreter's environment as it is, and installs nothing.
+VENV ?= .venv
+BOOTSTRAP ?= python3
+SPEC ?= plans/bert-ffn.yaml
+GPU_WORKERS ?= 8
+
+ifdef PYTHON
+installed =
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PYTHON := $(VENV)/bin/python
+installed = $(addprefix $(VENV)/.has-,$(1))
+endif
+unexport PYTHON
+
+KIMECTL := $(PYTHON) -m kimectl
+FIND_GPU := $(PYTHON) -c 'import sys; sys.tracebacklimit = 0; import kimectl.runtime.device as d; d.find_gpu()'
+PLAN := build/demo.kime
+
+.PHONY: demo demo-gpu demo-cpu test test-gpu require-gpu lint
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+demo: $(call installed,base)
+	$(KIMECTL) compile $(SPEC) -o $(PLAN)
+	$(KIMECTL) inspect $(PLAN)
+	@if $(FIND_GPU) 2>/dev/null; then where=gpu; else where=cpu; fi; $(MAKE) demo-$$where
+
+demo-gpu: $(call installed,cublas)
+	$(KIMECTL) run $(PLAN) --check
+	$(KIMECTL) bench $(PLAN)
+
+demo-cpu:
+	$(KIMECTL) run $(PLAN) --check --device cpu
+	@echo "There is no GPU here: the kernels were compiled, but the demo ran the NumPy reference and timed nothing."
+
+test: $(call installed,dev)
+	$(PYTHON) -m pytest -n auto
+
+# The GPU is looked for before the large packages are installed.
+test-gpu: require-gpu $(call installed,dev cublas test-gpu)
+	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) -m "not alone"
+	$(PYTHON) -m pytest tests/gpu -m alone
+
+require-gpu: $(call installed,base)
+	@$(FIND_GPU)
+
+lint: $(call installed,dev)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+$(VENV)/bin/pip:
+	@$(BOOTSTRAP) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kimectl needs Python 3.11 or later; name one, as in: make BOOTSTRAP=python3.12")'
+	$(BOOTSTRAP) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/pip
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.$(if $(filter-out base,$*),[$*])'
+	@touch $@
