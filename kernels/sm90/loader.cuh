@@ -49,12 +49,15 @@ struct Loader {
 
     // Weights do not depend on the previous kernel, so memory need not idle while that one ends.
     const int early = W_CONSTANT ? min(STAGES, schedule.steps) : 0;
+#pragma unroll 1
     for (int step = 0; step < early; step++) load_w(step, step);
+#pragma unroll 1
     for (int i = 0, step = tile.column / (TILE_N * CLUSTER_N); i < x_prefetch && step < schedule.steps; i++) {
       x.prefetch(x_corner(schedule, tile, step));
       step += schedule.column_tiles;
     }
     if (leads())
+#pragma unroll 1
       for (int step = early; step < min(early + w_prefetch, schedule.steps); step++) prefetch_w(step);
     await_previous_kernel();
     for (int step = 0; step < early; step++) load_x(step, step);

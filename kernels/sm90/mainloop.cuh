@@ -31,8 +31,10 @@ struct Sums {
     const u64 slab_descriptor = operand_descriptor(slab);
     const u64 wide_descriptor = operand_descriptor(SWAPPED ? shared.x(0) : shared.w(0));
     u32 in_use = 0;
+    int step = 0;
+    // A path around the loop would make the compiler copy sums that are still in flight, and serialise wgmma.
 #pragma unroll 1
-    for (int step = 0; step < steps; step++, cursor.advance()) {
+    do {
       const u32 offset = cursor.stage * (STAGE_BYTES / 16);
       shared.filled(cursor.stage).wait(cursor.parity);
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -46,7 +48,8 @@ struct Sums {
       await_wgmma<1>();
       if (step > 0) release(shared.drained(in_use));
       in_use = cursor.stage;
-    }
+      cursor.advance();
+    } while (++step < steps);
     issued();
     await_wgmma<0>();
     release(shared.drained(in_use));

@@ -82,7 +82,10 @@ struct Writer {
   DEVICE void write(Sums& sums, Staging& staging) {
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
-      load_operands(unit + LOOKAHEAD);
+      // The fence that ends a staged piece waits for every load in flight, so loads start right after one.
+      if (unit % PIECE_UNITS == 0)
+#pragma unroll
+        for (int i = 0; i < PIECE_UNITS; i++) load_operands(unit + LOOKAHEAD + i);
       if (!split.owns(unit / PIECE_UNITS)) continue;
       Vector<Output, RUN> runs[4];
 #pragma unroll

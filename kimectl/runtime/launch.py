@@ -24,7 +24,7 @@ def encode_map(layout: MapLayout, address: int) -> bytes:
     swizzle = f"{layout.swizzle}B" if layout.swizzle else "NONE"
     encoded = check(
         cuda.cuTensorMapEncodeTiled(
-            cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[layout.element_bytes]}"],
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[layout.element_bytes]}"),
             rank,
             address,
             [cuda.cuuint64_t(extent) for extent in layout.extents],
@@ -32,7 +32,7 @@ def encode_map(layout: MapLayout, address: int) -> bytes:
             [cuda.cuuint32_t(side) for side in layout.box],
             [cuda.cuuint32_t(1)] * rank,
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -82,7 +82,7 @@ class Module(Resource):
     def set(self, attribute: str, value: int) -> None:
         check(
             cuda.cuFuncSetAttribute(
-                self.function, cuda.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{attribute}"], value
+                self.function, getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}"), value
             )
         )
 

@@ -34,7 +34,7 @@ def _tensor_map(stored: Stored, box_rows: int, box_columns: int = TILE_COLUMNS) 
         extents = (TILE_COLUMNS, stored.rows, combine("//", stored.pitch, TILE_COLUMNS))
         strides = (ROW_BYTES, combine("*", stored.rows, ROW_BYTES))
     else:
-        extents, strides = (stored.columns, stored.rows, 1), (combine("*", stored.pitch, 2), ROW_BYTES)
+        extents, strides = (stored.columns, stored.rows, 1), (combine("*", stored.pitch, 2), stored.bytes)
     return TensorMap(stored.name, 2, extents, strides, (box_columns, box_rows, 1), swizzle=2 * box_columns)
 
 
@@ -46,7 +46,7 @@ def _lookahead(task: Task, shape: Shape) -> int:
         loads = (1 if stored.rows == 1 else 2) * (1 if stored.columns == 1 else 2)
         registers += loads * (ceil_div(run * stored.dtype.bytes, 4) if stored.alignment % run == 0 else run)
     units = shape.sums // shape.products // (4 * run)
-    return max(0, min(units, 8, (shape.spare_registers - 16) // registers - 1)) if registers else 0
+    return max(0, min(units, 8, (shape.spare_registers - 16) // registers - shape.piece // (8 * run))) if registers else 0
 
 
 def _blocks(task: Task, shape: Shape) -> Size:
