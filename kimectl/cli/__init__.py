@@ -5,13 +5,26 @@ Command modules import the rest of kimectl inside their functions, so that `--he
 
 import sys
 
+from kimectl.errors import KimeError, MachineError
+
+_INTERRUPTED = 130
+
 
 def main() -> None:
-    from kimectl.cli.app import app
-    from kimectl.errors import KimeError
-
     try:
+        from kimectl.cli.app import app
+        from kimectl.cli.console import sturdy
+
+        for name in ("stdout", "stderr"):
+            # A stream that a calling program put in place is its own affair.
+            if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
+                setattr(sys, name, sturdy(stream))
         app(prog_name="kimectl")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
     except KimeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+    except MemoryError as error:
+        print(f"error: the host is out of memory. {error}".strip(), file=sys.stderr)
+        sys.exit(MachineError.exit_status)

@@ -1,7 +1,6 @@
 """The table of commands. Each is the function `command` in the module of its name."""
 
 import importlib
-import importlib.util
 from typing import Annotated
 
 import typer
@@ -12,8 +11,7 @@ COMMANDS = ("init", "compile", "inspect", "run", "refit", "bench", "profile", "g
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name in COMMANDS:
-    if importlib.util.find_spec(f"kimectl.cli.{name}"):
-        app.command(name)(importlib.import_module(f"kimectl.cli.{name}").command)
+    app.command(name)(importlib.import_module(f"kimectl.cli.{name}").command)
 
 
 def _show_version(asked: bool) -> None:

@@ -2,12 +2,37 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+
+class _Output(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            from kimectl.files import file_error
+
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise file_error("write", "the command's output", error) from None
+            return len(data)
+
+
+def sturdy(stream: TextIO) -> TextIO:
+    """`stream`, escaping what its encoding lacks and outliving its reader.
+
+    Under `| head`, a command still writes its files and exits with its own status.
+    """
+    buffer = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(buffer, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def console(stderr: bool = False) -> Console:

@@ -4,10 +4,12 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
 from kimectl.ops.node import TENSOR, Node
+from kimectl.plan.recipes import Argument, Launch, Pointer, TensorMap
 from kimectl.planner.kernels import Built, Progress, build
 from kimectl.planner.lower import Lowered
 from kimectl.sizes import format_dims
@@ -16,6 +18,7 @@ from kimectl.targets import Target
 
 # How far down the ranking to look for a kernel that does not spill, in each round of compiling.
 _ROUNDS = ((0, 1), (1, 3), (3, 9), (9, 25))
+_FP8_CAPABILITY = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,34 @@ def signature(task: Task) -> str:
     return hashlib.sha256(repr((text(task.value), tensors, task.invariant)).encode()).hexdigest()[:12]
 
 
+def _moved(old: Task, launch: Launch, new: Task) -> Launch:
+    """`old`'s launch on the tensors of `new`, which has the same signature."""
+    names = dict(zip((old.output.name, *old.operands), (new.output.name, *new.operands), strict=True))
+
+    def moved(argument: Argument) -> Argument:
+        if isinstance(argument, Pointer):
+            return Pointer(names[argument.buffer])
+        return replace(argument, over=names[argument.over]) if isinstance(argument, TensorMap) else argument
+
+    return replace(launch, arguments=tuple(map(moved, launch.arguments)))
+
+
+def _check_fp8(spec: Spec, lowered: Lowered, target: Target) -> None:
+    """Any GPU can read FP8, but rounding to it is an instruction, which storing a weight uses too."""
+    if target.capability >= _FP8_CAPABILITY:
+        return
+    rounded = [(f"{spec.name}: the weight '{weight.name}'", weight.dtype) for weight in spec.weights]
+    for task in (task for task in lowered.tasks if not task.kernel):
+        dtypes = (task.output.dtype, *(node.dtype for node in task.value.walk() if node.op == "cast"))
+        rounded += [(f"{task.place}: the line '{task.line}'", dtype) for dtype in dtypes]
+    for what, dtype in rounded:
+        if dtype in (DType.E4M3, DType.E5M2):
+            raise InputError(f"{what} needs {dtype}, which {target.name} lacks; FP8 needs sm_89 or later")
+
+
 class Draft:
     def __init__(self, spec: Spec, lowered: Lowered, target: Target) -> None:
+        _check_fp8(spec, lowered, target)
         self.spec, self.lowered, self.target = spec, lowered, target
         signatures = [signature(task) for task in lowered.tasks]
         # For each bucket, each task's site.
@@ -67,6 +96,8 @@ class Draft:
         self.choices: dict[Site, Choice] = {}
         self.built: dict[Site, Built] = {}
         self.tuned: set[Site] = set()
+        # One task's launch for each site. Renaming its buffers is far quicker than writing a source again.
+        self._launches: dict[Site, tuple[Task, Launch]] = {}
 
     def ranked(self, site: Site) -> list[Choice]:
         return ranked_choices(site.task, site.dims, self.target)
@@ -80,12 +111,15 @@ class Draft:
 
     def choose(self, site: Site, choice: Choice, built: Built, tuned: bool = False) -> None:
         self.choices[site], self.built[site] = choice, built
+        self._launches.pop(site, None)
         if tuned:
             self.tuned.add(site)
 
     def step(self, site: Site) -> Built:
         """The chosen kernel, launched on this site's own tensors."""
-        return replace(self.built[site], launch=self.choices[site].recipe(site.task, self.target).launch)
+        if site not in self._launches:
+            self._launches[site] = site.task, self.choices[site].recipe(site.task, self.target).launch
+        return replace(self.built[site], launch=_moved(*self._launches[site], site.task))
 
     def choose_by_model(self, progress: Progress | None = None) -> None:
         """Gives each site that has no choice its best-ranked one that compiles without spilling."""

@@ -1,7 +1,7 @@
 """Lock files: the tuned choices of one spec, a line each, in JSON."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -51,7 +51,12 @@ class Lock:
     def __init__(self, path: StrPath, must_exist: bool) -> None:
         self.path = path
         entries = _read(path) if must_exist or Path(path).exists() else ()
-        self._entries = {_place(entry): entry for entry in entries}
+        self._entries: dict[tuple[str, str, str], Locked] = {}
+        for entry in entries:
+            if self._entries.setdefault(_place(entry), entry).choice != entry.choice:
+                raise InputError(
+                    f"{path} has two {entry.arch} choices for line '{entry.line}' at {entry.bucket}; delete one"
+                )
 
     def apply(self, draft: Draft, warn: Callable[[str], None]) -> None:
         """Makes the recorded choices, and reports each entry that is stale or missing."""
@@ -105,12 +110,18 @@ class Lock:
 
 def _offered(draft: Draft, site: Site, text: str) -> Choice | None:
     """Only a choice that tuning could have made is taken, since any other might not be sound."""
-    ranked: Sequence[Choice] = draft.ranked(site)
-    words: Collection[str] = set(text.split())
-    nearest = max(ranked, key=lambda choice: sum(word in words for word in str(choice).split()))
-    return next(
-        (each for each in (nearest, *nearest.variants(site.task, site.dims)) if str(each) == text), None
-    )
+    words = set(text.split())
+
+    def likeness(choice: Choice) -> int:
+        return len(words.intersection(str(choice).split()))
+
+    # Each tuning run may vary the last one's winner, so a choice can be several variants from its candidate.
+    for choice in sorted(draft.ranked(site), key=likeness, reverse=True):
+        while (nearer := max((choice, *choice.variants(site.task, site.dims)), key=likeness)) is not choice:
+            choice = nearer
+        if str(choice) == text:
+            return choice
+    return None
 
 
 def _read(path: StrPath) -> tuple[Locked, ...]:

@@ -132,7 +132,8 @@ class _Lowering:
         whole = [node for node in heavy if node.shape == value.shape]
         products = [node for node in whole if _kind(node) == "product"]
         if products:
-            twins = [node for node in products if self._pairs(node, products[0])]
+            groups = ([node for node in products if self._pairs(node, first)] for first in products)
+            twins = next((group for group in groups if len(group) > 1), products[:1])
             anchors = {node: replace(node, args=tuple(map(self._factor, node.args))) for node in twins[:2]}
         else:
             anchors = {

@@ -1,0 +1,159 @@
+import json
+
+import pytest
+
+import kimectl
+from kimectl.planner.assemble import assemble_plan
+from kimectl.planner.draft import Draft
+from kimectl.planner.lock import Lock, _offered
+from kimectl.planner.lower import lower
+from kimectl.spec.load import load_spec
+from kimectl.targets import DEFAULT_TARGET
+
+SPEC = """
+dtype: bf16
+dims: {tokens: [4, 256], k: 512}
+inputs: {x: [tokens, k]}
+weights: {w: [256, k], g: [256]}
+ops: {h: "linear(x, w)", y: "rms_norm(h, g)"}
+"""
+
+
+def new_draft(path):
+    spec = load_spec(path)
+    return Draft(spec, lower(spec), DEFAULT_TARGET)
+
+
+@pytest.fixture
+def spec(write_spec):
+    return write_spec(SPEC)
+
+
+@pytest.fixture
+def draft(spec):
+    """Choices that the model would not make, so that a rebuild shows whether it read them."""
+    draft = new_draft(spec)
+    wanted = [(site, draft.ranked(site)[-1]) for site in draft.sites]
+    for (site, choice), built in zip(wanted, draft.build(wanted), strict=True):
+        draft.choose(site, choice, built, tuned=True)
+    return draft
+
+
+@pytest.fixture
+def lock(draft, tmp_path):
+    lock = Lock(tmp_path / "spec.lock", must_exist=False)
+    for site in draft.sites:
+        lock.record(draft, site, "H100")
+    return lock.path
+
+
+def rebuild(spec, lock, **options):
+    warnings = []
+    return kimectl.compile(spec, lock=lock, arch="sm_90a", warn=warnings.append, **options), warnings
+
+
+def edit(lock, change):
+    data = json.loads(lock.read_text())
+    change(data["choices"])
+    lock.write_text(json.dumps(data))
+
+
+def test_a_lock_rebuilds_the_same_cubins_from_an_empty_cache(spec, draft, lock, cli, tmp_path):
+    before = lock.read_bytes()
+    done = cli("compile", spec, "--lock", lock, "--arch", "sm_90a", KIMECTL_CACHE=str(tmp_path / "empty"))
+    assert (done.returncode, done.stderr, lock.read_bytes()) == (0, "", before)
+    assemble_plan(draft.spec, [draft], {}).save(tmp_path / "direct.kime")
+    assert (tmp_path / "spec.kime").read_bytes() == (tmp_path / "direct.kime").read_bytes()
+    assert kimectl.load(tmp_path / "spec.kime", "cpu").key != kimectl.compile(spec, arch="sm_90a").key
+    assert len(before.splitlines()) == len(draft.sites) + 2
+
+
+def test_a_lock_survives_an_editor_and_renamed_lines(spec, lock):
+    lock.write_text(lock.read_text(), encoding="utf-8-sig", newline="\r\n")
+    spec.write_text(SPEC.replace("h:", "hidden:").replace("(h,", "(hidden,"))
+    plan, warnings = rebuild(spec, lock)
+    assert not warnings
+    assert all(step.tuned for bucket in plan.programs[0].buckets for step in bucket.steps)
+
+
+def test_every_choice_that_tuning_can_reach_is_taken_back(write_spec):
+    draft = new_draft(
+        write_spec(SPEC.replace("512", "8192").replace("[256, k], g: [256]", "[4096, k], g: [4096]"))
+    )
+    for site in draft.sites:
+        for choice in draft.ranked(site)[::25]:
+            variants = choice.variants(site.task, site.dims)
+            twice = [each for variant in variants[-1:] for each in variant.variants(site.task, site.dims)]
+            for each in (choice, *variants, *twice):
+                assert _offered(draft, site, str(each)) == each
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "tuned"),
+    [
+        (lambda entries: entries[0].update(choice="gone tile=1"), "no longer a candidate", False),
+        (lambda entries: entries[0].update(task="0" * 12), "no such work any more", False),
+        (lambda entries: entries[0].update(cubin="0" * 12), "code has changed", True),
+        (lambda entries: entries.pop(0), "has no sm_90a choice", False),
+    ],
+)
+def test_a_stale_or_missing_entry_is_reported_and_the_rest_are_used(spec, lock, change, cause, tuned):
+    edit(lock, change)
+    plan, warnings = rebuild(spec, lock)
+    assert cause in warnings[0]
+    assert "line 'h' at tokens=4" in warnings[0]
+    steps = [step for bucket in plan.programs[0].buckets for step in bucket.steps]
+    assert [step.tuned for step in steps] == [tuned, True, True, True]
+
+
+def test_a_changed_dim_makes_only_its_lines_stale(spec, lock):
+    _, warnings = rebuild(spec, lock, dims={"k": 1024})
+    assert ["line 'h'" in each for each in warnings] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "cannot read"),
+        (b"", "not a usable lock file"),
+        (b"\xff\x00\x01", "not a usable lock file"),
+        (b"[" * 100_000, "not a usable lock file"),
+        (b'{"format": 1, "choices": [\n<<<<<<< HEAD\n]}', "line 2"),
+        (b'{"format": 1, "choices": [{"arch": 90}]}', "not a usable lock file"),
+        (b'{"format": 2, "choices": []}', "upgrade kimectl"),
+    ],
+    ids=range(7),
+)
+def test_an_unusable_lock_is_refused(spec, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "bad.lock").write_bytes(content)
+    with pytest.raises(kimectl.InputError, match=cause) as caught:
+        rebuild(spec, tmp_path / "bad.lock")
+    assert "bad.lock" in str(caught.value)
+
+
+def test_two_choices_for_one_place_are_refused(spec, lock):
+    edit(lock, lambda entries: entries.append(entries[0] | {"choice": "another"}))
+    with pytest.raises(kimectl.InputError, match="two sm_90a choices for line 'h' at tokens=4"):
+        rebuild(spec, lock)
+
+
+def test_an_interrupted_run_resumes_and_a_finished_one_starts_over(spec, tmp_path):
+    def tune(count):
+        """How many sites were left, in a run that is stopped after `count` of them."""
+        lock, draft = Lock(tmp_path / "spec.lock", must_exist=False), new_draft(spec)
+        lock.apply(draft, pytest.fail)
+        draft.choose_by_model()
+        sites = lock.begin(draft)
+        for site in sites[:count]:
+            lock.record(draft, site, "H100")
+        return len(sites)
+
+    assert [tune(count) for count in (1, 2, 9, 3, 9, 0)] == [4, 3, 1, 4, 1, 4]
+
+
+def test_entries_for_other_architectures_are_kept(draft, lock):
+    edit(lock, lambda entries: entries.append(entries[0] | {"arch": "sm_80"}))
+    again = Lock(lock, must_exist=True)
+    again.record(draft, again.begin(draft)[0], "H100")
+    assert [entry["arch"] for entry in json.loads(lock.read_text())["choices"]] == ["sm_80"] + ["sm_90a"] * 4
