@@ -64,12 +64,14 @@ class Builder:
                         record.record(draft, site, self._gpu.name)
             elif record and (absent := [site for site in draft.sites if site not in draft.tuned]):
                 self._warn(
-                    f"{lock} has no {draft.target.name} choice for {absent[0]} ({len(absent)} such); add --tune"
+                    f"{lock} has no {draft.target.name} choice for {absent[0]} ({len(absent)} such); "
+                    "add --tune"
                 )
             if slow := [site for site in draft.sites if draft.choices[site].family == "plain"]:
                 self._warn(
-                    f"{slow[0].task.place}: there is no tensor-core kernel for this {slow[0].task.factors[0].dtype} "
-                    f"product on {draft.target.name}; the plain one is right, but slow"
+                    f"{slow[0].task.place}: there is no tensor-core kernel for this "
+                    f"{slow[0].task.factors[0].dtype} product on {draft.target.name}; "
+                    "the plain one is right, but slow"
                 )
         return assemble_plan(spec, drafts, values or {})
 

@@ -10,7 +10,7 @@ BUFFER_ALIGNMENT = 256
 
 
 def place_buffers(tasks: Sequence[Task], outputs: Collection[str], dims: Dims) -> tuple[Buffer, ...]:
-    """Each buffer takes the lowest gap that is free when it is written; a launch never writes what it reads."""
+    """Each takes the lowest gap that is free when it is written; a launch never writes what it reads."""
     last_read = {name: index for index, task in enumerate(tasks) for name in task.operands}
     placed: list[Buffer] = []
     live: list[Buffer] = []

@@ -25,7 +25,7 @@ class Locked:
     gpu: str  # where it was tuned
     choice: str
     cubin: str  # the start of its SHA-256
-    # A tuning run has begun and has not reached this entry. The next one does only these, and any that are missing.
+    # A tuning run began and did not reach this entry. The next one does only these and the missing ones.
     pending: bool = False
 
 
@@ -55,7 +55,8 @@ class Lock:
         for entry in entries:
             if self._entries.setdefault(_place(entry), entry).choice != entry.choice:
                 raise InputError(
-                    f"{path} has two {entry.arch} choices for line '{entry.line}' at {entry.bucket}; delete one"
+                    f"{path} has two {entry.arch} choices for line '{entry.line}' at {entry.bucket}; "
+                    "delete one"
                 )
 
     def apply(self, draft: Draft, warn: Callable[[str], None]) -> None:
@@ -79,9 +80,7 @@ class Lock:
                 continue
             draft.choose(site, choice, built, tuned=True)
             if _fingerprint(built) != self._entries[_place_of(draft, site)].cubin:
-                warn(
-                    f"{self.path}: the entry for {site} is stale: its kernel's code has changed since it was tuned"
-                )
+                warn(f"{self.path}: the entry for {site} is stale: its code has changed since it was tuned")
 
     def begin(self, draft: Draft) -> list[Site]:
         """The sites to tune: all, or those that an interrupted run left. Entries for no site are dropped."""

@@ -33,7 +33,7 @@ def lower(spec: Spec) -> Lowered:
 
 
 def lower_exactly(spec: Spec) -> Lowered:
-    """Tasks that write all that `lower`'s do, in f64 arithmetic, from dense weights and with no user's kernel."""
+    """Tasks that write all that `lower`'s do, in f64, from dense weights and with no user's kernel."""
     lowered = lower(spec)
     tensors = {
         name: replace(stored, layout="dense") if stored.role == "weight" else stored

@@ -90,7 +90,8 @@ def check_refusal(cli, folder, line, status, message):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     done = cli(*line.split(), CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (status, "")
-    assert re.fullmatch(f"error: .*{message}.*\n", done.stderr)
+    assert re.fullmatch(f"(?s)error: .*{message}.*", done.stderr)
+    assert done.stderr.count("error:") == 1
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from kimectl.bench.accuracy import compare_arrays, output_tolerance
 from kimectl.bench.samples import distributions, random_array
+from kimectl.bundled import PLANS
 from kimectl.ops.node import NUMBER, TENSOR
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
@@ -13,6 +14,7 @@ from kimectl.planner.arena import extent, place_buffers
 from kimectl.planner.draft import signature
 from kimectl.planner.lower import lower, lower_exactly
 from kimectl.sizes import evaluate as size_of
+from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
 
@@ -72,6 +74,15 @@ def test_a_random_spec_keeps_its_value(seed):
     spec = spec_of(random_lines(seed))
     check_lowering(spec, lower(spec))
     check_lowering(spec, lower_exactly(spec))
+
+
+@pytest.mark.parametrize("path", sorted(PLANS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_exact_tasks_write_all_that_the_fast_ones_do_with_no_users_kernel(path):
+    spec = load_spec(path)
+    exact = lower_exactly(spec).tasks
+    assert {task.output.name for task in exact} >= {task.output.name for task in lower(spec).tasks}
+    for task in exact:
+        check_fits_one_kernel(task)
 
 
 def test_splitting_a_line_adds_no_rounding_below_f32():
