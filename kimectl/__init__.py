@@ -1,6 +1,7 @@
 """Compile, tune, verify and profile GPU kernels, and run the resulting plans.
 
-The names in `__all__`, `kimectl.torch` and the command line are the public interface; the other modules are not.
+The names in `__all__`, `kimectl.torch` and the command line are the public interface;
+the other modules are not.
 """
 
 import importlib
@@ -10,6 +11,10 @@ from kimectl.errors import CheckError, CompileError, InputError, KimeError, Mach
 
 if TYPE_CHECKING:
     from kimectl.api import compile
+    from kimectl.custom.compiled import CompiledKernel, compile_kernel
+    from kimectl.custom.config import LaunchConfig
+    from kimectl.custom.loaded import LoadedKernel
+    from kimectl.custom.maps import TensorMap, tensor_map
     from kimectl.loading import load
     from kimectl.plan.model import Memory, Plan
     from kimectl.runtime.loaded import LoadedPlan
@@ -18,23 +23,35 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckError",
     "CompileError",
+    "CompiledKernel",
     "InputError",
     "KimeError",
+    "LaunchConfig",
+    "LoadedKernel",
     "LoadedPlan",
     "MachineError",
     "Memory",
     "Plan",
+    "TensorMap",
     "compile",
+    "compile_kernel",
     "load",
+    "tensor_map",
 ]
 
 # Imported on first use, so that a server never pays for the compiler, nor `--help` for either.
 _HOMES = {
+    "CompiledKernel": "custom.compiled",
+    "LaunchConfig": "custom.config",
+    "LoadedKernel": "custom.loaded",
     "LoadedPlan": "runtime.loaded",
     "Memory": "plan.model",
     "Plan": "plan.model",
+    "TensorMap": "custom.maps",
     "compile": "api",
+    "compile_kernel": "custom.compiled",
     "load": "loading",
+    "tensor_map": "custom.maps",
 }
 
 

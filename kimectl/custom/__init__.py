@@ -1,0 +1,1 @@
+"""Compiling, loading and launching a user's own kernel from Python."""
