@@ -1,0 +1,84 @@
+"""What a plan costs a server besides its kernels: calls on the host, refits and loading."""
+
+import importlib.util
+import multiprocessing
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kimectl.errors import MachineError
+from kimectl.files import StrPath
+from kimectl.loading import load
+from kimectl.plan.file import read_plan
+from kimectl.runtime.device import context_of, driver_version, find_gpu
+from kimectl.runtime.gpu_plan import program_for
+
+_LOADS = 8
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Medians, in microseconds."""
+
+    name: str
+    us: float
+    baseline: str = ""
+    baseline_us: float | None = None
+
+
+@dataclass(frozen=True)
+class Serving:
+    plan: str
+    key: str
+    gpu: str
+    driver: str
+    dims: dict[str, int]  # of the calls
+    launches: int
+    weight_bytes: int
+    costs: tuple[Cost, ...]
+
+
+def measure_serving(plan_path: StrPath, device: str = "cuda") -> Serving:
+    """It uses seeded random weights, whatever the plan holds. A wrong result raises CheckError."""
+    plan, gpu = replace(read_plan(plan_path), values={}), find_gpu(device)
+    bucket = program_for(plan, gpu).buckets[0]
+    if not importlib.util.find_spec("torch"):
+        raise MachineError("the serving benchmark needs torch; install it with `pip install torch`")
+    with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
+        plan.save(stripped := Path(folder, "stripped.kime"))
+        # Only a new process has a first load. It runs while torch is imported, which takes longer.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            loads = pool.submit(_time_loads, stripped, gpu.ordinal)
+            from kimectl.bench.serving_torch import time_calls_and_refits
+
+            first, *later = loads.result()
+        timed = time_calls_and_refits(plan, gpu, Path(folder, "weights.safetensors"))
+    costs = (
+        *(Cost(*row) for row in timed),
+        Cost("load stripped, first in a process", first),
+        Cost("load stripped, later", statistics.median(later)),
+    )
+    weight_bytes = sum(weight.bytes for weight in plan.weights)
+    return Serving(
+        plan.name,
+        plan.key,
+        gpu.name,
+        driver_version(),
+        dict(bucket.dims),
+        len(bucket.steps),
+        weight_bytes,
+        costs,
+    )
+
+
+def _time_loads(path: Path, ordinal: int) -> list[float]:
+    context_of(find_gpu(ordinal))
+    times = []
+    for _ in range(_LOADS):
+        start = time.perf_counter()
+        with load(path, ordinal):
+            times.append(1e6 * (time.perf_counter() - start))
+    return times

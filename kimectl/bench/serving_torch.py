@@ -1,0 +1,178 @@
+"""Calls and refits as a torch server makes them, each verified and then timed beside a baseline."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.samples import Distribution, distributions
+from kimectl.errors import CheckError, MachineError
+from kimectl.loading import load
+from kimectl.plan.model import Plan
+from kimectl.plan.safetensors import read_tensors, write_tensors
+from kimectl.plan.weights import load_values, stored_shape
+from kimectl.runtime.arrays import host_array
+from kimectl.runtime.device import Gpu, context_of
+from kimectl.runtime.loaded import LoadedPlan
+from kimectl.runtime.resources import upload
+from kimectl.sizes import resolve
+from kimectl.spec.check import check_spec
+from kimectl.tensors import Tensor, Weight
+
+Tensors = dict[str, torch.Tensor]
+Row = tuple[str, float, str, float]
+
+# A burst is far shorter than the launch queue, so the host never waits for the GPU within one.
+_BURST, _CALL_ROUNDS = 16, 15
+_MOST_FRESH_BYTES = 2 << 30
+
+
+def time_calls_and_refits(plan: Plan, gpu: Gpu, checkpoint: Path) -> list[Row]:
+    """Each cost's name and microseconds, and its baseline's. `checkpoint` is a file to write."""
+    if not torch.cuda.is_available():
+        raise MachineError(f"torch {torch.__version__} cannot use the GPU; install a CUDA build of it")
+    with torch.cuda.device(gpu.ordinal), context_of(gpu), load(plan, gpu.ordinal) as loaded:
+        server = _Server(plan, loaded, checkpoint)
+        return server.calls() + (server.refits() if plan.weights else [])
+
+
+def _random(tensor: Tensor | Weight, shape: tuple[int, ...], spread: Distribution, seed: int) -> torch.Tensor:
+    normal = torch.randn(shape, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
+    values = (normal.abs_() if spread.folded else normal).mul_(spread.scale).add_(spread.shift)
+    return values.to(getattr(torch, tensor.dtype.numpy.name))
+
+
+def _on_host(tensors: Tensors) -> dict[str, Any]:
+    return {name: host_array(tensor.cpu(), name) for name, tensor in tensors.items()}
+
+
+def _medians(
+    runs: Mapping[str, Callable[[], object]], rounds: int, count: int, wait: bool
+) -> dict[str, float]:
+    """Microseconds for one of a run's `count` steps: the host's or, with `wait`, until the GPU is done."""
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            run()
+            if wait:
+                torch.cuda.synchronize()
+            samples[name].append(1e6 * (time.perf_counter() - start) / count)
+    torch.cuda.synchronize()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+class _Server:
+    """A loaded plan with random weights and inputs, whose result at the smallest bucket is verified."""
+
+    def __init__(self, plan: Plan, loaded: LoadedPlan, checkpoint: Path) -> None:
+        self._plan, self._checkpoint = loaded, checkpoint
+        spec, dims = check_spec(plan.spec, plan.name), loaded.buckets[0]
+        spread = distributions(spec)
+        self._inputs = {
+            each.name: _random(each, resolve(each.shape, dims), spread[each.name], seed)
+            for seed, each in enumerate(plan.inputs)
+        }
+        self._weights = {
+            each.source: _random(each, stored_shape(each), spread[each.name], seed)
+            for seed, each in enumerate(plan.weights, len(plan.inputs))
+        }
+        write_tensors(checkpoint, _on_host(self._weights))
+        if plan.weights:
+            plan = replace(plan, values=load_values(plan.weights, checkpoint))
+            loaded.refit(self._weights)
+        self._verified = _on_host(self._named(loaded(self._inputs)))
+        for name, wanted in self._named(load(plan, "cpu")(_on_host(self._inputs))).items():
+            if fault := compare_arrays(self._verified[name], wanted, output_tolerance(spec, name)).fault:
+                raise CheckError(f"{plan.name}: the output '{name}' {fault}")
+
+    def calls(self) -> list[Row]:
+        plan, inputs, side = self._plan, self._inputs, torch.cuda.Stream()
+        out = self._named(plan(inputs))
+        size = sum(tensor.nbytes for tensor in (inputs | out).values())
+        rounds = max(1, min(_CALL_ROUNDS, _MOST_FRESH_BYTES // (size * _BURST) - 1))
+        fresh = [
+            (
+                {name: x.clone() for name, x in inputs.items()},
+                {name: torch.zeros_like(y) for name, y in out.items()},
+            )
+            for _ in range((rounds + 1) * _BURST)
+        ]
+        unseen, known = iter(fresh), [(inputs, out)] * _BURST
+        x, w = (torch.ones(rows, 4096, dtype=torch.bfloat16, device="cuda") for rows in (1, 4096))
+
+        def burst(calls: list[tuple[Tensors, Tensors]]) -> Any:
+            for given, written in calls:
+                result = plan(**given, out=written)
+            return result
+
+        def allocating() -> Any:
+            for _ in range(_BURST):
+                result = plan(**inputs)
+            return result
+
+        def linear() -> None:
+            for _ in range(_BURST):
+                torch.nn.functional.linear(x, w)
+
+        runs = {
+            "call with out=": lambda: burst(known),
+            "call without out=": allocating,
+            "call with out=, new buffers": lambda: burst([next(unseen) for _ in known]),
+        }
+
+        def measure(runs: Mapping[str, Callable[[], Any]], suffix: str = "") -> list[Row]:
+            linear()
+            for name, run in runs.items():
+                for tensor in out.values():
+                    tensor.zero_()
+                self._require_verified(run(), f"a {name}{suffix}")
+            us = _medians({**runs, "linear": linear}, rounds, _BURST, wait=False)
+            return [(name + suffix, us[name], "F.linear", us["linear"]) for name in runs]
+
+        rows = measure(runs)
+        with torch.cuda.stream(side):
+            return rows + measure({"call with out=": runs["call with out="]}, ", side stream")
+
+    def refits(self) -> list[Row]:
+        plan, weights, checkpoint, repeats = self._plan, self._weights, self._checkpoint, 4
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in weights.items()}
+        for source, label in ((weights, "device tensors"), (checkpoint, "a file")):
+            plan.refit(zeros)
+            plan.refit(source)
+            self._require_verified(plan(self._inputs), f"a call after a refit from {label}")
+        size = sum(weight.bytes for weight in plan.weights)
+        origin, target = (torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(2))
+
+        def refit() -> None:
+            for _ in range(repeats):
+                plan.refit(weights)
+
+        def copy() -> None:
+            for _ in range(repeats):
+                target.copy_(origin)
+
+        def read_and_upload() -> None:
+            for name, array in read_tensors(checkpoint).items():
+                upload(zeros[name].data_ptr(), array, 0)
+
+        us = _medians({"refit": refit, "copy": copy}, 9, repeats, wait=True)
+        us |= _medians({"file": lambda: plan.refit(checkpoint), "upload": read_and_upload}, 3, 1, wait=True)
+        return [
+            ("refit from device tensors", us["refit"], "device copy", us["copy"]),
+            ("refit from a cached file", us["file"], "map and upload", us["upload"]),
+        ]
+
+    def _named(self, result: Any) -> Tensors:
+        return result if isinstance(result, dict) else {self._plan.outputs[0].name: result}
+
+    def _require_verified(self, result: Any, what: str) -> None:
+        for name, array in _on_host(self._named(result)).items():
+            if array.tobytes() != self._verified[name].tobytes():
+                raise CheckError(f"{self._plan.name}: {what} changed the bits of '{name}'")

@@ -1,0 +1,152 @@
+"""A plan as a torch module, which `torch.compile` and CUDA graphs can hold."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from kimectl.errors import InputError, suggest
+from kimectl.files import StrPath
+from kimectl.loading import load
+from kimectl.plan.model import Plan
+from kimectl.runtime.loaded import LoadedPlan
+from kimectl.runtime.request import ADDRESS_ALIGNMENT
+
+__all__ = ["PlanModule"]
+
+# An operator takes only tensors and constants, so it finds its plan by a name.
+_plans: weakref.WeakValueDictionary[str, LoadedPlan] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class PlanModule(torch.nn.Module):  # type: ignore[misc]
+    """Runs a plan, for inference. `device` is where a path or a Plan is loaded, as `.plan`."""
+
+    def __init__(self, plan: StrPath | Plan | LoadedPlan, device: object = "cuda") -> None:
+        super().__init__()
+        self.plan = plan if isinstance(plan, LoadedPlan) else load(plan, device)
+        # torch keeps compiled graphs on disk by their constants. The key tells plans of other shapes apart.
+        self._handle = f"{self.plan.key}:{next(_serials)}"
+        self._input_names = tuple(tensor.name for tensor in self.plan.inputs)
+        self._output_names = tuple(tensor.name for tensor in self.plan.outputs)
+        _plans[self._handle] = self.plan
+
+    def forward(self, /, *inputs: torch.Tensor, **named: torch.Tensor) -> Any:
+        """Takes the inputs in the spec's order or by name. One output is a tensor, and several are a dict."""
+        rest = self._input_names[len(inputs) :]
+        if len(inputs) > len(self._input_names) or sorted(named) != sorted(rest):
+            raise InputError(
+                f"{self.plan.name} takes the inputs ({', '.join(self._input_names)}), but got "
+                f"{len(inputs)} by position and ({', '.join(named)}) by name"
+            )
+        tensors = [*inputs, *[named[name] for name in rest]]
+        for name, tensor in zip(self._input_names, tensors, strict=True):
+            if not isinstance(tensor, torch.Tensor):
+                raise InputError(f"the input '{name}' must be a torch tensor, not {type(tensor).__name__}")
+        outputs = _run(tensors, self._handle)
+        return outputs[0] if len(outputs) == 1 else dict(zip(self._output_names, outputs, strict=True))
+
+    def refit(self, state_dict: Mapping[str, Any], prefix: str = "", partial: bool = False) -> None:
+        """Takes each weight from `prefix` plus its `from:` name, or its own name. Other keys are ignored."""
+        found, missing = self._pick(state_dict, prefix)
+        if missing and not (partial and found):
+            raise InputError(f"the state dict lacks {', '.join(missing)}{suggest(missing[0], state_dict)}")
+        self.plan.refit(found, partial)
+
+    def extra_repr(self) -> str:
+        return f"{self.plan.name!r} on {self.plan.device}"
+
+    def __getstate__(self) -> NoReturn:
+        raise InputError("a PlanModule cannot be copied or pickled; use .plan.save(path), and load that")
+
+    def _pick(self, state_dict: Mapping[str, Any], prefix: str) -> tuple[dict[str, Any], list[str]]:
+        """The weights' tensors by their keys after the prefix, and the whole keys that are missing."""
+        found, missing = {}, []
+        sources = {weight.source for weight in self.plan.weights}
+        for weight in self.plan.weights:
+            own = prefix + weight.source not in state_dict and weight.name not in sources
+            key = weight.name if own else weight.source
+            if prefix + key in state_dict:
+                found[key] = state_dict[prefix + key]
+            else:
+                missing.append(prefix + weight.source)
+        return found, missing
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """As torch's own layers do: takes what is there, and leaves the verdict to `load_state_dict`."""
+        found, missing = self._pick(state_dict, prefix)
+        missing_keys += missing
+        unexpected_keys += [
+            key for key in state_dict if key.startswith(prefix) and key.removeprefix(prefix) not in found
+        ]
+        if found:
+            try:
+                self.plan.refit(found, partial=True)
+            except InputError as error:
+                error_msgs.append(str(error))
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and not tensor.data_ptr() % ADDRESS_ALIGNMENT:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    plan = _plans[handle]
+    result = plan({each.name: _dense(tensor) for each, tensor in zip(plan.inputs, inputs, strict=True)})
+    return list(result.values()) if isinstance(result, dict) else [result]
+
+
+def _trace_call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    """The outputs' shapes. Comparing a size here would tie the graph to a bucket, so the call checks them."""
+    plan = _plans[handle]
+    dims: dict[int | str, Any] = {}
+    leading: dict[int | str, tuple[Any, ...]] = {}
+    for declared, tensor in zip(plan.inputs, inputs, strict=True):
+        shape, extra = tuple(tensor.shape), tensor.dim() - len(declared.shape)
+        if extra > 0 and declared.shape and isinstance(declared.shape[0], str):
+            leading.setdefault(declared.shape[0], shape[: extra + 1])
+            shape = (math.prod(shape[: extra + 1]), *shape[extra + 1 :])
+        dims = dict(zip(declared.shape, shape, strict=False)) | dims
+    outputs = []
+    for declared in plan.outputs:
+        flat = [dims.get(axis, 1) if isinstance(axis, str) else axis for axis in declared.shape]
+        shape = (*leading.get(declared.shape[0], flat[:1]), *flat[1:]) if flat else ()
+        outputs.append(inputs[0].new_empty(shape, dtype=getattr(torch, declared.dtype.numpy.name)))
+    return outputs
+
+
+def _refuse(gradients: list[torch.Tensor]) -> torch.Tensor:
+    raise InputError(
+        "a kimectl plan is for inference and has no backward pass; detach its inputs, or use torch.no_grad()"
+    )
+
+
+def _remember(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: object) -> None:
+    ctx.inputs = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in inputs[0]]
+
+
+def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[list[torch.Tensor | None], None]:
+    # torch.compile traces this even if it never runs, so the refusal is an operator of its own.
+    refusal = _no_backward(gradients)
+    return [refusal.to(dtype).expand(shape) if needed else None for shape, dtype, needed in ctx.inputs], None
+
+
+_no_backward = torch.library.custom_op("kimectl::no_backward", _refuse, mutates_args=())
+_no_backward.register_fake(lambda gradients: gradients[0].new_empty(()))
+_run = torch.library.custom_op("kimectl::run", _call, mutates_args=())
+_run.register_fake(_trace_call)
+_run.register_autograd(_backward, setup_context=_remember)
