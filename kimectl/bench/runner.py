@@ -6,18 +6,24 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kimectl import __version__
+from kimectl.bench.accuracy import output_tolerance
 from kimectl.bench.ceilings import measure_ceilings
+from kimectl.bench.extras import LineSteps, describe, joules, latencies, split_lines
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.peers.side import Side
 from kimectl.bench.report import CUBLASLT, OURS, Case, Ceilings, Environment, Method, Timing
+from kimectl.bench.rig import Enqueue, Rig
+from kimectl.bench.sensors import Sensors
 from kimectl.bench.station import Station
 from kimectl.bench.subject import Subject
-from kimectl.bench.timing import Timer
+from kimectl.bench.timing import Timer, rough_microseconds
+from kimectl.errors import InputError
 from kimectl.families.task import Dims
 from kimectl.files import StrPath
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan, Values
 from kimectl.runtime.device import driver_version
+from kimectl.runtime.gpu_plan import program_for
 from kimectl.spec.check import check_spec
 
 EAGER, COMPILED = "torch", "torch.compile"
@@ -38,12 +44,18 @@ class Order:
     path: StrPath | None = None
     peers: tuple[str, ...] = (CUBLASLT,)
     method: Method = field(default_factory=Method)
+    lines: bool = False
+    energy: bool = False
+
+    @property
+    def rotation_bytes(self) -> int:
+        return self.method.rotation_bytes if self.method.cache == "cold" else 0
 
 
 class Runner:
     def __init__(self, device: str) -> None:
         self.station = Station(device)
-        self._timer = Timer(self.station)
+        self.timer = Timer(self.station)
         self._peers: dict[str, Peer] = {}
         self._values: dict[StrPath, Mapping[str, Values]] = {}
 
@@ -58,32 +70,63 @@ class Runner:
     def ceilings(self) -> Ceilings:
         return measure_ceilings(self.station)
 
-    def measure(self, order: Order) -> list[Case]:
-        plan, method = order.plan, order.method
+    def set_up(self, order: Order, rotation_bytes: int) -> Subject:
         if order.path and order.path not in self._values:
             self._values = {order.path: read_plan(order.path).values}
         values = self._values[order.path] if order.path else None
-        oracle = Oracle(self.station, check_spec(plan.spec, plan.name), order.dims, values)
-        rotation_bytes = method.rotation_bytes if method.cache == "cold" else 0
-        subject = Subject(plan, oracle, rotation_bytes)
-        steps = subject.bucket.steps
-        spills = sum(subject.kernels[step.launch.kernel].spill_bytes for step in steps)
-        choices = tuple(step.choice for step in steps)
-        case = Case(plan.name, order.dims, subject.flops, subject.bytes, choices, spills, ())
+        oracle = Oracle(self.station, check_spec(order.plan.spec, order.plan.name), order.dims, values)
+        return Subject(order.plan, oracle, rotation_bytes)
+
+    def measure(self, order: Order) -> list[Case]:
+        """The whole plan, and then its lines if they are asked for."""
+        subject = self.set_up(order, order.rotation_bytes)
+        case = describe(order.plan, subject, subject.bucket.steps)
         verdict = subject.verify()
         if verdict.fault:
             return [replace(case, failure=verdict.fault)]
         sides = {OURS: Side(subject.replay(), verdict.error)}
         sides |= {
-            name: side for name in order.peers if (side := self._peer(name).side(oracle, rotation_bytes))
+            name: side
+            for name in order.peers
+            if (side := self._peer(name).side(subject.rig.oracle, order.rotation_bytes))
         }
-        samples = self._timer.race(
-            {name: side.replay for name, side in sides.items()}, method.rounds, method.sample_ms
+        whole = replace(case, timings=self._time(order, sides, subject.rig, subject.enqueue))
+        sides.clear()  # the peers' memory is not needed for the lines
+        lines = split_lines(subject.bucket.steps) if order.lines else ()
+        return [whole, *(self._measure_line(order, subject, line) for line in lines)]
+
+    def _measure_line(self, order: Order, subject: Subject, line: LineSteps) -> Case:
+        """A line alone, on the reference's values of the earlier lines."""
+        oracle, case = subject.rig.oracle, describe(order.plan, subject, line.steps, line.name)
+        if not set(line.buffers) <= oracle.tensors.keys():
+            raise InputError(
+                f"{order.plan.name}: another version of kimectl cut line '{line.name}' into other launches; "
+                f"compile the plan again to use --lines"
+            )
+        rotates = any(oracle.tensors[name].role in ("input", "weight") for name in line.buffers)
+        slots = program_for(order.plan, self.station.gpu).slots
+        rig = Rig(oracle, line.buffers, order.rotation_bytes if rotates else 0, subject.code, slots)
+        enqueue = rig.launching([step.launch for step in line.steps])
+        verdict = rig.verify(enqueue, {line.name: output_tolerance(oracle.spec, line.name)}, line.inherited)
+        if verdict.fault:
+            return replace(case, failure=verdict.fault)
+        side = Side(rig.replay(enqueue, rough_microseconds(case.flops, case.bytes)), verdict.error)
+        return replace(case, timings=self._time(order, {OURS: side}, rig, enqueue))
+
+    def _time(self, order: Order, sides: Mapping[str, Side], rig: Rig, ours: Enqueue) -> tuple[Timing, ...]:
+        replays = {name: side.replay for name, side in sides.items()}
+        samples = self.timer.race(replays, order.method.rounds, order.method.sample_ms)
+        return tuple(
+            Timing(
+                name,
+                tuple(samples[name]),
+                side.error,
+                latencies(rig, ours, side.replay) if name == OURS else (),
+                joules(Sensors(self.station.gpu), self.timer, side.replay) if order.energy else None,
+                side.note,
+            )
+            for name, side in sides.items()
         )
-        timings = [
-            Timing(name, tuple(samples[name]), side.error, note=side.note) for name, side in sides.items()
-        ]
-        return [replace(case, timings=tuple(timings))]
 
     def _peer(self, name: str) -> Peer:
         if name not in self._peers:

@@ -27,6 +27,13 @@ def command(
         typer.Option("--set", metavar="DIM=V", help="Measure this size, not every bucket's."),
     ] = None,
     cache: Annotated[str, typer.Option(help="cold rotates operands past L2; warm reuses one set.")] = "cold",
+    lines: Annotated[bool, typer.Option("--lines", help="Also verify and time each line alone.")] = False,
+    energy: Annotated[
+        bool, typer.Option("--energy", help="Measure the energy of a call; adds 1.5 s a side and case.")
+    ] = False,
+    serving: Annotated[
+        bool, typer.Option("--serving", help="Measure what it costs to serve one plan or spec instead.")
+    ] = False,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the report, with raw samples.")
@@ -35,16 +42,17 @@ def command(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
     """Verify plans, then time them beside their peers."""
+    from dataclasses import replace
+
     from kimectl.bench.export import write_csv
     from kimectl.bench.page import write_html
     from kimectl.bench.report import Method, write_report
     from kimectl.bench.suite import run_orders
     from kimectl.building import Builder
     from kimectl.cli.console import warn
-    from kimectl.cli.outputs import check_output
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.report_table import print_report
-    from kimectl.cli.workloads import choose_peers, orders_for, read_workloads
+    from kimectl.cli.workloads import check_reports, choose_peers, orders_for, read_workloads
     from kimectl.errors import CheckError, InputError
     from kimectl.runtime.device import find_gpu
 
@@ -53,17 +61,47 @@ def command(
     writers = [
         (path, write) for path, write in ((json, write_report), (csv, write_csv), (html, write_html)) if path
     ]
-    for path, _ in writers:
-        check_output(path, files or [])
+    check_reports([path for path, _ in writers], files or [])
+    if serving:
+        others = (gemm, against, dims, lines, energy, csv, html, cache != "cold", device != "cuda")
+        if any(others) or not files or len(files) > 1 or files[0].suffix.lower() == ".csv":
+            raise InputError("--serving takes one plan or spec, and only the options --tune and --json")
+        return _serve(files[0], tune, json)
     workloads = read_workloads(files or [], gemm or [], dtype, dims or [])
     peers = choose_peers(against or [])
     gpu = find_gpu(device)
     with progress_bars() as progress:
         with Builder(warn, progress, gpu.target.name, tune, device) as builder:
             orders = orders_for(workloads, builder, gpu, peers, Method(cache))
+        orders = [replace(order, lines=lines, energy=energy) for order in orders]
         report = run_orders(orders, f"cuda:{gpu.ordinal}", progress)
     print_report(report)
+    if energy and any(timing.joules is None for case in report.cases for timing in case.timings):
+        warn(f"NVML gave no energy readings for the {gpu.name}")
     for path, write in writers:
         write(report, path)
     if failed := [case for case in report.cases if case.failure]:
         raise CheckError(f"{failed[0].label}: {failed[0].failure}")
+
+
+def _serve(path: Path, tune: bool, json: Path | None) -> None:
+    import tempfile
+
+    from kimectl.building import Builder
+    from kimectl.cli.console import warn
+    from kimectl.cli.progress import progress_bars
+    from kimectl.cli.serving import report_serving
+    from kimectl.cli.workloads import plan_of, read_workloads
+    from kimectl.plan.model import Plan
+    from kimectl.runtime.device import find_gpu
+
+    (workload,) = read_workloads([path], [], "bf16", [])
+    gpu = find_gpu()
+    if isinstance(workload.source, Plan):
+        report_serving(path, json)
+        return
+    with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
+        compiled = Path(folder, path.with_suffix(".kime").name)
+        with progress_bars() as progress, Builder(warn, progress, gpu.target.name, tune) as builder:
+            plan_of(workload, builder).save(compiled)
+        report_serving(compiled, json)

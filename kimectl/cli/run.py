@@ -19,6 +19,9 @@ def command(
     check: Annotated[
         bool, typer.Option("--check", help="Compare with the NumPy reference; exit 1 if wrong.")
     ] = False,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="First run under compute-sanitizer; exit 1 on a finding.")
+    ] = False,
     dims: Annotated[
         list[str] | None,
         typer.Option(
@@ -32,6 +35,7 @@ def command(
     from kimectl.cli.outputs import check_output
     from kimectl.cli.sizes import parse_sizes
     from kimectl.errors import CheckError, InputError
+    from kimectl.plan.file import read_plan
     from kimectl.plan.safetensors import write_tensors
     from kimectl.sizes import format_shape
 
@@ -39,7 +43,15 @@ def command(
         raise InputError("--set sizes random inputs, so it cannot go with --inputs")
     if output:
         check_output(output, [plan, *([inputs] if inputs else [])])
-    run = run_once(plan, inputs, device, check, parse_sizes(dims or []))
+    sizes = parse_sizes(dims or [])
+    if sanitize and device == "cpu":
+        raise InputError("--sanitize checks kernels, and none runs with --device cpu")
+    if sanitize and (check or not read_plan(plan).missing):  # otherwise the run is refused below
+        from kimectl.bench import sanitizer
+
+        sanitizer.sanitize(plan, inputs, device, sizes)
+        print("memcheck found no errors")
+    run = run_once(plan, inputs, device, check, sizes)
     where = "the NumPy reference on the CPU" if run.device == "cpu" else f"its kernels on {run.device}"
     data = ("" if inputs else ", with random inputs") + (" and random weights" * run.random_weights)
     rows = [

@@ -1,7 +1,8 @@
-"""What `bench` is asked to measure, and against whom."""
+"""What `bench` or `profile` is asked to measure, and against whom."""
 
 import csv
 import importlib.util
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +12,13 @@ from kimectl.bench.report import CUBLASLT, Method
 from kimectl.bench.runner import COMPILED, EAGER, Order
 from kimectl.building import Builder
 from kimectl.cli.console import warn
+from kimectl.cli.outputs import check_output
 from kimectl.cli.sizes import parse_product, parse_sizes
 from kimectl.dtypes import parse_dtype
 from kimectl.errors import InputError, MachineError, suggest
 from kimectl.files import file_error
 from kimectl.plan.file import read_plan
-from kimectl.plan.model import Plan
+from kimectl.plan.model import Bucket, Plan
 from kimectl.runtime.device import Gpu, find_gpu
 from kimectl.runtime.gpu_plan import program_for
 from kimectl.runtime.request import find_bucket
@@ -47,11 +49,32 @@ def read_workloads(
             shapes += _read_products(path)
         else:
             source = load_spec(path) if path.suffix.lower() in (".yaml", ".yml") else read_plan(path)
+            _check_sizes(source, sizes, path)
             workloads.append(Workload(source, path, sizes))
+    if sizes and not workloads:
+        raise InputError("--set sizes the buckets of a plan or spec, and none is given")
     workloads += [Workload(product_spec(*shape, element), None, {}) for shape in dict.fromkeys(shapes)]
     if not workloads:
         raise InputError("nothing to measure; give a plan, a spec or --gemm MxNxK")
     return workloads
+
+
+def _check_sizes(source: Plan | Spec, sizes: Mapping[str, int], path: Path) -> None:
+    """Before any compiling, which a spec's buckets do not need."""
+    largest = source.programs[0].buckets[-1].dims if isinstance(source, Plan) else source.buckets[-1]
+    try:
+        find_bucket([Bucket(largest, (), (), 0, 0)], sizes)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def check_reports(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Refuses, before any work, a report that could not be written or would overwrite another named file."""
+    taken = [os.path.realpath(path) for path in (*inputs, *outputs)]
+    for path in outputs:
+        if taken.count(os.path.realpath(path)) > 1:
+            raise InputError(f"{path} is named twice, and would be overwritten")
+        check_output(path, ())
 
 
 def _read_products(path: Path) -> list[tuple[int, int, int]]:
@@ -63,17 +86,25 @@ def _read_products(path: Path) -> list[tuple[int, int, int]]:
             if not {"m", "n", "k"} <= set(header):
                 raise InputError("the first row must name the columns m, n and k, with commas between them")
             for row in filter(lambda cells: "".join(cells).strip(), rows):
+                if "".join(row[len(header) :]).strip():  # such as 4,096
+                    raise InputError(
+                        f"line {rows.line_num}: there are {len(row)} cells under {len(header)} headings"
+                    )
                 cells = dict(zip(header, row, strict=False))
                 sizes = [cells.get(name, "").strip() for name in "mnk"]
                 if not all(size.isdecimal() and len(size) <= 10 for size in sizes):
                     raise InputError(f"line {rows.line_num}: m, n and k must be whole numbers, not {sizes}")
                 shapes.append((int(sizes[0]), int(sizes[1]), int(sizes[2])))
+                if 0 in shapes[-1]:
+                    raise InputError(f"line {rows.line_num}: a size of 0 leaves nothing to time")
                 if len(shapes) > _MOST_PRODUCTS:
                     raise InputError(f"it may list at most {_MOST_PRODUCTS:,} products")
     except OSError as error:
         raise file_error("read", path, error) from None
     except (InputError, UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from None
+    if not shapes:
+        raise InputError(f"{path} lists no products")
     return shapes
 
 
@@ -97,18 +128,22 @@ def choose_peers(words: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(peers))
 
 
+def plan_of(workload: Workload, builder: Builder) -> Plan:
+    """A spec is compiled with the lock file beside it, unless it is to be tuned."""
+    if isinstance(workload.source, Plan):
+        return workload.source
+    lock = workload.path and workload.path.with_suffix(".lock")
+    return builder.build(workload.source, lock=lock if lock and lock.exists() and not builder.tunes else None)
+
+
 def orders_for(
     workloads: Sequence[Workload], builder: Builder, gpu: Gpu, peers: tuple[str, ...], method: Method
 ) -> list[Order]:
-    """One for each bucket, but where `--set` gives a dim's size. A spec uses the lock file beside it."""
+    """One for each bucket, but where `--set` gives a dim's size."""
     orders = []
     for workload in workloads:
-        plan, path = workload.source, workload.path
-        if isinstance(plan, Spec):
-            lock = path and path.with_suffix(".lock")
-            plan = builder.build(plan, lock=lock if lock and lock.exists() and not builder.tunes else None)
+        plan, path = plan_of(workload, builder), workload.path
         buckets = program_for(plan, gpu).buckets
-        find_bucket(buckets, workload.sizes)
         cases = {str(dims): dims for bucket in buckets for dims in [{**bucket.dims, **workload.sizes}]}
         orders += [
             Order(replace(plan, values={}), dims, path if plan.values else None, peers, method)

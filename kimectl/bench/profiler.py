@@ -1,0 +1,75 @@
+"""Timing each launch where it runs, among its neighbours.
+
+Launches overlap, and an event between two would part them. So each prefix of the chain gets a graph, and a
+launch's time is what it adds to the prefix before it. A whole call runs ahead of every prefix: it leaves L2
+and the power draw as they are in use, and its own time cancels in the differences.
+"""
+
+from collections.abc import Sequence
+
+from kimectl.bench.breakdown import CaseProfile, Profile, break_down, running_steps
+from kimectl.bench.report import Ceilings
+from kimectl.bench.runner import Order, Runner
+from kimectl.bench.subject import Subject
+from kimectl.bench.timing import Replay, graph_replay
+from kimectl.bench.worker import Worker, WorkerLost
+from kimectl.errors import InputError
+from kimectl.plan.recipes import Launch
+from kimectl.planner.kernels import Progress
+from kimectl.runtime.device import Gpu
+from kimectl.runtime.gpu_plan import program_for
+
+# The graphs together grow with the square of the launches.
+MOST_LAUNCHES = 128
+_GRAPH_LAUNCHES = 2048
+_ROUNDS, _SAMPLE_MILLISECONDS = 20, 3
+_CASE_SECONDS = 300.0
+
+
+def profile_orders(orders: Sequence[Order], gpu: Gpu, progress: Progress | None = None) -> Profile:
+    for order in orders:
+        steps = running_steps(program_for(order.plan, gpu), order.dims, gpu.multiprocessors)
+        if len(steps) > MOST_LAUNCHES:
+            raise InputError(
+                f"{order.plan.name} has {len(steps)} launches a call, and profile takes at most "
+                f"{MOST_LAUNCHES}; time its lines with `kimectl bench --lines`"
+            )
+    cases = []
+    with Worker(Runner, f"cuda:{gpu.ordinal}") as worker:
+        ceilings = worker.call(_CASE_SECONDS, Runner.ceilings)
+        environment = worker.call(_CASE_SECONDS, Runner.environment)
+        for done, order in enumerate(orders):
+            if progress:
+                progress("profiling", done, len(orders))
+            try:
+                cases.append(worker.call(_CASE_SECONDS, _profile, order, ceilings))
+            except WorkerLost as error:
+                cases.append(CaseProfile(order.plan.name, order.dims, failure=str(error)))
+    return Profile(environment, ceilings, tuple(cases))
+
+
+def _profile(runner: Runner, order: Order, ceilings: Ceilings) -> CaseProfile:
+    # Whole calls get every second set of operands, and those alone must outgrow L2.
+    subject, gpu = runner.set_up(order, 2 * order.rotation_bytes), runner.station.gpu
+    if fault := subject.verify().fault:
+        return CaseProfile(order.plan.name, order.dims, failure=fault)
+    program = program_for(order.plan, gpu)
+    chain = [step.launch for step in running_steps(program, order.dims, gpu.multiprocessors)]
+    replays = {length: _prefix_replay(subject, chain, length) for length in range(len(chain) + 1)}
+    samples = runner.timer.race(replays, _ROUNDS, _SAMPLE_MILLISECONDS)
+    launches = break_down(program, order.dims, list(samples.values()), gpu.multiprocessors, ceilings)
+    return CaseProfile(order.plan.name, order.dims, sum(each.microseconds for each in launches), launches)
+
+
+def _prefix_replay(subject: Subject, chain: Sequence[Launch], length: int) -> Replay:
+    """Each of its calls is the whole chain, and then the first `length` launches on the next operands."""
+    rig = subject.rig
+    calls, prefix = rig.calls(subject.microseconds), rig.launching(chain[:length])
+    turns = list(zip(calls[::2], calls[1::2], strict=False))[: _GRAPH_LAUNCHES // (2 * len(chain))]
+
+    def enqueue() -> None:
+        for first, second in turns:
+            subject.enqueue(first)
+            prefix(subject.addresses(second))
+
+    return graph_replay(rig.oracle.station, enqueue, len(turns))

@@ -1,0 +1,122 @@
+"""The worker's half of a duel: verify each side, then time them in turns."""
+
+from collections.abc import Mapping, Sequence
+from random import Random
+
+from kimectl.bench.interleave import SLICES, block_order, laps, slice_calls
+from kimectl.bench.oracle import Oracle
+from kimectl.bench.peers.cublaslt import CublasLtPeer
+from kimectl.bench.report import CUBLASLT, Method
+from kimectl.bench.sensors import Conditions, Sensors
+from kimectl.bench.station import Station
+from kimectl.bench.subject import Subject
+from kimectl.bench.timing import Replay, graph_replay
+from kimectl.families.task import Dims
+from kimectl.plan.model import Plan
+from kimectl.runtime.driver import check, cuda
+from kimectl.runtime.resources import Event
+from kimectl.spec.check import check_spec
+
+BASE, NEW = "BASE", "NEW"
+Samples = dict[str, list[float]]
+
+_SLICE_MICROSECONDS, _SLICE_CALLS = 400, 32
+# Calls this long can reach the power limit. Their clocks wander, so they are timed for longer.
+_HEAVY_MICROSECONDS = 50
+_LIGHT_MILLISECONDS, _HEAVY_MILLISECONDS, _SETTLING_MILLISECONDS = 30, 100, 200
+_LEAST_BLOCKS = 3
+
+
+class Referee:
+    def __init__(self, device: str, seed: int) -> None:
+        self._station, self._random = Station(device), Random(seed)
+        self._sensors = Sensors(self._station.gpu)
+        self._oracles: list[Oracle] = []
+        self._subjects: dict[str, Subject] = {}
+        self._events: list[Event] = []
+        self._cublaslt: CublasLtPeer | None = None
+        self._settled_heavy: bool | None = None
+
+    def clear(self) -> None:
+        """Frees the last pair."""
+        self._subjects = {}
+
+    def admit(self, side: str, plan: Plan, dims: Dims) -> str:
+        """Loads a side onto buffers of its own, and says what is wrong with it, if anything."""
+        self._subjects[side] = Subject(plan, self._oracle(plan, dims), Method().rotation_bytes)
+        return self._subjects[side].verify().fault
+
+    def _oracle(self, plan: Plan, dims: Dims) -> Oracle:
+        spec = check_spec(plan.spec, plan.name)
+        if kept := [
+            each for each in self._oracles if (each.spec.document, each.dims) == (spec.document, dims)
+        ]:
+            return kept[0]
+        self._oracles = [subject.rig.oracle for subject in self._subjects.values()]
+        self._oracles.append(Oracle(self._station, spec, dims))
+        return self._oracles[-1]
+
+    def race(self, handicap: float, floors: bool) -> tuple[Samples, Conditions]:
+        """Microseconds a counted call, for each side and block, and the GPU's state meanwhile."""
+        least = max(
+            max(len(each.rig.rotation), min(_SLICE_CALLS, int(_SLICE_MICROSECONDS / each.microseconds)))
+            for each in self._subjects.values()
+        )
+        counted, handicapped = slice_calls(least, handicap)
+        sides = {
+            side: self._slices(subject, counted, handicapped if side == NEW else [counted] * SLICES)
+            for side, subject in self._subjects.items()
+        }
+        if floors:
+            self._cublaslt = self._cublaslt or CublasLtPeer(self._station)
+            if peer := self._cublaslt.side(self._subjects[NEW].rig.oracle, Method().rotation_bytes):
+                sides[CUBLASLT] = [peer.replay] * SLICES
+
+        first = self._collect(sides, self._enqueue(sides, 1))
+        milliseconds = sum(first[side][0] * slices[0].calls for side, slices in sides.items()) * SLICES / 1e3
+        heavy = first[NEW][0] >= _HEAVY_MICROSECONDS
+        if heavy != self._settled_heavy:
+            self._collect(sides, self._enqueue(sides, round(_SETTLING_MILLISECONDS / milliseconds)))
+            self._settled_heavy = heavy
+        budget = _HEAVY_MILLISECONDS if heavy else _LIGHT_MILLISECONDS
+        orders = self._enqueue(sides, max(_LEAST_BLOCKS, round(budget / milliseconds) - 1))
+        conditions = self._sensors.conditions()  # while the GPU is still at work
+        return self._collect(sides, orders), conditions
+
+    def _slices(self, subject: Subject, counted: int, lengths: Sequence[int]) -> list[Replay]:
+        rotation = subject.rig.rotation
+
+        def replay(length: int) -> Replay:
+            def enqueue() -> None:
+                for place in laps(length, len(rotation)):
+                    subject.enqueue(rotation[place])
+
+            return graph_replay(self._station, enqueue, counted)
+
+        replays = {length: replay(length) for length in set(lengths)}
+        return [replays[length] for length in lengths]
+
+    def _enqueue(self, sides: Mapping[str, Sequence[Replay]], blocks: int) -> list[list[tuple[str, int]]]:
+        """Starts the blocks, with an event between slices and no wait, and returns their orders."""
+        orders = [block_order(list(sides), self._random) for _ in range(blocks)]
+        turns = [sides[side][index] for order in orders for side, index in order]
+        self._events += [Event(timing=True) for _ in range(len(turns) + 1 - len(self._events))]
+        # Untimed, so that the host is ahead of the GPU from the first event on.
+        for slices in sides.values():
+            slices[-1].launch()
+        self._events[0].record(self._station.stream.handle)
+        for replay, event in zip(turns, self._events[1:], strict=False):
+            replay.launch()
+            event.record(self._station.stream.handle)
+        return orders
+
+    def _collect(
+        self, sides: Mapping[str, Sequence[Replay]], orders: Sequence[Sequence[tuple[str, int]]]
+    ) -> Samples:
+        self._station.stream.synchronize()
+        samples = {side: [0.0] * len(orders) for side in sides}
+        turns = [(block, side) for block, order in enumerate(orders) for side, _ in order]
+        for (block, side), start, end in zip(turns, self._events, self._events[1:], strict=False):
+            milliseconds = float(check(cuda.cuEventElapsedTime(start.handle, end.handle)))
+            samples[side][block] += milliseconds * 1e3 / (SLICES * sides[side][0].calls)
+        return samples

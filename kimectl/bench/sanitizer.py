@@ -1,0 +1,83 @@
+"""One call of a plan under compute-sanitizer's memcheck.
+
+The runtime keeps many tensors in one allocation, inside which memcheck sees no bounds. Here each has its own.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from kimectl.bench.once import random_inputs, with_random_weights
+from kimectl.bench.tooling import Watched, call_under
+from kimectl.dtypes import Array
+from kimectl.errors import CheckError, InputError, MachineError
+from kimectl.plan import transfer
+from kimectl.plan.file import read_plan
+from kimectl.plan.safetensors import read_tensors
+from kimectl.runtime.arrays import host_view
+from kimectl.runtime.device import context_of, find_gpu
+from kimectl.runtime.gpu_plan import program_for
+from kimectl.runtime.launch import Code
+from kimectl.runtime.request import check_names, find_bucket, resolve_request
+from kimectl.runtime.resources import DeviceMemory, Stream, upload
+from kimectl.runtime.weights import Packer
+
+_OPTIONS = (
+    # Padding keeps an overrun from landing in the next allocation.
+    *("--tool", "memcheck", "--padding", "4096", "--print-limit", "3", "--show-backtrace", "device"),
+    # Some driver calls are questions, whose failure is an answer.
+    *("--report-api-errors", "no"),
+)
+
+
+def sanitize(path: Path, inputs: Path | None, device: str, sizes: Mapping[str, int]) -> None:
+    """Raises a CheckError that quotes the first findings, if there are any."""
+    plan = read_plan(path)
+    arrays = random_inputs(plan, sizes) if inputs is None else read_tensors(inputs)
+    try:
+        check_names(plan, arrays, ())
+        dims = resolve_request(plan, {name: host_view(array) for name, array in arrays.items()}).dims
+    except InputError as error:
+        raise InputError(f"{inputs or path}: {error}") from None
+    if 0 in dims.values():
+        raise InputError("a size of 0 launches nothing, so there is nothing to sanitize")
+    gpu = find_gpu(device)
+    program_for(plan, gpu)
+    copies = {name: np.array(array, order="C") for name, array in arrays.items()}
+    judge(call_under("compute-sanitizer", _OPTIONS, _call, path.absolute(), copies, dims, gpu.ordinal), path)
+
+
+def judge(watched: Watched, path: Path) -> None:
+    """A finding names a place in a kernel. The tool counts its own troubles as errors too."""
+    report = re.sub(r"(?m)^=+ ?(COMPUTE-SANITIZER)?", "", watched.log).strip()
+    if re.search(r"(?m)^\s+(at \S|by thread )", report):
+        raise CheckError(f"{path}: memcheck found errors:\n{report}")
+    if watched.error:
+        raise type(watched.error)(f"{path}: under compute-sanitizer, {watched.error}\n{report}".strip())
+    if not watched.finished or "ERROR SUMMARY: 0 errors" not in report:
+        raise MachineError(
+            f"compute-sanitizer could not check {path}; it needs a version that knows this GPU and driver:\n"
+            f"{watched.last_words}"
+        )
+
+
+def _call(path: Path, inputs: Mapping[str, Array], dims: Mapping[str, int], ordinal: int) -> None:
+    plan, gpu = with_random_weights(read_plan(path)), find_gpu(ordinal)
+    program = program_for(plan, gpu)
+    bucket = program.buckets[find_bucket(program.buckets, dims)]
+    sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}
+    sizes |= {slot.weight: slot.bytes for slot in program.slots} | {transfer.FLAG: 4}
+    sizes |= {buffer.name: buffer.bytes for buffer in bucket.buffers}
+    with context_of(gpu):
+        stream, code = Stream(), Code(gpu, program.kernels)
+        memory = {name: DeviceMemory(size, f"'{name}'") for name, size in sizes.items()}
+        addresses = {name: each.address for name, each in memory.items()}
+        for name, array in inputs.items():
+            upload(addresses[name], array, stream.handle)
+        weights = {weight: plan.values[weight.name] for weight in plan.weights}
+        Packer(code, program.slots).write(weights, addresses, stream.handle)
+        for step in bucket.steps:
+            code.launcher(step.launch, dims)(addresses, stream.handle)
+        stream.synchronize()

@@ -1,0 +1,52 @@
+"""`kimectl profile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    file: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan or a spec.")],
+    dims: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="DIM=V", help="Profile this size, not every bucket's."),
+    ] = None,
+    ncu: Annotated[bool, typer.Option("--ncu", help="Add Nsight Compute's counters.")] = False,
+    device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the profile.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
+) -> None:
+    """Verify a plan, then show each launch's time and what bounds it."""
+    from kimectl.bench.counters import add_counters
+    from kimectl.bench.profiler import profile_orders
+    from kimectl.bench.report import Method
+    from kimectl.bench.tooling import require_tool
+    from kimectl.bench.trace import write_profile, write_trace
+    from kimectl.building import Builder
+    from kimectl.cli.console import warn
+    from kimectl.cli.profile_table import print_profile
+    from kimectl.cli.progress import progress_bars
+    from kimectl.cli.workloads import check_reports, orders_for, read_workloads
+    from kimectl.errors import CheckError
+    from kimectl.runtime.device import find_gpu
+
+    writers = [(path, write) for path, write in ((json, write_profile), (trace, write_trace)) if path]
+    check_reports([path for path, _ in writers], [file])
+    workloads = read_workloads([file], [], "bf16", dims or [])
+    gpu = find_gpu(device)
+    if ncu:
+        require_tool("ncu")
+    with progress_bars() as progress:
+        with Builder(warn, progress, gpu.target.name) as builder:
+            orders = orders_for(workloads, builder, gpu, (), Method())
+        profile = profile_orders(orders, gpu, progress)
+    try:
+        if ncu:
+            profile = add_counters(profile, orders, f"cuda:{gpu.ordinal}")
+    finally:  # the times stand without the counters
+        print_profile(profile)
+        for path, write in writers:
+            write(profile, path)
+    if failed := [case for case in profile.cases if case.failure]:
+        raise CheckError(f"{failed[0].label}: {failed[0].failure}")

@@ -1,0 +1,197 @@
+"""The steps of profile, bench and the duel that need no GPU, on made-up numbers."""
+
+import json
+import pickle
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from kimectl.bench.breakdown import CaseProfile, Profile, Rates, apportion, bound_of, break_down
+from kimectl.bench.counters import read_counters
+from kimectl.bench.extras import split_lines
+from kimectl.bench.interleave import SLICES, block_order, laps, slice_calls
+from kimectl.bench.report import Ceilings, Environment
+from kimectl.bench.sanitizer import judge
+from kimectl.bench.sensors import Conditions, worst_conditions
+from kimectl.bench.tooling import Watched, require_tool
+from kimectl.bench.trace import write_profile, write_trace
+from kimectl.cli.profile_table import print_profile
+from kimectl.compiler.toolkit import find_program
+from kimectl.errors import CheckError, MachineError
+from kimectl.plan.file import read_plan
+from kimectl.plan.model import Step
+from kimectl.plan.recipes import Launch, Pointer
+from tests.host.sample_plans import sample_plan
+
+CEILINGS = Ceilings(500.0, 2.0)
+
+
+def step(line, *buffers, blocks=264, flops=0, moved=0):
+    kernel = sample_plan().programs[0].kernels[0].name
+    launch = Launch(kernel, (blocks, 1, 1), (128, 1, 1), tuple(map(Pointer, buffers)))
+    return Step(line, "made up", False, flops, moved, launch)
+
+
+def made_up_profile(name="made up"):
+    program = sample_plan().programs[0]
+    steps = (
+        step("h", flops=12 * 10**9, moved=6 * 10**6),
+        step("skipped", blocks=0),
+        step("y", blocks=12, moved=10**6),
+    )
+    program = replace(
+        program,
+        kernels=(replace(program.kernels[0], registers=32, shared_bytes=100 << 10),),
+        buckets=(replace(program.buckets[0], steps=steps),),
+    )
+    launches = break_down(program, {"tokens": 1}, [[40] * 6, [70] * 6, [80] * 6], 132, CEILINGS)
+    cases = CaseProfile(name, {"tokens": 1}, 40.0, launches), CaseProfile(name, {}, failure="is wrong")
+    return Profile(Environment("Synthetic GPU", "sm_90", 132, {}, "2026-01-01"), CEILINGS, cases)
+
+
+def test_a_launch_gets_its_time_rates_occupancy_and_bound():
+    product, small = made_up_profile().cases[0].launches
+    assert (product.microseconds, product.share, product.rates) == (30, 0.75, Rates(400, 0.2, 0.8, 0.1))
+    assert (product.occupancy, product.occupancy_limit, product.waves) == (0.125, "shared memory", 1)
+    assert (product.multiprocessors, product.bound) == (132, "compute")
+    assert (small.line, small.microseconds, small.multiprocessors, small.bound) == ("y", 10, 12, "grid")
+
+
+@pytest.mark.parametrize(
+    "ends, times", [([0, 5, 4, 9], [5, 0, 4]), ([0, 10, 9], [9, 0]), ([0, -1, 3], [0, 3]), ([0, -1], [0])]
+)
+def test_times_add_up_and_are_never_negative_under_noise_and_drift(ends, times):
+    prefixes = [[100 + drift + end for drift in range(6)] for end in ends]
+    assert [time for time, _ in apportion(prefixes)] == times
+
+
+@pytest.mark.parametrize(
+    "microseconds, shares, bound",
+    [
+        (9, (0.1, 0.8), "memory"),
+        (2, (0.1, 0.1), "launch"),
+        (9, (0.1, 0.1), "latency"),
+        (0, None, "unresolved"),
+    ],
+)
+def test_bounds(microseconds, shares, bound):
+    assert bound_of(microseconds, shares and Rates(1, 1, *shares), 1.0) == bound
+
+
+def test_names_stay_text_in_the_table_json_and_trace(tmp_path, capsys):
+    name = '[red]"a"\x1b[2J'
+    profile = made_up_profile(name)
+    print_profile(profile)
+    shown = capsys.readouterr().out
+    assert '[red]"a"\\x1b[2J tokens=1: 40.00 µs' in shown and "400.0 (80%)" in shown and "FAILED" in shown
+    write_profile(profile, tmp_path / "p.json")
+    assert json.loads((tmp_path / "p.json").read_text())["cases"][0]["plan"] == name
+    write_trace(profile, tmp_path / "t.json")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert events[1]["args"]["name"] == f"{name} tokens=1"
+    spans = [(event["ts"], event["dur"]) for event in events if event["ph"] == "X"]
+    assert spans == [(0, 29.998), (30, 9.998)]
+
+
+def test_a_line_only_reads_what_earlier_lines_used():
+    steps = step("h", "x", "h.3"), step("h", "h.3", "w", "h"), step("y", "h.3", "h", "v", "y")
+    first, second = split_lines(steps)
+    assert (first.steps, first.buffers, first.inherited) == (steps[:2], ("x", "h.3", "w", "h"), ())
+    assert (second.name, second.inherited) == ("y", ("h.3", "h"))
+
+
+@pytest.mark.parametrize("least", [2, 3, 32, 43, 128])
+@pytest.mark.parametrize("per_mille", [0, 6, 10, 60, 66, 200, 1500])
+def test_a_handicap_is_exactly_its_share_of_real_calls(least, per_mille):
+    counted, run = slice_calls(least, per_mille / 1000)
+    assert counted >= least and len(run) == SLICES and max(run) - min(run) <= 1
+    assert 1000 * sum(run) == (1000 + per_mille) * SLICES * counted
+
+
+@pytest.mark.parametrize("calls, period", [(45, 43), (48, 43), (5, 3), (6, 3), (128, 128), (35, 6)])
+def test_operands_return_only_after_half_a_rotation(calls, period):
+    places = laps(calls, period)
+    assert len(places) == calls and max(places) < period
+    assert all(
+        place not in (places * 2)[index + 1 : index + period // 2] for index, place in enumerate(places)
+    )
+
+
+def test_each_side_runs_each_slice_once_and_equally_early():
+    orders = [block_order(["a", "b", "c"], Random(seed)) for seed in range(4)]
+    assert len(set(map(tuple, orders))) == 4
+    for order in orders:
+        assert sorted(order) == [(side, index) for side in "abc" for index in range(SLICES)]
+        positions = Counter()
+        for position, (side, _) in enumerate(order):
+            positions[side] += position
+        assert len(set(positions.values())) == 1
+
+
+def test_conditions_keep_the_worst_and_admit_what_is_unknown():
+    readings = [Conditions("g", 1980, 2619, (), 0), Conditions("g", 1400, None, ("temperature",), 2)]
+    assert worst_conditions("g", readings) == Conditions("g", 1400, 2619, ("temperature",), 2)
+    assert worst_conditions("g", []) == Conditions("g", None, None, (), None)
+
+
+def test_a_stripped_plan_from_a_file_can_go_to_a_worker(tmp_path):
+    sample_plan().save(tmp_path / "a.kime")
+    plan = replace(read_plan(tmp_path / "a.kime"), values={})
+    assert pickle.loads(pickle.dumps(plan)).key == plan.key
+
+
+NCU_LOG = """==PROF== Connected to process 7 (python)
+"ID","Kernel Name","Block Size","Metric Name","Metric Unit","Metric Value"
+"0","f<1, 2>","(128, 1, 1)","gpu__time_duration.sum","ns","12,480"
+"0","f<1, 2>","(128, 1, 1)","dram__bytes.sum","","n/a"
+==PROF== Disconnected from process 7
+"1","g","(32, 1, 1)","gpu__time_duration.sum","ns","1,234,567.5"
+"""
+
+
+def test_counters_are_read_by_launch():
+    assert read_counters(Watched(NCU_LOG, "", True, None), 2) == [
+        {"gpu__time_duration.sum": 12480, "dram__bytes.sum": None},
+        {"gpu__time_duration.sum": 1234567.5},
+    ]
+
+
+@pytest.mark.parametrize(
+    "log, launches, message",
+    [
+        ("==ERROR== ERR_NVGPUCTRPERM - no permission", 1, "NVreg_RestrictProfilingToAdminUsers=0"),
+        ("==ERROR== the driver is too old", 1, "the driver is too old"),
+        (NCU_LOG, 3, "3 launches"),
+    ],
+)
+def test_missing_counters_are_the_machines_lack(log, launches, message):
+    with pytest.raises(MachineError, match=message):
+        read_counters(Watched(log, "", True, None), launches)
+
+
+def memcheck(*lines, finished=True, error=None):
+    log = "".join(f"========= {line}\n" for line in ("COMPUTE-SANITIZER", *lines))
+    judge(Watched(log, "", finished, error), Path("a.kime"))
+
+
+def test_memcheck_tells_findings_from_its_own_troubles():
+    memcheck("ERROR SUMMARY: 0 errors")
+    with pytest.raises(CheckError, match=r"errors:\nInvalid __global__ write of size 4\n +at twice"):
+        memcheck("Invalid __global__ write of size 4", "    at twice+0x70", "ERROR SUMMARY: 1 error")
+    with pytest.raises(CheckError, match="a kernel faulted"):
+        memcheck("ERROR SUMMARY: 0 errors", error=CheckError("a kernel faulted"))
+    with pytest.raises(MachineError, match="Device not supported"):
+        memcheck("Error: Device not supported.", "ERROR SUMMARY: 1 error")
+    with pytest.raises(MachineError, match="could not check"):
+        memcheck("ERROR SUMMARY: 0 errors", finished=False)
+
+
+@pytest.mark.parametrize("tool", ["ncu", "compute-sanitizer"])
+def test_a_missing_tool_names_its_installation(tool):
+    if find_program(tool):
+        pytest.skip(f"{tool} is installed")
+    with pytest.raises(MachineError, match=f"{tool} is not installed; install it with: "):
+        require_tool(tool)

@@ -1,0 +1,114 @@
+"""What bench, profile and run --sanitize say before they reach a GPU."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from kimectl.cli.app import app
+from kimectl.cli.workloads import read_workloads
+from kimectl.dtypes import DType
+from kimectl.errors import InputError
+from kimectl.plan.safetensors import write_tensors
+from tests.host.sample_plans import sample_plan
+
+SPEC = "dtype: bf16\ninputs: {x: [4, 8]}\nops: {y: x + 1}\n"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sample_plan().save("a.kime")
+    sample_plan(stripped=True).save("stripped.kime")
+    write_tensors("in.safetensors", {"x": np.zeros((2, 5), np.float32)})
+    write_tensors("right.safetensors", {"x": np.zeros((2, 5), DType.BF16.numpy)})
+    Path("a.yaml").write_text(SPEC)
+
+
+def products(content):
+    Path("a.CSV").write_bytes(content)
+    return [each.source.name for each in read_workloads([Path("a.CSV")], ["1x8x16"], "bf16", [])]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"m,n,k\n2,8,16\n",
+        b"\xef\xbb\xbfM, N, K\r\n2, 8, 16\r\n,,\r\n\r\n",
+        b'name,k,n,m\n"a, b",16,8,"2"\nagain,16,8,2\nthe option,16,8,1',
+    ],
+)
+def test_products_are_read_as_people_save_them(content):
+    assert products(content) == ["1x8x16", "2x8x16"]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"", "the first row must name"),
+        (b"m;n;k\n1;2;3\n", "with commas between them"),
+        (b"m,n,k\n", "lists no products"),
+        (b"m,n,k\n1,2,3\n1,2\n", "line 3: m, n and k must be whole numbers"),
+        (b"m,n,k\n1,2,-3\n", "line 2"),
+        (b"m,n,k\n1,2,3\n0,2,3\n", "line 3: a size of 0"),
+        (b"m,n,k\n1,4,096,3\n", "line 2: there are 4 cells under 3 headings"),
+        (b"m,n,k\n1,2,\xff\n", "utf-8"),
+        pytest.param(b"m,n,k\n" + b"1,2,3\n" * 10_001, "at most 10,000", id="too many"),
+    ],
+)
+def test_a_bad_list_of_products_names_its_file_and_cause(content, message):
+    with pytest.raises(InputError, match=f"a.CSV.*{message}"):
+        products(content)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("bench", "nothing to measure"),
+        ("bench absent.csv", "cannot read absent.csv"),
+        ("bench absent.kime", "absent.kime"),
+        ("bench --gemm 16x16", "expected MxNxK"),
+        ("bench --gemm 0x8x8", "0x8x8"),
+        ("bench --gemm 8x8x8 --dtype f17", "f17"),
+        ("bench --gemm 8x8x8 --set m=4", "--set sizes the buckets of a plan or spec"),
+        ("bench a.kime --against troch", "did you mean 'torch'"),
+        ("bench a.kime --cache hot", "cold or warm"),
+        ("bench a.kime --set tokens", "expected a dim and one size"),
+        ("bench a.kime --set tokens=0", "a size of 0"),
+        ("bench a.kime --set token=1", "a.kime: .* did you mean 'tokens'"),
+        ("bench a.kime --set tokens=33", "a.kime: tokens=33 is outside"),
+        ("bench a.yaml --set tokens=1", "a.yaml: .*no bucketed dim 'tokens'"),
+        ("bench a.kime --json a.kime", "named twice"),
+        ("bench a.kime --json out --csv ./out", "named twice"),
+        ("bench a.kime --html .", "not a regular file"),
+        ("bench --serving", "one plan or spec"),
+        ("bench a.kime a.yaml --serving", "one plan or spec"),
+        ("bench a.kime --serving --lines", "one plan or spec"),
+        ("profile absent.yaml", "cannot read absent.yaml"),
+        ("profile a.kime --trace out --json out", "named twice"),
+        ("profile a.kime --device tpu", "unknown device"),
+        ("run a.kime --sanitize --device cpu", "none runs"),
+        ("run stripped.kime --sanitize", "is stripped"),
+        ("run a.kime --sanitize --inputs in.safetensors", "in.safetensors: the input 'x' is f32"),
+    ],
+)
+def test_bad_input_is_refused(line, message):
+    with pytest.raises(InputError, match=message):
+        CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bench a.yaml --lines --energy --json out.json",
+        "bench a.yaml --serving --json out.json",
+        "profile a.yaml --ncu --json out.json",
+        "run a.kime --sanitize --inputs right.safetensors",
+        "gate a.kime a.kime --json out.json",
+    ],
+)
+def test_no_gpu_exits_4(cli, line):
+    done = cli(*line.split(), CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stdout) == (4, "")
+    assert "no GPU" in done.stderr and not Path("out.json").exists()
