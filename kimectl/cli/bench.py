@@ -63,10 +63,12 @@ def command(
     ]
     check_reports([path for path, _ in writers], files or [])
     if serving:
-        others = (gemm, against, dims, lines, energy, csv, html, cache != "cold", device != "cuda")
+        others = (gemm, against, dims, lines, energy, csv, html, cache != "cold")
         if any(others) or not files or len(files) > 1 or files[0].suffix.lower() == ".csv":
-            raise InputError("--serving takes one plan or spec, and only the options --tune and --json")
-        return _serve(files[0], tune, json)
+            raise InputError(
+                "--serving takes one plan or spec, and only the options --tune, --device and --json"
+            )
+        return _serve(files[0], tune, device, json)
     workloads = read_workloads(files or [], gemm or [], dtype, dims or [])
     peers = choose_peers(against or [])
     gpu = find_gpu(device)
@@ -84,7 +86,7 @@ def command(
         raise CheckError(f"{failed[0].label}: {failed[0].failure}")
 
 
-def _serve(path: Path, tune: bool, json: Path | None) -> None:
+def _serve(path: Path, tune: bool, device: str, json: Path | None) -> None:
     import tempfile
 
     from kimectl.building import Builder
@@ -96,12 +98,12 @@ def _serve(path: Path, tune: bool, json: Path | None) -> None:
     from kimectl.runtime.device import find_gpu
 
     (workload,) = read_workloads([path], [], "bf16", [])
-    gpu = find_gpu()
+    gpu = find_gpu(device)
     if isinstance(workload.source, Plan):
-        report_serving(path, json)
+        report_serving(path, json, device)
         return
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         compiled = Path(folder, path.with_suffix(".kime").name)
-        with progress_bars() as progress, Builder(warn, progress, gpu.target.name, tune) as builder:
+        with progress_bars() as progress, Builder(warn, progress, gpu.target.name, tune, device) as builder:
             plan_of(workload, builder).save(compiled)
-        report_serving(compiled, json)
+        report_serving(compiled, json, device)
