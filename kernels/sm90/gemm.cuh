@@ -18,6 +18,7 @@
 // A whole producer warpgroup can hand its registers to the consumers.
 constexpr bool TRADES_REGISTERS = THREADS == 128 * (WARPGROUPS + 1);
 constexpr int FIRST_NAMED_BARRIER = 1;  // __syncthreads has 0
+constexpr int FLUSH_STEP = 4;           // by then the last tile's first stores have left the staging buffers
 
 DEVICE void consume(Shared shared, const Schedule& schedule, int warp, const TensorMap& output_map,
                     const Result& result, const Epilogue& epilogue) {
@@ -39,7 +40,10 @@ DEVICE void consume(Shared shared, const Schedule& schedule, int warp, const Ten
     if (PINGPONG && index != schedule.first) named_wait<256>(FIRST_NAMED_BARRIER + warpgroup);
     index += schedule.stride;
     Sums sums;
-    sums.accumulate(shared, cursor, schedule.steps, member, [&] {
+    const auto during = [&](int step) {
+      if (DEFERRED && step == min(FLUSH_STEP, schedule.steps - 1)) staging.flush();
+    };
+    sums.accumulate(shared, cursor, schedule.steps, member, during, [&] {
       if (PINGPONG && index < schedule.end) named_arrive<256>(FIRST_NAMED_BARRIER + 1 - warpgroup);
       if (PINGPONG) pass_turn();
       if (PERSISTENT) tile = schedule.tile(min(index, schedule.end - 1));
@@ -83,7 +87,7 @@ DEVICE void gemm(const Loader& loader, int steps, int band, const TensorMap& out
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == CONSUMER_WARPS && elect()) loader.run(shared, schedule);
+    if (warp == CONSUMER_WARPS && elect()) loader.run(shared, schedule, result.rows, result.columns);
     if constexpr (SPLIT > 1) {
       __syncwarp();
       cluster_rendezvous();

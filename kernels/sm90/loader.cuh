@@ -6,46 +6,55 @@
 
 struct Loader {
   const TensorMap& x;
+  const TensorMap& x_tail;  // its box has only the rows of x's last, partial box
   const TensorMap* w[PRODUCTS];
   int w_prefetch;  // steps of w, beyond the ring, to bring into L2 while the previous kernel runs
-  int w_rolling;   // whether that lead is kept up afterwards
   int x_prefetch;  // steps of x likewise, for each block; none if the previous kernel writes x
-
-  // Blocks that need the same rows each load a part, for all of them.
-  DEVICE static Corner x_corner(const Schedule& schedule, Tile tile, int step) {
-    const int row = tile.row + schedule.rank % CLUSTER_N * (TILE_M / CLUSTER_N);
-    return {(schedule.first_step + step) * STEP_DEPTH, row, 0};
-  }
-  DEVICE static Corner w_corner(const Schedule& schedule, Tile tile, int step) {
-    const int row = tile.column + schedule.rank % CLUSTER_M * (TILE_N / CLUSTER_M), at = schedule.first_step + step;
-    return W_TILED ? Corner{0, row, at} : Corner{at * STEP_DEPTH, row, 0};
-  }
+  int tail, flat, stagger, once;
 
   DEVICE void prefetch_descriptors() const {
     x.prefetch_descriptor();
+    if (tail) x_tail.prefetch_descriptor();
 #pragma unroll
     for (int p = 0; p < PRODUCTS; p++) w[p]->prefetch_descriptor();
   }
 
-  DEVICE void run(Shared shared, const Schedule& schedule) const {
-    const u64 x_policy = cache_policy(false), w_policy = cache_policy(schedule.row_tiles == 1);
-    Tile tile = schedule.tile(schedule.first);
+  DEVICE void run(Shared shared, const Schedule& schedule, int rows, int columns) const {
+    // Blocks that need the same rows each load a part, for all of them.
+    constexpr int X_ROWS = TILE_M / CLUSTER_N, W_ROWS = TILE_N / CLUSTER_M;
+    const int x_part = schedule.rank % CLUSTER_N * X_ROWS, w_part = schedule.rank % CLUSTER_M * W_ROWS;
+    const bool read_once = once && schedule.row_tiles == 1;
+    Tile tile;
+    int rotation, x_rows, bytes;
+    const auto locate = [&](u32 index) {
+      tile = schedule.tile(index);
+      rotation = stagger ? u32(tile.column / (TILE_N * CLUSTER_N) * stagger) % schedule.steps : 0;
+      x_rows = tail ? rows - tile.row - x_part : X_ROWS;
+      bytes = tail ? STAGE_BYTES - (TILE_M - max(0, min(rows - tile.row, TILE_M))) * ROW_BYTES : STAGE_BYTES;
+    };
+    locate(schedule.first);
+    const auto depth = [&](int step) {
+      const int turned = step + rotation;
+      return schedule.first_step + (turned < schedule.steps ? turned : turned - schedule.steps);
+    };
+    const auto x_corner = [&](int step) { return Corner{depth(step) * STEP_DEPTH, tile.row + x_part, 0}; };
+    const auto w_corner = [&](int step) {
+      const int row = tile.column + w_part;
+      if (!W_TILED) return Corner{depth(step) * STEP_DEPTH, row, 0};
+      return flat ? Corner{0, depth(step) * columns + row, 0} : Corner{0, row, depth(step)};
+    };
     const auto load_x = [&](int stage, int step) {
-      const u32 part = shared.x(stage) + schedule.rank % CLUSTER_N * (X_BYTES / CLUSTER_N);
-      x.load<CLUSTER_N>(x_corner(schedule, tile, step), part, shared.filled(stage), x_policy);
+      const TensorMap& map = x_rows < X_ROWS ? x_tail : x;
+      if (x_rows > 0) map.load<CLUSTER_N>(x_corner(step), shared.x(stage) + x_part * ROW_BYTES, shared.filled(stage));
     };
     const auto load_w = [&](int stage, int step) {
-      const u32 part = shared.w(stage) + schedule.rank % CLUSTER_M * (W_BYTES / CLUSTER_M);
-      shared.filled(stage).arrive_expecting(STAGE_BYTES);
+      shared.filled(stage).arrive_expecting(bytes);
 #pragma unroll
-      for (int p = 0; p < PRODUCTS; p++)
-        w[p]->load<CLUSTER_M>(w_corner(schedule, tile, step), part + p * W_BYTES, shared.filled(stage), w_policy);
+      for (int p = 0; p < PRODUCTS; p++) {
+        const u32 destination = shared.w(stage) + p * W_BYTES + w_part * ROW_BYTES;
+        w[p]->load<CLUSTER_M>(w_corner(step), destination, shared.filled(stage), read_once);
+      }
     };
-    const auto prefetch_w = [&](int step) {
-#pragma unroll
-      for (int p = 0; p < PRODUCTS; p++) w[p]->prefetch(w_corner(schedule, tile, step));
-    };
-    const auto leads = [&] { return tile.row < TILE_M * CLUSTER_M; };  // one row of tiles prefetches for all
 
     // Weights do not depend on the previous kernel, so memory need not idle while that one ends.
     const int early = W_CONSTANT ? min(STAGES, schedule.steps) : 0;
@@ -53,30 +62,31 @@ struct Loader {
     for (int step = 0; step < early; step++) load_w(step, step);
 #pragma unroll 1
     for (int i = 0, step = tile.column / (TILE_N * CLUSTER_N); i < x_prefetch && step < schedule.steps; i++) {
-      x.prefetch(x_corner(schedule, tile, step));
+      x.prefetch(Corner{(schedule.first_step + step) * STEP_DEPTH, tile.row + x_part, 0});
       step += schedule.column_tiles;
     }
-    if (leads())
+    if (tile.row < TILE_M * CLUSTER_M)  // one row of tiles prefetches for all
 #pragma unroll 1
-      for (int step = early; step < min(early + w_prefetch, schedule.steps); step++) prefetch_w(step);
+      for (int step = early; step < min(early + w_prefetch, schedule.steps); step++)
+#pragma unroll
+        for (int p = 0; p < PRODUCTS; p++) w[p]->prefetch(w_corner(step));
     await_previous_kernel();
+#pragma unroll 2
     for (int step = 0; step < early; step++) load_x(step, step);
 
     Cursor cursor;
     cursor.skip(early);
     int step = early;
     for (u32 index = schedule.first;;) {
-      const int prefetched_until = w_rolling && leads() ? schedule.steps - w_prefetch : 0;
 #pragma unroll 1
       for (; step < schedule.steps; step++, cursor.advance()) {
         shared.drained(cursor.stage).wait(cursor.parity ^ 1);
         load_w(cursor.stage, step);
         load_x(cursor.stage, step);
-        if (step < prefetched_until) prefetch_w(step + w_prefetch);
       }
       index += schedule.stride;
       if (!PERSISTENT || index >= schedule.end) break;
-      tile = schedule.tile(index);
+      locate(index);
       step = 0;
     }
     // The other block arrives on this one's barriers, so this one must not exit before its last arrival.

@@ -22,10 +22,10 @@ struct Sums {
     else return slabs[output / (TILE_N / 2)][product * (TILE_N / 2) + output % (TILE_N / 2)];
   }
 
-  // Runs `steps` stages, and calls `issued` as soon as the tensor cores have been given the last one.
-  // `member` is this warpgroup's place in its team.
-  template <class Callback>
-  DEVICE void accumulate(Shared shared, Cursor& cursor, int steps, int member, Callback issued) {
+  // Runs `steps` stages. `member` is this warpgroup's place in its team. While the tensor cores are busy,
+  // it calls `during(step)` in each step, and `issued()` after the last.
+  template <class During, class Issued>
+  DEVICE void accumulate(Shared shared, Cursor& cursor, int steps, int member, During during, Issued issued) {
     constexpr int SLAB_STRIDE = SWAPPED ? W_BYTES : 64 * ROW_BYTES;
     const u32 slab = SWAPPED ? shared.w(0) + member * 64 * ROW_BYTES : shared.x(0) + member * SLABS * SLAB_STRIDE;
     const u64 slab_descriptor = operand_descriptor(slab);
@@ -47,6 +47,7 @@ struct Sums {
       asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
       await_wgmma<1>();
       if (step > 0) release(shared.drained(in_use));
+      during(step);
       in_use = cursor.stage;
       cursor.advance();
     } while (++step < steps);

@@ -5,13 +5,6 @@
 
 struct Corner { int inner, middle, outer; };
 
-DEVICE u64 cache_policy(bool read_once) {
-  u64 once, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return read_once ? once : normal;
-}
-
 struct alignas(64) TensorMap {
   u8 opaque[128];
 
@@ -23,17 +16,20 @@ struct alignas(64) TensorMap {
   }
 
   // With BLOCKS above 1, the box lands at the same address, and on the same barrier, in all of them.
-  template <int BLOCKS> DEVICE void load(Corner at, u32 destination, Barrier landed, u64 policy) const {
-    if constexpr (BLOCKS == 1)
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                   " [%4], [%0, {%1, %2, %3}], [%5], %6;"
-                   ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(destination), "r"(landed.address),
-                   "l"(policy) : "memory");
-    else
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                   ".L2::cache_hint [%4], [%0, {%1, %2, %3}], [%5], %6, %7;"
-                   ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(destination), "r"(landed.address),
-                   "h"(u16((1 << BLOCKS) - 1)), "l"(policy) : "memory");
+  // What is `read_once` is the first to leave L2. Other loads must carry no policy at all, not even
+  // evict_normal: with one, lines that many blocks read at once arrive at half the rate.
+  template <int BLOCKS> DEVICE void load(Corner at, u32 destination, Barrier landed, bool read_once = false) const {
+#define LOAD(qualifiers, operands)                                                                           \
+  asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"                    \
+               "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifiers      \
+               " [%4], [%0, {%1, %2, %3}], [%5]" operands "; }"                                              \
+               ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(destination), "r"(landed.address), \
+               "h"(u16((1 << BLOCKS) - 1)) : "memory")
+    if (BLOCKS == 1 && read_once) LOAD(".L2::cache_hint", ", once");
+    else if (BLOCKS == 1) LOAD("", "");
+    else if (read_once) LOAD(".multicast::cluster.L2::cache_hint", ", %6, once");
+    else LOAD(".multicast::cluster", ", %6");
+#undef LOAD
   }
 
   DEVICE void store(Corner at, u32 source) const {

@@ -24,7 +24,9 @@ _SETTLING_SECONDS, _ENERGY_SECONDS, _BURST_MILLISECONDS = 0.5, 1.0, 100
 def latencies(rig: Rig, enqueue: Enqueue, replay: Replay) -> tuple[float, ...]:
     """Microseconds on the host's clock, from launching one call's graph on an idle GPU to seeing it end."""
     stream = rig.oracle.station.stream
-    graphs = [Graph(stream, partial(enqueue, addresses)) for addresses in rig.rotation[:_LATENCY_CALLS]]
+    graphs = [
+        Graph.capture(stream, partial(enqueue, addresses)) for addresses in rig.rotation[:_LATENCY_CALLS]
+    ]
     for graph in graphs:  # a graph's first launch also uploads it
         graph.launch(stream.handle)
     replay.launch()  # the rest of the rotation pushes their operands out of L2

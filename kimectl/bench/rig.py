@@ -26,6 +26,7 @@ _MOST_COPIES = 128
 class Verdict:
     error: float
     fault: str = ""
+    strayed: bool = False  # it wrote where it should not, and may have spoilt more than the guards show
 
 
 class Rig:
@@ -51,7 +52,7 @@ class Rig:
         self._given = [name for name in names if oracle.tensors[name].role in ("input", "weight")]
         given_bytes = sum(self._sizes[name] for name in self._given)
         copies = min(_MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
-        self._period = max(copies, 2) if rotation_bytes else 1
+        self._period = max(copies, 2) if rotation_bytes and self._given else 1
         self._sizes |= {transfer.FLAG: 4, **(extra or {})}
 
         # One copy beyond the first is kept even when none rotates, to show whether a kernel changed the first.
@@ -109,7 +110,7 @@ class Rig:
         self._restore(computed)
         verdict = self._attempt(enqueue, tolerances, _POISON)
         if damage := self._damage(computed):
-            return Verdict(verdict.error, damage)
+            return Verdict(verdict.error, damage, strayed=True)
         if (
             verdict.fault
             and not self._attempt(enqueue, tolerances, 0).fault
@@ -125,10 +126,14 @@ class Rig:
         return bool(self._attempt(enqueue, tolerances, None).fault)
 
     def _attempt(self, enqueue: Enqueue, tolerances: Mapping[str, float], initial: int | None) -> Verdict:
-        oracle, first = self.oracle, self._sets[0]
         for name in tolerances if initial is not None else ():
-            self._station.set_bytes(first[name], initial or 0, self._sizes[name])
-        enqueue(first)
+            self._station.set_bytes(self._sets[0][name], initial or 0, self._sizes[name])
+        enqueue(self._sets[0])
+        return self.judge(tolerances)
+
+    def judge(self, tolerances: Mapping[str, float]) -> Verdict:
+        """Compares the outputs as they now are. After timing, this shows a race between overlapping calls."""
+        oracle, first = self.oracle, self._sets[0]
         comparisons = {
             name: self._station.compare(
                 first[name], oracle.addresses[name], oracle.tensors[name], oracle.dims, allowed
@@ -139,7 +144,7 @@ class Rig:
         return Verdict(max(each.error for each in comparisons.values()), "; ".join(faults))
 
     def _damage(self, computed: Collection[str]) -> str:
-        """What a call wrote that it should not have. It is undone, so that the next one starts clean."""
+        """What a call wrote that it should not have."""
         station, first, sizes = self._station, self._sets[0], self._sizes
         guards = [
             (first[name] + offset, 0, _GUARD_BYTES)
@@ -150,12 +155,7 @@ class Rig:
         operands += [(first[name], self.oracle.addresses[name], sizes[name]) for name in computed]
         if not station.differ(guards + operands):
             return ""
-        damage = "writes out of bounds" if station.differ(guards) else "writes to its inputs"
-        for address, _, size in guards:
-            station.set_bytes(address, _POISON, size)
-        for region in operands:
-            station.copy(*region)
-        return damage
+        return "writes out of bounds" if station.differ(guards) else "writes to its inputs"
 
     def calls(self, microseconds: float) -> list[dict[str, int]]:
         """Whole rotations: 32 calls or more, unless fewer of this length fill two milliseconds."""

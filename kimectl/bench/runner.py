@@ -91,6 +91,8 @@ class Runner:
             if (side := self._peer(name).side(subject.rig.oracle, order.rotation_bytes))
         }
         whole = replace(case, timings=self._time(order, sides, subject.rig, subject.enqueue))
+        if fault := subject.rig.judge(subject.tolerances).fault:
+            return [replace(case, failure=f"after back-to-back calls, {fault}")]
         sides.clear()  # the peers' memory is not needed for the lines
         lines = split_lines(subject.bucket.steps) if order.lines else ()
         return [whole, *(self._measure_line(order, subject, line) for line in lines)]

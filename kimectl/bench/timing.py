@@ -29,7 +29,7 @@ class Replay:
 
 
 def graph_replay(station: Station, enqueue: Callable[[], None], calls: int, keep: object = None) -> Replay:
-    graph = Graph(station.stream, enqueue)
+    graph = Graph.capture(station.stream, enqueue)
     return Replay(lambda: graph.launch(station.stream.handle), calls, keep)
 
 

@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from kimectl.errors import CheckError, KimeError
+from kimectl.errors import CheckError, KimeError, MachineError
 
 Served = TypeVar("Served")
 Result = TypeVar("Result")
@@ -84,7 +84,12 @@ def _spawn() -> tuple[subprocess.Popen[bytes], Connection]:
     """Not through multiprocessing, which would import the caller's main script a second time."""
     ours, theirs = Pipe()
     with theirs:
-        command = [sys.executable, "-c", f"from kimectl.bench.worker import serve; serve({theirs.fileno()})"]
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            f"from kimectl.bench.worker import serve; serve({theirs.fileno()})",
+        ]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         # What a kernel prints goes to stderr, away from the command's own output.
         return subprocess.Popen(
@@ -113,4 +118,6 @@ def serve(descriptor: int) -> None:
                 reply = message[0](served, *message[1], **message[2])
         except KimeError as error:
             reply = error
+        except Exception as error:  # a peer's own, such as PyTorch running out of memory
+            reply = MachineError(f"{type(error).__name__}: {error}")
         connection.send(reply)

@@ -32,7 +32,7 @@ class TensorMap:
     element_bytes: int
     extents: tuple[Size, ...]
     strides: tuple[Size, ...]
-    box: tuple[int, ...]
+    box: tuple[Size, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
 
 

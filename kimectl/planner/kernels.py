@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from kimectl.compiler.build import compile_many
 from kimectl.compiler.model import Binary
+from kimectl.custom.config import LaunchConfig, check_launch
+from kimectl.custom.signature import Kind, read_signature
 from kimectl.errors import InputError
 from kimectl.families.task import Dims, Recipe
-from kimectl.limits import check_configuration
 from kimectl.plan.model import Kernel
-from kimectl.plan.recipes import Launch, argument_bytes
+from kimectl.plan.recipes import Argument, Integer, Launch, Real, argument_bytes
 from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
 
 Progress = Callable[[str, int, int], None]
@@ -48,6 +49,10 @@ def build_all(requests: Sequence[tuple[Recipe, Dims]]) -> list[Built]:
     return [result for result in results if isinstance(result, Built)]
 
 
+def _kind(argument: Argument) -> Kind:
+    return "float" if isinstance(argument, Integer | Real) and argument.ctype.startswith("f") else "integer"
+
+
 def _built(recipe: Recipe, dims: Dims, binary: Binary) -> Built:
     function, launch, target = binary.function(recipe.function), recipe.launch, recipe.job.target
     given = tuple(map(argument_bytes, launch.arguments))
@@ -56,13 +61,21 @@ def _built(recipe: Recipe, dims: Dims, binary: Binary) -> Built:
             f"{recipe.job.source.name}: {function.name} takes {len(function.parameter_bytes)} arguments of "
             f"{list(function.parameter_bytes)} bytes, but is given {len(given)} of {list(given)}"
         )
+    signature = read_signature(binary.ptx, function)
+    for number, (argument, parameter) in enumerate(
+        zip(launch.arguments, signature.parameters, strict=True), 1
+    ):
+        if not parameter.takes(kind := _kind(argument)):
+            raise InputError(
+                f"{recipe.job.source.name}: argument {number} of {function.name} is {parameter}, "
+                f"but is given {'a' if kind == 'float' else 'no'} float"
+            )
     sizes = {**dims, MULTIPROCESSORS: target.multiprocessors}
     shared = function.shared_bytes + evaluate(launch.shared_bytes, sizes)
     grid, block, cluster = (resolve(triple, sizes) for triple in (launch.grid, launch.block, launch.cluster))
     if math.prod(grid):
-        check_configuration(
-            function.name, target, grid, block, cluster, shared, function.registers, function.max_threads
-        )
+        config = LaunchConfig(grid, block, cluster, shared - function.shared_bytes)
+        check_launch(function, signature, target, config)
     kernel = Kernel(
         launch.kernel,
         function.symbol,

@@ -4,6 +4,7 @@ None is imported here. A caller who passes its arrays has imported it already.
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ class Library:
 
     def stream(self, device: int) -> int:
         return 0
+
+    def orders(self, arrays: Iterable[Any]) -> bool:
+        """Whether later work on all these arrays comes after what is now in this library's stream."""
+        return all(self.knows_streams and library_of(array) is self for array in arrays)
 
     def view(self, array: Any, stream: int) -> View:
         return dlpack_view(array, stream)

@@ -51,7 +51,11 @@ def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Ref
                 bound.append(scalar_bytes(number, ctype))
             case TensorMap(over, element_bytes, extents, strides, box, swizzle):
                 layout = MapLayout(
-                    element_bytes, resolve(extents, sizes), resolve(strides, sizes), box, swizzle
+                    element_bytes,
+                    resolve(extents, sizes),
+                    resolve(strides, sizes),
+                    resolve(box, sizes),
+                    swizzle,
                 )
                 bound.append(Reference(over, layout))
     return bound

@@ -42,27 +42,46 @@ class _Lifetime:
 
 @dataclass(frozen=True)
 class Workspace:
+    bucket: int
     arena: DeviceMemory
     scratch: DeviceMemory
-    lifetime: _Lifetime
 
 
 class Captures:
     def __init__(self) -> None:
-        self.workspaces: dict[tuple[int, int, int], Workspace] = {}
+        self._live: dict[tuple[int, int, int], tuple[Workspace, _Lifetime]] = {}
+        self._spare: list[Workspace] = []  # their graphs are gone
+
+    @property
+    def workspaces(self) -> list[Workspace]:
+        return [workspace for workspace, _ in self._live.values()] + self._spare
 
     def workspace(self, stream: Any, index: int, bucket: Bucket) -> Workspace:
         """Calls that one capture puts in one stream run in order, so they share it."""
         _, capture, graph, *_ = check(cuda.cuStreamGetCaptureInfo(stream))
         key = (int(capture), int(stream), index)
-        if key not in self.workspaces:
-            arena = DeviceMemory(bucket.arena_bytes, "a captured call's arena")
-            scratch = DeviceMemory(bucket.scratch_bytes, "a captured call's scratch")
-            self.workspaces[key] = Workspace(arena, scratch, _Lifetime(graph))
-        return self.workspaces[key]
+        if key not in self._live:
+            self._find_spare()
+            if found := next((each for each in self._spare if each.bucket == index), None):
+                self._spare.remove(found)
+            else:
+                arena = DeviceMemory(bucket.arena_bytes, "a captured call's arena")
+                found = Workspace(
+                    index, arena, DeviceMemory(bucket.scratch_bytes, "a captured call's scratch")
+                )
+            self._live[key] = found, _Lifetime(graph)
+        return self._live[key][0]
 
     def collect(self) -> None:
-        """Frees what belonged to graphs that are gone. Freeing waits for the device, so never do it in a capture."""
-        self.workspaces = {
-            key: each for key, each in self.workspaces.items() if not each.lifetime.take_if_ended()
-        }
+        """Frees what belonged to graphs that are gone. Freeing waits for the device, so no call does it."""
+        self._find_spare()
+        self._spare.clear()
+
+    def close(self) -> None:
+        for workspace in self.workspaces:
+            workspace.arena.close()
+            workspace.scratch.close()
+
+    def _find_spare(self) -> None:
+        for key in [key for key, (_, lifetime) in self._live.items() if lifetime.take_if_ended()]:
+            self._spare.append(self._live.pop(key)[0])

@@ -1,6 +1,7 @@
 """A plan on the CPU, where it runs its spec's reference and none of its kernels."""
 
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,7 @@ Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 class CpuPlan(LoadedPlan):
     def __init__(self, plan: Plan, reference: Reference) -> None:
         super().__init__(plan, "cpu")
-        self._reference = reference
+        self._reference, self._lock = reference, threading.Lock()
         # Replaced whole by a refit, so that a call sees only old or only new weights.
         self._values = dict(plan.values)
 
@@ -50,11 +51,15 @@ class CpuPlan(LoadedPlan):
 
     def refit(self, weights: StrPath | Arrays, partial: bool = False, stream: Any = None) -> None:
         values, given = self._new_values(weights, partial)
-        for weight, value in given.items():
-            copy = whole(weight, values_on_host(weight, value)).copy()
-            values[weight] = host_values(replace(weight, transpose=False), copy)
-        self._values = self._values | {weight.name: each for weight, each in values.items()}
-        self._missing -= self._values.keys()
+        values |= {weight: values_on_host(weight, value) for weight, value in given.items()}
+        # Copies, since the caller may change its arrays or overwrite its file.
+        copies = {
+            weight.name: host_values(replace(weight, transpose=False), whole(weight, each).copy())
+            for weight, each in values.items()
+        }
+        with self._lock:
+            self._values = self._values | copies
+            self._missing -= copies.keys()
 
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
         self._require_open()

@@ -45,7 +45,11 @@ def _describe(ordinal: int) -> Gpu:
 
     def attribute(name: str) -> int:
         return int(
-            check(cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+            check(
+                cuda.cuDeviceGetAttribute(
+                    getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
+                )
+            )
         )
 
     def text(padded: bytes) -> str:

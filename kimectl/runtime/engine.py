@@ -7,13 +7,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kimectl.dtypes import Array
+from kimectl.errors import InputError
 from kimectl.plan import transfer
 from kimectl.plan.model import Memory, Program, Values
 from kimectl.runtime.binding import buffer_addresses, weight_addresses
 from kimectl.runtime.captures import Captures
 from kimectl.runtime.device import Context
 from kimectl.runtime.driver import beside_capture, check, cuda
-from kimectl.runtime.launch import Code, Launcher
+from kimectl.runtime.launch import Code, Launcher, chain_graph
 from kimectl.runtime.resources import DeviceMemory, Event, Graph, Stream
 from kimectl.runtime.weights import DeviceValues, Packer
 from kimectl.sizes import round_up
@@ -41,6 +42,12 @@ class _Lane:
     # A call is launched plainly the first time, and is worth a graph when it comes again.
     graphs: dict[Work, Graph | None] = field(default_factory=dict)
     active: bool = False  # it has run since the last refit, and is ordered after that
+    finished: Event | None = None  # follows its last call, once the plan has met a second stream
+
+    def remember(self, work: Work, graph: Graph | None) -> None:
+        self.graphs[work] = graph
+        if len(self.graphs) > _MOST_GRAPHS:
+            del self.graphs[next(iter(self.graphs))]
 
 
 class Engine:
@@ -57,7 +64,7 @@ class Engine:
         }
         self._scratch = DeviceMemory(0, "scratch")
         self._scratch_lane: _Lane | None = None
-        self._scratch_released, self._refitted, self._recorder = Event(), Event(), Stream()
+        self._scratch_released, self._refitted, self._own_stream = Event(), Event(), Stream()
         self._lanes: dict[int, _Lane] = {}
         self._captures = Captures()
 
@@ -70,7 +77,7 @@ class Engine:
     def run(self, work: Work, stream: int) -> None:
         lane = self._lane(stream)
         bucket = self.program.buckets[work.bucket]
-        if stream > _LEGACY_STREAM and check(cuda.cuStreamIsCapturing(lane.stream)):
+        if _is_capturing(stream, lane):
             private = self._captures.workspace(lane.stream, work.bucket, bucket)
             self._enqueue(work, private.arena, private.scratch, lane.stream)
             return
@@ -81,13 +88,17 @@ class Engine:
             self.prepare(work.bucket, stream)
         if bucket.scratch_bytes and self._scratch_lane is not lane:
             self._scratch_released.hold(lane.stream)
-        if graph := lane.graphs.get(work) or self._graph(lane, work):
+        if graph := lane.graphs.get(work) or (work in lane.graphs and self.build_graph(work, stream)):
             graph.launch(lane.stream)
         else:
+            lane.remember(work, None)
             self._enqueue(work, lane.arenas[work.bucket], self._scratch, lane.stream)
         if bucket.scratch_bytes:
             self._scratch_released.record(lane.stream)
             self._scratch_lane = lane
+        if len(self._lanes) > 1:
+            lane.finished = lane.finished or Event()
+            lane.finished.record(lane.stream)
 
     def prepare(self, index: int, stream: int) -> None:
         """Allocates all that eager calls of this bucket in this stream need."""
@@ -103,14 +114,33 @@ class Engine:
             lane.arenas[index] = DeviceMemory(bucket.arena_bytes, "an arena")
         self._launchers(index, tuple(bucket.dims.items()))
 
+    def build_graph(self, work: Work, stream: int) -> Graph:
+        """For a call whose bucket is prepared."""
+        lane = self._lane(stream)
+        addresses = self._bind(work, lane.arenas[work.bucket], self._scratch)
+        lane.remember(work, graph := chain_graph(self._launchers(work.bucket, work.dims), addresses))
+        return graph
+
+    def load(self, values: Mapping[Weight, Values]) -> None:
+        if values:
+            self._packer.write(values, self._addresses, self._own_stream.handle)
+
     def refit(self, sources: Mapping[Weight, Values | DeviceValues], stream: int) -> None:
         lane = self._lane(stream)
+        if _is_capturing(stream, lane):
+            raise InputError(
+                "a plan cannot be refitted while its stream is being captured; refit between replays"
+            )
         for weight, values in sources.items():
             if isinstance(values, DeviceValues):
                 self._packer.check_range(weight, values, self._addresses, lane.stream)
         # Other streams may still be reading the old weights, and may since have been destroyed.
-        if any(other.active for other in self._lanes.values() if other is not lane):
-            check(cuda.cuCtxSynchronize())
+        for other in self._lanes.values():
+            if other.active and other is not lane:
+                if other.finished:
+                    other.finished.hold(lane.stream)
+                else:
+                    check(cuda.cuCtxSynchronize())
         self._refitted.hold(lane.stream)
         try:
             self._packer.write(sources, self._addresses, lane.stream)
@@ -120,48 +150,41 @@ class Engine:
                 other.active = False
 
     def read(self, weight: Weight, start: int, stop: int) -> Array:
-        self._refitted.hold(self._recorder.handle)
-        return self._packer.read(weight, start, stop, self._addresses, self._recorder.handle)
+        self._refitted.hold(self._own_stream.handle)
+        return self._packer.read(weight, start, stop, self._addresses, self._own_stream.handle)
 
     def memory(self) -> Memory:
         self._captures.collect()
-        captured = self._captures.workspaces.values()
-        arenas = [arena for lane in self._lanes.values() for arena in lane.arenas.values()]
-        plans = sum(arena.bytes for arena in arenas) + sum(each.arena.bytes for each in captured)
-        return Memory(
-            self.program.weight_bytes,
-            plans,
-            self._scratch.bytes + sum(each.scratch.bytes for each in captured),
-        )
+        captured = self._captures.workspaces
+        plans = sum(arena.bytes for arena in self._arenas()) + sum(each.arena.bytes for each in captured)
+        scratch = self._scratch.bytes + sum(each.scratch.bytes for each in captured)
+        return Memory(self.program.weight_bytes, plans, scratch)
 
     def close(self) -> None:
         cuda.cuCtxSynchronize()
-        self._lanes.clear()
-        self._captures.workspaces.clear()
-        self._scratch_lane = None
-        for resource in (self._weights, self._scratch, self._code, self._recorder):
+        for lane in self._lanes.values():
+            lane.graphs.clear()
+        for resource in (*self._arenas(), self._weights, self._scratch, self._own_stream):
             resource.close()
+        self._captures.close()
+        self._code.close()
+
+    def _arenas(self) -> list[DeviceMemory]:
+        return [arena for lane in self._lanes.values() for arena in lane.arenas.values()]
 
     def _lane(self, stream: int) -> _Lane:
         key = -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
         return self._lanes.get(key) or self._lanes.setdefault(key, _Lane(cuda.CUstream(stream)))
 
-    def _graph(self, lane: _Lane, work: Work) -> Graph | None:
-        self._captures.collect()
-        if work not in lane.graphs:
-            if len(lane.graphs) >= _MOST_GRAPHS:
-                del lane.graphs[next(iter(lane.graphs))]
-            lane.graphs[work] = None
-        else:
-            arena, recorder = lane.arenas[work.bucket], self._recorder
-            lane.graphs[work] = Graph(
-                recorder, lambda: self._enqueue(work, arena, self._scratch, recorder.handle)
-            )
-        return lane.graphs[work]
+    def _bind(self, work: Work, arena: DeviceMemory, scratch: DeviceMemory) -> dict[str, int]:
+        buffers = buffer_addresses(self.program.buckets[work.bucket], arena.address, scratch.address)
+        return {**buffers, **self._addresses, **dict(work.addresses)}
 
     def _enqueue(self, work: Work, arena: DeviceMemory, scratch: DeviceMemory, stream: Any) -> None:
-        addresses = buffer_addresses(self.program.buckets[work.bucket], arena.address, scratch.address)
-        addresses.update(self._addresses)
-        addresses.update(work.addresses)
+        addresses = self._bind(work, arena, scratch)
         for launch in self._launchers(work.bucket, work.dims):
             launch(addresses, stream)
+
+
+def _is_capturing(stream: int, lane: _Lane) -> bool:
+    return stream > _LEGACY_STREAM and bool(check(cuda.cuStreamIsCapturing(lane.stream)))

@@ -43,6 +43,7 @@ class _Call:
     work: Work
     new: tuple[tuple[str, tuple[int, ...], DType], ...]  # the outputs to allocate
     empty: bool
+    waits: bool  # some array's library cannot be ordered after the stream
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,9 @@ class GpuPlan(LoadedPlan):
         program, context = program_for(plan, gpu), context_of(gpu)
         with context:
             self._engine = Engine(program, context)
-            if plan.values:
-                self._engine.refit(
-                    {each: plan.values[each.name] for each in plan.weights if each.name in plan.values}, 0
-                )
+            self._engine.load(
+                {each: plan.values[each.name] for each in plan.weights if each.name in plan.values}
+            )
         self._ordinal = gpu.ordinal
         self._calls: dict[tuple[Any, ...], _Call] = {}
         self._staging: list[Staging] = []
@@ -112,7 +112,12 @@ class GpuPlan(LoadedPlan):
             for each in self.outputs
             if each.name not in out
         )
-        call = _Call(work, new, all(0 in shape for shape in request.shapes.values()))
+        call = _Call(
+            work,
+            new,
+            all(0 in shape for shape in request.shapes.values()),
+            not library.orders(arrays.values()),
+        )
         if key:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
@@ -137,7 +142,7 @@ class GpuPlan(LoadedPlan):
             with engine.lock, engine.context:
                 self._require_open()
                 engine.run(work, stream)
-            if not library.knows_streams:
+            if call.waits:
                 self._wait(stream)
         return self._result(out)
 
@@ -160,6 +165,7 @@ class GpuPlan(LoadedPlan):
     @contextmanager
     def _borrow_staging(self, bucket: int) -> Iterator[Staging]:
         with self._engine.lock:
+            self._require_open()
             idle = self._idle_staging[bucket]
             if not idle:
                 idle.append(Staging(self.inputs + self.outputs, self._engine.program.buckets[bucket].dims))
@@ -189,7 +195,7 @@ class GpuPlan(LoadedPlan):
             self._require_open()
             self._engine.refit(sources, handle)
             self._missing -= {weight.name for weight in sources}
-        if not all(library.knows_streams and library_of(value) is library for value in on_device.values()):
+        if not library.orders(on_device.values()):
             self._wait(handle)  # or their library could reuse the memory too soon
 
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
@@ -199,10 +205,15 @@ class GpuPlan(LoadedPlan):
             self._require_open()
             # The largest first, so that scratch is allocated once.
             for index in [find_bucket(buckets, dims)] if dims else reversed(range(len(buckets))):
-                if host:
-                    with self._borrow_staging(index) as staging:
-                        handle = int(staging.stream.handle)
-                self._engine.prepare(index, handle)
+                if not host:
+                    self._engine.prepare(index, handle)
+                    continue
+                sizes = tuple({**buckets[index].dims, **dims}.items())
+                with self._borrow_staging(index) as staging:
+                    self._engine.prepare(index, int(staging.stream.handle))
+                    self._engine.build_graph(
+                        Work(index, sizes, staging.addresses), int(staging.stream.handle)
+                    )
 
     def save(self, path: StrPath) -> None:
         with self._engine.lock:
@@ -227,5 +238,7 @@ class GpuPlan(LoadedPlan):
             self._closed = True
             self._calls.clear()
             self._engine.close()
+            for staging in self._staging:
+                staging.device.close()
             self._staging.clear()
             self._idle_staging.clear()

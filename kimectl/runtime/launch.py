@@ -11,11 +11,13 @@ from kimectl.plan.recipes import Launch
 from kimectl.runtime.binding import MapLayout, Reference, bind_arguments
 from kimectl.runtime.device import Gpu, driver_release
 from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.resources import Resource
+from kimectl.runtime.resources import Graph, Resource
 from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _MAP_BYTES = 128
+# Of a launch's configuration and a graph's kernel node.
+_SHARED_FIELDS = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
 
 
 @lru_cache(maxsize=4096)
@@ -98,6 +100,7 @@ class Launcher:
             return
         block, cluster = resolve(launch.block, sizes), resolve(launch.cluster, sizes)
         self._config = configure(grid, block, cluster, evaluate(launch.shared_bytes, sizes), launch.overlap)
+        self._cluster, self._overlap = cluster, launch.overlap
         if launch.overlap:
             # Blocks of two kernels share a multiprocessor only under the same division of L1 and shared memory.
             module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
@@ -113,8 +116,36 @@ class Launcher:
         self._addresses = [-1] * len(arguments)
 
     def __call__(self, addresses: Mapping[str, int], stream: Any) -> None:
+        if self._config is not None:
+            self._config.hStream = stream
+            check(cuda.cuLaunchKernelEx(self._config, self._module.function, self._arguments(addresses), 0))
+
+    def append_to(self, graph: Any, previous: Any, addresses: Mapping[str, int]) -> Any:
+        """Adds the launch to a CUgraph after the node `previous`, if there is one, and returns the last node."""
         if self._config is None:
-            return
+            return previous
+        parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = self._module.function, self._arguments(addresses)
+        for name in _SHARED_FIELDS:
+            setattr(parameters, name, getattr(self._config, name))
+        node = check(cuda.cuGraphAddKernelNode(graph, None, 0, parameters))
+        if math.prod(self._cluster) > 1:
+            value = cuda.CUkernelNodeAttrValue()
+            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = self._cluster
+            check(
+                cuda.cuGraphKernelNodeSetAttribute(
+                    node, cuda.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value
+                )
+            )
+        if previous is not None:
+            edge = cuda.CUgraphEdgeData()
+            if self._overlap:
+                edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            check(cuda.cuGraphAddDependencies(graph, [previous], [node], [edge], 1))
+        return node
+
+    def _arguments(self, addresses: Mapping[str, int]) -> int:
         for index, reference in self._references:
             if (address := addresses[reference.buffer]) != self._addresses[index]:
                 layout = reference.layout
@@ -122,8 +153,15 @@ class Launcher:
                     encode_map(layout, address) if layout else address.to_bytes(8, "little")
                 )
                 self._addresses[index] = address
-        self._config.hStream = stream
-        check(cuda.cuLaunchKernelEx(self._config, self._module.function, ctypes.addressof(self._pointers), 0))
+        return ctypes.addressof(self._pointers)
+
+
+def chain_graph(launchers: Iterable[Launcher], addresses: Mapping[str, int]) -> Graph:
+    """Built node by node, since a capture would make other threads' synchronisations fail."""
+    description, last = Resource(check(cuda.cuGraphCreate(0)), cuda.cuGraphDestroy), None
+    for launcher in launchers:
+        last = launcher.append_to(description.handle, last, addresses)
+    return Graph(description)
 
 
 class Code:
@@ -132,11 +170,15 @@ class Code:
     def __init__(self, gpu: Gpu, kernels: Iterable[Kernel] = ()) -> None:
         self._sizes = {MULTIPROCESSORS: gpu.multiprocessors}
         self.modules: dict[str, Module] = {}
+        self._kernels: dict[str, Kernel] = {}
         for kernel in kernels:
             self.add(kernel)
 
     def add(self, kernel: Kernel) -> None:
-        if kernel.name not in self.modules:
+        """A name may come again with other code, from another spec, or with more shared memory, at another bucket."""
+        known = self._kernels.get(kernel.name)
+        if not known or known.cubin != kernel.cubin or known.shared_bytes < kernel.shared_bytes:
+            self._kernels[kernel.name] = kernel
             self.modules[kernel.name] = Module(kernel.cubin, kernel.function, kernel.shared_bytes)
 
     def launcher(self, launch: Launch, sizes: Mapping[str, int]) -> Launcher:

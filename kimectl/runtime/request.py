@@ -53,7 +53,11 @@ def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
         _check_dtype("input", tensor, view)
         shape, extra = view.shape, len(view.shape) - len(tensor.shape)
         if extra > 0 and tensor.shape and isinstance(tensor.shape[0], str):
-            leading.setdefault(tensor.shape[0], shape[: extra + 1])
+            if (axes := leading.setdefault(tensor.shape[0], shape[: extra + 1])) != shape[: extra + 1]:
+                raise InputError(
+                    f"the input '{tensor.name}' has shape {format_shape(shape)}, but another one's leading "
+                    f"axes are {format_shape(axes)}"
+                )
             shape = (math.prod(shape[: extra + 1]), *shape[extra + 1 :])
         known = format_dims(dims) if dims else ""
         if len(shape) != len(tensor.shape) or any(
@@ -74,7 +78,8 @@ def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
                 raise InputError(
                     f"the output '{tensor.name}' has shape {format_shape(given.shape)}, but must be {format_shape(shape)}"
                 )
-    return Request(find_bucket(plan.programs[0].buckets, dims), dims, shapes)
+    buckets = plan.programs[0].buckets
+    return Request(find_bucket(buckets, dims), {name: dims[name] for name in buckets[0].dims}, shapes)
 
 
 def _check_dtype(kind: str, tensor: Tensor, view: View) -> None:

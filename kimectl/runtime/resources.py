@@ -54,7 +54,10 @@ class DeviceMemory(Resource):
 class PinnedMemory(Resource):
     def __init__(self, size: int) -> None:
         with beside_capture():
-            self.address = int(check(cuda.cuMemHostAlloc(size, 0)))
+            result = cuda.cuMemHostAlloc(size, 0)
+        if result[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MachineError(f"out of pinned host memory for staging: {size:,} bytes needed")
+        self.address = int(check(result))
         self.array: Array = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
         super().__init__(self.address, cuda.cuMemFreeHost)
 
@@ -86,21 +89,23 @@ class Event(Resource):
 
 
 class Graph(Resource):
-    """All that `enqueue` puts in `stream`, ready to replay in any stream."""
+    """A CUgraph, which it takes over, made ready to replay in any stream."""
 
-    def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
+    def __init__(self, description: Resource) -> None:
+        with description, beside_capture():
+            super().__init__(check(cuda.cuGraphInstantiate(description.handle, 0)), cuda.cuGraphExecDestroy)
+
+    @classmethod
+    def capture(cls, stream: Stream, enqueue: Callable[[], None]) -> Self:
+        """All that `enqueue` puts in `stream`. Meanwhile no other thread may synchronise the device."""
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with beside_capture():
-            check(
-                cuda.cuStreamBeginCapture(
-                    stream.handle, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                )
-            )
+            check(cuda.cuStreamBeginCapture(stream.handle, relaxed))
             try:
                 enqueue()
             finally:
                 ended = cuda.cuStreamEndCapture(stream.handle)
-            with Resource(check(ended), cuda.cuGraphDestroy) as graph:
-                super().__init__(check(cuda.cuGraphInstantiate(graph.handle, 0)), cuda.cuGraphExecDestroy)
+        return cls(Resource(check(ended), cuda.cuGraphDestroy))
 
     def launch(self, stream: Any) -> None:
         check(cuda.cuGraphLaunch(self.handle, stream))

@@ -106,6 +106,8 @@ def test_a_lock_replays_a_choice_and_notices_a_changed_header(spec, tmp_path):
         ({"arguments": ["out", "x", {"i64": "rows"}]}, "takes"),
         ({"arguments": ["out", "x", "rows * 100000000"]}, "argument 3 is 6400000000, which does not fit i32"),
         ({"arguments": ["out", "x", {"u32": "rows - 5"}]}, "argument 3 is -1, which does not fit u32"),
+        ({"arguments": ["out", "x", {"f32": 1.5}]}, "argument 3 .* integer, but is given a float"),
+        ({"arguments": ["out", {"f64": 1.5}, "rows"]}, "argument 2 .* is given a float"),
         ({"block": 2048}, r"a block of \[2048, 1, 1\]"),
         ({"shared": "rows * 4096"}, "rows=64: .* 262144 bytes of shared memory"),
         ({"grid": ["rows * 64 // THREADS"]}, r"rows=3 THREADS=256 its grid is \[0, 1, 1\]"),

@@ -8,9 +8,11 @@ from kimectl.bench.report import Method
 from kimectl.bench.rig import Rig
 from kimectl.bench.station import Station
 from kimectl.bench.timing import Replay, Timer
+from kimectl.errors import CheckError
 from kimectl.families.task import Dims
 from kimectl.plan.model import Kernel, Slot
 from kimectl.plan.recipes import Launch
+from kimectl.sizes import format_dims
 from kimectl.spec.model import Spec
 
 
@@ -28,6 +30,7 @@ class Setting:
     output: str
     tolerance: float
     microseconds: float  # of it all, roughly
+    ragged: Dims | None  # other sizes to verify at, for a kernel that may lack a mask for its last tile
 
 
 class Trials:
@@ -35,7 +38,7 @@ class Trials:
         self._station = Station(device)
         self._timer = Timer(self._station)
         self._oracle: Oracle | None = None
-        self._open: tuple[Setting, Rig] | None = None
+        self._open: tuple[Setting, list[Rig]] | None = None
         self._replays: dict[int, Replay] = {}
 
     def open(self, setting: Setting) -> None:
@@ -50,21 +53,31 @@ class Trials:
             self._station.code.add(kernel)
         around = [name for launch in (*setting.before, *setting.after) for name in launch.buffers]
         names = dict.fromkeys([*setting.reads, setting.output, *around])
-        self._open = setting, Rig(self._oracle, names, Method().rotation_bytes, slots=setting.slots)
+        rigs = [Rig(self._oracle, names, Method().rotation_bytes, slots=setting.slots)]
+        if setting.ragged:
+            rigs.append(
+                Rig(Oracle(self._station, setting.spec, setting.ragged), names, 0, slots=setting.slots)
+            )
+        self._open = setting, rigs
 
     def admit(self, number: int, kernel: Kernel, launch: Launch) -> str:
         """Verifies a candidate. It says what is wrong, or else makes the candidate ready to race."""
         assert self._open
-        setting, rig = self._open
+        setting, rigs = self._open
         self._station.code.add(kernel)
-        verdict = rig.verify(rig.launching([launch]), {setting.output: setting.tolerance}, setting.reads)
-        if not verdict.fault:
-            chain = rig.launching([*setting.before, launch, *setting.after])
-            self._replays[number] = rig.replay(chain, setting.microseconds)
-            # Here, a fault that shows only in company is still known to be this candidate's.
-            self._replays[number].launch()
-            self._station.stream.synchronize()
-        return verdict.fault
+        for rig in rigs:
+            verdict = rig.verify(rig.launching([launch]), {setting.output: setting.tolerance}, setting.reads)
+            fault = verdict.fault + ("" if rig is rigs[0] else f" at {format_dims(rig.oracle.dims)}")
+            if verdict.strayed:
+                raise CheckError(fault)  # nothing in this process can be trusted now
+            if verdict.fault:
+                return fault
+        chain = rigs[0].launching([*setting.before, launch, *setting.after])
+        self._replays[number] = rigs[0].replay(chain, setting.microseconds)
+        # Here, a fault that shows only in company is still known to be this candidate's.
+        self._replays[number].launch()
+        self._station.stream.synchronize()
+        return ""
 
     def race(self, numbers: Sequence[int], rounds: int, milliseconds: float) -> Mapping[int, list[float]]:
         return self._timer.race({number: self._replays[number] for number in numbers}, rounds, milliseconds)

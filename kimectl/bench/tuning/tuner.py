@@ -68,6 +68,7 @@ def _setting(draft: Draft, site: Site) -> Setting:
         task.output.name,
         tolerance([(value, task.output.dtype)]),
         sum(map(_microseconds, (*before, site, *after))),
+        {name: max(size - 1, 1) for name, size in site.dims.items()} if task.kernel else None,
     )
 
 

@@ -14,9 +14,7 @@ def microseconds(problem: Problem, shape: Shape) -> float:
     slabs = shape.sums * shape.team * 2 // shape.width
     multiply = slabs * 4 * max(shape.width / 2, 16 + shape.width / 4)
     x_bytes, w_bytes = min(shape.tile_m, problem.m) * ROW_BYTES, shape.products * shape.tile_n * ROW_BYTES
-    step = max(
-        multiply, (x_bytes + w_bytes) / 60, 1000 / (shape.stages - 1) / min(waves, shape.resident), 110
-    )
+    step = max(multiply, (x_bytes + w_bytes) / 80, 1400 / (shape.stages - 1), 190)
     write = (
         shape.tile_m
         * shape.tile_n
@@ -24,10 +22,10 @@ def microseconds(problem: Problem, shape: Shape) -> float:
         / shape.split
     )
     hidden = shape.pingpong or shape.resident > 1
-    combine = (shape.split > 1) * (900 + shape.sums * 512 * shape.team / 24)
+    combine = (shape.split > 1) * (900 + shape.sums * 512 * shape.team / 18)
     tail = (write + combine) / 1750 + 1.3
     compute = (waves * steps * step + (waves - 1) * write * (0.1 if hidden else 1)) / 1750
-    l2 = blocks * steps * (x_bytes / shape.cluster_n + w_bytes / shape.cluster_m) / 7e6
+    l2 = blocks * steps * (x_bytes / shape.cluster_n + w_bytes / shape.cluster_m) / 9e6
     memory = 2 * (problem.k * (problem.m + problem.n * problem.products) + problem.m * problem.n) / 3.1e6
     busy = (compute**6 + l2**6) ** (1 / 6) + tail + 0.1 * l2
     return float(

@@ -65,7 +65,7 @@ def _ranked(space: Space, problem: Problem) -> list[tuple[float, Settings]]:
             microseconds(problem, shape),
             {name: int(getattr(shape, name)) for name in _CHOSEN}
             | {"band": _band(problem, shape, _BAND_ROWS)}
-            | {"prefetch": _prefetch_steps(problem, shape, _PREFETCH_BYTES), "rolling": 0, "xp": 1},
+            | {"prefetch": 0, "xp": 1, "tail": 1, "flat": 0, "stagger": 0, "once": 1, "defer": 1},
         )
         for shape in space(problem)
     ]
@@ -84,13 +84,10 @@ def _shape(swapped: bool, task: Task, settings: Settings) -> Shape:
 def _variants(swapped: bool, task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     problem, shape = _problem(task, dims), _shape(swapped, task, settings)
     changes = [{"band": _band(problem, shape, rows)} for rows in (512, 1024, 4096)]
-    changes += [
-        {"prefetch": _prefetch_steps(problem, shape, size << 20), "rolling": r}
-        for size in (0, 2, 4, 8, 16)
-        for r in (0, 1)
-        if size or not r
-    ]
-    changes += [{"xp": 0}]
+    changes += [{"prefetch": _prefetch_steps(problem, shape, size << 20)} for size in (2, 4, 8)]
+    changes += [{"xp": 0}, {"flat": 1}, {"stagger": 1}, {"stagger": 5}]
+    changes += [{"tail": 0}] * bool(problem.m % shape.tile_m) + [{"defer": 0}] * bool(shape.deferred_units)
+    changes += [{"once": 0}] * (problem.m <= shape.tile_m * shape.cluster_m)
     return [{**settings, **change} for change in changes]
 
 

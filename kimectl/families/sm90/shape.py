@@ -81,6 +81,15 @@ class Shape:
         return 8 if self.swapped else math.gcd(self.tile_n, 64 if self.split <= 2 else 32)
 
     @property
+    def deferred_units(self) -> int:
+        """Those that overflow a warp's staging buffers and fit its spare registers, four each, in whole pieces."""
+        if not (self.staged and self.persistent) or self.pingpong:
+            return 0
+        buffered, piece_units = _WARP_STAGING_BYTES // 512, self.piece // 16
+        units = min(self.sums // self.products // 8 - buffered, buffered, (self.spare_registers - 12) // 4)
+        return max(0, units) // piece_units * piece_units
+
+    @property
     def stage_bytes(self) -> int:
         return (self.tile_m + self.products * self.tile_n) * ROW_BYTES
 

@@ -27,10 +27,13 @@ DEVICE void wgmma(f32 (&sums)[{count}], u64 slab, u64 wide, bool accumulate) {{
 }}"""
 
 
-def _tensor_map(stored: Stored, box_rows: int, box_columns: int = TILE_COLUMNS) -> TensorMap:
+def _tensor_map(stored: Stored, box_rows: Size, box_columns: int = TILE_COLUMNS, flat: int = 0) -> TensorMap:
     extents: tuple[Size, ...]
     strides: tuple[Size, ...]
-    if stored.layout == "tiled":
+    if stored.layout == "tiled" and flat:
+        extents = (TILE_COLUMNS, combine("//", stored.bytes, ROW_BYTES), 1)
+        strides = (ROW_BYTES, stored.bytes)
+    elif stored.layout == "tiled":
         extents = (TILE_COLUMNS, stored.rows, combine("//", stored.pitch, TILE_COLUMNS))
         strides = (ROW_BYTES, combine("*", stored.rows, ROW_BYTES))
     else:
@@ -38,7 +41,7 @@ def _tensor_map(stored: Stored, box_rows: int, box_columns: int = TILE_COLUMNS) 
     return TensorMap(stored.name, 2, extents, strides, (box_columns, box_rows, 1), swizzle=2 * box_columns)
 
 
-def _lookahead(task: Task, shape: Shape) -> int:
+def _lookahead(task: Task, shape: Shape, deferred: int) -> int:
     """How many units of the epilogue's operands the spare registers can hold in flight."""
     run = 1 if shape.swapped else 2
     registers = 0
@@ -46,7 +49,16 @@ def _lookahead(task: Task, shape: Shape) -> int:
         loads = (1 if stored.rows == 1 else 2) * (1 if stored.columns == 1 else 2)
         registers += loads * (ceil_div(run * stored.dtype.bytes, 4) if stored.alignment % run == 0 else run)
     units = shape.sums // shape.products // (4 * run)
-    return max(0, min(units, 8, (shape.spare_registers - 16) // registers - shape.piece // (8 * run))) if registers else 0
+    return (
+        max(
+            0,
+            min(
+                units, 8, (shape.spare_registers - 4 * deferred - 16) // registers - shape.piece // (8 * run)
+            ),
+        )
+        if registers
+        else 0
+    )
 
 
 def _blocks(task: Task, shape: Shape) -> Size:
@@ -63,6 +75,7 @@ def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Re
     x, ws = task.factors
     constant = all(w.role == "weight" for w in ws)
     columns = evaluate(task.output.columns, {})
+    deferred = shape.deferred_units * settings["defer"]
     entry = Entry(
         family,
         "sm90/gemm.cuh",
@@ -80,7 +93,8 @@ def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Re
         STAGES=shape.stages,
         STAGED=shape.staged,
         PIECE=shape.piece,
-        LOOKAHEAD=_lookahead(task, shape),
+        LOOKAHEAD=_lookahead(task, shape, deferred),
+        DEFERRED=deferred,
         RAGGED=bool(formula_operands(task)) and columns % (shape.tile_n * shape.cluster_n) != 0,
         W_TILED=ws[0].layout == "tiled",
         W_CONSTANT=constant,
@@ -89,16 +103,21 @@ def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Re
         SHARED_BYTES=shape.shared_bytes,
     )
     entry.declarations.append(_wgmma(x.dtype, shape.width))
-    x_map = entry.tensor_map(_tensor_map(x, shape.tile_m // shape.cluster_n))
-    w_maps = ", ".join(f"&{entry.tensor_map(_tensor_map(w, shape.tile_n // shape.cluster_m))}" for w in ws)
+    x_rows = shape.tile_m // shape.cluster_n
+    x_map = entry.tensor_map(_tensor_map(x, x_rows))
+    x_tail = entry.tensor_map(_tensor_map(x, combine("max", combine("%", x.rows, x_rows), 1)))
+    w_maps = ", ".join(
+        f"&{entry.tensor_map(_tensor_map(w, shape.tile_n // shape.cluster_m, flat=settings['flat']))}"
+        for w in ws
+    )
     # An unstaged kernel never reads the output's map, so any will do.
     output_map = entry.tensor_map(_tensor_map(task.output, 16, shape.piece)) if shape.staged else x_map
     prefetches = (
         settings["prefetch"] * constant,
-        settings["rolling"],
         _X_PREFETCH_STEPS * (x.role == "input") * settings["xp"],
+        *(settings[k] for k in ("tail", "flat", "stagger", "once")),
     )
-    loader = f"Loader{{{x_map}, {{{w_maps}}}, {', '.join(map(entry.integer, prefetches))}}}"
+    loader = f"Loader{{{x_map}, {x_tail}, {{{w_maps}}}, {', '.join(map(entry.integer, prefetches))}}}"
     steps, band = entry.integer(combine("cdiv", x.columns, TILE_COLUMNS)), entry.integer(settings["band"])
     call = f"gemm({loader}, {steps}, {band}, {output_map}, {entry.result(task)}, {add_epilogue(entry, task)})"
     recipe = entry.finish(call, HOPPER, _blocks(task, shape), shape.threads, shape.resident)
