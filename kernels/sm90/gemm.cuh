@@ -87,7 +87,7 @@ DEVICE void gemm(const Loader& loader, int steps, int band, const TensorMap& out
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == CONSUMER_WARPS && elect()) loader.run(shared, schedule, result.rows, result.columns);
+    if (warp == CONSUMER_WARPS && elect()) loader.run(shared, schedule, result.rows);
     if constexpr (SPLIT > 1) {
       __syncwarp();
       cluster_rendezvous();

@@ -4,55 +4,47 @@
 #include "sm90/schedule.cuh"
 #include "sm90/tma.cuh"
 
+// Blocks that need the same rows each load a part, for all of them.
+constexpr int X_ROWS = TILE_M / CLUSTER_N, W_ROWS = TILE_N / CLUSTER_M;
+
 struct Loader {
   const TensorMap& x;
-  const TensorMap& x_tail;  // its box has only the rows of x's last, partial box
+  // TMA fills rows past the end with zeros far more slowly than it loads real ones. So the last box of x
+  // has a map of its own, with only its real rows. The stale rows after them reach no stored output.
+  const TensorMap& x_tail;
   const TensorMap* w[PRODUCTS];
   int w_prefetch;  // steps of w, beyond the ring, to bring into L2 while the previous kernel runs
-  int x_prefetch;  // steps of x likewise, for each block; none if the previous kernel writes x
-  int tail, flat, stagger, once;
+  int x_prefetch;  // steps of x likewise, for each block; none if an earlier kernel writes x
 
   DEVICE void prefetch_descriptors() const {
     x.prefetch_descriptor();
-    if (tail) x_tail.prefetch_descriptor();
+    x_tail.prefetch_descriptor();
 #pragma unroll
     for (int p = 0; p < PRODUCTS; p++) w[p]->prefetch_descriptor();
   }
 
-  DEVICE void run(Shared shared, const Schedule& schedule, int rows, int columns) const {
-    // Blocks that need the same rows each load a part, for all of them.
-    constexpr int X_ROWS = TILE_M / CLUSTER_N, W_ROWS = TILE_N / CLUSTER_M;
+  // All blocks walk K in the same order: requests for one line that arrive together are served as one.
+  DEVICE void run(Shared shared, const Schedule& schedule, int rows) const {
     const int x_part = schedule.rank % CLUSTER_N * X_ROWS, w_part = schedule.rank % CLUSTER_M * W_ROWS;
-    const bool read_once = once && schedule.row_tiles == 1;
-    Tile tile;
-    int rotation, x_rows, bytes;
-    const auto locate = [&](u32 index) {
-      tile = schedule.tile(index);
-      rotation = stagger ? u32(tile.column / (TILE_N * CLUSTER_N) * stagger) % schedule.steps : 0;
-      x_rows = tail ? rows - tile.row - x_part : X_ROWS;
-      bytes = tail ? STAGE_BYTES - (TILE_M - max(0, min(rows - tile.row, TILE_M))) * ROW_BYTES : STAGE_BYTES;
+    Tile tile = schedule.tile(schedule.first);
+    const auto x_corner = [&](int step) {
+      return Corner{(schedule.first_step + step) * STEP_DEPTH, tile.row + x_part, 0};
     };
-    locate(schedule.first);
-    const auto depth = [&](int step) {
-      const int turned = step + rotation;
-      return schedule.first_step + (turned < schedule.steps ? turned : turned - schedule.steps);
-    };
-    const auto x_corner = [&](int step) { return Corner{depth(step) * STEP_DEPTH, tile.row + x_part, 0}; };
     const auto w_corner = [&](int step) {
-      const int row = tile.column + w_part;
-      if (!W_TILED) return Corner{depth(step) * STEP_DEPTH, row, 0};
-      return flat ? Corner{0, depth(step) * columns + row, 0} : Corner{0, row, depth(step)};
+      const int row = tile.column + w_part, at = schedule.first_step + step;
+      return W_TILED ? Corner{0, row, at} : Corner{at * STEP_DEPTH, row, 0};
     };
     const auto load_x = [&](int stage, int step) {
-      const TensorMap& map = x_rows < X_ROWS ? x_tail : x;
-      if (x_rows > 0) map.load<CLUSTER_N>(x_corner(step), shared.x(stage) + x_part * ROW_BYTES, shared.filled(stage));
+      const int left = rows - tile.row - x_part;
+      const TensorMap& map = left < X_ROWS ? x_tail : x;
+      if (left > 0) map.load<CLUSTER_N>(x_corner(step), shared.x(stage) + x_part * ROW_BYTES, shared.filled(stage));
     };
     const auto load_w = [&](int stage, int step) {
-      shared.filled(stage).arrive_expecting(bytes);
+      shared.filled(stage).arrive_expecting(max(0, min(rows - tile.row, TILE_M)) * ROW_BYTES + PRODUCTS * W_BYTES);
 #pragma unroll
       for (int p = 0; p < PRODUCTS; p++) {
         const u32 destination = shared.w(stage) + p * W_BYTES + w_part * ROW_BYTES;
-        w[p]->load<CLUSTER_M>(w_corner(step), destination, shared.filled(stage), read_once);
+        w[p]->load<CLUSTER_M>(w_corner(step), destination, shared.filled(stage), schedule.row_tiles == 1);
       }
     };
 
@@ -62,7 +54,7 @@ struct Loader {
     for (int step = 0; step < early; step++) load_w(step, step);
 #pragma unroll 1
     for (int i = 0, step = tile.column / (TILE_N * CLUSTER_N); i < x_prefetch && step < schedule.steps; i++) {
-      x.prefetch(Corner{(schedule.first_step + step) * STEP_DEPTH, tile.row + x_part, 0});
+      x.prefetch(x_corner(step));
       step += schedule.column_tiles;
     }
     if (tile.row < TILE_M * CLUSTER_M)  // one row of tiles prefetches for all
@@ -86,7 +78,7 @@ struct Loader {
       }
       index += schedule.stride;
       if (!PERSISTENT || index >= schedule.end) break;
-      locate(index);
+      tile = schedule.tile(index);
       step = 0;
     }
     // The other block arrives on this one's barriers, so this one must not exit before its last arrival.

@@ -26,8 +26,9 @@ struct Staging {
   const TensorMap& map;
   u32 base, offset = 0;
   bool holding = false;
-  Tile held_origin;
-  Unit held[DEFERRED ? DEFERRED : 1];
+  // Without initial values, ptxas 13.0 takes the present tile's origin for the held one.
+  Tile held_origin = {};
+  Unit held[DEFERRED ? DEFERRED : 1] = {};
 
   DEVICE Staging(const TensorMap& map, u32 base) : map(map), base(base) {}
 

@@ -20,7 +20,7 @@ _PRODUCT = (4224, 4096, 8192)
 
 
 def measure_ceilings(station: Station) -> Ceilings:
-    """The best of a few short bursts, before a power limit can lower the clocks: a plain read, and a large product."""
+    """A plain read and a large product, in bursts too short for a power limit to lower the clocks."""
     timer = Timer(station)
     size = min(_READ_BYTES, station.gpu.memory_bytes // 8) // 16 * 16
     with DeviceMemory(size, "measuring bandwidth") as memory:

@@ -55,7 +55,7 @@ class Rig:
         self._period = max(copies, 2) if rotation_bytes and self._given else 1
         self._sizes |= {transfer.FLAG: 4, **(extra or {})}
 
-        # One copy beyond the first is kept even when none rotates, to show whether a kernel changed the first.
+        # There is a second copy even when none rotates, to show whether a kernel changed the first.
         places = [(0, name) for name in self._sizes]
         places += [(copy, name) for copy in range(1, max(self._period, 2)) for name in self._given]
         spans = [
@@ -105,7 +105,7 @@ class Rig:
     def verify(
         self, enqueue: Enqueue, tolerances: Mapping[str, float], reads: Collection[str] = ()
     ) -> Verdict:
-        """Runs one call on poisoned outputs, named in `tolerances`. `reads` are the earlier lines that it uses."""
+        """Runs one call on poisoned outputs, named in `tolerances`. It `reads` these earlier lines."""
         computed = [name for name in reads if name not in self._given]
         self._restore(computed)
         verdict = self._attempt(enqueue, tolerances, _POISON)

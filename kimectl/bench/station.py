@@ -60,7 +60,7 @@ class Station:
         return Comparison(tolerance, rows * columns, *self._read_totals().tolist())
 
     def differ(self, regions: Sequence[tuple[int, int, int]]) -> bool:
-        """Whether any (address, other, size) differs from the other's bytes, or from 0xFF where the other is 0."""
+        """Whether any (address, other, size) differs from the other, or from 0xFF where the other is 0."""
         self.set_bytes(self._totals.address, 0, self._totals.bytes)
         for region in regions:
             self._run("differ", region[2] // 16 + 32, (*region, self._totals.address))

@@ -1,5 +1,6 @@
 """Timing graphs of back-to-back calls with device events."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,21 +36,26 @@ def graph_replay(station: Station, enqueue: Callable[[], None], calls: int, keep
 
 class Timer:
     def __init__(self, station: Station) -> None:
-        self._stream, self._start, self._end = station.stream.handle, Event(timing=True), Event(timing=True)
+        self._stream = station.stream.handle
+        self._events: list[Event] = []
+
+    def _series(self, turns: Sequence[tuple[Replay, int]]) -> list[float]:
+        """Microseconds a call in each turn of so many replays. After an untimed one, the GPU never idles."""
+        self._events += [Event(timing=True) for _ in range(len(self._events), len(turns) + 1)]
+        turns[0][0].launch()
+        self._events[0].record(self._stream)
+        for (replay, repeats), event in zip(turns, self._events[1:], strict=False):
+            for _ in range(repeats):
+                replay.launch()
+            event.record(self._stream)
+        self._events[len(turns)].synchronize()
+        return [
+            check(cuda.cuEventElapsedTime(start.handle, end.handle)) * 1e3 / (repeats * replay.calls)
+            for (replay, repeats), (start, end) in zip(turns, itertools.pairwise(self._events), strict=False)
+        ]
 
     def sample(self, replay: Replay, repeats: int) -> float:
-        """Microseconds a call. An untimed replay goes first, so that the GPU is busy when timing starts."""
-        replay.launch()
-        self._start.record(self._stream)
-        for _ in range(repeats):
-            replay.launch()
-        self._end.record(self._stream)
-        self._end.synchronize()
-        return (
-            float(check(cuda.cuEventElapsedTime(self._start.handle, self._end.handle)))
-            * 1e3
-            / (repeats * replay.calls)
-        )
+        return self._series([(replay, repeats)])[0]
 
     def repeats(self, replay: Replay, milliseconds: float) -> int:
         """How many replays fill a sample of this length."""
@@ -58,18 +64,21 @@ class Timer:
     def race(
         self, replays: Mapping[Key, Replay], rounds: int, milliseconds: float = 0
     ) -> dict[Key, list[float]]:
-        """A sample of each in every round. They take turns, forwards and back, so that all see the same clocks.
+        """A sample of each in every round. With no length given, a sample is one replay.
 
-        With no length given, a sample is one replay.
+        They take turns, forwards and then back, so that all see the same clocks. A first round is
+        discarded: it runs on a GPU that has not yet warmed to the work.
         """
         repeats = {
             key: self.repeats(replay, milliseconds) if milliseconds else 1 for key, replay in replays.items()
         }
+        order = [key for turn in range(rounds + 1) for key in list(replays)[:: -1 if turn % 2 else 1]]
         samples: dict[Key, list[float]] = {key: [] for key in replays}
-        for turn in range(rounds):
-            for key in list(replays)[:: -1 if turn % 2 else 1]:
-                samples[key].append(self.sample(replays[key], repeats[key]))
-        return samples
+        for key, time in zip(
+            order, self._series([(replays[key], repeats[key]) for key in order]), strict=True
+        ):
+            samples[key].append(time)
+        return {key: times[1:] for key, times in samples.items()}
 
 
 def ranking(samples: Mapping[Key, Sequence[float]]) -> list[Key]:

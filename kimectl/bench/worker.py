@@ -1,7 +1,6 @@
 """An object in a process of its own, so that a kernel that faults or hangs takes nothing else with it."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -60,6 +59,9 @@ class Worker(Generic[Served]):
             )
         except (EOFError, ConnectionError):
             reply = WorkerLost(f"the worker process ended with status {process.wait()}")
+        except BaseException:
+            self.close()  # or the next call would get this one's reply
+            raise
         if isinstance(reply, CheckError):  # a fault ruins the process's context
             self.close()
             raise WorkerLost(str(reply))
@@ -91,9 +93,14 @@ def _spawn() -> tuple[subprocess.Popen[bytes], Connection]:
             f"from kimectl.bench.worker import serve; serve({theirs.fileno()})",
         ]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        # What a kernel prints goes to stderr, away from the command's own output.
+        # What a kernel prints goes to stderr. In a process group of its own, it never sees Ctrl-C: we end it.
         return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=2, pass_fds=[theirs.fileno()], env=environment
+            command,
+            stdin=subprocess.PIPE,
+            stdout=2,
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            process_group=0,
         ), ours
 
 
@@ -103,7 +110,6 @@ def _die_with_parent() -> None:
 
 
 def serve(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     threading.Thread(target=_die_with_parent, daemon=True).start()
     connection, served = Connection(descriptor), None
     while True:

@@ -1,4 +1,4 @@
-"""A generated source: constants, declarations and an entry point whose parameters match the launch's arguments."""
+"""A generated source: constants, declarations, and an entry point that matches the launch's arguments."""
 
 import hashlib
 

@@ -19,7 +19,8 @@ struct {name} {{
   template <int RUN, bool RAGGED> DEVICE Operands<RUN> load(int row, int column, int columns) const {{
     return {{{loads}}};
   }}
-  template <int RUN> DEVICE static Real apply(const Operands<RUN>& operands, int i, Real first = 0, Real second = 0) {{
+  template <int RUN>
+  DEVICE static Real apply(const Operands<RUN>& operands, int i, Real first = 0, Real second = 0) {{
     return {expression};
   }}
 }};"""

@@ -1,4 +1,4 @@
-"""Products on the ordinary cores: the reference, and the last resort for types and GPUs with no faster family."""
+"""Products on the ordinary cores: the reference, and the last resort where there is no faster family."""
 
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue

@@ -15,6 +15,20 @@ KERNEL = "kernel"
 
 
 @dataclass(frozen=True)
+class Window:
+    """The geometry of a convolution or a pooling, an entry for each spatial axis, outermost first.
+
+    A gradient has the window of its forward convolution.
+    """
+
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]  # on each side
+    dilation: tuple[int, ...]
+    groups: int = 1
+
+
+@dataclass(frozen=True)
 class Node:
     """One value in a line.
 
@@ -30,6 +44,8 @@ class Node:
     name: str = ""  # of a TENSOR or KERNEL
     value: float = 0.0  # of a NUMBER
     reference: Node | None = None  # of a KERNEL: its declared reference, over `args`
+    window: Window | None = None
+    axes: tuple[int, ...] = ()  # that a `mean` removes: neighbours, in rising order, counted from 0
 
     def walk(self) -> Iterator[Node]:
         """This node and all below it, parents first."""

@@ -1,5 +1,6 @@
 """Shape rules. Each takes an op's arguments and gives its result's shape, or says why they do not fit."""
 
+import math
 from itertools import zip_longest
 
 from kimectl.errors import InputError
@@ -54,6 +55,6 @@ def normalized(x: Node, *rest: Node) -> Shape:
     for vector in vectors:
         if vector.shape != x.shape[-1:]:
             raise InputError(f"{describe(vector)} must be [{x.shape[-1]}], the last axis of {describe(x)}")
-    if eps.value < 0:
-        raise InputError(f"eps is {eps.value:g}, but it cannot be negative")
+    if not 0 <= eps.value < math.inf:
+        raise InputError(f"eps is {eps.value:g}, but it cannot be negative or infinite")
     return x.shape

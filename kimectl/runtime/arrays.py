@@ -16,7 +16,7 @@ from kimectl.runtime.view import View
 
 
 class Library:
-    """Any library that speaks DLPack, such as JAX. Its streams are unknown, so calls wait for their results."""
+    """Any library that speaks DLPack, such as JAX. Its streams are unknown, so calls wait for results."""
 
     knows_streams = False
 

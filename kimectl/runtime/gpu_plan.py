@@ -128,7 +128,8 @@ class GpuPlan(LoadedPlan):
         if (device := device_of(array)) != self._ordinal:
             place = "is not on a GPU" if device is None else f"is on cuda:{device}"
             raise InputError(
-                f"{label} {place}, but the plan is on {self.device}; move it to that device, or pass only NumPy arrays"
+                f"{label} {place}, but the plan is on {self.device}; "
+                "move it to that device, or pass only NumPy arrays"
             )
 
     def _run(self, call: _Call, library: Library, inputs: Arrays, out: Arrays, stream: int) -> Any:

@@ -102,7 +102,7 @@ class Launcher:
         self._config = configure(grid, block, cluster, evaluate(launch.shared_bytes, sizes), launch.overlap)
         self._cluster, self._overlap = cluster, launch.overlap
         if launch.overlap:
-            # Blocks of two kernels share a multiprocessor only under the same division of L1 and shared memory.
+            # Two kernels share a multiprocessor only under the same division of L1 and shared memory.
             module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
         arguments = bind_arguments(launch, sizes)
         self._cells = [
@@ -121,7 +121,7 @@ class Launcher:
             check(cuda.cuLaunchKernelEx(self._config, self._module.function, self._arguments(addresses), 0))
 
     def append_to(self, graph: Any, previous: Any, addresses: Mapping[str, int]) -> Any:
-        """Adds the launch to a CUgraph after the node `previous`, if there is one, and returns the last node."""
+        """Adds the launch to a CUgraph after the node `previous`, if any, and returns the last node."""
         if self._config is None:
             return previous
         parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
@@ -175,7 +175,7 @@ class Code:
             self.add(kernel)
 
     def add(self, kernel: Kernel) -> None:
-        """A name may come again with other code, from another spec, or with more shared memory, at another bucket."""
+        """A name may come again: with another spec's code, or with another bucket's shared memory."""
         known = self._kernels.get(kernel.name)
         if not known or known.cubin != kernel.cubin or known.shared_bytes < kernel.shared_bytes:
             self._kernels[kernel.name] = kernel

@@ -47,7 +47,7 @@ class LoadedPlan(ABC):
 
     @abstractmethod
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
-        """Builds the bucket that fits `dims`, or with no dims every bucket. `host` prepares for NumPy arrays."""
+        """Builds the bucket that fits `dims`, or else every one. `host` prepares for NumPy arrays."""
 
     @abstractmethod
     def save(self, path: StrPath) -> None:

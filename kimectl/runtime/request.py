@@ -36,8 +36,8 @@ def find_bucket(buckets: Sequence[Bucket], dims: Mapping[str, int]) -> int:
             raise InputError(f"the plan has no bucketed dim '{name}'{suggest(name, buckets[-1].dims)}")
         if not 0 <= size <= buckets[-1].dims[name]:
             raise InputError(
-                f"{name}={size} is outside the plan's buckets, whose largest is {format_dims(buckets[-1].dims)}; "
-                f"split the call, or compile with a larger bucket"
+                f"{name}={size} is outside the plan's buckets, whose largest is "
+                f"{format_dims(buckets[-1].dims)}; split the call, or compile with a larger bucket"
             )
     return next(
         i for i, bucket in enumerate(buckets) if all(size <= bucket.dims[name] for name, size in dims.items())
@@ -76,7 +76,8 @@ def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
             _check_dtype("output", tensor, given)
             if given.shape not in (shape, flat):
                 raise InputError(
-                    f"the output '{tensor.name}' has shape {format_shape(given.shape)}, but must be {format_shape(shape)}"
+                    f"the output '{tensor.name}' has shape {format_shape(given.shape)}, "
+                    f"but must be {format_shape(shape)}"
                 )
     buckets = plan.programs[0].buckets
     return Request(find_bucket(buckets, dims), {name: dims[name] for name in buckets[0].dims}, shapes)
@@ -88,7 +89,7 @@ def _check_dtype(kind: str, tensor: Tensor, view: View) -> None:
 
 
 def check_placement(views: Mapping[str, View], outputs: Collection[str]) -> None:
-    """Kernels use device arrays where they lie, so those must be dense, aligned and apart from the outputs."""
+    """Kernels use device arrays where they lie, so they must be dense, aligned and apart from outputs."""
     filled = {name: view for name, view in views.items() if view.bytes}
     for name, view in filled.items():
         if not view.is_dense:

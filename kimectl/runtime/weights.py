@@ -51,7 +51,7 @@ class Packer:
     def check_range(
         self, weight: Weight, values: DeviceValues, addresses: Mapping[str, int], stream: Any
     ) -> None:
-        """Refuses values that overflow the weight's type. Only a narrowing cast has to wait for the device."""
+        """Refuses values that overflow the weight's type. Only a narrowing cast waits for the device."""
         if may_overflow(values.dtype, weight.dtype):
             flag = np.zeros(1, np.int32)
             set_bytes(addresses[transfer.FLAG], 0, flag.nbytes, stream)
@@ -89,7 +89,7 @@ class Packer:
                     addresses,
                     stream,
                 )
-        # A plan's kernels read weights before they wait for the kernel ahead of them. They never overtake a memset.
+        # A plan's kernels read weights before the kernel ahead has ended, but never overtake a memset.
         set_bytes(addresses[transfer.FLAG], 0, 4, stream)
         if staging:
             download(np.zeros(1, np.int32), addresses[transfer.FLAG], stream)

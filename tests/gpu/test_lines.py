@@ -13,7 +13,10 @@ UNARY = [name for name, op in OPS.items() if op.operands == ("x",) and name not 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
 def test_each_function_is_accurate_over_its_range_and_passes_nan(compile_spec, dtype):
-    lines = {f"y_{name}": f"{name}(x)" for name in UNARY} | {"y_clamp": "clamp(x, -1, 2.5)", "y": "-x / 3 - 1"}
+    lines = {f"y_{name}": f"{name}(x)" for name in UNARY} | {
+        "y_clamp": "clamp(x, -1, 2.5)",
+        "y": "-x / 3 - 1",
+    }
     x = np.concatenate([np.linspace(-30, 30, 4001), [np.nan, 1e-20, -1e4]]).astype(f"float{dtype[1:]}")
     plan = compile_spec(dtype=dtype, inputs={"x": [len(x)]}, ops=lines, outputs=list(lines))
     results, references = kimectl.load(plan)(x=x), kimectl.load(plan, "cpu")(x=x)
@@ -25,7 +28,12 @@ def test_each_function_is_accurate_over_its_range_and_passes_nan(compile_spec, d
 def test_broadcasting_and_casts(compile_spec):
     plan = compile_spec(
         dims={"batch": [3], "time": [5, 40]},
-        inputs={"x": ["batch", "time", 36], "a": ["batch", 1, 36], "b": ["time", 1], "s": {"shape": [], "dtype": "f32"}},
+        inputs={
+            "x": ["batch", "time", 36],
+            "a": ["batch", 1, 36],
+            "b": ["time", 1],
+            "s": {"shape": [], "dtype": "f32"},
+        },
         weights={name: [36] for name in ("mean", "var", "gamma", "beta")} | {"w": [20, 36], "v": [20, 36]},
         ops={
             "p": "batch_norm(x * a + b, mean, var, gamma, beta) * s",

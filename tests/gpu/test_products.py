@@ -32,7 +32,9 @@ def covering(choices):
     """A few choices among which each value of each setting occurs, in each family."""
 
     def features(choice):
-        return {(choice.family, *item) for item in choice.settings.items() if item[0] not in ("band", "prefetch")}
+        return {
+            (choice.family, *item) for item in choice.settings.items() if item[0] not in ("band", "prefetch")
+        }
 
     pool, picked = random.Random(0).sample(choices, len(choices)), []
     uncovered = set().union(*map(features, pool))
@@ -67,7 +69,9 @@ def test_every_kind_of_configuration_is_right(write_spec, gpu, line, dtype, m, n
     assert {choice: found for choice, found in wrong.items() if found} == {}
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (3, 127, 129), (300, 50257, 72), (129, 8, 4099), (70, 6, 8)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 1), (3, 127, 129), (300, 50257, 72), (129, 8, 4099), (70, 6, 8)]
+)
 @pytest.mark.parametrize("line", [PLAIN, RESIDUAL])
 def test_any_size_is_right(compile_spec, line, m, n, k):
     assert_right(compile_spec(**product(line, [m], n, k)), {"m": m}, {"m": 1}, {"m": 0})

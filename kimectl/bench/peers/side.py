@@ -19,7 +19,7 @@ class Side:
 
 
 def fastest(station: Station, replays: Sequence[Replay]) -> int:
-    """The index of the best of a peer's alternatives: a short race of all, then a longer one of the leaders."""
+    """The index of a peer's best alternative: a short race of all, then a longer one of the leaders."""
     timer, field = Timer(station), dict(enumerate(replays))
     for keep, rounds, milliseconds in ((_FINALISTS, 2, 0), (1, 4, 4)):
         if len(field) > keep:

@@ -46,7 +46,7 @@ def torch_dtype(dtype: DType) -> Any:
 
 
 def stacked_pairs(spec: Spec) -> dict[str, tuple[Node, Node]]:
-    """The pairs of products of one x with two weights, by the name of the stacked weight that makes them one."""
+    """Pairs of products of one x, by the name of the stacked weight that makes them one."""
     weights, pairs = {weight.name for weight in spec.weights}, {}
     for line in spec.lines:
         products = [node for node in dict.fromkeys(line.value.walk()) if node.op == "linear"]
@@ -112,7 +112,7 @@ def _converted(compute: Compute, dtype: DType) -> Compute:
 
 
 def _half(name: str, x: Compute, columns: int, index: int) -> Compute:
-    """One of a stacked pair. Their joint product is kept until the line ends, under a name that ends in `=`."""
+    """One of a stacked pair. Their product is kept until the line ends, under a name ending in `=`."""
 
     def compute(values: dict[str, Any]) -> Any:
         if name + "=" not in values:

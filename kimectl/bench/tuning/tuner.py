@@ -16,8 +16,8 @@ from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress
 from kimectl.sizes import evaluate
 
-_CANDIDATES = 32
-_OF_ONE_TILE = 4  # so that one error of the model cannot fill the list
+_CANDIDATES = 24
+_OF_ONE_TILE = 3  # so that one error of the model cannot fill the list
 _LEADERS, _FINALISTS = 3, 4
 # Beyond this length a task is limited by power, and its neighbours no longer matter.
 _LONG_MICROSECONDS = 150
@@ -32,7 +32,7 @@ def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
     tiles: Counter[tuple[object, ...]] = Counter()
     kept = []
     for choice in ranked:
-        tiles[tile := (choice.family, choice.settings.get("tile_m"), choice.settings.get("tile_n"))] += 1
+        tiles[tile := (choice.family, *map(choice.settings.get, ("tile_m", "tile_n", "pingpong")))] += 1
         if tiles[tile] <= _OF_ONE_TILE or tile[1] is None:
             kept.append(choice)
     return kept[:_CANDIDATES]
@@ -79,7 +79,7 @@ class Tuner:
         self._worker, self._warn, self._progress = worker, warn, progress
 
     def tune(self, draft: Draft, sites: Sequence[Site]) -> Iterator[Site]:
-        """Gives each site its fastest sound choice, and yields it. One tuned before keeps its choice if in doubt."""
+        """Gives each site its fastest sound choice, and yields it. In doubt, a tuned choice stays."""
         wanted = [(site, choice) for site in sites for choice in shortlist(draft.ranked(site))]
         compiled: dict[Site, list[tuple[Choice, Built | InputError]]] = {site: [] for site in sites}
         for (site, choice), built in zip(wanted, draft.build(wanted, self._progress), strict=True):
@@ -109,7 +109,7 @@ class Tuner:
         incumbent = [present] if present is not None and site in draft.tuned else []
         for choice, built in compiled:
             contest.enter(choice, built)
-        leaders = ranking(contest.race(range(len(contest.entrants)), 2))[: 2 * _LEADERS]
+        leaders = ranking(contest.race(range(len(contest.entrants)), 4))[: 2 * _LEADERS]
 
         best = [contest.entrants[number][0] for number in leaders[:_LEADERS]]
         variants = [variant for choice in best for variant in choice.variants(site.task, site.dims)]
@@ -119,11 +119,11 @@ class Tuner:
             for pair in zip(variants, built_variants, strict=True)
             if (number := contest.enter(*pair)) is not None
         ]
-        finalists = ranking(contest.race(leaders + numbers, 3))[:_FINALISTS]
+        finalists = ranking(contest.race(leaders + numbers, 4))[:_FINALISTS]
 
         # Clocks take tens of milliseconds to settle under a power limit.
         long = _microseconds(site) > _LONG_MICROSECONDS
-        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 5, 12 if long else 2)
+        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 6, 8 if long else 2)
         if not samples:
             raise CheckError(f"{site.task.place}: {site}: no candidate is right; the first, {faults[0]}")
         winner = ranking(samples)[0]

@@ -1,33 +1,99 @@
-"""A model of a product's time on an H100."""
+"""A model of a product's time on an H100, in a chain of overlapping launches.
+
+Either the busiest multiprocessor bounds it, or device memory. It takes a smooth maximum of the two, each
+with the start and the tail that the next launch cannot hide.
+"""
+
+from dataclasses import dataclass
 
 from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
 from kimectl.families.sm90.space import Problem
 from kimectl.sizes import ceil_div
 
 
-def microseconds(problem: Problem, shape: Shape) -> float:
+@dataclass(frozen=True)
+class Machine:
+    """In bytes and microseconds, unless named otherwise. tests/tools/cost_model.py fits them."""
+
+    memory_rate: float = 3.2e6
+    cycles_rate: float = 1990
+    intake_bytes_a_cycle: float = 103
+    l2_rate: float = 57.3e6
+    least_step_cycles: float = 176
+    load_latency: float = 0.399
+    memory_latency: float = 1.35
+    start: float = 0.932
+    late_start: float = 0.859
+    cluster_start: float = 0.203
+    split_start: float = 0.0985
+    split_rate: float = 19500
+    staged_rate: float = 55600
+    direct_rate: float = 14000
+    hidden_share: float = 0.543
+    crowding: float = 0.105
+    unbalanced_memory: float = 0.217
+    idle_memory: float = 0.908
+    scattered_memory: float = 0.261
+    shared_w_cost: float = 0.243
+    sharpness: float = 5.5
+
+
+H100 = Machine()
+
+
+def _smooth_max(sharpness: float, *times: float) -> float:
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
+
+
+def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: int) -> float:
+    slabs = 2 * shape.sums * shape.team // shape.width
+    # A narrow wgmma waits for shared memory, which gives 128 bytes a cycle, rather than for the tensor cores.
+    multiply = 4 * slabs * max(shape.width / 2, 16 + shape.width / 4)
+    waiting = machine.load_latency * machine.cycles_rate / (shape.stages - 1)
+    intake = stage_bytes / machine.intake_bytes_a_cycle
+    return _smooth_max(machine.sharpness, multiply, intake, waiting, machine.least_step_cycles)
+
+
+def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> float:
     down, across = problem.tiles(shape)
-    blocks = down * across * shape.split
-    usable = HOPPER.multiprocessors - (0 if shape.cluster <= 2 else shape.cluster)
-    waves = ceil_div(blocks, usable)
-    steps = ceil_div(problem.steps, shape.split)
-    slabs = shape.sums * shape.team * 2 // shape.width
-    multiply = slabs * 4 * max(shape.width / 2, 16 + shape.width / 4)
-    x_bytes, w_bytes = min(shape.tile_m, problem.m) * ROW_BYTES, shape.products * shape.tile_n * ROW_BYTES
-    step = max(multiply, (x_bytes + w_bytes) / 80, 1400 / (shape.stages - 1), 190)
-    write = (
-        shape.tile_m
-        * shape.tile_n
-        * (problem.operations / 128 + (0.04 if shape.staged else 0.1))
-        / shape.split
-    )
-    hidden = shape.pingpong or shape.resident > 1
-    combine = (shape.split > 1) * (900 + shape.sums * 512 * shape.team / 18)
-    tail = (write + combine) / 1750 + 1.3
-    compute = (waves * steps * step + (waves - 1) * write * (0.1 if hidden else 1)) / 1750
-    l2 = blocks * steps * (x_bytes / shape.cluster_n + w_bytes / shape.cluster_m) / 9e6
-    memory = 2 * (problem.k * (problem.m + problem.n * problem.products) + problem.m * problem.n) / 3.1e6
-    busy = (compute**6 + l2**6) ** (1 / 6) + tail + 0.1 * l2
-    return float(
-        (busy**6 + (memory + tail * (0.3 if shape.resident > 1 or blocks < 100 else 0.7)) ** 6) ** (1 / 6)
-    )
+    blocks, steps = down * across * shape.split, ceil_div(problem.steps, shape.split)
+    # A cluster must fit one group of 16 or 18 multiprocessors, which strands a few.
+    usable = HOPPER.multiprocessors if shape.cluster <= 2 else 120 // shape.cluster * shape.cluster
+    waves, slots = ceil_div(blocks, usable), usable * shape.resident
+    # The share of the next launch's blocks that must wait for these to end.
+    late = min(1, max(0, 2 - slots / blocks))
+    # Blocks that can share a multiprocessor sometimes do, while others idle.
+    load = waves + machine.crowding * (shape.resident > 1) * min(1, blocks / usable)
+
+    rows = min(shape.tile_m, problem.m)
+    x_bytes, w_bytes = rows * ROW_BYTES, shape.products * shape.tile_n * ROW_BYTES
+    outputs = shape.tile_m * shape.tile_n / shape.split
+    write = outputs * (problem.output_bytes + problem.operand_bytes) * rows / shape.tile_m
+    write /= machine.staged_rate if shape.staged else machine.direct_rate
+    math = outputs * problem.operations / 128 / machine.cycles_rate
+    combine = 0.0
+    if shape.split > 1:
+        combine = machine.split_start + 4 * shape.products * outputs * (shape.split - 1) / machine.split_rate
+    if shape.pingpong or shape.resident > 1:
+        between = machine.hidden_share * (write + math + combine)
+    else:
+        between = write * (machine.hidden_share if shape.deferred_units else 1) + math + combine
+        between += machine.late_start * (not shape.persistent)
+    loop = load * steps * _step_cycles(problem, shape, machine, x_bytes + w_bytes) / machine.cycles_rate
+    ends = machine.start + machine.late_start * late + machine.cluster_start * (shape.cluster > 1)
+    ends += (write + math) * (1 + shape.pingpong) + combine
+
+    l2 = blocks * steps * (x_bytes / shape.cluster_n + w_bytes / shape.cluster_m) / machine.l2_rate
+    busy = loop + (waves - 1) * between + l2 + ends
+
+    weights = 2 * problem.products * problem.n * problem.k
+    others = problem.m * (2 * problem.k + problem.n * (problem.output_bytes + problem.operand_bytes))
+    memory = (weights + others) / machine.memory_rate
+    memory *= 1 + machine.unbalanced_memory * (waves > 1) * (waves * usable / blocks - 1)
+    memory *= 1 + machine.shared_w_cost * (down > shape.cluster_m)
+    # Launches that take a little over half the GPU stream far more slowly than those just under half.
+    memory *= 1 + machine.scattered_memory * (2 * blocks >= slots) * max(0, 1 - blocks / slots) ** 2
+    in_flight = min(across * shape.split, slots) * shape.stages * w_bytes
+    memory = _smooth_max(machine.sharpness, memory, weights / in_flight * machine.memory_latency)
+    memory += ends * machine.idle_memory
+    return _smooth_max(machine.sharpness, busy, memory)

@@ -21,7 +21,8 @@ _HALVES = (DType.F16, DType.BF16)
 _CHOSEN = [field.name for field in fields(Shape)][3:]
 _CHEAP_OPS = ("add", "sub", "mul", "neg", "abs", "relu", "cast")
 _BAND_ROWS = 2048
-_PREFETCH_BYTES = 8 << 20
+_PREFETCH_BYTES = 3 << 20
+_MEMORY_BOUND_ROWS = 128
 
 
 def _stageable(task: Task) -> bool:
@@ -60,15 +61,17 @@ def _band(problem: Problem, shape: Shape, rows: int) -> int:
 
 @lru_cache(maxsize=256)
 def _ranked(space: Space, problem: Problem) -> list[tuple[float, Settings]]:
-    return [
-        (
-            microseconds(problem, shape),
-            {name: int(getattr(shape, name)) for name in _CHOSEN}
-            | {"band": _band(problem, shape, _BAND_ROWS)}
-            | {"prefetch": 0, "xp": 1, "tail": 1, "flat": 0, "stagger": 0, "once": 1, "defer": 1},
-        )
-        for shape in space(problem)
-    ]
+    # With more rows, memory has time to spare and a prefetch only delays x.
+    prefetch_bytes = _PREFETCH_BYTES * (problem.m <= _MEMORY_BOUND_ROWS)
+
+    def settings(shape: Shape) -> Settings:
+        return {name: int(getattr(shape, name)) for name in _CHOSEN} | {
+            "deferred": shape.deferred_units,
+            "band": _band(problem, shape, _BAND_ROWS),
+            "prefetch": _prefetch_steps(problem, shape, prefetch_bytes),
+        }
+
+    return [(microseconds(problem, shape), settings(shape)) for shape in space(problem)]
 
 
 def _candidates(space: Space, task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
@@ -83,11 +86,9 @@ def _shape(swapped: bool, task: Task, settings: Settings) -> Shape:
 
 def _variants(swapped: bool, task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     problem, shape = _problem(task, dims), _shape(swapped, task, settings)
-    changes = [{"band": _band(problem, shape, rows)} for rows in (512, 1024, 4096)]
-    changes += [{"prefetch": _prefetch_steps(problem, shape, size << 20)} for size in (2, 4, 8)]
-    changes += [{"xp": 0}, {"flat": 1}, {"stagger": 1}, {"stagger": 5}]
-    changes += [{"tail": 0}] * bool(problem.m % shape.tile_m) + [{"defer": 0}] * bool(shape.deferred_units)
-    changes += [{"once": 0}] * (problem.m <= shape.tile_m * shape.cluster_m)
+    sizes = (0, 2, 4, 7) if problem.m <= 2 * _MEMORY_BOUND_ROWS else ()
+    changes = [{"prefetch": _prefetch_steps(problem, shape, size << 20)} for size in sizes]
+    changes += [{"band": _band(problem, shape, rows)} for rows in (512, 1024, 4096)] + [{"deferred": 0}]
     return [{**settings, **change} for change in changes]
 
 

@@ -82,7 +82,7 @@ class Shape:
 
     @property
     def deferred_units(self) -> int:
-        """Those that overflow a warp's staging buffers and fit its spare registers, four each, in whole pieces."""
+        """Those that overflow a warp's staging buffers and fit its spare registers, in whole pieces."""
         if not (self.staged and self.persistent) or self.pingpong:
             return 0
         buffered, piece_units = _WARP_STAGING_BYTES // 512, self.piece // 16

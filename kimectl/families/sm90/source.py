@@ -27,13 +27,10 @@ DEVICE void wgmma(f32 (&sums)[{count}], u64 slab, u64 wide, bool accumulate) {{
 }}"""
 
 
-def _tensor_map(stored: Stored, box_rows: Size, box_columns: int = TILE_COLUMNS, flat: int = 0) -> TensorMap:
+def _tensor_map(stored: Stored, box_rows: Size, box_columns: int = TILE_COLUMNS) -> TensorMap:
     extents: tuple[Size, ...]
     strides: tuple[Size, ...]
-    if stored.layout == "tiled" and flat:
-        extents = (TILE_COLUMNS, combine("//", stored.bytes, ROW_BYTES), 1)
-        strides = (ROW_BYTES, stored.bytes)
-    elif stored.layout == "tiled":
+    if stored.layout == "tiled":
         extents = (TILE_COLUMNS, stored.rows, combine("//", stored.pitch, TILE_COLUMNS))
         strides = (ROW_BYTES, combine("*", stored.rows, ROW_BYTES))
     else:
@@ -75,7 +72,7 @@ def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Re
     x, ws = task.factors
     constant = all(w.role == "weight" for w in ws)
     columns = evaluate(task.output.columns, {})
-    deferred = shape.deferred_units * settings["defer"]
+    deferred = settings["deferred"]
     entry = Entry(
         family,
         "sm90/gemm.cuh",
@@ -106,17 +103,10 @@ def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Re
     x_rows = shape.tile_m // shape.cluster_n
     x_map = entry.tensor_map(_tensor_map(x, x_rows))
     x_tail = entry.tensor_map(_tensor_map(x, combine("max", combine("%", x.rows, x_rows), 1)))
-    w_maps = ", ".join(
-        f"&{entry.tensor_map(_tensor_map(w, shape.tile_n // shape.cluster_m, flat=settings['flat']))}"
-        for w in ws
-    )
+    w_maps = ", ".join(f"&{entry.tensor_map(_tensor_map(w, shape.tile_n // shape.cluster_m))}" for w in ws)
     # An unstaged kernel never reads the output's map, so any will do.
     output_map = entry.tensor_map(_tensor_map(task.output, 16, shape.piece)) if shape.staged else x_map
-    prefetches = (
-        settings["prefetch"] * constant,
-        _X_PREFETCH_STEPS * (x.role == "input") * settings["xp"],
-        *(settings[k] for k in ("tail", "flat", "stagger", "once")),
-    )
+    prefetches = (settings["prefetch"] * constant, _X_PREFETCH_STEPS * (x.role == "input"))
     loader = f"Loader{{{x_map}, {x_tail}, {{{w_maps}}}, {', '.join(map(entry.integer, prefetches))}}}"
     steps, band = entry.integer(combine("cdiv", x.columns, TILE_COLUMNS)), entry.integer(settings["band"])
     call = f"gemm({loader}, {steps}, {band}, {output_map}, {entry.result(task)}, {add_epilogue(entry, task)})"

@@ -87,7 +87,7 @@ def stream_shapes(problem: Problem) -> Iterator[Shape]:
 
 
 def tile_shapes(problem: Problem) -> Iterator[Shape]:
-    for shape in _tile_shapes(problem.products, problem.stageable) if problem.m > 16 else ():
+    for shape in _tile_shapes(problem.products, problem.stageable):
         down, across = problem.tiles(shape)
         several_waves = down * across > HOPPER.multiprocessors * shape.resident
         # Neither a whole warpgroup nor a whole block of a cluster should have nothing to do.
