@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kimectl.compiler.nvrtc import StopFlag
 
 # Raise it when the same job would give another entry: a new flag, field or layout.
-_ENTRY_FORMAT = 1
+_ENTRY_FORMAT = 2
 
 
 def _key(job: Job, headers: Headers) -> str:
