@@ -12,6 +12,8 @@ from kimectl.sizes import Shape
 TENSOR = "tensor"
 NUMBER = "number"
 KERNEL = "kernel"
+# The op around each use of an input that is declared channels-first. Lines cannot call it.
+CHANNELS_LAST = "channels_last"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Node:
 
     `dtype` is the stored type of a tensor, the target of a `cast`, the declared output type of a user's
     kernel, and otherwise the type of the line's arithmetic. Options that are numbers, such as `eps`, are
-    NUMBER arguments in the order of the op's signature, with defaults filled in.
+    NUMBER arguments in the order of the op's signature, with defaults filled in. An op that reads a window
+    has its options in `window` or `axes` instead.
     """
 
     op: str

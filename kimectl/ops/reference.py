@@ -30,5 +30,7 @@ def _stored(node: Node, tensors: Mapping[str, Array]) -> Array:
     if node.op == "cast":
         return round_to(_stored(node.args[0], tensors), node.dtype)
     op = OPS[node.op]
+    if op.kind == "window":
+        return op.reference(node, *(evaluate(argument, tensors) for argument in node.args))
     value_of = _stored if op.kind == "product" else evaluate
     return np.asarray(op.reference(*(value_of(argument, tensors) for argument in node.args)))

@@ -4,12 +4,14 @@ import math
 from itertools import zip_longest
 
 from kimectl.errors import InputError
-from kimectl.ops.node import Node
+from kimectl.ops.node import CHANNELS_LAST, Node
 from kimectl.sizes import Shape, format_shape
 
 
 def describe(node: Node) -> str:
     """An operand as messages show it, such as `x [tokens, 4096]`."""
+    if node.op == CHANNELS_LAST:
+        return f"{node.args[0].name} (channels-last: {format_shape(node.shape)})"
     return f"{node.name} {format_shape(node.shape)}".lstrip()
 
 

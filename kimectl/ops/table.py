@@ -3,25 +3,32 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
 from kimectl.dtypes import Array
-from kimectl.ops import formulas, shapes
-from kimectl.sizes import Shape
+from kimectl.ops import formulas, geometry, shapes, windows
+from kimectl.ops.node import CHANNELS_LAST
 
 
 @dataclass(frozen=True)
 class Op:
-    """`shape` takes a node's arguments and `reference` their values: the operands, then the options."""
+    """`shape` takes a node's arguments and `reference` their values: the operands, then the options.
+
+    For the kind "window", `shape` takes the operands and `integers` and gives a `Geometry`, and
+    `reference` takes the node and then the operands' values.
+    """
 
     name: str
-    kind: Literal["elementwise", "product", "row"]
+    kind: Literal["elementwise", "product", "row", "window"]
     operands: tuple[str, ...]
-    shape: Callable[..., Shape]
+    shape: Callable[..., Any]
     reference: Callable[..., Array]
     options: Mapping[str, float] = field(default_factory=dict)  # numbers, with their defaults
+    integers: tuple[str, ...] = ()  # options that are a whole number or a list of them
+    required: int = 0  # how many of `integers` have no default
 
 
 def _unary(name: str, reference: Callable[..., Array], **options: float) -> Op:
@@ -32,6 +39,27 @@ def _binary(name: str, reference: Callable[..., Array]) -> Op:
     return Op(name, "elementwise", ("a", "b"), shapes.broadcast, reference)
 
 
+def _convolutions(rank: int) -> tuple[Op, ...]:
+    options = ("stride", "padding", "dilation", "groups")
+    forms: tuple[tuple[str, tuple[str, str], Callable[..., Any], Callable[..., Array]], ...] = (
+        ("", ("x", "w"), geometry.convolution, windows.convolution),
+        ("_dgrad", ("dy", "w"), geometry.data_gradient, windows.data_gradient),
+        ("_wgrad", ("x", "dy"), geometry.weight_gradient, windows.weight_gradient),
+    )
+    return tuple(
+        Op(
+            f"conv{rank}d{suffix}",
+            "window",
+            operands,
+            partial(rule, rank),
+            reference,
+            integers=(*options, "size") if suffix else options,
+        )
+        for suffix, operands, rule, reference in forms
+    )
+
+
+_CONVOLUTIONS = (*_convolutions(1), *_convolutions(2), *_convolutions(3))
 _ROWS = (
     _binary("add", np.add),
     _binary("sub", np.subtract),
@@ -62,6 +90,20 @@ _ROWS = (
     Op("linear", "product", ("x", "w"), shapes.linear, formulas.linear),
     Op("rms_norm", "row", ("x", "gamma"), shapes.normalized, formulas.rms_norm, {"eps": 1e-6}),
     Op("layer_norm", "row", ("x", "gamma", "beta"), shapes.normalized, formulas.layer_norm, {"eps": 1e-5}),
+    *_CONVOLUTIONS,
+    Op(
+        "max_pool2d",
+        "window",
+        ("x",),
+        geometry.pooling,
+        windows.max_pool,
+        integers=("kernel", "stride", "padding"),
+        required=1,
+    ),
+    Op("mean", "window", ("x",), geometry.mean, windows.mean, integers=("axis",)),
+    Op(CHANNELS_LAST, "window", ("x",), geometry.channels_last, windows.channels_last),
 )
 
 OPS: Mapping[str, Op] = {op.name: op for op in _ROWS}
+# The names of the forward convolutions and of their gradients.
+CONVOLUTIONS = frozenset(op.name for op in _CONVOLUTIONS)

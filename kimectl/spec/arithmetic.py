@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial, reduce
 
 from kimectl.errors import InputError, suggest
-from kimectl.sizes import Size, combine
+from kimectl.sizes import Size, combine, evaluate, resolve
 from kimectl.spec.entry import Entry
 from kimectl.spec.syntax import parse_expression, quote
 
@@ -33,6 +33,16 @@ def read_integer(entry: Entry, names: Names, low: int, high: int) -> int:
     if not low <= size <= high:
         raise entry.error(f"{entry.key}: {size} is outside the range {low} to {high}")
     return size
+
+
+def read_option(name: str, tree: ast.expr, fixed: Mapping[str, int]) -> int | tuple[int, ...]:
+    """A function's option that is a whole number or a list of them."""
+    try:
+        if isinstance(tree, ast.List | ast.Tuple):
+            return resolve((_size(item, fixed) for item in tree.elts), {})
+        return evaluate(_size(tree, fixed), {})
+    except InputError as error:
+        raise InputError(f"{name} takes whole numbers and fixed dims: {error}") from None
 
 
 def _size(tree: ast.expr, names: Names) -> Size:

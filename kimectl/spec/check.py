@@ -8,14 +8,14 @@ from kimectl.dtypes import DType
 from kimectl.errors import suggest
 from kimectl.ops.node import TENSOR, Node
 from kimectl.spec import limits
-from kimectl.spec.declarations import Dims, check_rows, check_usable, read_dims, read_tensor, read_weight
+from kimectl.spec.declarations import Dims, check_rows, check_usable, read_dims, read_input, read_weight
 from kimectl.spec.entry import Entry, read_entries
 from kimectl.spec.expression import check_line, count_terms
 from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Line, Spec
 from kimectl.spec.scope import Scope, Signature
 from kimectl.spec.syntax import parse_expression
-from kimectl.tensors import Tensor, Weight
+from kimectl.tensors import Tensor
 
 SPEC_KEYS = ("name", "dtype", "dims", "inputs", "weights", "kernels", "ops", "outputs", "batch_invariant")
 REQUIRED_KEYS = ("dtype", "inputs", "ops")
@@ -32,7 +32,8 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     dtype = fields["dtype"].dtype(default=DType.F32)
     dims = read_dims(fields["dims"])
     _check_names(fields)
-    inputs = tuple(read_tensor(entry, dims, dtype) for entry in fields["inputs"].mapping().values())
+    given = dict(read_input(entry, dims, dtype) for entry in fields["inputs"].mapping().values())
+    inputs = tuple(given)
     weights = tuple(read_weight(entry, dims, dtype) for entry in fields["weights"].mapping().values())
     for dim in dims.bucketed:
         if not any(dim in tensor.shape for tensor in inputs):
@@ -44,7 +45,9 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     entries = fields["kernels"].named()
     kernels = {key: read_kernel(entry, dims, dtype, folder) for key, entry in entries.items()}
     signatures = {key: signature for key, (_, signature) in kernels.items()}
-    lines = _lines(fields["ops"], (*inputs, *weights), signatures, dims, dtype)
+    declared = {tensor.name: node for tensor, node in given.items()}
+    declared |= {each.name: Node(TENSOR, (), each.shape, each.dtype, each.name) for each in weights}
+    lines = _lines(fields["ops"], declared, signatures, dims, dtype)
     batch_invariant = fields["batch_invariant"].boolean()
 
     document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
@@ -92,12 +95,12 @@ def _check_names(fields: Mapping[str, Entry]) -> None:
 
 def _lines(
     section: Entry,
-    declared: tuple[Tensor | Weight, ...],
+    declared: Mapping[str, Node],
     kernels: Mapping[str, Signature],
     dims: Dims,
     default: DType,
 ) -> tuple[Line, ...]:
-    tensors = {each.name: Node(TENSOR, (), each.shape, each.dtype, each.name) for each in declared}
+    tensors = dict(declared)
     scope = Scope(tensors, dims.fixed, kernels, section.mapping())
     lines, terms = [], 0
     for name, entry in section.mapping().items():

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from kimectl.dtypes import DType
 from kimectl.errors import suggest
+from kimectl.ops.geometry import channels_last
+from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node
 from kimectl.sizes import Shape, format_shape, resolve
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
@@ -16,7 +18,10 @@ from kimectl.spec.syntax import quote
 from kimectl.tensors import Tensor, Weight
 
 TENSOR_KEYS = ("shape", "dtype")
+INPUT_KEYS = (*TENSOR_KEYS, "layout")
 WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose")
+CHANNELS_FIRST = ("nchw", "ncw", "ncdhw", "channels_first")
+LAYOUTS = ("nhwc", "nwc", "ndhwc", "channels_last", *CHANNELS_FIRST)
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,24 @@ def check_rows(entry: Entry, shape: Shape, dims: Dims) -> None:
 
 def read_tensor(entry: Entry, dims: Dims, dtype: DType) -> Tensor:
     return _tensor(entry.key, _fields(entry, TENSOR_KEYS), dims, dtype)
+
+
+def read_input(entry: Entry, dims: Dims, dtype: DType) -> tuple[Tensor, Node]:
+    """The input as callers give it, and as lines see it."""
+    fields = _fields(entry, INPUT_KEYS)
+    tensor, layout = _tensor(entry.key, fields, dims, dtype), fields["layout"]
+    node = Node(TENSOR, (), tensor.shape, tensor.dtype, tensor.name)
+    if layout.value is None:
+        return tensor, node
+    if (word := layout.text("a layout").lower()) not in LAYOUTS:
+        raise layout.expected(f"one of {', '.join(LAYOUTS)}")
+    if word not in CHANNELS_FIRST:
+        return tensor, node
+    if len(tensor.shape) < 3:
+        raise layout.error(
+            f"`layout: {word}` needs three axes or more, but '{tensor.name}' is {format_shape(tensor.shape)}"
+        )
+    return tensor, Node(CHANNELS_LAST, (node,), channels_last(node).shape, tensor.dtype)
 
 
 def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:

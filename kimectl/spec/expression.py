@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 
 from kimectl.dtypes import DType, parse_dtype
 from kimectl.errors import InputError, suggest
-from kimectl.ops.node import KERNEL, NUMBER, TENSOR, Node
+from kimectl.ops.node import CHANNELS_LAST, KERNEL, NUMBER, TENSOR, Node
 from kimectl.ops.reference import evaluate
 from kimectl.ops.shapes import describe
-from kimectl.ops.table import OPS, Op
+from kimectl.ops.table import CONVOLUTIONS, OPS, Op
 from kimectl.sizes import format_shape
 from kimectl.spec import limits
+from kimectl.spec.arithmetic import read_option
 from kimectl.spec.scope import Scope, Signature
 from kimectl.spec.syntax import bind, quote, too_deep
 
 _OPERATORS: Mapping[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+_FUNCTIONS = [name for name in OPS if name != CHANNELS_LAST]
 _LARGEST_F32 = DType.F32.largest
 
 
@@ -78,7 +80,7 @@ def _cast_arguments(call: ast.Call) -> tuple[ast.expr, DType]:
 
 
 def _is_stored(node: Node) -> bool:
-    return node.op in (TENSOR, KERNEL, "cast")
+    return node.op in (TENSOR, KERNEL, "cast", CHANNELS_LAST)
 
 
 def _store(node: Node, dtype: DType) -> Node:
@@ -121,9 +123,12 @@ class _Checker:
             return Node("cast", (value,), value.shape, target)
         if name in self.scope.kernels:
             return self.kernel(self.scope.kernels[name], tree)
-        if name not in OPS:
-            raise InputError(f"unknown function '{name}'{suggest(name.lower(), [*self.scope.kernels, *OPS])}")
+        if name not in _FUNCTIONS:
+            known = [*self.scope.kernels, *_FUNCTIONS]
+            raise InputError(f"unknown function '{name}'{suggest(name.lower(), known)}")
         op = OPS[name]
+        if op.kind == "window":
+            return self.window(op, tree)
         bound = bind(tree, name, op.operands, list(op.options))
         arguments = [self.node(bound[operand]) for operand in op.operands]
         for option, default in op.options.items():
@@ -145,6 +150,22 @@ class _Checker:
         if math.isnan(value) or (math.isinf(value) and all(math.isfinite(each.value) for each in arguments)):
             raise InputError(f"{quote(tree)} is not a finite number")
         return self.number(value)
+
+    def window(self, op: Op, tree: ast.Call) -> Node:
+        bound = bind(tree, op.name, op.operands + op.integers[: op.required], op.integers[op.required :])
+        operands = tuple(self.node(bound.pop(operand)) for operand in op.operands)
+        try:
+            options = {name: read_option(name, value, self.scope.numbers) for name, value in bound.items()}
+            found = op.shape(*operands, **options)
+        except InputError as error:
+            raise InputError(f"in {quote(tree)}: {error}") from None
+        node = Node(op.name, operands, found.shape, self.arithmetic, window=found.window, axes=found.axes)
+        if op.name not in CONVOLUTIONS:
+            return node
+        node = self.product(node)
+        if not (dtype := node.args[0].dtype).is_float:
+            raise InputError(f"{op.name} takes floats, but its operands are {dtype}; convert them with cast")
+        return node
 
     def product(self, node: Node) -> Node:
         left, right = node.args

@@ -69,7 +69,7 @@ def test_every_op_agrees_with_torch():
         "layer_norm": lambda x, gamma, beta: functional.layer_norm(x, [7], gamma, beta),
     }
     random = np.random.default_rng(0)
-    for name in OPS.keys() - {"cast"}:
+    for name in {name for name, op in OPS.items() if op.kind != "window"} - {"cast"}:
         first, *rest = OPS[name].operands
         tensors = {first: 3 * random.normal(size=(5, 7))}
         tensors |= {operand: random.uniform(0.5, 2, (4, 7) if operand == "w" else 7) for operand in rest}
