@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from kimectl.errors import MachineError
+from kimectl.families.table import LAST_RESORTS
 from kimectl.files import StrPath
 from kimectl.plan.model import Plan, Values
 from kimectl.planner.assemble import assemble_plan
@@ -67,10 +68,10 @@ class Builder:
                     f"{lock} has no {draft.target.name} choice for {absent[0]} ({len(absent)} such); "
                     "add --tune"
                 )
-            if slow := [site for site in draft.sites if draft.choices[site].family == "plain"]:
+            if slow := [site for site in draft.sites if draft.choices[site].family in LAST_RESORTS]:
                 self._warn(
                     f"{slow[0].task.place}: there is no tensor-core kernel for this "
-                    f"{slow[0].task.factors[0].dtype} product on {draft.target.name}; "
+                    f"{slow[0].task.factors[0].dtype} {slow[0].task.op} on {draft.target.name}; "
                     "the plain one is right, but slow"
                 )
         return assemble_plan(spec, drafts, values or {})

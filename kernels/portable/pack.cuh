@@ -48,3 +48,22 @@ DEVICE void pack(const Logical& logical, Element* packed, int rows, int columns,
     else if (overflows(logical.read(start + along))) *overflowed = 1;
   }
 }
+
+// A filter [filters][channels][taps] becomes the TILED matrix whose columns are [taps][channels], with each
+// tap's channels padded to a multiple of 64. Its logical rows are dense, and each thread moves one element.
+DEVICE void pack_filter(const Logical& logical, Element* packed, int filters, int channels, int taps, int columns,
+                        int first, int count, int mode, int* overflowed) {
+  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x, whole = i64(first) * columns + index;
+  if (index >= i64(count) * columns) return;
+  const i64 tap = whole % taps, channel = whole / taps % channels, filter = whole / taps / channels;
+  Element* const to = packed + ((tap * ceil_div(channels, 64) + channel / 64) * filters + filter) * 64 + channel % 64;
+  Element* const from = static_cast<Element*>(logical.data) + index;
+  if (mode == UNPACK) {
+    *from = *to;
+  } else if (mode == PACK) {
+    *to = logical.dtype == DTYPE ? *from : narrow<Element>(logical.read(index));
+    for (int i = 1; channel == channels - 1 && (channel + i) % 64; i++) to[i] = Element{};
+  } else if (overflows(logical.read(index))) {
+    *overflowed = 1;
+  }
+}

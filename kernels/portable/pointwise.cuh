@@ -1,9 +1,10 @@
-// A line with no product and no norm. Each thread computes RUN neighbouring elements of one row.
+// A line in which each thread computes RUN neighbouring elements of one row, on its own.
 #pragma once
 #include "common/overlap.cuh"
 #include "common/result.cuh"
 
-DEVICE void pointwise(const Result& result, const Epilogue& epilogue) {
+// `anchor(row, column, values)` adds to zeros the part of the line that is not elementwise, if it has one.
+template <class Anchor> DEVICE void pointwise(const Result& result, const Epilogue& epilogue, Anchor anchor) {
   allow_next_kernel();
   const u64 index = u64(blockIdx.x) * THREADS + threadIdx.x;
   const u32 runs = ceil_div(result.columns, RUN);
@@ -13,8 +14,13 @@ DEVICE void pointwise(const Result& result, const Epilogue& epilogue) {
   if (row >= result.rows) return;
 
   const auto operands = epilogue.load<RUN, true>(row, column, result.columns);
-  Real values[RUN];
+  Real values[RUN] = {};
+  anchor(int(row), column, values);
 #pragma unroll
-  for (int i = 0; i < RUN; i++) values[i] = Epilogue::apply(operands, i);
+  for (int i = 0; i < RUN; i++) values[i] = Epilogue::apply(operands, i, values[i]);
   result.store(row, column, narrow_run<Output>(values));
 }
+
+struct NoAnchor {
+  DEVICE void operator()(int, int, Real (&)[RUN]) const {}
+};

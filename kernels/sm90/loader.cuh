@@ -1,4 +1,4 @@
-// The producer: one thread that keeps the ring of stages filled.
+// The producer: one thread that keeps the ring of stages filled. Needs Rows, from rows.cuh or im2col.cuh.
 #pragma once
 #include "common/overlap.cuh"
 #include "sm90/schedule.cuh"
@@ -27,17 +27,15 @@ struct Loader {
   DEVICE void run(Shared shared, const Schedule& schedule, int rows) const {
     const int x_part = schedule.rank % CLUSTER_N * X_ROWS, w_part = schedule.rank % CLUSTER_M * W_ROWS;
     Tile tile = schedule.tile(schedule.first);
-    const auto x_corner = [&](int step) {
-      return Corner{(schedule.first_step + step) * STEP_DEPTH, tile.row + x_part, 0};
-    };
     const auto w_corner = [&](int step) {
       const int row = tile.column + w_part, at = schedule.first_step + step;
       return W_TILED ? Corner{0, row, at} : Corner{at * STEP_DEPTH, row, 0};
     };
     const auto load_x = [&](int stage, int step) {
       const int left = rows - tile.row - x_part;
-      const TensorMap& map = left < X_ROWS ? x_tail : x;
-      if (left > 0) map.load<CLUSTER_N>(x_corner(step), shared.x(stage) + x_part * ROW_BYTES, shared.filled(stage));
+      if (left <= 0) return;
+      Rows::load<CLUSTER_N>(left < X_ROWS ? x_tail : x, tile.row + x_part, schedule.first_step + step,
+                            shared.x(stage) + x_part * ROW_BYTES, shared.filled(stage));
     };
     const auto load_w = [&](int stage, int step) {
       shared.filled(stage).arrive_expecting(max(0, min(rows - tile.row, TILE_M)) * ROW_BYTES + PRODUCTS * W_BYTES);
@@ -54,7 +52,7 @@ struct Loader {
     for (int step = 0; step < early; step++) load_w(step, step);
 #pragma unroll 1
     for (int i = 0, step = tile.column / (TILE_N * CLUSTER_N); i < x_prefetch && step < schedule.steps; i++) {
-      x.prefetch(x_corner(step));
+      Rows::prefetch(x, tile.row + x_part, schedule.first_step + step);
       step += schedule.column_tiles;
     }
     if (tile.row < TILE_M * CLUSTER_M)  // one row of tiles prefetches for all

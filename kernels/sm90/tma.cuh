@@ -1,5 +1,5 @@
-// The tensor memory accelerator. Every map has three axes. Loads read zeros outside the tensor, and stores
-// skip what lies outside it, which is how ragged tiles and a run-time M need no padding.
+// The tensor memory accelerator. Every tiled map has three axes. Loads read zeros outside the tensor, and
+// stores skip what lies outside it, which is how ragged tiles and a run-time M need no padding.
 #pragma once
 #include "sm90/cluster.cuh"
 

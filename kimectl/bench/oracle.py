@@ -53,7 +53,10 @@ class Oracle:
                     station.stream.handle,
                 )
 
-        recipes = [ranked_choices(task, dims, target)[0].recipe(task, target) for task in lowered.tasks]
+        recipes = [
+            ranked_choices(task, dims, target)[0].recipe(task, target)
+            for task in lowered.folds + lowered.tasks
+        ]
         for built in build_all([(recipe, dims) for recipe in recipes]):
             station.code.add(built.kernel)
             station.code.launcher(built.launch, dims)(self.addresses, station.stream.handle)

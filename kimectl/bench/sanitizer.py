@@ -69,6 +69,7 @@ def _call(path: Path, inputs: Mapping[str, Array], dims: Mapping[str, int], ordi
     bucket = program.buckets[find_bucket(program.buckets, dims)]
     sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}
     sizes |= {slot.weight: slot.bytes for slot in program.slots} | {transfer.FLAG: 4}
+    sizes |= {fold.name: fold.bytes for fold in program.folds}
     sizes |= {buffer.name: buffer.bytes for buffer in bucket.buffers}
     with context_of(gpu):
         stream, code = Stream(), Code(gpu, program.kernels)
@@ -77,7 +78,7 @@ def _call(path: Path, inputs: Mapping[str, Array], dims: Mapping[str, int], ordi
         for name, array in inputs.items():
             upload(addresses[name], array, stream.handle)
         weights = {weight: plan.values[weight.name] for weight in plan.weights}
-        Packer(code, program.slots).write(weights, addresses, stream.handle)
+        Packer(code, program.slots, program.folds).write(weights, addresses, stream.handle)
         for step in bucket.steps:
             code.launcher(step.launch, dims)(addresses, stream.handle)
         stream.synchronize()

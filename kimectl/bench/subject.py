@@ -23,6 +23,7 @@ class Subject:
         self.bucket = program.buckets[find_bucket(program.buckets, oracle.dims)]
         steps = self.bucket.steps
         used = {step.launch.kernel for step in steps} | {slot.pack.kernel for slot in program.slots}
+        used |= {fold.launch.kernel for fold in program.folds}
         self.kernels = {kernel.name: kernel for kernel in program.kernels if kernel.name in used}
         self.flops = sum(evaluate(step.flops, oracle.dims) for step in steps)
         self.bytes = sum(evaluate(step.bytes, oracle.dims) for step in steps)
@@ -34,10 +35,12 @@ class Subject:
         ]
         self.code = Code(gpu, self.kernels.values())
         extra = {_ARENA: self.bucket.arena_bytes, _SCRATCH: self.bucket.scratch_bytes}
+        extra |= {fold.name: fold.bytes for fold in program.folds}
         self.rig = Rig(oracle, self.names, rotation_bytes, self.code, program.slots, extra)
         self._buffers = buffer_addresses(
             self.bucket, self.rig.rotation[0][_ARENA], self.rig.rotation[0][_SCRATCH]
         )
+        self.rig.launching([fold.launch for fold in program.folds])(self.rig.rotation[0])
         self._launch_all = self.rig.launching([step.launch for step in steps])
 
     @property

@@ -12,7 +12,8 @@ from kimectl.errors import InputError
 from kimectl.runtime.arrays import OTHER, ambient_stream, device_view, library_of, stream_handle
 from kimectl.runtime.device import Gpu, context_of
 from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.launch import Module, configure, encode_map
+from kimectl.runtime.launch import Module, configure
+from kimectl.runtime.tensor_maps import encode_map
 
 
 class LoadedKernel:

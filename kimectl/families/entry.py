@@ -4,7 +4,7 @@ import hashlib
 
 from kimectl.compiler.model import Job, Options, Source
 from kimectl.dtypes import DType
-from kimectl.families.task import Recipe, Task
+from kimectl.families.task import ALIGNMENT, Recipe, Task
 from kimectl.plan.recipes import Argument, Integer, Launch, Pointer, TensorMap
 from kimectl.sizes import Size
 from kimectl.targets import Target
@@ -15,8 +15,8 @@ OPTIONS = Options(flags=("--fmad=false", "--device-as-default-execution-space"))
 
 
 class Entry:
-    def __init__(self, family: str, header: str, **constants: int | float | DType) -> None:
-        self._family, self._header = family, header
+    def __init__(self, family: str, *headers: str, **constants: int | float | DType) -> None:
+        self._family, self._headers = family, headers
         self._parameters: list[tuple[str, Argument]] = []
         self.declarations: list[str] = []
         self.define(**constants)
@@ -43,7 +43,9 @@ class Entry:
     def result(self, task: Task) -> str:
         """Defines what common/result.cuh needs, and returns the task's Result."""
         output = task.output
-        self.define(Real=task.real, Output=output.dtype, OUTPUT_ALIGNMENT=output.alignment)
+        # A run may end in a padded row's padding.
+        alignment = ALIGNMENT if output.layout == "padded" else output.alignment
+        self.define(Real=task.real, Output=output.dtype, OUTPUT_ALIGNMENT=alignment)
         data = self.parameter("Output*", Pointer(output.name))
         sizes = ", ".join(map(self.integer, (output.rows, output.columns, output.pitch)))
         return f"Result{{{data}, {sizes}}}"
@@ -56,7 +58,7 @@ class Entry:
             '#include "common/math.cuh"',
             '#include "common/vector.cuh"',
             *self.declarations,
-            f'#include "{self._header}"',
+            *(f'#include "{header}"' for header in self._headers),
             f'extern "C" __global__ void __launch_bounds__(THREADS, {resident}) ENTRY({parameters}) {{',
             f"  {call};",
             "}\n",

@@ -52,7 +52,7 @@ def add_formula(entry: Entry, name: str, task: Task, value: Node, given: Mapping
 
 
 def add_epilogue(entry: Entry, task: Task) -> str:
-    """The formula of a task whose anchors, if it has any, are products."""
+    """The formula of a task whose anchors, if it has any, its kernel computes whole."""
     given = dict(zip(task.anchors, ("first", "second"), strict=False))
     return add_formula(entry, "Epilogue", task, task.value, given)
 

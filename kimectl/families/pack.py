@@ -8,7 +8,7 @@ from kimectl.families.entry import Entry
 from kimectl.families.task import ALIGNMENT, Recipe, Stored
 from kimectl.plan import transfer
 from kimectl.plan.recipes import Integer, Launch, Pointer
-from kimectl.sizes import combine
+from kimectl.sizes import Size, combine, product
 from kimectl.targets import Target
 
 _THREADS = 256
@@ -21,6 +21,15 @@ def _overflow_at(dtype: DType) -> float:
     return dtype.largest if dtype is DType.F64 else dtype.largest + half_step
 
 
+def _layout(weight: Stored) -> tuple[str, tuple[Size, ...], Size]:
+    """The device function, its sizes, and its threads for one logical row."""
+    shape = weight.shape
+    if not weight.is_packed or len(shape) == 2:
+        return "pack", (weight.rows, weight.columns), combine("cdiv", weight.pitch, ALIGNMENT)
+    channels, taps = (shape[1], product(shape[2:])) if weight.layout == "filter" else (weight.columns, 1)
+    return "pack_filter", (shape[0], channels, taps, shape[-1]), shape[-1]
+
+
 def pack_recipe(weight: Stored, target: Target) -> Recipe:
     entry = Entry(
         "pack",
@@ -29,7 +38,7 @@ def pack_recipe(weight: Stored, target: Target) -> Recipe:
         DTYPE=transfer.DTYPE_CODES[weight.dtype],
         OVERFLOW_AT=_overflow_at(weight.dtype),
         RUN=ALIGNMENT,
-        TILED=weight.layout == "tiled",
+        TILED=weight.is_packed,
     )
     logical = (
         entry.parameter("void*", Pointer(transfer.LOGICAL)),
@@ -37,13 +46,14 @@ def pack_recipe(weight: Stored, target: Target) -> Recipe:
         entry.integer(transfer.ROW_STRIDE, "i64"),
         entry.integer(transfer.COLUMN_STRIDE, "i64"),
     )
+    function, layout, threads = _layout(weight)
     rest = (
         entry.parameter("Element*", Pointer(weight.name)),
-        *map(entry.integer, (weight.rows, weight.columns, transfer.FIRST, transfer.COUNT, transfer.CHECK)),
+        *map(entry.integer, (*layout, transfer.FIRST, transfer.COUNT, transfer.CHECK)),
         entry.parameter("int*", Pointer(transfer.FLAG)),
     )
-    runs = combine("*", transfer.COUNT, combine("cdiv", weight.pitch, ALIGNMENT))
-    call = f"pack(Logical{{{', '.join(logical)}}}, {', '.join(rest)})"
+    call = f"{function}(Logical{{{', '.join(logical)}}}, {', '.join(rest)})"
+    runs = combine("*", transfer.COUNT, threads)
     recipe = entry.finish(call, target, combine("cdiv", runs, _THREADS), _THREADS)
     return replace(recipe, launch=replace(recipe.launch, overlap=False))
 

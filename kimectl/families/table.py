@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kimectl.families.direct import DIRECT
 from kimectl.families.norm import NORM
 from kimectl.families.plain_gemm import PLAIN_GEMM
 from kimectl.families.pointwise import POINTWISE
@@ -11,7 +12,8 @@ from kimectl.families.user import USER
 from kimectl.targets import Target
 
 # A tier is asked only if those before it have no candidate.
-_TIERS = ((STREAM, TILE, NORM, POINTWISE, USER), (PLAIN_GEMM,))
+_TIERS = ((STREAM, TILE, NORM, POINTWISE, USER), (PLAIN_GEMM, DIRECT))
+LAST_RESORTS = [family.name for family in _TIERS[-1]]
 FAMILIES = {family.name: family for tier in _TIERS for family in tier}
 
 

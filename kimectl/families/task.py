@@ -23,21 +23,33 @@ TILE_COLUMNS = 64
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor as it lies in device memory: a matrix whose rows are all its axes but the last."""
+    """A tensor as it lies in device memory, seen as a matrix. Its layout is one of:
+
+    dense   rows are all its axes but the last
+    padded  the same, with room after each row
+    tiled   a product's w, whose rows are its first axis, as kernels/portable/pack.cuh lays it out
+    filter  the same, with its taps ahead of its channels
+    """
 
     name: str
     shape: Shape
     dtype: DType
-    role: str  # input, weight, line, or scratch for a value inside a line
-    layout: str = "dense"  # dense, padded (longer rows) or tiled (see kernels/portable/pack.cuh)
+    role: str  # input, weight, line, scratch for a value inside a line, or fold for one made of weights alone
+    layout: str = "dense"
+
+    @property
+    def is_packed(self) -> bool:
+        return self.layout in ("tiled", "filter")
 
     @property
     def rows(self) -> Size:
-        return product(self.shape[:-1])
+        return self.shape[0] if self.is_packed else product(self.shape[:-1])
 
     @property
     def columns(self) -> Size:
-        return product(self.shape[-1:])
+        if self.layout == "filter":
+            return product((round_up(int(self.shape[1]), TILE_COLUMNS), *self.shape[2:]))
+        return product(self.shape[1:] if self.is_packed else self.shape[-1:])
 
     @property
     def pitch(self) -> Size:
@@ -67,7 +79,7 @@ class Stored:
 class Task:
     """`output = value`, where all of `value` is elementwise but for its anchors.
 
-    The anchors are one product or two of the same x, or one norm, or one user's kernel, or none.
+    The anchors are one product or two of the same x, or one other op, or none.
     """
 
     line: str
@@ -92,16 +104,20 @@ class Task:
 
     @property
     def factors(self) -> tuple[Stored, tuple[Stored, ...]]:
-        """The x of its products, and each one's w."""
+        """The first operand of its products or its convolution, and each one's second."""
         x = self.operands[self.anchors[0].args[0].name]
         return x, tuple(self.operands[anchor.args[1].name] for anchor in self.anchors)
 
     @property
     def flops(self) -> Size:
-        """Of products alone, as is the custom."""
-        if self.op != "linear":
+        """Of products and convolutions alone, as is the custom."""
+        if self.op != "linear" and not self.op.startswith("conv"):
             return 0
-        return product((2 * len(self.anchors), self.factors[0].columns, *self.output.shape))
+        node = self.anchors[0]
+        first, second = (argument.shape for argument in node.args)
+        forms = {"dgrad": (first, second), "wgrad": (second, node.shape)}
+        y, w = forms.get(self.op.partition("_")[2], (node.shape, second))
+        return product((2 * len(self.anchors), *y, *w[1:]))
 
     @property
     def bytes(self) -> Size:

@@ -21,6 +21,7 @@ def check_plan(plan: Plan) -> None:
         kernels = _unique("kernels", (kernel.name for kernel in program.kernels))
         launches = [step.launch for bucket in program.buckets for step in bucket.steps]
         launches += [launch for slot in program.slots for launch in (slot.pack, slot.unpack)]
+        launches += [fold.launch for fold in program.folds]
         if unknown := {launch.kernel for launch in launches} - kernels:
             raise InputError(f"a launch names the kernel '{min(unknown)}', which {program.arch} lacks")
         if unknown := {slot.weight for slot in program.slots} - weights:

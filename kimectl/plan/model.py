@@ -42,6 +42,16 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """A value made of weights alone. It lies among them, and is computed again at each refit."""
+
+    name: str
+    offset: int
+    bytes: int
+    launch: Launch
+
+
+@dataclass(frozen=True)
 class Buffer:
     """A value that lives between two launches, in the bucket's arena or in scratch."""
 
@@ -80,10 +90,12 @@ class Program:
     kernels: tuple[Kernel, ...]
     slots: tuple[Slot, ...]
     buckets: tuple[Bucket, ...]  # the first one that fits a call is the smallest
+    folds: tuple[Fold, ...] = ()
 
     @property
     def weight_bytes(self) -> int:
-        return max((slot.offset + slot.bytes for slot in self.slots), default=0)
+        placed: tuple[Slot | Fold, ...] = (*self.slots, *self.folds)
+        return max((each.offset + each.bytes for each in placed), default=0)
 
 
 @dataclass(frozen=True)

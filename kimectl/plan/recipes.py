@@ -25,8 +25,17 @@ class Real:
 
 
 @dataclass(frozen=True)
+class Traversal:
+    """How an im2col map walks its image, an entry for each spatial axis, innermost first."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class TensorMap:
-    """A tiled TMA descriptor. Axes run innermost first; `strides` are in bytes and omit the innermost."""
+    """A TMA descriptor. Axes run innermost first; `strides` are in bytes and omit the innermost."""
 
     over: str
     element_bytes: int
@@ -34,6 +43,7 @@ class TensorMap:
     strides: tuple[Size, ...]
     box: tuple[Size, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
+    im2col: Traversal | None = None  # with one, `box` is (channels, pixels)
 
 
 Argument = Pointer | Integer | Real | TensorMap

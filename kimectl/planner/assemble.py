@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from kimectl.families.pack import pack_recipe, unpack_launch
+from kimectl.families.pointwise import POINTWISE
 from kimectl.plan import transfer
-from kimectl.plan.model import Bucket, Kernel, Plan, Program, Slot, Step, Values
+from kimectl.plan.model import Bucket, Fold, Kernel, Plan, Program, Slot, Step, Values
 from kimectl.planner.arena import extent, place_buffers
 from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import build_all
@@ -21,13 +22,15 @@ def assemble_plan(spec: Spec, drafts: Sequence[Draft], values: Mapping[str, Valu
 
 def assemble_program(draft: Draft) -> Program:
     slots, packers = weight_slots(draft, draft.lowered.tensors)
+    folds, folders = _folds(draft, max((slot.offset + slot.bytes for slot in slots), default=0))
     # A user's kernel may ask for more shared memory at one bucket than at another.
     kernels = sorted(
-        [built.kernel for built in draft.built.values()] + packers, key=lambda each: each.shared_bytes
+        [built.kernel for built in draft.built.values()] + packers + folders,
+        key=lambda each: each.shared_bytes,
     )
     named = {kernel.name: kernel for kernel in kernels}
     buckets = tuple(_bucket(draft, chain) for chain in draft.chains)
-    return Program(draft.target.name, tuple(named[name] for name in sorted(named)), slots, buckets)
+    return Program(draft.target.name, tuple(named[name] for name in sorted(named)), slots, buckets, folds)
 
 
 def weight_slots(draft: Draft, names: Collection[str]) -> tuple[tuple[Slot, ...], list[Kernel]]:
@@ -40,6 +43,16 @@ def weight_slots(draft: Draft, names: Collection[str]) -> tuple[tuple[Slot, ...]
         slots.append(Slot(stored.name, stored.layout, offset, size, pack.launch, unpack_launch(pack.launch)))
         offset = round_up(offset + size, _SLOT_ALIGNMENT)
     return tuple(slots), [pack.kernel for pack in packs]
+
+
+def _folds(draft: Draft, start: int) -> tuple[tuple[Fold, ...], list[Kernel]]:
+    tasks, folds = draft.lowered.folds, []
+    builds = build_all([(POINTWISE.recipe(task, {}, draft.target), {}) for task in tasks])
+    for task, built in zip(tasks, builds, strict=True):
+        offset, size = round_up(start, _SLOT_ALIGNMENT), evaluate(task.output.bytes, {})
+        folds.append(Fold(task.output.name, offset, size, built.launch))
+        start = offset + size
+    return tuple(folds), [built.kernel for built in builds]
 
 
 def _bucket(draft: Draft, chain: Sequence[Site]) -> Bucket:

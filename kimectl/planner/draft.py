@@ -39,7 +39,8 @@ def signature(task: Task) -> str:
     numbers = {name: index for index, name in enumerate(task.operands)}
 
     def text(node: Node) -> str:
-        label = numbers[node.name] if node.op == TENSOR else node.name or node.value
+        label: object = numbers[node.name] if node.op == TENSOR else node.name or node.value
+        label = node.window or node.axes or label
         return f"{node.op}:{label}:{node.dtype}({','.join(map(text, node.args))})"
 
     tensors = [

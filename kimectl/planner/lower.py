@@ -1,12 +1,14 @@
 """From a spec's lines to tasks, one a launch, with as much of each line fused as a kernel can take."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kimectl.families.task import ALIGNMENT, Stored, Task
+from kimectl.families.window import FORWARD, PATCHES, geometry
 from kimectl.ops.node import KERNEL, NUMBER, TENSOR, Node
 from kimectl.ops.table import OPS
+from kimectl.planner.layouts import weight_layouts
 from kimectl.spec.model import Line, Spec
 
 
@@ -14,22 +16,25 @@ from kimectl.spec.model import Line, Spec
 class Lowered:
     tasks: tuple[Task, ...]
     tensors: dict[str, Stored]  # inputs, weights and all that the tasks write
+    folds: tuple[Task, ...]  # elementwise tasks on weights alone, which run when those change
 
 
 def lower(spec: Spec) -> Lowered:
     lines = _needed_lines(spec)
-    tiled = _tiled_weights(spec, lines)
-    tensors = [Stored(tensor.name, tensor.shape, tensor.dtype, "input") for tensor in spec.inputs] + [
-        Stored(
-            weight.name, weight.shape, weight.dtype, "weight", "tiled" if weight.name in tiled else "dense"
-        )
-        for weight in spec.weights
+    layouts = weight_layouts(spec, lines)
+    tensors = [Stored(each.name, each.shape, each.dtype, "input") for each in spec.inputs]
+    tensors += [
+        Stored(each.name, each.shape, each.dtype, "weight", layouts[each.name]) for each in spec.weights
     ]
     lowering = _Lowering(spec, {stored.name: stored for stored in tensors})
     for line in lines:
         lowering.line, lowering.place = line.tensor.name, line.place
-        lowering.compute(line.value, Stored(line.tensor.name, line.tensor.shape, line.tensor.dtype, "line"))
-    return Lowered(tuple(lowering.tasks), lowering.tensors)
+        output = Stored(line.tensor.name, line.tensor.shape, line.tensor.dtype, "line")
+        lowering.compute(lowering.fold(line.value), output)
+    folds = tuple(task for task in lowering.tasks if task.output.role == "fold")
+    return Lowered(
+        tuple(task for task in lowering.tasks if task.output.role != "fold"), lowering.tensors, folds
+    )
 
 
 def lower_exactly(spec: Spec) -> Lowered:
@@ -46,7 +51,10 @@ def lower_exactly(spec: Spec) -> Lowered:
             lowering.compute(task.value.reference, task.output)
         else:
             lowering.tasks.append(replace(task, operands={name: tensors[name] for name in task.operands}))
-    return Lowered(tuple(replace(task, exact=True) for task in lowering.tasks), tensors)
+    tasks, folds = (
+        tuple(replace(task, exact=True) for task in each) for each in (lowering.tasks, lowered.folds)
+    )
+    return Lowered(tasks, tensors, folds)
 
 
 def _needed_lines(spec: Spec) -> list[Line]:
@@ -58,27 +66,14 @@ def _needed_lines(spec: Spec) -> list[Line]:
     return lines[::-1]
 
 
-def _tiled_weights(spec: Spec, lines: Sequence[Line]) -> set[str]:
-    """A weight has one layout, so only those that nothing but products read can have theirs."""
-    as_w: defaultdict[str, list[bool]] = defaultdict(list)
-    for line in lines:
-        as_w[line.value.name].append(False)
-        for node in line.value.walk():
-            for position, argument in enumerate(node.args):
-                as_w[argument.name].append(node.op == "linear" and position == 1)
-    return {
-        weight.name
-        for weight in spec.weights
-        if weight.dtype.bytes == 2 and all(as_w[weight.name] or [False])
-    }
-
-
 def _kind(node: Node) -> str:
+    if node.op == PATCHES:
+        return "window"
     return node.op if node.op in (TENSOR, NUMBER, KERNEL) else OPS[node.op].kind
 
 
 def _heavy(node: Node) -> Iterator[Node]:
-    """The products, norms and users' kernels that only elementwise ops separate from `node`."""
+    """The ops that are not elementwise, and that only elementwise ones separate from `node`."""
     if _kind(node) == "elementwise":
         for argument in node.args:
             yield from _heavy(argument)
@@ -98,6 +93,26 @@ class _Lowering:
         self.tasks: list[Task] = []
         self.line = self.place = ""
         self._computed: dict[tuple[Node, str], Node] = {}
+
+    def fold(self, node: Node) -> Node:
+        """`node`, with each batch norm over weights reduced to a stored scale and shift."""
+        if node.op == KERNEL:
+            return node
+        node = replace(node, args=tuple(map(self.fold, node.args)))
+        if node.op != "batch_norm":
+            return node
+        x, mean, variance, gamma, beta, epsilon = node.args
+        if any(each.op != TENSOR or self.tensors[each.name].role != "weight" for each in node.args[1:-1]):
+            return node
+
+        def vector(op: str, *args: Node) -> Node:
+            return Node(op, args, gamma.shape, node.dtype)
+
+        scale = self._stored(
+            vector("div", gamma, vector("sqrt", vector("add", variance, epsilon))), role="fold"
+        )
+        shift = self._stored(vector("sub", beta, vector("mul", mean, scale)), role="fold")
+        return replace(node, op="add", args=(replace(node, op="mul", args=(x, scale)), shift))
 
     def compute(self, value: Node, output: Stored) -> None:
         if value.op == "cast" and value.dtype == output.dtype:
@@ -135,6 +150,8 @@ class _Lowering:
             groups = ([node for node in products if self._pairs(node, first)] for first in products)
             twins = next((group for group in groups if len(group) > 1), products[:1])
             anchors = {node: replace(node, args=tuple(map(self._factor, node.args))) for node in twins[:2]}
+        elif windows := [node for node in whole if _kind(node) == "window"]:
+            anchors = {windows[0]: self._window(windows[0])}
         else:
             anchors = {
                 node: _substitute(
@@ -145,27 +162,37 @@ class _Lowering:
         others = {node: self._stored(node) for node in heavy if node not in anchors}
         return _substitute(value, anchors | others), tuple(dict.fromkeys(anchors.values()))
 
+    def _window(self, node: Node) -> Node:
+        """A convolution with a tiled filter is a product: of its pixels, or of a copy of their windows."""
+        if node.op not in FORWARD or not self._is_tiled(node.args[1]):
+            return replace(node, args=tuple(map(self._stored, node.args)))
+        x, w = node.args
+        if not geometry(node).is_pointwise:
+            shape = (*node.shape[:-1], math.prod(map(int, w.shape[1:])))
+            x = Node(PATCHES, (x,), shape, x.dtype, window=node.window)
+        return Node("linear", (self._factor(x), w), node.shape, node.dtype)
+
+    def _is_tiled(self, node: Node) -> bool:
+        return node.op == TENSOR and self.tensors[node.name].layout == "tiled"
+
     def _pairs(self, product: Node, other: Node) -> bool:
-        tiled = [
-            node.args[1].op == TENSOR and self.tensors[node.args[1].name].layout == "tiled"
-            for node in (product, other)
-        ]
-        return product.args[0] == other.args[0] and tiled[0] == tiled[1]
+        return product.args[0] == other.args[0] and self._is_tiled(product.args[1]) == self._is_tiled(
+            other.args[1]
+        )
 
     def _factor(self, node: Node) -> Node:
         """An operand of a product, copied to longer rows if its own do not start where TMA can read."""
-        tiled = node.op == TENSOR and self.tensors[node.name].layout == "tiled"
-        awkward = node.dtype.bytes == 2 and int(node.shape[-1]) % ALIGNMENT and not tiled
+        awkward = node.dtype.bytes == 2 and int(node.shape[-1]) % ALIGNMENT and not self._is_tiled(node)
         return self._stored(node, "padded" if awkward else "dense")
 
-    def _stored(self, node: Node, layout: str = "dense") -> Node:
+    def _stored(self, node: Node, layout: str = "dense", role: str = "scratch") -> Node:
         """A tensor that holds `node`'s value, unrounded unless the node is a cast."""
         if node.op == "cast" and node.args[0].op in (TENSOR, KERNEL) and node.args[0].dtype == node.dtype:
             node = node.args[0]
         if node.op == TENSOR and layout == "dense":
             return node
         if (node, layout) not in self._computed:
-            scratch = Stored(f"{self.line}.{len(self.tensors)}", node.shape, node.dtype, "scratch", layout)
+            scratch = Stored(f"{self.line}.{len(self.tensors)}", node.shape, node.dtype, role, layout)
             self.tensors[scratch.name] = scratch
             self.compute(node, scratch)
             self._computed[node, layout] = scratch.node

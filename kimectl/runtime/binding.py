@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kimectl.errors import InputError
 from kimectl.plan.model import Bucket, Program
-from kimectl.plan.recipes import Integer, Launch, Pointer, Real, TensorMap
+from kimectl.plan.recipes import Integer, Launch, Pointer, Real, TensorMap, Traversal
 from kimectl.sizes import evaluate, resolve
 
 _FORMATS = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q", "f32": "<f", "f64": "<d"}
@@ -21,6 +21,7 @@ class MapLayout:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int
+    im2col: Traversal | None = None
 
 
 @dataclass(frozen=True)
@@ -49,20 +50,22 @@ def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Ref
                 bound.append(scalar_bytes(evaluate(size, sizes), ctype))
             case Real(number, ctype):
                 bound.append(scalar_bytes(number, ctype))
-            case TensorMap(over, element_bytes, extents, strides, box, swizzle):
+            case TensorMap(over, element_bytes, extents, strides, box, swizzle, im2col):
                 layout = MapLayout(
                     element_bytes,
                     resolve(extents, sizes),
                     resolve(strides, sizes),
                     resolve(box, sizes),
                     swizzle,
+                    im2col,
                 )
                 bound.append(Reference(over, layout))
     return bound
 
 
 def weight_addresses(program: Program, base: int) -> dict[str, int]:
-    return {slot.weight: base + slot.offset for slot in program.slots}
+    folds = {fold.name: base + fold.offset for fold in program.folds}
+    return {slot.weight: base + slot.offset for slot in program.slots} | folds
 
 
 def buffer_addresses(bucket: Bucket, arena: int, scratch: int) -> dict[str, int]:

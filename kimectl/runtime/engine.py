@@ -56,7 +56,7 @@ class Engine:
     def __init__(self, program: Program, context: Context) -> None:
         self.program, self.context, self.lock = program, context, threading.RLock()
         self._code = code = Code(context.gpu, program.kernels)
-        self._packer = Packer(code, program.slots)
+        self._packer = Packer(code, program.slots, program.folds)
         flag = round_up(program.weight_bytes, 4)
         self._weights = DeviceMemory(flag + 4, "the weights")
         self._addresses = weight_addresses(program, self._weights.address) | {

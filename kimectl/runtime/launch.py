@@ -3,47 +3,19 @@
 import ctypes
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from kimectl.plan.model import Kernel
 from kimectl.plan.recipes import Launch
-from kimectl.runtime.binding import MapLayout, Reference, bind_arguments
-from kimectl.runtime.device import Gpu, driver_release
+from kimectl.runtime.binding import Reference, bind_arguments
+from kimectl.runtime.device import Gpu
 from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.resources import Graph, Resource
+from kimectl.runtime.tensor_maps import MAP_BYTES, encode_map
 from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
 
-_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
-_MAP_BYTES = 128
 # Of a launch's configuration and a graph's kernel node.
 _SHARED_FIELDS = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
-
-
-@lru_cache(maxsize=4096)
-def encode_map(layout: MapLayout, address: int) -> bytes:
-    rank = len(layout.extents)
-    swizzle = f"{layout.swizzle}B" if layout.swizzle else "NONE"
-    encoded = check(
-        cuda.cuTensorMapEncodeTiled(
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[layout.element_bytes]}"),
-            rank,
-            address,
-            [cuda.cuuint64_t(extent) for extent in layout.extents],
-            [cuda.cuuint64_t(stride) for stride in layout.strides or (0,)],
-            [cuda.cuuint32_t(side) for side in layout.box],
-            [cuda.cuuint32_t(1)] * rank,
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
-    content = bytearray(ctypes.string_at(encoded.getPtr(), _MAP_BYTES))
-    # Drivers up to 13.1 set bit 85, which is unsafe for tensors under 128 KiB. CUTLASS clears it too.
-    if driver_release() <= 13010 and math.prod(layout.extents) * layout.element_bytes < 128 << 10:
-        content[10] &= ~0x20
-    return bytes(content)
 
 
 def configure(
@@ -106,7 +78,7 @@ class Launcher:
             module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
         arguments = bind_arguments(launch, sizes)
         self._cells = [
-            ctypes.create_string_buffer(each if isinstance(each, bytes) else b"", _MAP_BYTES)
+            ctypes.create_string_buffer(each if isinstance(each, bytes) else b"", MAP_BYTES)
             for each in arguments
         ]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._cells))

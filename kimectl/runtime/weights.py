@@ -9,7 +9,7 @@ import numpy as np
 from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
 from kimectl.plan import transfer
-from kimectl.plan.model import Slot, Values
+from kimectl.plan.model import Fold, Slot, Values
 from kimectl.plan.recipes import Launch
 from kimectl.plan.weights import check_tensor, may_overflow, overflow_error, row_chunks
 from kimectl.runtime.launch import Code, Launcher
@@ -44,7 +44,8 @@ def device_values(weight: Weight, view: View) -> DeviceValues:
 class Packer:
     """Runs slots' launches. `addresses` says where each weight lies, and where FLAG is."""
 
-    def __init__(self, code: Code, slots: Iterable[Slot]) -> None:
+    def __init__(self, code: Code, slots: Iterable[Slot], folds: Iterable[Fold] = ()) -> None:
+        self._folds = [code.launcher(fold.launch, {}) for fold in folds]
         self._code, self._slots = code, {slot.weight: slot for slot in slots}
         self._launchers: dict[tuple[int, ...], Launcher] = {}
 
@@ -89,6 +90,8 @@ class Packer:
                     addresses,
                     stream,
                 )
+        for fold in self._folds:
+            fold(addresses, stream)
         # A plan's kernels read weights before the kernel ahead has ended, but never overtake a memset.
         set_bytes(addresses[transfer.FLAG], 0, 4, stream)
         if staging:

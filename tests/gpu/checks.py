@@ -1,11 +1,17 @@
 """Comparing a plan on the GPU with its NumPy reference."""
 
+import random
+
 import numpy as np
 
 import kimectl
 from kimectl.bench.accuracy import compare_arrays, output_tolerance
 from kimectl.bench.once import random_inputs, with_random_weights
+from kimectl.planner.assemble import assemble_plan
+from kimectl.planner.draft import Draft
+from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
+from kimectl.spec.load import load_spec
 
 
 def expected(plan, sizes):
@@ -31,3 +37,34 @@ def faults(plan, cases):
 def assert_right(stripped, *sizes):
     plan = with_random_weights(stripped)
     assert faults(plan, [expected(plan, each) for each in sizes or [{}]]) == []
+
+
+def covering(choices):
+    """A few choices among which each value of each setting occurs, in each family."""
+
+    def features(choice):
+        return {
+            (choice.family, *item) for item in choice.settings.items() if item[0] not in ("band", "prefetch")
+        }
+
+    pool, picked = random.Random(0).sample(choices, len(choices)), []
+    uncovered = set().union(*map(features, pool))
+    while uncovered:
+        picked.append(max(pool, key=lambda choice: len(features(choice) & uncovered)))
+        uncovered -= features(picked[-1])
+    return picked
+
+
+def assert_every_kind_is_right(path, gpu, m):
+    """For a spec of one launch, whose dim `m` has this one bucket."""
+    spec = load_spec(path)
+    draft = Draft(spec, lower(spec), gpu.target)
+    draft.choose_by_model()
+    plan = with_random_weights(assemble_plan(spec, [draft], {}))
+    cases = [expected(plan, {"m": size}) for size in (m, m // 3)]
+    (site,), wrong = draft.sites, {}
+    choices = covering(draft.ranked(site))
+    for choice, built in zip(choices, draft.build((site, choice) for choice in choices), strict=True):
+        draft.choose(site, choice, built)
+        wrong[str(choice)] = faults(assemble_plan(spec, [draft], plan.values), cases)
+    assert {choice: found for choice, found in wrong.items() if found} == {}

@@ -1,17 +1,11 @@
 """The Hopper product kernels: every feature of the configuration space, on awkward sizes."""
 
-import random
-
 import numpy as np
 import pytest
 
 import kimectl
 from kimectl.bench.once import random_inputs, with_random_weights
-from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
-from kimectl.planner.lower import lower
-from kimectl.spec.load import load_spec
-from tests.gpu.checks import assert_right, expected, faults
+from tests.gpu.checks import assert_every_kind_is_right, assert_right
 
 PLAIN = "linear(x, w)"
 RESIDUAL = "gelu(linear(x, w) + bias) * scale + r"
@@ -28,22 +22,6 @@ def product(line, buckets, n, k, **more):
     }
 
 
-def covering(choices):
-    """A few choices among which each value of each setting occurs, in each family."""
-
-    def features(choice):
-        return {
-            (choice.family, *item) for item in choice.settings.items() if item[0] not in ("band", "prefetch")
-        }
-
-    pool, picked = random.Random(0).sample(choices, len(choices)), []
-    uncovered = set().union(*map(features, pool))
-    while uncovered:
-        picked.append(max(pool, key=lambda choice: len(features(choice) & uncovered)))
-        uncovered -= features(picked[-1])
-    return picked
-
-
 @pytest.mark.parametrize(
     ("line", "dtype", "m", "n", "k"),
     [
@@ -56,17 +34,7 @@ def covering(choices):
     ],
 )
 def test_every_kind_of_configuration_is_right(write_spec, gpu, line, dtype, m, n, k):
-    spec = load_spec(write_spec(**product(line, [m], n, k, dtype=dtype)))
-    draft = Draft(spec, lower(spec), gpu.target)
-    draft.choose_by_model()
-    plan = with_random_weights(assemble_plan(spec, [draft], {}))
-    cases = [expected(plan, {"m": size}) for size in (m, m // 3)]
-    (site,), wrong = draft.sites, {}
-    choices = covering(draft.ranked(site))
-    for choice, built in zip(choices, draft.build((site, choice) for choice in choices), strict=True):
-        draft.choose(site, choice, built)
-        wrong[str(choice)] = faults(assemble_plan(spec, [draft], plan.values), cases)
-    assert {choice: found for choice, found in wrong.items() if found} == {}
+    assert_every_kind_is_right(write_spec(**product(line, [m], n, k, dtype=dtype)), gpu, m)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,10 @@ def _products(oracle: Oracle) -> list[_Product]:
     """Two products of one x count as one that is twice as wide, which is how people run them."""
     found = []
     for task in lower_exactly(oracle.spec).tasks:
+        if any(node.window for node in task.anchors) or (
+            task.op == "linear" and len(task.factors[1][0].shape) > 2
+        ):
+            return []  # a part of a convolutional spec would be no peer for the whole
         if task.op == "linear":
             x, ws = task.factors
             m, n, k = resolve((x.rows, ws[0].rows, x.columns), oracle.dims)

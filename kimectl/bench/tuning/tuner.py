@@ -42,7 +42,7 @@ def _microseconds(site: Site) -> float:
     return rough_microseconds(evaluate(site.task.flops, site.dims), evaluate(site.task.bytes, site.dims))
 
 
-def _setting(draft: Draft, site: Site) -> Setting:
+def setting_for(draft: Draft, site: Site) -> Setting:
     chain = next(chain for chain in draft.chains if chain[0].bucket == site.bucket)
     index = chain.index(site)
     # A short chain runs in a loop as a whole. A user's kernel is no neighbour: it may be unsound.
@@ -104,7 +104,7 @@ class Tuner:
             faults.append(f"{choice}: {fault}")
             self._warn(f"{site}: rejected {faults[-1]}")
 
-        contest = Contest(self._worker, _setting(draft, site), reject)
+        contest = Contest(self._worker, setting_for(draft, site), reject)
         present = contest.enter(draft.choices[site], draft.step(site))
         incumbent = [present] if present is not None and site in draft.tuned else []
         for choice, built in compiled:

@@ -87,7 +87,7 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     busy = loop + (waves - 1) * between + l2 + ends
 
     weights = 2 * problem.products * problem.n * problem.k
-    others = problem.m * (2 * problem.k + problem.n * (problem.output_bytes + problem.operand_bytes))
+    others = problem.x_bytes + problem.m * problem.n * (problem.output_bytes + problem.operand_bytes)
     memory = (weights + others) / machine.memory_rate
     memory *= 1 + machine.unbalanced_memory * (waves > 1) * (waves * usable / blocks - 1)
     memory *= 1 + machine.shared_w_cost * (down > shape.cluster_m)

@@ -11,6 +11,7 @@ from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
 from kimectl.families.sm90.source import gemm_recipe
 from kimectl.families.sm90.space import Problem, stream_shapes, tile_shapes
 from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Task
+from kimectl.families.window import FORWARD
 from kimectl.ops.node import NUMBER, TENSOR
 from kimectl.sizes import ceil_div, evaluate
 from kimectl.targets import Target
@@ -31,12 +32,13 @@ def _stageable(task: Task) -> bool:
 
 def _problem(task: Task, dims: Dims) -> Problem:
     x, ws = task.factors
-    ops = [node.op for node in set(task.value.walk()) if node.op not in (TENSOR, NUMBER, "linear")]
+    ops = [node.op for node in set(task.value.walk()) if node.op not in (TENSOR, NUMBER, task.op)]
     whole = [stored for stored in formula_operands(task) if stored.shape == task.output.shape]
     return Problem(
-        m=evaluate(x.rows, dims),
+        m=evaluate(task.output.rows, dims),
         n=evaluate(ws[0].rows, dims),
-        k=evaluate(x.columns, dims),
+        k=evaluate(ws[0].columns, dims),
+        x_bytes=evaluate(x.bytes, dims),
         products=len(ws),
         stageable=_stageable(task),
         output_bytes=task.output.dtype.bytes,
@@ -75,7 +77,8 @@ def _ranked(space: Space, problem: Problem) -> list[tuple[float, Settings]]:
 
 
 def _candidates(space: Space, task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if task.op != "linear" or target != HOPPER or task.real is not DType.F32:
+    multiplies = task.op == "linear" or (task.op in FORWARD and task.factors[1][0].layout == "filter")
+    if not multiplies or target != HOPPER or task.real is not DType.F32:
         return []
     return _ranked(space, _problem(task, dims)) if task.factors[0].dtype in _HALVES else []
 

@@ -7,8 +7,9 @@ from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue, formula_operands
 from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
 from kimectl.families.task import TILE_COLUMNS, Recipe, Settings, Stored, Task
-from kimectl.plan.recipes import TensorMap
-from kimectl.sizes import MULTIPROCESSORS, Size, ceil_div, combine, evaluate
+from kimectl.families.window import Geometry, geometry
+from kimectl.plan.recipes import TensorMap, Traversal
+from kimectl.sizes import MULTIPROCESSORS, Size, ceil_div, combine, evaluate, product
 
 _X_PREFETCH_STEPS = 4
 
@@ -30,12 +31,20 @@ DEVICE void wgmma(f32 (&sums)[{count}], u64 slab, u64 wide, bool accumulate) {{
 def _tensor_map(stored: Stored, box_rows: Size, box_columns: int = TILE_COLUMNS) -> TensorMap:
     extents: tuple[Size, ...]
     strides: tuple[Size, ...]
-    if stored.layout == "tiled":
+    if stored.is_packed:
         extents = (TILE_COLUMNS, stored.rows, combine("//", stored.pitch, TILE_COLUMNS))
         strides = (ROW_BYTES, combine("*", stored.rows, ROW_BYTES))
     else:
         extents, strides = (stored.columns, stored.rows, 1), (combine("*", stored.pitch, 2), stored.bytes)
     return TensorMap(stored.name, 2, extents, strides, (box_columns, box_rows, 1), swizzle=2 * box_columns)
+
+
+def _image_map(x: Stored, image: Geometry, pixels: Size) -> TensorMap:
+    extents = x.shape[::-1]
+    strides = tuple(product((2, *extents[:axis])) for axis in range(1, len(extents)))
+    lower, upper = image.corners
+    walk = Traversal(lower[::-1], upper[::-1], image.window.stride[::-1])
+    return TensorMap(x.name, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk)
 
 
 def _lookahead(task: Task, shape: Shape, deferred: int) -> int:
@@ -70,11 +79,13 @@ def _blocks(task: Task, shape: Shape) -> Size:
 
 def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Recipe:
     x, ws = task.factors
+    image = geometry(task.anchors[0]) if task.anchors[0].window else None
     constant = all(w.role == "weight" for w in ws)
     columns = evaluate(task.output.columns, {})
     deferred = settings["deferred"]
     entry = Entry(
         family,
+        "sm90/im2col.cuh" if image else "sm90/rows.cuh",
         "sm90/gemm.cuh",
         Element=x.dtype,
         PRODUCTS=shape.products,
@@ -93,22 +104,27 @@ def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Re
         LOOKAHEAD=_lookahead(task, shape, deferred),
         DEFERRED=deferred,
         RAGGED=bool(formula_operands(task)) and columns % (shape.tile_n * shape.cluster_n) != 0,
-        W_TILED=ws[0].layout == "tiled",
+        W_TILED=ws[0].is_packed,
         W_CONSTANT=constant,
         STAGING_OFFSET=shape.staging_offset,
         BARRIER_OFFSET=shape.barrier_offset,
         SHARED_BYTES=shape.shared_bytes,
     )
     entry.declarations.append(_wgmma(x.dtype, shape.width))
+    if image:
+        entry.declarations.append(image.declaration)
+        entry.define(AXES=len(image.sizes), CHANNELS=image.channels)
     x_rows = shape.tile_m // shape.cluster_n
-    x_map = entry.tensor_map(_tensor_map(x, x_rows))
-    x_tail = entry.tensor_map(_tensor_map(x, combine("max", combine("%", x.rows, x_rows), 1)))
+    x_map, x_tail = (
+        entry.tensor_map(_image_map(x, image, rows) if image else _tensor_map(x, rows))
+        for rows in (x_rows, combine("max", combine("%", task.output.rows, x_rows), 1))
+    )
     w_maps = ", ".join(f"&{entry.tensor_map(_tensor_map(w, shape.tile_n // shape.cluster_m))}" for w in ws)
     # An unstaged kernel never reads the output's map, so any will do.
     output_map = entry.tensor_map(_tensor_map(task.output, 16, shape.piece)) if shape.staged else x_map
     prefetches = (settings["prefetch"] * constant, _X_PREFETCH_STEPS * (x.role == "input"))
     loader = f"Loader{{{x_map}, {x_tail}, {{{w_maps}}}, {', '.join(map(entry.integer, prefetches))}}}"
-    steps, band = entry.integer(combine("cdiv", x.columns, TILE_COLUMNS)), entry.integer(settings["band"])
+    steps, band = entry.integer(combine("cdiv", ws[0].columns, TILE_COLUMNS)), entry.integer(settings["band"])
     call = f"gemm({loader}, {steps}, {band}, {output_map}, {entry.result(task)}, {add_epilogue(entry, task)})"
     recipe = entry.finish(call, HOPPER, _blocks(task, shape), shape.threads, shape.resident)
     launch = replace(recipe.launch, shared_bytes=shape.shared_bytes, cluster=(shape.cluster, 1, 1))

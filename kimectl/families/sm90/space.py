@@ -22,6 +22,7 @@ class Problem:
     m: int
     n: int
     k: int
+    x_bytes: int  # in memory, where a convolution's windows overlap
     products: int
     stageable: bool
     output_bytes: int  # of an element
