@@ -178,6 +178,7 @@ def test_the_schema_agrees_with_the_checker():
     for part, keys, required in [
         (schema, check.SPEC_KEYS, check.REQUIRED_KEYS),
         (parts["tensor_fields"], declarations.TENSOR_KEYS, ["shape"]),
+        (parts["input_fields"], declarations.INPUT_KEYS, ["shape"]),
         (parts["weight_fields"], declarations.WEIGHT_KEYS, ["shape"]),
         (parts["kernel"], kernels.KERNEL_KEYS, kernels.REQUIRED_KEYS),
         (parts["scalar"], kernels.SCALAR_TYPES, []),

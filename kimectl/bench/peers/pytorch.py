@@ -1,5 +1,6 @@
 """PyTorch as a peer on the whole spec, in a CUDA graph: eager, or under torch.compile with max-autotune."""
 
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from kimectl.bench.accuracy import output_tolerance
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.peers.side import Side, fastest
-from kimectl.bench.peers.torch_model import Tensors, stacked_pairs, torch_dtype, torch_model
+from kimectl.bench.peers.torch_model import Tensors, prepared, stacked_pairs, torch_dtype, torch_model
 from kimectl.bench.rig import Addresses, Rig
 from kimectl.bench.station import Station
 from kimectl.bench.timing import Replay, rough_microseconds
@@ -19,6 +20,7 @@ from kimectl.sizes import evaluate, resolve
 
 # PyTorch rounds after every op, and to its operands' type, where a spec rounds once a line.
 _LENIENCE = 4
+_NO_ENGINE = re.compile("cudnn|unable to find an engine", re.IGNORECASE)
 
 
 class TorchPeer:
@@ -28,6 +30,9 @@ class TorchPeer:
                 f"this PyTorch ({torch.__version__}) cannot use the GPU; install a CUDA 13 build"
             )
         torch.cuda.set_device(station.gpu.ordinal)
+        torch.backends.cudnn.benchmark = True
+        # cuDNN would otherwise run an f32 convolution at a lower precision than the spec asks for.
+        torch.backends.cudnn.allow_tf32 = False
         self._station, self._compiled, self.version = station, compiled, str(torch.__version__)
         self._stream = torch.cuda.ExternalStream(int(station.stream.handle))
 
@@ -41,7 +46,7 @@ class TorchPeer:
         flops = sum(evaluate(task.flops, oracle.dims) for task in tasks)
         calls = rig.calls(rough_microseconds(flops, sum(evaluate(task.bytes, oracle.dims) for task in tasks)))
         stacking = (True, False) if stacked_pairs(spec) else (False,)
-        models = [torch_model(spec, stack, residual) for stack in stacking for residual in (False, True)]
+        models = [torch_model(spec, stack, fuse) for stack in stacking for fuse in (False, True)]
         if self._compiled:
             torch.compiler.reset()
             models = [
@@ -50,11 +55,17 @@ class TorchPeer:
         torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream), torch.no_grad():
             rotation = [_tensors(oracle, addresses) for addresses in rig.rotation]
-            sides = [
-                Side(self._replay(model, rotation, len(calls), rig), error)
-                for model in models
-                if (error := self._error(oracle, model(rotation[0]))) is not None
-            ]
+            sides = []
+            for model in models:
+                try:
+                    results = model(rotation[0])
+                except RuntimeError as failure:
+                    # cuDNN has no fused engine for some geometries and dtypes. The plain model still races.
+                    if model is models[0] or not _NO_ENGINE.search(str(failure)):
+                        raise
+                    continue
+                if (error := self._error(oracle, results)) is not None:
+                    sides.append(Side(self._replay(model, rotation, len(calls), rig), error))
         return sides[fastest(self._station, [side.replay for side in sides])] if sides else None
 
     def _error(self, oracle: Oracle, results: Tensors) -> float | None:
@@ -100,6 +111,4 @@ def _tensors(oracle: Oracle, addresses: Addresses) -> dict[str, Any]:
         }
         raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
         tensors[name] = raw.view(torch_dtype(stored.dtype)).view(resolve(stored.shape, oracle.dims))
-    for name, pair in stacked_pairs(oracle.spec).items():
-        tensors[name] = torch.cat([tensors[product.args[1].name] for product in pair])
-    return tensors
+    return prepared(oracle.spec, tensors)

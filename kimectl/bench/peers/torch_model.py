@@ -8,8 +8,17 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from kimectl.bench.peers.torch_windows import (
+    Layer,
+    fold,
+    layer_function,
+    layers,
+    match_layer,
+    window_function,
+)
 from kimectl.dtypes import DType
 from kimectl.ops.node import NUMBER, TENSOR, Node
+from kimectl.ops.table import OPS
 from kimectl.spec.model import Spec
 
 Tensors = Mapping[str, Any]
@@ -57,9 +66,20 @@ def stacked_pairs(spec: Spec) -> dict[str, tuple[Node, Node]]:
     return pairs
 
 
-def torch_model(spec: Spec, stack: bool, fuse_residual: bool) -> Callable[[Tensors], dict[str, Any]]:
-    """With `stack`, the tensors must include the weights that `stacked_pairs` names."""
-    pairs = stacked_pairs(spec) if stack else {}
+def prepared(spec: Spec, tensors: Tensors) -> dict[str, Any]:
+    """`tensors`, and what a model needs that is made from the weights alone."""
+    weights, result = {weight.name for weight in spec.weights}, dict(tensors)
+    for name, pair in stacked_pairs(spec).items():
+        result[name] = torch.cat([tensors[product.args[1].name] for product in pair])
+    for line in spec.lines:
+        for layer in layers(line.value, weights):
+            result |= fold(layer, tensors)
+    return result
+
+
+def torch_model(spec: Spec, stack: bool, fuse: bool) -> Callable[[Tensors], dict[str, Any]]:
+    """Takes `prepared` tensors. `fuse` uses addmm for residuals, and cuDNN's fused calls for relu."""
+    pairs, weights = stacked_pairs(spec) if stack else {}, {weight.name for weight in spec.weights}
 
     def translate(node: Node) -> Compute:
         """Closures rather than a walk of the tree at each call, since torch.compile can trace those."""
@@ -75,7 +95,10 @@ def torch_model(spec: Spec, stack: bool, fuse_residual: bool) -> Callable[[Tenso
         for name, pair in pairs.items():
             if node in pair:
                 return _half(name, translate(node.args[0]), int(pair[0].shape[-1]), pair.index(node))
-        function, args = _FUNCTIONS[node.op], node.args
+        if layer := match_layer(node, weights):
+            return _layer(layer, fuse, [translate(operand) for operand in layer.operands])
+        function = window_function(node) if OPS[node.op].kind == "window" else _FUNCTIONS[node.op]
+        args = node.args
         if (
             node.op == "add"
             and args[0].op == "linear"
@@ -84,22 +107,35 @@ def torch_model(spec: Spec, stack: bool, fuse_residual: bool) -> Callable[[Tenso
         ):
             if args[1].shape == node.shape[-1:] == args[0].shape[-1:]:
                 function, args = functional.linear, (*args[0].args, args[1])
-            elif fuse_residual and args[1].shape == args[0].shape and len(node.shape) == 2:
+            elif fuse and args[1].shape == args[0].shape and len(node.shape) == 2:
                 function, args = _add_product, (*args[0].args, args[1])
         operands = [translate(argument) for argument in args]
         return lambda values: function(*[operand(values) for operand in operands])
 
     lines = [(line.tensor.name, _converted(translate(line.value), line.tensor.dtype)) for line in spec.lines]
     outputs = [output.name for output in spec.outputs]
+    # A value is dropped after its last use, so that its memory, still in the cache, serves the next one.
+    last_reader = {node.name: line.tensor.name for line in spec.lines for node in line.value.walk()}
+    dead = {
+        name: [key for key, _ in lines if last_reader.get(key) == name and key not in outputs]
+        for name, _ in lines
+    }
 
     def model(tensors: Tensors) -> dict[str, Any]:
         values = dict(tensors)
         for name, compute in lines:
             values[name] = compute(values)
-            values = {key: value for key, value in values.items() if not key.endswith("=")}
+            values = {
+                key: value for key, value in values.items() if not key.endswith("=") and key not in dead[name]
+            }
         return {name: values[name] for name in outputs}
 
     return model
+
+
+def _layer(layer: Layer, fuse: bool, operands: list[Compute]) -> Compute:
+    function, (w, bias) = layer_function(layer, fuse), layer.names
+    return lambda values: function(values[w], values[bias], *[operand(values) for operand in operands])
 
 
 def _add_product(x: Any, w: Any, residual: Any) -> Any:
