@@ -1,16 +1,21 @@
 """Writing files so that a failure leaves the old one whole."""
 
 import errno
+import fcntl
 import os
 import secrets
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from kimectl.errors import InputError, KimeError, MachineError
 
 StrPath = str | os.PathLike[str]
+
+_LOCKING_SECONDS = 60
 
 
 def file_error(action: str, path: StrPath, error: OSError) -> KimeError:
@@ -19,23 +24,42 @@ def file_error(action: str, path: StrPath, error: OSError) -> KimeError:
     return (MachineError if lacking else InputError)(f"cannot {action} {path}: {error.strerror or error}")
 
 
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """A writer locks its partial file before the first byte, so an unlocked one is a killed writer's."""
+    for path in folder.glob(f"{prefix}*.partial"):
+        with suppress(OSError), path.open("r+b") as file:
+            status = os.fstat(file.fileno())
+            if status.st_size or time.time() - status.st_mtime > _LOCKING_SECONDS:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+
+
 @contextmanager
-def replacing(path: StrPath) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once the block has ended without an error."""
+def replacing(path: StrPath, *, tidy: bool = True) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once the block has ended without an error.
+
+    If `tidy`, the folder is listed, to remove what killed writers of this path have left.
+    """
     target = Path(os.path.realpath(path))
-    partial = target.parent / f".kimectl-{secrets.token_hex(6)}.partial"
+    prefix = f".kimectl-{zlib.crc32(os.fsencode(target.name)):08x}"
+    partial = target.parent / f"{prefix}{secrets.token_hex(6)}.partial"
     try:
         if target.exists() and not target.is_file():
             raise InputError(f"cannot write {path}: it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
+        if tidy:
+            _remove_abandoned(target.parent, prefix)
         try:
             with partial.open("w+b") as file:
+                # Where the file system has no locks, tidying removes nothing.
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 if target.exists():
                     partial.chmod(target.stat().st_mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(target)
+                partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

@@ -7,10 +7,11 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kimectl.compiler.cache import open_cache
-from kimectl.compiler.flags import check_ptx_options
+from kimectl.compiler.flags import check_ptx_options, needs_own_process
 from kimectl.compiler.headers import Headers, find_headers, possible_names, search_path, source_folder
 from kimectl.compiler.model import Binary, Function, Job
 from kimectl.compiler.resources import read_functions
@@ -88,13 +89,23 @@ def _build(job: Job, headers: Headers, stop: "StopFlag") -> tuple[Binary, bytes 
     return binary, _pack(binary, macro_names, expanded.digest) if steady and read is not None else None
 
 
+def _build_unstopped(job: Job, headers: Headers) -> tuple[Binary, bytes | None]:
+    return _build(job, headers, ctypes.create_string_buffer(2))
+
+
 def _compile(job: Job, stop: "StopFlag") -> Binary:
     _check_source(job)
     cache, headers = open_cache(), find_headers(job)
     key = _key(job, headers)
     if (entry := cache.read(key)) and (binary := _unpack(job, entry)):
         return binary
-    binary, entry = _build(job, headers, stop)
+    if needs_own_process(job.options):
+        from kimectl.compiler.isolated import run_isolated
+
+        work = partial(_build_unstopped, job, headers)
+        binary, entry = run_isolated(job.source.name, work, lambda: stop.value)
+    else:
+        binary, entry = _build(job, headers, stop)
     if not binary.functions:
         advice = (
             "define a __global__ function, or name a template's instance, as in --instance 'scale<float>'"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kimectl.errors import InputError, KimeError
-from kimectl.files import file_error, write_file
+from kimectl.files import file_error, replacing
 
 DEFAULT_LIMIT = 2 << 30
 _ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
@@ -51,7 +51,9 @@ class Cache:
         packed = zlib.compress(content)
         if _CHECKSUM_BYTES + len(packed) <= self.limit_bytes:
             with suppress(OSError, KimeError):
-                write_file(self._store / f"{key}.entry", _checksum(key, packed) + packed)
+                # The folder is too large to list for each entry. Eviction tidies it.
+                with replacing(self._store / f"{key}.entry", tidy=False) as file:
+                    file.write(_checksum(key, packed) + packed)
                 self._account(_CHECKSUM_BYTES + len(packed))
 
     def entries(self) -> dict[Path, os.stat_result]:

@@ -6,6 +6,7 @@ from kimectl.compiler.model import Job, Options
 from kimectl.errors import InputError
 
 _PTX_FIELDS = ("flags", "optimization", "max_registers", "load_caching", "debug", "line_info")
+_HARMLESS_FLAGS = {"--fmad=false", "--device-as-default-execution-space", "-default-device"}
 
 
 def _chosen(flags: Mapping[str, object]) -> list[str]:
@@ -55,6 +56,11 @@ def optimizer_flags(job: Job) -> list[str]:
         "-prec-sqrt=0": options.fast_math,
     }
     return [*link_flags(job), "-lto", "-ptx", *_chosen(switches)]
+
+
+def needs_own_process(options: Options) -> bool:
+    """After -G or -Ofc, NVRTC gives other code for later jobs in its process. Any untried flag may do so."""
+    return options.debug or not _HARMLESS_FLAGS.issuperset(options.flags)
 
 
 def check_ptx_options(job: Job) -> None:
