@@ -39,7 +39,9 @@ def command(
     arch: Annotated[
         Words, Option(metavar="A,B", help="Architectures. Default: the GPU's, or sm_90a.")
     ] = None,
-    weights: Annotated[Path | None, Option(help="Spec: a safetensors file, index or folder.")] = None,
+    weights: Annotated[
+        str | None, Option(metavar="PATH", help="Spec: a checkpoint's file or folder.")
+    ] = None,
     dims: Annotated[Words, Option("--set", metavar="DIM=V", help="Spec: override a dim.")] = None,
     tune: Annotated[bool, Option("--tune", help="Spec: time the candidates on the GPU.")] = False,
     lock: Annotated[Path | None, Option(help="Spec: a file that records the chosen kernels.")] = None,

@@ -4,20 +4,10 @@ from pathlib import Path
 
 from kimectl import api
 from kimectl.cli.console import format_bytes, warn
-from kimectl.cli.outputs import check_output
+from kimectl.cli.plan_output import check_plan_output
 from kimectl.cli.progress import progress_bars
 from kimectl.plan.model import Plan
 from kimectl.spec.load import parse_overrides
-
-
-def _checkpoint_files(weights: Path | None) -> list[Path]:
-    """A folder or an index stands for the shards in it or beside it."""
-    if weights is None:
-        return []
-    if weights.is_dir() or weights.suffix == ".json":
-        folder = weights if weights.is_dir() else weights.parent
-        return [weights, *folder.glob("*.safetensors"), *folder.glob("*.json")]
-    return [weights]
 
 
 def _counted(count: int, noun: str) -> str:
@@ -41,13 +31,13 @@ def compile_spec(
     output: Path | None,
     architectures: list[str],
     *,
-    weights: Path | None,
+    weights: str | None,
     dims: list[str],
     tune: bool,
     lock: Path | None,
 ) -> None:
     output = output or Path(f"{spec.stem}.kime")
-    check_output(output, [spec, *_checkpoint_files(weights), *([lock] if lock else [])])
+    check_plan_output(output, weights, [spec, *([lock] if lock else [])])
     with progress_bars() as progress:
         plan = api.compile(
             spec,

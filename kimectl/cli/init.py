@@ -24,7 +24,7 @@ def command(
     ] = "",
     force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.yaml.")] = False,
 ) -> None:
-    """Write a starting spec, from a template or from a checkpoint's tensors."""
+    """Write a starting spec, from a template or a checkpoint."""
     import os
     import shlex
 
@@ -35,12 +35,15 @@ def command(
         raise InputError("give --template or --weights, not both")
     if match and weights is None:
         raise InputError("--match needs --weights")
+    if output.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(
+            f"cannot write {output}: a spec's name ends in .yaml; "
+            "give a template with --template, or a checkpoint with --weights"
+        )
     if os.path.lexists(output) and not force:
         raise InputError(f"{output} exists; choose another name, or pass --force to overwrite it")
     if weights is None:
         text, title = _from_template(template or _DEFAULT_TEMPLATE)
-    elif os.path.realpath(weights) == os.path.realpath(output):
-        raise InputError(f"writing {output} would overwrite the checkpoint; choose another name")
     else:
         text, title = _from_checkpoint(weights, match)
     write_file(output, text)

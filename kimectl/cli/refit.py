@@ -23,19 +23,20 @@ def command(
     from dataclasses import replace
 
     from kimectl.cli.console import warn
+    from kimectl.cli.plan_output import check_plan_output
     from kimectl.errors import InputError
     from kimectl.plan.file import read_plan
     from kimectl.plan.refit import refit
 
     if strip == (weights is not None) or (strip and partial):
         raise InputError("give either --weights PATH, with or without --partial, or --strip")
+    if output and os.path.realpath(output) != os.path.realpath(plan):
+        check_plan_output(output, weights)
     old, output = read_plan(plan), output or plan
     if weights is None:
         replace(old, values={}).save(output)
         print(f"wrote {output}, stripped")
         return
-    if os.path.realpath(output) == os.path.realpath(weights) != os.path.realpath(plan):
-        raise InputError(f"writing {output} would overwrite the checkpoint; choose another output")
     new = refit(old, weights, partial)
     new.save(output)
     changed = [name for name, values in new.values.items() if values is not old.values.get(name)]

@@ -34,6 +34,7 @@ def command(
     from kimectl.cli.console import print_table
     from kimectl.cli.outputs import check_output
     from kimectl.cli.sizes import parse_sizes
+    from kimectl.dtypes import find_dtype
     from kimectl.errors import CheckError, InputError
     from kimectl.plan.file import read_plan
     from kimectl.plan.safetensors import write_tensors
@@ -41,6 +42,10 @@ def command(
 
     if inputs and dims:
         raise InputError("--set sizes random inputs, so it cannot go with --inputs")
+    if output and output.suffix.lower() in (".npy", ".npz", ".pt", ".json", ".csv", ".kime", ".yaml", ".yml"):
+        raise InputError(
+            f"cannot write {output}: outputs are saved as safetensors; end its name in .safetensors"
+        )
     if output:
         check_output(output, [plan, *([inputs] if inputs else [])])
     sizes = parse_sizes(dims or [])
@@ -58,7 +63,7 @@ def command(
         (
             name,
             format_shape(array.shape),
-            array.dtype.name,
+            find_dtype(array.dtype.name),
             *([f"{run.comparisons[name].error:.1e}"] if check else []),
         )
         for name, array in run.outputs.items()

@@ -19,6 +19,7 @@ from kimectl.records import from_data
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _NUMBERED = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
+_HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.json)(?<!\.npz)(?<!\.kime)", re.ASCII)
 _MOST_INDEX_BYTES = 100_000_000
 
 
@@ -27,6 +28,11 @@ def open_checkpoint(path: StrPath) -> Mapping[str, Stored]:
     if not os.fspath(path):
         raise InputError("the checkpoint's path is empty")
     path = Path(path)
+    if _HUB_NAME.fullmatch(str(path)) and not os.path.lexists(path.parent):
+        raise InputError(
+            f"cannot read {path}: there is no such file or folder; "
+            f"if it names a Hugging Face model, `hf download {path}` fetches it and prints its folder"
+        )
     if os.path.isdir(path):
         return _open_folder(path)
     data = map_file(path)

@@ -117,7 +117,7 @@ def test_names_stay_text():
         (["--match", "x"], "needs --weights"),
         (["--template", "bert-ffn", "--weights", "model.safetensors"], "not both"),
         (["--weights", "model.safetensors", "--match", "other"], "no .* matrix whose name matches 'other'"),
-        (["model.safetensors", "--weights", "model.safetensors", "--force"], "overwrite the checkpoint"),
+        (["model.safetensors", "--weights", "model.safetensors", "--force"], "ends in .yaml"),
     ],
 )
 def test_bad_usage_writes_nothing(folder, words, message):

@@ -61,7 +61,7 @@ def test_stripping_and_refitting_gives_the_same_file(folder):
         ("refit a.kime", "either --weights"),
         ("refit a.kime --strip --weights new.safetensors", "either --weights"),
         ("refit a.kime --weights part.safetensors", "lacks 2 of 3"),
-        ("refit a.kime --weights new.safetensors -o new.safetensors", "overwrite the checkpoint"),
+        ("refit a.kime --weights new.safetensors -o new.safetensors", "it is the input"),
         ("inspect a.kime --ptx gem", "did you mean 'gemm'"),
         ("inspect a.kime --json --ptx gemm", "only one of"),
         ("inspect a.kime --arch sm_89", "only for sm_90a, sm_80"),
