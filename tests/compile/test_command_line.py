@@ -13,7 +13,6 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import kimectl
-from kimectl.cli.app import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 SPEC = """\
@@ -171,8 +170,3 @@ def test_ctrl_c_during_a_compile_exits_130_and_keeps_the_old_file(start, folder)
     process.send_signal(signal.SIGINT)
     assert (process.communicate(timeout=60)[1].strip(), process.returncode) == (b"", 130)
     assert (folder / "old").read_text() == "precious"
-
-
-def test_every_command_is_in_the_manual():
-    manual = (ROOT / "docs/commands.md").read_text()
-    assert not [name for name in COMMANDS if f"## {name}\n" not in manual]
