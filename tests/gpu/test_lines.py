@@ -8,7 +8,11 @@ from kimectl.bundled import PLANS
 from kimectl.ops.table import OPS
 from tests.gpu.checks import assert_right
 
-UNARY = [name for name, op in OPS.items() if op.operands == ("x",) and name not in ("cast", "neg")]
+UNARY = [
+    name
+    for name, op in OPS.items()
+    if op.kind == "elementwise" and op.operands == ("x",) and name not in ("cast", "neg")
+]
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
