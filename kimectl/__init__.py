@@ -11,8 +11,8 @@ from kimectl.errors import CheckError, CompileError, InputError, KimeError, Mach
 
 if TYPE_CHECKING:
     from kimectl.api import compile
+    from kimectl.compiler.launch_config import LaunchConfig
     from kimectl.custom.compiled import CompiledKernel, compile_kernel
-    from kimectl.custom.config import LaunchConfig
     from kimectl.custom.loaded import LoadedKernel
     from kimectl.custom.maps import TensorMap, tensor_map
     from kimectl.loading import load
@@ -42,7 +42,7 @@ __all__ = [
 # Imported on first use, so that a server never pays for the compiler, nor `--help` for either.
 _HOMES = {
     "CompiledKernel": "custom.compiled",
-    "LaunchConfig": "custom.config",
+    "LaunchConfig": "compiler.launch_config",
     "LoadedKernel": "custom.loaded",
     "LoadedPlan": "runtime.loaded",
     "Memory": "plan.model",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -38,7 +39,7 @@ class DType(Enum):
     def __str__(self) -> str:
         return str(self.value)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.numpy.itemsize
 
@@ -46,7 +47,7 @@ class DType(Enum):
     def is_float(self) -> bool:
         return self.numpy.kind not in "iu"
 
-    @property
+    @cached_property
     def largest(self) -> float:
         return float((ml_dtypes.finfo if self.is_float else ml_dtypes.iinfo)(self.numpy).max)
 

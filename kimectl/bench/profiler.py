@@ -50,7 +50,8 @@ def profile_orders(orders: Sequence[Order], gpu: Gpu, progress: Progress | None 
 
 def _profile(runner: Runner, order: Order, ceilings: Ceilings) -> CaseProfile:
     # Whole calls get every second set of operands, and those alone must outgrow L2.
-    subject, gpu = runner.set_up(order, 2 * order.rotation_bytes), runner.station.gpu
+    gpu = runner.station.gpu
+    subject = runner.set_up(order, 2 * order.rotation_on(gpu))
     if fault := subject.verify().fault:
         return CaseProfile(order.plan.name, order.dims, failure=fault)
     program = program_for(order.plan, gpu)

@@ -17,6 +17,7 @@ FORMAT = 1
 OURS = "kimectl"
 CUBLASLT = "cuBLASLt"
 LARGEST_FILE = 64 << 20
+_STREAMING_INTENSITY = 300  # FLOPs a byte, below which memory bounds a call
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ class Method:
     rounds: int = 9
     sample_ms: float = 10.0
     rotation_bytes: int = 200_000_000
+    # Weights that are read once leave L2 first, but the few megabytes prefetched of each copy do not. With
+    # few copies those would all survive a rotation, and a product bound by memory would gain up to 5%.
+    streaming_rotation_bytes: int = 1_000_000_000
+
+    def rotation_for(self, flops: int, moved: int) -> int:
+        if self.cache != "cold":
+            return 0
+        return self.streaming_rotation_bytes if flops < _STREAMING_INTENSITY * moved else self.rotation_bytes
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ from kimectl.families.task import Dims
 from kimectl.files import StrPath
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan, Values
-from kimectl.runtime.device import driver_version
+from kimectl.runtime.device import Gpu, driver_version
 from kimectl.runtime.gpu_plan import program_for
+from kimectl.runtime.request import find_bucket
 from kimectl.spec.check import check_spec
 
 EAGER, COMPILED = "torch", "torch.compile"
@@ -47,9 +48,9 @@ class Order:
     lines: bool = False
     energy: bool = False
 
-    @property
-    def rotation_bytes(self) -> int:
-        return self.method.rotation_bytes if self.method.cache == "cold" else 0
+    def rotation_on(self, gpu: Gpu) -> int:
+        buckets = program_for(self.plan, gpu).buckets
+        return self.method.rotation_for(*buckets[find_bucket(buckets, self.dims)].work(self.dims))
 
 
 class Runner:
@@ -79,7 +80,8 @@ class Runner:
 
     def measure(self, order: Order) -> list[Case]:
         """The whole plan, and then its lines if they are asked for."""
-        subject = self.set_up(order, order.rotation_bytes)
+        rotation_bytes = order.rotation_on(self.station.gpu)
+        subject = self.set_up(order, rotation_bytes)
         case = describe(order.plan, subject, subject.bucket.steps)
         verdict = subject.verify()
         if verdict.fault:
@@ -88,7 +90,7 @@ class Runner:
         sides |= {
             name: side
             for name in order.peers
-            if (side := self._peer(name).side(subject.rig.oracle, order.rotation_bytes))
+            if (side := self._peer(name).side(subject.rig.oracle, rotation_bytes))
         }
         whole = replace(case, timings=self._time(order, sides, subject.rig, subject.enqueue))
         if fault := subject.rig.judge(subject.tolerances).fault:
@@ -105,9 +107,8 @@ class Runner:
                 f"{order.plan.name}: another version of kimectl cut line '{line.name}' into other launches; "
                 f"compile the plan again to use --lines"
             )
-        rotates = any(oracle.tensors[name].role in ("input", "weight") for name in line.buffers)
         slots = program_for(order.plan, self.station.gpu).slots
-        rig = Rig(oracle, line.buffers, order.rotation_bytes if rotates else 0, subject.code, slots)
+        rig = Rig(oracle, line.buffers, order.rotation_on(self.station.gpu), subject.code, slots)
         enqueue = rig.launching([step.launch for step in line.steps])
         verdict = rig.verify(enqueue, {line.name: output_tolerance(oracle.spec, line.name)}, line.inherited)
         if verdict.fault:

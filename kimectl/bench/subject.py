@@ -9,7 +9,6 @@ from kimectl.runtime.binding import buffer_addresses
 from kimectl.runtime.gpu_plan import program_for
 from kimectl.runtime.launch import Code
 from kimectl.runtime.request import find_bucket
-from kimectl.sizes import evaluate
 
 _ARENA, _SCRATCH = "$arena", "$scratch"
 
@@ -25,8 +24,7 @@ class Subject:
         used = {step.launch.kernel for step in steps} | {slot.pack.kernel for slot in program.slots}
         used |= {fold.launch.kernel for fold in program.folds}
         self.kernels = {kernel.name: kernel for kernel in program.kernels if kernel.name in used}
-        self.flops = sum(evaluate(step.flops, oracle.dims) for step in steps)
-        self.bytes = sum(evaluate(step.bytes, oracle.dims) for step in steps)
+        self.flops, self.bytes = self.bucket.work(oracle.dims)
         self.tolerances = {output.name: output_tolerance(spec, output.name) for output in spec.outputs}
         self.names = [
             *(each.name for each in plan.inputs),

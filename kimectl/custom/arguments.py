@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from kimectl.compiler.signature import Kind, Parameter
 from kimectl.custom.maps import TensorMap
-from kimectl.custom.signature import Kind, Parameter
 from kimectl.errors import InputError
 from kimectl.runtime.binding import MapLayout, scalar_bytes
 from kimectl.runtime.dlpack import device_of

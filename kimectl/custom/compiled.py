@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from kimectl.compiler.build import compile_source
+from kimectl.compiler.launch_config import LaunchConfig, changed, check_launch
 from kimectl.compiler.model import Function, Job, Options, Source, read_source
+from kimectl.compiler.signature import Signature, read_signature
 from kimectl.custom.arguments import bind_values
-from kimectl.custom.config import LaunchConfig, changed, check_launch
 from kimectl.custom.loaded import LoadedKernel
-from kimectl.custom.signature import Signature, read_signature
 from kimectl.errors import InputError, MachineError, suggest
 from kimectl.files import StrPath
 from kimectl.runtime.device import find_gpu, present_target

@@ -4,10 +4,10 @@ import ctypes
 import math
 from typing import Any, Self
 
+from kimectl.compiler.launch_config import LaunchConfig, changed, check_launch
 from kimectl.compiler.model import Function
+from kimectl.compiler.signature import Signature
 from kimectl.custom.arguments import OnDevice, bind_values, check_device, pointer_bytes
-from kimectl.custom.config import LaunchConfig, changed, check_launch
-from kimectl.custom.signature import Signature
 from kimectl.errors import InputError
 from kimectl.runtime.arrays import OTHER, ambient_stream, device_view, library_of, stream_handle
 from kimectl.runtime.device import Gpu, context_of

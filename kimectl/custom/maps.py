@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from kimectl.custom.config import Sides, counts
+from kimectl.compiler.launch_config import Sides, counts
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.runtime.arrays import library_of

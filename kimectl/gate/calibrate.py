@@ -14,7 +14,7 @@ from kimectl.gate.verdicts import Judgement, Verdict
 from kimectl.plan.model import Plan
 
 PRODUCTS = Path(__file__).parent / "calibration"
-SLOWER_SHARE = 0.4  # slowed comparisons for each self-comparison
+SLOWER_SHARE = 0.2  # slowed comparisons for each self-comparison
 MOST_UNDECIDED = 0.10
 LEAST_CAUGHT = 0.95
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from kimectl.dtypes import Array
 from kimectl.plan.recipes import Launch
-from kimectl.sizes import Size
+from kimectl.sizes import Size, evaluate
 from kimectl.tensors import Tensor, Weight
 
 
@@ -80,6 +80,11 @@ class Bucket:
     buffers: tuple[Buffer, ...]
     arena_bytes: int
     scratch_bytes: int
+
+    def work(self, dims: Mapping[str, int]) -> tuple[int, int]:
+        """The FLOPs and the bytes of a call at these sizes."""
+        flops = sum(evaluate(step.flops, dims) for step in self.steps)
+        return flops, sum(evaluate(step.bytes, dims) for step in self.steps)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kimectl.compiler.build import compile_many
+from kimectl.compiler.launch_config import LaunchConfig, check_launch
 from kimectl.compiler.model import Binary
-from kimectl.custom.config import LaunchConfig, check_launch
-from kimectl.custom.signature import Kind, read_signature
+from kimectl.compiler.signature import Kind, read_signature
 from kimectl.errors import InputError
 from kimectl.families.task import Dims, Recipe
 from kimectl.plan.model import Kernel

@@ -104,6 +104,10 @@ class Context:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.handle = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(gpu.ordinal))))
+        self._address = int(self.handle)
+
+    def is_current(self) -> bool:
+        return int(cuda.cuCtxGetCurrent()[1]) == self._address
 
     def __enter__(self) -> None:
         check(cuda.cuCtxPushCurrent(self.handle))

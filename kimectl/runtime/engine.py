@@ -44,6 +44,10 @@ class _Lane:
     active: bool = False  # it has run since the last refit, and is ordered after that
     finished: Event | None = None  # follows its last call, once the plan has met a second stream
 
+    def mark(self) -> None:
+        self.finished = self.finished or Event()
+        self.finished.record(self.stream)
+
     def remember(self, work: Work, graph: Graph | None) -> None:
         self.graphs[work] = graph
         if len(self.graphs) > _MOST_GRAPHS:
@@ -51,7 +55,7 @@ class _Lane:
 
 
 class Engine:
-    """Callers hold `lock` and make `context` current around each method."""
+    """Around each method but `replay`, callers hold `lock` and make `context` current."""
 
     def __init__(self, program: Program, context: Context) -> None:
         self.program, self.context, self.lock = program, context, threading.RLock()
@@ -73,6 +77,21 @@ class Engine:
             return [code.launcher(step.launch, dict(dims)) for step in program.buckets[bucket].steps]
 
         self._launchers = launchers
+
+    def replay(self, work: Work, stream: int) -> bool:
+        """Does what `run` would, if that is only to launch a graph. A server's host time is spent here."""
+        with self.lock:
+            lane = self._lanes.get(stream)
+            if not (lane and lane.active and (graph := lane.graphs.get(work))):
+                return False
+            if self.program.buckets[work.bucket].scratch_bytes or not self.context.is_current():
+                return False
+            if _is_capturing(stream, lane):
+                return False
+            graph.launch(lane.stream)
+            if len(self._lanes) > 1:
+                lane.mark()
+            return True
 
     def run(self, work: Work, stream: int) -> None:
         lane = self._lane(stream)
@@ -97,8 +116,7 @@ class Engine:
             self._scratch_released.record(lane.stream)
             self._scratch_lane = lane
         if len(self._lanes) > 1:
-            lane.finished = lane.finished or Event()
-            lane.finished.record(lane.stream)
+            lane.mark()
 
     def prepare(self, index: int, stream: int) -> None:
         """Allocates all that eager calls of this bucket in this stream need."""

@@ -86,9 +86,8 @@ class GpuPlan(LoadedPlan):
             key = ()
         if not (call := self._calls.get(key)):
             return self._check_and_run(named, out, stream, key)
-        return self._run(
-            call, TORCH, named, out, TORCH.stream(self._ordinal) if stream is None else stream_handle(stream)
-        )
+        handle = TORCH.stream(self._ordinal) if stream is None else stream_handle(stream)
+        return self._run(call, TORCH, named, out, handle)
 
     def _check_and_run(self, inputs: Arrays, out: Arrays, stream: Any, key: tuple[Any, ...]) -> Any:
         self._check_call(inputs, out)
@@ -139,7 +138,7 @@ class GpuPlan(LoadedPlan):
             made = {name: library.empty(like, shape, dtype) for name, shape, dtype in call.new}
             addresses = tuple((name, library.address(array, stream)) for name, array in made.items())
             work, out = Work(work.bucket, work.dims, work.addresses + addresses), {**out, **made}
-        if not call.empty:
+        if not call.empty and (call.waits or not engine.replay(work, stream)):
             with engine.lock, engine.context:
                 self._require_open()
                 engine.run(work, stream)

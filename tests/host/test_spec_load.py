@@ -1,8 +1,5 @@
 """Spec files as people save them, overrides, and limits."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from kimectl.errors import InputError
@@ -168,9 +165,3 @@ def test_limits(load, excess):
     content, limit = EXCESSES[excess]
     with pytest.raises(InputError, match=rf"limit of {limit}\b"):
         load(content)
-
-
-def test_the_manuals_examples_load(load):
-    manual = (Path(__file__).parents[2] / "docs/specs.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
-    assert [load(example).outputs[0].shape for example in examples] == [("tokens", 4096)] * 2

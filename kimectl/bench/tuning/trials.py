@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kimectl.bench.oracle import Oracle
-from kimectl.bench.report import Method
 from kimectl.bench.rig import Rig
 from kimectl.bench.station import Station
 from kimectl.bench.timing import Replay, Timer
@@ -30,6 +29,7 @@ class Setting:
     output: str
     tolerance: float
     microseconds: float  # of it all, roughly
+    rotation_bytes: int
     ragged: Dims | None  # other sizes to verify at, for a kernel that may lack a mask for its last tile
 
 
@@ -53,7 +53,7 @@ class Trials:
             self._station.code.add(kernel)
         around = [name for launch in (*setting.before, *setting.after) for name in launch.buffers]
         names = dict.fromkeys([*setting.reads, setting.output, *around])
-        rigs = [Rig(self._oracle, names, Method().rotation_bytes, slots=setting.slots)]
+        rigs = [Rig(self._oracle, names, setting.rotation_bytes, slots=setting.slots)]
         if setting.ragged:
             rigs.append(
                 Rig(Oracle(self._station, setting.spec, setting.ragged), names, 0, slots=setting.slots)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from kimectl.bench.accuracy import tolerance
+from kimectl.bench.report import Method
 from kimectl.bench.timing import ranking, rough_microseconds
 from kimectl.bench.tuning.contest import Contest
 from kimectl.bench.tuning.trials import Setting, Trials
@@ -14,7 +15,7 @@ from kimectl.families.table import Choice
 from kimectl.planner.assemble import weight_slots
 from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress
-from kimectl.sizes import evaluate
+from kimectl.sizes import resolve
 
 _CANDIDATES = 24
 _OF_ONE_TILE = 3  # so that one error of the model cannot fill the list
@@ -39,7 +40,7 @@ def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
 
 
 def _microseconds(site: Site) -> float:
-    return rough_microseconds(evaluate(site.task.flops, site.dims), evaluate(site.task.bytes, site.dims))
+    return rough_microseconds(*resolve((site.task.flops, site.task.bytes), site.dims))
 
 
 def setting_for(draft: Draft, site: Site) -> Setting:
@@ -68,6 +69,7 @@ def setting_for(draft: Draft, site: Site) -> Setting:
         task.output.name,
         tolerance([(value, task.output.dtype)]),
         sum(map(_microseconds, (*before, site, *after))),
+        Method().rotation_for(*resolve((task.flops, task.bytes), site.dims)),
         {name: max(size - 1, 1) for name, size in site.dims.items()} if task.kernel else None,
     )
 

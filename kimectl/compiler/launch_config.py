@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kimectl.compiler.limits import check_configuration
 from kimectl.compiler.model import Function
-from kimectl.custom.signature import Signature, Triple
+from kimectl.compiler.signature import Signature, Triple
 from kimectl.errors import InputError, suggest
-from kimectl.limits import check_configuration
 from kimectl.sizes import format_shape
 from kimectl.targets import Target
 
