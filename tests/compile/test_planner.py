@@ -30,8 +30,13 @@ def drafted(spec, lowering=lower):
 
 
 def check_tensor_map(layout, room):
-    """The rules of cuTensorMapEncodeTiled, and that the map stays inside its buffer."""
-    assert len(layout.extents) == len(layout.box) == len(layout.strides) + 1 <= 5
+    """The driver's rules for a tensor map, and that the map stays inside its buffer."""
+    assert len(layout.extents) == len(layout.strides) + 1 <= 5
+    if walk := layout.im2col:
+        assert len(layout.box) == 2 and all(1 <= step <= 8 for step in walk.steps)
+        assert len(walk.lower) == len(walk.upper) == len(walk.steps) == len(layout.extents) - 2
+    else:
+        assert len(layout.box) == len(layout.extents)
     assert all(1 <= extent <= 2**32 for extent in layout.extents)
     assert all(stride % 16 == 0 and 0 < stride < 2**40 for stride in layout.strides)
     assert all(1 <= side <= 256 for side in layout.box)
@@ -63,7 +68,7 @@ def check_launches(plan, most_sizes=130):
     for bucket in program.buckets:
         assert all(address % 16 == 0 for address in buffer_addresses(bucket, 256, 1 << 40).values())
         room = {slot.weight: slot.bytes for slot in program.slots}
-        room |= {buffer.name: buffer.bytes for buffer in bucket.buffers}
+        room |= {each.name: each.bytes for each in (*bucket.buffers, *program.folds)}
         ranges = [{*range(1, min(size, most_sizes)), size - 1 or 1, size} for size in bucket.dims.values()]
         for combination in itertools.product(*ranges):
             dims = dict(zip(bucket.dims, combination, strict=True))
@@ -171,7 +176,7 @@ def test_fp8_is_refused_where_the_gpu_lacks_it(write_spec, line, weights, messag
 def test_a_slow_product_is_reported(write_spec):
     warnings = []
     kimectl.compile(every_kind_of_line(write_spec, "f64"), arch="sm_90a", warn=warnings.append)
-    assert ["no tensor-core kernel for this f64 product" in each for each in warnings] == [True]
+    assert ["no tensor-core kernel for this f64 linear" in each for each in warnings] == [True]
 
 
 def test_a_long_spec_writes_each_source_once_and_launches_it_on_each_lines_tensors(write_spec, monkeypatch):

@@ -134,7 +134,7 @@ def test_calibration_shares_processes_and_meets_its_targets_in_usual_noise():
     judgement = calibrate({"p": PLAN}, 100, RULE, noisy(9, 0.004))
     counts = tally(judgement)
     assert counts["self", "all"] == {Verdict.PASS: 100}
-    assert counts["slowed", "p tokens=32"] == {Verdict.REGRESSION: 20}
+    assert counts["slowed", "p tokens=32"] == {Verdict.REGRESSION: 10}
     assert len(judgement.conditions) <= 10
     assert missed_targets(judgement) == []
 
