@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -18,47 +18,47 @@ Array = npt.NDArray[Any]
 class DType(Enum):
     """A member's value is its name in specs, plans and the kernels' `common/types.cuh`."""
 
-    numpy: np.dtype[Any]
+    numpy_name: str
     safetensors: str
+    bytes: int
+    largest: float
+    roundoff: float  # the largest relative error of one rounding to it; 0 for integers
 
-    F64 = "f64", np.float64, "F64"
-    F32 = "f32", np.float32, "F32"
-    F16 = "f16", np.float16, "F16"
-    BF16 = "bf16", ml_dtypes.bfloat16, "BF16"
-    E4M3 = "fp8_e4m3", ml_dtypes.float8_e4m3fn, "F8_E4M3"
-    E5M2 = "fp8_e5m2", ml_dtypes.float8_e5m2, "F8_E5M2"
-    I8 = "i8", np.int8, "I8"
-    U8 = "u8", np.uint8, "U8"
-    I32 = "i32", np.int32, "I32"
+    F64 = "f64", "float64", "F64", 8, sys.float_info.max, 2**-53
+    F32 = "f32", "float32", "F32", 4, (2 - 2**-23) * 2**127, 2**-24
+    F16 = "f16", "float16", "F16", 2, 65504, 2**-11
+    BF16 = "bf16", "bfloat16", "BF16", 2, (2 - 2**-7) * 2**127, 2**-8
+    E4M3 = "fp8_e4m3", "float8_e4m3fn", "F8_E4M3", 1, 448, 2**-4
+    E5M2 = "fp8_e5m2", "float8_e5m2", "F8_E5M2", 1, 57344, 2**-3
+    I8 = "i8", "int8", "I8", 1, 127, 0
+    U8 = "u8", "uint8", "U8", 1, 255, 0
+    I32 = "i32", "int32", "I32", 4, 2**31 - 1, 0
 
-    def __new__(cls, name: str, scalar: type = object, safetensors: str = "") -> DType:
+    def __new__(cls, name: str, *facts: Any) -> DType:
         member = object.__new__(cls)
-        member._value_, member.numpy, member.safetensors = name, np.dtype(scalar), safetensors
+        member._value_ = name
+        member.numpy_name, member.safetensors, member.bytes = facts[:3]
+        member.largest, member.roundoff = map(float, facts[3:])
         return member
 
     def __str__(self) -> str:
         return str(self.value)
 
-    @cached_property
-    def bytes(self) -> int:
-        return self.numpy.itemsize
-
     @property
     def is_float(self) -> bool:
-        return self.numpy.kind not in "iu"
+        return self.roundoff > 0
 
     @cached_property
-    def largest(self) -> float:
-        return float((ml_dtypes.finfo if self.is_float else ml_dtypes.iinfo)(self.numpy).max)
+    def numpy(self) -> np.dtype[Any]:
+        if hasattr(np, self.numpy_name):
+            return np.dtype(self.numpy_name)
+        import ml_dtypes  # only now, since importing it takes as long as a cached compile
 
-    @property
-    def roundoff(self) -> float:
-        """The largest relative error of one rounding to this type."""
-        return float(ml_dtypes.finfo(self.numpy).eps) / 2 if self.is_float else 0.0
+        return np.dtype(getattr(ml_dtypes, self.numpy_name))
 
 
 _SPELLINGS = {
-    **{dtype.numpy.name: dtype for dtype in DType},
+    **{dtype.numpy_name: dtype for dtype in DType},
     **{str(dtype): dtype for dtype in DType},
     "fp64": DType.F64,
     "double": DType.F64,

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import ml_dtypes  # noqa: F401 (slow to import, so not left to a server's first call)
+
 from kimectl.errors import MachineError
 from kimectl.files import StrPath
 from kimectl.plan.file import read_plan

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kimectl.dtypes import Array, DType, find_dtype
+from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
 from kimectl.files import StrPath, replacing
 from kimectl.plan.formats import Format, identify
@@ -20,10 +20,16 @@ from kimectl.records import from_data
 _METADATA = "__metadata__"
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _OTHER_TYPES = {"BOOL": "?", "I16": "i2", "I64": "i8", "U16": "u2", "U32": "u4", "U64": "u8", "C64": "c8"}
-_TYPES = {dtype.safetensors: dtype.numpy for dtype in DType} | {
-    code: np.dtype(name) for code, name in _OTHER_TYPES.items()
-}
-_CODES = {dtype: code for code, dtype in _TYPES.items()}
+_OUR_TYPES = {dtype.safetensors: dtype for dtype in DType}
+# By NumPy's names, so that a file with no bf16 or FP8 does not wait for the package that has them.
+_CODES = {dtype.numpy_name: code for code, dtype in _OUR_TYPES.items()}
+_CODES |= {np.dtype(name).name: code for code, name in _OTHER_TYPES.items()}
+
+
+def _numpy_type(code: str) -> np.dtype[Any] | None:
+    if code in _OUR_TYPES:
+        return _OUR_TYPES[code].numpy
+    return np.dtype(_OTHER_TYPES[code]) if code in _OTHER_TYPES else None
 
 
 @dataclass(frozen=True)
@@ -74,17 +80,18 @@ def _fills(entry: _Entry, size: int) -> bool:
     # NumPy refuses even an empty array whose other extents overflow.
     if len(entry.shape) > 32 or min(entry.shape, default=0) < 0 or math.prod(filter(None, entry.shape)) >> 56:
         return False
-    return entry.dtype not in _TYPES or math.prod(entry.shape) * _TYPES[entry.dtype].itemsize == size
+    dtype = _numpy_type(entry.dtype)
+    return dtype is None or math.prod(entry.shape) * dtype.itemsize == size
 
 
 def _stored(path: StrPath, data: mmap.mmap, base: int, name: str, entry: _Entry) -> Stored:
     def refuse() -> Array:
         raise InputError(f"{path}: the tensor '{name}' is {entry.dtype}, which kimectl cannot read")
 
-    if (dtype := _TYPES.get(entry.dtype)) is None:
+    if (dtype := _numpy_type(entry.dtype)) is None:
         return Stored(entry.shape, entry.dtype, refuse)
     load = partial(view, data, base + entry.data_offsets[0], entry.shape, dtype)
-    return Stored(entry.shape, find_dtype(dtype.name) or entry.dtype, load)
+    return Stored(entry.shape, _OUR_TYPES.get(entry.dtype, entry.dtype), load)
 
 
 def open_tensors(path: StrPath) -> Mapping[str, Stored]:
@@ -106,10 +113,10 @@ def encode_header(
     fields: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     offset = 0
     for name, shape, dtype in tensors:
-        if name == _METADATA or dtype not in _CODES:
+        if name == _METADATA or dtype.name not in _CODES or not dtype.isnative:
             raise InputError(f"safetensors cannot hold a tensor named '{name}' of type {dtype}")
         stop = offset + math.prod(shape) * dtype.itemsize
-        fields[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (offset, stop)}
+        fields[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": (offset, stop)}
         offset = stop
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)

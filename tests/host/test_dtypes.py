@@ -1,0 +1,14 @@
+import ml_dtypes
+import pytest
+
+from kimectl.dtypes import DType, parse_dtype
+
+
+@pytest.mark.parametrize("dtype", DType)
+def test_the_table_agrees_with_numpy(dtype):
+    assert (dtype.bytes, dtype.numpy_name) == (dtype.numpy.itemsize, dtype.numpy.name)
+    assert dtype.is_float == (dtype.numpy.kind not in "iu")
+    facts = (ml_dtypes.finfo if dtype.is_float else ml_dtypes.iinfo)(dtype.numpy)
+    assert dtype.largest == float(facts.max)
+    assert dtype.roundoff == (float(facts.eps) / 2 if dtype.is_float else 0)
+    assert parse_dtype(f"torch.{dtype.numpy.name}") is parse_dtype(str(dtype).upper()) is dtype
