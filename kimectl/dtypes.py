@@ -54,7 +54,8 @@ class DType(Enum):
             return np.dtype(self.numpy_name)
         import ml_dtypes  # only now, since importing it takes as long as a cached compile
 
-        return np.dtype(getattr(ml_dtypes, self.numpy_name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
+        return np.dtype(scalar)
 
 
 _SPELLINGS = {
