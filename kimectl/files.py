@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves the old one whole."""
+"""Reading small files, and writing files so that a failure leaves the old one whole."""
 
 import errno
 import fcntl
@@ -24,6 +24,34 @@ def file_error(action: str, path: StrPath, error: OSError) -> KimeError:
     return (MachineError if lacking else InputError)(f"cannot {action} {path}: {error.strerror or error}")
 
 
+def path_text(path: object, kind: str) -> str:
+    """The path of `kind`, such as "a spec". `open` alone would take a number or True for a descriptor."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputError(f"expected the path of {kind}, but got a value of type {type(path).__name__}")
+    if "\0" in (text := os.fsdecode(path)):
+        raise InputError(f"the path of {kind} holds a NUL character: {text[:80]!r}")
+    return text
+
+
+def read_file(path: StrPath, limit: int, kind: str) -> bytes:
+    """The whole of a file that is `kind`, such as "a spec", and may hold `limit` bytes."""
+    try:
+        with open(path_text(path, kind), "rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise file_error("read", path, error) from None
+    if len(content) > limit:
+        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise InputError(f"{path}: {kind} may hold at most {size}")
+    return content
+
+
+def check_file_name(path: StrPath) -> None:
+    """`Path` drops a final slash, which would make a file of what was meant as a folder."""
+    if path_text(path, "a file to write").endswith(("/", "/.", "/..")):
+        raise InputError(f"cannot write {path}: it names a folder; add the file's name")
+
+
 def _remove_abandoned(folder: Path, prefix: str) -> None:
     """A writer locks its partial file before the first byte, so an unlocked one is a killed writer's."""
     for path in folder.glob(f"{prefix}*.partial"):
@@ -40,6 +68,7 @@ def replacing(path: StrPath, *, tidy: bool = True) -> Iterator[BinaryIO]:
 
     If `tidy`, the folder is listed, to remove what killed writers of this path have left.
     """
+    check_file_name(path)
     target = Path(os.path.realpath(path))
     prefix = f".kimectl-{zlib.crc32(os.fsencode(target.name)):08x}"
     partial = target.parent / f"{prefix}{secrets.token_hex(6)}.partial"

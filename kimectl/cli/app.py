@@ -1,17 +1,36 @@
 """The table of commands. Each is the function `command` in the module of its name."""
 
 import importlib
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kimectl import __version__
 
 COMMANDS = ("init", "compile", "inspect", "run", "refit", "bench", "profile", "gate", "doctor", "cache")
+_WRITTEN = ("output", "lock", "json", "csv", "html", "trace", "junit", "markdown")
+
+
+class _Command(TyperCommand):
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        """Checks the names of files to write as they were typed, before they become paths."""
+        rest = super().parse_args(context, list(args))
+        if not context.resilient_parsing:  # as it is in a shell's completion
+            from kimectl.files import check_file_name
+
+            typed = self.make_parser(context).parse_args(args)[0]
+            if len(typed.get("files") or ()) > 1:  # several specs compile into a folder
+                typed.pop("output", None)
+            for option in _WRITTEN:
+                if isinstance(path := typed.get(option), str):
+                    check_file_name(path)
+        return rest
+
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name in COMMANDS:
-    app.command(name)(importlib.import_module(f"kimectl.cli.{name}").command)
+    app.command(name, cls=_Command)(importlib.import_module(f"kimectl.cli.{name}").command)
 
 
 def _show_version(asked: bool) -> None:

@@ -50,9 +50,10 @@ def command(
     from kimectl.bench.suite import run_orders
     from kimectl.building import Builder
     from kimectl.cli.console import warn
+    from kimectl.cli.outputs import check_reports
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.report_table import print_report
-    from kimectl.cli.workloads import check_reports, choose_peers, orders_for, read_workloads
+    from kimectl.cli.workloads import choose_peers, orders_for, read_workloads
     from kimectl.errors import CheckError, InputError
     from kimectl.runtime.device import find_gpu
 
@@ -70,7 +71,7 @@ def command(
             )
         return _serve(files[0], tune, device, json)
     workloads = read_workloads(files or [], gemm or [], dtype, dims or [])
-    peers = choose_peers(against or [])
+    peers = choose_peers(against or [], device)
     gpu = find_gpu(device)
     with progress_bars() as progress:
         with Builder(warn, progress, gpu.target.name, tune, device) as builder:

@@ -1,6 +1,7 @@
 """`kimectl compile` for a .cu or .ptx file."""
 
 import json
+import os
 import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -79,7 +80,7 @@ def _print_kernels(file: Path, kernels: list[dict[str, Any]]) -> None:
 
 def _compile(file: Path, targets: list[Target], options: Options) -> dict[Target, Binary]:
     for folder in options.include_dirs:
-        if not folder.is_dir():
+        if not os.path.isdir(folder):
             raise InputError(f"-I {folder}: there is no such folder")
     source, binaries = read_source(file), {}
     for target, result in zip(

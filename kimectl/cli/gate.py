@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kimectl.cli.console import print_table
-from kimectl.errors import InputError
+from kimectl.cli.console import print_table, warn
+from kimectl.errors import InputError, MachineError
 
 if TYPE_CHECKING:
     from kimectl.bench.duel import Conditions, PairSamples
@@ -56,15 +56,15 @@ def command(
     matching case, 3 when undecided, and 4 with no GPU.
     """
     from kimectl.bench.export import printable
+    from kimectl.cli.outputs import check_reports
     from kimectl.files import write_file
     from kimectl.gate import outputs
     from kimectl.gate.sequential import Rule
 
     rule = Rule(_percent("--max-slowdown", max_slowdown), max_processes)
-    taken = [path.resolve() for path in (base, new, budgets, json, junit, markdown) if path]
-    for path in (json, junit, markdown):
-        if path and taken.count(path.resolve()) > 1:
-            raise InputError(f"{path} is named twice, and would be overwritten")
+    renderers = (json, outputs.as_json), (junit, outputs.as_junit), (markdown, outputs.as_markdown)
+    reports = [(path, render) for path, render in renderers if path]
+    check_reports([path for path, _ in reports], [path for path in (base, new, budgets) if path])
 
     if calibrate:
         if new or static or budgets or junit or markdown or not rule.margin:
@@ -80,9 +80,8 @@ def command(
     else:
         raise InputError("gate needs BASE and NEW: two plans, specs, folders of them, or bench reports")
 
-    for path, render in ((json, outputs.as_json), (junit, outputs.as_junit), (markdown, outputs.as_markdown)):
-        if path:
-            write_file(path, render(judgement))
+    for path, render in reports:
+        write_file(path, render(judgement))
     raise typer.Exit(status)
 
 
@@ -110,7 +109,7 @@ def _judge(
         if static:
             raise InputError("--static compares plans or specs; a bench report holds no code")
         return judge_reports(read_report(base), read_report(new), budgets, rule.margin, noise)
-    before, after = load_sides(base, new, arch, budgets_path)
+    before, after = load_sides(base, new, arch, budgets_path, warn)
     return (
         judge_static(before, after, budgets)
         if static
@@ -121,13 +120,13 @@ def _judge(
 def _calibrate(base: Path | None, count: int, rule: Rule, arch: str | None) -> tuple[Judgement, int]:
     from kimectl.bench.export import printable
     from kimectl.gate.calibrate import PRODUCTS, calibrate, missed_targets, tally
-    from kimectl.gate.sides import list_folder, load_plan
+    from kimectl.gate.sides import kind_of, list_folder, load_plan
     from kimectl.gate.verdicts import Verdict
 
     source = base or PRODUCTS
-    files = list_folder(source) if source.is_dir() else {source.stem: source}
+    files = list_folder(source) if kind_of(source) == "folder" else {source.stem: source}
     judgement = calibrate(
-        {name: load_plan(path, arch) for name, path in files.items()}, count, rule, _measure
+        {name: load_plan(path, arch, warn) for name, path in files.items()}, count, rule, _measure
     )
     verdicts = Verdict.PASS, Verdict.UNDECIDED, Verdict.REGRESSION, Verdict.WRONG
     print_table(
@@ -145,7 +144,12 @@ def _calibrate(base: Path | None, count: int, rule: Rule, arch: str | None) -> t
 
 def _measure(contests: Sequence[Contest], seed: int) -> tuple[list[PairSamples], Conditions]:
     from kimectl.gate.gpu import measure
+    from kimectl.runtime.device import find_gpu
 
+    try:
+        find_gpu()
+    except MachineError as error:
+        raise MachineError(f"{error}; `kimectl gate BASE NEW --static` needs none") from None
     measured = measure(contests, seed)
     print(f"process {seed + 1}: cases measured: {len(contests)}", file=sys.stderr)
     return measured

@@ -25,9 +25,10 @@ def command(
     from kimectl.bench.trace import write_profile, write_trace
     from kimectl.building import Builder
     from kimectl.cli.console import warn
+    from kimectl.cli.outputs import check_reports
     from kimectl.cli.profile_table import print_profile
     from kimectl.cli.progress import progress_bars
-    from kimectl.cli.workloads import check_reports, orders_for, read_workloads
+    from kimectl.cli.workloads import orders_for, read_workloads
     from kimectl.errors import CheckError
     from kimectl.runtime.device import find_gpu
 

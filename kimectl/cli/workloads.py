@@ -2,7 +2,6 @@
 
 import csv
 import importlib.util
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,6 @@ from kimectl.bench.report import CUBLASLT, Method
 from kimectl.bench.runner import COMPILED, EAGER, Order
 from kimectl.building import Builder
 from kimectl.cli.console import warn
-from kimectl.cli.outputs import check_output
 from kimectl.cli.sizes import parse_product, parse_sizes
 from kimectl.dtypes import parse_dtype
 from kimectl.errors import InputError, MachineError, suggest
@@ -68,15 +66,6 @@ def _check_sizes(source: Plan | Spec, sizes: Mapping[str, int], path: Path) -> N
         raise InputError(f"{path}: {error}") from None
 
 
-def check_reports(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    """Refuses, before any work, a report that could not be written or would overwrite another named file."""
-    taken = [os.path.realpath(path) for path in (*inputs, *outputs)]
-    for path in outputs:
-        if taken.count(os.path.realpath(path)) > 1:
-            raise InputError(f"{path} is named twice, and would be overwritten")
-        check_output(path, ())
-
-
 def _read_products(path: Path) -> list[tuple[int, int, int]]:
     shapes = []
     try:
@@ -108,12 +97,12 @@ def _read_products(path: Path) -> list[tuple[int, int, int]]:
     return shapes
 
 
-def choose_peers(words: Sequence[str]) -> tuple[str, ...]:
+def choose_peers(words: Sequence[str], device: str) -> tuple[str, ...]:
     """cuBLASLt where it is installed, and the others that are named."""
     names = [name.strip().lower() for word in words for name in word.split(",")]
     if unknown := [name for name in names if name not in _PEERS]:
         raise InputError(f"unknown peer '{unknown[0]}'{suggest(unknown[0], _PEERS)}")
-    find_gpu()
+    find_gpu(device)
     peers = [_PEERS[name] for name in names if name != "none"]
     if {EAGER, COMPILED} & set(peers) and not importlib.util.find_spec("torch"):
         raise MachineError("PyTorch is not installed; run: pip install torch")

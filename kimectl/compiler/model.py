@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kimectl.errors import InputError, suggest
-from kimectl.files import StrPath, file_error
+from kimectl.files import StrPath, read_file
 from kimectl.targets import Target
 
 MAX_SOURCE_BYTES = 64 << 20
@@ -28,14 +28,7 @@ class Source:
 
 
 def read_source(path: StrPath) -> Source:
-    file = Path(path)
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(MAX_SOURCE_BYTES + 1)
-    except OSError as error:
-        raise file_error("read", path, error) from None
-    if len(content) > MAX_SOURCE_BYTES:
-        raise InputError(f"{path}: a source may hold at most {MAX_SOURCE_BYTES >> 20} MiB")
+    content, file = read_file(path, MAX_SOURCE_BYTES, "a source"), Path(path)
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:

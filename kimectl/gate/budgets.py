@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kimectl.bench.report import Case
 from kimectl.errors import InputError, suggest
-from kimectl.files import file_error
+from kimectl.files import read_file
 from kimectl.gate.matching import Match
 from kimectl.gate.verdicts import Check, Footprint
 from kimectl.spec.document import parse_yaml
@@ -61,13 +61,7 @@ def refuse_idle(budgets: Sequence[Budget], cases: Sequence[Match | Check | Case]
 
 
 def read_budgets(path: Path) -> tuple[Budget, ...]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise file_error("read", path, error) from None
-    if len(content) > LARGEST_FILE:
-        raise InputError(f"{path}: a budgets file holds at most {LARGEST_FILE >> 10} KiB")
+    content = read_file(path, LARGEST_FILE, "a budgets file")
     if not (document := parse_yaml(content, str(path))) or not isinstance(document, list | dict):
         raise InputError(f"{path}: expected a list of budgets, such as `- {{plan: mlp, max_launches: 2}}`")
     root = replace(read_entries(document, str(path)), key="budgets")

@@ -1,10 +1,12 @@
 """From the paths BASE and NEW to their plans, by name."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from kimectl.errors import InputError
 from kimectl.files import file_error
 from kimectl.plan.model import Plan
+from kimectl.targets import parse_target
 
 SPECS = (".yaml", ".yml")
 
@@ -20,11 +22,11 @@ def kind_of(path: Path) -> str:
 
 
 def load_sides(
-    base: Path, new: Path, arch: str | None, budgets: Path | None
+    base: Path, new: Path, arch: str | None, budgets: Path | None, warn: Callable[[str], None]
 ) -> tuple[dict[str, Plan], dict[str, Plan]]:
     """Two folders' files pair up by stem. Two files always pair up, under the name of NEW's plan."""
     if not new.is_dir():
-        before, after = load_plan(base, arch), load_plan(new, arch)
+        before, after = load_plan(base, arch, warn), load_plan(new, arch, warn)
         return {after.name: before}, {after.name: after}
     # A budgets file is YAML too, and where it lives among NEW's specs, BASE's copy does as well.
     among = budgets and budgets.resolve().parent in (base.resolve(), new.resolve())
@@ -32,8 +34,8 @@ def load_sides(
         list_folder(side, budgets.name if budgets and among else "") for side in (base, new)
     )
     return (
-        {name: load_plan(path, arch) for name, path in old_files.items()},
-        {name: load_plan(path, arch) for name, path in new_files.items()},
+        {name: load_plan(path, arch, warn) for name, path in old_files.items()},
+        {name: load_plan(path, arch, warn) for name, path in new_files.items()},
     )
 
 
@@ -53,13 +55,18 @@ def list_folder(folder: Path, skip: str = "") -> dict[str, Path]:
     return found
 
 
-def load_plan(path: Path, arch: str | None) -> Plan:
+def load_plan(path: Path, arch: str | None, warn: Callable[[str], None]) -> Plan:
     if path.suffix.lower() not in SPECS:
         from kimectl.plan.file import read_plan
 
-        return read_plan(path)
+        plan = read_plan(path)
+        held = [program.arch for program in plan.programs]
+        for target in map(parse_target, arch.split(",") if arch else ()):
+            if target.name not in held:
+                raise InputError(f"{path} has no code for {target.name}, only for {', '.join(held)}")
+        return plan
     # Comparing built plans needs no compiler.
     from kimectl import api
 
     lock = path.with_suffix(".lock")
-    return api.compile(path, arch=arch, lock=lock if lock.exists() else None)
+    return api.compile(path, arch=arch, lock=lock if lock.exists() else None, warn=warn)

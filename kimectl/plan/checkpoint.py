@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from kimectl.errors import InputError
-from kimectl.files import StrPath, file_error
+from kimectl.files import StrPath, file_error, path_text
 from kimectl.plan.file import read_plan
 from kimectl.plan.formats import Format, identify
 from kimectl.plan.mapped import Stored, map_file
@@ -25,7 +25,7 @@ _MOST_INDEX_BYTES = 100_000_000
 
 def open_checkpoint(path: StrPath) -> Mapping[str, Stored]:
     """A safetensors file, an index of shards, a model's folder, an .npz archive or a plan."""
-    if not os.fspath(path):
+    if not path_text(path, "a checkpoint"):
         raise InputError("the checkpoint's path is empty")
     path = Path(path)
     if _HUB_NAME.fullmatch(str(path)) and not os.path.lexists(path.parent):

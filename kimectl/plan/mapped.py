@@ -12,7 +12,7 @@ import numpy as np
 
 from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
-from kimectl.files import StrPath, file_error
+from kimectl.files import StrPath, file_error, path_text
 
 # A fault maps its neighbouring pages too, so releasing smaller arrays would cost time and free little.
 _RELEASED_BYTES = 128 << 10
@@ -30,7 +30,7 @@ class Stored:
 
 def map_file(path: StrPath) -> mmap.mmap:
     try:
-        status = os.stat(path)
+        status = os.stat(path_text(path, "a file"))
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{path} is {'a folder, ' * stat.S_ISDIR(status.st_mode)}not a regular file")
         if not status.st_size:

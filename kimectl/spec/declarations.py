@@ -89,6 +89,8 @@ def read_input(entry: Entry, dims: Dims, dtype: DType) -> tuple[Tensor, Node]:
 
 
 def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:
+    if isinstance(entry.value, dict) and "quantize" in entry.value:
+        raise entry.value["quantize"].error("`quantize` is not supported yet")
     fields = _fields(entry, WEIGHT_KEYS)
     tensor = _tensor(entry.key, fields, dims, dtype)
     for extent in tensor.shape:

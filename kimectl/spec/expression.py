@@ -19,6 +19,14 @@ from kimectl.spec.syntax import bind, quote, too_deep
 
 _OPERATORS: Mapping[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 _FUNCTIONS = [name for name in OPS if name != CHANNELS_LAST]
+# The nearest name would mislead for these: `mul` is no stand-in for `matmul`.
+_UNSUPPORTED = {
+    "matmul": "; for a product with an [N, K] matrix, use linear",
+    "grouped_linear": "",
+    "softmax": "",
+    "sum": "; over fixed axes, multiply mean by their size",
+    "amax": "",
+}
 _LARGEST_F32 = DType.F32.largest
 
 
@@ -111,6 +119,8 @@ class _Checker:
                 return self.apply(OPS[_OPERATORS[type(operator)]], operands, tree)
             case ast.Call(func=ast.Name(id=name)):
                 return self.call(name, tree)
+            case ast.Attribute(attr="T") | ast.BinOp(op=ast.MatMult()):
+                raise InputError(f"{quote(tree)} is not allowed: write x @ w.T as linear(x, w)")
         raise InputError(f"{quote(tree)} is not allowed: a line has names, numbers, + - * / and functions")
 
     def number(self, value: float) -> Node:
@@ -123,6 +133,8 @@ class _Checker:
             return Node("cast", (value,), value.shape, target)
         if name in self.scope.kernels:
             return self.kernel(self.scope.kernels[name], tree)
+        if name in _UNSUPPORTED:
+            raise InputError(f"the function '{name}' is not supported yet{_UNSUPPORTED[name]}")
         if name not in _FUNCTIONS:
             known = [*self.scope.kernels, *_FUNCTIONS]
             raise InputError(f"unknown function '{name}'{suggest(name.lower(), known)}")

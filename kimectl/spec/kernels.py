@@ -31,8 +31,9 @@ _INTEGERS = {
     "u64": (0, 2**64 - 1),
 }
 SCALAR_TYPES = (*_INTEGERS, "f32", "f64")
-# NVRTC pastes this name into the source, so it holds nothing that could end an expression.
-_FUNCTION = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *+-]*>)?", re.ASCII)
+# NVRTC pastes an instance's name into the source, so it holds nothing that could end an expression.
+# Parameters pick one of several overloads, and such a name is only looked up.
+_FUNCTION = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *+-]*>)? *(\([\w:<>, *&()\[\]-]*\))?", re.ASCII)
 
 
 def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[UserKernel, Signature]:
@@ -44,7 +45,7 @@ def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[U
     names: Names = {**dims.names, **defines, **{name: name for name in tune}}
     function = fields["function"].text("a function's name")
     if not _FUNCTION.fullmatch(function):
-        raise fields["function"].expected("a C++ name such as `norm` or `norm<8>`")
+        raise fields["function"].expected("a C++ name such as `norm`, `norm<8>` or `norm(float*, int)`")
     arguments = tuple(_argument(item, signature, names) for item in fields["arguments"].items())
     if KernelArgument(tensor="out") not in arguments:
         raise fields["arguments"].error("the arguments must include `out`, the kernel's output")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kimectl.errors import InputError, suggest
-from kimectl.files import StrPath, file_error
+from kimectl.files import StrPath, read_file
 from kimectl.spec import limits
 from kimectl.spec.check import check_entries
 from kimectl.spec.document import parse_yaml
@@ -16,14 +16,7 @@ from kimectl.spec.model import Spec
 
 def load_spec(path: StrPath, overrides: Mapping[str, object] | None = None) -> Spec:
     """`overrides` gives dims new values: a size, a list of buckets, or either as text such as "1,16,128"."""
-    origin = os.fspath(path)
-    try:
-        with open(path, "rb") as file:
-            content = file.read(limits.BYTES + 1)
-    except OSError as error:
-        raise file_error("read", path, error) from None
-    if len(content) > limits.BYTES:
-        raise InputError(f"{origin}: the file passes a spec's limit of {limits.BYTES} bytes")
+    content, origin = read_file(path, limits.BYTES, "a spec"), os.fspath(path)
     root = read_entries(parse_yaml(content, origin), origin)
     if root.value is None:
         raise InputError(f"{origin}: the file is empty")
@@ -44,12 +37,14 @@ def parse_overrides(words: Iterable[str]) -> dict[str, str]:
 
 
 def _overridden(root: Entry, overrides: Mapping[str, object], origin: str) -> Entry:
+    if not isinstance(overrides, Mapping):
+        raise InputError(f"dims is a mapping such as {{'hidden': 4096}}, not a {type(overrides).__name__}")
     section = root.mapping().get("dims", Entry(None, "dims", origin))
     dims = dict(section.mapping())
     for name, value in overrides.items():
         place = f"{origin} (--set {name})"
         if name not in dims:
-            raise InputError(f"{place}: unknown dim '{name}'{suggest(name, dims)}")
+            raise InputError(f"{place}: unknown dim '{name}'{suggest(str(name), dims)}")
         dims[name] = Entry(_sizes(value, name, place), name, place)
     return replace(root, value={**root.mapping(), "dims": replace(section, value=dims)})
 

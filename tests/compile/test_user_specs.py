@@ -69,6 +69,18 @@ def test_two_kernels_feed_a_product_and_run_on_the_cpu_without_their_source(spec
     np.testing.assert_array_equal(kimectl.load(tmp_path / "plan.kime", "cpu")(x=x, w=w), 2 - x[:, :8])
 
 
+def test_an_overload_is_named_as_the_error_spells_it(spec, tmp_path):
+    (tmp_path / "twice.cu").write_text(
+        SOURCE + "namespace mine { __global__ void twice(double*, const double*, int) {} }"
+    )
+    name = "mine::twice(float*, float const*, int)"
+    with pytest.raises(InputError, match="overloaded") as error:
+        kimectl.compile(spec())
+    assert name in str(error.value)
+    (kernel,) = kimectl.compile(spec({"function": name})).programs[0].kernels
+    assert kernel.function == "_ZN4mine5twiceEPfPKfi"
+
+
 def test_each_bucket_takes_its_first_candidate_that_is_allowed_and_can_launch(spec):
     path = spec({"tune": {"THREADS": [2048, 256, 64]}, "constraints": ["THREADS <= rows * 32"]})
     assert choices(kimectl.compile(path)) == ["user THREADS=64", "user THREADS=256"]

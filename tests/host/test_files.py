@@ -66,3 +66,9 @@ def test_a_failed_rename_leaves_nothing(tmp_path):
     with pytest.raises(InputError, match=r"cannot write .*new"), replacing(tmp_path / "new"):
         (tmp_path / "new").mkdir()
     assert os.listdir(tmp_path) == ["new"]
+
+
+def test_a_final_slash_makes_no_file(tmp_path):
+    with pytest.raises(InputError, match="it names a folder"):
+        write_file(f"{tmp_path}/out/", "text")
+    assert os.listdir(tmp_path) == []

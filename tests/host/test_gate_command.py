@@ -105,6 +105,9 @@ def test_a_failing_gate_still_writes_its_files(gate):
         ("base base --max-processes 5", "choose from 6, 10"),
         ("base.json base.json --static", "holds no code"),
         ("base.json base.json --json base.json", "would be overwritten"),
+        ("base base --static --arch sm_80", "mlp.kime has no code for sm_80"),
+        ("base base --static --arch h200x", "unknown architecture"),
+        pytest.param(f"{'a' * 300} --calibrate 5", "name too long", id="long name"),
         ("base base --calibrate 5", "--calibrate takes only"),
     ],
 )

@@ -138,7 +138,7 @@ def test_the_highest_floor_holds_and_the_static_gate_says_that_it_cannot_check_i
         ("- min_cublaslt_ratio: .nan", ":1: min_cublaslt_ratio: expected a ratio"),
         ("- {plan: mpl, max_launches: 1}", ":1: this budget covers no case.*'mlp'"),
         ("- {dims: {tokens: 2}, max_launches: 1}", ":1: this budget covers no case: no bucket"),
-        pytest.param("#" * 300_000, ": a budgets file holds at most", id="large"),
+        pytest.param("#" * 300_000, ": a budgets file may hold at most 256 KiB", id="large"),
     ],
 )
 def test_a_bad_budget_is_refused_with_its_place(budgets, text, message):

@@ -82,6 +82,7 @@ def test_a_bad_list_of_products_names_its_file_and_cause(content, message):
         ("bench a.kime --json a.kime", "named twice"),
         ("bench a.kime --json out --csv ./out", "named twice"),
         ("bench a.kime --html .", "not a regular file"),
+        ("bench a.kime --device tpu", "unknown device"),
         ("bench --serving", "one plan or spec"),
         ("bench a.kime a.yaml --serving", "one plan or spec"),
         ("bench a.kime --serving --lines", "one plan or spec"),
@@ -112,3 +113,4 @@ def test_no_gpu_exits_4(cli, line):
     done = cli(*line.split(), CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (4, "")
     assert "no GPU" in done.stderr and not Path("out.json").exists()
+    assert ("--static" in done.stderr) == line.startswith("gate")

@@ -141,7 +141,7 @@ def balanced(depth):
 
 
 EXCESSES = {
-    "bytes": (CLEAN + "#" * limits.BYTES, limits.BYTES),
+    "bytes": (CLEAN + "#" * limits.BYTES, "1 MiB"),
     "values": (f"a: [{'1,' * 400_000}]", limits.VALUES),
     "nesting": ("[" * 100 + "]" * 100, limits.NESTING),
     "aliases": (aliases("[{}]"), limits.VALUES),
@@ -163,5 +163,23 @@ EXCESSES = {
 @pytest.mark.parametrize("excess", EXCESSES)
 def test_limits(load, excess):
     content, limit = EXCESSES[excess]
-    with pytest.raises(InputError, match=rf"limit of {limit}\b"):
+    with pytest.raises(InputError, match=rf"(limit of|at most) {limit}\b"):
         load(content)
+
+
+@pytest.mark.parametrize(
+    ("line", "weight", "message"),
+    [
+        *(
+            (f"{name}(x)", {}, f"'{name}' is not supported yet")
+            for name in ("matmul", "grouped_linear", "softmax", "sum", "amax")
+        ),
+        ("x @ w.T", {}, "as linear"),
+        ("linear(x, w.T)", {}, "as linear"),
+        ("linear(x, w)", {"group": 8, "quantize": "int4"}, "`quantize` is not supported yet"),
+    ],
+)
+def test_what_is_not_supported_is_not_taken_for_a_misspelling(write_spec, line, weight, message):
+    path = write_spec(inputs={"x": [8, 8]}, weights={"w": {"shape": [8, 8]} | weight}, ops={"y": line})
+    with pytest.raises(InputError, match=message):
+        load_spec(path)
