@@ -19,15 +19,19 @@ def compile(
     dims: Mapping[str, object] | None = None,
     tune: bool = False,
     lock: StrPath | None = None,
+    cluster: str | None = None,
+    gpu: str | Sequence[str] | None = None,
     progress: Progress | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Plan:
     """Builds the plan of a YAML spec. With no `weights` it is stripped.
 
     `dims` overrides the spec's dims. `tune` measures candidates on the GPU, and `lock` names the file that
-    records the winners. `progress` is called with a stage's name, the count done and the total.
+    records the winners. `cluster` is the address of a Dask scheduler that takes the compile and tuning jobs,
+    and `gpu` names its GPU models to tune on. `progress` is called with a stage's name, the count done and
+    the total.
     """
     checked = load_spec(spec, dims)
     values = {} if weights is None else load_values(checked.weights, weights)
-    with Builder(warn, progress, arch, tune) as builder:
+    with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:
         return builder.build(checked, values, lock)

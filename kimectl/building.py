@@ -1,42 +1,60 @@
 """From a spec to a plan, with tuning if it is asked for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Self
+from typing import Protocol, Self, TypeVar
 
-from kimectl.errors import MachineError
+from kimectl.errors import InputError, MachineError
 from kimectl.families.table import LAST_RESORTS
 from kimectl.files import StrPath
 from kimectl.plan.model import Plan, Values
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
+from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Progress
 from kimectl.planner.lock import Lock
-from kimectl.planner.lower import lower
+from kimectl.planner.lower import Lowered, lower
 from kimectl.runtime.device import find_gpu, present_target
 from kimectl.spec.model import Spec
-from kimectl.targets import best_target, parse_target
+from kimectl.targets import Target, best_target, parse_target
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
-class Builder:
-    """Builds any number of plans with the same options, and one tuning worker."""
+class Executor(Protocol):
+    """Where a build's kernels are compiled and tuned."""
+
+    targets: list[Target]
+
+    def draft(self, spec: Spec, lowered: Lowered, target: Target) -> Draft:
+        """A draft that compiles there."""
+
+    def gpu_for(self, target: Target, lock: StrPath | None) -> str | None:
+        """The GPU model that is to tune this target and add to `lock`, if any is."""
+
+    def tune(self, draft: Draft, sites: Sequence[Site]) -> Iterator[Site]:
+        """Gives each site its fastest choice, and yields it."""
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Runs builds, as many at once as it has room for."""
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    """This machine's cores, and one tuning worker on `device` if one is given."""
 
     def __init__(
         self,
         warn: Callable[[str], None],
-        progress: Progress | None = None,
-        arch: str | Sequence[str] | None = None,
-        tune: bool = False,
-        device: str = "cuda",
+        progress: Progress | None,
+        targets: list[Target],
+        device: str | None,
     ) -> None:
-        self._warn, self._progress, self._cleanup = warn, progress, ExitStack()
-        self.tunes = tune
-        names = arch.split(",") if isinstance(arch, str) else arch
-        self._gpu = find_gpu(device) if tune else None
-        self._targets = list(dict.fromkeys(map(parse_target, names or ()))) or [
-            self._gpu.target if self._gpu else present_target()
-        ]
-        self._tuned_target = self._gpu and best_target(self._gpu.capability, self._targets)
+        self._cleanup = ExitStack()
+        self._gpu = None if device is None else find_gpu(device)
+        self.targets = targets or [self._gpu.target if self._gpu else present_target()]
+        self._tuned_target = self._gpu and best_target(self._gpu.capability, self.targets)
         if self._gpu:
             from kimectl.bench.tuning.trials import Trials
             from kimectl.bench.tuning.tuner import Tuner
@@ -49,20 +67,65 @@ class Builder:
             worker = self._cleanup.enter_context(Worker(Trials, f"cuda:{self._gpu.ordinal}"))
             self._tuner = Tuner(worker, warn, progress)
 
+    def draft(self, spec: Spec, lowered: Lowered, target: Target) -> Draft:
+        return Draft(spec, lowered, target)
+
+    def gpu_for(self, target: Target, lock: StrPath | None) -> str | None:
+        return self._gpu.name if self._gpu and target == self._tuned_target else None
+
+    def tune(self, draft: Draft, sites: Sequence[Site]) -> Iterator[Site]:
+        return self._tuner.tune(draft, sites)
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        return map(work, items)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+class Builder:
+    """Builds any number of plans with the same options, and one executor."""
+
+    def __init__(
+        self,
+        warn: Callable[[str], None],
+        progress: Progress | None = None,
+        arch: str | Sequence[str] | None = None,
+        tune: bool = False,
+        device: str = "cuda",
+        cluster: str | None = None,
+        gpu: str | Sequence[str] | None = None,
+    ) -> None:
+        self._warn, self._progress = warn, progress
+        self.tunes = tune
+        names = arch.split(",") if isinstance(arch, str) else arch
+        targets = list(dict.fromkeys(map(parse_target, names or ())))
+        if gpu and not (tune and cluster):
+            raise InputError("--gpu chooses among a cluster's GPUs, so it needs --cluster and --tune")
+        self.executor: Executor
+        if cluster is None:
+            self.executor = LocalExecutor(warn, progress, targets, device if tune else None)
+        else:
+            from kimectl.bench.cluster.executor import ClusterExecutor
+
+            models = [gpu] if isinstance(gpu, str) else gpu or ()
+            self.executor = ClusterExecutor(warn, progress, targets, tune, cluster, models)
+
     def build(
         self, spec: Spec, values: Mapping[str, Values] | None = None, lock: StrPath | None = None
     ) -> Plan:
-        record = None if lock is None else Lock(lock, must_exist=not self._gpu)
+        record = None if lock is None else Lock(lock, must_exist=not self.tunes)
         lowered = lower(spec)
-        drafts = [Draft(spec, lowered, target) for target in self._targets]
+        drafts = [self.executor.draft(spec, lowered, target) for target in self.executor.targets]
         for draft in drafts:
+            gpu = self.executor.gpu_for(draft.target, lock)
             if record:
                 record.apply(draft, self._warn)
             draft.choose_by_model(self._progress)
-            if self._gpu and draft.target == self._tuned_target:
-                for site in self._tuner.tune(draft, record.begin(draft) if record else draft.sites):
+            if gpu is not None:
+                for site in self.executor.tune(draft, record.begin(draft) if record else draft.sites):
                     if record:
-                        record.record(draft, site, self._gpu.name)
+                        record.record(draft, site, gpu)
             elif record and (absent := [site for site in draft.sites if site not in draft.tuned]):
                 self._warn(
                     f"{lock} has no {draft.target.name} choice for {absent[0]} ({len(absent)} such); "
@@ -80,4 +143,4 @@ class Builder:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+        self.executor.close()

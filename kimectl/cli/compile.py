@@ -10,8 +10,8 @@ from kimectl.errors import InputError
 
 _SPEC_SUFFIXES = (".yaml", ".yml")
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".ptx")
-_SPEC_OPTIONS = ("weights", "dims", "tune", "lock")
-_SHARED_OPTIONS = ("file", "output", "arch")
+_SPEC_OPTIONS = ("weights", "dims", "tune", "lock", "locks", "cluster", "gpus")
+_SHARED_OPTIONS = ("files", "output", "arch")
 
 Words = list[str] | None
 
@@ -32,9 +32,14 @@ def _define(word: str) -> tuple[str, str]:
 
 def command(
     context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="A spec (.yaml) or a kernel (.cu, .ptx).")],
+    files: Annotated[list[Path], typer.Argument(help="Specs (.yaml), or one kernel (.cu, .ptx).")],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="A .kime, .cubin or .ptx file. Default: named after FILE.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            help="A .kime, .cubin or .ptx file; for several specs, a folder. Default: named after FILES.",
+        ),
     ] = None,
     arch: Annotated[
         Words, Option(metavar="A,B", help="Architectures. Default: the GPU's, or sm_90a.")
@@ -45,6 +50,13 @@ def command(
     dims: Annotated[Words, Option("--set", metavar="DIM=V", help="Spec: override a dim.")] = None,
     tune: Annotated[bool, Option("--tune", help="Spec: time the candidates on the GPU.")] = False,
     lock: Annotated[Path | None, Option(help="Spec: a file that records the chosen kernels.")] = None,
+    locks: Annotated[bool, Option("--locks", help="Spec: use the .lock file beside each spec.")] = False,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spec: compile and tune on this Dask scheduler's workers.")
+    ] = None,
+    gpus: Annotated[
+        Words, Option("--gpu", metavar="MODEL", help="Spec: the cluster's GPU model to tune on.")
+    ] = None,
     defines: Annotated[Words, Option("-D", "--define", metavar="X=V", help="Kernel: define a macro.")] = None,
     include_dirs: Annotated[
         list[Path] | None, Option("-I", "--include", metavar="DIR", help="Kernel: search this for headers.")
@@ -70,16 +82,22 @@ def command(
     fail_on_spill: Annotated[bool, Option("--fail-on-spill", help="Kernel: exit 1 if one spills.")] = False,
     as_json: Annotated[bool, Option("--json", help="Kernel: report as JSON.")] = False,
 ) -> None:
-    """Build a plan from a spec, or compile a CUDA or PTX kernel."""
-    suffix = file.suffix.lower()
-    if suffix not in _SPEC_SUFFIXES + _KERNEL_SUFFIXES:
-        raise InputError(f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx)")
+    """Build plans from specs, or compile a CUDA or PTX kernel."""
+    for file in files:
+        suffix = file.suffix.lower()
+        if suffix not in _SPEC_SUFFIXES + _KERNEL_SUFFIXES:
+            raise InputError(
+                f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx)"
+            )
+        if suffix in _KERNEL_SUFFIXES and len(files) > 1:
+            raise InputError(f"cannot compile {file} with other files: give several specs, or one kernel")
     _refuse_other_kind(context, file, suffix in _SPEC_SUFFIXES)
     architectures = [name for word in arch or () for name in word.split(",")]
     if suffix in _SPEC_SUFFIXES:
-        from kimectl.cli.compile_spec import compile_spec
+        from kimectl.cli.compile_spec import Request, compile_specs
 
-        compile_spec(file, output, architectures, weights=weights, dims=dims or [], tune=tune, lock=lock)
+        request = Request(architectures, weights, dims or [], tune, lock, locks, cluster, gpus or [])
+        compile_specs(files, output, request)
         return
 
     from kimectl.cli.compile_kernel import Reporting, compile_kernel

@@ -1,53 +1,147 @@
-"""`kimectl compile` for a spec."""
+"""`kimectl compile` for specs."""
 
+import logging
+import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 
 from kimectl import api
+from kimectl.building import Builder
 from kimectl.cli.console import format_bytes, warn
 from kimectl.cli.plan_output import check_plan_output
 from kimectl.cli.progress import progress_bars
+from kimectl.errors import InputError, KimeError
 from kimectl.plan.model import Plan
-from kimectl.spec.load import parse_overrides
+from kimectl.plan.weights import load_values
+from kimectl.spec.load import load_spec, parse_overrides
+
+# The spec that this thread is building.
+_building: ContextVar[Path] = ContextVar("building")
+
+
+@dataclass(frozen=True)
+class Request:
+    architectures: list[str]
+    weights: str | None
+    dims: list[str]
+    tune: bool
+    lock: Path | None
+    locks_beside: bool
+    cluster: str | None
+    gpus: list[str]
+
+    def lock_of(self, spec: Path) -> Path | None:
+        return spec.with_suffix(".lock") if self.locks_beside else self.lock
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _print_summary(plan: Plan, output: Path) -> None:
-    print(f"wrote {output} ({format_bytes(output.stat().st_size)})")
+def _summary(plan: Plan, output: Path) -> str:
+    lines = [f"wrote {output} ({format_bytes(output.stat().st_size)})"]
     for program in plan.programs:
         tuned = any(step.tuned for bucket in program.buckets for step in bucket.steps)
         counts = f"{_counted(len(program.buckets), 'bucket')}, {_counted(len(program.kernels), 'kernel')}"
-        print(f"  {program.arch}: {counts}, {'tuned' if tuned else 'not tuned'}")
+        lines.append(f"  {program.arch}: {counts}, {'tuned' if tuned else 'not tuned'}")
     if plan.missing:
-        print("  stripped: it holds no weights; add them with `kimectl refit`")
+        lines.append("  stripped: it holds no weights; add them with `kimectl refit`")
     elif plan.weights:
-        print(f"  holds {_counted(len(plan.weights), 'weight')}")
+        lines.append(f"  holds {_counted(len(plan.weights), 'weight')}")
+    return "\n".join(lines)
 
 
-def compile_spec(
-    spec: Path,
-    output: Path | None,
-    architectures: list[str],
-    *,
-    weights: str | None,
-    dims: list[str],
-    tune: bool,
-    lock: Path | None,
-) -> None:
-    output = output or Path(f"{spec.stem}.kime")
-    check_plan_output(output, weights, [spec, *([lock] if lock else [])])
+def _compile_one(spec: Path, output: Path, request: Request) -> None:
+    lock = request.lock_of(spec)
+    check_plan_output(output, request.weights, [spec, *([lock] if lock else [])])
     with progress_bars() as progress:
         plan = api.compile(
             spec,
-            weights=weights,
-            arch=architectures or None,
-            dims=parse_overrides(dims),
-            tune=tune,
+            weights=request.weights,
+            arch=request.architectures or None,
+            dims=parse_overrides(request.dims),
+            tune=request.tune,
             lock=lock,
+            cluster=request.cluster,
+            gpu=request.gpus,
             progress=progress,
             warn=warn,
         )
     plan.save(output)
-    _print_summary(plan, output)
+    print(_summary(plan, output))
+
+
+def _outputs(specs: list[Path], folder: Path, request: Request) -> dict[Path, Path]:
+    if request.lock:
+        raise InputError("a lock file holds one spec's choices; use --locks for the one beside each spec")
+    if folder.suffix.lower() == ".kime":
+        raise InputError(
+            f"cannot write {len(specs)} plans to {folder}; with several specs, -o names a folder"
+        )
+    owners: dict[Path, Path] = {}
+    for spec in specs:
+        output = folder / f"{spec.stem}.kime"
+        if output in owners:
+            raise InputError(f"{owners[output]} and {spec} would both be written to {output}; rename one")
+        check_plan_output(output, request.weights, [spec])
+        owners[output] = spec
+    return {spec: output for output, spec in owners.items()}
+
+
+def _about_spec(message: object) -> str:
+    spec = _building.get()
+    return str(message) if f"{spec}:" in str(message) else f"{spec}: {message}"
+
+
+def _compile_many(outputs: dict[Path, Path], request: Request) -> None:
+    dims = parse_overrides(request.dims)
+
+    def build(spec: Path) -> str | KimeError:
+        _building.set(spec)
+        try:
+            checked = load_spec(spec, dims)
+            values = {} if request.weights is None else load_values(checked.weights, request.weights)
+            plan = builder.build(checked, values, request.lock_of(spec))
+            plan.save(outputs[spec])
+            return _summary(plan, outputs[spec])
+        except KimeError as error:
+            return type(error)(_about_spec(error))
+
+    failures: dict[Path, KimeError] = {}
+    summaries = []
+    with (
+        progress_bars() as progress,
+        Builder(
+            lambda message: warn(_about_spec(message)),
+            arch=request.architectures,
+            tune=request.tune,
+            cluster=request.cluster,
+            gpu=request.gpus,
+        ) as builder,
+    ):
+        progress("specs", 0, len(outputs))
+        for spec, result in zip(outputs, builder.executor.map(build, outputs), strict=True):
+            if isinstance(result, KimeError):
+                failures[spec] = result
+                print(f"error: {result}", file=sys.stderr)
+            else:
+                summaries.append(result)
+            progress("specs", len(failures) + len(summaries), len(outputs))
+    # Not before, since a live progress bar takes standard output over.
+    for summary in summaries:
+        print(summary)
+    if failures:
+        worst = max(failures.values(), key=lambda error: error.exit_status)
+        raise type(worst)(f"{len(failures)} of {len(outputs)} specs failed: {', '.join(map(str, failures))}")
+
+
+def compile_specs(specs: list[Path], output: Path | None, request: Request) -> None:
+    if request.lock and request.locks_beside:
+        raise InputError("--lock and --locks exclude each other")
+    if request.cluster:
+        logging.disable()  # Dask logs a traceback for each fault that we go on to report
+    if len(specs) == 1:
+        _compile_one(specs[0], output or Path(f"{specs[0].stem}.kime"), request)
+    else:
+        _compile_many(_outputs(specs, output or Path(), request), request)

@@ -1,0 +1,1 @@
+"""Compile and tuning jobs on a Dask cluster."""

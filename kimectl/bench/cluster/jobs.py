@@ -1,0 +1,94 @@
+"""What runs on a cluster's workers. Each job is whole in itself, so a lost one can be run again."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from kimectl.bench.cluster.parcels import Parcel, pack, unpack
+from kimectl.errors import InputError
+from kimectl.families.table import Choice
+from kimectl.families.task import Dims, Recipe
+from kimectl.planner.draft import Draft, Site
+from kimectl.planner.kernels import Built, build
+from kimectl.planner.lower import lower
+from kimectl.runtime.device import find_gpu
+from kimectl.spec.model import Spec
+from kimectl.targets import Target
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """One kernel, checked against each launch that wants it."""
+
+    parcel: Parcel
+    requests: Sequence[tuple[Recipe, Dims]]
+
+    def __call__(self) -> list[Built | InputError]:
+        with TemporaryDirectory(prefix="kimectl-") as root:
+            job = unpack(self.parcel, root)
+            results = build([(replace(recipe, job=job), dims) for recipe, dims in self.requests])
+        return [
+            type(each)(str(each).replace(root, "")) if isinstance(each, InputError) else each
+            for each in results
+        ]
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    choice: Choice
+    built: Built
+    tuned: bool
+    parcel: Parcel
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """One bucket's sites. A site is timed among its neighbours, which are all in its own bucket."""
+
+    spec: Spec
+    target: Target
+    bucket: str
+    chosen: Mapping[str, _Chosen]  # for all of the bucket, by signature
+    wanted: Sequence[str]
+
+    @classmethod
+    def of(cls, draft: Draft, sites: Sequence[Site]) -> "Tuning":
+        chosen = {
+            site.signature: _Chosen(
+                choice,
+                draft.built[site],
+                site in draft.tuned,
+                pack(choice.recipe(site.task, draft.target).job),
+            )
+            for site, choice in draft.choices.items()
+            if site.bucket == sites[0].bucket
+        }
+        return cls(draft.spec, draft.target, sites[0].bucket, chosen, [site.signature for site in sites])
+
+    def restore(self, root: str) -> tuple[Draft, list[Site]]:
+        """The sender's draft as far as this bucket goes, with users' sources under `root`, and its sites."""
+        kernels = dict(self.spec.kernels)
+        for site in Draft(self.spec, lower(self.spec), self.target).chains[0]:
+            source = unpack(self.chosen[site.signature].parcel, root).source
+            if (kernel := site.task.kernel) and source.folder:
+                kernels[kernel.name] = replace(kernel, source=Path(source.folder, source.name))
+        spec = replace(self.spec, kernels=kernels)
+        draft = Draft(spec, lower(spec), self.target)
+        sites = {site.signature: site for site in draft.sites if site.bucket == self.bucket}
+        for signature, each in self.chosen.items():
+            draft.choose(sites[signature], each.choice, each.built, each.tuned)
+        return draft, [sites[signature] for signature in self.wanted]
+
+    def __call__(self) -> tuple[list[tuple[Choice, Built]], list[str]]:
+        """The winners, in the order of `wanted`, and the tuner's warnings."""
+        from kimectl.bench.tuning.trials import Trials
+        from kimectl.bench.tuning.tuner import Tuner
+        from kimectl.bench.worker import Worker
+
+        warnings: list[str] = []
+        with TemporaryDirectory(prefix="kimectl-") as root:
+            draft, sites = self.restore(root)
+            with Worker(Trials, f"cuda:{find_gpu().ordinal}") as worker:
+                tuned = Tuner(worker, warnings.append).tune(draft, sites)
+                return [(draft.choices[site], draft.built[site]) for site in tuned], warnings

@@ -1,0 +1,49 @@
+"""`kimectl compile` with several specs."""
+
+import pytest
+
+import kimectl
+
+SPEC = {"inputs": {"x": [4, 64]}, "ops": {"y": "relu(x)"}}
+
+
+def test_a_bad_spec_loses_no_other_plan(write_spec, cli, tmp_path):
+    write_spec(file="a.yaml", **SPEC)
+    write_spec(file="bad.yaml", **SPEC | {"ops": {"y": "relu(z)"}})
+    last = write_spec(file="c.v2.yml", **SPEC | {"ops": {"y": "x + x"}})
+    done = cli("compile", "a.yaml", "bad.yaml", "c.v2.yml", "-o", "out/plans/")
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: bad.yaml:") and "1 of 3 specs failed: bad.yaml" in done.stderr
+    assert sorted(path.name for path in (tmp_path / "out/plans").iterdir()) == ["a.kime", "c.v2.kime"]
+    kimectl.compile(last).save(tmp_path / "alone.kime")
+    assert (tmp_path / "out/plans/c.v2.kime").read_bytes() == (tmp_path / "alone.kime").read_bytes()
+
+
+def test_each_spec_has_the_lock_beside_it(write_spec, cli, tmp_path):
+    (tmp_path / "zoo").mkdir()
+    for name in "ab":
+        write_spec(file=f"zoo/{name}.yaml", **SPEC)
+    (tmp_path / "zoo/a.lock").write_text('{"format": 1, "choices": []}')
+    done = cli("compile", "zoo/a.yaml", "zoo/b.yaml", "--locks")
+    assert "warning: zoo/a.yaml: zoo/a.lock has no" in done.stderr
+    assert "error: zoo/b.yaml: cannot read zoo/b.lock" in done.stderr
+    assert done.returncode == 2 and [path.name for path in tmp_path.glob("*.kime")] == ["a.kime"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("a.yaml other/a.yml", "a.yaml and other/a.yml would both be written to a.kime"),
+        ("a.yaml b.yaml -o both.kime", "-o names a folder"),
+        ("a.yaml b.yaml --lock both.lock", "use --locks"),
+        ("a.yaml --lock a.lock --locks", "exclude each other"),
+        ("k.cu a.yaml", "several specs, or one kernel"),
+        ("k.cu --cluster x", "--cluster is an option for a spec"),
+        ("a.yaml --gpu H100", "needs --cluster and --tune"),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_refused_whole(write_spec, cli, tmp_path, words, message):
+    write_spec(file="a.yaml", **SPEC)
+    done = cli("compile", *words.split())
+    assert done.returncode == 2 and message in done.stderr
+    assert not list(tmp_path.glob("*.kime"))
