@@ -98,8 +98,8 @@ class Builder:
     ) -> None:
         self._warn, self._progress = warn, progress
         self.tunes = tune
-        names = arch.split(",") if isinstance(arch, str) else arch
-        targets = list(dict.fromkeys(map(parse_target, names or ())))
+        names = str(arch).split(",") if isinstance(arch, str | int) else arch
+        targets = list(dict.fromkeys(parse_target(str(name)) for name in names or ()))
         if gpu and not (tune and cluster):
             raise InputError("--gpu chooses among a cluster's GPUs, so it needs --cluster and --tune")
         self.executor: Executor

@@ -4,12 +4,11 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 from kimectl.bench.statistics import median_interval
 from kimectl.errors import InputError
-from kimectl.files import StrPath, file_error, write_file
+from kimectl.files import StrPath, read_file, write_file
 from kimectl.records import from_data, to_data
 from kimectl.sizes import format_dims
 
@@ -142,13 +141,7 @@ def write_report(report: Report, path: StrPath) -> None:
 
 
 def read_report(path: StrPath) -> Report:
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise file_error("read", path, error) from None
-    if len(content) > LARGEST_FILE:
-        raise InputError(f"{path} is not a bench report: it is larger than {LARGEST_FILE >> 20} MiB")
+    content = read_file(path, LARGEST_FILE, "a bench report")
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kimectl.errors import InputError
 from kimectl.families.table import Choice
-from kimectl.files import StrPath, file_error, write_file
+from kimectl.files import StrPath, read_file, write_file
 from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built
 from kimectl.records import from_data, to_data
@@ -50,7 +50,7 @@ def _fingerprint(built: Built) -> str:
 class Lock:
     def __init__(self, path: StrPath, must_exist: bool) -> None:
         self.path = path
-        entries = _read(path) if must_exist or Path(path).exists() else ()
+        entries = read_entries(path) if must_exist or Path(path).exists() else ()
         self._entries: dict[tuple[str, str, str], Locked] = {}
         for entry in entries:
             if self._entries.setdefault(_place(entry), entry).choice != entry.choice:
@@ -123,19 +123,13 @@ def _offered(draft: Draft, site: Site, text: str) -> Choice | None:
     return None
 
 
-def _read(path: StrPath) -> tuple[Locked, ...]:
-    try:
-        with open(path, "rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise file_error("read", path, error) from None
-    if len(content) > _LARGEST_FILE:
-        raise InputError(f"{path}: a lock file may hold at most {_LARGEST_FILE >> 20} MiB")
+def read_entries(path: StrPath) -> tuple[Locked, ...]:
+    content = read_file(path, _LARGEST_FILE, "a lock file")
     try:
         data = json.loads(content)
         if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
             raise InputError(
-                f"it has format {data['format']}, and this kimectl reads {FORMAT}; upgrade kimectl"
+                f"it has format {data['format']!r}, and this kimectl reads {FORMAT}; upgrade kimectl"
             )
         return from_data(_File, data).choices
     except (ValueError, RecursionError, InputError) as error:

@@ -24,3 +24,8 @@ def test_a_lock_of_format_1_still_makes_its_choices():
 def test_a_bundled_lock_covers_its_spec(lock):
     plan = kimectl.compile(lock.with_suffix(".yaml"), arch="sm_90a", lock=lock, warn=lambda message: None)
     assert all(step.tuned for bucket in plan.programs[0].buckets for step in bucket.steps)
+
+
+def test_a_lock_that_is_no_path_is_refused():
+    with pytest.raises(kimectl.InputError, match="a lock file"):
+        kimectl.compile(GOLDEN / "format-1.yaml", arch="sm_90a", lock=True)

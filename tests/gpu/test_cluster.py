@@ -2,8 +2,9 @@
 
 import json
 
+import pytest
+
 import kimectl
-from tests.clusters import running_cluster
 from tests.gpu.checks import assert_right
 
 BLOCK = {
@@ -15,6 +16,9 @@ BLOCK = {
 
 
 def test_a_plan_tuned_on_a_cluster_is_right_and_its_lock_rebuilds_it_here(write_spec, tmp_path, gpu):
+    pytest.importorskip("distributed", reason="the cluster extra is optional")
+    from tests.clusters import running_cluster
+
     spec, lock, warnings = write_spec(**BLOCK), tmp_path / "spec.lock", []
     with running_cluster(tmp_path) as cluster:
         cluster.add_worker("gpu", "--resources", "GPU=1", "--nthreads", 2)

@@ -1,6 +1,5 @@
 """The executor that sends a build's jobs to a cluster. Locks, weights and the plan stay here."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from kimectl.families.table import Choice
 from kimectl.files import StrPath
 from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress
+from kimectl.planner.lock import read_entries
 from kimectl.planner.lower import Lowered
 from kimectl.runtime.device import present_target
 from kimectl.spec.model import Spec
@@ -30,10 +30,10 @@ _SPECS_AT_ONCE = 16
 
 def check_lock(lock: StrPath, target: Target, model: str) -> None:
     """A resumed run keeps a lock's finished entries, so another model's would end up in the plan."""
-    for entry in json.loads(Path(lock).read_bytes())["choices"]:
-        if entry["arch"] == target.name and entry["gpu"] != model:
+    for entry in read_entries(lock):
+        if entry.arch == target.name and entry.gpu != model:
             raise InputError(
-                f"{lock} has {target.name} choices from the {entry['gpu']}, and the cluster would "
+                f"{lock} has {target.name} choices from the {entry.gpu}, and the cluster would "
                 f"tune on the {model}; keep a lock for each model, or delete this one"
             )
 
