@@ -97,7 +97,7 @@ for path in sys.argv[1:]:
     done = python(script, *(f"{index}.yaml" for index in range(len(EXCESSES))), folder=folder)
     assert done.returncode == 0, done.stderr
     for message, (_, limit) in zip(done.stdout.splitlines(), EXCESSES.values(), strict=True):
-        assert f"limit of {limit}" in message
+        assert f"limit of {limit}" in message or f"at most {limit}" in message
 
 
 def test_paths_with_spaces_and_accents(cli, folder):
