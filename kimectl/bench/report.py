@@ -63,7 +63,7 @@ class Timing:
     error: float  # ||result - reference|| / ||reference||
     latency: tuple[float, ...] = ()  # one isolated call at a time
     joules: float | None = None  # a call
-    note: str = ""  # such as "products only"
+    note: str = ""  # on a peer that does part of the work, such as "products only"
 
     @property
     def median(self) -> float:
@@ -98,8 +98,9 @@ class Case:
 
     @property
     def ratio(self) -> float | None:
-        """The fastest peer's time over ours, so above 1 we are ahead."""
-        peers = [timing.median for timing in self.timings[1:]]
+        """The fastest peer's time over ours. One that does part of the work counts if no other ran."""
+        whole = [timing for timing in self.timings[1:] if not timing.note]
+        peers = [timing.median for timing in whole or self.timings[1:]]
         return min(peers) / self.timings[0].median if peers else None
 
     def roofline_share(self, ceilings: Ceilings) -> float:

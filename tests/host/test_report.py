@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kimectl.bench.export import figure, write_csv
-from kimectl.bench.report import read_report, write_report
+from kimectl.bench.report import Case, Timing, read_report, write_report
 from kimectl.bench.statistics import median_interval
 from kimectl.cli.report_table import print_report
 from kimectl.errors import InputError
@@ -25,7 +25,7 @@ def test_the_golden_file_is_read_and_written_unchanged(tmp_path):
 def test_derived_fields():
     timed, wrong = json.loads(GOLDEN.read_text())["cases"]
     assert [timed[name] for name in ("tflops", "terabytes_per_second", "roofline_share", "ratio")] == (
-        pytest.approx([32, 2, 0.8, 1.2])
+        pytest.approx([32, 2, 0.8, 2])
     )
     assert timed["timings"][0]["median_us"] == 10
     assert timed["timings"][0]["interval_us"] == [9.97, 10.03]
@@ -77,7 +77,7 @@ def test_figures():
 def test_the_table_shows_every_measure_and_the_failures(capsys):
     print_report(golden())
     out = capsys.readouterr().out
-    row = "tokens=16 10.00 9.97–10.03 15.00 4.00 32.00 2.00 80% 2.0e-03 (products only) 12.00 20.00 1.20"
+    row = "tokens=16 10.00 9.97–10.03 15.00 4.00 32.00 2.00 80% 2.0e-03 (products only) 12.00 20.00 2.00"
     assert row in " ".join(out.split())
     assert "FAILED made-up tokens=32: y is wrong" in out
 
@@ -105,7 +105,7 @@ def read_csv(tmp_path, written):
 def test_csv_has_a_row_for_each_side_and_each_failure(tmp_path):
     rows = read_csv(tmp_path, golden())
     assert [(row["side"], row["median_us"], row["ratio"], row["failure"]) for row in rows] == [
-        ("kimectl", "10", "1.2", ""),
+        ("kimectl", "10", "2", ""),
         ("cuBLASLt", "12", "", ""),
         ("torch", "20", "", ""),
         ("", "", "", "y is wrong"),
@@ -124,4 +124,10 @@ def test_a_narrow_terminal_gets_several_tables_and_no_folded_number(capsys, monk
     print_report(golden())
     out = capsys.readouterr().out
     assert "continued" in out
-    assert all(text in out for text in ("9.97–10.03", "2.0e-03", "(products only) 12.00", "1.20"))
+    assert all(text in out for text in ("9.97–10.03", "2.0e-03", "(products only) 12.00", "2.00"))
+
+
+def test_a_peer_that_does_part_of_the_work_sets_the_ratio_only_when_alone():
+    ours, part = Timing("kimectl", (10.0,), 0), Timing("cuBLASLt", (8.0,), 0, note="products only")
+    case = Case("block", {}, 1, 1, (), 0, (ours, part, Timing("torch", (15.0,), 0)))
+    assert (case.ratio, replace(case, timings=(ours, part)).ratio) == (1.5, 0.8)
