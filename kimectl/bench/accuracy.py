@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimectl.dtypes import Array, DType
-from kimectl.ops.node import KERNEL, TENSOR, Node
+from kimectl.ops.node import KERNEL, Node
 from kimectl.spec.model import Spec
 
 # Tensor cores truncate as they add, which costs up to about 1e-4 over the longest sums in use.
@@ -30,12 +30,7 @@ def tolerance(values: Iterable[tuple[Node, DType]]) -> float:
 
 
 def output_tolerance(spec: Spec, output: str) -> float:
-    needed, lines = {output}, []
-    for line in reversed(spec.lines):
-        if line.tensor.name in needed:
-            lines.append((line.value, line.tensor.dtype))
-            needed.update(node.name for node in line.value.walk() if node.op == TENSOR)
-    return tolerance(lines)
+    return tolerance((line.value, line.tensor.dtype) for line in spec.lines_behind([output]))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Calling a function in a process that one of NVIDIA's tools watches."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from kimectl.compiler.toolkit import find_program
 from kimectl.errors import KimeError, MachineError
 from kimectl.files import file_error
+from kimectl.processes import child_environment
 
 _INSTALL_COMMANDS = {
     "ncu": "conda install -c conda-forge nsight-compute",
@@ -46,7 +46,7 @@ def call_under(
     program = require_tool(tool)
     target = [sys.executable, "-c", "from kimectl.bench.tooling import serve; serve()"]
     # The tools write numbers in the locale's way.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "LC_ALL": "C"}
+    environment = child_environment() | {"LC_ALL": "C"}
     try:
         with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
             log, reply = Path(folder, _LOG), Path(folder, _REPLY)

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from kimectl.errors import CheckError, KimeError, MachineError
+from kimectl.processes import child_environment
 
 Served = TypeVar("Served")
 Result = TypeVar("Result")
@@ -92,14 +93,13 @@ def _spawn() -> tuple[subprocess.Popen[bytes], Connection]:
             "-c",
             f"from kimectl.bench.worker import serve; serve({theirs.fileno()})",
         ]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         # What a kernel prints goes to stderr. In a process group of its own, it never sees Ctrl-C: we end it.
         return subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=2,
             pass_fds=[theirs.fileno()],
-            env=environment,
+            env=child_environment(),
             process_group=0,
         ), ours
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from kimectl.errors import KimeError, MachineError
+from kimectl.processes import child_environment
 
 Result = TypeVar("Result")
 
@@ -24,7 +25,7 @@ def run_isolated(name: str, work: Callable[[], Result], stopped: Callable[[], ob
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=child_environment(),
     ) as child:
         try:
             answer, errors = _exchange(child, pickle.dumps(work), stopped)

@@ -9,7 +9,7 @@ from kimectl.families.window import FORWARD, PATCHES, geometry
 from kimectl.ops.node import KERNEL, NUMBER, TENSOR, Node
 from kimectl.ops.table import OPS
 from kimectl.planner.layouts import weight_layouts
-from kimectl.spec.model import Line, Spec
+from kimectl.spec.model import Spec
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Lowered:
 
 
 def lower(spec: Spec) -> Lowered:
-    lines = _needed_lines(spec)
+    lines = spec.lines_behind(output.name for output in spec.outputs)
     layouts = weight_layouts(spec, lines)
     tensors = [Stored(each.name, each.shape, each.dtype, "input") for each in spec.inputs]
     tensors += [
@@ -55,15 +55,6 @@ def lower_exactly(spec: Spec) -> Lowered:
         tuple(replace(task, exact=True) for task in each) for each in (lowering.tasks, lowered.folds)
     )
     return Lowered(tasks, tensors, folds)
-
-
-def _needed_lines(spec: Spec) -> list[Line]:
-    needed, lines = {output.name for output in spec.outputs}, []
-    for line in reversed(spec.lines):
-        if line.tensor.name in needed:
-            lines.append(line)
-            needed.update(node.name for node in line.value.walk() if node.op == TENSOR)
-    return lines[::-1]
 
 
 def _kind(node: Node) -> str:

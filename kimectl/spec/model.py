@@ -1,13 +1,13 @@
 """A checked spec. Fixed dims are already numbers here; only bucketed ones keep their names."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kimectl.dtypes import DType
-from kimectl.ops.node import Node
+from kimectl.ops.node import TENSOR, Node
 from kimectl.sizes import Size
 from kimectl.tensors import Tensor, Weight
 
@@ -66,3 +66,12 @@ class Spec:
     @property
     def buckets(self) -> list[dict[str, int]]:
         return [dict(zip(self.dims, sizes, strict=True)) for sizes in itertools.product(*self.dims.values())]
+
+    def lines_behind(self, names: Iterable[str]) -> list[Line]:
+        """The lines that these tensors' values need, in order."""
+        needed, lines = set(names), []
+        for line in reversed(self.lines):
+            if line.tensor.name in needed:
+                lines.append(line)
+                needed.update(node.name for node in line.value.walk() if node.op == TENSOR)
+        return lines[::-1]
