@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import kimectl
-from tests.host.test_spec_load import EXCESSES
+from tests.host.test_spec_load import EXCESSES, refusal
 
 ROOT = Path(__file__).parents[2]
 SPEC = "dtype: f16\ninputs: {x: [8]}\nweights: {w: [4096, 8]}\nops: {y: x * w}\n"
@@ -96,8 +96,8 @@ for path in sys.argv[1:]:
         print(repr(str(error)))"""
     done = python(script, *(f"{index}.yaml" for index in range(len(EXCESSES))), folder=folder)
     assert done.returncode == 0, done.stderr
-    for message, (_, limit) in zip(done.stdout.splitlines(), EXCESSES.values(), strict=True):
-        assert f"limit of {limit}" in message or f"at most {limit}" in message
+    for message, excess in zip(done.stdout.splitlines(), EXCESSES, strict=True):
+        assert refusal(excess) in message
 
 
 def test_paths_with_spaces_and_accents(cli, folder):

@@ -160,11 +160,14 @@ EXCESSES = {
 }
 
 
+def refusal(excess):
+    return f"{'a spec may hold at most' if excess == 'bytes' else 'limit of'} {EXCESSES[excess][1]}"
+
+
 @pytest.mark.parametrize("excess", EXCESSES)
 def test_limits(load, excess):
-    content, limit = EXCESSES[excess]
-    with pytest.raises(InputError, match=rf"(limit of|at most) {limit}\b"):
-        load(content)
+    with pytest.raises(InputError, match=rf"{refusal(excess)}\b"):
+        load(EXCESSES[excess][0])
 
 
 @pytest.mark.parametrize(
