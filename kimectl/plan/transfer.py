@@ -15,3 +15,5 @@ DTYPE = "$dtype"
 CHECK = "$check"  # 1 to look for overflow and write nothing
 
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DType)}
+# As DTYPE: LOGICAL holds rows of a quantised weight's small form, and its strides count bytes.
+SMALL_FORM = 100
