@@ -1,8 +1,9 @@
 """A task is the work of one launch; a family turns it into candidates, and a candidate into a recipe."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from kimectl.compiler.model import Job
 from kimectl.dtypes import DType
@@ -15,20 +16,27 @@ from kimectl.targets import Target
 Dims = Mapping[str, int]
 Settings = Mapping[str, int]
 
-# TMA and vector accesses need rows that start on multiples of this many 16-bit elements.
-ALIGNMENT = 8
-# Tiled weights keep this many columns together: one 128-byte row of a stage.
-TILE_COLUMNS = 64
+# TMA needs rows that start on multiples of this many bytes, and no access is wider.
+ACCESS_BYTES = 16
+# Packed layouts keep this many bytes of a row together: one row of a stage.
+TILE_BYTES = 128
+# The same two in 16-bit elements.
+ALIGNMENT, TILE_COLUMNS = ACCESS_BYTES // 2, TILE_BYTES // 2
+
+PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "ragged_linear", "matmul")
+TRANSPOSE = "transpose"
 
 
 @dataclass(frozen=True)
 class Stored:
     """A tensor as it lies in device memory, seen as a matrix. Its layout is one of:
 
-    dense   rows are all its axes but the last
-    padded  the same, with room after each row
-    tiled   a product's w, whose rows are its first axis, as kernels/portable/pack.cuh lays it out
-    filter  the same, with its taps ahead of its channels
+    dense    rows are all its axes but the last
+    padded   the same, with room after each row
+    strips   the same, with rows that overlap: `strides` has each outer axis's, in elements
+    tiled    a product's w, whose rows are its first axis, as kernels/portable/pack.cuh lays it out
+    stacked  the same, with rows that are all its axes but the last
+    filter   tiled, with its taps ahead of its channels
     """
 
     name: str
@@ -36,39 +44,56 @@ class Stored:
     dtype: DType
     role: str  # input, weight, line, scratch for a value inside a line, or fold for one made of weights alone
     layout: str = "dense"
+    strides: tuple[Size, ...] = ()
 
     @property
     def is_packed(self) -> bool:
-        return self.layout in ("tiled", "filter")
+        return self.layout in ("tiled", "stacked", "filter")
+
+    @property
+    def tile_columns(self) -> int:
+        return TILE_BYTES // self.dtype.bytes
 
     @property
     def rows(self) -> Size:
-        return self.shape[0] if self.is_packed else product(self.shape[:-1])
+        return self.shape[0] if self.layout in ("tiled", "filter") else product(self.shape[:-1])
 
     @property
     def columns(self) -> Size:
         if self.layout == "filter":
-            return product((round_up(int(self.shape[1]), TILE_COLUMNS), *self.shape[2:]))
-        return product(self.shape[1:] if self.is_packed else self.shape[-1:])
+            return product((round_up(int(self.shape[1]), self.tile_columns), *self.shape[2:]))
+        return product(self.shape[1:] if self.layout == "tiled" else self.shape[-1:])
 
     @property
     def pitch(self) -> Size:
         """The elements that a row takes."""
-        columns = self.columns
-        return (
-            round_up(columns, TILE_COLUMNS)
-            if self.layout != "dense" and isinstance(columns, int)
-            else columns
-        )
+        if self.layout == "dense":
+            return self.columns
+        if self.layout == "strips":
+            return self.strides[-1]
+        return combine("*", combine("cdiv", self.columns, self.tile_columns), self.tile_columns)
 
     @property
     def alignment(self) -> int:
-        """A number of elements that divides every row's start and length."""
-        return math.gcd(self.columns, ALIGNMENT) if isinstance(self.columns, int) else 1
+        """A number of elements that divides every row's start and length: at most 8, or 16 of one byte."""
+        most = max(ALIGNMENT, ACCESS_BYTES // self.dtype.bytes)
+        return math.gcd(self.columns, most) if isinstance(self.columns, int) else 1
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether every row starts where TMA can read, at any size."""
+        return self.layout != "dense" or self.alignment * self.dtype.bytes % ACCESS_BYTES == 0
 
     @property
     def bytes(self) -> Size:
+        if self.layout == "strips":
+            return product((self.shape[0], self.strides[0], self.dtype.bytes))
         return product((self.rows, self.pitch, self.dtype.bytes))
+
+    @property
+    def least_bytes(self) -> Size:
+        """Without padding."""
+        return self.bytes if self.layout == "strips" else product((self.dtype.bytes, *self.shape))
 
     @property
     def node(self) -> Node:
@@ -104,27 +129,58 @@ class Task:
 
     @property
     def factors(self) -> tuple[Stored, tuple[Stored, ...]]:
-        """The first operand of its products or its convolution, and each one's second."""
-        x = self.operands[self.anchors[0].args[0].name]
-        return x, tuple(self.operands[anchor.args[1].name] for anchor in self.anchors)
+        """The first operand of its products or its convolution, and each one's second, as they are stored.
+
+        A ragged product has a second operand for each group.
+        """
+        first, *rest = self.anchors[0].args
+        seconds = rest[:-1] if self.op == "ragged_linear" else [anchor.args[1] for anchor in self.anchors]
+        x, *ws = (
+            self.operands[(node.args[0] if node.op == TRANSPOSE else node).name] for node in (first, *seconds)
+        )
+        return x, tuple(ws)
+
+    @property
+    def transposed(self) -> tuple[bool, bool]:
+        """Whether each operand of its product is the transpose of what is stored."""
+        first, second = self.anchors[0].args[:2]
+        return first.op == TRANSPOSE, second.op == TRANSPOSE
 
     @property
     def flops(self) -> Size:
-        """Of products and convolutions alone, as is the custom."""
-        if self.op != "linear" and not self.op.startswith("conv"):
+        """Of products and convolutions alone, as is the custom. Groups are taken to be of equal size."""
+        if self.op not in (*PRODUCTS, "wgrad_parts") and not self.op.startswith("conv"):
             return 0
         node = self.anchors[0]
-        first, second = (argument.shape for argument in node.args)
+        first, second = (argument.shape for argument in node.args[:2])
+        if self.op == "ragged_linear":
+            ws = self.factors[1]
+            mean = combine("//", _total(product(w.shape) for w in ws), len(ws))
+            return product((2, first[0], mean))
+        if self.op == "wgrad_parts":
+            assert node.window
+            return product((2, *second, *node.window.taps, first[-1]))
+        if self.op in ("matmul", "grouped_linear"):
+            return product((2 * len(self.anchors), *node.shape, first[-1]))
         forms = {"dgrad": (first, second), "wgrad": (second, node.shape)}
         y, w = forms.get(self.op.partition("_")[2], (node.shape, second))
         return product((2 * len(self.anchors), *y, *w[1:]))
 
     @property
     def bytes(self) -> Size:
-        total: Size = 0
-        for stored in (self.output, *self.operands.values()):
-            total = combine("+", total, product((stored.dtype.bytes, *stored.shape)))
-        return total
+        """The least that it moves. A row reads one expert, so few rows cannot read them all."""
+        sizes = {stored.name: stored.least_bytes for stored in (self.output, *self.operands.values())}
+        if self.op == "grouped_linear":
+            x, ws = self.factors
+            for w in ws:
+                touched = combine("min", x.rows, w.shape[0])
+                sizes[w.name] = product((touched, w.dtype.bytes, *w.shape[1:]))
+        return _total(sizes.values())
+
+
+def _total(sizes: Iterable[Size]) -> Size:
+    zero: Size = 0
+    return reduce(partial(combine, "+"), sizes, zero)
 
 
 @dataclass(frozen=True)

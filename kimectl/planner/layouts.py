@@ -3,27 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kimectl.families.task import ALIGNMENT
-from kimectl.families.window import FORWARD, geometry
 from kimectl.ops.node import Node
+from kimectl.ops.table import OPS
+from kimectl.planner import windows
 from kimectl.spec.model import Line, Spec
-
-# Each tap takes 64 channels of the main loop, so with fewer than these most of its work would be on zeros.
-_FEWEST_GATHERED_CHANNELS = 16
 
 
 def _wanted(reader: Node, position: int) -> str:
-    if position != 1 or reader.args[1].dtype.bytes != 2:
-        return "dense"
-    if reader.op not in FORWARD:
-        return "tiled" if reader.op == "linear" else "dense"
-    shape = geometry(reader)
-    if shape.window.groups > 1:
-        return "dense"
-    gathered = (
-        shape.channels % ALIGNMENT == 0 and shape.channels >= _FEWEST_GATHERED_CHANNELS and shape.fits_tma
+    if reader.op in OPS and OPS[reader.op].kind == "window":
+        return windows.weight_layout(reader, position)
+    return (
+        "tiled" if (reader.op, position, reader.args[position].dtype.bytes) == ("linear", 1, 2) else "dense"
     )
-    return "filter" if gathered and not shape.is_pointwise else "tiled"
 
 
 def weight_layouts(spec: Spec, lines: Sequence[Line]) -> dict[str, str]:
