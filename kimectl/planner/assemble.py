@@ -1,9 +1,10 @@
 """From finished drafts to a Plan."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from kimectl.families.pack import pack_recipe, unpack_launch
-from kimectl.families.pointwise import POINTWISE
+from kimectl.families.table import ranked_choices
 from kimectl.plan import transfer
 from kimectl.plan.model import Bucket, Fold, Kernel, Plan, Program, Slot, Step, Values
 from kimectl.planner.arena import extent, place_buffers
@@ -46,11 +47,12 @@ def weight_slots(draft: Draft, names: Collection[str]) -> tuple[tuple[Slot, ...]
 
 
 def _folds(draft: Draft, start: int) -> tuple[tuple[Fold, ...], list[Kernel]]:
-    tasks, folds = draft.lowered.folds, []
-    builds = build_all([(POINTWISE.recipe(task, {}, draft.target), {}) for task in tasks])
+    tasks, target, folds = draft.lowered.folds, draft.target, []
+    builds = build_all([(ranked_choices(task, {}, target)[0].recipe(task, target), {}) for task in tasks])
     for task, built in zip(tasks, builds, strict=True):
         offset, size = round_up(start, _SLOT_ALIGNMENT), evaluate(task.output.bytes, {})
-        folds.append(Fold(task.output.name, offset, size, built.launch))
+        # A kernel that overlaps may read weights early, and the one before a fold is still writing them.
+        folds.append(Fold(task.output.name, offset, size, replace(built.launch, overlap=False)))
         start = offset + size
     return tuple(folds), [built.kernel for built in builds]
 

@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.families.table import Choice, ranked_choices
-from kimectl.families.task import Dims, Task
+from kimectl.families.task import Dims, Stored, Task
 from kimectl.ops.node import TENSOR, Node
 from kimectl.plan.recipes import Argument, Launch, Pointer, TensorMap
 from kimectl.planner.kernels import Built, Progress, build
@@ -34,6 +34,12 @@ class Site:
         return f"line '{self.task.line}' at {self.bucket}"
 
 
+def _further(record: Node | Stored | Task, *covered: str) -> str:
+    """Its fields that are not `covered` and not at their defaults, so that a new one counts by itself."""
+    values = ((each, getattr(record, each.name)) for each in fields(record) if each.name not in covered)
+    return "".join(f" {each.name}={value!r}" for each, value in values if value != each.default)
+
+
 def signature(task: Task) -> str:
     """A hash of all that matters to a task's kernel. Lock files store it."""
     numbers = {name: index for index, name in enumerate(task.operands)}
@@ -41,18 +47,20 @@ def signature(task: Task) -> str:
     def text(node: Node) -> str:
         label: object = numbers[node.name] if node.op == TENSOR else node.name or node.value
         label = node.window or node.axes or label
-        return f"{node.op}:{label}:{node.dtype}({','.join(map(text, node.args))})"
+        rest = _further(node, "op", "args", "shape", "dtype", "name", "value", "reference", "window", "axes")
+        return f"{node.op}:{label}:{node.dtype}{rest}({','.join(map(text, node.args))})"
 
     tensors = [
         (
             stored.shape,
             str(stored.dtype),
-            stored.layout,
-            stored.role if stored.role in ("input", "weight") else "",
+            stored.layout + _further(stored, "name", "shape", "dtype", "role", "layout"),
+            stored.role if stored.role in ("input", "weight", "fold") else "",
         )
         for stored in (task.output, *task.operands.values())
     ]
-    return hashlib.sha256(repr((text(task.value), tensors, task.invariant)).encode()).hexdigest()[:12]
+    rest = _further(task, "line", "place", "value", "anchors", "output", "operands", "invariant", "kernel")
+    return hashlib.sha256(repr((text(task.value) + rest, tensors, task.invariant)).encode()).hexdigest()[:12]
 
 
 def _moved(old: Task, launch: Launch, new: Task) -> Launch:

@@ -1,0 +1,183 @@
+"""cuBLASLt's matmul, through ctypes. The library is opened on first use."""
+
+import ctypes
+import weakref
+from collections.abc import Mapping
+from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from kimectl.dtypes import DType
+from kimectl.errors import MachineError
+from kimectl.runtime.driver import beside_capture, check, cuda
+
+TYPES = {
+    DType.F32: 0,
+    DType.F64: 1,
+    DType.F16: 2,
+    DType.I8: 3,
+    DType.I32: 10,
+    DType.BF16: 14,
+    DType.E4M3: 28,
+    DType.E5M2: 29,
+}
+# For each type of sum: its compute type, and the C type of alpha and beta.
+_SUMS: Mapping[DType, tuple[int, Any]] = {
+    DType.F32: (68, c_float),
+    DType.F64: (70, c_double),
+    DType.I32: (72, c_int),
+}
+_COMPUTE_TF32 = 77
+_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8  # attributes of a description
+_BATCH_COUNT, _BATCH_STRIDE = 5, 6  # of a layout
+_MOST_WORKSPACE, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a preference
+_PLAIN, _RELU, _BIAS = 1, 2, 4
+_REDUCE_IN_COMPUTE_TYPE = 2
+MOST_ALGORITHMS = 16
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Row-major, as it lies in memory. `pitch` and `stride` count elements between rows and batches."""
+
+    dtype: DType
+    rows: int
+    columns: int
+    pitch: int
+    stride: int = 0
+    transposed: bool = False  # the product uses its transpose
+
+
+@dataclass(frozen=True)
+class Product:
+    """`y = relu(a b + bias)`, with a bias of y's type along its rows."""
+
+    a: Matrix
+    b: Matrix
+    y: Matrix
+    batch: int = 1
+    tf32: bool = False
+    bias: bool = False
+    relu: bool = False
+
+
+class _Suggestion(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", c_uint64 * 8),
+        ("workspace", c_size_t),
+        ("status", c_int),
+        ("unused", c_int * 5),
+    )
+
+
+def find_library() -> str:
+    from cuda import pathfinder
+
+    try:
+        return str(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
+    except pathfinder.DynamicLibNotFoundError:
+        raise MachineError("cuBLASLt is not installed; run: pip install 'kimectl[cublas]'") from None
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(find_library())
+
+
+def version() -> str:
+    number = _library().cublasLtGetVersion()
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), f"cublasLt{name}")(*arguments):
+        raise MachineError(f"cublasLt{name} failed with status {status}")
+
+
+@cache
+def _handle(device: int) -> c_void_p:
+    handle = c_void_p()
+    with beside_capture():
+        _call("Create", byref(handle))
+    return handle
+
+
+def current_handle() -> c_void_p:
+    """The library's handle for the current context's GPU. It lasts as long as the process."""
+    return _handle(int(check(cuda.cuCtxGetDevice())))
+
+
+class _Descriptor:
+    def __init__(self, kind: str, *arguments: object) -> None:
+        self._kind, self._as_parameter_ = kind, c_void_p()
+        _call(f"{kind}Create", byref(self._as_parameter_), *arguments)
+        weakref.finalize(self, _call, f"{kind}Destroy", self._as_parameter_).atexit = False
+
+    def set(self, attribute: int, value: Any) -> None:
+        _call(f"{self._kind}SetAttribute", self, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
+
+
+def _layout(matrix: Matrix, batch: int) -> _Descriptor:
+    sides = c_uint64(matrix.columns), c_uint64(matrix.rows), c_int64(matrix.pitch)
+    layout = _Descriptor("MatrixLayout", TYPES[matrix.dtype], *sides)
+    if batch > 1:
+        layout.set(_BATCH_COUNT, c_int(batch))
+        layout.set(_BATCH_STRIDE, c_int64(matrix.stride))
+    return layout
+
+
+class Matmul:
+    """A product and the heuristic's `algorithms` for it, best first. One thread uses it at a time.
+
+    The library is column-major, so it computes y^T = b^T a^T: its A is our b. `attributes` are further ones
+    of its description, as ctypes values. `alignment` divides every address. Unless `exact` is off, partial
+    sums are never rounded to y's type.
+    """
+
+    def __init__(
+        self,
+        product: Product,
+        workspace_bytes: int,
+        attributes: Mapping[int, Any] | None = None,
+        alignment: int = 256,
+        exact: bool = True,
+    ) -> None:
+        self._handle, self._room = current_handle(), c_size_t(workspace_bytes)
+        sums = {DType.F64: DType.F64, DType.I8: DType.I32}.get(product.a.dtype, DType.F32)
+        compute, scalar = _SUMS[sums]
+        self._one, self._zero = byref(scalar(1)), byref(scalar(0))
+        self._description = _Descriptor("MatmulDesc", _COMPUTE_TF32 if product.tf32 else compute, TYPES[sums])
+        settings = {
+            _TRANSPOSE_A: c_int(product.b.transposed),
+            _TRANSPOSE_B: c_int(product.a.transposed),
+            _EPILOGUE: c_int(_RELU * product.relu | _BIAS * product.bias or _PLAIN),
+        }
+        if product.bias:  # the heuristic reads only this address's alignment
+            settings[_BIAS_POINTER] = c_void_p(alignment)
+        for attribute, value in {**settings, **(attributes or {})}.items():
+            self._description.set(attribute, value)
+        self._a, self._b, self._y = (
+            _layout(each, product.batch) for each in (product.a, product.b, product.y)
+        )
+
+        preference = _Descriptor("MatmulPreference")
+        preference.set(_MOST_WORKSPACE, self._room)
+        for attribute in _ALIGNMENTS:
+            preference.set(attribute, c_int(alignment))
+        if exact:
+            preference.set(_REDUCTIONS, c_int(_REDUCE_IN_COMPUTE_TYPE))
+        found, count = (_Suggestion * MOST_ALGORITHMS)(), c_int()
+        problem = (self._handle, self._description, self._b, self._a, self._y, self._y, preference)
+        with beside_capture():
+            failed = _library().cublasLtMatmulAlgoGetHeuristic(*problem, len(found), found, byref(count))
+        self.algorithms = [] if failed else [each for each in found[: count.value] if not each.status]
+
+    def __call__(self, rank: int, a: int, b: int, y: int, workspace: int, stream: Any, bias: int = 0) -> None:
+        if bias:
+            self._description.set(_BIAS_POINTER, c_void_p(bias))
+        factors = (self._one, c_void_p(b), self._b, c_void_p(a), self._a)
+        result = (self._zero, c_void_p(y), self._y, c_void_p(y), self._y)
+        means = (byref(self.algorithms[rank]), c_void_p(workspace), self._room, c_void_p(int(stream)))
+        with beside_capture():  # an algorithm's first use loads its code
+            _call("Matmul", self._handle, self._description, *factors, *result, *means)
