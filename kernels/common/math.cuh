@@ -10,6 +10,7 @@ namespace op {
 template <class Real> DEVICE Real add(Real a, Real b) { return a + b; }
 template <class Real> DEVICE Real sub(Real a, Real b) { return a - b; }
 template <class Real> DEVICE Real mul(Real a, Real b) { return a * b; }
+template <class Real> DEVICE Real mul_no_nan(Real a, Real b) { return a == 0 ? 0 : a * b; }
 template <class Real> DEVICE Real neg(Real x) { return -x; }
 template <class Real> DEVICE Real abs(Real x) { return ::fabs(x); }
 template <class Real> DEVICE Real tanh(Real x) { return ::tanh(x); }

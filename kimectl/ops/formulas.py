@@ -51,12 +51,26 @@ def layer_norm(x: Array, gamma: Array, beta: Array, eps: Array) -> Array:
     return np.asarray(rms_norm(x - np.mean(x, axis=-1, keepdims=True), gamma, eps) + beta)
 
 
-def linear(x: Array, w: Array) -> Array:
-    """Takes its operands as stored: a whole bf16 weight would be four times its size in float64."""
-    columns, depth = w.shape
-    rows = x.reshape(-1, depth).astype(np.float64)
-    result = np.empty((len(rows), columns))
-    step = max(1, BLOCK_ELEMENTS // depth)
-    for start in range(0, columns, step):
-        result[:, start : start + step] = rows @ w[start : start + step].astype(np.float64).T
-    return result.reshape(*x.shape[:-1], columns)
+def mul_no_nan(a: Array, b: Array) -> Array:
+    return np.where(a == 0, 0.0, a * b)
+
+
+def softmax(x: Array) -> Array:
+    powers = np.exp(x - row_max(x))
+    return np.asarray(powers / row_sum(powers))
+
+
+def row_sum(x: Array) -> Array:
+    return np.asarray(x.sum(axis=-1, keepdims=True))
+
+
+def row_mean(x: Array) -> Array:
+    return np.asarray(row_sum(x) / x.shape[-1])
+
+
+def row_max(x: Array) -> Array:
+    return np.asarray(x.max(axis=-1, keepdims=True, initial=-math.inf))
+
+
+def transpose(x: Array) -> Array:
+    return np.atleast_2d(x).swapaxes(-1, -2)

@@ -91,6 +91,12 @@ def mean(x: Node, axis: Option = -1) -> Geometry:
     return Geometry((*x.shape[: axes[0]], *x.shape[axes[-1] + 1 :]), axes=axes)
 
 
+def transpose(x: Node) -> Geometry:
+    if len(x.shape) < 2:
+        raise InputError(f".T swaps the last two axes, but it is given {describe(x)}")
+    return Geometry((*x.shape[:-2], x.shape[-1], x.shape[-2]))
+
+
 def channels_last(x: Node) -> Geometry:
     return Geometry((x.shape[0], *x.shape[2:], x.shape[1]))
 

@@ -14,6 +14,10 @@ NUMBER = "number"
 KERNEL = "kernel"
 # The op around each use of an input that is declared channels-first. Lines cannot call it.
 CHANNELS_LAST = "channels_last"
+# `x.T`, whose dtype is that of x. Under a transposed sum x may be a vector [N], which becomes [N, 1].
+TRANSPOSE = "transpose"
+# The side of the blocks that share a scale in `scaled_linear`.
+SCALE_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Node:
     reference: Node | None = None  # of a KERNEL: its declared reference, over `args`
     window: Window | None = None
     axes: tuple[int, ...] = ()  # that a `mean` removes: neighbours, in rising order, counted from 0
+    tf32: bool = False  # a product may round its f32 operands to tf32
 
     def walk(self) -> Iterator[Node]:
         """This node and all below it, parents first."""

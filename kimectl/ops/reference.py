@@ -6,9 +6,10 @@ import numpy as np
 
 from kimectl.dtypes import Array
 from kimectl.errors import InputError
-from kimectl.ops.node import NUMBER, TENSOR, Node
+from kimectl.ops.formulas import transpose
+from kimectl.ops.node import NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.ops.rounding import round_to
-from kimectl.ops.table import OPS
+from kimectl.ops.table import OPS, REDUCTIONS
 
 
 def evaluate(node: Node, tensors: Mapping[str, Array]) -> Array:
@@ -29,8 +30,11 @@ def _stored(node: Node, tensors: Mapping[str, Array]) -> Array:
         return round_to(_stored(node.reference, tensors), node.dtype)
     if node.op == "cast":
         return round_to(_stored(node.args[0], tensors), node.dtype)
+    if node.op == TRANSPOSE:
+        return transpose(_stored(node.args[0], tensors))
     op = OPS[node.op]
     if op.kind == "window":
         return op.reference(node, *(evaluate(argument, tensors) for argument in node.args))
     value_of = _stored if op.kind == "product" else evaluate
-    return np.asarray(op.reference(*(value_of(argument, tensors) for argument in node.args)))
+    value = np.asarray(op.reference(*(value_of(argument, tensors) for argument in node.args)))
+    return value[..., 0] if op.name in REDUCTIONS and value.ndim > len(node.shape) else value

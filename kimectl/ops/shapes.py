@@ -4,14 +4,20 @@ import math
 from itertools import zip_longest
 
 from kimectl.errors import InputError
-from kimectl.ops.node import CHANNELS_LAST, Node
-from kimectl.sizes import Shape, format_shape
+from kimectl.ops.node import CHANNELS_LAST, SCALE_BLOCK, TRANSPOSE, Node
+from kimectl.sizes import Shape, ceil_div, format_shape
+
+# A kernel keeps every group's end in shared memory, and has parameters for each matrix of a list.
+MOST_GROUPS = 1024
+MOST_MATRICES = 32
 
 
 def describe(node: Node) -> str:
     """An operand as messages show it, such as `x [tokens, 4096]`."""
     if node.op == CHANNELS_LAST:
         return f"{node.args[0].name} (channels-last: {format_shape(node.shape)})"
+    if node.op == TRANSPOSE and node.args[0].name:
+        return f"{node.args[0].name}.T {format_shape(node.shape)}"
     return f"{node.name} {format_shape(node.shape)}".lstrip()
 
 
@@ -47,6 +53,75 @@ def linear(x: Node, w: Node) -> Shape:
             + (swapped if x.shape[-1] == w.shape[0] else "")
         )
     return (*x.shape[:-1], w.shape[0])
+
+
+def matmul(a: Node, b: Node) -> Shape:
+    for operand, form in (a, "[..., M, K]"), (b, "[..., K, N]"):
+        if len(operand.shape) < 2:
+            raise InputError(f"{describe(operand)} must be {form}")
+    if a.shape[-1] != b.shape[-2]:
+        raise InputError(
+            f"{describe(a)} has {a.shape[-1]} columns, but {describe(b)} has {b.shape[-2]} rows"
+            + ("; transpose the second with .T" if a.shape[-1] == b.shape[-1] else "")
+        )
+    if a.shape[:-2] and b.shape[:-2] and a.shape[:-2] != b.shape[:-2]:
+        raise InputError(
+            f"the leading axes of {describe(a)} and {describe(b)} must be equal, unless one has none"
+        )
+    return (*(a.shape[:-2] or b.shape[:-2]), a.shape[-2], b.shape[-1])
+
+
+def scaled_linear(x: Node, w: Node, x_scale: Node, w_scale: Node) -> Shape:
+    shape, (columns, depth) = linear(x, w), _fixed("w", w, "N", "K")
+    if depth % SCALE_BLOCK:
+        raise InputError(f"K must be a multiple of {SCALE_BLOCK}, but w is {describe(w)}")
+    for scale, rows, owner in (x_scale, x.shape[:-1], x), (w_scale, (ceil_div(columns, SCALE_BLOCK),), w):
+        if scale.shape != (wanted := (*rows, depth // SCALE_BLOCK)):
+            raise InputError(
+                f"the scales of {describe(owner)} must be {format_shape(wanted)}, but they are"
+                f" {describe(scale)}"
+            )
+    return shape
+
+
+def grouped_linear(x: Node, w: Node, ends: Node) -> Shape:
+    groups, columns, depth = _fixed("w", w, "groups", "N", "K")
+    if groups > MOST_GROUPS:
+        raise InputError(f"{describe(w)} has {groups} groups, past the limit of {MOST_GROUPS}")
+    return _grouped(x, ends, groups, columns, depth)
+
+
+def ragged_linear(x: Node, *rest: Node) -> Shape:
+    *matrices, ends = rest
+    if not 1 <= len(matrices) <= MOST_MATRICES:
+        raise InputError(f"the list has {len(matrices)} matrices, but it must have 1 to {MOST_MATRICES}")
+    columns, depths = zip(*(_fixed("each of the list", w, "N", "K") for w in matrices), strict=True)
+    return _grouped(x, ends, len(matrices), max(columns), max(depths))
+
+
+def _grouped(x: Node, ends: Node, groups: int, columns: int, depth: int) -> Shape:
+    if x.shape[1:] != (depth,):
+        raise InputError(f"x must be [rows, {depth}] to match w, but it is {describe(x)}")
+    if ends.shape != (groups,):
+        raise InputError(f"ends must be [{groups}], an entry for each group, but it is {describe(ends)}")
+    return (x.shape[0], columns)
+
+
+def _fixed(role: str, node: Node, *form: str) -> tuple[int, ...]:
+    fixed = tuple(extent for extent in node.shape if isinstance(extent, int))
+    if not len(node.shape) == len(fixed) == len(form):
+        raise InputError(f"{role} must be {format_shape(form)}, all fixed, but it is {describe(node)}")
+    return fixed
+
+
+def along_rows(x: Node) -> Shape:
+    if not x.shape:
+        raise InputError(f"{describe(x)} has no axis")
+    return x.shape
+
+
+def reduced(x: Node) -> Shape:
+    return along_rows(x)[:-1]
 
 
 def normalized(x: Node, *rest: Node) -> Shape:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from kimectl.dtypes import Array
-from kimectl.ops import formulas, geometry, shapes, windows
-from kimectl.ops.node import CHANNELS_LAST
+from kimectl.ops import formulas, geometry, products, shapes, windows
+from kimectl.ops.node import CHANNELS_LAST, TRANSPOSE
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ _ROWS = (
     _binary("sub", np.subtract),
     _binary("mul", np.multiply),
     _binary("div", np.divide),
+    _binary("mul_no_nan", formulas.mul_no_nan),
     _unary("neg", np.negative),
     _unary("relu", formulas.relu),
     _unary("leaky_relu", formulas.leaky_relu, negative_slope=0.01),
@@ -87,7 +88,23 @@ _ROWS = (
         formulas.batch_norm,
         {"eps": 1e-5},
     ),
-    Op("linear", "product", ("x", "w"), shapes.linear, formulas.linear),
+    Op("linear", "product", ("x", "w"), shapes.linear, products.linear),
+    Op("matmul", "product", ("a", "b"), shapes.matmul, products.matmul),
+    Op(
+        "scaled_linear",
+        "product",
+        ("x", "w", "x_scale", "w_scale"),
+        shapes.scaled_linear,
+        products.scaled_linear,
+    ),
+    Op("grouped_linear", "product", ("x", "w", "ends"), shapes.grouped_linear, products.grouped_linear),
+    # A `grouped_linear` that is given a list. Its node has the list's matrices in place of w.
+    Op("ragged_linear", "product", ("x", "w", "ends"), shapes.ragged_linear, products.ragged_linear),
+    Op("softmax", "row", ("x",), shapes.along_rows, formulas.softmax),
+    Op("sum", "row", ("x",), shapes.reduced, formulas.row_sum),
+    Op("amax", "row", ("x",), shapes.reduced, formulas.row_max),
+    # A `mean` along the last axis alone.
+    Op("row_mean", "row", ("x",), shapes.reduced, formulas.row_mean),
     Op("rms_norm", "row", ("x", "gamma"), shapes.normalized, formulas.rms_norm, {"eps": 1e-6}),
     Op("layer_norm", "row", ("x", "gamma", "beta"), shapes.normalized, formulas.layer_norm, {"eps": 1e-5}),
     *_CONVOLUTIONS,
@@ -102,8 +119,13 @@ _ROWS = (
     ),
     Op("mean", "window", ("x",), geometry.mean, windows.mean, integers=("axis",)),
     Op(CHANNELS_LAST, "window", ("x",), geometry.channels_last, windows.channels_last),
+    Op(TRANSPOSE, "window", ("x",), geometry.transpose, formulas.transpose),
 )
 
 OPS: Mapping[str, Op] = {op.name: op for op in _ROWS}
+# The ops that the checker makes, and that lines cannot call by name.
+INTERNAL = frozenset((CHANNELS_LAST, TRANSPOSE, "ragged_linear", "row_mean"))
+# The row ops that give one value a row. With `keepdims`, the node's shape ends in a 1 in place of the axis.
+REDUCTIONS = frozenset(("sum", "amax", "row_mean"))
 # The names of the forward convolutions and of their gradients.
 CONVOLUTIONS = frozenset(op.name for op in _CONVOLUTIONS)

@@ -50,7 +50,7 @@ def max_pool(node: Node, x: Array) -> Array:
 
 
 def mean(node: Node, x: Array) -> Array:
-    return np.asarray(x.mean(axis=node.axes))
+    return np.asarray(x.mean(axis=node.axes, keepdims=len(node.shape) == x.ndim))
 
 
 def channels_last(_node: Node, x: Array) -> Array:

@@ -17,7 +17,8 @@ from kimectl.spec.scope import Scope, Signature
 from kimectl.spec.syntax import parse_expression
 from kimectl.tensors import Tensor
 
-SPEC_KEYS = ("name", "dtype", "dims", "inputs", "weights", "kernels", "ops", "outputs", "batch_invariant")
+SWITCHES = ("batch_invariant", "cublaslt")
+SPEC_KEYS = ("name", "dtype", "dims", "inputs", "weights", "kernels", "ops", "outputs", *SWITCHES)
 REQUIRED_KEYS = ("dtype", "inputs", "ops")
 
 
@@ -49,6 +50,7 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     declared |= {each.name: Node(TENSOR, (), each.shape, each.dtype, each.name) for each in weights}
     lines = _lines(fields["ops"], declared, signatures, dims, dtype)
     batch_invariant = fields["batch_invariant"].boolean()
+    cublaslt = fields["cublaslt"].boolean()
 
     document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
     document["dims"] = {
@@ -67,6 +69,7 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
         kernels={key: kernel for key, (kernel, _) in kernels.items()},
         batch_invariant=batch_invariant,
         document=document,
+        cublaslt=cublaslt,
     )
 
 

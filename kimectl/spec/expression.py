@@ -7,39 +7,33 @@ from dataclasses import dataclass, replace
 
 from kimectl.dtypes import DType, parse_dtype
 from kimectl.errors import InputError, suggest
-from kimectl.ops.node import CHANNELS_LAST, KERNEL, NUMBER, TENSOR, Node
+from kimectl.ops.node import KERNEL, NUMBER, TRANSPOSE, Node
 from kimectl.ops.reference import evaluate
-from kimectl.ops.shapes import describe
-from kimectl.ops.table import CONVOLUTIONS, OPS, Op
+from kimectl.ops.table import CONVOLUTIONS, INTERNAL, OPS, REDUCTIONS, Op
 from kimectl.sizes import format_shape
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import read_option
+from kimectl.spec.operands import store, with_stored_operands
+from kimectl.spec.rewrites import rewrite, transposed
 from kimectl.spec.scope import Scope, Signature
-from kimectl.spec.syntax import bind, quote, too_deep
+from kimectl.spec.syntax import bind, blaming, choose, quote, too_deep
 
-_OPERATORS: Mapping[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-_FUNCTIONS = [name for name in OPS if name != CHANNELS_LAST]
-# The nearest name would mislead for these: `mul` is no stand-in for `matmul`.
-_UNSUPPORTED = {
-    "matmul": "; for a product with an [N, K] matrix, use linear",
-    "grouped_linear": "",
-    "softmax": "",
-    "sum": "; over fixed axes, multiply mean by their size",
-    "amax": "",
+_OPERATORS: Mapping[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.MatMult: "matmul",
 }
+_FUNCTIONS = [name for name in OPS if name not in INTERNAL]
 _LARGEST_F32 = DType.F32.largest
 
 
 def check_line(tree: ast.expr, scope: Scope, default: DType) -> tuple[Node, DType]:
     """The line's value, and the type that it is rounded to."""
-    dtype = default
-    match tree:
-        case ast.Call(func=ast.Name(id="cast")):
-            dtype = _cast_arguments(tree)[1]
-        case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
-            dtype = scope.kernels[name].output.dtype
+    dtype = _result_type(tree, scope) or default
     wide = default is DType.F64 or any(_names_f64(node, scope) for node in ast.walk(tree))
-    value = _Checker(scope, dtype, DType.F64 if wide else DType.F32).node(tree)
+    value = rewrite(_Checker(scope, dtype, DType.F64 if wide else DType.F32).node(tree))
     for node in value.walk():
         if node.op == NUMBER and not wide and _LARGEST_F32 < abs(node.value) < math.inf:
             raise InputError(f"{node.value:g} is too large for the line's arithmetic, which is f32")
@@ -71,29 +65,27 @@ def check_reference(kernel: Signature, arguments: tuple[Node, ...], numbers: Map
     return reference
 
 
-def _names_f64(tree: ast.AST, scope: Scope) -> bool:
+def _result_type(tree: ast.AST, scope: Scope) -> DType | None:
     match tree:
         case ast.Call(func=ast.Name(id="cast")):
-            return _cast_arguments(tree)[1] is DType.F64
+            return _cast_arguments(tree)[1]
         case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
-            return scope.kernels[name].output.dtype is DType.F64
+            return scope.kernels[name].output.dtype
+        case ast.Attribute(attr="T"):
+            return _result_type(tree.value, scope)
+    return None
+
+
+def _names_f64(tree: ast.AST, scope: Scope) -> bool:
+    match tree:
         case ast.Name(id=name) if name in scope.tensors:
             return scope.tensors[name].dtype is DType.F64
-    return False
+    return _result_type(tree, scope) is DType.F64
 
 
 def _cast_arguments(call: ast.Call) -> tuple[ast.expr, DType]:
     bound = bind(call, "cast", ("x", "dtype"), ())
     return bound["x"], parse_dtype(ast.unparse(bound["dtype"]))
-
-
-def _is_stored(node: Node) -> bool:
-    return node.op in (TENSOR, KERNEL, "cast", CHANNELS_LAST)
-
-
-def _store(node: Node, dtype: DType) -> Node:
-    """`node` as something that a launch can read from memory."""
-    return node if _is_stored(node) else Node("cast", (node,), node.shape, dtype)
 
 
 @dataclass
@@ -119,8 +111,11 @@ class _Checker:
                 return self.apply(OPS[_OPERATORS[type(operator)]], operands, tree)
             case ast.Call(func=ast.Name(id=name)):
                 return self.call(name, tree)
-            case ast.Attribute(attr="T") | ast.BinOp(op=ast.MatMult()):
-                raise InputError(f"{quote(tree)} is not allowed: write x @ w.T as linear(x, w)")
+            case ast.Attribute(attr="T"):
+                operand = self.node(tree.value)
+                with blaming(tree):
+                    OPS[TRANSPOSE].shape(operand)
+                return transposed(operand)
         raise InputError(f"{quote(tree)} is not allowed: a line has names, numbers, + - * / and functions")
 
     def number(self, value: float) -> Node:
@@ -133,12 +128,14 @@ class _Checker:
             return Node("cast", (value,), value.shape, target)
         if name in self.scope.kernels:
             return self.kernel(self.scope.kernels[name], tree)
-        if name in _UNSUPPORTED:
-            raise InputError(f"the function '{name}' is not supported yet{_UNSUPPORTED[name]}")
         if name not in _FUNCTIONS:
             known = [*self.scope.kernels, *_FUNCTIONS]
             raise InputError(f"unknown function '{name}'{suggest(name.lower(), known)}")
         op = OPS[name]
+        if op.kind == "product":
+            return self.product(op, tree)
+        if name in REDUCTIONS or name in ("softmax", "mean"):
+            return self.along_axis(op, tree)
         if op.kind == "window":
             return self.window(op, tree)
         bound = bind(tree, name, op.operands, list(op.options))
@@ -149,13 +146,11 @@ class _Checker:
                 raise InputError(f"{name}: {option} must be a number, but it is {quote(bound[option])}")
         return self.apply(op, tuple(arguments), tree)
 
-    def apply(self, op: Op, arguments: tuple[Node, ...], tree: ast.expr) -> Node:
-        try:
-            node = Node(op.name, arguments, op.shape(*arguments), self.arithmetic)
-        except InputError as error:
-            raise InputError(f"in {quote(tree)}: {error}") from None
+    def apply(self, op: Op, arguments: tuple[Node, ...], tree: ast.expr, tf32: bool = False) -> Node:
+        with blaming(tree):
+            node = Node(op.name, arguments, op.shape(*arguments), self.arithmetic, tf32=tf32)
         if op.kind == "product":
-            return self.product(node)
+            return with_stored_operands(node, self.dtype)
         if any(argument.op != NUMBER for argument in arguments):
             return node
         value = float(evaluate(node, {}))
@@ -166,36 +161,43 @@ class _Checker:
     def window(self, op: Op, tree: ast.Call) -> Node:
         bound = bind(tree, op.name, op.operands + op.integers[: op.required], op.integers[op.required :])
         operands = tuple(self.node(bound.pop(operand)) for operand in op.operands)
-        try:
+        with blaming(tree):
             options = {name: read_option(name, value, self.scope.numbers) for name, value in bound.items()}
             found = op.shape(*operands, **options)
-        except InputError as error:
-            raise InputError(f"in {quote(tree)}: {error}") from None
-        node = Node(op.name, operands, found.shape, self.arithmetic, window=found.window, axes=found.axes)
-        if op.name not in CONVOLUTIONS:
-            return node
-        node = self.product(node)
-        if not (dtype := node.args[0].dtype).is_float:
-            raise InputError(f"{op.name} takes floats, but its operands are {dtype}; convert them with cast")
-        return node
+        node = Node(op.name, operands, found.shape, self.arithmetic, window=found.window)
+        return with_stored_operands(node, self.dtype) if op.name in CONVOLUTIONS else node
 
-    def product(self, node: Node) -> Node:
-        left, right = node.args
-        dtype = next((operand.dtype for operand in node.args if _is_stored(operand)), self.dtype)
-        if _is_stored(right) and right.dtype is not dtype:
-            raise InputError(
-                f"{node.op} needs operands of one dtype, but {describe(left)} is {dtype} and"
-                f" {describe(right)} is {right.dtype}; convert one, as in"
-                f" cast({left.name or 'x'}, {right.dtype})"
-            )
-        operands = _store(left, dtype), _store(right, dtype)
-        return replace(node, args=operands, dtype=node.dtype if dtype.is_float else DType.I32)
+    def along_axis(self, op: Op, tree: ast.Call) -> Node:
+        bound = bind(tree, op.name, ("x",), ("axis",) if op.name == "softmax" else ("axis", "keepdims"))
+        x = self.node(bound["x"])
+        with blaming(tree):
+            keep = choose(bound, "keepdims", ("false", "true")) == "true"
+            axis = read_option("axis", bound["axis"], self.scope.numbers) if "axis" in bound else -1
+            last = len(x.shape) - 1
+            if op.name == "mean":
+                found = op.shape(x, axis)
+                node = Node(op.name, (x,), found.shape, self.arithmetic, axes=found.axes)
+            elif axis in (-1, last, (-1,), (last,)):
+                node = Node(op.name, (x,), op.shape(x), self.arithmetic)
+            else:
+                raise InputError(f"{op.name} works along the last axis only")
+        kept = tuple(1 if index in (node.axes or (last,)) else extent for index, extent in enumerate(x.shape))
+        return replace(node, shape=kept) if keep else node
+
+    def product(self, op: Op, tree: ast.Call) -> Node:
+        bound = bind(tree, op.name, op.operands, ("precision",) if op.name in ("linear", "matmul") else ())
+        operands = [bound[operand] for operand in op.operands]
+        if op.name == "grouped_linear" and isinstance(operands[1], ast.List | ast.Tuple):
+            op, operands[1:2] = OPS["ragged_linear"], operands[1].elts
+        with blaming(tree):
+            tf32 = choose(bound, "precision", ("f32", "tf32")) == "tf32"
+        return self.apply(op, tuple(map(self.node, operands)), tree, tf32)
 
     def kernel(self, kernel: Signature, tree: ast.Call) -> Node:
         bound = bind(tree, kernel.name, list(kernel.inputs), ())
         arguments = []
         for name, declared in kernel.inputs.items():
-            argument = _store(self.node(bound[name]), declared.dtype if declared else self.dtype)
+            argument = store(self.node(bound[name]), declared.dtype if declared else self.dtype)
             if declared and (argument.shape, argument.dtype) != (declared.shape, declared.dtype):
                 raise InputError(
                     f"{kernel.name} takes {name} as {declared.dtype} {format_shape(declared.shape)}, but"

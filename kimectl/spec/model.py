@@ -62,6 +62,7 @@ class Spec:
     batch_invariant: bool
     # The same spec as plain JSON data with overrides applied. A plan stores it; `check_spec` reads it.
     document: Mapping[str, Any]
+    cublaslt: bool = False  # tuning may choose cuBLASLt for a product
 
     @property
     def buckets(self) -> list[dict[str, int]]:

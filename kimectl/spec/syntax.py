@@ -3,7 +3,8 @@
 import ast
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from kimectl.errors import InputError, suggest
 from kimectl.spec import limits
@@ -51,6 +52,23 @@ def too_deep() -> InputError:
 def quote(expression: str | ast.AST) -> str:
     text = expression if isinstance(expression, str) else ast.unparse(expression)
     return f"`{text if len(text) <= 60 else text[:57] + '...'}`"
+
+
+@contextmanager
+def blaming(tree: ast.expr) -> Iterator[None]:
+    """Quotes this part of a line in the errors of code that knows only its operands."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in {quote(tree)}: {error}") from None
+
+
+def choose(bound: Mapping[str, ast.expr], option: str, words: Sequence[str]) -> str:
+    """An option that is one of `words`, in any case. The first is its default."""
+    word = ast.unparse(bound[option]).lower() if option in bound else words[0]
+    if word not in words:
+        raise InputError(f"{option} must be {' or '.join(words)}, but it is {quote(bound[option])}")
+    return word
 
 
 def bind(call: ast.Call, name: str, required: Sequence[str], optional: Sequence[str]) -> dict[str, ast.expr]:
