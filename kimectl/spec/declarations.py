@@ -4,7 +4,7 @@ import keyword
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kimectl.dtypes import DType
 from kimectl.errors import suggest
@@ -15,11 +15,11 @@ from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
 from kimectl.spec.entry import Entry
 from kimectl.spec.syntax import quote
-from kimectl.tensors import Tensor, Weight
+from kimectl.tensors import SCHEMES, Quantization, Tensor, Weight, default_group
 
 TENSOR_KEYS = ("shape", "dtype")
 INPUT_KEYS = (*TENSOR_KEYS, "layout")
-WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose")
+WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose", "quantize", "group")
 CHANNELS_FIRST = ("nchw", "ncw", "ncdhw", "channels_first")
 LAYOUTS = ("nhwc", "nwc", "ndhwc", "channels_last", *CHANNELS_FIRST)
 
@@ -89,8 +89,6 @@ def read_input(entry: Entry, dims: Dims, dtype: DType) -> tuple[Tensor, Node]:
 
 
 def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:
-    if isinstance(entry.value, dict) and "quantize" in entry.value:
-        raise entry.value["quantize"].error("`quantize` is not supported yet")
     fields = _fields(entry, WEIGHT_KEYS)
     tensor = _tensor(entry.key, fields, dims, dtype)
     for extent in tensor.shape:
@@ -102,7 +100,24 @@ def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:
             f"`transpose` needs two axes, but '{tensor.name}' is {format_shape(tensor.shape)}"
         )
     source = tensor.name if fields["from"].value is None else _checkpoint_name(fields["from"], dims)
-    return Weight(tensor.name, resolve(tensor.shape, {}), tensor.dtype, source, transpose)
+    weight = Weight(tensor.name, resolve(tensor.shape, {}), tensor.dtype, source, transpose)
+    return _quantized(weight, fields["quantize"], fields["group"], dims)
+
+
+def _quantized(weight: Weight, quantize: Entry, group: Entry, dims: Dims) -> Weight:
+    if quantize.value is None:
+        if group.value is not None:
+            raise group.error(f"'{weight.name}' has a `group` but no `quantize`")
+        return weight
+    if (scheme := quantize.text("a scheme").lower()) not in SCHEMES:
+        raise quantize.expected(f"one of {', '.join(SCHEMES)}")
+    size = default_group(scheme, weight.columns)
+    if group.value is not None:
+        size = read_integer(group, dims.names, 1, limits.SIZE)
+    weight = replace(weight, quantization=Quantization(scheme, size))
+    if fault := weight.quantization_fault:
+        raise quantize.error(f"'{weight.name}': {fault}")
+    return weight
 
 
 def _fields(entry: Entry, keys: tuple[str, ...]) -> dict[str, Entry]:

@@ -17,7 +17,7 @@ def transposed(node: Node) -> Node:
     """`node` with its last two axes swapped. A vector counts as one row, as it does in broadcasting."""
     if _is_single(node):
         return node
-    if node.op == TRANSPOSE and len(node.args[0].shape) > 1:
+    if node.op == TRANSPOSE:
         return node.args[0]
     *batch, rows, columns = (1, *node.shape) if len(node.shape) == 1 else node.shape
     return Node(TRANSPOSE, (node,), (*batch, columns, rows), node.dtype)

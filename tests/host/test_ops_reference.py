@@ -9,7 +9,7 @@ import pytest
 from kimectl.dtypes import DType
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
-from kimectl.ops.table import OPS
+from kimectl.ops.table import INTERNAL, OPS
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference
 
@@ -64,12 +64,19 @@ def test_every_op_agrees_with_torch():
         **{name: getattr(functional, name) for name in ("leaky_relu", "gelu", "silu", "linear")},
         "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
         "batch_norm": functional.batch_norm,
+        "mul_no_nan": torch.mul,
+        "softmax": lambda x: x.softmax(-1),
+        "sum": lambda x: x.sum(-1),
+        "amax": lambda x: x.amax(-1),
         "clamp": lambda x: torch.clamp(x, -math.inf, math.inf),
         "rms_norm": lambda x, gamma: functional.rms_norm(x, [7], gamma, eps=1e-6),
         "layer_norm": lambda x, gamma, beta: functional.layer_norm(x, [7], gamma, beta),
     }
     random = np.random.default_rng(0)
-    for name in {name for name, op in OPS.items() if op.kind != "window"} - {"cast"}:
+    for name in {name for name, op in OPS.items() if op.kind in ("elementwise", "row")} - {
+        "cast",
+        *INTERNAL,
+    } | {"linear"}:
         first, *rest = OPS[name].operands
         tensors = {first: 3 * random.normal(size=(5, 7))}
         tensors |= {operand: random.uniform(0.5, 2, (4, 7) if operand == "w" else 7) for operand in rest}

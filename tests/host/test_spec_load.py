@@ -5,6 +5,7 @@ import pytest
 from kimectl.errors import InputError
 from kimectl.spec import limits
 from kimectl.spec.load import load_spec, parse_overrides
+from kimectl.tensors import Quantization
 
 CLEAN = """\
 dtype: bf16
@@ -171,18 +172,23 @@ def test_limits(load, excess):
 
 
 @pytest.mark.parametrize(
-    ("line", "weight", "message"),
+    ("fields", "expected"),
     [
-        *(
-            (f"{name}(x)", {}, f"'{name}' is not supported yet")
-            for name in ("matmul", "grouped_linear", "softmax", "sum", "amax")
-        ),
-        ("x @ w.T", {}, "as linear"),
-        ("linear(x, w.T)", {}, "as linear"),
-        ("linear(x, w)", {"group": 8, "quantize": "int4"}, "`quantize` is not supported yet"),
+        ({"quantize": "INT4"}, Quantization("int4", 64)),
+        ({"quantize": "fp4", "group": "k // 6"}, Quantization("fp4", 32)),
+        ({"quantize": "int8"}, Quantization("int8", 192)),
+        ({"quantize": "int3"}, "one of int4, fp4, int8, fp8"),
+        ({"group": 32}, "no `quantize`"),
+        ({"quantize": "int4", "group": 128}, "divides the rows' length 192"),
+        ({"quantize": "int4", "group": 0}, "outside the range"),
+        ({"quantize": "fp8", "dtype": "f32"}, "only f16 and bf16"),
     ],
 )
-def test_what_is_not_supported_is_not_taken_for_a_misspelling(write_spec, line, weight, message):
-    path = write_spec(inputs={"x": [8, 8]}, weights={"w": {"shape": [8, 8]} | weight}, ops={"y": line})
-    with pytest.raises(InputError, match=message):
+def test_quantized_weights(write_spec, fields, expected):
+    weights = {"w": {"shape": [8, "k"]} | fields}
+    path = write_spec(dims={"k": 192}, inputs={"x": [8, "k"]}, weights=weights, ops={"y": "linear(x, w)"})
+    if isinstance(expected, Quantization):
+        assert load_spec(path).weights[0].quantization == expected
+        return
+    with pytest.raises(InputError, match=rf"yaml:\d+: .*{expected}"):
         load_spec(path)
