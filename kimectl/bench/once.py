@@ -12,6 +12,7 @@ from kimectl.loading import load
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
 from kimectl.plan.safetensors import read_tensors
+from kimectl.plan.values import in_memory
 from kimectl.plan.weights import host_values
 from kimectl.runtime.request import find_bucket
 from kimectl.spec.check import check_spec
@@ -23,19 +24,20 @@ class Run:
     random_weights: bool
     outputs: Mapping[str, Array]
     comparisons: Mapping[str, Comparison]
+    plan: Plan  # with the weights that it ran on
 
 
 def with_random_weights(plan: Plan) -> Plan:
     """The plan with seeded values for the weights that it lacks."""
     spread = distributions(check_spec(plan.spec, plan.name))
-    values = {
-        weight.name: host_values(
-            replace(weight, transpose=False), random_array(weight, spread[weight.name], {})
-        )
-        for weight in plan.weights
-        if weight.name not in plan.values
-    }
-    return replace(plan, values={**plan.values, **values})
+    values = dict(plan.values)
+    for weight in plan.weights:
+        if weight.name not in values:
+            drawn = host_values(
+                replace(weight, transpose=False), random_array(weight, spread[weight.name], {})
+            )
+            values[weight.name] = in_memory(weight, drawn) if weight.quantization else drawn
+    return replace(plan, values=values)
 
 
 def random_inputs(plan: Plan, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Array]:
@@ -74,4 +76,4 @@ def run_once(
             name: compare_arrays(outputs[name], reference[name], output_tolerance(spec, name))
             for name in outputs
         }
-    return Run(used, bool(stored.missing), outputs, comparisons)
+    return Run(used, bool(stored.missing), outputs, comparisons, plan)

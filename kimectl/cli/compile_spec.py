@@ -11,6 +11,7 @@ from kimectl.building import Builder
 from kimectl.cli.console import format_bytes, warn
 from kimectl.cli.plan_output import check_plan_output
 from kimectl.cli.progress import progress_bars
+from kimectl.cli.quantized import quantization_lines
 from kimectl.errors import InputError, KimeError
 from kimectl.plan.model import Plan
 from kimectl.plan.weights import load_values
@@ -49,7 +50,7 @@ def _summary(plan: Plan, output: Path) -> str:
         lines.append("  stripped: it holds no weights; add them with `kimectl refit`")
     elif plan.weights:
         lines.append(f"  holds {_counted(len(plan.weights), 'weight')}")
-    return "\n".join(lines)
+    return "\n".join(lines + quantization_lines(plan, plan.values))
 
 
 def _compile_one(spec: Path, output: Path, request: Request) -> None:

@@ -24,6 +24,7 @@ def command(
 
     from kimectl.cli.console import warn
     from kimectl.cli.plan_output import check_plan_output
+    from kimectl.cli.quantized import quantization_lines
     from kimectl.errors import InputError
     from kimectl.plan.file import read_plan
     from kimectl.plan.refit import refit
@@ -41,5 +42,7 @@ def command(
     new.save(output)
     changed = [name for name, values in new.values.items() if values is not old.values.get(name)]
     print(f"wrote {output}: refitted {len(changed)} of {len(new.weights)} weights from {weights}")
+    for line in quantization_lines(new, set(changed)):
+        print(line)
     if new.missing:
         warn(f"{output} still has no values for {', '.join(new.missing)}")

@@ -33,6 +33,7 @@ def command(
     from kimectl.bench.once import run_once
     from kimectl.cli.console import print_table
     from kimectl.cli.outputs import check_output
+    from kimectl.cli.quantized import quantization_lines
     from kimectl.cli.sizes import parse_sizes
     from kimectl.dtypes import find_dtype
     from kimectl.errors import CheckError, InputError
@@ -69,6 +70,8 @@ def command(
         for name, array in run.outputs.items()
     ]
     print_table(f"{plan}: ran {where}{data}", ["output", "shape", "dtype", *[">error"] * check], rows)
+    if check and (lines := quantization_lines(run.plan, run.plan.values)):
+        print("the reference uses the dequantised weights, so that error leaves these out:", *lines, sep="\n")
     if faults := [f"'{name}' {each.fault}" for name, each in run.comparisons.items() if each.fault]:
         raise CheckError(f"{plan}: {'; '.join(faults)}")
     if check:

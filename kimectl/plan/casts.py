@@ -34,11 +34,20 @@ def may_overflow(source: DType, target: DType) -> bool:
 def overflows(array: Array, source: DType, target: DType) -> bool:
     """Whether a finite element would become infinite or NaN, given a cast that `may_overflow`."""
     first, infinity = _overflowing_bits(source, target)
-    bits = array.astype(source.numpy, copy=False).view(f"u{source.bytes}")
-    magnitudes = bits & ((1 << 8 * source.bytes - 1) - 1)
+    magnitudes = _magnitudes(array, source)
     return bool(
         magnitudes.max(initial=0) >= first and ((magnitudes >= first) & (magnitudes < infinity)).any()
     )
+
+
+def is_finite(array: Array, dtype: DType) -> bool:
+    """Of a type that has infinities. NumPy's own test is many times slower on 16-bit floats."""
+    return bool(_magnitudes(array, dtype).max(initial=0) < _magnitudes(np.array([np.inf]), dtype)[0])
+
+
+def _magnitudes(array: Array, dtype: DType) -> Array:
+    bits: Array = array.astype(dtype.numpy, copy=False).view(f"u{dtype.bytes}")
+    return bits & ((1 << 8 * dtype.bytes - 1) - 1)
 
 
 @cache

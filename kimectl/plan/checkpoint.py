@@ -3,19 +3,22 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
+from kimectl.dtypes import Array
 from kimectl.errors import InputError
 from kimectl.files import StrPath, file_error, path_text
 from kimectl.plan.file import read_plan
 from kimectl.plan.formats import Format, identify
 from kimectl.plan.mapped import Stored, map_file
-from kimectl.plan.model import Plan
+from kimectl.plan.model import Plan, Values
 from kimectl.plan.safetensors import open_tensors, read_header
-from kimectl.plan.values import ArrayValues
+from kimectl.plan.values import ArrayValues, whole
 from kimectl.records import from_data
+from kimectl.tensors import Weight
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _NUMBERED = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
@@ -63,13 +66,28 @@ def _pickle_error(path: Path) -> InputError:
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class PlanTensor(Stored):
+    """Another plan's weight."""
+
+    weight: Weight
+    values: Values
+
+
 def _plan_tensors(path: Path, plan: Plan) -> dict[str, Stored]:
-    held = [values for values in plan.values.values() if isinstance(values, ArrayValues)]
-    if not held:
+    tensors: dict[Weight, Stored] = {
+        each: PlanTensor(each.shape, each.dtype, _loader(each, values), True, weight=each, values=values)
+        for each in plan.weights
+        if isinstance(values := plan.values.get(each.name), ArrayValues)
+    }
+    if not tensors:
         raise InputError(f"{path} is a stripped plan: it holds no weights")
-    tensors = {each.weight: Stored(each.weight.shape, each.weight.dtype, each.load, True) for each in held}
     by_source = {weight.source: stored for weight, stored in tensors.items()}
     return by_source | {weight.name: stored for weight, stored in tensors.items()}
+
+
+def _loader(weight: Weight, values: ArrayValues) -> Callable[[], Array]:
+    return cache(partial(whole, weight, values)) if weight.quantization else values.load
 
 
 def _open_folder(folder: Path) -> Mapping[str, Stored]:
@@ -141,6 +159,9 @@ class _Shards(Mapping[str, Stored]):
 
     def __len__(self) -> int:
         return len(self._files)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
 
     def __getitem__(self, name: str) -> Stored:
         file = self._files[name]

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import math
 import mmap
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kimectl import __version__
@@ -18,7 +19,7 @@ from kimectl.plan.mapped import Stored, as_bytes, map_file
 from kimectl.plan.model import Plan, Program, Values
 from kimectl.plan.packed import TEXTS, PackedKernel, pack_text
 from kimectl.plan.safetensors import Header, encode_header, read_header
-from kimectl.plan.values import ArrayValues, row_chunks, values_sha256
+from kimectl.plan.values import ArrayValues, quantization_error, row_chunks, values_sha256
 from kimectl.records import from_data, to_data
 
 FORMAT = 1
@@ -34,6 +35,7 @@ _ADVICE = {
 class _Manifest:
     plan: Mapping[str, Any]  # the Plan, less its values and its kernels' cubins and texts
     sha256: Mapping[str, str]  # of each tensor in the file
+    quantization_errors: Mapping[str, str] = field(default_factory=dict)
 
 
 def write_plan(plan: Plan, path: StrPath) -> None:
@@ -45,29 +47,43 @@ def write_plan(plan: Plan, path: StrPath) -> None:
         code[f"{prefix}/cubin"] = kernel.pop("cubin")
         code |= {f"{prefix}/{text}": pack_text(kernel.pop(text)) for text in TEXTS}
     held = sorted(
-        (each for each in plan.weights if each.name in plan.values), key=lambda each: -each.dtype.bytes
+        (each for each in plan.weights if each.name in plan.values), key=lambda each: -each.held.dtype.bytes
     )
-    layout = [(f"weights/{weight.name}", weight.shape, weight.dtype.numpy) for weight in held]
+    layout = [(f"weights/{weight.name}", weight.held.shape, weight.held.dtype.numpy) for weight in held]
+    errors = {weight.name: _error_text(None) for weight in held if weight.quantization}
     layout += [(name, (len(content),), DType.U8.numpy) for name, content in code.items()]
     digests = {name: hashlib.sha256(code.get(name, b"")) for name, _, _ in layout}
 
     def header() -> bytes:
         manifest = {"plan": fields, "sha256": {name: digest.hexdigest() for name, digest in digests.items()}}
+        manifest |= {"quantization_errors": errors} if errors else {}
         metadata = {"kimectl_format": str(FORMAT), "kimectl_checksum": _BLANK}
         blank = encode_header(layout, metadata | {"manifest": json.dumps(manifest, separators=(",", ":"))})
         return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
 
     with replacing(path) as file:
-        # The header comes last, since it holds the weights' hashes. Its length does not depend on them.
+        # The header comes last, since it holds the weights' hashes and errors. They do not change its length.
         file.seek(len(header()))
         for weight in held:
             for start, stop in row_chunks(weight):
                 content = as_bytes(plan.values[weight.name].rows(start, stop))
                 digests[f"weights/{weight.name}"].update(content)
                 file.write(content)
+        errors.update({name: _error_text(quantization_error(plan.values[name])) for name in errors})
         file.writelines(code.values())
         file.seek(0)
         file.write(header())
+
+
+def _error_text(error: float | None) -> str:
+    return f"{math.nan if error is None else error:<13.6e}"
+
+
+def _read_error(text: str) -> float | None:
+    try:
+        return error if math.isfinite(error := float(text)) else None
+    except ValueError:
+        raise InputError(f"the quantisation error {text!r} is no number") from None
 
 
 def _prefix(arch: str, kernel: str) -> str:
@@ -121,6 +137,9 @@ def _decode(data: mmap.mmap, header: Header) -> Plan:
         raise InputError(f"its manifest does not describe its tensors ({error!r})") from None
     plan = from_data(Plan, {**manifest.plan, "values": {}}, strict=True)
     check_plan(plan)
+    for weight in plan.weights:
+        if fault := weight.quantization_fault:
+            raise InputError(f"the weight '{weight.name}' is impossible: {fault}")
     programs = tuple(_with_texts(program, code) for program in plan.programs)
     return replace(plan, programs=programs, values=_values(plan, unread, manifest))
 
@@ -138,13 +157,14 @@ def _values(plan: Plan, tensors: Mapping[str, Stored], manifest: _Manifest) -> d
         return {}
     from concurrent.futures import ThreadPoolExecutor
 
-    weights = {f"weights/{weight.name}": weight for weight in plan.weights}
+    weights = {f"weights/{weight.name}": weight.held for weight in plan.weights}
 
     def verified(name: str) -> ArrayValues:
         weight, stored = weights.get(name), tensors[name]
         if not weight or (stored.shape, stored.dtype) != (weight.shape, weight.dtype):
             raise InputError(f"the tensor '{name}' fits none of its weights")
-        values = ArrayValues(weight, stored.load)
+        error = _read_error(manifest.quantization_errors.get(weight.name, "nan"))
+        values = ArrayValues(weight, stored.load, error=error)
         return replace(values, sha256=_verify(name, values_sha256(weight, values), manifest))
 
     # hashlib releases the interpreter's lock. The largest go first, so that the threads end together.

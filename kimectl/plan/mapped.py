@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kimectl.dtypes import Array, DType
+from kimectl.dtypes import Array, DType, find_dtype
 from kimectl.errors import InputError
 from kimectl.files import StrPath, file_error, path_text
 
@@ -26,6 +26,11 @@ class Stored:
     dtype: DType | str  # the file's own word, for a type that kimectl lacks
     load: Callable[[], Array]  # cheap after the first call; the pages read go back when the array is dropped
     logical: bool = False  # already as the spec declares it, whatever `transpose` says
+
+    @staticmethod
+    def of(array: Array) -> "Stored":
+        native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        return Stored(array.shape, find_dtype(array.dtype.name) or array.dtype.name, lambda: native)
 
 
 def map_file(path: StrPath) -> mmap.mmap:

@@ -10,6 +10,7 @@ from kimectl.dtypes import Array
 from kimectl.plan.casts import convert
 from kimectl.plan.mapped import as_bytes
 from kimectl.plan.model import Values
+from kimectl.plan.small_form import dequantize, error_of, quantize, squares
 from kimectl.tensors import Weight
 
 # Conversions and scans work on blocks that stay in the processor's cache.
@@ -18,12 +19,13 @@ _BLOCK_ELEMENTS = 1 << 18
 
 @dataclass(frozen=True)
 class ArrayValues:
-    """Values in an array of any strides and float type."""
+    """Values in an array of any strides and float type. For a small form, `weight` is the held tensor."""
 
     weight: Weight
     load: Callable[[], Array]  # called for each part, since dropping a mapped array releases its pages
     transposed: bool = False
     sha256: str | None = None  # where it is known already
+    error: float | None = None  # what quantising lost, where that is known
 
     def rows(self, start: int, stop: int) -> Array:
         array, weight = self.load(), self.weight
@@ -48,6 +50,45 @@ class ArrayValues:
             yield from (_rows(array, first, last) for first, last in _ranges(start, stop, columns))
 
 
+class QuantizedValues:
+    """The small form of ordinary, finite values, made as it is read."""
+
+    def __init__(self, weight: Weight, given: Values) -> None:
+        self._weight, self._given = weight, given
+        self._squares = np.full((weight.rows, 2), np.nan)
+
+    def rows(self, start: int, stop: int) -> Array:
+        weight, given = self._weight, self._given.rows(start, stop)
+        result = np.empty((stop - start, weight.held.columns), np.uint8)
+        for first, last in _ranges(0, stop - start, weight.columns):
+            result[first:last] = small = quantize(weight, given[first:last])
+            if np.isnan(sums := self._squares[start + first : start + last]).any():
+                sums[:] = squares(given[first:last], dequantize(weight, small))
+        return result
+
+    @property
+    def error(self) -> float:
+        """It costs nothing once every row has been read."""
+        for start, stop in row_chunks(self._weight):
+            if np.isnan(self._squares[start:stop]).any():
+                self.rows(start, stop)
+        return error_of(self._squares)
+
+
+def quantization_error(values: object) -> float | None:
+    """The norm of what quantising lost, as a share of the given values' norm, where that is known."""
+    return getattr(values, "error", None)
+
+
+def in_memory(weight: Weight, values: Values) -> ArrayValues:
+    """A copy that needs neither the caller's arrays nor a file."""
+    held = weight.held
+    array = np.empty((held.rows, held.columns), held.dtype.numpy)
+    for start, stop in row_chunks(weight):
+        array[start:stop] = values.rows(start, stop)
+    return ArrayValues(held, lambda: array, error=quantization_error(values))
+
+
 def _ranges(start: int, stop: int, row_size: int, limit: int = _BLOCK_ELEMENTS) -> Iterator[tuple[int, int]]:
     step = max(1, limit // max(1, row_size))
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
@@ -66,12 +107,17 @@ def row_chunks(weight: Weight, limit_bytes: int = 32 << 20) -> Iterator[tuple[in
 
 
 def whole(weight: Weight, values: Values) -> Array:
-    """The full logical tensor."""
-    return values.rows(0, weight.rows).reshape(weight.shape)
+    """The full logical tensor, dequantised."""
+    if not weight.quantization:
+        return values.rows(0, weight.rows).reshape(weight.shape)
+    result = np.empty((weight.rows, weight.columns), weight.dtype.numpy)
+    for start, stop in row_chunks(weight, 2 << 20):
+        result[start:stop] = dequantize(weight, values.rows(start, stop))
+    return result.reshape(weight.shape)
 
 
 def values_sha256(weight: Weight, values: Values) -> str:
-    """The hash of the logical tensor's bytes, in C order."""
+    """The hash of the held tensor's bytes, in C order."""
     if isinstance(values, ArrayValues) and values.sha256:
         return values.sha256
     digest = hashlib.sha256()

@@ -11,7 +11,7 @@ import numpy as np
 from kimectl.dtypes import Array
 from kimectl.files import StrPath
 from kimectl.plan.model import Memory, Plan
-from kimectl.plan.weights import host_values, whole
+from kimectl.plan.values import in_memory, whole
 from kimectl.runtime.arrays import TORCH, host_array, library_of
 from kimectl.runtime.loaded import Arrays, LoadedPlan, values_on_host
 from kimectl.runtime.request import find_bucket
@@ -53,10 +53,7 @@ class CpuPlan(LoadedPlan):
         values, given = self._new_values(weights, partial)
         values |= {weight: values_on_host(weight, value) for weight, value in given.items()}
         # Copies, since the caller may change its arrays or overwrite its file.
-        copies = {
-            weight.name: host_values(replace(weight, transpose=False), whole(weight, each).copy())
-            for weight, each in values.items()
-        }
+        copies = {weight.name: in_memory(weight, each) for weight, each in values.items()}
         with self._lock:
             self._values = self._values | copies
             self._missing -= copies.keys()

@@ -1,5 +1,6 @@
 """Moving weights between logical tensors and their layout on the device. Loading and refitting share it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,11 @@ import numpy as np
 from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
 from kimectl.plan import transfer
+from kimectl.plan.casts import may_overflow
+from kimectl.plan.fitting import check_tensor, label, overflow_error, stored_shape
 from kimectl.plan.model import Fold, Slot, Values
 from kimectl.plan.recipes import Launch
-from kimectl.plan.weights import check_tensor, may_overflow, overflow_error, row_chunks
+from kimectl.plan.values import row_chunks
 from kimectl.runtime.launch import Code, Launcher
 from kimectl.runtime.resources import DeviceMemory, download, set_bytes, upload
 from kimectl.runtime.view import View
@@ -28,12 +31,20 @@ class DeviceValues:
     dtype: DType
     row_stride: int
     column_stride: int = 1
+    small: bool = False  # the bytes of a quantised weight's small form
+
+
+def _held_rows(weight: Weight, address: int) -> DeviceValues:
+    """Dense rows, as the host holds them."""
+    return DeviceValues(address, weight.held.dtype, weight.held.columns, small=bool(weight.quantization))
 
 
 def device_values(weight: Weight, view: View) -> DeviceValues:
     check_tensor(weight, view.shape, view.dtype)
     assert isinstance(view.dtype, DType)
-    if len(view.shape) > 2:
+    if math.prod(view.shape) == 1 < math.prod(weight.shape):  # one scale for a whole tensor
+        return DeviceValues(view.address, view.dtype, 0, 0)
+    if len(view.shape) > 2 or view.shape != stored_shape(weight):
         if not view.is_dense:
             raise InputError(f"the weight '{weight.name}' is not contiguous; pass a contiguous copy")
         return DeviceValues(view.address, view.dtype, weight.columns)
@@ -52,12 +63,17 @@ class Packer:
     def check_range(
         self, weight: Weight, values: DeviceValues, addresses: Mapping[str, int], stream: Any
     ) -> None:
-        """Refuses values that overflow the weight's type. Only a narrowing cast waits for the device."""
-        if may_overflow(values.dtype, weight.dtype):
+        """Refuses values that overflow the weight's type or cannot be quantised. Only these checks wait."""
+        if weight.quantization or may_overflow(values.dtype, weight.dtype):
             flag = np.zeros(1, np.int32)
             set_bytes(addresses[transfer.FLAG], 0, flag.nbytes, stream)
             self._run(self._slots[weight.name].pack, values, 0, weight.rows, addresses, stream, check=1)
             download(flag, addresses[transfer.FLAG], stream)
+            if flag[0] and weight.quantization:
+                raise InputError(
+                    f"{label(weight)} has values that are NaN or infinite as {weight.dtype}, "
+                    "which cannot be quantised"
+                )
             if flag[0]:
                 raise overflow_error(weight, values.dtype)
 
@@ -82,14 +98,7 @@ class Packer:
             assert staging
             for start, stop in chunks[weight]:
                 upload(staging.address, values.rows(start, stop), stream)
-                self._run(
-                    pack,
-                    DeviceValues(staging.address, weight.dtype, weight.columns),
-                    start,
-                    stop,
-                    addresses,
-                    stream,
-                )
+                self._run(pack, _held_rows(weight, staging.address), start, stop, addresses, stream)
         for fold in self._folds:
             fold(addresses, stream)
         # A plan's kernels read weights before the kernel ahead has ended, but never overtake a memset.
@@ -99,9 +108,9 @@ class Packer:
             staging.close()
 
     def read(self, weight: Weight, start: int, stop: int, addresses: Mapping[str, int], stream: Any) -> Array:
-        rows = np.empty((stop - start, weight.columns), weight.dtype.numpy)
+        rows = np.empty((stop - start, weight.held.columns), weight.held.dtype.numpy)
         with DeviceMemory(rows.nbytes, "downloading weights") as staging:
-            logical = DeviceValues(staging.address, weight.dtype, weight.columns)
+            logical = _held_rows(weight, staging.address)
             self._run(self._slots[weight.name].unpack, logical, start, stop, addresses, stream)
             download(rows, staging.address, stream)
         return rows
@@ -119,7 +128,7 @@ class Packer:
         sizes = {
             transfer.FIRST: start,
             transfer.COUNT: stop - start,
-            transfer.DTYPE: transfer.DTYPE_CODES[values.dtype],
+            transfer.DTYPE: transfer.SMALL_FORM if values.small else transfer.DTYPE_CODES[values.dtype],
             transfer.ROW_STRIDE: values.row_stride,
             transfer.COLUMN_STRIDE: values.column_stride,
             transfer.CHECK: check,

@@ -1,0 +1,86 @@
+"""The rules by which an ordinary tensor gives a weight its values."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kimectl.dtypes import Array, DType
+from kimectl.errors import InputError
+from kimectl.plan.casts import is_finite, may_overflow, overflows
+from kimectl.plan.compressed import SCALES
+from kimectl.plan.mapped import Stored
+from kimectl.plan.model import Values
+from kimectl.plan.values import ArrayValues, QuantizedValues
+from kimectl.sizes import format_shape
+from kimectl.tensors import Weight
+
+
+def fitted_values(weight: Weight, stored: Stored) -> Values:
+    """Every element is checked now, and converted when it is read."""
+    plain = replace(weight, transpose=weight.transpose and not stored.logical)
+    check_tensor(plain, stored.shape, stored.dtype)
+    source = stored.dtype
+    assert isinstance(source, DType)
+    stored.load()  # an archive's member is verified when it is first loaded
+
+    def spread() -> Array:
+        return np.broadcast_to(stored.load().squeeze(), _squeezed(weight.shape)).reshape(weight.shape)
+
+    load = stored.load if stored.shape == stored_shape(plain) else spread
+    values = ArrayValues(replace(weight, quantization=None), load, plain.transpose)
+    narrows = may_overflow(source, weight.dtype)
+    for block in values.blocks() if weight.bytes and (narrows or weight.quantization) else ():
+        if weight.quantization and not is_finite(block, source):
+            raise InputError(f"{label(weight)} has NaN or infinite values, which cannot be quantised")
+        if narrows and overflows(block, source, weight.dtype):
+            raise overflow_error(weight, source)
+    return QuantizedValues(weight, values) if weight.quantization else values
+
+
+def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(extent for extent in shape if extent != 1)
+
+
+def _spreads(weight: Weight, shape: Sequence[int]) -> bool:
+    """Checkpoints store scales as [N, 1], or as one number for a whole tensor."""
+    is_scale = not weight.transpose and any(name.endswith(SCALES) for name in (weight.name, weight.source))
+    return is_scale and (math.prod(shape) == 1 or _squeezed(shape) == _squeezed(weight.shape))
+
+
+def stored_shape(weight: Weight) -> tuple[int, ...]:
+    """The shape that checkpoints and dicts must give."""
+    return weight.shape[::-1] if weight.transpose else weight.shape
+
+
+def check_tensor(weight: Weight, shape: Sequence[int], dtype: DType | str) -> None:
+    """Refuses a tensor that cannot give the weight its values. A `str` names a type that kimectl lacks."""
+    if tuple(shape) != (wanted := stored_shape(weight)) and not _spreads(weight, shape):
+        hint = ""
+        if len(wanted) == 2 and tuple(shape) == wanted[::-1]:
+            change = "drop `transpose: true` from" if weight.transpose else "add `transpose: true` to"
+            hint = f"; its transpose would fit: transpose it, or {change} the weight in the spec"
+        raise InputError(
+            f"{label(weight)} needs shape {format_shape(wanted)}, not {format_shape(shape)}{hint}"
+        )
+    if weight.quantization and isinstance(dtype, DType) and dtype.bytes == 1:
+        raise InputError(
+            f"{label(weight)} is quantised from floats of 16 bits or more; "
+            f"{dtype} values load only as int8 or e4m3 codes beside '{weight.source}_scale'"
+        )
+    if dtype != weight.dtype and not (isinstance(dtype, DType) and dtype.is_float and weight.dtype.is_float):
+        raise InputError(f"{label(weight)} is {weight.dtype}, and {dtype} values are not converted to that")
+
+
+def overflow_error(weight: Weight, dtype: DType | str) -> InputError:
+    return InputError(
+        f"{label(weight)} has {dtype} values that overflow {weight.dtype}, whose largest is "
+        f"{weight.dtype.largest:g}; rescale them, or give the weight a wider dtype"
+    )
+
+
+def label(weight: Weight) -> str:
+    return f"the weight '{weight.name}'" + (
+        f" (from '{weight.source}')" if weight.source != weight.name else ""
+    )
