@@ -8,35 +8,42 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimectl.dtypes import Array, DType
-from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node
+from kimectl.ops.node import CHANNELS_LAST, TENSOR, TRANSPOSE, Node
 from kimectl.ops.rounding import round_to
-from kimectl.ops.table import CONVOLUTIONS
-from kimectl.sizes import resolve
+from kimectl.ops.table import CONVOLUTIONS, OPS
+from kimectl.sizes import evaluate, resolve
 from kimectl.spec.model import Spec
 from kimectl.tensors import Tensor, Weight
 
 # The argument of each op that must be positive, or at least far from zero.
 _POSITIVE = {"sqrt": 0, "div": 1, "batch_norm": 2}
+_NEVER_NEGATIVE = ("abs", "exp", "sigmoid", "softmax")
+_GROUPED = ("grouped_linear", "ragged_linear")
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """`shift + scale * z` for normal z, or with `folded` for its magnitude."""
+    """`shift + scale * z` for normal z, or with `folded` for its magnitude.
+
+    With `routed`, the ends of groups instead, to which that many rows are sent uniformly at random.
+    """
 
     shift: float = 0.0
     scale: float = 1.0
     folded: bool = False
+    routed: int | str | None = None
 
 
+_NEAR_ONE = Distribution(0.5, 0.5, folded=True)
 # A batch norm's mean, gamma and beta, by position. With gamma below 1, residual blocks stay level.
 _NORM = {1: Distribution(scale=0.25), 3: Distribution(0.8, 0.1), 4: Distribution(scale=0.25)}
 
 
-def _fan_in(node: Node) -> float:
+def _fan_in(node: Node, largest: Mapping[str, int]) -> float:
     """How many products one result sums; for a weight gradient, how many each image adds."""
-    second = node.args[1].shape
+    first, second = (argument.shape for argument in node.args[:2])
     if node.window is None:
-        return int(second[-1])
+        return evaluate(first[-1], largest)
     if node.op.endswith("_wgrad"):
         return math.prod(resolve(second[1:-1], {}))
     if node.op.endswith("_dgrad"):
@@ -47,7 +54,46 @@ def _fan_in(node: Node) -> float:
 
 def _source(node: Node) -> str:
     """The name of the tensor whose values `node` has, if there is one."""
-    return _source(node.args[0]) if node.op in ("cast", CHANNELS_LAST) else node.name
+    return _source(node.args[0]) if node.op in ("cast", CHANNELS_LAST, TRANSPOSE) else node.name
+
+
+def _signed_names(node: Node) -> set[str]:
+    """The tensors whose signs can reach `node`."""
+    if node.op == TENSOR:
+        return {node.name}
+    return set() if node.op in _NEVER_NEGATIVE else set().union(*map(_signed_names, node.args))
+
+
+def _multiplicands(node: Node) -> list[Node]:
+    return [each for side in node.args for each in _multiplicands(side)] if node.op == "mul" else [node]
+
+
+def _is_product(node: Node) -> bool:
+    return node.op in CONVOLUTIONS or (node.op in OPS and OPS[node.op].kind == "product")
+
+
+def _product(
+    node: Node, beside: list[Node], types: Mapping[str, DType], depth: float
+) -> dict[str, Distribution]:
+    """For the given tensors among a product's factors, and among the scales that multiply it."""
+    x, *ws = map(_source, node.args[:-1] if node.op == "ragged_linear" else node.args[:2])
+    beside = [*beside, *node.args[2:]] if node.op == "scaled_linear" else beside
+    scales = [name for name in map(_source, beside) if name in types and types[name].is_float]
+    if node.args[0].dtype.bytes > 1 or not scales:
+        shrunk = [w for w in ws if w in types] or [x] * (node.op == "matmul")
+        return {
+            name: Distribution(scale=depth**-0.5) for name in shrunk if name in types and types[name].is_float
+        }
+    # Factors of one byte fill much of their range, and the scales bring the result back.
+    found = {
+        name: Distribution(scale=min(64, types[name].largest / 4), folded=types[name] is DType.U8)
+        for name in (x, *ws)
+        if name in types and types[name].bytes == 1
+    }
+    first, second = (found.get(name, Distribution()) for name in (x, ws[0]))
+    gain = first.scale * second.scale * (depth if first.folded and second.folded else depth**0.5)
+    each = gain ** (-1 / len(scales))
+    return found | dict.fromkeys(scales, Distribution(0.6 * each, 0.5 * each, folded=True))
 
 
 def _nodes(node: Node) -> Iterator[Node]:
@@ -59,24 +105,33 @@ def _nodes(node: Node) -> Iterator[Node]:
 
 def distributions(spec: Spec) -> dict[str, Distribution]:
     given: tuple[Tensor | Weight, ...] = (*spec.inputs, *spec.weights)
-    found = {tensor.name: Distribution() for tensor in given}
+    types = {tensor.name: tensor.dtype for tensor in given}
+    largest = {name: sizes[-1] for name, sizes in spec.dims.items()}
     nodes = [node for line in spec.lines for node in _nodes(line.value)]
+    # A lone factor near zero, such as alpha, would hide the errors of what it multiplies.
+    found = {each.name: _NEAR_ONE if set(each.shape) <= {1} else Distribution() for each in given}
+    beside: dict[Node, list[Node]] = {}
     for node in nodes:
         for position, distribution in _NORM.items() if node.op == "batch_norm" else ():
-            if (name := _source(node.args[position])) in found:
-                found[name] = distribution
+            found[_source(node.args[position])] = distribution
+        for product in filter(_is_product, chain := _multiplicands(node)):
+            beside.setdefault(product, chain)  # parents come first, so this is the longest chain
     for node in nodes:
-        if node.op == "linear" or node.op in CONVOLUTIONS:
-            if (name := _source(node.args[1])) in found:
-                found[name] = Distribution(scale=_fan_in(node) ** -0.5)
-        elif node.op in _POSITIVE:
-            names = {each.name for each in node.args[_POSITIVE[node.op]].walk() if each.op == TENSOR}
-            found |= dict.fromkeys(names & found.keys(), Distribution(0.5, 0.5, folded=True))
-    return found | {
-        each.name: Distribution(scale=8, folded=each.dtype is DType.U8)
-        for each in given
-        if not each.dtype.is_float
-    }
+        if node.op in _POSITIVE:
+            found |= dict.fromkeys(_signed_names(node.args[_POSITIVE[node.op]]), _NEAR_ONE)
+    for name, dtype in types.items():
+        if not dtype.is_float:
+            found[name] = Distribution(scale=8, folded=dtype is DType.U8)
+    for node, chain in beside.items():
+        for name, distribution in _product(node, chain, types, _fan_in(node, largest)).items():
+            # A factor of something that must be positive stays so.
+            keeps_sign = found[name] == _NEAR_ONE and not distribution.folded
+            found[name] = Distribution(0, distribution.scale, True) if keeps_sign else distribution
+        if node.op in _GROUPED:
+            ends, rows = _source(node.args[-1]), node.shape[0]
+            fixed = any(weight.name == ends for weight in spec.weights)
+            found[ends] = Distribution(routed=evaluate(rows, largest) if fixed else rows)
+    return {name: found[name] for name in types}
 
 
 def tensor_seed(name: str, seed: int) -> int:
@@ -86,9 +141,11 @@ def tensor_seed(name: str, seed: int) -> int:
 def random_array(
     tensor: Tensor | Weight, distribution: Distribution, dims: Mapping[str, int], seed: int = 0
 ) -> Array:
-    normal = np.random.default_rng(tensor_seed(tensor.name, seed)).standard_normal(
-        resolve(tensor.shape, dims), np.float32
-    )
+    random, shape = np.random.default_rng(tensor_seed(tensor.name, seed)), resolve(tensor.shape, dims)
+    if distribution.routed is not None:
+        counts = random.multinomial(evaluate(distribution.routed, dims), np.full(shape, 1 / shape[0]))
+        return round_to(counts.cumsum(), tensor.dtype)
+    normal = random.standard_normal(shape, np.float32)
     return round_to(
         distribution.shift + distribution.scale * (np.abs(normal) if distribution.folded else normal),
         tensor.dtype,
