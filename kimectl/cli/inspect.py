@@ -60,6 +60,7 @@ def _kernel(plan: "Plan", name: str) -> "Kernel":
     from kimectl.errors import InputError, suggest
 
     kernels = {kernel.name: kernel for program in reversed(plan.programs) for kernel in program.kernels}
+    kernels = {name: kernel for name, kernel in kernels.items() if not kernel.is_library}
     if name not in kernels:
         raise InputError(f"the plan has no kernel '{name}'{suggest(name, kernels)}")
     return kernels[name]
@@ -72,6 +73,9 @@ def _print_tables(summary: dict[str, Any]) -> None:
     state = f"no values for {', '.join(summary['missing'])}" if summary["missing"] else "complete"
     state = "stripped" if summary["stripped"] else state
     print(f"{summary['name']}: format {summary['format']}, for {', '.join(summary['archs'])}, {state}")
+    for library in summary["libraries"]:
+        steps = [step["kernel"] for bucket in summary["buckets"] for step in bucket["steps"]]
+        print(f"needs {library} at load, which won {steps.count(library)} of its {len(steps)} launches")
     print(f"key {summary['key']}\n")
     tensors = [
         (role, each["name"], format_shape(each["shape"]), each["dtype"])
@@ -82,13 +86,14 @@ def _print_tables(summary: dict[str, Any]) -> None:
     weights = [
         (
             *(each["name"], format_shape(each["shape"]), each["dtype"], format_bytes(each["bytes"])),
+            each["layout"],
             each["source"] + " (transposed)" * each["transpose"],
             (each["sha256"] or "no values")[:12],
         )
         for each in summary["weights"]
     ]
     if weights:
-        print_table("Weights", ("name", "shape", "dtype", ">size", "from", "sha256"), weights)
+        print_table("Weights", ("name", "shape", "dtype", ">size", "layout", "from", "sha256"), weights)
     kernels = [
         (
             each["name"],

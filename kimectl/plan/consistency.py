@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from kimectl.errors import InputError
 from kimectl.plan.model import Plan
+from kimectl.plan.recipes import LIBRARY
 from kimectl.targets import TARGETS
 
 
@@ -24,6 +25,8 @@ def check_plan(plan: Plan) -> None:
         launches += [fold.launch for fold in program.folds]
         if unknown := {launch.kernel for launch in launches} - kernels:
             raise InputError(f"a launch names the kernel '{min(unknown)}', which {program.arch} lacks")
+        if any((launch.kernel == LIBRARY) != bool(launch.library) for launch in launches):
+            raise InputError(f"a launch of {program.arch} is half a kernel's and half a library's")
         if unknown := {slot.weight for slot in program.slots} - weights:
             raise InputError(f"a slot names the weight '{min(unknown)}', which the plan lacks")
         for bucket in program.buckets:

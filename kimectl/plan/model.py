@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kimectl.dtypes import Array
-from kimectl.plan.recipes import Launch
+from kimectl.plan.recipes import LIBRARY, Launch
 from kimectl.sizes import Size, evaluate
 from kimectl.tensors import Tensor, Weight
 
@@ -23,6 +23,11 @@ class Kernel:
     cubin: bytes = field(repr=False)
     source: str = field(repr=False)
     ptx: str = field(repr=False)
+
+    @property
+    def is_library(self) -> bool:
+        """Whether it only stands for cuBLASLt, whose code is not in the plan."""
+        return self.name == LIBRARY
 
     @property
     def sha256(self) -> str:

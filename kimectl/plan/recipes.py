@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
+from kimectl.dtypes import DType
 from kimectl.sizes import Size
+
+# The name of the one kernel that has no code, and stands for the library.
+LIBRARY = "cuBLASLt"
+# The buffer in scratch that a bucket's library calls share.
+WORKSPACE, WORKSPACE_BYTES = "$workspace", 32 << 20
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,41 @@ def argument_bytes(argument: Argument) -> int:
 
 
 @dataclass(frozen=True)
+class Matrix:
+    """Row-major, as it lies in memory. `pitch` and `stride` count elements between rows and batches."""
+
+    dtype: DType
+    rows: Size
+    columns: Size
+    pitch: Size
+    stride: Size = 0
+    transposed: bool = False  # the product uses its transpose
+
+
+@dataclass(frozen=True)
+class Product:
+    """`y = relu(a b + bias)`, with a bias of y's type along its rows."""
+
+    a: Matrix
+    b: Matrix
+    y: Matrix
+    batch: Size = 1
+    tf32: bool = False
+    bias: bool = False
+    relu: bool = False
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A product by cuBLASLt. Its launch's arguments point to a, b, y and any bias."""
+
+    product: Product
+    rank: int  # among the algorithms that the library's heuristic offers at the call's own sizes
+
+
+@dataclass(frozen=True)
 class Launch:
-    """One kernel launch. It is skipped when its grid is empty."""
+    """One kernel launch, or one call of the library in its place. It is skipped when its grid is empty."""
 
     kernel: str  # the name of one of the program's kernels
     grid: tuple[Size, Size, Size]
@@ -66,6 +105,7 @@ class Launch:
     shared_bytes: Size = 0  # dynamic
     cluster: tuple[Size, Size, Size] = (1, 1, 1)
     overlap: bool = False  # may start before the previous kernel ends, and waits for it by itself
+    library: LibraryCall | None = None
 
     @property
     def buffers(self) -> list[str]:

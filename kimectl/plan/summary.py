@@ -15,6 +15,7 @@ _ALIGNMENT = 256
 
 
 def summarise(plan: Plan) -> dict[str, Any]:
+    kernels = [(program, kernel) for program in plan.programs for kernel in program.kernels]
     return {
         "format": FORMAT,
         "name": plan.name,
@@ -25,7 +26,8 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "inputs": to_data(plan.inputs),
         "outputs": to_data(plan.outputs),
         "weights": [_weight(plan, weight) for weight in plan.weights],
-        "kernels": [_kernel(program, kernel) for program in plan.programs for kernel in program.kernels],
+        "kernels": [_kernel(program, kernel) for program, kernel in kernels if not kernel.is_library],
+        "libraries": sorted({kernel.name for _, kernel in kernels if kernel.is_library}),
         "buckets": [
             _bucket(plan, program, bucket) for program in plan.programs for bucket in program.buckets
         ],

@@ -6,7 +6,8 @@ from dataclasses import replace
 from kimectl.families.pack import pack_recipe, unpack_launch
 from kimectl.families.table import ranked_choices
 from kimectl.plan import transfer
-from kimectl.plan.model import Bucket, Fold, Kernel, Plan, Program, Slot, Step, Values
+from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Plan, Program, Slot, Step, Values
+from kimectl.plan.recipes import WORKSPACE, WORKSPACE_BYTES
 from kimectl.planner.arena import extent, place_buffers
 from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import build_all
@@ -71,4 +72,6 @@ def _bucket(draft: Draft, chain: Sequence[Site]) -> Bucket:
     )
     dims = chain[0].dims
     buffers = place_buffers(draft.lowered.tasks, {output.name for output in draft.spec.outputs}, dims)
+    if any(step.launch.library for step in steps):
+        buffers += (Buffer(WORKSPACE, extent(buffers, scratch=True), WORKSPACE_BYTES, scratch=True),)
     return Bucket(dims, steps, buffers, extent(buffers, scratch=False), extent(buffers, scratch=True))

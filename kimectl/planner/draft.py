@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
+from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Stored, Task
 from kimectl.ops.node import TENSOR, Node
@@ -109,7 +110,13 @@ class Draft:
         self._launches: dict[Site, tuple[Task, Launch]] = {}
 
     def ranked(self, site: Site) -> list[Choice]:
-        return ranked_choices(site.task, site.dims, self.target)
+        """Our candidates by the cost models, and then the library's."""
+        return ranked_choices(site.task, site.dims, self.target) + self.library_choices(site)
+
+    def library_choices(self, site: Site) -> list[Choice]:
+        """Only tuning or a lock makes one of these, since no model knows their speed."""
+        offered = CUBLASLT.candidates(site.task, site.dims, self.target) if self.spec.cublaslt else []
+        return [Choice(CUBLASLT.name, settings) for _, settings in offered]
 
     def build(
         self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
@@ -133,7 +140,9 @@ class Draft:
     def choose_by_model(self, progress: Progress | None = None) -> None:
         """Gives each site that has no choice its best-ranked one that compiles without spilling."""
         open_sites: Mapping[Site, list[Choice]] = {
-            site: self.ranked(site) for site in self.sites if site not in self.choices
+            site: ranked_choices(site.task, site.dims, self.target)
+            for site in self.sites
+            if site not in self.choices
         }
         errors: dict[Site, InputError] = {}
         for start, stop in _ROUNDS:

@@ -11,10 +11,12 @@ from kimectl.compiler.signature import Kind, read_signature
 from kimectl.errors import InputError
 from kimectl.families.task import Dims, Recipe
 from kimectl.plan.model import Kernel
-from kimectl.plan.recipes import Argument, Integer, Launch, Real, argument_bytes
+from kimectl.plan.recipes import LIBRARY, Argument, Integer, Launch, Real, argument_bytes
 from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
 
 Progress = Callable[[str, int, int], None]
+
+_LIBRARY = Kernel(LIBRARY, "", 0, 0, 0, 0, b"", "", "")
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,16 @@ class Built:
 def build(
     requests: Sequence[tuple[Recipe, Dims]], progress: Progress | None = None
 ) -> list[Built | InputError]:
-    finished = iter(range(1, len(requests) + 1))
-    done = (lambda: progress("compiling", next(finished), len(requests))) if progress else None
+    jobs = [recipe.job for recipe, _ in requests if not recipe.launch.library]
+    finished = iter(range(1, len(jobs) + 1))
+    done = (lambda: progress("compiling", next(finished), len(jobs))) if progress else None
+    binaries = iter(compile_many(jobs, done))
     results: list[Built | InputError] = []
-    for (recipe, dims), binary in zip(
-        requests, compile_many([recipe.job for recipe, _ in requests], done), strict=True
-    ):
+    for recipe, dims in requests:
+        if recipe.launch.library:
+            results.append(Built(_LIBRARY, recipe.launch, 0))
+            continue
+        binary = next(binaries)
         try:
             results.append(_built(recipe, dims, binary) if isinstance(binary, Binary) else binary)
         except InputError as error:

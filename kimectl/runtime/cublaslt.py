@@ -4,13 +4,14 @@ import ctypes
 import weakref
 from collections.abc import Mapping
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from kimectl.dtypes import DType
 from kimectl.errors import MachineError
+from kimectl.plan.recipes import Matrix, Product
 from kimectl.runtime.driver import beside_capture, check, cuda
+from kimectl.sizes import evaluate, resolve
 
 TYPES = {
     DType.F32: 0,
@@ -35,31 +36,6 @@ _MOST_WORKSPACE, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a preferenc
 _PLAIN, _RELU, _BIAS = 1, 2, 4
 _REDUCE_IN_COMPUTE_TYPE = 2
 MOST_ALGORITHMS = 16
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """Row-major, as it lies in memory. `pitch` and `stride` count elements between rows and batches."""
-
-    dtype: DType
-    rows: int
-    columns: int
-    pitch: int
-    stride: int = 0
-    transposed: bool = False  # the product uses its transpose
-
-
-@dataclass(frozen=True)
-class Product:
-    """`y = relu(a b + bias)`, with a bias of y's type along its rows."""
-
-    a: Matrix
-    b: Matrix
-    y: Matrix
-    batch: int = 1
-    tf32: bool = False
-    bias: bool = False
-    relu: bool = False
 
 
 class _Suggestion(ctypes.Structure):
@@ -118,12 +94,13 @@ class _Descriptor:
         _call(f"{self._kind}SetAttribute", self, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
 
 
-def _layout(matrix: Matrix, batch: int) -> _Descriptor:
-    sides = c_uint64(matrix.columns), c_uint64(matrix.rows), c_int64(matrix.pitch)
+def _layout(matrix: Matrix, batch: int, sizes: Mapping[str, int]) -> _Descriptor:
+    rows, columns, pitch, stride = resolve((matrix.rows, matrix.columns, matrix.pitch, matrix.stride), sizes)
+    sides = c_uint64(columns), c_uint64(rows), c_int64(pitch)
     layout = _Descriptor("MatrixLayout", TYPES[matrix.dtype], *sides)
     if batch > 1:
         layout.set(_BATCH_COUNT, c_int(batch))
-        layout.set(_BATCH_STRIDE, c_int64(matrix.stride))
+        layout.set(_BATCH_STRIDE, c_int64(stride))
     return layout
 
 
@@ -132,7 +109,7 @@ class Matmul:
 
     The library is column-major, so it computes y^T = b^T a^T: its A is our b. `attributes` are further ones
     of its description, as ctypes values. `alignment` divides every address. Unless `exact` is off, partial
-    sums are never rounded to y's type.
+    sums are never rounded to y's type. `sizes` gives the dims that the product names.
     """
 
     def __init__(
@@ -142,6 +119,7 @@ class Matmul:
         attributes: Mapping[int, Any] | None = None,
         alignment: int = 256,
         exact: bool = True,
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
         self._handle, self._room = current_handle(), c_size_t(workspace_bytes)
         sums = {DType.F64: DType.F64, DType.I8: DType.I32}.get(product.a.dtype, DType.F32)
@@ -157,8 +135,9 @@ class Matmul:
             settings[_BIAS_POINTER] = c_void_p(alignment)
         for attribute, value in {**settings, **(attributes or {})}.items():
             self._description.set(attribute, value)
+        batch = evaluate(product.batch, sizes or {})
         self._a, self._b, self._y = (
-            _layout(each, product.batch) for each in (product.a, product.b, product.y)
+            _layout(each, batch, sizes or {}) for each in (product.a, product.b, product.y)
         )
 
         preference = _Descriptor("MatmulPreference")

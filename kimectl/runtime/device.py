@@ -17,6 +17,7 @@ class Gpu:
     multiprocessors: int
     memory_bytes: int
     bus_id: str
+    block_shared_bytes: int = 227 << 10
 
     @property
     def arch(self) -> str:
@@ -62,6 +63,7 @@ def _describe(ordinal: int) -> Gpu:
         attribute("MULTIPROCESSOR_COUNT"),
         check(cuda.cuDeviceTotalMem(device)),
         text(check(cuda.cuDeviceGetPCIBusId(32, device))),
+        attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
     )
 
 

@@ -14,8 +14,9 @@ from kimectl.runtime.binding import buffer_addresses, weight_addresses
 from kimectl.runtime.captures import Captures
 from kimectl.runtime.device import Context
 from kimectl.runtime.driver import beside_capture, check, cuda
-from kimectl.runtime.launch import Code, Launcher, chain_graph
-from kimectl.runtime.resources import DeviceMemory, Event, Graph, Stream
+from kimectl.runtime.graphs import Chain, build_chain
+from kimectl.runtime.launch import AnyLauncher, Code
+from kimectl.runtime.resources import DeviceMemory, Event, Stream
 from kimectl.runtime.weights import DeviceValues, Packer
 from kimectl.sizes import round_up
 from kimectl.tensors import Weight
@@ -40,7 +41,7 @@ class _Lane:
     stream: Any
     arenas: dict[int, DeviceMemory] = field(default_factory=dict)
     # A call is launched plainly the first time, and is worth a graph when it comes again.
-    graphs: dict[Work, Graph | None] = field(default_factory=dict)
+    graphs: dict[Work, Chain | None] = field(default_factory=dict)
     active: bool = False  # it has run since the last refit, and is ordered after that
     finished: Event | None = None  # follows its last call, once the plan has met a second stream
 
@@ -48,7 +49,7 @@ class _Lane:
         self.finished = self.finished or Event()
         self.finished.record(self.stream)
 
-    def remember(self, work: Work, graph: Graph | None) -> None:
+    def remember(self, work: Work, graph: Chain | None) -> None:
         self.graphs[work] = graph
         if len(self.graphs) > _MOST_GRAPHS:
             del self.graphs[next(iter(self.graphs))]
@@ -73,7 +74,7 @@ class Engine:
         self._captures = Captures()
 
         @lru_cache(maxsize=_MOST_SIZES)
-        def launchers(bucket: int, dims: tuple[tuple[str, int], ...]) -> list[Launcher]:
+        def launchers(bucket: int, dims: tuple[tuple[str, int], ...]) -> list[AnyLauncher]:
             return [code.launcher(step.launch, dict(dims)) for step in program.buckets[bucket].steps]
 
         self._launchers = launchers
@@ -132,11 +133,11 @@ class Engine:
             lane.arenas[index] = DeviceMemory(bucket.arena_bytes, "an arena")
         self._launchers(index, tuple(bucket.dims.items()))
 
-    def build_graph(self, work: Work, stream: int) -> Graph:
+    def build_graph(self, work: Work, stream: int) -> Chain:
         """For a call whose bucket is prepared."""
         lane = self._lane(stream)
         addresses = self._bind(work, lane.arenas[work.bucket], self._scratch)
-        lane.remember(work, graph := chain_graph(self._launchers(work.bucket, work.dims), addresses))
+        lane.remember(work, graph := build_chain(self._launchers(work.bucket, work.dims), addresses))
         return graph
 
     def load(self, values: Mapping[Weight, Values]) -> None:

@@ -7,33 +7,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kimectl.dtypes import Array, DType
-from kimectl.errors import InputError, MachineError
+from kimectl.errors import InputError
 from kimectl.files import StrPath
-from kimectl.plan.model import Memory, Plan, Program, Values
+from kimectl.plan.model import Memory, Plan, Values
 from kimectl.runtime.arrays import TORCH, Library, ambient_stream, device_view, library_of, stream_handle
 from kimectl.runtime.device import Gpu, context_of
 from kimectl.runtime.dlpack import device_of
 from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.engine import Engine, Work
 from kimectl.runtime.loaded import Arrays, LoadedPlan, values_on_host
+from kimectl.runtime.programs import program_for
 from kimectl.runtime.request import check_placement, find_bucket, resolve_request
 from kimectl.runtime.staging import Staging
 from kimectl.runtime.view import View
 from kimectl.runtime.weights import DeviceValues, device_values
-from kimectl.targets import TARGETS, best_target
 from kimectl.tensors import Weight
 
 _MOST_CALLS = 1024
-
-
-def program_for(plan: Plan, gpu: Gpu) -> Program:
-    programs = {TARGETS[program.arch]: program for program in plan.programs if program.arch in TARGETS}
-    if target := best_target(gpu.capability, list(programs)):
-        return programs[target]
-    raise MachineError(
-        f"{plan.name} was compiled for {', '.join(program.arch for program in plan.programs)}, but the "
-        f"{gpu.name} is {gpu.arch}; compile it again with --arch {gpu.target.name}"
-    )
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from typing import Any
 from kimectl.plan.model import Kernel
 from kimectl.plan.recipes import Launch
 from kimectl.runtime.binding import Reference, bind_arguments
+from kimectl.runtime.cublaslt import current_handle
 from kimectl.runtime.device import Gpu
 from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.resources import Graph, Resource
+from kimectl.runtime.library import LibraryLauncher
+from kimectl.runtime.resources import Resource
 from kimectl.runtime.tensor_maps import MAP_BYTES, encode_map
 from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
 
@@ -44,7 +46,7 @@ def configure(
 
 
 class Module(Resource):
-    """A cubin in the current context, and one function of it, which may use `shared_bytes` in all."""
+    """A cubin or PTX in the current context, and one function of it, which may use `shared_bytes` in all."""
 
     def __init__(self, cubin: bytes, symbol: str, shared_bytes: int) -> None:
         super().__init__(check(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
@@ -128,12 +130,7 @@ class Launcher:
         return ctypes.addressof(self._pointers)
 
 
-def chain_graph(launchers: Iterable[Launcher], addresses: Mapping[str, int]) -> Graph:
-    """Built node by node, since a capture would make other threads' synchronisations fail."""
-    description, last = Resource(check(cuda.cuGraphCreate(0)), cuda.cuGraphDestroy), None
-    for launcher in launchers:
-        last = launcher.append_to(description.handle, last, addresses)
-    return Graph(description)
+AnyLauncher = Launcher | LibraryLauncher
 
 
 class Code:
@@ -149,11 +146,15 @@ class Code:
     def add(self, kernel: Kernel) -> None:
         """A name may come again: with another spec's code, or with another bucket's shared memory."""
         known = self._kernels.get(kernel.name)
-        if not known or known.cubin != kernel.cubin or known.shared_bytes < kernel.shared_bytes:
+        if kernel.is_library:
+            current_handle()  # so that a missing library shows now, and not in the first call
+        elif not known or known.cubin != kernel.cubin or known.shared_bytes < kernel.shared_bytes:
             self._kernels[kernel.name] = kernel
             self.modules[kernel.name] = Module(kernel.cubin, kernel.function, kernel.shared_bytes)
 
-    def launcher(self, launch: Launch, sizes: Mapping[str, int]) -> Launcher:
+    def launcher(self, launch: Launch, sizes: Mapping[str, int]) -> AnyLauncher:
+        if launch.library:
+            return LibraryLauncher(launch, sizes)
         return Launcher(self.modules[launch.kernel], launch, {**sizes, **self._sizes})
 
     def close(self) -> None:

@@ -1,0 +1,56 @@
+"""Which of a plan's programs runs on a GPU. Nothing here needs one."""
+
+from dataclasses import replace
+
+from kimectl.errors import MachineError
+from kimectl.plan.model import Kernel, Plan, Program
+from kimectl.runtime.device import Gpu
+from kimectl.targets import TARGETS, best_target
+
+
+def program_for(plan: Plan, gpu: Gpu) -> Program:
+    """The newest whose cubins run there, or else the newest whose PTX the driver can compile for it."""
+
+    def is_native(program: Program) -> bool:
+        return TARGETS[program.arch].runs_on(gpu.capability)
+
+    def is_portable(program: Program) -> bool:
+        return not program.arch.endswith("a") and TARGETS[program.arch].capability <= gpu.capability
+
+    usable = sorted(
+        (program for program in plan.programs if is_native(program) or is_portable(program)),
+        key=lambda program: (is_native(program), TARGETS[program.arch].capability, program.arch),
+        reverse=True,
+    )
+    for program in usable:
+        if _shared_bytes(program) <= gpu.block_shared_bytes:
+            return program if is_native(program) else _from_ptx(program)
+    cause = ""
+    if usable:
+        cause = (
+            f", whose blocks have {gpu.block_shared_bytes:,} bytes of shared memory where the "
+            f"{usable[0].arch} code needs {_shared_bytes(usable[0]):,}"
+        )
+    target = best_target(gpu.capability, list(TARGETS.values()))
+    advice = f"compile it again with --arch {target.name}" if target else "add an older --arch, such as sm_86"
+    raise MachineError(
+        f"{plan.name} was compiled for {', '.join(program.arch for program in plan.programs)}, but the "
+        f"{gpu.name} is {gpu.arch}{cause}; {advice}"
+    )
+
+
+def _shared_bytes(program: Program) -> int:
+    return max((kernel.shared_bytes for kernel in program.kernels), default=0)
+
+
+def _from_ptx(program: Program) -> Program:
+    """With PTX in place of each cubin, since the driver loads either through the same call.
+
+    Its launches stay as they are. Code for a target without dependent launch has no wait, and no overlap.
+    """
+
+    def as_ptx(kernel: Kernel) -> Kernel:
+        image = kernel.ptx.encode("ascii", errors="replace") + b"\0"
+        return kernel if kernel.is_library else replace(kernel, cubin=image)
+
+    return replace(program, kernels=tuple(map(as_ptx, program.kernels)))
