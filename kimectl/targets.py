@@ -22,6 +22,16 @@ class Target:
         """Whether it has programmatic dependent launch."""
         return self.capability >= (9, 0)
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it can round to FP8, and multiply it on its tensor cores."""
+        return self.capability >= (8, 9)
+
+    @property
+    def has_f64_tensor_cores(self) -> bool:
+        """The others accept the instruction, and are no faster with it."""
+        return self.capability in ((8, 0), (9, 0), (10, 0))
+
     def runs_on(self, capability: tuple[int, int]) -> bool:
         if self.name.endswith("a"):
             return capability == self.capability

@@ -1,0 +1,111 @@
+// x times w transposed on any GPU from sm_80, for one or two w, with the line's epilogue fused in.
+//
+// A core (mma.cuh, dmma.cuh or fma.cuh) is included first. It loads and multiplies a warp's fragments for each
+// of a step's SLICES. Every warp both copies and multiplies. A sum's terms are added in rising K by one lane,
+// so no tile size changes a bit of it.
+//
+// Shared memory (panel.cuh) is a ring of STAGES stages, of which all but one are being filled. The writer then
+// reuses it. The one barrier of a step follows the load of its last slice: it frees that stage and publishes
+// the next, whose first slice loads while the last is multiplied.
+#pragma once
+#include "portable/gemm/matrix.cuh"
+#include "portable/gemm/writer.cuh"
+
+static_assert(STAGES >= 2 && SLICES > PARTS && SLICES % 2 == 0);
+
+struct Fragments {
+  XFragment x[DOWN];
+  WFragment w[PRODUCTS][ACROSS];
+
+  DEVICE void load(Stage stage, int slice) {
+    load_fragments(x, stage.x(), slice);
+#pragma unroll
+    for (int product = 0; product < PRODUCTS; product++) load_fragments(w[product], stage.w(product), slice);
+  }
+
+  DEVICE void add_to(Sums& sums) const {
+#pragma unroll
+    for (int column = 0; column < PRODUCTS * ACROSS; column++)
+#pragma unroll
+      for (int turn = 0; turn < DOWN; turn++) {
+        // Going down and up in turns, each multiplication has an operand of the one before.
+        const int i = column % 2 ? DOWN - 1 - turn : turn, product = column / ACROSS, j = column % ACROSS;
+        multiply(sums[product][i][j], x[i], w[product][j]);
+      }
+  }
+};
+
+template <class Reader, class Panel> DEVICE void copy_step(Reader& reader, Panel panel) {
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) reader.copy(panel, part);
+  reader.advance();
+}
+
+template <class X, class W, class Schedule>
+DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Schedule& schedule, const Result& result,
+                 const Epilogue& epilogue) {
+  extern __shared__ __align__(128) u8 memory[];
+  const auto stage = [](u32 index) { return Stage{memory + index * Stage::BYTES}; };
+  allow_next_kernel();
+  const Tile tile = schedule.tile(result.columns);
+  if (tile.rows <= 0) return;
+  const int depth = tile.is_zero ? 0 : whole_depth;
+  auto x_reader = x.reader(tile.matrix, tile.row, tile.rows, depth);
+  typename W::Reader w_readers[PRODUCTS];
+#pragma unroll
+  for (int product = 0; product < PRODUCTS; product++)
+    w_readers[product] = w[product].reader(tile.matrix, tile.column, result.columns - tile.column, depth);
+
+  const auto copy_w = [&](u32 index) {
+#pragma unroll
+    for (int product = 0; product < PRODUCTS; product++) copy_step(w_readers[product], stage(index).w(product));
+  };
+  if constexpr (W_CONSTANT) {
+#pragma unroll 1
+    for (u32 index = 0; index < STAGES - 1; index++) copy_w(index);
+  }
+  await_previous_kernel();
+#pragma unroll 1
+  for (u32 index = 0; index < STAGES - 1; index++) {
+    if constexpr (!W_CONSTANT) copy_w(index);
+    copy_step(x_reader, stage(index).x());
+    cutlass::arch::cp_async_fence();
+  }
+  cutlass::arch::cp_async_wait<STAGES - 2>();
+  __syncthreads();
+
+  Sums sums = {};
+  Fragments fragments[2];
+  u32 reading = 0, filling = STAGES - 1;
+  fragments[0].load(stage(reading), 0);
+#pragma unroll 1
+  for (int steps = ceil_div(depth, DEPTH); steps > 0; steps--) {
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++) {
+      if (slice == SLICES - 1) {
+        cutlass::arch::cp_async_fence();
+        x_reader.advance();
+#pragma unroll
+        for (int product = 0; product < PRODUCTS; product++) w_readers[product].advance();
+        filling = reading;
+        reading = reading == STAGES - 1 ? 0 : reading + 1;
+        cutlass::arch::cp_async_wait<STAGES - 2>();
+        __syncthreads();
+      }
+      fragments[(slice + 1) % 2].load(stage(reading), (slice + 1) % SLICES);
+      if (slice < PARTS) {
+        x_reader.copy(stage(filling).x(), slice);
+#pragma unroll
+        for (int product = 0; product < PRODUCTS; product++) w_readers[product].copy(stage(filling).w(product), slice);
+      }
+      fragments[slice % 2].add_to(sums);
+    }
+  }
+  cutlass::arch::cp_async_wait<0>();
+  __syncthreads();
+
+  Sum* staging = reinterpret_cast<Sum*>(memory);
+  stage_sums(staging, sums);
+  __syncthreads();
+  write_tile(staging, tile, result, epilogue);
+}

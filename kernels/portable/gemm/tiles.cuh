@@ -1,0 +1,73 @@
+// Which tile of which matrix a block computes.
+#pragma once
+#include "common/overlap.cuh"
+#include "portable/gemm/panel.cuh"
+
+struct Tile {
+  int matrix;      // of a batch, or the group
+  int row, rows;   // its first row in x's matrix, and how many are left from there; none if the block is spare
+  int column;
+  int output_row;
+  bool is_zero;    // it lies past the last group
+};
+
+struct Cell { u32 down, across; };
+
+// Blocks go down bands of BAND tiles, so that those which run together share rows and columns in L2.
+DEVICE Cell banded(u32 index, u32 down, u32 across) {
+  const u32 first = index / across / BAND * BAND, height = min(down - first, u32(BAND));
+  index -= first * across;
+  return {first + index % height, index / height};
+}
+
+// Products of `rows` rows each, one after the other in the output.
+struct Batch {
+  int rows;
+
+  DEVICE Tile tile(int columns) const {
+    const u32 down = ceil_div(rows, TILE_M), across = ceil_div(columns, TILE_N);
+    const int matrix = blockIdx.x / (down * across);
+    const Cell cell = banded(blockIdx.x - matrix * down * across, down, across);
+    const int row = cell.down * TILE_M;
+    return {matrix, row, rows - row, int(cell.across * TILE_N), matrix * rows + row, false};
+  }
+};
+
+// Runs of x's rows with a matrix each. A run ends at the running maximum of `ends`, held within 0..rows.
+// The grid has enough rows of tiles for any runs, and each warp finds its block's by scanning 32 at a time.
+struct Groups {
+  int rows;
+  const i32* ends;
+  int count;
+
+  template <class Combine> DEVICE static int scan(int value, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(~0u, value, distance);
+      if (lane() >= distance) value = combine(value, earlier);
+    }
+    return value;
+  }
+
+  DEVICE Tile tile(int columns) const {
+    const u32 across = ceil_div(columns, TILE_N);
+    const Cell cell = banded(blockIdx.x, gridDim.x / across, across);
+    await_previous_kernel();
+    int wanted = cell.down, floor = 0;
+    for (int base = 0; base <= count; base += 32) {
+      const int group = base + lane(), given = group < count ? min(ends[group], rows) : rows;
+      const int end = scan(max(given, floor), [](int a, int b) { return max(a, b); });
+      const int previous = __shfl_up_sync(~0u, end, 1), start = lane() ? previous : floor;
+      const int own = ceil_div(end - start, TILE_M), passed = scan(own, [](int a, int b) { return a + b; });
+      if (const u32 reached = __ballot_sync(~0u, wanted < passed)) {
+        const int owner = __ffs(reached) - 1;
+        const int row = __shfl_sync(~0u, start, owner) + (wanted - __shfl_sync(~0u, passed - own, owner)) * TILE_M;
+        const int left = __shfl_sync(~0u, end, owner) - row;
+        return {base + owner, row, left, int(cell.across * TILE_N), row, base + owner == count};
+      }
+      wanted -= __shfl_sync(~0u, passed, 31);
+      floor = __shfl_sync(~0u, end, 31);
+    }
+    return {};
+  }
+};

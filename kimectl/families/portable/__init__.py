@@ -1,0 +1,1 @@
+"""Products and forward convolutions on every target, over CUTLASS's warp-level templates."""

@@ -1,0 +1,122 @@
+"""A task as kernels/portable/gemm/gemm.cuh sees it, if that kernel can do it."""
+
+import math
+from dataclasses import dataclass
+
+from kimectl.dtypes import DType
+from kimectl.families.task import ACCESS_BYTES, TILE_BYTES, Dims, Stored, Task
+from kimectl.families.window import FORWARD, geometry
+from kimectl.sizes import Size, ceil_div, evaluate, product
+from kimectl.targets import Target
+
+_LEAST_ACCESS_BYTES = 4  # of an asynchronous copy
+_MATRIX_LAYOUTS = ("dense", "padded", "tiled", "stacked", "filter")
+
+
+@dataclass(frozen=True)
+class Operand:
+    access: int  # the bytes of one copy
+    transposed: bool  # K is its slow axis
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a task fixes in the kernel, at any size."""
+
+    core: str  # the header that multiplies
+    element_bytes: int
+    products: int
+    x: Operand
+    w: Operand
+    gathers: bool  # x's rows are a convolution's windows
+
+    @property
+    def sum_bytes(self) -> int:
+        return max(4, self.element_bytes)
+
+
+@dataclass(frozen=True)
+class Extents:
+    """A task's sizes at one bucket. Groups count as a batch of equal products."""
+
+    batch: int
+    m: int
+    n: int
+    steps: int
+    bytes: int
+
+
+def depth(task: Task) -> Size:
+    """The K that the kernel walks."""
+    if task.op not in FORWARD:
+        return task.anchors[0].args[0].shape[-1]
+    w = task.factors[1][0]
+    return w.columns if w.is_packed else product(w.shape[1:])
+
+
+def batch_and_rows(task: Task) -> tuple[Size, Size]:
+    """How many products it has, and the rows of each. Rows that lie in order and share a w are one product."""
+    if task.op == "matmul" and (task.transposed[0] or len(task.factors[1][0].shape) > 2):
+        return product(task.output.shape[:-2]), task.output.shape[-2]
+    return 1, task.output.rows
+
+
+def line_length(task: Task, stored: Stored) -> Size:
+    """The elements from one line of a matrix to the next. A dense filter's line is all of one output's."""
+    if stored.is_packed:
+        return stored.tile_columns
+    return depth(task) if task.op in FORWARD else stored.pitch
+
+
+def _access(task: Task, stored: Stored) -> int:
+    if stored.layout not in _MATRIX_LAYOUTS:
+        return 0
+    length = line_length(task, stored) if stored.layout == "dense" else ACCESS_BYTES
+    return math.gcd(stored.dtype.bytes * (length if isinstance(length, int) else 1), ACCESS_BYTES)
+
+
+def _window_access(task: Task) -> int:
+    x, (w, *_) = task.factors
+    image = geometry(task.anchors[0])
+    if image.window.groups > 1 or x.layout not in ("dense", "strips"):
+        return 0
+    if w.layout == "filter":
+        return ACCESS_BYTES * (image.channels * x.dtype.bytes % ACCESS_BYTES == 0)
+    return x.dtype.bytes * (w.layout == "dense")
+
+
+def _core(task: Task, target: Target) -> str | None:
+    dtype = task.factors[0].dtype
+    if dtype is DType.F64:
+        return "dmma" if target.has_f64_tensor_cores else "fma"
+    if dtype is DType.F32 and not task.anchors[0].tf32:
+        return "fma"
+    lacking = dtype is DType.I32 or (dtype in (DType.E4M3, DType.E5M2) and not target.has_fp8)
+    return None if lacking else "mma"
+
+
+def find_problem(task: Task, target: Target) -> Problem | None:
+    gathers = task.op in FORWARD
+    if task.exact or not (gathers or task.op in ("linear", "grouped_linear", "matmul")):
+        return None
+    x, ws = task.factors
+    x_transposed, w_transposed = task.transposed
+    first = Operand(_window_access(task) if gathers else _access(task, x), x_transposed)
+    second = Operand(min(_access(task, w) for w in ws), task.op == "matmul" and not w_transposed)
+    core = _core(task, target)
+    alike = len({(w.dtype, w.layout) for w in ws}) == 1 and ws[0].dtype.bytes == x.dtype.bytes
+    if not core or not alike or min(first.access, second.access) < _LEAST_ACCESS_BYTES:
+        return None
+    if core == "mma" and x.dtype.bytes != 2 and (first.transposed or second.transposed):
+        return None
+    return Problem(core, x.dtype.bytes, len(ws), first, second, gathers)
+
+
+def find_extents(task: Task, dims: Dims) -> Extents:
+    x, ws = task.factors
+    batch, rows = (max(1, evaluate(size, dims)) for size in batch_and_rows(task))
+    if task.op == "grouped_linear":
+        batch = min(rows, evaluate(ws[0].shape[0], dims))
+        rows = ceil_div(rows, batch)
+    steps = ceil_div(evaluate(depth(task), dims) * x.dtype.bytes, TILE_BYTES)
+    return Extents(batch, rows, evaluate(task.output.columns, dims), steps, evaluate(task.bytes, dims))

@@ -1,0 +1,98 @@
+"""The source and the launch of one configuration of kernels/portable/gemm/gemm.cuh."""
+
+from dataclasses import replace
+
+from kimectl.families.entry import Entry
+from kimectl.families.formula import add_epilogue, formula_operands
+from kimectl.families.portable.problem import Operand, Problem, batch_and_rows, depth, line_length
+from kimectl.families.portable.shape import Shape
+from kimectl.families.task import ACCESS_BYTES, TILE_BYTES, Recipe, Stored, Task
+from kimectl.families.window import geometry
+from kimectl.plan.recipes import Pointer
+from kimectl.sizes import Size, combine, product
+from kimectl.targets import Target
+
+_BAND_ROWS = 2048
+_RUN = 8  # the columns that a thread writes at once
+_MOST_BATCH = 4
+
+
+def _matrix(entry: Entry, task: Task, stored: Stored, operand: Operand, panel: str, batched: bool) -> str:
+    line = product((line_length(task, stored), stored.dtype.bytes))
+    step: Size = TILE_BYTES
+    if stored.is_packed or operand.transposed:
+        step = product((line, stored.rows if stored.is_packed else stored.tile_columns))
+    matrix = product((line, stored.shape[-2])) if batched and len(stored.shape) > 2 else 0
+    # Past a transposed line's end lie only rows whose results are dropped.
+    whole = stored.alignment * stored.dtype.bytes % ACCESS_BYTES == 0 or operand.transposed
+    padded = str(stored.layout == "padded" and not whole).lower()
+    data = entry.parameter("const u8*", Pointer(stored.name))
+    strides = ", ".join(entry.integer(stride, "i64") for stride in (line, step, matrix))
+    return f"Matrix<{panel}, {operand.access}, {padded}>{{{data}, {strides}}}"
+
+
+def _windows(entry: Entry, task: Task) -> str:
+    x, (w, *_) = task.factors
+    image = geometry(task.anchors[0])
+    entry.declarations.append(image.declaration)
+    entry.define(CHANNELS=image.channels, CHANNELS_FIRST=not w.is_packed)
+    outer, *inner = x.strides or [product(x.shape[axis:]) for axis in range(1, len(x.shape))]
+    strides = (product((stride, x.dtype.bytes)) for stride in (outer, *[0] * (3 - len(inner)), *inner))
+    data = entry.parameter("const u8*", Pointer(x.name))
+    return f"Windows{{{data}, {', '.join(entry.integer(stride, 'i64') for stride in strides)}}}"
+
+
+def _schedule(entry: Entry, task: Task, tile_m: int) -> tuple[str, Size]:
+    """The schedule, and its rows of tiles."""
+    batch, rows = batch_and_rows(task)
+    down = combine("cdiv", rows, tile_m)
+    if task.op != "grouped_linear":
+        return f"Batch{{{entry.integer(rows)}}}", combine("*", batch, down)
+    ends = task.anchors[0].args[-1]
+    members = entry.integer(rows), entry.parameter("const i32*", Pointer(ends.name))
+    # Each group's end can cut a tile in two.
+    most = combine("min", rows, combine("+", down, ends.shape[0]))
+    return f"Groups{{{', '.join(members)}, {entry.integer(ends.shape[0])}}}", most
+
+
+def _batch(task: Task, shape: Shape) -> int:
+    """The runs whose operands a thread holds at once, in a third of its registers."""
+    runs = shape.tile_m * shape.tile_n // (_RUN * shape.threads)
+    sizes = (each.dtype.bytes if each.alignment % _RUN == 0 else 8 for each in formula_operands(task))
+    registers = _RUN * (task.real.bytes + sum(sizes)) // 4
+    return max(1, min(_MOST_BATCH, runs, shape.register_limit // 3 // registers))
+
+
+def gemm_recipe(family: str, task: Task, problem: Problem, shape: Shape, target: Target) -> Recipe:
+    x, ws = task.factors
+    headers = (problem.core, *["windows"] * problem.gathers, "gemm")
+    entry = Entry(
+        family,
+        *(f"portable/gemm/{header}.cuh" for header in headers),
+        XElement=x.dtype,
+        WElement=ws[0].dtype,
+        PRODUCTS=problem.products,
+        X_TRANSPOSED=problem.x.transposed,
+        W_TRANSPOSED=problem.w.transposed,
+        W_CONSTANT=all(w.role == "weight" for w in ws),
+        TILE_M=shape.tile_m,
+        TILE_N=shape.tile_n,
+        WARPS_M=shape.warps_m,
+        WARPS_N=shape.warps_n,
+        STAGES=shape.stages,
+        BAND=_BAND_ROWS // shape.tile_m,
+        BATCH=_batch(task, shape),
+        SHARED_BYTES=shape.shared_bytes(problem),
+    )
+    if problem.gathers:
+        first = _windows(entry, task)
+    else:
+        first = _matrix(entry, task, x, problem.x, "XPanel", task.op == "matmul")
+    stacked = task.op in ("matmul", "grouped_linear")
+    seconds = ", ".join(_matrix(entry, task, w, problem.w, "WPanel", stacked) for w in ws)
+    schedule, down = _schedule(entry, task, shape.tile_m)
+    operands = f"{first}, {{{seconds}}}, {entry.integer(depth(task))}, {schedule}"
+    call = f"gemm({operands}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    blocks = combine("*", down, combine("cdiv", task.output.columns, shape.tile_n))
+    recipe = entry.finish(call, target, blocks, shape.threads, shape.resident)
+    return replace(recipe, launch=replace(recipe.launch, shared_bytes=shape.shared_bytes(problem)))
