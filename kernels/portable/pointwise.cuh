@@ -3,10 +3,13 @@
 #include "common/overlap.cuh"
 #include "common/result.cuh"
 
+// Whether an anchor wants the last rows first.
+template <class Anchor> constexpr bool BACKWARDS = false;
+
 // `anchor(row, column, values)` adds to zeros the part of the line that is not elementwise, if it has one.
 template <class Anchor> DEVICE void pointwise(const Result& result, const Epilogue& epilogue, Anchor anchor) {
   allow_next_kernel();
-  const u64 index = u64(blockIdx.x) * THREADS + threadIdx.x;
+  const u64 index = u64(BACKWARDS<Anchor> ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * THREADS + threadIdx.x;
   const u32 runs = ceil_div(result.columns, RUN);
   const u64 row = index / runs;
   const int column = (index - row * runs) * RUN;

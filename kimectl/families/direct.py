@@ -1,36 +1,54 @@
 """Convolutions and their gradients on the ordinary cores: the reference, and the last resort."""
 
+import math
+
 from kimectl.families.entry import Entry
-from kimectl.families.pointwise import pointwise_recipe
+from kimectl.families.formula import add_epilogue
 from kimectl.families.task import Dims, Family, Recipe, Settings, Task
-from kimectl.families.window import geometry
+from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, geometry, image_strides, part_pixels
 from kimectl.plan.recipes import Pointer
+from kimectl.sizes import Size, combine, product
 from kimectl.targets import Target
 
-_ANCHORS = {"": "Forward", "dgrad": "DataGradient", "wgrad": "WeightGradient"}
+_THREADS, _TILE_ELEMENTS = 256, 4096
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if task.op.startswith("conv") else []
+    return [(0.0, {})] if task.op in CONVOLUTIONS else []
 
 
 def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     first, (second,) = task.factors
-    shape, direction = geometry(task.anchors[0]), task.op.partition("_")[2]
+    shape, output = geometry(task.anchors[0]), task.output
+    groups = shape.window.groups
     entry = Entry(
         "direct",
         "portable/direct.cuh",
         Element=first.dtype,
-        CHANNELS=shape.channels,
+        # An image's channels may be padded past its filter's.
+        GROUP_CHANNELS=shape.channels // groups if task.op == WGRAD_PARTS else int(second.shape[1]),
         FILTERS=shape.filters,
-        GROUPS=shape.window.groups,
+        GROUPS=groups,
         TILED=second.layout == "filter",
     )
-    entry.declarations.append(shape.declaration)
+    line, pixel = image_strides(first)[-2:]
+    entry.declarations += [shape.declaration, f"constexpr i64 LINE_PITCH = {line}, PIXEL_PITCH = {pixel};"]
     members = [entry.parameter("const Element*", Pointer(stored.name)) for stored in (first, second)]
-    if direction == "wgrad":
-        members.append(entry.integer(second.rows))
-    return pointwise_recipe(entry, task, target, 1, f"{_ANCHORS[direction]}{{{', '.join(members)}}}")
+    rows: Size
+    if task.op == WGRAD_PARTS:
+        parts, rows, columns = int(output.shape[0]), shape.filters // groups, int(output.shape[-1])
+        kind = f"WeightGradient<{columns // math.prod(shape.window.taps)}>"
+        members += [entry.integer(size, "i64") for size in (second.rows, part_pixels(second.rows, parts))]
+    else:
+        parts, rows, columns = 1, output.rows, int(output.shape[-1]) // groups
+        kind = "DataGradient" if task.op.endswith("_dgrad") else "Forward"
+        members.append(entry.integer(rows))
+    tile_columns = 16 if columns <= 16 else 32 if columns <= 32 else 64
+    tile_rows = _TILE_ELEMENTS // tile_columns
+    entry.define(TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns)
+    call = f"direct({kind}{{{', '.join(members)}}}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    tiles = (combine("cdiv", rows, tile_rows), combine("cdiv", columns, tile_columns))
+    return entry.finish(call, target, product((parts * groups, *tiles)), _THREADS)
 
 
 DIRECT = Family("direct", _candidates, _recipe)

@@ -1,15 +1,19 @@
-"""Kernels in which each thread computes its elements alone: elementwise lines, copies and poolings."""
+"""The family of lines that only move memory: elementwise ones, poolings and copies."""
 
+from collections.abc import Callable, Mapping
+
+from kimectl.families.copies import channels_last_recipe, repack_filter_recipe, space_to_depth_recipe
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
+from kimectl.families.slices import mean_recipe, sum_parts_recipe
 from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Task
-from kimectl.families.window import PATCHES, geometry
+from kimectl.families.window import PAD_CHANNELS, REPACK_FILTER, SPACE_TO_DEPTH, SUM_PARTS, geometry
+from kimectl.ops.node import CHANNELS_LAST
 from kimectl.plan.recipes import Pointer
-from kimectl.sizes import combine, product
+from kimectl.sizes import combine
 from kimectl.targets import Target
 
 _THREADS = 256
-_GATHERS = ("max_pool2d", PATCHES, "mean", "channels_last")
 
 
 def pointwise_recipe(entry: Entry, task: Task, target: Target, run: int, anchor: str) -> Recipe:
@@ -20,34 +24,44 @@ def pointwise_recipe(entry: Entry, task: Task, target: Target, run: int, anchor:
     return entry.finish(call, target, combine("cdiv", runs, _THREADS), _THREADS)
 
 
+def _run(task: Task) -> int:
+    return 1 if task.output.columns == 1 else ALIGNMENT
+
+
+def _elementwise_recipe(task: Task, target: Target) -> Recipe:
+    entry = Entry("pointwise", "portable/pointwise.cuh")
+    return pointwise_recipe(entry, task, target, _run(task), "NoAnchor{}")
+
+
+def _max_pool_recipe(task: Task, target: Target) -> Recipe:
+    (node,) = task.anchors
+    x, shape = task.operands[node.args[0].name], geometry(node)
+    entry = Entry(
+        node.op, "portable/max_pool.cuh", Element=x.dtype, CHANNELS=shape.channels, ALIGNMENT=x.alignment
+    )
+    entry.declarations.append(shape.declaration)
+    data = entry.parameter("const Element*", Pointer(x.name))
+    return pointwise_recipe(entry, task, target, _run(task), f"MaxPool{{{data}}}")
+
+
+_RECIPES: Mapping[str, Callable[[Task, Target], Recipe]] = {
+    "": _elementwise_recipe,
+    "max_pool2d": _max_pool_recipe,
+    "mean": mean_recipe,
+    CHANNELS_LAST: channels_last_recipe,
+    SPACE_TO_DEPTH: space_to_depth_recipe,
+    PAD_CHANNELS: space_to_depth_recipe,
+    REPACK_FILTER: repack_filter_recipe,
+    SUM_PARTS: sum_parts_recipe,
+}
+
+
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if not task.anchors or task.op in _GATHERS else []
+    return [(0.0, {})] if task.op in _RECIPES else []
 
 
 def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
-    run = 1 if task.output.columns == 1 else ALIGNMENT
-    if not task.anchors:
-        return pointwise_recipe(Entry("pointwise", "portable/pointwise.cuh"), task, target, run, "NoAnchor{}")
-    (node,) = task.anchors
-    x = task.operands[node.args[0].name]
-    entry = Entry(node.op, "portable/gather.cuh", Element=x.dtype)
-    data = entry.parameter("const Element*", Pointer(x.name))
-    if node.window:
-        entry.declarations.append(geometry(node).declaration)
-        kind = (
-            f"Patches<Image, {x.columns}>"
-            if node.op == PATCHES
-            else f"MaxPool<Image, {x.columns}, {x.alignment}>"
-        )
-        return pointwise_recipe(entry, task, target, run, f"{kind}{{{data}}}")
-    if node.op == "mean":
-        first, last = node.axes[0], node.axes[-1] + 1
-        sizes = (product(x.shape[first:last]), product(x.shape[last:]), task.output.columns)
-        anchor = f"Mean{{{data}, {', '.join(entry.integer(size, 'i64') for size in sizes)}}}"
-    else:
-        channels, pixels = (entry.integer(size, "u32") for size in (x.shape[1], product(x.shape[2:])))
-        anchor = f"ChannelsLast{{{data}, {channels}, {pixels}}}"
-    return pointwise_recipe(entry, task, target, 1, anchor)
+    return _RECIPES[task.op](task, target)
 
 
 POINTWISE = Family("pointwise", _candidates, _recipe)

@@ -1,0 +1,78 @@
+"""The launches that correct an image's or a filter's layout."""
+
+import math
+
+from kimectl.families.entry import Entry
+from kimectl.families.formula import add_epilogue
+from kimectl.families.task import ALIGNMENT, TILE_COLUMNS, Recipe, Task
+from kimectl.families.window import filter_columns, geometry
+from kimectl.ops.node import CHANNELS_LAST
+from kimectl.plan.recipes import Pointer
+from kimectl.sizes import ceil_div, combine, product
+from kimectl.targets import Target
+
+_THREADS = 256
+_TILE_ELEMENTS = 4096
+
+
+def space_to_depth_recipe(task: Task, target: Target) -> Recipe:
+    """The image is a tensor, perhaps under `channels_last` and then a cast. There is no epilogue."""
+    (node,), (x,), output = task.anchors, task.operands.values(), task.output
+    shape, planar = geometry(node), any(each.op == CHANNELS_LAST for each in node.walk())
+    run = shape.filters if shape.filters <= (32 if planar else 16) else ALIGNMENT
+    entry = Entry(
+        node.op,
+        "portable/space_to_depth.cuh",
+        Element=x.dtype,
+        Output=output.dtype,
+        CHANNELS=shape.channels,
+        COLUMNS=shape.filters,
+        RUN=run,
+        PLANAR=planar,
+    )
+    entry.declarations.append(shape.declaration)
+    source = entry.parameter("const Element*", Pointer(x.name))
+    copy = entry.parameter("Output*", Pointer(output.name))
+    blocks = combine("cdiv", combine("*", output.rows, shape.filters // run), _THREADS)
+    return entry.finish(
+        f"space_to_depth({source}, {copy}, {entry.integer(output.rows)})", target, blocks, _THREADS
+    )
+
+
+def repack_filter_recipe(task: Task, target: Target) -> Recipe:
+    (node,), (w,) = task.anchors, task.operands.values()
+    tiles, rows, _ = map(int, node.shape)
+    entry = Entry(
+        node.op,
+        "portable/repack_filter.cuh",
+        Element=w.dtype,
+        FILTERS=int(w.shape[0]),
+        ROWS=rows,
+        RUN=ALIGNMENT,
+        PACKED_TAPS=1 if node.window else math.prod(map(int, w.shape[2:])),
+    )
+    entry.declarations.append(filter_columns(w.shape, node.window, tiles * TILE_COLUMNS))
+    source = entry.parameter("const Element*", Pointer(w.name))
+    copy = entry.parameter("Element*", Pointer(task.output.name))
+    blocks = ceil_div(tiles * rows * TILE_COLUMNS // ALIGNMENT, _THREADS)
+    return entry.finish(f"repack_filter({source}, {copy})", target, blocks, _THREADS)
+
+
+def channels_last_recipe(task: Task, target: Target) -> Recipe:
+    x = task.operands[task.anchors[0].args[0].name]
+    channels, pixels = x.shape[1], product(x.shape[2:])
+    columns = next((side for side in (8, 16, 32) if isinstance(channels, int) and channels <= side), 64)
+    rows = min(_TILE_ELEMENTS // columns, _THREADS)
+    entry = Entry(
+        CHANNELS_LAST,
+        "portable/channels_last.cuh",
+        Element=x.dtype,
+        TILE_ROWS=rows,
+        TILE_COLUMNS=columns,
+        RUN=ALIGNMENT,
+        PIXEL_RUN=math.gcd(pixels, ALIGNMENT) if isinstance(pixels, int) else 1,
+    )
+    source = f"{entry.parameter('const Element*', Pointer(x.name))}, {entry.integer(pixels, 'u32')}"
+    call = f"channels_last({source}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    blocks = combine("*", combine("cdiv", task.output.rows, rows), combine("cdiv", channels, columns))
+    return entry.finish(call, target, blocks, _THREADS)

@@ -1,0 +1,94 @@
+"""Copies of an image that TMA can gather, for channel counts and geometries that it cannot, or only slowly.
+
+The image is padded, and cut into blocks the size of the stride, each of which becomes one pixel. The convolution
+then has stride 1. Its last axis's taps are neighbours in memory, so they are read as one strip of channels: 7x7
+taps of 3 channels at stride 2 become 4x4 taps of 16, and then 4x1 of 64.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from kimectl.families.task import ALIGNMENT, TILE_COLUMNS
+from kimectl.families.window import PAD_CHANNELS, SPACE_TO_DEPTH, Geometry
+from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node, Window
+from kimectl.planner.store import Store
+from kimectl.sizes import ceil_div, product, round_up
+
+_FEW_CHANNELS = 32
+
+
+@dataclass(frozen=True)
+class Strips:
+    blocks: Window  # over the image. Each is a pixel of the copy
+    sizes: tuple[int, ...]  # of the copy
+    channels: int  # of the copy
+    read: Geometry  # the convolution over the copy's strips
+
+
+def strips_for(shape: Geometry) -> Strips | None:
+    """How to copy the image, where TMA cannot gather it as it is, or would gather mostly zeros."""
+    window = shape.window
+    # A dilated axis has no blocks that its windows share, so there each window is a block.
+    depths = tuple(
+        min(taps, stride) if step == 1 else taps
+        for taps, stride, step in zip(window.taps, window.stride, window.dilation, strict=True)
+    )
+    strips = _strips(shape, depths)
+    if not shape.fits_tma:
+        return strips if strips.read.fits_tma else _strips(shape, (*window.taps[:-1], depths[-1]))
+    if shape.channels > _FEW_CHANNELS or not strips.read.fits_tma:
+        return None
+    if shape.channels >= ALIGNMENT and max(window.dilation) > 1:
+        return None
+    saved = _steps(shape) / _steps(strips.read)
+    # Where the image needs no copy otherwise, the steps saved must pay for one.
+    return strips if saved >= 2 or (saved > 1 and shape.channels % ALIGNMENT) else None
+
+
+def aligned_image(store: Store, x: Node) -> Node:
+    """A tensor that holds `x`, with zeros after its channels up to a multiple of 8."""
+    channels, axes = int(x.shape[-1]), len(x.shape) - 2
+    if channels % ALIGNMENT == 0:
+        return store.stored(x)
+    shape = (*x.shape[:-1], round_up(channels, ALIGNMENT))
+    pixels = _plain_window((1,) * axes)
+    return store.stored(Node(PAD_CHANNELS, (_source(store, x),), shape, x.dtype, window=pixels))
+
+
+def strips_image(store: Store, x: Node, strips: Strips) -> Node:
+    shape = (x.shape[0], *strips.sizes, strips.channels)
+    copy = store.stored(Node(SPACE_TO_DEPTH, (_source(store, x),), shape, x.dtype, window=strips.blocks))
+    if strips.read.channels == strips.channels:
+        return copy
+    strides = tuple(product(shape[axis:]) for axis in range(1, len(shape)))
+    return store.view(copy, (x.shape[0], *strips.read.sizes, strips.read.channels), "strips", strides)
+
+
+def _source(store: Store, x: Node) -> Node:
+    """`x` as a copy reads it. That can itself cast a tensor, and move a few channels to the end."""
+    inner = x.args[0] if x.op == "cast" else x
+    planar = inner.op == CHANNELS_LAST and int(x.shape[-1]) <= _FEW_CHANNELS
+    is_input = inner.op == TENSOR and store.tensors[inner.name].role == "input"
+    return x if planar or is_input else store.stored(x)
+
+
+def _plain_window(taps: tuple[int, ...]) -> Window:
+    return Window(taps, (1,) * len(taps), (0,) * len(taps), (1,) * len(taps))
+
+
+def _strips(shape: Geometry, depths: tuple[int, ...]) -> Strips:
+    taps = tuple(map(ceil_div, shape.window.taps, depths))
+    sizes = tuple(outputs + count - 1 for outputs, count in zip(shape.outputs, taps, strict=True))
+    channels = round_up(shape.channels * math.prod(depths), ALIGNMENT)
+    read = replace(
+        shape,
+        window=_plain_window((*taps[:-1], 1)),
+        sizes=(*sizes[:-1], shape.outputs[-1]),
+        channels=taps[-1] * channels,
+    )
+    return Strips(replace(shape.window, taps=depths), sizes, channels, read)
+
+
+def _steps(shape: Geometry) -> int:
+    """Of the main loop, each of which takes 64 channels of one tap."""
+    return math.prod(shape.window.taps) * ceil_div(shape.channels, TILE_COLUMNS)
