@@ -1,8 +1,8 @@
 """Copies of an image that TMA can gather, for channel counts and geometries that it cannot, or only slowly.
 
-The image is padded, and cut into blocks the size of the stride, each of which becomes one pixel. The convolution
-then has stride 1. Its last axis's taps are neighbours in memory, so they are read as one strip of channels: 7x7
-taps of 3 channels at stride 2 become 4x4 taps of 16, and then 4x1 of 64.
+The image is padded, and cut into blocks the size of the stride, each of which becomes one pixel. The
+convolution then has stride 1. Its last axis's taps are neighbours in memory, so they are read as one strip of
+channels: 7x7 taps of 3 channels at stride 2 become 4x4 taps of 16, and then 4x1 of 64.
 """
 
 import math

@@ -19,9 +19,10 @@ def families(plan):
         (72, [8, 72, 1, 1], "stride=2", ["product"], "filter"),
         (72, [8, 72, 1, 1], "stride=1", ["product"], "tiled"),
         (20, [8, 20, 1, 1], "stride=1", ["pointwise", "product"], "tiled"),
-        (3, [8, 3, 7, 7], "stride=2", ["patches", "product"], "tiled"),
-        (72, [8, 72, 3, 3], "stride=9", ["patches", "product"], "tiled"),
-        (72, [8, 72, 3, 3], "padding=[129, 0]", ["patches", "product"], "tiled"),
+        (70, [8, 70, 3, 3], "stride=1", ["pad_channels", "product"], "filter"),
+        (3, [8, 3, 7, 7], "stride=2", ["space_to_depth", "product"], "dense"),
+        (72, [8, 72, 3, 3], "stride=9", ["space_to_depth", "product"], "dense"),
+        (72, [8, 72, 3, 3], "padding=[129, 0]", ["space_to_depth", "product"], "dense"),
         (72, [72, 1, 3, 3], "groups=72", ["direct"], "dense"),
     ],
 )
@@ -34,13 +35,13 @@ def test_a_convolution_takes_its_route(compile_spec, channels, filter_shape, opt
     assert (families(plan), plan.programs[0].slots[0].layout) == (launches, layout)
 
 
-def test_a_filter_that_a_gradient_also_reads_is_held_once_and_dense(compile_spec):
+def test_a_filter_that_a_gradient_also_reads_is_held_once(compile_spec):
     plan = compile_spec(
         inputs={"x": [2, 12, 12, 64]},
         weights={"w": [64, 64, 3, 3]},
         ops={"y": "conv2d(x, w)", "dx": "conv2d_dgrad(y, w)"},
     )
-    assert families(plan) == ["direct", "direct"]
+    assert (len(families(plan)), plan.programs[0].slots[0].layout) == (2, "filter")
     assert plan.programs[0].weight_bytes == 64 * 64 * 9 * 2
 
 
