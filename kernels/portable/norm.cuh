@@ -6,25 +6,11 @@
 #pragma once
 #include "common/overlap.cuh"
 #include "common/result.cuh"
+#include "portable/across_row.cuh"
 
-constexpr int ROW_WARPS = ROW_THREADS / 32, RUNS = ceil_div(COLUMNS, RUN * ROW_THREADS);
+constexpr int RUNS = ceil_div(COLUMNS, RUN * ROW_THREADS);
 constexpr bool RAGGED = COLUMNS % (RUN * ROW_THREADS) != 0;
 constexpr int UNROLLED = HELD ? RUNS : 1;
-
-// The sum over a row's threads, in a fixed order. Each pass has its own cells, so one barrier is enough.
-template <int PASS> DEVICE Real row_sum(Real value) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  if constexpr (ROW_WARPS > 1) {
-    __shared__ Real cells[THREADS / 32];
-    if (threadIdx.x % 32 == 0) cells[threadIdx.x / 32] = value;
-    __syncthreads();
-    value = 0;
-#pragma unroll
-    for (int warp = 0; warp < ROW_WARPS; warp++) value += cells[threadIdx.x / ROW_THREADS * ROW_WARPS + warp];
-  }
-  return value;
-}
 
 DEVICE void norm(const Result& result, const Prologue& prologue, const Epilogue& epilogue) {
   allow_next_kernel();

@@ -1,0 +1,99 @@
+"""`softmax`, `sum`, `amax` and `mean` along the last axis, with the elementwise work around them."""
+
+import math
+from dataclasses import replace
+
+from kimectl.dtypes import DType
+from kimectl.families.entry import Entry
+from kimectl.families.formula import add_formula
+from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Stored, Task
+from kimectl.ops.table import REDUCTIONS
+from kimectl.sizes import Size, ceil_div, combine, evaluate, product, round_up
+from kimectl.targets import Target
+
+_ROW_THREADS = tuple(1 << power for power in range(11))
+_LEAST_THREADS = 128
+# The elements that a thread takes at once from a row too long to be held.
+_CHUNK_ELEMENTS = 16
+# Fewer neighbouring elements than this in one access of a row's threads waste most of a cache line.
+_COALESCED = 32
+
+
+class _Aligned(Stored):
+    """A tensor with a bucketed last axis, at the sizes that are multiples of ALIGNMENT."""
+
+    @property
+    def alignment(self) -> int:
+        return ALIGNMENT if isinstance(self.columns, str) else super().alignment
+
+
+def _run(columns: Size) -> int:
+    return math.gcd(columns, ALIGNMENT) if isinstance(columns, int) else ALIGNMENT
+
+
+def _settings(row_threads: int, elements: int, held: bool) -> Settings:
+    return {"row_threads": row_threads, "elements": elements, "held": int(held)}
+
+
+def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
+    if task.op != "softmax" and task.op not in REDUCTIONS:
+        return []
+    *leading, last = task.anchors[0].args[0].shape
+    if task.invariant and isinstance(last, str):
+        return [(0.0, _settings(_LEAST_THREADS, ALIGNMENT, False))]  # the settings fix the order of the sum
+    columns, run = evaluate(last, dims), _run(last)
+    # With few rows, latency counts and a thread should have little to do. With many, barriers count.
+    busy = task.invariant or evaluate(product(leading), dims) > 4 * target.multiprocessors
+    # Elements that are loaded one at a time take a register each, and then some for their addresses.
+    wanted = 8 if not busy else 24 if isinstance(last, int) and run == ALIGNMENT else 16
+    most = 16 if task.real is DType.F64 else 32
+    scored = []
+    for threads in _ROW_THREADS:
+        elements = round_up(ceil_div(columns, threads), run)
+        cost = abs(math.log2(elements / wanted)) + 2 * (threads * run < min(columns, _COALESCED))
+        if elements <= most and threads * run < 2 * round_up(columns, run):
+            scored.append((cost + elements * threads / columns, _settings(threads, elements, True)))
+        elif elements > most and threads >= _LEAST_THREADS:
+            cost = 8 + abs(math.log2(threads / (512 if busy else 1024)))
+            scored.append((cost, _settings(threads, _CHUNK_ELEMENTS, False)))
+    return sorted(scored, key=lambda entry: entry[0])[: 1 if task.invariant else None]
+
+
+def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+    (anchor,), row_threads, elements = task.anchors, settings["row_threads"], settings["elements"]
+    (x,), threads = anchor.args, max(row_threads, _LEAST_THREADS)
+    rows, columns = product(x.shape[:-1]), x.shape[-1]
+    entry = Entry(
+        anchor.op,
+        "portable/row.cuh",
+        ROW_THREADS=row_threads,
+        ELEMENTS=elements,
+        HELD=bool(settings["held"]),
+        RAGGED=isinstance(columns, str) or columns % (elements * row_threads) != 0,
+        EACH=task.output.shape == x.shape,
+        SOFTMAX=anchor.op == "softmax",
+        MAXIMUM=anchor.op == "amax",
+        MEAN=anchor.op == "row_mean",
+    )
+    length = entry.integer(columns) if isinstance(columns, str) else columns
+    sizes = f"{entry.result(task)}, {entry.integer(rows)}, {length}"
+
+    def in_runs(run: int, task: Task) -> str:
+        source = replace(task, output=replace(task.output, shape=x.shape))
+        prologue = add_formula(entry, f"Prologue{run}", source, x, {})
+        epilogue = add_formula(entry, f"Epilogue{run}", task, task.value, {anchor: "first"})
+        return f"along_row<{run}>({sizes}, {prologue}, {epilogue})"
+
+    if isinstance(columns, int):
+        call = in_runs(_run(columns), task)
+    else:
+        operands = {name: _Aligned(**vars(stored)) for name, stored in task.operands.items()}
+        wide = in_runs(ALIGNMENT, replace(task, operands=operands))
+        call = f"{length} % {ALIGNMENT} ? {in_runs(1, task)} : {wide}"
+    blocks = combine(
+        "*", combine("cdiv", rows, threads // row_threads), combine("min", task.output.columns, 1)
+    )
+    return entry.finish(call, target, blocks, threads)
+
+
+ROW = Family("row", _candidates, _recipe)
