@@ -11,6 +11,7 @@ import torch
 from kimectl.errors import InputError, suggest
 from kimectl.files import StrPath
 from kimectl.loading import load
+from kimectl.plan.compressed import keys_of
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
 from kimectl.runtime.request import ADDRESS_ALIGNMENT
@@ -64,14 +65,14 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
 
     def _pick(self, state_dict: Mapping[str, Any], prefix: str) -> tuple[dict[str, Any], list[str]]:
         """The weights' tensors by their keys after the prefix, and the whole keys that are missing."""
-        found, missing = {}, []
+        found: dict[str, Any] = {}
+        missing = []
         sources = {weight.source for weight in self.plan.weights}
         for weight in self.plan.weights:
-            own = prefix + weight.source not in state_dict and weight.name not in sources
-            key = weight.name if own else weight.source
-            if prefix + key in state_dict:
-                found[key] = state_dict[prefix + key]
-            else:
+            own = not keys_of(weight, prefix + weight.source, state_dict) and weight.name not in sources
+            keys = keys_of(weight, prefix + (weight.name if own else weight.source), state_dict)
+            found |= {key.removeprefix(prefix): state_dict[key] for key in keys}
+            if not keys:
                 missing.append(prefix + weight.source)
         return found, missing
 

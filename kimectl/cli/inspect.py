@@ -94,6 +94,16 @@ def _print_tables(summary: dict[str, Any]) -> None:
     ]
     if weights:
         print_table("Weights", ("name", "shape", "dtype", ">size", "layout", "from", "sha256"), weights)
+    quantised = [
+        (
+            *(each["name"], each["quantization"]["scheme"], each["quantization"]["group"]),
+            "unknown" if each["quantization_error"] is None else f"{each['quantization_error']:.2%}",
+        )
+        for each in summary["weights"]
+        if each["quantization"]
+    ]
+    if quantised:
+        print_table("Quantised weights", ("name", "scheme", ">group", ">error"), quantised)
     kernels = [
         (
             each["name"],

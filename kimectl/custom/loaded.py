@@ -56,7 +56,7 @@ class LoadedKernel:
             stream = stream_handle(config.stream)
         else:
             stream = leader.stream(ordinal) if tensors else ambient_stream(ordinal)
-        views = {each: device_view(each.tensor, leader, stream) for each in tensors}
+        views = {each: device_view(each.tensor, leader, stream, each.label) for each in tensors}
 
         def content(argument: bytes | OnDevice) -> bytes:
             if isinstance(argument, bytes):

@@ -7,7 +7,7 @@ from typing import Any
 from kimectl.compiler.launch_config import Sides, counts
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
-from kimectl.runtime.arrays import library_of
+from kimectl.runtime.arrays import device_view, library_of
 from kimectl.runtime.binding import MapLayout
 from kimectl.runtime.dlpack import device_of
 from kimectl.runtime.view import View
@@ -32,7 +32,7 @@ def tensor_map(tensor: Any, box: Sides, swizzle: int = 0) -> TensorMap:
     """
     if device_of(tensor) is None:
         raise InputError(f"a tensor map needs a tensor on a GPU, and this {type(tensor).__name__} is not")
-    view = library_of(tensor).view(tensor, 0)
+    view = device_view(tensor, library_of(tensor), 0, "a tensor map's tensor")
     size = view.dtype.bytes if isinstance(view.dtype, DType) else tensor.dtype.itemsize
     return TensorMap(tensor, map_layout(view, size, counts("box", box), swizzle))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kimectl.plan.file import FORMAT
 from kimectl.plan.model import Bucket, Kernel, Memory, Plan, Program
-from kimectl.plan.values import values_sha256
+from kimectl.plan.values import quantization_error, values_sha256
 from kimectl.records import to_data
 from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve, round_up
 from kimectl.targets import TARGETS
@@ -56,6 +56,7 @@ def _weight(plan: Plan, weight: Weight) -> dict[str, Any]:
         "bytes": weight.bytes,
         "layout": next((slot.layout for slot in plan.programs[0].slots if slot.weight == weight.name), None),
         "sha256": values_sha256(weight, values) if values else None,
+        "quantization_error": quantization_error(values),
     }
 
 

@@ -3,14 +3,16 @@
 None is imported here. A caller who passes its arrays has imported it already.
 """
 
+import reprlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from kimectl.dtypes import Array, DType, find_dtype
-from kimectl.errors import InputError
+from kimectl.errors import InputError, KimeError
 from kimectl.runtime.dlpack import device_of, dlpack_view
 from kimectl.runtime.view import View
 
@@ -76,6 +78,7 @@ class Cupy(Library):
 
 
 TORCH, CUPY, OTHER = Torch(), Cupy(), Library()
+_NO_HANDLES = (bool, float, str, bytes)  # though `int` takes them
 
 
 def _dtype(name: str) -> DType | str:
@@ -94,25 +97,53 @@ def is_immutable(array: Any) -> bool:
     return _is(array, "jax", "Array") or (isinstance(array, np.ndarray) and not array.flags.writeable)
 
 
-def device_view(array: Any, leader: Library, stream: int) -> View:
+def _oddity(tensor: Any) -> str:
+    """What keeps a torch tensor's values from lying where its address and strides say, if anything does."""
+    if tensor.is_meta or tensor.is_nested:
+        return "meta" if tensor.is_meta else "nested"
+    if tensor.layout is not sys.modules["torch"].strided:
+        return str(tensor.layout).removeprefix("torch.")
+    return "lazily negated" if tensor.is_neg() else ""
+
+
+@contextmanager
+def _reading(array: Any, label: str) -> Iterator[None]:
+    """Around a look at an array's memory, which it may lack: it may be sparse, traced or deleted."""
+    if library_of(array) is TORCH and (kind := _oddity(array)):
+        raise InputError(f"{label} is a {kind} tensor; pass a plain, dense one that holds its values")
+    try:
+        yield
+    except KimeError:
+        raise
+    except Exception as error:  # each library has its own
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{label} is a {type(array).__name__} that cannot be read: {cause}") from None
+
+
+def device_view(array: Any, leader: Library, stream: int, label: str) -> View:
     """`stream` is the leader's. An array of another library goes through DLPack, which orders the two."""
-    return (leader if library_of(array) is leader else OTHER).view(array, stream)
+    with _reading(array, label):
+        view = (leader if library_of(array) is leader else OTHER).view(array, stream)
+    if not view.address and 0 not in view.shape:
+        raise InputError(f"{label} is a {type(array).__name__} that has no memory of its own")
+    return view
 
 
 def host_array(array: Any, label: str) -> Array:
     """A NumPy array over the same memory."""
     if (device := device_of(array)) is not None:
         raise InputError(f"{label} is on cuda:{device}, but must be in the host's memory")
-    if library_of(array) is TORCH:
+    if not hasattr(array, "__array__"):
+        raise InputError(f"{label} is a {type(array).__name__}, not an array")
+    with _reading(array, label):
+        if library_of(array) is not TORCH:
+            return np.asarray(array)
         dtype = _dtype(str(array.dtype))
         if isinstance(dtype, DType) and dtype.is_float and dtype.bytes < 4:
             # torch cannot hand bf16 or FP8 to NumPy, but it can hand their bits.
             bits = getattr(sys.modules["torch"], f"int{8 * dtype.bytes}")
             return np.asarray(array.detach().view(bits).numpy()).view(dtype.numpy)
-        array = array.detach()
-    if not hasattr(array, "__array__"):
-        raise InputError(f"{label} is a {type(array).__name__}, not an array")
-    return np.asarray(array)
+        return np.asarray(array.detach())
 
 
 def host_view(array: Array) -> View:
@@ -122,14 +153,15 @@ def host_view(array: Array) -> View:
 
 def stream_handle(stream: Any) -> int:
     """The CUstream of an integer, or of torch's, CuPy's or cuda.core's stream."""
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
     try:
-        return int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        if hasattr(stream, "__cuda_stream__"):
+            return int(stream.__cuda_stream__()[1])
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        if not isinstance(handle, _NO_HANDLES) and 0 <= (address := int(handle)) < 1 << 64:
+            return address
     except (TypeError, ValueError):
-        raise InputError(
-            f"stream= takes a CUDA stream or its handle, not a {type(stream).__name__}"
-        ) from None
+        pass
+    raise InputError(f"stream= takes a CUDA stream or its handle, not {reprlib.repr(stream)}")
 
 
 def ambient_stream(device: int) -> int:

@@ -43,12 +43,13 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def device_of(array: Any) -> int | None:
-    """The GPU that holds `array`, or None for the host's memory and for what is no array."""
+    """The GPU that holds `array`, or None for the host's memory and for what is no plain array."""
     if getattr(array, "is_cuda", False):  # torch answers this many times sooner
         return int(array.get_device())
-    if not hasattr(array, "__dlpack_device__"):
+    try:
+        kind, ordinal = array.__dlpack_device__()
+    except Exception:  # each library has its own, for an array with no memory or on an unknown device
         return None
-    kind, ordinal = array.__dlpack_device__()
     return int(ordinal) if kind in (_CUDA, _CUDA_MANAGED) else None
 
 

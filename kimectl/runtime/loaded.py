@@ -12,8 +12,9 @@ from kimectl.dtypes import Array
 from kimectl.errors import InputError
 from kimectl.files import StrPath
 from kimectl.plan.model import Memory, Plan, Values
-from kimectl.plan.weights import host_values, load_values, match_names
+from kimectl.plan.weights import host_values, load_values
 from kimectl.runtime.arrays import host_array, host_view, is_immutable
+from kimectl.runtime.given import sort_given
 from kimectl.runtime.request import Request, check_names, resolve_request
 from kimectl.tensors import Tensor, Weight
 
@@ -137,9 +138,7 @@ class LoadedPlan(ABC):
             return {weight: values[weight.name] for weight in self.weights if weight.name in values}, {}
         if not isinstance(weights, Mapping):
             raise InputError(f"refit takes a checkpoint's path or a dict, not a {type(weights).__name__}")
-        return {}, {
-            weight: weights[key] for weight, key in match_names(self.weights, weights, partial).items()
-        }
+        return sort_given(self.weights, weights, partial)
 
 
 def values_on_host(weight: Weight, value: Any) -> Values:

@@ -1,8 +1,10 @@
 """Checking a call's arrays against a plan, and finding its sizes and bucket. Nothing here needs a GPU."""
 
 import math
+import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 from kimectl.errors import InputError, suggest
 from kimectl.plan.model import Bucket, Plan
@@ -34,6 +36,8 @@ def find_bucket(buckets: Sequence[Bucket], dims: Mapping[str, int]) -> int:
     for name, size in dims.items():
         if name not in buckets[-1].dims:
             raise InputError(f"the plan has no bucketed dim '{name}'{suggest(name, buckets[-1].dims)}")
+        if isinstance(size, bool) or not isinstance(size, Integral):
+            raise InputError(f"{name} takes a whole number, not {reprlib.repr(size)}")
         if not 0 <= size <= buckets[-1].dims[name]:
             raise InputError(
                 f"{name}={size} is outside the plan's buckets, whose largest is "

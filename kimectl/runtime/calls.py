@@ -1,0 +1,52 @@
+"""Checking a call on device arrays, once, so that its repeats need not be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kimectl.dtypes import DType
+from kimectl.errors import InputError
+from kimectl.plan.model import Plan
+from kimectl.runtime.arrays import Library, device_view
+from kimectl.runtime.dlpack import device_of
+from kimectl.runtime.engine import Work
+from kimectl.runtime.request import check_placement, resolve_request
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call whose arrays passed every check."""
+
+    work: Work
+    new: tuple[tuple[str, tuple[int, ...], DType], ...]  # the outputs to allocate
+    empty: bool
+    waits: bool  # some array's library cannot be ordered after the stream
+
+
+def check_device(label: str, array: Any, ordinal: int) -> None:
+    if (device := device_of(array)) != ordinal:
+        place = "is not on a GPU" if device is None else f"is on cuda:{device}"
+        raise InputError(
+            f"{label} {place}, but the plan is on cuda:{ordinal}; "
+            "move it to that device, or pass only NumPy arrays"
+        )
+
+
+def checked_call(
+    plan: Plan, inputs: Mapping[str, Any], out: Mapping[str, Any], library: Library, stream: int
+) -> Call:
+    """`stream` is the library's, and the arrays are on the plan's GPU."""
+    arrays = {**inputs, **out}
+    views = {name: device_view(array, library, stream, f"'{name}'") for name, array in arrays.items()}
+    request = resolve_request(plan, views)
+    check_placement(views, out)
+    addresses = tuple((name, view.address) for name, view in views.items())
+    new = tuple(
+        (each.name, request.shapes[each.name], each.dtype) for each in plan.outputs if each.name not in out
+    )
+    return Call(
+        Work(request.bucket, tuple(request.dims.items()), addresses),
+        new,
+        all(0 in shape for shape in request.shapes.values()),
+        not library.orders(arrays.values()),
+    )
