@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
-from kimectl.families.task import ALIGNMENT, Recipe, Stored
+from kimectl.families.task import ACCESS_BYTES, Recipe, Stored
 from kimectl.plan import transfer
 from kimectl.plan.recipes import Integer, Launch, Pointer
 from kimectl.sizes import Size, combine, product
@@ -21,23 +21,26 @@ def _overflow_at(dtype: DType) -> float:
     return dtype.largest if dtype is DType.F64 else dtype.largest + half_step
 
 
-def _layout(weight: Stored) -> tuple[str, tuple[Size, ...], Size]:
-    """The device function, its sizes, and its threads for one logical row."""
-    shape = weight.shape
-    if not weight.is_packed or len(shape) == 2:
-        return "pack", (weight.rows, weight.columns), combine("cdiv", weight.pitch, ALIGNMENT)
+def _layout(weight: Stored, run: int) -> tuple[str, tuple[Size, ...], Size]:
+    """The device function, its sizes, and its threads."""
+    shape, runs = weight.shape, combine("cdiv", weight.pitch, run)
+    if weight.layout not in ("tiled", "filter") or len(shape) == 2:
+        return "pack", (weight.rows, weight.columns, weight.pitch), combine("*", transfer.COUNT, runs)
     channels, taps = (shape[1], product(shape[2:])) if weight.layout == "filter" else (weight.columns, 1)
-    return "pack_filter", (shape[0], channels, taps, shape[-1]), shape[-1]
+    filters = combine("+", combine("cdiv", transfer.COUNT, product(shape[1:-1])), 1)
+    return "pack_filter", (shape[0], channels, taps, shape[-1]), combine("*", filters, runs)
 
 
 def pack_recipe(weight: Stored, target: Target) -> Recipe:
+    run = ACCESS_BYTES // weight.dtype.bytes
     entry = Entry(
         "pack",
         "portable/pack.cuh",
         Element=weight.dtype,
         DTYPE=transfer.DTYPE_CODES[weight.dtype],
         OVERFLOW_AT=_overflow_at(weight.dtype),
-        RUN=ALIGNMENT,
+        RUN=run,
+        BLOCK=weight.tile_columns,
         TILED=weight.is_packed,
     )
     logical = (
@@ -46,15 +49,14 @@ def pack_recipe(weight: Stored, target: Target) -> Recipe:
         entry.integer(transfer.ROW_STRIDE, "i64"),
         entry.integer(transfer.COLUMN_STRIDE, "i64"),
     )
-    function, layout, threads = _layout(weight)
+    function, layout, threads = _layout(weight, run)
     rest = (
         entry.parameter("Element*", Pointer(weight.name)),
         *map(entry.integer, (*layout, transfer.FIRST, transfer.COUNT, transfer.CHECK)),
         entry.parameter("int*", Pointer(transfer.FLAG)),
     )
     call = f"{function}(Logical{{{', '.join(logical)}}}, {', '.join(rest)})"
-    runs = combine("*", transfer.COUNT, threads)
-    recipe = entry.finish(call, target, combine("cdiv", runs, _THREADS), _THREADS)
+    recipe = entry.finish(call, target, combine("cdiv", threads, _THREADS), _THREADS)
     return replace(recipe, launch=replace(recipe.launch, overlap=False))
 
 

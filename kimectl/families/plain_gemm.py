@@ -2,36 +2,79 @@
 
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
-from kimectl.families.task import TILE_COLUMNS, Dims, Family, Recipe, Settings, Stored, Task
+from kimectl.families.task import PRODUCTS, TILE_BYTES, Dims, Family, Recipe, Settings, Stored, Task
+from kimectl.ops.node import SCALE_BLOCK
 from kimectl.plan.recipes import Pointer
-from kimectl.sizes import combine, product
+from kimectl.sizes import Size, combine, product
 from kimectl.targets import Target
 
-_TILE, _THREADS = 64, 256
+_TILE, _THREADS = 128, 256
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if task.op == "linear" else []
+    return [(0.0, {})] if task.op in PRODUCTS else []
 
 
-def _matrix(entry: Entry, stored: Stored, is_w: bool) -> str:
-    tiled = stored.layout == "tiled"
-    # A dense w may be a filter, whose row is all its axes but the first.
-    dense_pitch = product(stored.shape[1:]) if is_w and stored.layout == "dense" else stored.pitch
-    pitch = TILE_COLUMNS if tiled else dense_pitch
-    block = combine("*", stored.rows, TILE_COLUMNS) if tiled else TILE_COLUMNS
-    data = entry.parameter("const Element*", Pointer(stored.name))
-    return f"Matrix{{{data}, {entry.integer(pitch, 'i64')}, {entry.integer(block, 'i64')}}}"
+def _sizes(stored: Stored, batched: bool, transposed: bool, axes: int) -> tuple[Size, Size, Size, Size, Size]:
+    """The pitch, block, next, rows and depth of a Matrix. Its last `axes` axes are its columns."""
+    outer, columns = stored.shape[:-axes], product(stored.shape[-axes:])
+    rows = outer[-1] if batched else product(outer)
+    run: Size = stored.tile_columns
+    pitch, block = columns if stored.layout == "dense" else stored.pitch, run
+    if stored.is_packed:
+        pitch, block = run, combine("*", stored.rows, run)
+    step = combine("*", rows, pitch) if batched and len(outer) > 1 else 0
+    return (pitch, block, step, columns, rows) if transposed else (pitch, block, step, rows, columns)
 
 
 def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     x, ws = task.factors
-    entry = Entry("plain", "portable/plain_gemm.cuh", Element=x.dtype, TILE=_TILE, PRODUCTS=len(ws))
-    w_matrices = ", ".join(_matrix(entry, w, True) for w in ws)
-    operands = f"{_matrix(entry, x, False)}, {{{w_matrices}}}, {entry.integer(x.columns)}"
-    call = f"plain_gemm({operands}, {entry.result(task)}, {add_epilogue(entry, task)})"
-    blocks = combine("*", combine("cdiv", x.rows, _TILE), combine("cdiv", task.output.columns, _TILE))
-    return entry.finish(call, target, blocks, _THREADS)
+    extras = [Pointer(node.name) for node in task.anchors[0].args[2:]]
+    is_matmul, scaled = task.op == "matmul", task.op == "scaled_linear"
+    groups = {"grouped_linear": ws[0].shape[0], "ragged_linear": len(ws)}.get(task.op, 0)
+    width = _TILE // len(task.anchors)
+    entry = Entry(
+        "plain",
+        "portable/plain_gemm.cuh",
+        HEIGHT=_TILE,
+        WIDTH=width,
+        PRODUCTS=len(task.anchors),
+        GROUPED=bool(groups),
+        TILE_BYTES=TILE_BYTES,
+        SCALE_BLOCK=SCALE_BLOCK,
+    )
+
+    def matrix(stored: Stored, is_w: bool) -> str:
+        # A matmul's second operand has its summed axis first, unless it is transposed.
+        transposed = is_matmul and task.transposed[is_w] != is_w
+        batched = is_matmul or (is_w and task.op == "grouped_linear")
+        # The w of a linear may be a filter, whose row is all its axes but the first.
+        axes = len(stored.shape) - 1 if is_w and not batched else 1
+        sizes = _sizes(stored, batched, transposed, axes)
+        members = (
+            entry.parameter(f"const {stored.dtype}*", Pointer(stored.name)),
+            *map(entry.integer, sizes, ("i64", "i64", "i64", "i32", "i32")),
+            entry.parameter("const f32*", extras[is_w]) if scaled else "nullptr",
+        )
+        side, scaled_rows = (width, SCALE_BLOCK) if is_w else (_TILE, 1)
+        kind = f"Matrix<{stored.dtype}, {side}, {int(transposed)}, {scaled_rows * scaled}>"
+        return f"{kind}{{{', '.join(members)}}}"
+
+    batch, rows = (task.output.shape[:-2], task.output.shape[-2]) if is_matmul else ((), x.rows)
+    tiles = combine("cdiv", rows, _TILE)
+    if groups:
+        tiles = combine("min", rows, combine("+", tiles, groups))
+    arguments = (
+        matrix(x, False),
+        f"{{{', '.join(matrix(w, True) for w in ws)}}}",
+        entry.parameter("const i32*", extras[-1]) if groups else "nullptr",
+        entry.integer(groups),
+        entry.integer(tiles, "u32"),
+        entry.result(task),
+        add_epilogue(entry, task),
+    )
+    blocks = product((*batch, tiles, combine("cdiv", task.output.columns, width)))
+    return entry.finish(f"plain_gemm({', '.join(arguments)})", target, blocks, _THREADS)
 
 
 PLAIN_GEMM = Family("plain", _candidates, _recipe)

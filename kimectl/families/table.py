@@ -8,11 +8,12 @@ from kimectl.families.plain_gemm import PLAIN_GEMM
 from kimectl.families.pointwise import POINTWISE
 from kimectl.families.sm90.gemm import STREAM, TILE
 from kimectl.families.task import Dims, Recipe, Settings, Task
+from kimectl.families.transpose import TRANSPOSER
 from kimectl.families.user import USER
 from kimectl.targets import Target
 
 # A tier is asked only if those before it have no candidate.
-_TIERS = ((STREAM, TILE, NORM, POINTWISE, USER), (PLAIN_GEMM, DIRECT))
+_TIERS = ((STREAM, TILE, NORM, POINTWISE, TRANSPOSER, USER), (PLAIN_GEMM, DIRECT))
 LAST_RESORTS = [family.name for family in _TIERS[-1]]
 FAMILIES = {family.name: family for tier in _TIERS for family in tier}
 

@@ -1,13 +1,13 @@
 """A task is the work of one launch; a family turns it into candidates, and a candidate into a recipe."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 
 from kimectl.compiler.model import Job
 from kimectl.dtypes import DType
-from kimectl.ops.node import TENSOR, Node
+from kimectl.ops.node import TENSOR, TRANSPOSE, Node
 from kimectl.plan.recipes import Launch
 from kimectl.sizes import Shape, Size, combine, product, round_up
 from kimectl.spec.model import UserKernel
@@ -24,7 +24,6 @@ TILE_BYTES = 128
 ALIGNMENT, TILE_COLUMNS = ACCESS_BYTES // 2, TILE_BYTES // 2
 
 PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "ragged_linear", "matmul")
-TRANSPOSE = "transpose"
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class Task:
     @property
     def real(self) -> DType:
         """The type of its arithmetic. f64 holds every i32 exactly."""
-        wide = any(node.dtype in (DType.F64, DType.I32) for node in self.value.walk())
+        wide = any(node.dtype in (DType.F64, DType.I32) for node in _values(self.value))
         return DType.F64 if wide or self.exact else DType.F32
 
     @property
@@ -159,7 +158,7 @@ class Task:
             return product((2, first[0], mean))
         if self.op == "wgrad_parts":
             assert node.window
-            return product((2, *second, *node.window.taps, first[-1]))
+            return product((2, *second, *node.window.taps, int(first[-1]) // node.window.groups))
         if self.op in ("matmul", "grouped_linear"):
             return product((2 * len(self.anchors), *node.shape, first[-1]))
         forms = {"dgrad": (first, second), "wgrad": (second, node.shape)}
@@ -176,6 +175,13 @@ class Task:
                 touched = combine("min", x.rows, w.shape[0])
                 sizes[w.name] = product((touched, w.dtype.bytes, *w.shape[1:]))
         return _total(sizes.values())
+
+
+def _values(node: Node) -> Iterator[Node]:
+    """`node` and all below it, but for the ends of groups, which are indices."""
+    yield node
+    for argument in node.args[:-1] if node.op in ("grouped_linear", "ragged_linear") else node.args:
+        yield from _values(argument)
 
 
 def _total(sizes: Iterable[Size]) -> Size:

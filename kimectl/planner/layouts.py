@@ -1,31 +1,44 @@
 """The one layout in which the device holds each weight."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from kimectl.ops.node import Node
+from kimectl.ops.node import TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import OPS
-from kimectl.planner import windows
-from kimectl.spec.model import Line, Spec
+from kimectl.planner import products, windows
+from kimectl.spec.model import Spec
 
 
-def _wanted(reader: Node, position: int) -> str:
-    if reader.op in OPS and OPS[reader.op].kind == "window":
-        return windows.weight_layout(reader, position)
-    return (
-        "tiled" if (reader.op, position, reader.args[position].dtype.bytes) == ("linear", 1, 2) else "dense"
-    )
+def _wishes(node: Node, wanted: str = "dense") -> Iterator[tuple[str, str]]:
+    """Each tensor that `node` reads, with the layout that its reader would like."""
+    if node.op == TENSOR:
+        yield node.name, wanted
+    kind = OPS[node.op].kind if node.op in OPS and node.op != TRANSPOSE else ""
+    for position, argument in enumerate(node.args):
+        if kind == "product":
+            yield from _wishes(products.read_in_place(node, position), products.weight_layout(node, position))
+        else:
+            yield from _wishes(
+                argument, windows.weight_layout(node, position) if kind == "window" else "dense"
+            )
 
 
-def weight_layouts(spec: Spec, lines: Sequence[Line]) -> dict[str, str]:
+def _granted(wishes: set[str]) -> str:
+    if wishes == {"tiled", "filter"}:
+        return "filter"
+    return next(iter(wishes)) if len(wishes) == 1 else "dense"
+
+
+def weight_layouts(spec: Spec, values: Sequence[Node]) -> dict[str, str]:
     """What all of a weight's readers want, or else dense, which every kernel can read."""
     wishes: defaultdict[str, set[str]] = defaultdict(set)
-    for line in lines:
-        wishes[line.value.name].add("dense")
-        for node in line.value.walk():
-            for position, argument in enumerate(node.args):
-                wishes[argument.name].add(_wanted(node, position))
-    return {
-        each.name: wishes[each.name].pop() if len(wishes[each.name]) == 1 else "dense"
-        for each in spec.weights
-    }
+    for value in values:
+        for name, wanted in _wishes(value):
+            wishes[name].add(wanted)
+    layouts = {each.name: _granted(wishes[each.name]) for each in spec.weights}
+
+    # The matrices of a ragged product are all tiled, or none is.
+    lists = [node.args[1:-1] for value in values for node in value.walk() if node.op == "ragged_linear"]
+    while mixed := [each for each in lists if len({layouts.get(w.name) == "tiled" for w in each}) > 1]:
+        layouts |= {w.name: "dense" for each in mixed for w in each if w.name in layouts}
+    return layouts

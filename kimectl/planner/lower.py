@@ -1,12 +1,13 @@
 """From a spec's lines to tasks, one a launch, with as much of each line fused as a kernel can take."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kimectl.families.task import Stored, Task
-from kimectl.ops.node import KERNEL, NUMBER, TENSOR, Node
+from kimectl.ops.node import KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import OPS
-from kimectl.planner import windows
+from kimectl.planner import products, windows
 from kimectl.planner.layouts import weight_layouts
 from kimectl.sizes import Shape, Size
 from kimectl.spec.model import Spec
@@ -21,16 +22,17 @@ class Lowered:
 
 def lower(spec: Spec) -> Lowered:
     lines = spec.lines_behind(output.name for output in spec.outputs)
-    layouts = weight_layouts(spec, lines)
+    values = [products.canonical(line.value) for line in lines]
+    layouts = weight_layouts(spec, values)
     tensors = [Stored(each.name, each.shape, each.dtype, "input") for each in spec.inputs]
     tensors += [
         Stored(each.name, each.shape, each.dtype, "weight", layouts[each.name]) for each in spec.weights
     ]
     lowering = _Lowering(spec, {stored.name: stored for stored in tensors})
-    for line in lines:
+    for line, value in zip(lines, values, strict=True):
         lowering.line, lowering.place = line.tensor.name, line.place
         output = Stored(line.tensor.name, line.tensor.shape, line.tensor.dtype, "line")
-        lowering.compute(lowering.rewrite(line.value), output)
+        lowering.compute(lowering.rewrite(value), output)
     folds = tuple(task for task in lowering.tasks if task.output.role == "fold")
     return Lowered(
         tuple(task for task in lowering.tasks if task.output.role != "fold"), lowering.tensors, folds
@@ -126,43 +128,45 @@ class _Lowering:
     def _fuse(self, value: Node) -> tuple[Node, tuple[Node, ...]]:
         """`value` and its anchors, once all else in it that is not elementwise has been given a task."""
         heavy = list(dict.fromkeys(_heavy(value)))
-        whole = [node for node in heavy if node.shape == value.shape]
-        products = [node for node in whole if _kind(node) == "product"]
-        if products:
-            groups = ([node for node in products if self._pairs(node, first)] for first in products)
-            twins = next((group for group in groups if len(group) > 1), products[:1])
-            anchors = {node: replace(node, args=tuple(map(self.factor, node.args))) for node in twins[:2]}
-        elif sliding := [node for node in whole if _kind(node) == "window"]:
-            anchors = {sliding[0]: windows.anchor(self, sliding[0])}
-        else:
-            anchors = {
-                node: _substitute(
-                    node, {inner: self.stored(inner) for each in node.args for inner in _heavy(each)}
-                )
-                for node in [node for node in whole if _kind(node) == "row"][:1]
-            }
-        others = {node: self.stored(node) for node in heavy if node not in anchors}
+        anchors = self._anchors([node for node in heavy if node.shape == value.shape])
+        others = {node: self._beside(node, value) for node in heavy if node not in anchors}
         return _substitute(value, anchors | others), tuple(dict.fromkeys(anchors.values()))
+
+    def _anchors(self, whole: list[Node]) -> dict[Node, Node]:
+        """The ops among `whole` that the launch computes itself, and what each becomes."""
+        if found := [node for node in whole if _kind(node) == "product"]:
+            groups = ([node for node in found if products.are_twins(self, node, first)] for first in found)
+            twins = next((group for group in groups if len(group) > 1), found[:1])
+            return {node: products.anchor(self, node) for node in twins[:2]}
+        if not (found := [node for node in whole if node.op != KERNEL]):
+            return {}
+        node = min(found, key=lambda each: (each.op == TRANSPOSE, _kind(each) == "row"))
+        if node.op == TRANSPOSE:
+            return {node: replace(node, args=(self.stored(node.args[0]),))}
+        if _kind(node) == "window":
+            return {node: windows.anchor(self, node)}
+        inside = {inner: self.stored(inner) for each in node.args for inner in _heavy(each)}
+        return {node: _substitute(node, inside)}
+
+    def _beside(self, node: Node, value: Node) -> Node:
+        """A tensor for `node`, which `value` reads. A vector's transpose is the same memory."""
+        if node.op == TRANSPOSE and node.args[0].op == TENSOR and 1 in node.shape[-2:]:
+            uses = Counter(value.walk())
+            if uses[node] == uses[node.args[0]]:
+                return self.view(node.args[0], node.shape, "dense")
+        return self.stored(node)
 
     def _read(self, tensor: Node) -> Stored:
         return self._views.get(tensor) or self.tensors[tensor.name]
-
-    def _is_tiled(self, node: Node) -> bool:
-        return node.op == TENSOR and self._read(node).is_packed
-
-    def _pairs(self, product: Node, other: Node) -> bool:
-        return product.args[0] == other.args[0] and self._is_tiled(product.args[1]) == self._is_tiled(
-            other.args[1]
-        )
 
     def view(self, node: Node, shape: Shape, layout: str, strides: tuple[Size, ...] = ()) -> Node:
         seen = replace(self.tensors[node.name], shape=shape, layout=layout, strides=strides)
         self._views[seen.node] = seen
         return seen.node
 
-    def factor(self, node: Node) -> Node:
+    def factor(self, node: Node, role: str = "scratch") -> Node:
         held = self._read(node) if node.op == TENSOR else Stored("", node.shape, node.dtype, "scratch")
-        return self.stored(node, "dense" if held.is_aligned or node.dtype.bytes != 2 else "padded")
+        return self.stored(node, "dense" if held.is_aligned else "padded", role)
 
     def stored(self, node: Node, layout: str = "dense", role: str = "scratch") -> Node:
         if node.op == "cast" and node.args[0].op in (TENSOR, KERNEL) and node.args[0].dtype == node.dtype:

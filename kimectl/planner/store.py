@@ -15,7 +15,7 @@ class Store(Protocol):
     def stored(self, node: Node, layout: str = "dense", role: str = "scratch") -> Node:
         """A tensor that holds `node`'s value, unrounded unless the node is a cast."""
 
-    def factor(self, node: Node) -> Node:
+    def factor(self, node: Node, role: str = "scratch") -> Node:
         """The same for an operand of a product, with longer rows if its own do not start on 16 bytes."""
 
     def view(self, node: Node, shape: Shape, layout: str, strides: tuple[Size, ...] = ()) -> Node:

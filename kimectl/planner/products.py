@@ -1,0 +1,84 @@
+"""How products become anchors: in which form, with which copies, and the layouts that they want of weights.
+
+Every factor of an anchor is a stored tensor whose rows start on 16 bytes. Only a matmul reads a transpose.
+"""
+
+from dataclasses import replace
+
+from kimectl.families.task import Stored
+from kimectl.ops.node import KERNEL, TENSOR, TRANSPOSE, Node
+from kimectl.planner.store import Store
+from kimectl.spec.rewrites import transposed
+
+
+def factors(product: Node) -> tuple[Node, ...]:
+    """Its matrices, without the scales or the ends that follow them."""
+    return product.args[: -1 if product.op == "ragged_linear" else 2]
+
+
+def _needs_k_last(product: Node) -> bool:
+    """Tensor cores read 8-bit and tf32 operands only along the axis that is summed."""
+    return product.tf32 or product.args[0].dtype.bytes == 1
+
+
+def canonical(node: Node) -> Node:
+    """`node`, with each plain product as a linear, but for those that spare a copy as a matmul."""
+    if node.op == KERNEL:
+        return node
+    node = replace(node, args=tuple(map(canonical, node.args)))
+    if node.op not in ("linear", "matmul") or len(node.args[0].shape) < 2:
+        return node
+    x, w = node.args[0], node.args[1] if node.op == "linear" else transposed(node.args[1])
+    fixed = len(w.shape) == 2 and all(isinstance(extent, int) for extent in w.shape)
+    if fixed and (_needs_k_last(node) or TRANSPOSE not in (x.op, w.op)):
+        return replace(node, op="linear", args=(x, w))
+    return replace(node, op="matmul", args=(x, transposed(w)))
+
+
+def read_in_place(product: Node, position: int) -> Node:
+    """What must be in memory for the argument at `position`: the argument, or its transpose."""
+    argument = product.args[position]
+    return transposed(argument) if _reads_transposed(product, position) else argument
+
+
+def _reads_transposed(product: Node, position: int) -> bool:
+    if product.op != "matmul":
+        return False
+    return position == 1 if _needs_k_last(product) else product.args[position].op == TRANSPOSE
+
+
+def weight_layout(product: Node, position: int) -> str:
+    """The layout in which `product` would like a weight that it reads for its argument at `position`."""
+    if position >= len(factors(product)):
+        return "dense"
+    weight = read_in_place(product, position)
+    if position and product.op != "matmul" and (product.tf32 or weight.dtype.bytes <= 2):
+        return "stacked" if product.op == "grouped_linear" else "tiled"
+    return "dense" if Stored("", weight.shape, weight.dtype, "weight").is_aligned else "padded"
+
+
+def are_twins(store: Store, first: Node, second: Node) -> bool:
+    """Whether one launch can compute both: they differ only in w, and lay it out alike."""
+
+    def form(product: Node) -> tuple[object, ...]:
+        x, w, *rest = product.args
+        packed = w.op == TENSOR and store.tensors[w.name].is_packed
+        return product.op, product.tf32, x, w.dtype, packed, *rest
+
+    return first.op in ("linear", "grouped_linear") and form(first) == form(second)
+
+
+def anchor(store: Store, product: Node) -> Node:
+    count = len(factors(product))
+    matrices = [_factor(store, product, position) for position in range(count)]
+    return replace(product, args=(*matrices, *map(store.stored, product.args[count:])))
+
+
+def _factor(store: Store, product: Node, position: int) -> Node:
+    argument, wanted = product.args[position], read_in_place(product, position)
+    source = wanted.args[0] if wanted.op == TRANSPOSE else None
+    of_weight = source and source.op == TENSOR and store.tensors[source.name].role == "weight"
+    held = store.factor(wanted, "fold" if of_weight else "scratch")
+    if _reads_transposed(product, position):
+        return Node(TRANSPOSE, (held,), argument.shape, argument.dtype)
+    return held
