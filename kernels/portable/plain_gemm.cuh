@@ -1,4 +1,4 @@
-// Every kind of product on the ordinary cores, in Real, for any element types and any GPU.
+// Every kind of product on the ordinary cores, for any element types and any GPU.
 //
 // A block computes HEIGHT rows by WIDTH columns of each product from slices of the operands in shared memory,
 // while the next slices are on their way to registers. A thread has pairs of neighbouring rows and columns,
@@ -19,7 +19,7 @@ DEVICE int spread(int lane, int index) { return index / 2 * 2 * LANES + lane * 2
 template <class Element, int SIDE, bool TRANSPOSED, int SCALED_ROWS> struct Matrix {
   static constexpr int RUN = TILE_BYTES / sizeof(Element), SHARE = SIDE * SLICE / THREADS;
   static constexpr int ROW_STEP = TRANSPOSED ? 0 : THREADS / SLICE, K_STEP = TRANSPOSED ? THREADS / SIDE : 0;
-  using Slice = Real[SLICE][SIDE + 16 / sizeof(Real)];
+  using Slice = Sum[SLICE][SIDE + 16 / sizeof(Sum)];
   struct Share { Element elements[SHARE]; };
 
   const Element* data;
@@ -44,7 +44,7 @@ template <class Element, int SIDE, bool TRANSPOSED, int SCALED_ROWS> struct Matr
 #pragma unroll
     for (int i = 0; i < SHARE; i++) {
       const int row = own_row() + i * ROW_STEP;
-      Real value = widen(share.elements[i]);
+      Sum value = widen(share.elements[i]);
       if constexpr (SCALED_ROWS > 0) {
         const i64 scale_row = min(first_row + row, rows - 1) / SCALED_ROWS;
         value *= scales[scale_row * (depth / SCALE_BLOCK) + first_k / SCALE_BLOCK];
@@ -73,7 +73,7 @@ DEVICE Rows rows_of_group(const i32* ends, int groups, int rows, int tile) {
 
 template <class X, class W>
 DEVICE void multiply(const X& x, const W (&w)[PRODUCTS], int first_row, int first_column,
-                     Real (&sums)[DOWN][ACROSS][PRODUCTS]) {
+                     Sum (&sums)[DOWN][ACROSS][PRODUCTS]) {
   __shared__ alignas(16) typename X::Slice x_slice;
   __shared__ alignas(16) typename W::Slice w_slices[PRODUCTS];
   auto x_share = x.fetch(first_row, 0);
@@ -130,7 +130,7 @@ DEVICE void plain_gemm(X x, const W (&all)[COUNT], const i32* ends, int groups, 
   const bool idle = first_column >= w[0].rows || (GROUPED && rows.matrix == groups);
   x.data += rows.matrix * x.next, x.rows = rows.end, x.depth = w[0].depth;
 
-  Real sums[DOWN][ACROSS][PRODUCTS] = {};
+  Sum sums[DOWN][ACROSS][PRODUCTS] = {};
   if (!idle) multiply(x, w, rows.first, first_column, sums);
 
 #pragma unroll 1

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
+from kimectl.families.quantized import quantized_pack_recipe
 from kimectl.families.task import ACCESS_BYTES, Recipe, Stored
 from kimectl.plan import transfer
 from kimectl.plan.recipes import Integer, Launch, Pointer
@@ -32,6 +33,8 @@ def _layout(weight: Stored, run: int) -> tuple[str, tuple[Size, ...], Size]:
 
 
 def pack_recipe(weight: Stored, target: Target) -> Recipe:
+    if weight.quantization:
+        return quantized_pack_recipe(weight, target)
     run = ACCESS_BYTES // weight.dtype.bytes
     entry = Entry(
         "pack",

@@ -1,5 +1,6 @@
 """Products on the ordinary cores: the reference, and the last resort where there is no faster family."""
 
+from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
 from kimectl.families.task import PRODUCTS, TILE_BYTES, Dims, Family, Recipe, Settings, Stored, Task
@@ -36,6 +37,7 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     entry = Entry(
         "plain",
         "portable/plain_gemm.cuh",
+        Sum=task.real if x.dtype.is_float else DType.F64,
         HEIGHT=_TILE,
         WIDTH=width,
         PRODUCTS=len(task.anchors),

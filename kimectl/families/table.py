@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.direct import DIRECT
 from kimectl.families.norm import NORM
 from kimectl.families.plain_gemm import PLAIN_GEMM
 from kimectl.families.pointwise import POINTWISE
+from kimectl.families.quantized import EXPAND
+from kimectl.families.row import ROW
 from kimectl.families.sm90.gemm import STREAM, TILE
 from kimectl.families.task import Dims, Recipe, Settings, Task
 from kimectl.families.transpose import TRANSPOSER
@@ -13,9 +16,12 @@ from kimectl.families.user import USER
 from kimectl.targets import Target
 
 # A tier is asked only if those before it have no candidate.
-_TIERS = ((STREAM, TILE, NORM, POINTWISE, TRANSPOSER, USER), (PLAIN_GEMM, DIRECT))
+_TIERS = ((STREAM, TILE, NORM, ROW, POINTWISE, TRANSPOSER, USER), (PLAIN_GEMM, DIRECT))
+# The only families that can read a quantised weight.
+_DECODERS = (EXPAND,)
 LAST_RESORTS = [family.name for family in _TIERS[-1]]
-FAMILIES = {family.name: family for tier in _TIERS for family in tier}
+# cuBLASLt is in no tier: a draft adds its choices where the spec allows them.
+FAMILIES = {family.name: family for tier in (*_TIERS, _DECODERS, (CUBLASLT,)) for family in tier}
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,8 @@ class Choice:
 def ranked_choices(task: Task, dims: Dims, target: Target) -> list[Choice]:
     """The best first, by the cost models."""
     scored: list[tuple[float, str, Settings]] = []
-    for tier in _TIERS:
+    quantized = any(stored.quantization for stored in task.operands.values())
+    for tier in (_DECODERS,) if quantized else _TIERS:
         scored = scored or [
             (cost, family.name, settings)
             for family in tier

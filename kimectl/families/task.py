@@ -7,11 +7,13 @@ from functools import partial, reduce
 
 from kimectl.compiler.model import Job
 from kimectl.dtypes import DType
+from kimectl.families.blocks import Blocks
 from kimectl.ops.node import TENSOR, TRANSPOSE, Node
 from kimectl.plan.recipes import Launch
 from kimectl.sizes import Shape, Size, combine, product, round_up
 from kimectl.spec.model import UserKernel
 from kimectl.targets import Target
+from kimectl.tensors import Quantization
 
 Dims = Mapping[str, int]
 Settings = Mapping[str, int]
@@ -36,6 +38,7 @@ class Stored:
     tiled    a product's w, whose rows are its first axis, as kernels/portable/pack.cuh lays it out
     stacked  the same, with rows that are all its axes but the last
     filter   tiled, with its taps ahead of its channels
+    blocks   a quantised weight, as kernels/common/blocks.cuh lays it out
     """
 
     name: str
@@ -44,6 +47,7 @@ class Stored:
     role: str  # input, weight, line, scratch for a value inside a line, or fold for one made of weights alone
     layout: str = "dense"
     strides: tuple[Size, ...] = ()
+    quantization: Quantization | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -85,6 +89,8 @@ class Stored:
 
     @property
     def bytes(self) -> Size:
+        if self.quantization:
+            return Blocks(self.quantization, self.dtype).bytes(self.rows, self.columns)
         if self.layout == "strips":
             return product((self.shape[0], self.strides[0], self.dtype.bytes))
         return product((self.rows, self.pitch, self.dtype.bytes))
@@ -92,6 +98,9 @@ class Stored:
     @property
     def least_bytes(self) -> Size:
         """Without padding."""
+        if small := self.quantization:
+            columns, scale = int(self.shape[-1]), small.scale_dtype(self.dtype)
+            return combine("*", self.rows, columns * small.bits // 8 + columns // small.group * scale.bytes)
         return self.bytes if self.layout == "strips" else product((self.dtype.bytes, *self.shape))
 
     @property
@@ -122,8 +131,13 @@ class Task:
 
     @property
     def real(self) -> DType:
-        """The type of its arithmetic. f64 holds every i32 exactly."""
-        wide = any(node.dtype in (DType.F64, DType.I32) for node in _values(self.value))
+        """The type of its arithmetic. f64 holds every i32, which matters where integers are read or made."""
+        nodes = list(_values(self.value))
+        types = {node.dtype for node in nodes if node.op not in PRODUCTS or node.dtype.is_float}
+        rounded = (self.output.dtype, *(node.dtype for node in nodes if node.op == "cast"))
+        sums_integers = any(node.dtype is DType.I32 for node in self.anchors)
+        keeps_sums = sums_integers and not all(dtype.is_float and dtype.bytes < 8 for dtype in rounded)
+        wide = keeps_sums or not types.isdisjoint((DType.F64, DType.I32))
         return DType.F64 if wide or self.exact else DType.F32
 
     @property
@@ -173,7 +187,7 @@ class Task:
             x, ws = self.factors
             for w in ws:
                 touched = combine("min", x.rows, w.shape[0])
-                sizes[w.name] = product((touched, w.dtype.bytes, *w.shape[1:]))
+                sizes[w.name] = combine("*", touched, combine("//", w.least_bytes, w.shape[0]))
         return _total(sizes.values())
 
 

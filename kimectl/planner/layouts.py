@@ -9,18 +9,19 @@ from kimectl.planner import products, windows
 from kimectl.spec.model import Spec
 
 
-def _wishes(node: Node, wanted: str = "dense") -> Iterator[tuple[str, str]]:
+def _wishes(spec: Spec, node: Node, wanted: str = "dense") -> Iterator[tuple[str, str]]:
     """Each tensor that `node` reads, with the layout that its reader would like."""
     if node.op == TENSOR:
         yield node.name, wanted
     kind = OPS[node.op].kind if node.op in OPS and node.op != TRANSPOSE else ""
     for position, argument in enumerate(node.args):
         if kind == "product":
-            yield from _wishes(products.read_in_place(node, position), products.weight_layout(node, position))
+            layout = products.weight_layout(node, position, spec.cublaslt)
+            yield from _wishes(spec, products.read_in_place(node, position), layout)
+        elif kind == "window":
+            yield from _wishes(spec, argument, windows.weight_layout(node, position))
         else:
-            yield from _wishes(
-                argument, windows.weight_layout(node, position) if kind == "window" else "dense"
-            )
+            yield from _wishes(spec, argument)
 
 
 def _granted(wishes: set[str]) -> str:
@@ -33,12 +34,12 @@ def weight_layouts(spec: Spec, values: Sequence[Node]) -> dict[str, str]:
     """What all of a weight's readers want, or else dense, which every kernel can read."""
     wishes: defaultdict[str, set[str]] = defaultdict(set)
     for value in values:
-        for name, wanted in _wishes(value):
+        for name, wanted in _wishes(spec, value):
             wishes[name].add(wanted)
-    layouts = {each.name: _granted(wishes[each.name]) for each in spec.weights}
+    layouts = {each.name: _granted(wishes[each.name]) for each in spec.weights if not each.quantization}
 
     # The matrices of a ragged product are all tiled, or none is.
     lists = [node.args[1:-1] for value in values for node in value.walk() if node.op == "ragged_linear"]
     while mixed := [each for each in lists if len({layouts.get(w.name) == "tiled" for w in each}) > 1]:
         layouts |= {w.name: "dense" for each in mixed for w in each if w.name in layouts}
-    return layouts
+    return layouts | {each.name: "blocks" for each in spec.weights if each.quantization}

@@ -4,31 +4,37 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from kimectl.families.formula import formula_operands
+from kimectl.families.quantized import DEQUANTIZE
+from kimectl.families.table import ranked_choices
 from kimectl.families.task import Stored, Task
 from kimectl.ops.node import KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
-from kimectl.ops.table import OPS
+from kimectl.ops.table import OPS, REDUCTIONS
 from kimectl.planner import products, windows
 from kimectl.planner.layouts import weight_layouts
 from kimectl.sizes import Shape, Size
 from kimectl.spec.model import Spec
+from kimectl.targets import DEFAULT_TARGET, Target
 
 
 @dataclass(frozen=True)
 class Lowered:
     tasks: tuple[Task, ...]
     tensors: dict[str, Stored]  # inputs, weights and all that the tasks write
-    folds: tuple[Task, ...]  # elementwise tasks on weights alone, which run when those change
+    folds: tuple[Task, ...]  # tasks on weights alone, which run when those change
 
 
-def lower(spec: Spec) -> Lowered:
+def lower(spec: Spec, target: Target = DEFAULT_TARGET) -> Lowered:
+    """Targets have the same layouts, and differ only in which quantised weights they must expand."""
     lines = spec.lines_behind(output.name for output in spec.outputs)
     values = [products.canonical(line.value) for line in lines]
     layouts = weight_layouts(spec, values)
     tensors = [Stored(each.name, each.shape, each.dtype, "input") for each in spec.inputs]
     tensors += [
-        Stored(each.name, each.shape, each.dtype, "weight", layouts[each.name]) for each in spec.weights
+        Stored(each.name, each.shape, each.dtype, "weight", layouts[each.name], (), each.quantization)
+        for each in spec.weights
     ]
-    lowering = _Lowering(spec, {stored.name: stored for stored in tensors})
+    lowering = _Lowering(spec, target, {stored.name: stored for stored in tensors})
     for line, value in zip(lines, values, strict=True):
         lowering.line, lowering.place = line.tensor.name, line.place
         output = Stored(line.tensor.name, line.tensor.shape, line.tensor.dtype, "line")
@@ -39,33 +45,36 @@ def lower(spec: Spec) -> Lowered:
     )
 
 
-def lower_exactly(spec: Spec) -> Lowered:
+def lower_exactly(spec: Spec, target: Target = DEFAULT_TARGET) -> Lowered:
     """Tasks that write all that `lower`'s do, in f64, from dense weights and with no user's kernel."""
-    lowered = lower(spec)
+    lowered = lower(spec, target)
     tensors = _with_dense_weights(lowered.tensors)
-    lowering = _Lowering(spec, tensors)
+    lowering = _Lowering(spec, target, tensors)
     for task in lowered.tasks:
         if task.value.reference:
             lowering.line, lowering.place = task.line, task.place
             lowering.compute(task.value.reference, task.output)
         else:
             lowering.tasks.append(task)
-    tasks, folds = (
-        tuple(replace(task, operands=_with_dense_weights(task.operands), exact=True) for task in each)
-        for each in (lowering.tasks, lowered.folds)
-    )
+    tasks, folds = (tuple(map(_exactly, each)) for each in (lowering.tasks, lowered.folds))
     return Lowered(tasks, tensors, folds)
+
+
+def _exactly(task: Task) -> Task:
+    if task.op == DEQUANTIZE:
+        task = replace(task, value=task.value.args[0], anchors=())
+    return replace(task, operands=_with_dense_weights(task.operands), exact=True)
 
 
 def _with_dense_weights(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     return {
-        name: replace(stored, layout="dense") if stored.role == "weight" else stored
+        name: replace(stored, layout="dense", quantization=None) if stored.role == "weight" else stored
         for name, stored in tensors.items()
     }
 
 
 def _kind(node: Node) -> str:
-    """The ops that only the planner makes all belong to convolutions."""
+    """The ops that only the planner makes belong to convolutions, but for DEQUANTIZE, which is like them."""
     if node.op in (TENSOR, NUMBER, KERNEL):
         return node.op
     return OPS[node.op].kind if node.op in OPS else "window"
@@ -80,6 +89,17 @@ def _heavy(node: Node) -> Iterator[Node]:
         yield node
 
 
+def _spread(heavy: list[Node], value: Node) -> list[Node]:
+    """The reductions whose result for each row of `value` is broadcast back along that row."""
+    return [
+        node
+        for node in heavy
+        if node.op in REDUCTIONS
+        and node.args[0].shape == value.shape
+        and node.shape == (*value.shape[:-1], 1)
+    ]
+
+
 def _substitute(node: Node, replacements: dict[Node, Node]) -> Node:
     if node in replacements:
         return replacements[node]
@@ -87,11 +107,12 @@ def _substitute(node: Node, replacements: dict[Node, Node]) -> Node:
 
 
 class _Lowering:
-    def __init__(self, spec: Spec, tensors: dict[str, Stored]) -> None:
-        self.spec, self.tensors = spec, tensors
+    def __init__(self, spec: Spec, target: Target, tensors: dict[str, Stored]) -> None:
+        self.spec, self.target, self.tensors = spec, target, tensors
         self.tasks: list[Task] = []
         self.line = self.place = ""
-        self._computed: dict[tuple[Node, str], Node] = {}
+        self._computed: dict[tuple[Node, str, str], Node] = {}
+        self._folding = False
         self._views: dict[Node, Stored] = {}
 
     def rewrite(self, node: Node) -> Node:
@@ -109,26 +130,43 @@ class _Lowering:
             anchors: tuple[Node, ...] = (value,)
         else:
             value, anchors = self._fuse(value)
+        task = self._task(value, anchors, output)
+        if undecoded := self._undecoded(task):
+            dense = {node: self._expanded(node) for node in undecoded}
+            value, *rest = (_substitute(node, dense) for node in (value, *anchors))
+            if value.reference:
+                value = rest[0] = replace(value, reference=_substitute(value.reference, dense))
+            task = self._task(value, tuple(rest), output)
+        self.tensors[output.name] = output
+        self.tasks.append(task)
+
+    def _task(self, value: Node, anchors: tuple[Node, ...], output: Stored) -> Task:
         operands = {node.name: self._read(node) for node in value.walk() if node.op == TENSOR}
         kernel = self.spec.kernels[value.name] if value.op == KERNEL else None
-        self.tensors[output.name] = output
-        self.tasks.append(
-            Task(
-                self.line,
-                self.place,
-                value,
-                anchors,
-                output,
-                operands,
-                self.spec.batch_invariant,
-                kernel=kernel,
-            )
-        )
+        invariant = self.spec.batch_invariant
+        return Task(self.line, self.place, value, anchors, output, operands, invariant, kernel=kernel)
+
+    def _undecoded(self, task: Task) -> list[Node]:
+        """The quantised weights of `task`, unless a family on this target can read them as they are."""
+        small = [stored for stored in task.operands.values() if stored.quantization]
+        if not small or task.op == DEQUANTIZE:
+            return []
+        only_w = task.op == "linear" and {task.factors[0], *formula_operands(task)}.isdisjoint(small)
+        if only_w and all(ranked_choices(task, dims, self.target) for dims in self.spec.buckets):
+            return []
+        return [stored.node for stored in small]
+
+    def _expanded(self, node: Node) -> Node:
+        if not self.tensors[node.name].quantization:
+            return node
+        return self.stored(Node(DEQUANTIZE, (node,), node.shape, node.dtype))
 
     def _fuse(self, value: Node) -> tuple[Node, tuple[Node, ...]]:
         """`value` and its anchors, once all else in it that is not elementwise has been given a task."""
         heavy = list(dict.fromkeys(_heavy(value)))
-        anchors = self._anchors([node for node in heavy if node.shape == value.shape])
+        anchors = self._anchors(
+            [node for node in heavy if node.shape == value.shape] or _spread(heavy, value)
+        )
         others = {node: self._beside(node, value) for node in heavy if node not in anchors}
         return _substitute(value, anchors | others), tuple(dict.fromkeys(anchors.values()))
 
@@ -141,7 +179,7 @@ class _Lowering:
         if not (found := [node for node in whole if node.op != KERNEL]):
             return {}
         node = min(found, key=lambda each: (each.op == TRANSPOSE, _kind(each) == "row"))
-        if node.op == TRANSPOSE:
+        if node.op in (TRANSPOSE, DEQUANTIZE):
             return {node: replace(node, args=(self.stored(node.args[0]),))}
         if _kind(node) == "window":
             return {node: windows.anchor(self, node)}
@@ -160,7 +198,7 @@ class _Lowering:
         return self._views.get(tensor) or self.tensors[tensor.name]
 
     def view(self, node: Node, shape: Shape, layout: str, strides: tuple[Size, ...] = ()) -> Node:
-        seen = replace(self.tensors[node.name], shape=shape, layout=layout, strides=strides)
+        seen = replace(self.tensors[self._expanded(node).name], shape=shape, layout=layout, strides=strides)
         self._views[seen.node] = seen
         return seen.node
 
@@ -173,9 +211,11 @@ class _Lowering:
             node = node.args[0]
         if node.op == TENSOR and layout == "dense":
             return node
-        if (node, layout) not in self._computed:
+        # Folds run before any launch, so all that one reads must be a fold too.
+        role, outer = "fold" if self._folding else role, self._folding
+        if (node, layout, role) not in self._computed:
             scratch = Stored(f"{self.line}.{len(self.tensors)}", node.shape, node.dtype, role, layout)
-            self.tensors[scratch.name] = scratch
+            self.tensors[scratch.name], self._folding = scratch, role == "fold"
             self.compute(node, scratch)
-            self._computed[node, layout] = scratch.node
-        return self._computed[node, layout]
+            self._computed[node, layout, role], self._folding = scratch.node, outer
+        return self._computed[node, layout, role]

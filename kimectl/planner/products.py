@@ -47,12 +47,14 @@ def _reads_transposed(product: Node, position: int) -> bool:
     return position == 1 if _needs_k_last(product) else product.args[position].op == TRANSPOSE
 
 
-def weight_layout(product: Node, position: int) -> str:
+def weight_layout(product: Node, position: int, for_library: bool) -> str:
     """The layout in which `product` would like a weight that it reads for its argument at `position`."""
     if position >= len(factors(product)):
         return "dense"
     weight = read_in_place(product, position)
-    if position and product.op != "matmul" and (product.tf32 or weight.dtype.bytes <= 2):
+    # cuBLASLt reads only rows.
+    in_rows = product.op == "matmul" or (for_library and product.op == "linear" and weight.dtype.bytes > 1)
+    if position and not in_rows and (product.tf32 or weight.dtype.bytes <= 2):
         return "stacked" if product.op == "grouped_linear" else "tiled"
     return "dense" if Stored("", weight.shape, weight.dtype, "weight").is_aligned else "padded"
 
@@ -62,8 +64,8 @@ def are_twins(store: Store, first: Node, second: Node) -> bool:
 
     def form(product: Node) -> tuple[object, ...]:
         x, w, *rest = product.args
-        packed = w.op == TENSOR and store.tensors[w.name].is_packed
-        return product.op, product.tf32, x, w.dtype, packed, *rest
+        held = store.tensors[w.name] if w.op == TENSOR else Stored("", w.shape, w.dtype, "scratch")
+        return product.op, product.tf32, x, w.dtype, held.is_packed, held.quantization, *rest
 
     return first.op in ("linear", "grouped_linear") and form(first) == form(second)
 
@@ -76,9 +78,10 @@ def anchor(store: Store, product: Node) -> Node:
 
 def _factor(store: Store, product: Node, position: int) -> Node:
     argument, wanted = product.args[position], read_in_place(product, position)
-    source = wanted.args[0] if wanted.op == TRANSPOSE else None
-    of_weight = source and source.op == TENSOR and store.tensors[source.name].role == "weight"
-    held = store.factor(wanted, "fold" if of_weight else "scratch")
+    source = wanted.args[0].name if wanted.op == TRANSPOSE and wanted.args[0].op == TENSOR else None
+    # A weight is transposed once, unless the device is to hold only its small form.
+    once = source and store.tensors[source].role == "weight" and not store.tensors[source].quantization
+    held = store.factor(wanted, "fold" if once else "scratch")
     if _reads_transposed(product, position):
         return Node(TRANSPOSE, (held,), argument.shape, argument.dtype)
     return held
