@@ -4,10 +4,11 @@
 #include "common/types.cuh"
 
 template <int SIZE_, int OUTPUTS_, int TAPS_, int STRIDE_, int PADDING_, int DILATION_> struct Axis {
-  static constexpr int SIZE = SIZE_, OUTPUTS = OUTPUTS_, TAPS = TAPS_, STRIDE = STRIDE_, DILATION = DILATION_;
+  static constexpr int SIZE = SIZE_, OUTPUTS = OUTPUTS_, TAPS = TAPS_, STRIDE = STRIDE_;
+  static constexpr int PADDING = PADDING_, DILATION = DILATION_;
 
   // The input position under a tap of an output's window. It may lie in the padding.
-  DEVICE static int input(int output, int tap) { return output * STRIDE - PADDING_ + tap * DILATION; }
+  DEVICE static int input(int output, int tap) { return output * STRIDE - PADDING + tap * DILATION; }
   DEVICE static bool inside(int position) { return u32(position) < SIZE; }
 
   // The output whose window has this tap over `position`, or -1.

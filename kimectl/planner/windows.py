@@ -113,7 +113,7 @@ def _weight_gradient(store: Store, node: Node) -> Node:
     else:
         x, dy = store.stored(x), store.stored(dy)
         columns = math.prod(map(int, node.shape[1:]))
-        wanted = 2 * DEFAULT_TARGET.multiprocessors // (ceil_div(shape.filters, 64) * ceil_div(columns, 64))
+        wanted = 4 * DEFAULT_TARGET.multiprocessors // (ceil_div(shape.filters, 64) * ceil_div(columns, 64))
     pixels = max(evaluate(product(dy.shape[:-1]), dims) for dims in store.spec.buckets)
     count = max(1, min(wanted, ceil_div(pixels, PART_STEP) // _FEWEST_PART_STEPS))
     # Parts that would be empty even at the largest bucket are left out.

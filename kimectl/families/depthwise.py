@@ -1,0 +1,118 @@
+"""Convolutions whose groups are too small to be worth a product, and their gradients."""
+
+import math
+from dataclasses import dataclass
+
+from kimectl.dtypes import DType
+from kimectl.families.entry import Entry
+from kimectl.families.formula import add_epilogue
+from kimectl.families.task import ACCESS_BYTES, Dims, Family, Recipe, Settings, Task
+from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, Geometry, geometry, part_pixels
+from kimectl.plan.recipes import Pointer
+from kimectl.sizes import MULTIPROCESSORS, ceil_div, combine, product, round_up
+from kimectl.targets import Target
+
+_THREADS, _RESIDENT = 256, 2
+_MOST_READ = 16  # channels of a group
+_SLICE = 64  # channels of a block
+_FILTER_BYTES = 40 << 10  # of shared memory
+_STRIP_PIXELS, _MOST_STRIP_PIXELS, _LONGEST_SPAN = 4, 8, 64
+_MOST_SUMS = 72  # of a thread, in a weight gradient
+_WAVES = 4
+
+
+@dataclass(frozen=True)
+class _Sharing:
+    """The constants of kernels/portable/depthwise_groups.cuh, and the length of a strip."""
+
+    read: int
+    written: int
+    run: int
+    width: int
+    lanes: int
+    slices: int
+    pixels: int
+
+    @property
+    def step(self) -> int:
+        return self.width // ceil_div(self.run, self.written)
+
+
+def _vectors(groups: int, read: int, written: int, widest: int) -> tuple[int, int]:
+    """The longest run of written channels whose read ones come in whole vectors, and the vectors' width."""
+    run = math.gcd(groups * written, widest)
+    while written % run and (run % written or widest % (run // written * read)):
+        run //= 2
+    return run, math.gcd(read, widest) if written % run == 0 else run // written * read
+
+
+def _sharing(task: Task) -> _Sharing | None:
+    shape, element = geometry(task.anchors[0]), task.factors[0].dtype
+    window, backward = shape.window, task.op.endswith("_dgrad")
+    read, written = shape.channels // window.groups, shape.filters // window.groups
+    read, written = (written, read) if backward else (read, written)
+    if window.groups == 1 or read > _MOST_READ or element.bytes < 2:
+        return None
+    run, width = _vectors(window.groups, read, written, ACCESS_BYTES // element.bytes)
+    runs, lanes = window.groups * written // run, min(_SLICE // run, 32)
+    pixels = round_up(_STRIP_PIXELS, window.stride[-1]) if backward else _STRIP_PIXELS
+    if task.op != WGRAD_PARTS:
+        lanes = min(lanes, _FILTER_BYTES // (4 * run * read * math.prod(window.taps)))
+        span = shape.reach[-1] + pixels * (1 if backward else window.stride[-1])
+        if not lanes or pixels > _MOST_STRIP_PIXELS or span > _LONGEST_SPAN:
+            return None
+    slices = ceil_div(runs, lanes)
+    return _Sharing(read, written, run, width, ceil_div(runs, slices), slices, pixels)
+
+
+def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
+    return [(0.0, {})] if task.op in CONVOLUTIONS and task.real is DType.F32 and _sharing(task) else []
+
+
+def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple[Entry, str]:
+    """An entry, and its first two arguments."""
+    first, (second,) = task.factors
+    entry = Entry(
+        "depthwise",
+        header,
+        Element=first.dtype,
+        GROUPS=shape.window.groups,
+        READ=sharing.read,
+        WRITTEN=sharing.written,
+        RUN=sharing.run,
+        WIDTH=sharing.width,
+        LANES=sharing.lanes,
+    )
+    entry.declarations.append(shape.declaration)
+    return entry, ", ".join(entry.parameter("const Element*", Pointer(each.name)) for each in (first, second))
+
+
+def _parts_recipe(task: Task, shape: Geometry, sharing: _Sharing, target: Target) -> Recipe:
+    entry, operands = _entry(task, "portable/depthwise_parts.cuh", shape, sharing)
+    taps, parts, pixels = math.prod(shape.window.taps), int(task.output.shape[0]), task.factors[1][0].rows
+    tap_runs = ceil_div(taps, max(1, min(9, _MOST_SUMS // (sharing.step * sharing.run))))
+    entry.define(TAP_RUN=ceil_div(taps, tap_runs))
+    sizes = ", ".join(entry.integer(size, "i64") for size in (pixels, part_pixels(pixels, parts)))
+    call = f"depthwise_parts({operands}, {sizes}, {entry.parameter('f32*', Pointer(task.output.name))})"
+    blocks = parts * sharing.slices * (sharing.read // sharing.step) * tap_runs
+    return entry.finish(call, target, blocks, _THREADS)
+
+
+def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+    shape, sharing = geometry(task.anchors[0]), _sharing(task)
+    assert sharing
+    if task.op == WGRAD_PARTS:
+        return _parts_recipe(task, shape, sharing, target)
+    entry, operands = _entry(task, "portable/depthwise.cuh", shape, sharing)
+    constant = task.factors[1][0].role == "weight"
+    entry.define(BACKWARD=task.op.endswith("_dgrad"), PIXELS=sharing.pixels, W_CONSTANT=constant)
+    call = f"depthwise({operands}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    *lines, width, _ = task.output.shape
+    strips = product((*lines, combine("cdiv", width, sharing.pixels)))
+    # A block stays for several strips, since it has first to load its filters.
+    enough = combine("cdiv", combine("*", MULTIPROCESSORS, _WAVES * _RESIDENT), sharing.slices)
+    blocks = combine("min", combine("cdiv", strips, _THREADS // sharing.lanes), enough)
+    return entry.finish(call, target, combine("*", blocks, sharing.slices), _THREADS)
+
+
+DEPTHWISE = Family("depthwise", _candidates, _recipe)
