@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kimectl.building import Builder
 from kimectl.files import StrPath
+from kimectl.parameters import ARCH, BY_NAME, FLAG, FUNCTION, PATH, TEXT, expect
 from kimectl.plan.model import Plan
 from kimectl.plan.weights import load_values
 from kimectl.planner.kernels import Progress
@@ -31,6 +32,14 @@ def compile(
     and `gpu` names its GPU models to tune on. `progress` is called with a stage's name, the count done and
     the total.
     """
+    expect(PATH.or_none(), weights=weights, lock=lock)
+    expect(ARCH.or_several().or_none(), arch=arch)
+    expect(BY_NAME.or_none(), dims=dims)
+    expect(FLAG, tune=tune)
+    expect(TEXT.or_none(), cluster=cluster)
+    expect(TEXT.or_several().or_none(), gpu=gpu)
+    expect(FUNCTION.or_none(), progress=progress)
+    expect(FUNCTION, warn=warn)
     checked = load_spec(spec, dims)
     values = {} if weights is None else load_values(checked.weights, weights)
     with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:

@@ -11,6 +11,7 @@ import torch
 from kimectl.errors import InputError, suggest
 from kimectl.files import StrPath
 from kimectl.loading import load
+from kimectl.parameters import BY_NAME, FLAG, TEXT, expect
 from kimectl.plan.compressed import keys_of
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
@@ -47,11 +48,16 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
         for name, tensor in zip(self._input_names, tensors, strict=True):
             if not isinstance(tensor, torch.Tensor):
                 raise InputError(f"the input '{name}' must be a torch tensor, not {type(tensor).__name__}")
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise InputError(f"the input '{name}' is sparse or nested; pass a plain, dense tensor")
         outputs = _run(tensors, self._handle)
         return outputs[0] if len(outputs) == 1 else dict(zip(self._output_names, outputs, strict=True))
 
     def refit(self, state_dict: Mapping[str, Any], prefix: str = "", partial: bool = False) -> None:
         """Takes each weight from `prefix` plus its `from:` name, or its own name. Other keys are ignored."""
+        expect(BY_NAME, state_dict=state_dict)
+        expect(TEXT, prefix=prefix)
+        expect(FLAG, partial=partial)
         found, missing = self._pick(state_dict, prefix)
         if missing and not (partial and found):
             raise InputError(f"the state dict lacks {', '.join(missing)}{suggest(missing[0], state_dict)}")

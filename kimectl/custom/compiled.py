@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,18 @@ from kimectl.custom.arguments import bind_values
 from kimectl.custom.loaded import LoadedKernel
 from kimectl.errors import InputError, MachineError, suggest
 from kimectl.files import StrPath
+from kimectl.parameters import ARCH, BY_NAME, FLAG, PATH, TEXT, WHOLE, Kind, expect
 from kimectl.runtime.device import find_gpu, present_target
 from kimectl.targets import TARGETS, parse_target
+
+_CONFIG = Kind("a kimectl.LaunchConfig", lambda value: isinstance(value, LaunchConfig))
+_OPTIONS = {
+    "standard": TEXT,
+    "optimization": WHOLE,
+    "max_registers": WHOLE.or_none(),
+    "load_caching": TEXT.or_none(),
+    **{each.name: FLAG for each in fields(Options) if isinstance(each.default, bool)},
+}
 
 
 @dataclass(eq=False)
@@ -60,8 +70,8 @@ def compile_kernel(
     arch: str | None = None,
     *,
     defines: Mapping[str, object] | None = None,
-    include_dirs: StrPath | Iterable[StrPath] = (),
-    flags: str | Iterable[str] = (),
+    include_dirs: StrPath | Sequence[StrPath] = (),
+    flags: str | Sequence[str] = (),
     config: LaunchConfig | None = None,
     **options: Any,
 ) -> CompiledKernel:
@@ -71,9 +81,16 @@ def compile_kernel(
     `standard`, `optimization`, `fast_math`, `flush_to_zero`, `max_registers`, `load_caching`, `debug`,
     `line_info` and `link_time_optimization`.
     """
-    known = [name for name in Options.__dataclass_fields__ if name != "instances"]
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(f"the compiler has no option '{unknown[0]}'{suggest(unknown[0], known)}")
+    expect(TEXT.or_none(), function=function)
+    expect(ARCH.or_none(), arch=arch)
+    expect(BY_NAME.or_none(), defines=defines)
+    expect(PATH.or_several(), include_dirs=include_dirs)
+    expect(TEXT.or_several(), flags=flags)
+    expect(_CONFIG.or_none(), config=config)
+    for name, value in options.items():
+        if name not in _OPTIONS:
+            raise InputError(f"the compiler has no option '{name}'{suggest(name, _OPTIONS)}")
+        expect(_OPTIONS[name], **{name: value})
     folders = tuple(
         map(Path, [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs)
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kimectl.dtypes import Array
+from kimectl.parameters import PATH, expect
 from kimectl.plan.recipes import LIBRARY, Launch
 from kimectl.sizes import Size, evaluate
 from kimectl.tensors import Tensor, Weight
@@ -150,4 +151,5 @@ class Plan:
         """Writes the plan file atomically."""
         from kimectl.plan.file import write_plan
 
+        expect(PATH, path=path)
         write_plan(self, path)

@@ -50,6 +50,7 @@ class TensorMap:
     box: tuple[Size, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
     im2col: Traversal | None = None  # with one, `box` is (channels, pixels)
+    tf32: bool = False  # loads round its f32 elements to tf32
 
 
 Argument = Pointer | Integer | Real | TensorMap

@@ -22,6 +22,7 @@ class MapLayout:
     box: tuple[int, ...]
     swizzle: int
     im2col: Traversal | None = None
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Ref
                 bound.append(scalar_bytes(evaluate(size, sizes), ctype))
             case Real(number, ctype):
                 bound.append(scalar_bytes(number, ctype))
-            case TensorMap(over, element_bytes, extents, strides, box, swizzle, im2col):
+            case TensorMap(over, element_bytes, extents, strides, box, swizzle, im2col, tf32):
                 layout = MapLayout(
                     element_bytes,
                     resolve(extents, sizes),
@@ -58,6 +59,7 @@ def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Ref
                     resolve(box, sizes),
                     swizzle,
                     im2col,
+                    tf32,
                 )
                 bound.append(Reference(over, layout))
     return bound

@@ -152,9 +152,13 @@ class Matmul:
             failed = _library().cublasLtMatmulAlgoGetHeuristic(*problem, len(found), found, byref(count))
         self.algorithms = [] if failed else [each for each in found[: count.value] if not each.status]
 
+    def set(self, attribute: int, value: Any) -> None:
+        """Changes an attribute of the description that no algorithm depends on, such as an address."""
+        self._description.set(attribute, value)
+
     def __call__(self, rank: int, a: int, b: int, y: int, workspace: int, stream: Any, bias: int = 0) -> None:
         if bias:
-            self._description.set(_BIAS_POINTER, c_void_p(bias))
+            self.set(_BIAS_POINTER, c_void_p(bias))
         factors = (self._one, c_void_p(b), self._b, c_void_p(a), self._a)
         result = (self._zero, c_void_p(y), self._y, c_void_p(y), self._y)
         means = (byref(self.algorithms[rank]), c_void_p(workspace), self._room, c_void_p(int(stream)))

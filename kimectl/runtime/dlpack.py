@@ -44,7 +44,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def device_of(array: Any) -> int | None:
     """The GPU that holds `array`, or None for the host's memory and for what is no plain array."""
-    if getattr(array, "is_cuda", False):  # torch answers this many times sooner
+    if getattr(array, "is_cuda", False) is True:  # torch answers this many times sooner
         return int(array.get_device())
     try:
         kind, ordinal = array.__dlpack_device__()

@@ -11,6 +11,7 @@ import numpy as np
 from kimectl.dtypes import Array
 from kimectl.errors import InputError
 from kimectl.files import StrPath
+from kimectl.parameters import FLAG, expect
 from kimectl.plan.model import Memory, Plan, Values
 from kimectl.plan.weights import host_values, load_values
 from kimectl.runtime.arrays import host_array, host_view, is_immutable
@@ -133,6 +134,7 @@ class LoadedPlan(ABC):
     ) -> tuple[dict[Weight, Values], dict[Weight, Any]]:
         """The checked values of a checkpoint, or else the dict's unchecked value for each weight."""
         self._require_open()
+        expect(FLAG, partial=partial)
         if isinstance(weights, str | os.PathLike):
             values = load_values(self.weights, weights, partial)
             return {weight: values[weight.name] for weight in self.weights if weight.name in values}, {}

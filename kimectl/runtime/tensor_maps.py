@@ -10,14 +10,16 @@ from kimectl.runtime.driver import check, cuda
 
 MAP_BYTES = 128
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_NOWHERE = 256  # for an empty tensor, which has no address and is never loaded; the driver refuses 0
 
 
 @lru_cache(maxsize=4096)
 def encode_map(layout: MapLayout, address: int) -> bytes:
+    element = "TFLOAT32" if layout.tf32 else _MAP_TYPES[layout.element_bytes]
     tensor = (
-        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[layout.element_bytes]}"),
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         len(layout.extents),
-        address,
+        address or _NOWHERE,
         [cuda.cuuint64_t(extent) for extent in layout.extents],
         [cuda.cuuint64_t(stride) for stride in layout.strides or (0,)],
     )
