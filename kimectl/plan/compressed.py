@@ -16,7 +16,7 @@ from kimectl.plan.mapped import Stored
 from kimectl.plan.small_form import dequantize, join
 from kimectl.plan.values import row_chunks
 from kimectl.sizes import format_shape
-from kimectl.tensors import Quantization, Weight
+from kimectl.tensors import GROUP_MULTIPLE, Quantization, Weight
 
 PACKED = "_packed"
 # Both multiply the codes, whatever the second's name suggests.
@@ -72,6 +72,10 @@ def compressed_values(weight: Weight, key: str, tensors: Mapping[str, Stored]) -
         raise InputError(f"needs floats as its scales, and '{name}' is {scales.dtype}")
     grid, tile = _tiling(weight, name, scales.shape)
     _check_plain(weight, key, tensors, tile[1])
+    if tile[1] % GROUP_MULTIPLE:
+        raise InputError(
+            f"has a scale in '{name}' for every {tile[1]} columns, and groups are multiples of {GROUP_MULTIPLE}"
+        )
     if tile[1] % small.group:
         raise InputError(
             f"has `group: {small.group}`, but '{name}' has a scale for every {tile[1]} columns; "

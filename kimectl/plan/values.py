@@ -1,6 +1,7 @@
 """A weight's values on the host, moved some rows at a time so that memory use stays small."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -58,12 +59,20 @@ class QuantizedValues:
         self._squares = np.full((weight.rows, 2), np.nan)
 
     def rows(self, start: int, stop: int) -> Array:
+        from concurrent.futures import ThreadPoolExecutor
+
         weight, given = self._weight, self._given.rows(start, stop)
         result = np.empty((stop - start, weight.held.columns), np.uint8)
-        for first, last in _ranges(0, stop - start, weight.columns):
+
+        def fill(block: tuple[int, int]) -> None:
+            first, last = block
             result[first:last] = small = quantize(weight, given[first:last])
             if np.isnan(sums := self._squares[start + first : start + last]).any():
                 sums[:] = squares(given[first:last], dequantize(weight, small))
+
+        # NumPy releases the interpreter's lock.
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            list(pool.map(fill, _ranges(0, stop - start, weight.columns)))
         return result
 
     @property

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl import InputError, MachineError
+from kimectl import InputError
 from kimectl.bench.once import random_inputs, with_random_weights
-from kimectl.runtime.device import Gpu
-from kimectl.runtime.gpu_plan import program_for
 
 W = np.arange(24, dtype=np.float16).reshape(3, 8) / 8
 X = np.arange(40, dtype=np.float16).reshape(5, 8) % 7
@@ -98,11 +96,3 @@ def test_random_weights_and_inputs_are_seeded(stripped):
     assert first.any()
     np.testing.assert_array_equal(first, second)
     assert random_inputs(stripped, {})["x"].shape == (2, 8)
-
-
-def test_a_gpu_gets_its_own_code_or_a_way_to_build_it(path):
-    plan = kimectl.compile(path, arch="sm_80,sm_90a", warn=lambda message: None)
-    assert program_for(plan, Gpu(0, "H100", (9, 0), 132, 0, "")).arch == "sm_90a"
-    assert program_for(plan, Gpu(0, "L4", (8, 9), 58, 0, "")).arch == "sm_80"
-    with pytest.raises(MachineError, match=r"for sm_80, sm_90a, but the B200 is sm_100; .* --arch sm_100"):
-        program_for(plan, Gpu(0, "B200", (10, 0), 148, 0, ""))

@@ -1,0 +1,55 @@
+"""Weights that are hard to quantise, and checkpoints in the compressed-tensors layout."""
+
+import numpy as np
+
+from kimectl.dtypes import DType
+from kimectl.tensors import SCHEMES, Quantization, Weight
+
+
+def quantized(scheme, group, shape=(6, 256), dtype=DType.BF16, source="w", transpose=False):
+    return Weight("w", shape, dtype, source, transpose, Quantization(scheme, group))
+
+
+def awkward(weight, seed=0):
+    """Random rows, then rows of zeros, ties, subnormals, the largest numbers and every magnitude."""
+    random, dtype = np.random.default_rng(seed), weight.dtype.numpy
+    rows = random.standard_normal((weight.rows, weight.columns)).astype(dtype)
+    largest = SCHEMES[weight.quantization.scheme][1]
+    most = int(np.array(weight.dtype.largest, dtype).view(np.uint16))
+    signs = random.integers(0, 2, weight.columns).astype(np.uint16) << 15
+    rows[0] = signs.view(dtype)
+    rows[1] = random.integers(-4 * largest, 4 * largest, weight.columns) / 4
+    rows[1, ::32] = largest
+    for row, (low, high) in enumerate([(0, 4), (0, 200), (most - 3, most + 1), (0, most + 1)], 2):
+        rows[row] = (random.integers(low, high, weight.columns).astype(np.uint16) | signs).view(dtype)
+    return rows.reshape(weight.shape)
+
+
+def packed(codes, bits):
+    """Element i of a word is at bit i * bits, with half its range added."""
+    fields = (codes.astype(np.int64) + (1 << bits - 1)).reshape(*codes.shape[:-1], -1, 32 // bits)
+    return (fields << np.arange(0, 32, bits)).sum(axis=-1).astype(np.uint32).view(np.int32)
+
+
+def checkpoint(weight, tile, scale_shape=None, pack=True, scale_name="_scale", seed=0):
+    """Tensors in which each `tile` of rows and columns has a scale, and the values that they stand for."""
+    random, small = np.random.default_rng(seed), weight.quantization
+    *stack, rows, columns = weight.shape
+    if small.scheme == "fp8":
+        codes = (random.standard_normal(weight.shape) * 100).clip(-448, 448).astype(DType.E4M3.numpy)
+    else:
+        codes = random.integers(-small.largest - 1, small.largest + 1, weight.shape).astype(np.int8)
+    scales = random.uniform(0.1, 0.2, (*stack, -(-rows // tile[0]), -(-columns // tile[1]))) / small.largest
+    scales = scales.astype(small.scale_dtype(weight.dtype).numpy)
+    spread = scales.astype(np.float32).repeat(tile[0], -2).repeat(tile[1], -1)[..., :rows, :columns]
+    tensors = {scale_name: scales if scale_shape is None else scales.reshape(scale_shape)}
+    if pack and small.scheme != "fp8":
+        tensors |= {"_packed": packed(codes, small.bits), "_shape": np.array(weight.shape)}
+    else:
+        tensors[""] = codes
+    values = (codes.astype(np.float32) * spread).astype(weight.dtype.numpy)
+    return {weight.source + suffix: tensor for suffix, tensor in tensors.items()}, values
+
+
+def bits(array):
+    return np.ascontiguousarray(array).view(np.uint8)

@@ -1,0 +1,138 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kimectl.dtypes import DType
+from kimectl.errors import InputError
+from kimectl.plan.safetensors import write_tensors
+from kimectl.plan.values import quantization_error
+from kimectl.plan.weights import load_values, whole
+from kimectl.runtime.given import sort_given
+from kimectl.tensors import Weight
+from tests.host.quantized_samples import bits, checkpoint, packed, quantized
+
+INT4 = quantized("int4", 128, source="l.weight")
+FP8 = quantized("fp8", 256, source="l.weight")
+LAYOUTS = {
+    "int4 groups": (INT4, (1, 128), {}),
+    "int4 f16, finer than stored": (quantized("int4", 32, dtype=DType.F16), (1, 64), {}),
+    "int4 rows": (INT4, (1, 256), {}),
+    "int4 experts": (quantized("int4", 64, (3, 5, 128)), (1, 64), {}),
+    "int8 packed": (quantized("int8", 128), (1, 128), {}),
+    "int8 bytes": (quantized("int8", 256), (1, 256), {"pack": False}),
+    "fp8 scalar": (FP8, (6, 256), {"scale_shape": ()}),
+    "fp8 tensor": (FP8, (6, 256), {"scale_shape": (1,)}),
+    "fp8 rows": (FP8, (1, 256), {}),
+    "fp8 flat rows": (FP8, (1, 256), {"scale_shape": (6,)}),
+    "fp8 blocks": (quantized("fp8", 128, (300, 256)), (128, 128), {"scale_name": "_scale_inv"}),
+    "fp8 partial blocks": (quantized("fp8", 64, (130, 192)), (128, 128), {}),
+    "fp8 expert blocks": (quantized("fp8", 128, (2, 130, 256)), (128, 128), {}),
+    "fp8 a scale an expert": (quantized("fp8", 64, (3, 5, 64)), (5, 64), {"scale_shape": (3,)}),
+}
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def load(weights, tensors):
+        write_tensors(tmp_path / "w.safetensors", tensors)
+        return load_values(weights, tmp_path / "w.safetensors")
+
+    return load
+
+
+def test_the_samples_pack_as_compressed_tensors_does():
+    assert packed(np.array([-8, -7, 0, 1, 2, 3, 4, 7]), 4).view(np.uint32).tolist() == [0xFCBA9810]
+    assert packed(np.array([-128, -1, 0, 127]), 8).view(np.uint32).tolist() == [0xFF807F00]
+
+
+@pytest.mark.parametrize(("weight", "tile", "options"), LAYOUTS.values(), ids=LAYOUTS)
+def test_codes_and_scales_are_kept_exactly(from_file, weight, tile, options):
+    tensors, wanted = checkpoint(weight, tile, **options)
+    for values in (from_file([weight], tensors)["w"], sort_given([weight], tensors, False)[0][weight]):
+        np.testing.assert_array_equal(bits(whole(weight, values)), bits(wanted))
+        np.testing.assert_array_equal(values.rows(2, 5), values.rows(0, weight.rows)[2:5])
+        assert values.rows(2, 5).flags.c_contiguous and quantization_error(values) is None
+
+
+def test_a_weights_parts_may_lie_in_different_shards(tmp_path):
+    tensors, wanted = checkpoint(INT4, (1, 128))
+    files = {name: f"{index}.safetensors" for index, name in enumerate(tensors)}
+    for name, file in files.items():
+        write_tensors(tmp_path / file, {name: tensors[name]})
+    index = {"weight_map": files | {"other": "absent.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert (whole(INT4, load_values([INT4], tmp_path)["w"]) == wanted).all()
+
+
+@pytest.mark.parametrize("order", [np.full(256, -1), np.arange(256) // 128])
+def test_zero_points_and_orders_that_change_nothing_pass(from_file, order):
+    tensors, wanted = checkpoint(INT4, (1, 128))
+    tensors |= {"l.weight_zero_point": np.zeros((6, 2), np.int8), "l.weight_g_idx": order}
+    assert (whole(INT4, from_file([INT4], tensors)["w"]) == wanted).all()
+
+
+@pytest.mark.parametrize(
+    ("stored", "weight", "change", "message"),
+    [
+        (INT4, INT4, {"_zero_point": np.zeros((1, 2), np.int32)}, "asymmetrically"),
+        (INT4, INT4, {"_zero_point": np.ones((6, 2), np.int8)}, "asymmetrically"),
+        (INT4, INT4, {"_g_idx": np.arange(256) % 2}, "activation reordering"),
+        (INT4, INT4, {"_scale": np.ones((6, 4))}, "every 64 columns; set `group: 64`"),
+        (INT4, INT4, {"_scale": np.ones((6, 16))}, "every 16 columns, and groups are multiples of 32"),
+        (INT4, INT4, {"_scale": np.ones((2, 6))}, "neither for the tensor nor"),
+        (INT4, INT4, {"_scale": np.ones((6, 2), np.uint8)}, "needs floats as its scales"),
+        (INT4, INT4, {"_scale": np.full((6, 2), np.nan)}, "NaN or infinite as bf16"),
+        (INT4, INT4, {"_scale": np.full((6, 2), 1e38)}, "overflow bf16"),
+        (INT4, INT4, {"_scale": None}, "give 'l.weight_scale' too"),
+        (INT4, INT4, {"_shape": np.array([6, 250])}, r"'l.weight_shape' is \[6, 250\]"),
+        (INT4, INT4, {"_packed": np.zeros((5, 32), np.int32)}, r"shape \[6, 32\], not \[5, 32\]"),
+        (INT4, INT4, {"_packed": np.zeros((6, 128), np.uint8)}, "only int4 and int8 packed in i32"),
+        (INT4, FP8, {}, "set `quantize: int4`"),
+        (INT4, replace(INT4, transpose=True), {}, "transpose"),
+        (FP8, INT4, {}, "set `quantize: fp8`"),
+        (FP8, FP8, {"_scale": np.ones((1, 2))}, "set `group: 128`"),
+        (FP8, FP8, {"": np.full((6, 256), np.nan, DType.E4M3.numpy)}, "codes that are NaN"),
+        (FP8, FP8, {"": np.ones((6, 256), DType.E5M2.numpy)}, "floats of 16 bits or more"),
+    ],
+)
+def test_what_cannot_be_kept_exactly_is_refused(from_file, stored, weight, change, message):
+    tensors = checkpoint(stored, (1, 128 if stored is INT4 else 256))[0]
+    tensors |= {f"l.weight{suffix}": tensor for suffix, tensor in change.items()}
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    with pytest.raises(InputError, match=f"w.safetensors: the weight 'w' .*{message}"):
+        from_file([weight], tensors)
+    with pytest.raises(InputError, match=message):
+        sort_given([weight], tensors, False)
+
+
+@pytest.mark.parametrize("stored", [INT4, FP8])
+def test_an_unquantised_weight_does_not_take_codes_for_values(from_file, stored):
+    with pytest.raises(InputError, match="add `quantize:` to the weight"):
+        from_file([replace(stored, quantization=None)], checkpoint(stored, (1, 256))[0])
+
+
+def test_a_dict_may_mix_both_kinds_but_holds_no_stray_part():
+    other, (tensors, _) = replace(FP8, name="v", source="v"), checkpoint(INT4, (1, 128))
+    values, plain = sort_given([INT4, other], tensors | {"v": "its tensor"}, False)
+    assert list(values) == [INT4] and plain == {other: "its tensor"}
+    with pytest.raises(InputError, match="no weight 'v_scale'"):
+        sort_given([INT4, other], tensors | {"v_scale": np.ones(1)}, True)
+
+
+@pytest.mark.parametrize("declared", [(6,), (6, 1)])
+@pytest.mark.parametrize(
+    ("tile", "shape"), [((1, 256), (6, 1)), ((1, 256), (6,)), ((6, 256), (1,)), ((6, 256), ())]
+)
+def test_fp8_codes_and_scales_may_be_weights_of_their_own(from_file, declared, tile, shape):
+    codes, scale = (
+        Weight("w", (6, 256), DType.E4M3, "l.weight"),
+        Weight("s", declared, DType.F32, "l.weight_scale"),
+    )
+    tensors, wanted = checkpoint(FP8, tile, shape)
+    values = from_file([codes, scale], tensors)
+    product = whole(codes, values["w"]).astype(np.float32) * whole(scale, values["s"]).reshape(6, 1)
+    assert (product.astype(wanted.dtype) == wanted).all()
+    with pytest.raises(InputError, match="needs shape"):
+        from_file([replace(scale, shape=(3, 2), source="bias")], {"bias": tensors["l.weight_scale"]})
