@@ -74,7 +74,8 @@ def compressed_values(weight: Weight, key: str, tensors: Mapping[str, Stored]) -
     _check_plain(weight, key, tensors, tile[1])
     if tile[1] % GROUP_MULTIPLE:
         raise InputError(
-            f"has a scale in '{name}' for every {tile[1]} columns, and groups are multiples of {GROUP_MULTIPLE}"
+            f"has a scale in '{name}' for every {tile[1]} columns, "
+            f"and groups are multiples of {GROUP_MULTIPLE}"
         )
     if tile[1] % small.group:
         raise InputError(

@@ -15,7 +15,7 @@ from kimectl.plan.fitting import check_tensor, label, overflow_error, stored_sha
 from kimectl.plan.model import Fold, Slot, Values
 from kimectl.plan.recipes import Launch
 from kimectl.plan.values import row_chunks
-from kimectl.runtime.launch import Code, Launcher
+from kimectl.runtime.launch import AnyLauncher, Code
 from kimectl.runtime.resources import DeviceMemory, download, set_bytes, upload
 from kimectl.runtime.view import View
 from kimectl.tensors import Weight
@@ -58,7 +58,7 @@ class Packer:
     def __init__(self, code: Code, slots: Iterable[Slot], folds: Iterable[Fold] = ()) -> None:
         self._folds = [code.launcher(fold.launch, {}) for fold in folds]
         self._code, self._slots = code, {slot.weight: slot for slot in slots}
-        self._launchers: dict[tuple[int, ...], Launcher] = {}
+        self._launchers: dict[tuple[int, ...], AnyLauncher] = {}
 
     def check_range(
         self, weight: Weight, values: DeviceValues, addresses: Mapping[str, int], stream: Any
