@@ -18,8 +18,8 @@ from kimectl.plan.file import read_plan
 from kimectl.plan.safetensors import read_tensors
 from kimectl.runtime.arrays import host_view
 from kimectl.runtime.device import context_of, find_gpu
-from kimectl.runtime.gpu_plan import program_for
 from kimectl.runtime.launch import Code
+from kimectl.runtime.programs import program_for
 from kimectl.runtime.request import check_names, find_bucket, resolve_request
 from kimectl.runtime.resources import DeviceMemory, Stream, upload
 from kimectl.runtime.weights import Packer

@@ -174,11 +174,12 @@ class _Checker:
             keep = choose(bound, "keepdims", ("false", "true")) == "true"
             axis = read_option("axis", bound["axis"], self.scope.numbers) if "axis" in bound else -1
             last = len(x.shape) - 1
-            if op.name == "mean":
+            if axis in (-1, last, (-1,), (last,)):
+                op = OPS["row_mean"] if op.name == "mean" else op
+                node = Node(op.name, (x,), op.shape(x), self.arithmetic)
+            elif op.name == "mean":
                 found = op.shape(x, axis)
                 node = Node(op.name, (x,), found.shape, self.arithmetic, axes=found.axes)
-            elif axis in (-1, last, (-1,), (last,)):
-                node = Node(op.name, (x,), op.shape(x), self.arithmetic)
             else:
                 raise InputError(f"{op.name} works along the last axis only")
         kept = tuple(1 if index in (node.axes or (last,)) else extent for index, extent in enumerate(x.shape))
