@@ -4,7 +4,7 @@ The runtime keeps many tensors in one allocation, inside which memcheck sees no 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,10 @@ from kimectl.dtypes import Array
 from kimectl.errors import CheckError, InputError, MachineError
 from kimectl.plan import transfer
 from kimectl.plan.file import read_plan
+from kimectl.plan.model import Plan
 from kimectl.plan.safetensors import read_tensors
 from kimectl.runtime.arrays import host_view
-from kimectl.runtime.device import context_of, find_gpu
+from kimectl.runtime.device import Gpu, context_of, find_gpu
 from kimectl.runtime.launch import Code
 from kimectl.runtime.programs import program_for
 from kimectl.runtime.request import check_names, find_bucket, resolve_request
@@ -30,6 +31,9 @@ _OPTIONS = (
     # Some driver calls are questions, whose failure is an answer.
     *("--report-api-errors", "no"),
 )
+
+# A plan's file, its inputs, and their sizes.
+Call = tuple[Path, Mapping[str, Array], Mapping[str, int]]
 
 
 def sanitize(path: Path, inputs: Path | None, device: str, sizes: Mapping[str, int]) -> None:
@@ -46,7 +50,11 @@ def sanitize(path: Path, inputs: Path | None, device: str, sizes: Mapping[str, i
     gpu = find_gpu(device)
     program_for(plan, gpu)
     copies = {name: np.array(array, order="C") for name, array in arrays.items()}
-    judge(call_under("compute-sanitizer", _OPTIONS, _call, path.absolute(), copies, dims, gpu.ordinal), path)
+    judge(memcheck([(path.absolute(), copies, dims)], gpu), path)
+
+
+def memcheck(calls: Sequence[Call], gpu: Gpu) -> Watched:
+    return call_under("compute-sanitizer", _OPTIONS, _call_each, calls, gpu.ordinal)
 
 
 def judge(watched: Watched, path: Path) -> None:
@@ -63,22 +71,38 @@ def judge(watched: Watched, path: Path) -> None:
         )
 
 
-def _call(path: Path, inputs: Mapping[str, Array], dims: Mapping[str, int], ordinal: int) -> None:
-    plan, gpu = with_random_weights(read_plan(path)), find_gpu(ordinal)
+def call_apart(
+    plan: Plan,
+    inputs: Mapping[str, Array],
+    dims: Mapping[str, int],
+    gpu: Gpu,
+    allocate: Callable[[str, int], int],
+) -> None:
+    """Loads the weights and runs one call, in the current context. `allocate` gives each buffer's address."""
     program = program_for(plan, gpu)
     bucket = program.buckets[find_bucket(program.buckets, dims)]
     sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}
     sizes |= {slot.weight: slot.bytes for slot in program.slots} | {transfer.FLAG: 4}
     sizes |= {fold.name: fold.bytes for fold in program.folds}
     sizes |= {buffer.name: buffer.bytes for buffer in bucket.buffers}
+    addresses = {name: allocate(name, size) for name, size in sizes.items()}
+    stream, code = Stream(), Code(gpu, program.kernels)
+    for name, array in inputs.items():
+        upload(addresses[name], array, stream.handle)
+    weights = {weight: plan.values[weight.name] for weight in plan.weights}
+    Packer(code, program.slots, program.folds).write(weights, addresses, stream.handle)
+    for step in bucket.steps:
+        code.launcher(step.launch, dims)(addresses, stream.handle)
+    stream.synchronize()
+
+
+def _call_each(calls: Sequence[Call], ordinal: int) -> None:
+    gpu, held = find_gpu(ordinal), []
+
+    def allocate(name: str, size: int) -> int:
+        held.append(memory := DeviceMemory(size, f"'{name}'"))
+        return memory.address
+
     with context_of(gpu):
-        stream, code = Stream(), Code(gpu, program.kernels)
-        memory = {name: DeviceMemory(size, f"'{name}'") for name, size in sizes.items()}
-        addresses = {name: each.address for name, each in memory.items()}
-        for name, array in inputs.items():
-            upload(addresses[name], array, stream.handle)
-        weights = {weight: plan.values[weight.name] for weight in plan.weights}
-        Packer(code, program.slots, program.folds).write(weights, addresses, stream.handle)
-        for step in bucket.steps:
-            code.launcher(step.launch, dims)(addresses, stream.handle)
-        stream.synchronize()
+        for path, inputs, dims in calls:
+            call_apart(with_random_weights(read_plan(path)), inputs, dims, gpu, allocate)

@@ -116,7 +116,7 @@ def _fixed(role: str, node: Node, *form: str) -> tuple[int, ...]:
 
 def along_rows(x: Node) -> Shape:
     if not x.shape:
-        raise InputError(f"{describe(x)} has no axis")
+        raise InputError(f"{describe(x)} has no axis -1")
     return x.shape
 
 

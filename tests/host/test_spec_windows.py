@@ -58,7 +58,7 @@ def test_geometry(expression, shape, window):
 
 def test_a_mean_drops_its_axes():
     assert [(node.shape, node.axes) for node in map(value, ["mean(x)", "mean(x, [-2, 1])"])] == [
-        (("n", 8, 9), (3,)),
+        (("n", 8, 9), ()),
         (("n", 6), (1, 2)),
     ]
 
