@@ -118,8 +118,8 @@ def match_names(weights: Sequence[Weight], keys: Iterable[str], partial: bool = 
     # A weight that comes quantised is given by several keys, which its name then stands for.
     for weight in weights:
         for name in (weight.name, weight.source):
-            if parts := [key for key in keys_of(weight, name, given) if key not in known]:
-                given = {key: None for key in (*given, name) if key not in parts}
+            for part in (key for key in keys_of(weight, name, given) if key not in known):
+                given[name] = given.pop(part)
     if unknown := [key for key in given if key not in known]:
         others = f" (nor {', '.join(map(repr, unknown[1:6]))})" if unknown[1:] else ""
         raise InputError(f"the plan has no weight {unknown[0]!r}{others}{suggest(str(unknown[0]), known)}")

@@ -49,7 +49,8 @@ def device_values(weight: Weight, view: View) -> DeviceValues:
             raise InputError(f"the weight '{weight.name}' is not contiguous; pass a contiguous copy")
         return DeviceValues(view.address, view.dtype, weight.columns)
     strides = (1, 1, *(view.strides or view.dense_strides))[-2:]
-    return DeviceValues(view.address, view.dtype, *(strides[::-1] if weight.transpose else strides))
+    down, across = strides[::-1] if weight.transpose else strides
+    return DeviceValues(view.address, view.dtype, down, across)
 
 
 class Packer:

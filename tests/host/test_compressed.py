@@ -66,10 +66,12 @@ def test_a_weights_parts_may_lie_in_different_shards(tmp_path):
     assert (whole(INT4, load_values([INT4], tmp_path)["w"]) == wanted).all()
 
 
-@pytest.mark.parametrize("order", [np.full(256, -1), np.arange(256) // 128])
-def test_zero_points_and_orders_that_change_nothing_pass(from_file, order):
+@pytest.mark.parametrize(
+    ("order", "dtype"), [(np.full(256, -1), DType.I8), (np.arange(256) // 128, DType.E4M3)]
+)
+def test_zero_points_and_orders_that_change_nothing_pass(from_file, order, dtype):
     tensors, wanted = checkpoint(INT4, (1, 128))
-    tensors |= {"l.weight_zero_point": np.zeros((6, 2), np.int8), "l.weight_g_idx": order}
+    tensors |= {"l.weight_zero_point": np.zeros((6, 2), dtype.numpy), "l.weight_g_idx": order}
     assert (whole(INT4, from_file([INT4], tensors)["w"]) == wanted).all()
 
 
