@@ -9,9 +9,12 @@
 // the next, whose first slice loads while the last is multiplied.
 #pragma once
 #include "portable/gemm/matrix.cuh"
+#include "portable/gemm/scales.cuh"
 #include "portable/gemm/writer.cuh"
 
 static_assert(STAGES >= 2 && SLICES > PARTS && SLICES % 2 == 0);
+// FP8 tensor cores keep fewer bits of a running sum than f32 has, so each instruction starts from zero.
+constexpr bool ADDS_OUTSIDE = SAME<XElement, fp8_e4m3> || SAME<XElement, fp8_e5m2>;
 
 struct Fragments {
   XFragment x[DOWN];
@@ -23,14 +26,19 @@ struct Fragments {
     for (int product = 0; product < PRODUCTS; product++) load_fragments(w[product], stage.w(product), slice);
   }
 
-  DEVICE void add_to(Sums& sums) const {
+  template <class Scales> DEVICE void add_to(Sums& sums, const Scales& scales) const {
 #pragma unroll
     for (int column = 0; column < PRODUCTS * ACROSS; column++)
 #pragma unroll
       for (int turn = 0; turn < DOWN; turn++) {
         // Going down and up in turns, each multiplication has an operand of the one before.
         const int i = column % 2 ? DOWN - 1 - turn : turn, product = column / ACROSS, j = column % ACROSS;
-        multiply(sums[product][i][j], x[i], w[product][j]);
+        Sum(&total)[4] = sums[product][i][j];
+        Sum part[4] = {};
+        multiply(ADDS_OUTSIDE ? part : total, x[i], w[product][j]);
+        if constexpr (ADDS_OUTSIDE)
+#pragma unroll
+          for (int n = 0; n < 4; n++) total[n] = fmaf(part[n], scales.factor(2 * i + n / 2), total[n]);
       }
   }
 };
@@ -41,15 +49,15 @@ template <class Reader, class Panel> DEVICE void copy_step(Reader& reader, Panel
   reader.advance();
 }
 
-template <class X, class W, class Schedule>
-DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Schedule& schedule, const Result& result,
-                 const Epilogue& epilogue) {
+template <class X, class W, class Scales, class Schedule>
+DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scales& scales, const Schedule& schedule,
+                 const Result& result, const Epilogue& epilogue) {
   extern __shared__ __align__(128) u8 memory[];
   const auto stage = [](u32 index) { return Stage{memory + index * Stage::BYTES}; };
   allow_next_kernel();
   const Tile tile = schedule.tile(result.columns);
   if (tile.rows <= 0) return;
-  const int depth = tile.is_zero ? 0 : whole_depth;
+  const int depth = tile.is_zero ? 0 : whole_depth, steps = ceil_div(depth, DEPTH);
   auto x_reader = x.reader(tile.matrix, tile.row, tile.rows, depth);
   typename W::Reader w_readers[PRODUCTS];
 #pragma unroll
@@ -71,6 +79,7 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Sche
     copy_step(x_reader, stage(index).x());
     cutlass::arch::cp_async_fence();
   }
+  auto scale_reader = scales.reader(tile, result.columns, steps);
   cutlass::arch::cp_async_wait<STAGES - 2>();
   __syncthreads();
 
@@ -79,7 +88,8 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Sche
   u32 reading = 0, filling = STAGES - 1;
   fragments[0].load(stage(reading), 0);
 #pragma unroll 1
-  for (int steps = ceil_div(depth, DEPTH); steps > 0; steps--) {
+  for (int step = 0; step < steps; step++) {
+    scale_reader.advance();
 #pragma unroll
     for (int slice = 0; slice < SLICES; slice++) {
       if (slice == SLICES - 1) {
@@ -98,7 +108,7 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Sche
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) w_readers[product].copy(stage(filling).w(product), slice);
       }
-      fragments[slice % 2].add_to(sums);
+      fragments[slice % 2].add_to(sums, scale_reader);
     }
   }
   cutlass::arch::cp_async_wait<0>();

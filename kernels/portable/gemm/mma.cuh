@@ -59,12 +59,10 @@ DEVICE void load_fragments(WFragment (&w)[ACROSS], WPanel panel, int slice) {
 }
 
 DEVICE void multiply(Sum (&sums)[4], const XFragment& x, const WFragment& w) {
-  // FP8 tensor cores keep fewer bits of a running sum than f32 has, so theirs is added outside them.
-  constexpr bool OUTSIDE = sizeof(XElement) == 1 && !INTEGERS;
-  Mma::FragmentC part;
+  Mma::FragmentC running;
 #pragma unroll
-  for (int i = 0; i < 4; i++) part[i] = OUTSIDE ? 0 : sums[i];
-  Mma()(part, reinterpret_cast<const Mma::FragmentA&>(x), reinterpret_cast<const Mma::FragmentB&>(w), part);
+  for (int i = 0; i < 4; i++) running[i] = sums[i];
+  Mma()(running, reinterpret_cast<const Mma::FragmentA&>(x), reinterpret_cast<const Mma::FragmentB&>(w), running);
 #pragma unroll
-  for (int i = 0; i < 4; i++) sums[i] = OUTSIDE ? sums[i] + part[i] : part[i];
+  for (int i = 0; i < 4; i++) sums[i] = running[i];
 }

@@ -10,6 +10,7 @@ from kimectl.sizes import Size, ceil_div, evaluate, product
 from kimectl.targets import Target
 
 _LEAST_ACCESS_BYTES = 4  # of an asynchronous copy
+_PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "matmul")
 _MATRIX_LAYOUTS = ("dense", "padded", "tiled", "stacked", "filter")
 
 
@@ -29,6 +30,7 @@ class Problem:
     x: Operand
     w: Operand
     gathers: bool  # x's rows are a convolution's windows
+    scaled: bool  # by blocks
 
     @property
     def sum_bytes(self) -> int:
@@ -65,7 +67,7 @@ def line_length(task: Task, stored: Stored) -> Size:
     """The elements from one line of a matrix to the next. A dense filter's line is all of one output's."""
     if stored.is_packed:
         return stored.tile_columns
-    return depth(task) if task.op in FORWARD else stored.pitch
+    return stored.pitch if task.op == "matmul" or stored.layout == "padded" else depth(task)
 
 
 def _access(task: Task, stored: Stored) -> int:
@@ -97,7 +99,7 @@ def _core(task: Task, target: Target) -> str | None:
 
 def find_problem(task: Task, target: Target) -> Problem | None:
     gathers = task.op in FORWARD
-    if task.exact or not (gathers or task.op in ("linear", "grouped_linear", "matmul")):
+    if task.exact or not (gathers or task.op in _PRODUCTS):
         return None
     x, ws = task.factors
     x_transposed, w_transposed = task.transposed
@@ -109,7 +111,7 @@ def find_problem(task: Task, target: Target) -> Problem | None:
         return None
     if core == "mma" and x.dtype.bytes != 2 and (first.transposed or second.transposed):
         return None
-    return Problem(core, x.dtype.bytes, len(ws), first, second, gathers)
+    return Problem(core, x.dtype.bytes, len(ws), first, second, gathers, task.op == "scaled_linear")
 
 
 def find_extents(task: Task, dims: Dims) -> Extents:

@@ -22,7 +22,7 @@ _MOST_RESIDENT = 3
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _DRIVER_SHARED_BYTES = 1024  # reserved in each block
 _MULTIPROCESSOR_REGISTERS, _THREAD_REGISTERS = 65536, 255
-_OTHER_REGISTERS = 40  # that a thread needs beside its sums, fragments and windows
+_OTHER_REGISTERS = 40  # that a thread needs beside its sums, fragments, windows and scales
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Shape:
         sums = rows * columns // 32 * problem.sum_bytes // 4
         fragments = rows + 2 * columns if problem.core == "fma" else (rows + columns) // 2
         windows = 4 * ceil_div(self.tile_m * TILE_BYTES // problem.x.access, self.threads) * problem.gathers
-        return sums + fragments + windows + _OTHER_REGISTERS
+        scales = (rows // 2 + 16) * problem.scaled
+        return sums + fragments + windows + scales + _OTHER_REGISTERS
 
 
 def _can_copy(operand: Operand, rows: int, element_bytes: int, threads: int) -> bool:
@@ -71,6 +72,7 @@ def _can_copy(operand: Operand, rows: int, element_bytes: int, threads: int) -> 
 def _fits(problem: Problem, shape: Shape, room: int) -> bool:
     return (
         shape.tile_n % (8 * shape.warps_n) == 0
+        and (not problem.scaled or shape.tile_n.bit_count() == 1)  # so that a warp has one scale of w
         and shape.stages >= _LEAST_STAGES
         and shape.shared_bytes(problem) <= room
         and shape.registers(problem) <= shape.register_limit

@@ -55,6 +55,13 @@ def _schedule(entry: Entry, task: Task, tile_m: int) -> tuple[str, Size]:
     return f"Groups{{{', '.join(members)}, {entry.integer(ends.shape[0])}}}", most
 
 
+def _scales(entry: Entry, task: Task, problem: Problem) -> str:
+    if not problem.scaled:
+        return "Unscaled{}"
+    pointers = (entry.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:])
+    return f"BlockScales{{{', '.join(pointers)}}}"
+
+
 def _batch(task: Task, shape: Shape) -> int:
     """The runs whose operands a thread holds at once, in a third of its registers."""
     runs = shape.tile_m * shape.tile_n // (_RUN * shape.threads)
@@ -91,8 +98,8 @@ def gemm_recipe(family: str, task: Task, problem: Problem, shape: Shape, target:
     stacked = task.op in ("matmul", "grouped_linear")
     seconds = ", ".join(_matrix(entry, task, w, problem.w, "WPanel", stacked) for w in ws)
     schedule, down = _schedule(entry, task, shape.tile_m)
-    operands = f"{first}, {{{seconds}}}, {entry.integer(depth(task))}, {schedule}"
-    call = f"gemm({operands}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    operands = f"{first}, {{{seconds}}}, {entry.integer(depth(task))}, {_scales(entry, task, problem)}"
+    call = f"gemm({operands}, {schedule}, {entry.result(task)}, {add_epilogue(entry, task)})"
     blocks = combine("*", down, combine("cdiv", task.output.columns, shape.tile_n))
     recipe = entry.finish(call, target, blocks, shape.threads, shape.resident)
     return replace(recipe, launch=replace(recipe.launch, shared_bytes=shape.shared_bytes(problem)))
