@@ -84,7 +84,7 @@ def _window_access(task: Task) -> int:
         return 0
     if w.layout == "filter":
         return ACCESS_BYTES * (image.channels * x.dtype.bytes % ACCESS_BYTES == 0)
-    return x.dtype.bytes * (w.layout == "dense")
+    return x.dtype.bytes * (w.layout == "dense" and w.shape[1] == image.channels)
 
 
 def _core(task: Task, target: Target) -> str | None:

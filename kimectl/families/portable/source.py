@@ -7,7 +7,7 @@ from kimectl.families.formula import add_epilogue, formula_operands
 from kimectl.families.portable.problem import Operand, Problem, batch_and_rows, depth, line_length
 from kimectl.families.portable.shape import Shape
 from kimectl.families.task import ACCESS_BYTES, TILE_BYTES, Recipe, Stored, Task
-from kimectl.families.window import geometry
+from kimectl.families.window import geometry, image_strides
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, combine, product
 from kimectl.targets import Target
@@ -36,7 +36,7 @@ def _windows(entry: Entry, task: Task) -> str:
     image = geometry(task.anchors[0])
     entry.declarations.append(image.declaration)
     entry.define(CHANNELS=image.channels, CHANNELS_FIRST=not w.is_packed)
-    outer, *inner = x.strides or [product(x.shape[axis:]) for axis in range(1, len(x.shape))]
+    outer, *inner = image_strides(x)
     strides = (product((stride, x.dtype.bytes)) for stride in (outer, *[0] * (3 - len(inner)), *inner))
     data = entry.parameter("const u8*", Pointer(x.name))
     return f"Windows{{{data}, {', '.join(entry.integer(stride, 'i64') for stride in strides)}}}"
