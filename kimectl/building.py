@@ -115,8 +115,7 @@ class Builder:
         self, spec: Spec, values: Mapping[str, Values] | None = None, lock: StrPath | None = None
     ) -> Plan:
         record = None if lock is None else Lock(lock, must_exist=not self.tunes)
-        lowered = lower(spec)
-        drafts = [self.executor.draft(spec, lowered, target) for target in self.executor.targets]
+        drafts = [self.executor.draft(spec, lower(spec, target), target) for target in self.executor.targets]
         for draft in drafts:
             gpu = self.executor.gpu_for(draft.target, lock)
             if record:

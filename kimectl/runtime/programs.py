@@ -31,12 +31,19 @@ def program_for(plan: Plan, gpu: Gpu) -> Program:
             f", whose blocks have {gpu.block_shared_bytes:,} bytes of shared memory where the "
             f"{usable[0].arch} code needs {_shared_bytes(usable[0]):,}"
         )
-    target = best_target(gpu.capability, list(TARGETS.values()))
-    advice = f"compile it again with --arch {target.name}" if target else "add an older --arch, such as sm_86"
     raise MachineError(
         f"{plan.name} was compiled for {', '.join(program.arch for program in plan.programs)}, but the "
-        f"{gpu.name} is {gpu.arch}{cause}; {advice}"
+        f"{gpu.name} is {gpu.arch}{cause}; {_advice(gpu)}"
     )
+
+
+def _advice(gpu: Gpu) -> str:
+    if target := best_target(gpu.capability, list(TARGETS.values())):
+        return f"compile it again with --arch {target.name}"
+    oldest = min(TARGETS.values(), key=lambda each: each.capability)
+    if gpu.capability < oldest.capability:
+        return f"kimectl needs {oldest.name} or later"
+    return "add an older --arch, such as sm_86, whose PTX it can run"
 
 
 def _shared_bytes(program: Program) -> int:
