@@ -10,9 +10,9 @@
 constexpr int DEPTH = 16, SIDE = 4, GROUP_FILTERS = FILTERS / GROUPS;
 
 // In PyTorch's order or, with TILED, as portable/pack.cuh lays a filter out.
-DEVICE Real filter_at(const Element* w, i64 filter, int channel, int tap) {
+DEVICE Real filter_at(const Element* w, u64 filter, u32 channel, u32 tap) {
   if (!TILED) return widen(w[(filter * GROUP_CHANNELS + channel) * Image::TAPS + tap]);
-  return widen(w[((i64(tap) * ceil_div(GROUP_CHANNELS, 64) + channel / 64) * FILTERS + filter) * 64 + channel % 64]);
+  return widen(w[((u64(tap) * ceil_div(GROUP_CHANNELS, 64) + channel / 64) * FILTERS + filter) * 64 + channel % 64]);
 }
 
 // The image under a tap of an output's window. The pitches let its pixels overlap.
@@ -84,8 +84,9 @@ template <int LINES, bool ALONG> struct Factor {
     for (u32 pass = 0; pass < LINES * DEPTH / THREADS; pass++) {
       const u32 item = pass * THREADS + threadIdx.x;
       const u32 line = ALONG ? item / DEPTH : item % LINES, term = ALONG ? item % DEPTH : item / LINES;
-      const bool inside = first_line + line < lines && first_term + term < end;
-      terms[term][line] = inside ? read(first_line + line, first_term + term) : 0;
+      // Reading a nearby element in place of a branch keeps all the loads in flight together.
+      const Real value = read(min(first_line + line, lines - 1), min(first_term + term, end - 1));
+      terms[term][line] = first_term + term < end ? value : 0;
     }
   }
 };

@@ -4,6 +4,7 @@
 // terms of RUN elements, whose terms lie side by side in memory while they themselves lie Terms::STEP apart.
 // Shared memory puts them in order, and the slices are then added in a fixed order.
 #pragma once
+#include "common/math.cuh"
 #include "common/overlap.cuh"
 #include "common/result.cuh"
 
@@ -14,7 +15,7 @@ struct Mean {
   i64 pitch;  // inner
 
   DEVICE const Element* first(u64 index) const { return x + index / pitch * COUNT * pitch + index % pitch; }
-  DEVICE static Sum finish(Sum total) { return total / COUNT; }
+  DEVICE static Sum finish(Sum total) { return op::div(total, Sum(COUNT)); }
 };
 
 // Of [COUNT][filters][columns], into PyTorch's order. A run is of channels.
@@ -34,13 +35,12 @@ template <class Columns> struct Parts {
 DEVICE void add_slice(const Element* first, i64 pitch, u32 slice, Sum (&sums)[RUN]) {
   constexpr i64 ROUNDS = (COUNT + SLICES - 1) / SLICES;
   constexpr int IN_FLIGHT = ROUNDS < 8 ? ROUNDS : 8;
+  const Element* term = first + slice * pitch;
   for (i64 round = 0; round < ROUNDS; round += IN_FLIGHT) {
     Vector<Element, RUN> runs[IN_FLIGHT] = {};
 #pragma unroll
-    for (int load = 0; load < IN_FLIGHT; load++) {
-      const i64 term = (round + load) * SLICES + slice;
-      if (term < COUNT) runs[load].read(first + term * pitch);
-    }
+    for (int load = 0; load < IN_FLIGHT; load++, term += SLICES * pitch)
+      if (COUNT % (SLICES * IN_FLIGHT) == 0 || slice < COUNT - (round + load) * SLICES) runs[load].read(term);
 #pragma unroll
     for (int load = 0; load < IN_FLIGHT; load++)
 #pragma unroll

@@ -1,7 +1,5 @@
 """Convolutions, their gradients and poolings, against the NumPy reference."""
 
-import random
-
 import numpy as np
 import pytest
 
@@ -11,80 +9,84 @@ from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.station import Station
 from kimectl.bench.subject import Subject
+from kimectl.families.table import LAST_RESORTS
+from kimectl.families.window import CONVOLUTIONS
 from kimectl.plan.file import read_plan
 from kimectl.plan.weights import whole
+from kimectl.planner.assemble import assemble_plan
+from kimectl.planner.draft import Draft
+from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
-from tests.gpu.checks import assert_every_kind_is_right, assert_right, expected, faults
+from kimectl.spec.load import load_spec
+from tests.gpu.checks import assert_right, covering, expected, faults
+from tests.gpu.convolutions import GEOMETRIES, NETWORK, SIDE_LINES, convolution, random_convolution
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no tensor-core kernel")
 
-NETWORK = {
-    "dtype": "f16",
-    "dims": {"n": [2, 5]},
-    "inputs": {"x": {"shape": ["n", 3, 37, 30], "layout": "nchw"}},
-    "weights": {"stem": [40, 3, 7, 7], "w": [40, 40, 3, 3], "v": [24, 40, 1, 1]}
-    | {name: [40] for name in ("mu", "var", "gamma", "beta")},
-    "ops": {
-        "a": "relu(batch_norm(conv2d(x, stem, stride=2, padding=3), mu, var, gamma, beta))",
-        "p": "max_pool2d(a, 3, stride=2, padding=1)",
-        "b": "relu(conv2d(p, w, padding=1) + beta + p)",
-        "c": "conv2d(b, v)",
-        "y": "cast(mean(c, axis=[1, 2]), f32)",
-    },
-    "outputs": ["c", "y"],
+# One direction each. Few pixels make the candidates split their sums, and many make them persistent.
+CONFIGURED = {
+    "forward, few": convolution((9, 11), 72, 136, (3, 2), (1, 2), (1, 0), batch=3, outputs=["y"]),
+    "forward, many": convolution((41, 43), 72, 136, (3, 2), (1, 2), (1, 0), batch=24, outputs=["y"]),
+    "dgrad, few": convolution((9, 11), 136, 200, (3, 2), padding=(1, 0), batch=3, outputs=["dx"]),
+    "dgrad, many": convolution((31, 33), 136, 72, (2, 1), padding=(1, 0), batch=18, outputs=["dx"]),
+    "dgrad, strided": convolution((21, 23), 136, 72, (3, 2), (2, 3), (1, 0), batch=12, outputs=["dx"]),
+    "wgrad": convolution((21, 23), 72, 136, (3, 2), (1, 2), (1, 0), batch=9, outputs=["dw"]),
+    "wgrad, few filters": convolution((21, 23), 200, 40, (1, 2), batch=9, outputs=["dw"]),
 }
 
 
-def random_geometry(seed):
-    """All three directions of one convolution, as a spec."""
-    rng = random.Random(seed)
-    axes, groups = 1 + seed % 3, 1
-    channels, filters = (72, 24, 128, 20, 3, 1, 16)[seed % 7], rng.choice((5, 24, 136))
-    if seed % 5 == 4:
-        groups = rng.choice([each for each in (2, 4, channels) if channels % each == 0])
-        filters = groups * rng.choice((1, 3))
-    taps, stride, dilation = ([rng.randint(1, most) for _ in range(axes)] for most in (4, 3, 2))
-    padding = [rng.randint(0, 2) for _ in range(axes)]
-    reach = [(count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True)]
-    size = [side + rng.randint(0, (90, 14, 5)[axes - 1]) for side in reach]
-    out = [(size[i] + 2 * padding[i] - reach[i]) // stride[i] + 1 for i in range(axes)]
-    options = f"stride={stride}, padding={padding}, dilation={dilation}, groups={groups}"
-    return {
-        "dtype": rng.choice(("f16", "bf16")),
-        "dims": {"n": [5]},
-        "inputs": {"x": ["n", *size, channels], "dy": ["n", *out, filters]},
-        "weights": {name: [filters, channels // groups, *taps] for name in ("w", "v")} | {"b": [filters]},
-        "ops": {
-            "y": f"relu(conv{axes}d(x, w, {options}) + b) + dy",
-            "dx": f"conv{axes}d_dgrad(dy, v, {options}, size={size})",
-            "dw": f"conv{axes}d_wgrad(x, dy, {options}, size={taps})",
-        },
-        "outputs": ["y", "dx", "dw"],
-    }
+def assert_right_at_every_batch(compile_spec, document):
+    """The message names the launches, since the route that a geometry takes is not plain from its spec."""
+    plan = with_random_weights(compile_spec(**document))
+    cases = [expected(plan, {"n": size}) for size in (*document["dims"]["n"], 1)]
+    steps = [f"{step.launch.kernel}: {step.choice}" for step in plan.programs[0].buckets[0].steps]
+    assert faults(plan, cases) == [], "\n".join([str(document), *steps])
 
 
 @pytest.mark.parametrize("seed", range(21))
 def test_random_geometries(compile_spec, seed):
-    assert_right(compile_spec(**random_geometry(seed)), {"n": 5}, {"n": 1}, {"n": 0})
+    assert_right_at_every_batch(compile_spec, random_convolution(seed))
 
 
-@pytest.mark.parametrize(("batch", "side"), [(3, 9), (24, 41)])
-def test_every_kind_of_configuration_is_right(write_spec, gpu, batch, side):
-    spec = write_spec(
-        dims={"m": [batch]},
-        inputs={"x": ["m", side, side + 2, 72]},
-        weights={"w": [136, 72, 3, 2]},
-        ops={"y": "conv2d(x, w, stride=[1, 2], padding=[1, 0])"},
-    )
-    assert_every_kind_is_right(spec, gpu, batch)
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_chosen_geometries(compile_spec, name):
+    assert_right_at_every_batch(compile_spec, GEOMETRIES[name])
 
 
-@pytest.mark.parametrize("options", ["stride=9", "dilation=[1, 300]", "padding=[130, 0], stride=8"])
-def test_geometries_past_tma(compile_spec, options):
-    plan = compile_spec(
-        inputs={"x": [2, 11, 310, 16]}, weights={"w": [8, 16, 2, 2]}, ops={"y": f"conv2d(x, w, {options})"}
-    )
-    assert_right(plan)
+@pytest.mark.parametrize("name", SIDE_LINES)
+def test_poolings_means_and_copies(compile_spec, name):
+    assert_right_at_every_batch(compile_spec, SIDE_LINES[name])
+
+
+@pytest.mark.parametrize("name", ["3x3", "stem", "depthwise", "f32"])
+def test_an_empty_batch_has_a_weight_gradient_of_zero(compile_spec, name):
+    assert_right(compile_spec(**GEOMETRIES[name]), {"n": 5}, {"n": 0})
+
+
+@pytest.mark.parametrize("name", CONFIGURED)
+def test_every_kind_of_configuration_is_right(write_spec, gpu, name):
+    spec = load_spec(write_spec(**CONFIGURED[name]))
+    draft = Draft(spec, lower(spec), gpu.target)
+    draft.choose_by_model()
+    plan, batch = with_random_weights(assemble_plan(spec, [draft], {})), spec.buckets[0]["n"]
+    cases = [expected(plan, {"n": size}) for size in (batch, batch // 3)]
+    (site,), wrong = [site for site in draft.sites if site.task.op in CONVOLUTIONS], {}
+    assert gpu.target.name != "sm_90a" or draft.choices[site].family not in LAST_RESORTS
+    choices = covering(draft.ranked(site))
+    for choice, built in zip(choices, draft.build((site, choice) for choice in choices), strict=True):
+        draft.choose(site, choice, built)
+        wrong[str(choice)] = faults(assemble_plan(spec, [draft], plan.values), cases)
+    assert {choice: found for choice, found in wrong.items() if found} == {}
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+def test_a_pooling_passes_nan_and_never_sees_its_padding(compile_spec, dtype):
+    plan = compile_spec(dtype=dtype, inputs={"x": [1, 6, 6, 8]}, ops={"y": "max_pool2d(x, 3, 2, 1)"})
+    x = random_inputs(plan, {})["x"]
+    x[:] = -abs(x) - 1
+    x[0, 1, 4, 3], x[0, :2, :2, 0] = np.nan, -np.inf
+    got, wanted = (kimectl.load(plan, *device)(x=x).astype(np.float32) for device in ((), ("cpu",)))
+    assert np.isnan(wanted).sum() == 2 and np.array_equal(got, wanted, equal_nan=True)
 
 
 def test_a_small_network(compile_spec):
@@ -94,7 +96,7 @@ def test_a_small_network(compile_spec):
 def test_filters_and_folded_batch_norms_follow_a_refit_and_are_saved(compile_spec, tmp_path):
     plan = with_random_weights(compile_spec(**NETWORK))
     values = {weight.name: whole(weight, plan.values[weight.name]) for weight in plan.weights}
-    changed = {"var": values["var"] * 3, "w": values["w"][::-1].astype(np.float32)}
+    changed = {"var": values["var"] * 3, "w": values["w"][::-1].astype(np.float32), "stem": -values["stem"]}
     inputs = random_inputs(plan, {"n": 2})
     with kimectl.load(plan) as loaded:
         before = loaded(inputs)["c"]
@@ -108,8 +110,10 @@ def test_filters_and_folded_batch_norms_follow_a_refit_and_are_saved(compile_spe
     assert np.array_equal(after, kimectl.load(saved)(inputs)["c"]) and not np.array_equal(after, before)
 
 
-def test_the_benchmark_verifies_a_network(compile_spec):
-    plan = compile_spec(**NETWORK)
+@pytest.mark.parametrize("name", ["network", "3x3 at stride 2", "odd channels", "stem", "depthwise"])
+def test_the_benchmark_verifies_it(compile_spec, name):
+    plan = compile_spec(**GEOMETRIES.get(name, NETWORK))
     spec = check_spec(plan.spec, plan.name)
     verdict = Subject(plan, Oracle(Station(), spec, {"n": 5}), rotation_bytes=0).verify()
-    assert verdict.fault == "" and verdict.error < output_tolerance(spec, "y")
+    assert verdict.fault == ""
+    assert verdict.error < max(output_tolerance(spec, output.name) for output in spec.outputs)
