@@ -17,3 +17,13 @@ def test_a_plan_of_format_1_keeps_its_key_and_its_results(tmp_path):
     plan.save(tmp_path / "again.kime")
     assert read_plan(tmp_path / "again.kime").programs == plan.programs
     np.testing.assert_array_equal(kimectl.load(plan, "cpu")(x=tensors["x"]), tensors["y"])
+
+
+def test_a_quantised_plan_of_format_1_keeps_its_results_and_its_codes(tmp_path):
+    path, source = GOLDEN / "format-1-quantized.kime", GOLDEN / "format-1-quantized.safetensors"
+    tensors, plan = read_tensors(source), kimectl.load(path, "cpu")
+    np.testing.assert_array_equal(plan(x=tensors["x"]), tensors["y"])
+    plan.refit(source)
+    plan.save(tmp_path / "again.kime")
+    for name, values in read_plan(path).values.items():
+        assert read_plan(tmp_path / "again.kime").values[name].sha256 == values.sha256
