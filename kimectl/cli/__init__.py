@@ -4,13 +4,15 @@ Command modules import the rest of kimectl inside their functions, so that `--he
 """
 
 import sys
+from collections.abc import Callable
 
 from kimectl.errors import KimeError, MachineError
 
 _INTERRUPTED = 130
 
 
-def main() -> None:
+def main(program: Callable[[], object] | None = None) -> None:
+    """Runs kimectl, or another `program` whose errors are to be reported in the same way."""
     try:
         from kimectl.cli.app import app
         from kimectl.cli.console import sturdy
@@ -19,7 +21,10 @@ def main() -> None:
             # A stream that a calling program put in place is its own affair.
             if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
                 setattr(sys, name, sturdy(stream))
-        app(prog_name="kimectl")
+        if program:
+            program()
+        else:
+            app(prog_name="kimectl")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except KimeError as error:
