@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kimectl.families.cublaslt import CUBLASLT
+from kimectl.families.depthwise import DEPTHWISE
 from kimectl.families.direct import DIRECT
 from kimectl.families.norm import NORM
 from kimectl.families.plain_gemm import PLAIN_GEMM
@@ -16,7 +17,7 @@ from kimectl.families.user import USER
 from kimectl.targets import Target
 
 # A tier is asked only if those before it have no candidate.
-_TIERS = ((STREAM, TILE, NORM, ROW, POINTWISE, TRANSPOSER, USER), (PLAIN_GEMM, DIRECT))
+_TIERS = ((STREAM, TILE, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER), (PLAIN_GEMM, DIRECT))
 # The only families that can read a quantised weight.
 _DECODERS = (EXPAND,)
 LAST_RESORTS = [family.name for family in _TIERS[-1]]
