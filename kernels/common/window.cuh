@@ -36,8 +36,8 @@ template <class Depth, class Height, class Width> struct Geometry {
   DEVICE static Point tap_point(int tap) { return unravel<D::TAPS, H::TAPS, W::TAPS>(tap); }
 
   // The input's row under a tap of the output's row, or -1 in the padding.
-  DEVICE static int input_row(int row, int tap) {
-    const Point at = output_point(row), offset = tap_point(tap);
+  DEVICE static int input_row(int row, int tap) { return input_row(output_point(row), tap_point(tap)); }
+  DEVICE static int input_row(const Point& at, const Point& offset) {
     const int d = D::input(at.depth, offset.depth), h = H::input(at.height, offset.height);
     const int w = W::input(at.width, offset.width);
     if (!D::inside(d) || !H::inside(h) || !W::inside(w)) return -1;

@@ -1,14 +1,16 @@
 // The parts of the weight gradient of a convolution with small groups, as [parts][filters][taps][READ].
 //
-// A block takes one part, slice and chunk, and TAP_RUN taps. Its teams share the part's pixels, and their sums
-// are then added in a fixed order through shared memory.
+// A block takes one part, slice and chunk, and TAP_RUN taps: all of them, or some of one line. Its teams share
+// the part's pixels, and their sums are then added in a fixed order through shared memory.
 #pragma once
 #include "portable/depthwise_groups.cuh"
 
 DEVICE void depthwise_parts(const Element* x, const Element* dy, i64 pixels, i64 part_pixels, f32* parts) {
   allow_next_kernel();
-  constexpr u32 TAP_RUNS = ceil_div(Image::TAPS, TAP_RUN);
-  const u32 first_tap = blockIdx.x % TAP_RUNS * TAP_RUN, chunk = blockIdx.x / TAP_RUNS % CHUNKS;
+  constexpr u32 LINE = TAP_RUN == Image::TAPS ? TAP_RUN : Image::W::TAPS, LINE_RUNS = ceil_div(LINE, TAP_RUN);
+  constexpr u32 TAP_RUNS = Image::TAPS / LINE * LINE_RUNS;
+  const u32 along = blockIdx.x % LINE_RUNS * TAP_RUN, first_tap = blockIdx.x % TAP_RUNS / LINE_RUNS * LINE + along;
+  const u32 chunk = blockIdx.x / TAP_RUNS % CHUNKS;
   const u32 slice = blockIdx.x / (TAP_RUNS * CHUNKS) % SLICES * SLICE, part = blockIdx.x / (TAP_RUNS * CHUNKS * SLICES);
   const u32 lane = threadIdx.x % LANES, team = threadIdx.x / LANES, filter = slice + lane * RUN;
   const u32 begin = min(part * part_pixels, pixels);
@@ -23,7 +25,9 @@ DEVICE void depthwise_parts(const Element* x, const Element* dy, i64 pixels, i64
     Chunk under[TAP_RUN] = {};
 #pragma unroll
     for (int tap = 0; tap < TAP_RUN; tap++) {
-      const int source = first_tap + tap < Image::TAPS ? Image::input_row(pixel, first_tap + tap) : -1;
+      Point offset = Image::tap_point(TAP_RUNS == 1 ? tap : first_tap);
+      if (TAP_RUNS > 1) offset.width += tap;
+      const int source = along + tap < LINE ? Image::input_row(Image::output_point(pixel), offset) : -1;
       if (source >= 0) under[tap].read(x + i64(source) * READ_CHANNELS + first_read(filter, chunk));
     }
 #pragma unroll
@@ -42,7 +46,7 @@ DEVICE void depthwise_parts(const Element* x, const Element* dy, i64 pixels, i64
     for (int i = 0; i < RUN; i++) shares[threadIdx.x * RUN + i] = sums[each / STEP][each % STEP][i];
     __syncthreads();
     const u32 tap = first_tap + each / STEP, own = slice + threadIdx.x;
-    if (threadIdx.x < SLICE && own < WRITTEN_CHANNELS && tap < Image::TAPS) {
+    if (threadIdx.x < SLICE && own < WRITTEN_CHANNELS && along + each / STEP < LINE) {
       f32 total = 0;
 #pragma unroll 8
       for (int other = 0; other < TEAMS; other++) total += shares[other * SLICE + threadIdx.x];

@@ -17,8 +17,7 @@ _MOST_READ = 16  # channels of a group
 _SLICE = 64  # channels of a block
 _FILTER_BYTES = 40 << 10  # of shared memory
 _STRIP_PIXELS, _MOST_STRIP_PIXELS, _LONGEST_SPAN = 4, 8, 64
-_MOST_SUMS = 72  # of a thread, in a weight gradient
-_WAVES = 4
+_MOST_SUMS, _MOST_TAP_RUN = 56, 9  # of a thread, in a weight gradient
 
 
 @dataclass(frozen=True)
@@ -90,12 +89,16 @@ def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple
 def _parts_recipe(task: Task, shape: Geometry, sharing: _Sharing, target: Target) -> Recipe:
     entry, operands = _entry(task, "portable/depthwise_parts.cuh", shape, sharing)
     taps, parts, pixels = math.prod(shape.window.taps), int(task.output.shape[0]), task.factors[1][0].rows
-    tap_runs = ceil_div(taps, max(1, min(9, _MOST_SUMS // (sharing.step * sharing.run))))
-    entry.define(TAP_RUN=ceil_div(taps, tap_runs))
+    most = max(1, min(_MOST_TAP_RUN, _MOST_SUMS // (sharing.step * sharing.run)))
+    line = taps if taps <= most else shape.window.taps[-1]
+    tap_run = ceil_div(line, ceil_div(line, most))
+    entry.define(TAP_RUN=tap_run)
     sizes = ", ".join(entry.integer(size, "i64") for size in (pixels, part_pixels(pixels, parts)))
     call = f"depthwise_parts({operands}, {sizes}, {entry.parameter('f32*', Pointer(task.output.name))})"
-    blocks = parts * sharing.slices * (sharing.read // sharing.step) * tap_runs
-    return entry.finish(call, target, blocks, _THREADS)
+    blocks = (
+        parts * sharing.slices * (sharing.read // sharing.step) * (taps // line) * ceil_div(line, tap_run)
+    )
+    return entry.finish(call, target, blocks, _THREADS, _RESIDENT)
 
 
 def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
@@ -110,9 +113,9 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     *lines, width, _ = task.output.shape
     strips = product((*lines, combine("cdiv", width, sharing.pixels)))
     # A block stays for several strips, since it has first to load its filters.
-    enough = combine("cdiv", combine("*", MULTIPROCESSORS, _WAVES * _RESIDENT), sharing.slices)
+    enough = combine("cdiv", combine("*", MULTIPROCESSORS, _RESIDENT), sharing.slices)
     blocks = combine("min", combine("cdiv", strips, _THREADS // sharing.lanes), enough)
-    return entry.finish(call, target, combine("*", blocks, sharing.slices), _THREADS)
+    return entry.finish(call, target, combine("*", blocks, sharing.slices), _THREADS, _RESIDENT)
 
 
 DEPTHWISE = Family("depthwise", _candidates, _recipe)
