@@ -71,7 +71,8 @@ class _Writer:
 
     def linear(self):
         x, (*_, depth) = self.rows()
-        return f"linear({self.pick([x, x, f'tanh({x})'])}, {self.new([self.pick(SIZES), depth])}{self.precision()})"
+        w = self.new([self.pick(SIZES), depth])
+        return f"linear({self.pick([x, x, f'tanh({x})'])}, {w}{self.precision()})"
 
     def gated(self):
         (x, (*_, depth)), columns = self.rows(), self.pick(SIZES)
@@ -120,7 +121,8 @@ class _Writer:
         first, second = self.pick([(batch, batch), (batch, batch), (batch, []), ([], batch)])
         line = f"matmul({matrix(first, rows, depth)}, {matrix(second, depth, columns)}{self.precision()})"
         if self.chance():
-            line = f"{self.new([], 'f32')} * {line} + {self.pick([0, 0.5, self.new([1])])} * {matrix(batch, rows, columns)}"
+            alpha, beta = self.new([], "f32"), self.pick([0, 0.5, self.new([1])])
+            line = f"{alpha} * {line} + {beta} * {matrix(batch, rows, columns)}"
         return f"({line}).T" if self.chance(0.3) else line
 
     def grouped(self):

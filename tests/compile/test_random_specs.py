@@ -1,0 +1,40 @@
+"""What the GPU's sweeping tests need: random specs that reach every op, and a case for every family."""
+
+import pytest
+
+from kimectl.families.table import FAMILIES, ranked_choices
+from kimectl.ops.table import OPS
+from kimectl.planner.lower import lower, lower_exactly
+from kimectl.runtime.binding import bind_arguments
+from kimectl.sizes import MULTIPROCESSORS
+from kimectl.spec.check import check_spec
+from kimectl.targets import TARGETS
+from tests.family_cases import assignments
+from tests.random_specs import random_spec
+
+
+@pytest.fixture(scope="module")
+def specs():
+    return [check_spec(random_spec(seed)[0], f"seed {seed}") for seed in range(200)]
+
+
+def test_random_specs_reach_every_op(specs):
+    assert {node.op for spec in specs for line in spec.lines for node in line.value.walk()} >= OPS.keys()
+
+
+@pytest.mark.parametrize(
+    ("arch", "lowering"), [("sm_90a", lower), ("sm_90a", lower_exactly), ("sm_89", lower)]
+)
+def test_every_task_of_a_random_spec_has_a_launch_at_any_size(specs, arch, lowering):
+    for spec in specs:
+        lowered, dims = lowering(spec), spec.buckets[-1]
+        for task in lowered.folds + lowered.tasks:
+            choices = ranked_choices(task, dims, TARGETS[arch])
+            assert choices, f"{task.place}: no family takes {task.op}"
+            launch = choices[0].recipe(task, TARGETS[arch]).launch
+            for sizes in (dims, dict.fromkeys(dims, 1), dict.fromkeys(dims, 0)):
+                bind_arguments(launch, sizes | {MULTIPROCESSORS: 132})
+
+
+def test_every_family_has_a_case_for_memcheck():
+    assert assignments(TARGETS["sm_90a"]).keys() == FAMILIES.keys()

@@ -1,0 +1,44 @@
+"""Every family under compute-sanitizer's memcheck, with each buffer in an allocation of its own."""
+
+import pytest
+
+from kimectl.bench.once import random_inputs
+from kimectl.bench.sanitizer import judge, memcheck
+from kimectl.families.table import FAMILIES
+from kimectl.planner.assemble import assemble_plan
+from kimectl.planner.draft import Draft
+from kimectl.planner.lower import lower
+from tests.family_cases import assignments, cases
+
+
+def plans(group, target):
+    """The group's specs as the cost model plans them, and again for each family that it passes over."""
+    wanted = [(spec, None, None) for spec in cases()[group]]
+    assigned = assignments(target)
+    assert assigned.keys() == FAMILIES.keys()
+    wanted += [(draft.spec, site, choice) for own, draft, site, choice in assigned.values() if own == group]
+    found = {}
+    for spec, site, choice in wanted:
+        draft = Draft(spec, lower(spec), target)
+        if choice:
+            (built,) = draft.build([(site, choice)])
+            assert not isinstance(built, Exception), f"{choice}: {built}"
+            draft.choose(site, choice, built)
+        draft.choose_by_model()
+        plan = assemble_plan(spec, [draft], {})
+        found[plan.key] = plan
+    return found.values()
+
+
+def calls(group, target, folder):
+    """At the bucket's size, and at an odd one below it."""
+    for index, plan in enumerate(plans(group, target)):
+        plan.save(path := folder / f"{index}.kime")
+        largest = dict(plan.programs[0].buckets[-1].dims)
+        for dims in (largest, {name: size // 2 | 1 for name, size in largest.items()}):
+            yield path, random_inputs(plan, dims), dims
+
+
+@pytest.mark.parametrize("group", cases())
+def test_clean_under_memcheck(gpu, tmp_path, group):
+    judge(memcheck(list(calls(group, gpu.target, tmp_path)), gpu), group)
