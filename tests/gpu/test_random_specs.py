@@ -20,7 +20,7 @@ from kimectl.sizes import resolve
 from kimectl.spec.check import check_spec
 from tests.random_specs import KINDS, random_spec
 
-SEEDS = int(os.environ.get("KIMECTL_TEST_SEEDS", len(KINDS)))
+SEEDS = int(os.environ.get("KIMECTL_TEST_SEEDS", 3 * len(KINDS)))
 GUARD_BYTES = 64 << 10
 POISON = 0xFF  # NaN in every float type
 
