@@ -6,14 +6,18 @@ import pytest
 from kimectl.bench.accuracy import compare_arrays, output_tolerance
 from kimectl.bench.samples import distributions, random_array
 from kimectl.bundled import PLANS
-from kimectl.ops.node import NUMBER, TENSOR
+from kimectl.families.quantized import DEQUANTIZE
+from kimectl.families.task import PRODUCTS
+from kimectl.families.window import PAD_CHANNELS, SPACE_TO_DEPTH, WGRAD_PARTS
+from kimectl.ops.node import CHANNELS_LAST, NUMBER, TENSOR, TRANSPOSE
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
-from kimectl.ops.table import OPS
+from kimectl.ops.table import OPS, REDUCTIONS
 from kimectl.planner.arena import extent, place_buffers
 from kimectl.planner.draft import signature
 from kimectl.planner.lower import lower, lower_exactly
 from kimectl.sizes import evaluate as size_of
+from kimectl.sizes import resolve
 from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
@@ -27,32 +31,41 @@ def check_fits_one_kernel(task):
                 yield from outside(argument)
 
     def is_light(node):
-        return node.op in (TENSOR, NUMBER) or OPS[node.op].kind == "elementwise"
+        return node.op in (TENSOR, NUMBER) or (node.op in OPS and OPS[node.op].kind == "elementwise")
+
+    def is_read_in_place(node):
+        copies_an_image = task.op in (SPACE_TO_DEPTH, PAD_CHANNELS) and node.op == CHANNELS_LAST
+        return copies_an_image or (task.op == "matmul" and node.op == TRANSPOSE)
 
     inside = [node for anchor in task.anchors for argument in anchor.args for node in argument.walk()]
-    assert all(map(is_light, [*outside(task.value), *inside]))
-    assert all(anchor.shape == task.output.shape for anchor in task.anchors)
-    assert len(task.anchors) <= (2 if task.op == "linear" else 1)
-    if task.op == "linear":
+    assert all(map(is_light, outside(task.value)))
+    assert all(is_light(node) or is_read_in_place(node) for node in inside)
+    for anchor in task.anchors:
+        assert task.output.shape in (anchor.shape, anchor.op in REDUCTIONS and anchor.args[0].shape)
+    assert len(task.anchors) <= (2 if task.op in ("linear", "grouped_linear") else 1)
+    if task.op in PRODUCTS:
         x, ws = task.factors
-        assert len({anchor.args[0] for anchor in task.anchors}) == len({w.layout for w in ws}) == 1
-        assert x.layout != "tiled"
-        assert task.exact or all(each.pitch % 8 == 0 for each in (x, *ws) if each.dtype.bytes == 2)
-    read = [*outside(task.value), *inside * (task.op != "linear")]
-    assert all(task.operands[node.name].layout == "dense" for node in read if node.op == TENSOR)
+        assert len({anchor.args[0] for anchor in task.anchors}) == len({w.is_packed for w in ws}) == 1
+        assert not x.is_packed and not (task.op == "matmul" and ws[0].is_packed)
+        assert task.exact or all(each.is_aligned for each in (x, *ws))
+        if task.op == "matmul" and (task.anchors[0].tf32 or x.dtype.bytes == 1):
+            assert task.transposed == (False, True)
+    read = [*outside(task.value), *inside * (task.op not in PRODUCTS and not task.op.startswith("conv"))]
+    layouts = {task.operands[node.name].layout for node in read if node.op == TENSOR}
+    assert layouts <= {"dense", {DEQUANTIZE: "blocks", WGRAD_PARTS: "strips"}.get(task.op)}
 
 
-def check_lowering(spec, lowered):
-    spread = distributions(spec)
-    given = {
-        each.name: random_array(each, spread[each.name], {"b": 2, "t": 5})
-        for each in (*spec.inputs, *spec.weights)
-    }
+def check_lowering(spec, lowered, dims=None):
+    spread, dims = distributions(spec), dims or {"b": 2, "t": 5}
+    given = {each.name: random_array(each, spread[each.name], dims) for each in (*spec.inputs, *spec.weights)}
     values = dict(given)
-    for task in lowered.tasks:
+    for task in lowered.folds + lowered.tasks:
         check_fits_one_kernel(task)
         assert task.output.name not in values
-        result = evaluate(task.value, {name: values[name] for name in task.operands})
+        seen = {
+            name: values[name].reshape(resolve(stored.shape, dims)) for name, stored in task.operands.items()
+        }
+        result = evaluate(task.value, seen)
         values[task.output.name] = round_to(result, task.output.dtype)
     for name, wanted in run_reference(spec, given).items():
         assert (values[name].shape, values[name].dtype) == (wanted.shape, wanted.dtype)

@@ -1,0 +1,47 @@
+"""Every kind of product compiles to launches that stay inside their buffers."""
+
+import pytest
+
+from kimectl.planner.assemble import assemble_plan
+from kimectl.planner.draft import Draft
+from kimectl.planner.lower import lower, lower_exactly
+from kimectl.targets import DEFAULT_TARGET, TARGETS
+from tests.compile.test_planner import check_launches
+from tests.host.product_specs import CASES
+
+ONE_OF_EACH_KIND = (
+    "fp8: mixed block scales",
+    "integer: batched tn",
+    "matmul: odd tt",
+    "matmul: tf32 linear",
+    "grouped: odd K",
+    "grouped: ragged",
+)
+
+
+def drafted(name, lowering, target):
+    spec = CASES[name].spec
+    draft = Draft(spec, lowering(spec, target), target)
+    draft.choose_by_model()
+    return draft
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_product_compiles_to_sound_launches(name):
+    draft = drafted(name, lower, DEFAULT_TARGET)
+    check_launches(assemble_plan(draft.spec, [draft], {}), most_sizes=4)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_the_reference_is_the_plain_family_and_does_not_spill(name):
+    draft = drafted(name, lower_exactly, DEFAULT_TARGET)
+    last = draft.chains[0][-1]
+    assert (draft.choices[last].family, draft.built[last].handicap) == ("plain", 0)
+
+
+@pytest.mark.parametrize("arch", [name for name in TARGETS if name != DEFAULT_TARGET.name])
+def test_every_target_has_every_kind_of_product(arch):
+    target = TARGETS[arch]
+    for name in (name for name in ONE_OF_EACH_KIND if target.has_fp8 or not name.startswith("fp8")):
+        draft = drafted(name, lower, target)
+        check_launches(assemble_plan(draft.spec, [draft], {}), most_sizes=2)

@@ -1,0 +1,50 @@
+"""Products of 8-bit integers, whose sums are exact."""
+
+import numpy as np
+import pytest
+
+from kimectl.bench.once import random_inputs
+from tests.gpu.checks import assert_every_kind_is_right, assert_right
+from tests.gpu.product_checks import assert_plain_is_right, assert_refits, both
+from tests.host.product_specs import INTEGERS, SCALED, document, narrow, typed
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_a_product_is_exact(compile_spec, name):
+    plan = compile_spec(**INTEGERS[name].document)
+    for result, reference in both(plan, {}, *(random_inputs(plan, each) for each in INTEGERS[name].sizes)):
+        np.testing.assert_array_equal(result, reference)
+
+
+@pytest.mark.parametrize(("dtype", "low", "high"), [("i8", -128, -90), ("u8", 200, 256)])
+def test_sums_past_the_precision_of_f32_are_exact(compile_spec, dtype, low, high):
+    k, random = 8208, np.random.default_rng(0)
+    line, inputs = "cast(linear(x, w) + bias, i32)", {"x": typed(dtype, "m", k)}
+    weights = {"w": typed(dtype, 136, k), "bias": typed("i32", 136)}
+    plan = compile_spec(**document(line, inputs, weights, m=[8, 300]))
+    x, w = (random.integers(low, high, (rows, k)).astype(plan.inputs[0].dtype.numpy) for rows in (300, 136))
+    bias = random.integers(-(2**30), 2**30, 136, np.int32)
+    sums = x.astype(float) @ w.astype(float).T
+    assert sums.min() > 2**26
+    for result, _ in both(plan, {"w": w, "bias": bias}, {"x": x}, {"x": x[:8]}):
+        np.testing.assert_array_equal(result, sums[: len(result)] + bias)
+
+
+def test_every_kind_of_configuration_is_right(write_spec, gpu):
+    spec = narrow("cast(linear(x, w), i32)", "i8", "i8", 120, 520, 1424)
+    assert_every_kind_is_right(write_spec(**spec), gpu, 120)
+
+
+def test_scales_turn_the_sums_into_floats(compile_spec):
+    plan = compile_spec(**narrow(f"{SCALED} + bias", "i8", "i8", [9, 2100], 1032, 400))
+    assert_right(plan, {"m": 9}, {"m": 2100})
+
+
+@pytest.mark.parametrize("name", ["u8 by i8", "batched tn"])
+def test_the_plain_family_is_right(gpu, name):
+    assert_plain_is_right(INTEGERS[name], gpu.target)
+
+
+@pytest.mark.parametrize("name", ["odd sizes", "experts"])
+def test_a_refit_replaces_the_weights(compile_spec, name):
+    assert_refits(compile_spec(**INTEGERS[name].document), INTEGERS[name].sizes[0])
