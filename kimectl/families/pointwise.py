@@ -1,14 +1,16 @@
 """The family of lines that only move memory: elementwise ones, poolings and copies."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+from kimectl.dtypes import DType
 from kimectl.families.copies import channels_last_recipe, repack_filter_recipe, space_to_depth_recipe
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
 from kimectl.families.slices import mean_recipe, sum_parts_recipe
 from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Task
 from kimectl.families.window import PAD_CHANNELS, REPACK_FILTER, SPACE_TO_DEPTH, SUM_PARTS, geometry
-from kimectl.ops.node import CHANNELS_LAST
+from kimectl.ops.node import CHANNELS_LAST, TENSOR
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import combine
 from kimectl.targets import Target
@@ -29,6 +31,11 @@ def _run(task: Task) -> int:
 
 
 def _elementwise_recipe(task: Task, target: Target) -> Recipe:
+    value, output = task.value, task.output
+    if output.layout == "padded" and value.op == TENSOR and value.dtype is output.dtype is DType.E5M2:
+        # An operand's copy moves bytes: rounding would saturate an infinity.
+        source, output = (replace(each, dtype=DType.U8) for each in (task.operands[value.name], output))
+        task = replace(task, value=source.node, output=output, operands={source.name: source})
     entry = Entry("pointwise", "portable/pointwise.cuh")
     return pointwise_recipe(entry, task, target, _run(task), "NoAnchor{}")
 

@@ -3,6 +3,9 @@
 import pytest
 
 import kimectl
+from kimectl.planner.lower import lower
+from kimectl.spec.load import load_spec
+from tests.gpu.convolutions import GEOMETRIES, convolution
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no tensor-core kernel")
 
@@ -23,7 +26,7 @@ def families(plan):
         (3, [8, 3, 7, 7], "stride=2", ["space_to_depth", "product"], "dense"),
         (72, [8, 72, 3, 3], "stride=9", ["space_to_depth", "product"], "dense"),
         (72, [8, 72, 3, 3], "padding=[129, 0]", ["space_to_depth", "product"], "dense"),
-        (72, [72, 1, 3, 3], "groups=72", ["direct"], "dense"),
+        (72, [72, 1, 3, 3], "groups=72", ["depthwise"], "dense"),
     ],
 )
 def test_a_convolution_takes_its_route(compile_spec, channels, filter_shape, options, launches, layout):
@@ -64,3 +67,56 @@ def test_another_target_convolves_directly_and_says_so(write_spec):
     warnings = []
     assert families(kimectl.compile(spec, arch="sm_80", warn=warnings.append)) == ["direct"]
     assert len(warnings) == 1 and "no tensor-core kernel for this bf16 conv2d on sm_80" in warnings[0]
+
+
+def lowered(write_spec, document):
+    return lower(load_spec(write_spec(**document)))
+
+
+@pytest.mark.parametrize(
+    ("name", "folds", "ops"),
+    [
+        ("1x1", 0, "conv2d conv2d_dgrad wgrad_parts sum_parts"),
+        ("3x3 at stride 2", 0, "repack_filter conv2d conv2d_dgrad wgrad_parts sum_parts"),
+        ("odd channels", 2, "pad_channels conv2d pad_channels conv2d_dgrad wgrad_parts sum_parts"),
+        ("stem of patches", 1, "space_to_depth conv2d wgrad_parts sum_parts"),
+    ],
+)
+def test_the_directions_of_a_convolution_share_their_copies(write_spec, name, folds, ops):
+    found = lowered(write_spec, GEOMETRIES[name])
+    assert (len(found.folds), " ".join(task.op for task in found.tasks)) == (folds, ops)
+
+
+def test_a_stem_is_read_as_overlapping_strips_of_one_copy(write_spec):
+    stem = convolution((224, 224), 3, 64, 7, stride=2, padding=3, planar=True, outputs=["y"])
+    copy, product = lowered(write_spec, stem).tasks
+    x, (w,) = product.factors
+    assert (list(copy.operands), copy.output.shape) == (["x"], ("n", 115, 115, 16))
+    assert (x.name, x.shape, x.strides) == (copy.output.name, ("n", 115, 112, 64), (211600, 1840, 16))
+    assert (w.shape, w.layout, w.role) == ((64, 64, 4, 1), "filter", "fold")
+
+
+def test_a_large_weight_that_needs_repacking_is_still_held_once(write_spec):
+    found = lowered(write_spec, convolution((7, 7), 512, 510, 3, outputs=["dx"]))
+    assert not found.folds and "repack_filter" in [task.op for task in found.tasks]
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "filters", "taps", "shape"),
+    [
+        (56, 64, 64, 3, (44, 64, 576)),
+        (56, 256, 64, 1, (131, 64, 256)),
+        (7, 512, 512, 3, (1, 512, 4608)),
+        (7, 72, 20, 1, (5, 24, 128)),
+    ],
+)
+def test_the_parts_of_a_weight_gradient_fill_the_gpu(write_spec, side, channels, filters, taps, shape):
+    document = convolution((side, side), channels, filters, taps, padding=taps // 2, batch=32, outputs=["dw"])
+    assert lowered(write_spec, document).tasks[-2].output.shape == shape
+
+
+def test_inspect_names_each_correction(compile_spec, cli, tmp_path):
+    document = convolution((9, 8), 70, 8, 3, held="inputs", planar=True, outputs=["y"])
+    compile_spec(**document).save(tmp_path / "plan.kime")
+    launches = cli("inspect", "plan.kime").stdout.partition("Bucket")[2]
+    assert all(name in launches for name in ("channels_last", "pad_channels", "repack_filter"))

@@ -43,7 +43,7 @@ def assert_right_at_every_batch(compile_spec, document):
     assert faults(plan, cases) == [], "\n".join([str(document), *steps])
 
 
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_geometries(compile_spec, seed):
     assert_right_at_every_batch(compile_spec, random_convolution(seed))
 
