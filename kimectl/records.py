@@ -33,22 +33,25 @@ class _Mismatch(Exception):
 
 
 def to_data(value: Any, *, terse: bool = False) -> Any:
-    """`value` as dicts, lists and scalars. `terse` leaves out the fields that have their defaults."""
+    """`value` as dicts, lists and scalars.
+
+    `terse` is for `json.dumps`: it leaves out the fields that have their defaults, and keeps plain tuples.
+    """
 
     def convert(value: Any, tagged: bool) -> Any:
         if type(value) in (int, str, float):
             return value
         if isinstance(value, tuple | list):
             return [convert(item, tagged) for item in value]
+        if (fields := _written_fields(cast(Any, type(value)))) is not None:
+            data = {"kind": type(value).__name__} if tagged else {}
+            for name, default, is_plain, needs_tags in fields:
+                item = getattr(value, name)
+                if not (terse and item == default):
+                    data[name] = item if terse and is_plain else convert(item, needs_tags)
+            return data
         if isinstance(value, Mapping):
             return {key: convert(item, tagged) for key, item in value.items()}
-        if dataclasses.is_dataclass(value):
-            cls: Any = type(value)
-            return ({"kind": cls.__name__} if tagged else {}) | {
-                field.name: convert(getattr(value, field.name), _needs_tags(hint))
-                for field, hint in _fields(cls)
-                if not (terse and getattr(value, field.name) == field.default)
-            }
         return value.value if isinstance(value, Enum) else value
 
     return convert(value, False)
@@ -68,6 +71,19 @@ def from_data(cls: type[Record], data: Any, *, strict: bool = False) -> Record:
 def _fields(cls: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     hints = get_type_hints(cls, localns={"Size": _Operand})
     return [(field, hints[field.name]) for field in dataclasses.fields(cls)]
+
+
+@cache
+def _written_fields(cls: Any) -> list[tuple[str, Any, bool, bool]] | None:
+    if not dataclasses.is_dataclass(cls):
+        return None
+    return [(field.name, field.default, _is_plain(hint), _needs_tags(hint)) for field, hint in _fields(cls)]
+
+
+def _is_plain(hint: Any) -> bool:
+    if get_origin(hint) in (tuple, Union, UnionType):
+        return all(map(_is_plain, get_args(hint)))
+    return hint in (int, str, float, bool, _Operand, ...)
 
 
 @cache

@@ -61,6 +61,10 @@ template <class T> DEVICE T narrow(f32 value) {
     return value;
   }
 }
+template <class T> DEVICE T narrow(i32 value) {
+  if constexpr (SAME<T, i32>) return value;
+  else return narrow<T>(f64(value));
+}
 template <class T> DEVICE T narrow(f64 value) {
   if constexpr (IS_INTEGER<T>) {
     const i32 whole = value == value ? __double2int_rn(value) : 0;

@@ -58,6 +58,17 @@ template <class T, int COUNT> struct Vector {
   }
 };
 
+// The sides along which an operand of a formula varies.
+constexpr int BY_ROW = 1, BY_COLUMN = 2, BY_BOTH = 4, BY_ANY = 7;
+
+// Another lane's run, if it is WANTED.
+template <int WANTED, class T, int COUNT> DEVICE Vector<T, COUNT> shuffled(Vector<T, COUNT> run, int lane) {
+  if constexpr (WANTED != 0)
+#pragma unroll
+    for (u32& word : run.words) word = __shfl_sync(~0u, word, lane);
+  return run;
+}
+
 // Rows' starts and lengths are multiples of ALIGNMENT elements. With RAGGED, a run that passes the
 // row's end repeats elements from inside it: an unconditional load can be shared and issued early.
 template <int COUNT, int ALIGNMENT, bool RAGGED, class T>

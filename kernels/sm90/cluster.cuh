@@ -53,15 +53,8 @@ struct Barrier {
 };
 
 // Stores 16 bytes in block `rank`, and counts them on that block's `barrier`.
-DEVICE void send(u32 rank, u32 address, Barrier barrier, f32 a, f32 b, f32 c, f32 d) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(remote(address, rank)), "r"(remote(barrier.address, rank)), "f"(a), "f"(b), "f"(c), "f"(d)
-               : "memory");
-}
-
-DEVICE float4 load_shared(u32 address) {
-  float4 value;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w) : "r"(address) : "memory");
-  return value;
+DEVICE void send(u32 rank, u32 address, Barrier barrier, const u32 (&words)[4]) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(remote(address, rank)), "r"(remote(barrier.address, rank)), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3]) : "memory");
 }

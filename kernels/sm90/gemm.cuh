@@ -1,57 +1,70 @@
 // x times w transposed on Hopper's tensor cores, for one or two w, with the line's epilogue fused in.
+// Its parameters are the operands (matrices.cuh, im2col.cuh, dgrad.cuh), the schedule (grid.cuh, groups.cuh)
+// and the main loop (mainloop.cuh, promoted.cuh).
 //
 // Warps. The first WARPGROUPS warpgroups are consumers: they multiply and write. They share each tile or,
 // with PINGPONG, take tiles in turns, so that one's epilogue hides behind the other's main loop. One
 // thread of the next warp is the producer, which loads through TMA.
 //
-// Shared memory (layout.cuh) is a ring of STAGES stages, each holding 64 of K for a tile of x and of w.
+// Shared memory (layout.cuh) is a ring of STAGES stages, each holding one step of K for a tile of x and of w.
 //
 // Barriers. TMA's bytes complete a stage's `filled`, and the consumers' arrivals its `drained`. `delivered`
-// counts the partial sums that a split's other blocks send. Named barriers order the turns.
+// counts the partial sums that a split's other blocks send, and a warp's `fetched` the bytes of its residual.
+// Named barriers order the turns.
 //
 // A PERSISTENT block loops over tiles. A cluster either shares loads by multicast (CLUSTER_M, CLUSTER_N)
 // or divides K among its SPLIT blocks.
 #pragma once
+#include "sm90/grid.cuh"
 #include "sm90/loader.cuh"
+#include "sm90/matrices.cuh"
 #include "sm90/writer.cuh"
 
 // A whole producer warpgroup can hand its registers to the consumers.
 constexpr bool TRADES_REGISTERS = THREADS == 128 * (WARPGROUPS + 1);
+constexpr int PRODUCER_REGISTERS = WARPGROUPS == 3 ? 32 : 40, CONSUMER_REGISTERS = WARPGROUPS == 3 ? 160 : 232;
 constexpr int FIRST_NAMED_BARRIER = 1;  // __syncthreads has 0
-constexpr int FLUSH_STEP = 4;           // by then the last tile's first stores have left the staging buffers
+constexpr int QUIET_STEP = 4;           // by then the last tile's first stores have left the staging buffers
 
-DEVICE void consume(Shared shared, const Schedule& schedule, int warp, const TensorMap& output_map,
-                    const Result& result, const Epilogue& epilogue) {
+template <class Schedule, class Multiply>
+DEVICE void consume(Shared shared, const Schedule& schedule, const Multiply& multiply, int warp,
+                    const Destination& destination, const Epilogue& epilogue) {
   const int warpgroup = warp / 4, member = PINGPONG ? 0 : warpgroup;
-  const Split split{u32(schedule.rank), u32(warp)};
-  Staging staging{output_map, shared.staging(warp)};
+  const Split split{u32(cluster_rank()), u32(warp)};
+  Staging<Schedule> staging{destination, schedule, shared.staging(warp), shared.fetched(warp)};
   Cursor cursor;
-  u32 index = schedule.first;
+  u32 index = first_tile();
+  const auto tile_at_index = [&] { return schedule.tile(min(index, schedule.end - 1)); };
   const auto pass_turn = [&] {
-    index += schedule.stride;
-    cursor.skip(schedule.steps);
+    cursor.skip(tile_at_index().steps);
+    index += tile_stride();
   };
   if (PINGPONG && warpgroup == 1) pass_turn();
-  Tile tile = schedule.tile(min(index, schedule.end - 1));
+  Tile next = tile_at_index();
   await_previous_kernel();
 
   while (index < schedule.end) {
-    Writer writer(result, epilogue, split, tile, member);
-    if (PINGPONG && index != schedule.first) named_wait<256>(FIRST_NAMED_BARRIER + warpgroup);
-    index += schedule.stride;
+    const Tile tile = next, origin = warp_part(tile, member, warp);
+    Writer<Schedule> writer(destination.result, epilogue, schedule, split, origin);
+    const bool first = !PERSISTENT || index == first_tile(), fetches_now = first || PINGPONG || tile.steps < 3;
+    if (FETCHED && fetches_now) staging.fetch(origin, split);
+    if (PINGPONG && !first) named_wait<256>(FIRST_NAMED_BARRIER + warpgroup);
+    index += tile_stride();
     Sums sums;
     const auto during = [&](int step) {
-      if (DEFERRED && step == min(FLUSH_STEP, schedule.steps - 1)) staging.flush();
+      if (DEFERRED && step == min(QUIET_STEP, tile.steps - 1)) staging.flush();
+      if (FETCHED && !fetches_now && step == min(QUIET_STEP, tile.steps / 4)) staging.fetch(origin, split);
     };
-    sums.accumulate(shared, cursor, schedule.steps, member, during, [&] {
+    multiply(sums, shared, cursor, tile, member, during, [&] {
       if (PINGPONG && index < schedule.end) named_arrive<256>(FIRST_NAMED_BARRIER + 1 - warpgroup);
       if (PINGPONG) pass_turn();
-      if (PERSISTENT) tile = schedule.tile(min(index, schedule.end - 1));
+      if (PERSISTENT) next = tile_at_index();
     });
+    if constexpr (MAY_IDLE) sums.trim(origin);
     if constexpr (SPLIT > 1) {
       cluster_rendezvous();
       split.combine(shared, sums);
-    } else if constexpr (STAGED && !PERSISTENT) {
+    } else if constexpr (STAGED && !PERSISTENT && !FETCHED) {
       named_wait<32 * CONSUMER_WARPS>(FIRST_NAMED_BARRIER);  // staging overwrites the stages
     }
     writer.write(sums, staging);
@@ -60,40 +73,45 @@ DEVICE void consume(Shared shared, const Schedule& schedule, int warp, const Ten
   if constexpr (STAGED) staging.finish();
 }
 
-DEVICE void gemm(const Loader& loader, int steps, int band, const TensorMap& output_map, const Result& result,
+template <class Loader, class Schedule, class Multiply>
+DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multiply, const Destination& destination,
                  const Epilogue& epilogue) {
   extern __shared__ __align__(1024) u8 memory[];
   const Shared shared{u32(__cvta_generic_to_shared(memory))};
-  const Schedule schedule(result.rows, result.columns, steps, band);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
 
   if (warp == CONSUMER_WARPS && elect()) {
     loader.prefetch_descriptors();
-    if constexpr (STAGED) output_map.prefetch_descriptor();
+    if constexpr (STAGED) destination.map->prefetch_descriptor();
+    if constexpr (FETCHED) destination.fetched_map->prefetch_descriptor();
 #pragma unroll
     for (int stage = 0; stage < STAGES; stage++) {
       shared.filled(stage).initialise(1);
       shared.drained(stage).initialise(TEAM * MULTICAST);
     }
+#pragma unroll
+    for (int each = 0; each < FETCHED * CONSUMER_WARPS; each++) shared.fetched(each).initialise(1);
     if constexpr (SPLIT > 1) {
       shared.delivered().initialise(1);
-      shared.delivered().arrive_expecting(Split::incoming_bytes(schedule.rank));
+      shared.delivered().arrive_expecting(Split::incoming_bytes(cluster_rank()));
     }
     publish_barriers();
   }
   __syncthreads();
   if constexpr (MULTICAST > 1) cluster_rendezvous();
   allow_next_kernel();
+  schedule.prepare(shared);
+  if (MAY_IDLE && PERSISTENT && first_tile() >= schedule.end) return;
 
   if (warp >= CONSUMER_WARPS) {
-    if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == CONSUMER_WARPS && elect()) loader.run(shared, schedule, result.rows);
+    if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if (warp == CONSUMER_WARPS && elect()) loader.run(shared, schedule);
     if constexpr (SPLIT > 1) {
       __syncwarp();
       cluster_rendezvous();
     }
   } else {
-    if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume(shared, schedule, warp, output_map, result, epilogue);
+    if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    consume(shared, schedule, multiply, warp, destination, epilogue);
   }
 }

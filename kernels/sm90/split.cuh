@@ -3,7 +3,8 @@
 // Each piece of the tile has one owning block. The others send their sums for it straight from registers
 // into the owner's inbox, lane for lane, so that the owner ends with whole sums in the usual layout.
 #pragma once
-#include "sm90/mainloop.cuh"
+#include "sm90/shared.cuh"
+#include "sm90/sums.cuh"
 
 struct Split {
   u32 rank, warp;
@@ -19,18 +20,18 @@ struct Split {
   DEVICE void combine(Shared shared, Sums& sums) const {
     each_quad(shared, false, [&](int piece, int product, int output, u32 cell) {
       const u32 sender = (rank + SPLIT - 1 - owner(piece)) % SPLIT;
-      send(owner(piece), cell + sender * PIECE_SUM_BYTES, shared.delivered(), sums.at(product, output),
-           sums.at(product, output + 1), sums.at(product, output + 2), sums.at(product, output + 3));
+      Vector<Sum, 4> quad;
+#pragma unroll
+      for (int i = 0; i < 4; i++) quad.put(i, sums.at(product, output + i));
+      send(owner(piece), cell + sender * PIECE_SUM_BYTES, shared.delivered(), quad.words);
     });
     shared.delivered().wait(0);
     each_quad(shared, true, [&](int, int product, int output, u32 cell) {
 #pragma unroll
       for (int sender = 0; sender < SPLIT - 1; sender++) {
-        const float4 part = load_shared(cell + sender * PIECE_SUM_BYTES);
-        sums.at(product, output) += part.x;
-        sums.at(product, output + 1) += part.y;
-        sums.at(product, output + 2) += part.z;
-        sums.at(product, output + 3) += part.w;
+        const auto quad = load_shared<Sum, 4>(cell + sender * PIECE_SUM_BYTES);
+#pragma unroll
+        for (int i = 0; i < 4; i++) sums.at(product, output + i) += quad[i];
       }
     });
   }

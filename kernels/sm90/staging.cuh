@@ -1,38 +1,82 @@
-// Storing 16-bit outputs through TMA. Each warp has its own ring of buffers, so none waits for another.
+// Storing outputs through shared memory and TMA. Each warp has its own buffers, so none waits for another.
 //
 // All blocks end their tiles at about the same time, and L2 takes microseconds to absorb that burst. So
 // the last DEFERRED units, which would have to wait for a free buffer, stay in registers until the next
 // tile's main loop is under way.
+//
+// With FETCHED, the buffers hold all of a warp's part, and TMA first fills them with an operand of the
+// output's shape, such as a residual. Each unit of it is then replaced by the output.
 #pragma once
-#include "common/vector.cuh"
-#include "sm90/schedule.cuh"
+#include "common/result.cuh"
+#include "sm90/split.cuh"
 #include "sm90/tma.cuh"
 
-// A thread's outputs come in units of four runs. Unswapped, a unit is 16 rows by 16 columns of the warp's
-// part of the tile and a run is two columns; SWAPPED, it is 8 rows by 16 columns and a run is one element.
-constexpr int RUN = SWAPPED ? 1 : 2, UNITS = THREAD_OUTPUTS / (4 * RUN), PIECE_UNITS = UNITS / PIECES;
-static_assert(DEFERRED % PIECE_UNITS == 0 && (!DEFERRED || (STAGED && PERSISTENT)));
+constexpr int PIECE_UNITS = UNITS / PIECES;
+constexpr int PIECE_ROWS = SWAPPED ? PIECE : 16, PIECE_BYTES = 16 * PIECE * sizeof(Output);
+constexpr int PIECE_ROW_BYTES = PIECE_BYTES / PIECE_ROWS;
+static_assert(DEFERRED % PIECE_UNITS == 0 && (!DEFERRED || (STAGED && PERSISTENT && !FETCHED)));
+static_assert(!FETCHED || (STAGED && sizeof(Output) == 2 && WARP_STAGING_BYTES >= PIECES * PIECE_BYTES));
 
 struct Unit { Vector<Output, RUN> runs[4]; };
 
-// `origin` is that of the warp's part of the tile.
-DEVICE Tile unit_corner(Tile origin, int unit) {
-  if constexpr (SWAPPED) return {origin.row + 8 * unit, origin.column};
-  else return {origin.row + unit / (TILE_N / 16) * 64, origin.column + unit % (TILE_N / 16) * 16};
-}
+struct Destination {
+  Result result;
+  const TensorMap *map, *fetched_map;  // if STAGED, and if FETCHED
+  bool evict;                          // the output is too large to be found in L2 later
+};
 
-struct Staging {
-  static constexpr int PIECE_ROW_BYTES = 2 * PIECE, PIECE_BYTES = 16 * PIECE_ROW_BYTES;
-  const TensorMap& map;
-  u32 base, offset = 0;
+template <class Schedule> struct Staging {
+  const Destination& destination;
+  const Schedule& schedule;
+  u32 base;
+  Barrier fetched;
+  u32 offset = 0, parity = 0;
   bool holding = false;
   // Without initial values, ptxas 13.0 takes the present tile's origin for the held one.
   Tile held_origin = {};
   Unit held[DEFERRED ? DEFERRED : 1] = {};
 
-  DEVICE Staging(const TensorMap& map, u32 base) : map(map), base(base) {}
+  DEVICE u32 buffer(int unit) const { return base + (FETCHED ? unit / PIECE_UNITS * PIECE_BYTES : offset); }
+  DEVICE static u32 swizzled(u32 byte) { return byte ^ byte / 128 % (PIECE_ROW_BYTES / 16) * 16; }
 
-  DEVICE void put(Tile origin, int unit, const Unit& values) {
+  // The row of 16 bytes that this lane names to ldmatrix and stmatrix.
+  DEVICE u32 matrix_row(int unit) const {
+    const int within = unit % PIECE_UNITS, lane = threadIdx.x % 32;
+    return buffer(unit) + swizzled(SWAPPED ? (within * 8 + lane % 8) * PIECE_ROW_BYTES + lane / 8 % 2 * 16
+                                           : lane % 16 * PIECE_ROW_BYTES + within * 32 + lane / 16 * 16);
+  }
+
+  // `origin` is that of the warp's part of the tile.
+  DEVICE void fetch(const Tile& origin, Split split) const {
+    __syncwarp();
+    if (elect()) {
+      await_store_sources<0>();
+      int bytes = 0;
+#pragma unroll
+      for (int piece = 0; piece < PIECES; piece++) {
+        const Place at = origin + unit_place(piece * PIECE_UNITS);
+        if (!split.owns(piece) || at.row >= origin.row_end) continue;
+        destination.fetched_map->load<1>({at.column, at.row, schedule.plane(origin.group)}, buffer(piece * PIECE_UNITS), fetched);
+        bytes += PIECE_BYTES;
+      }
+      fetched.arrive_expecting(bytes);
+    }
+    __syncwarp();
+  }
+
+  DEVICE void await_fetch() {
+    fetched.wait(parity);
+    parity ^= 1;
+  }
+
+  DEVICE Vector<Fetched, 4 * RUN> take(int unit) const {
+    Vector<Fetched, 4 * RUN> values;
+    if constexpr (FETCHED) load_matrices<SWAPPED>(matrix_row(unit), values.words);
+    else values = {};
+    return values;
+  }
+
+  DEVICE void put(const Tile& origin, int unit, const Unit& values) {
     if (unit < UNITS - DEFERRED) return stage(origin, unit, values);
     held[unit - (UNITS - DEFERRED)] = values;
     held_origin = origin;
@@ -52,23 +96,47 @@ struct Staging {
     if (elect()) await_store_sources<0>();
   }
 
-  DEVICE void stage(Tile origin, int unit, const Unit& values) {
-    const int within = unit % PIECE_UNITS, lane = threadIdx.x % 32;
-    if (within == 0) {
+  DEVICE void stage(const Tile& origin, int unit, const Unit& values) {
+    const int within = unit % PIECE_UNITS;
+    if (within == 0 && !FETCHED) {
       if (elect()) await_store_sources<WARP_STAGING_BYTES / PIECE_BYTES - 1>();
       __syncwarp();
     }
-    const u32 plain = lane % 16 * PIECE_ROW_BYTES + within * 32 + lane / 16 * 16;
-    const u32 swizzled = plain ^ plain / 128 % (PIECE_ROW_BYTES / 16) * 16;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(base + offset + swizzled), "r"(values.runs[0].words[0]), "r"(values.runs[1].words[0]),
-                 "r"(values.runs[2].words[0]), "r"(values.runs[3].words[0]) : "memory");
-    if (within == PIECE_UNITS - 1) {
-      fence_for_tma();
-      __syncwarp();
-      const Tile corner = unit_corner(origin, unit - within);
-      if (elect()) map.store({corner.column, corner.row, 0}, base + offset);
-      offset = (offset + PIECE_BYTES) % WARP_STAGING_BYTES;
+    const auto word = [&](int run) { return values.runs[run].words[0]; };
+    if constexpr (sizeof(Output) != 2) {
+#pragma unroll
+      for (int run = 0; run < 4; run++) {
+        const Place at = run_place(within, run);
+        store_shared(buffer(unit) + swizzled(at.row * PIECE_ROW_BYTES + at.column * sizeof(Output)), values.runs[run]);
+      }
+    } else if constexpr (SWAPPED) {
+      store_matrices(matrix_row(unit), __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(2), word(3), 0x5410));
+    } else {
+      store_matrices(matrix_row(unit), word(0), word(1), word(2), word(3));
+    }
+    if (within < PIECE_UNITS - 1) return;
+    fence_for_tma();
+    __syncwarp();
+    const Place at = origin + unit_place(unit - within);
+    if (schedule.boxed(origin, at.row + PIECE_ROWS)) {
+      if (elect()) destination.map->store({at.column, at.row, schedule.plane(origin.group)}, buffer(unit), destination.evict);
+    } else {
+      scatter(origin, at, buffer(unit));
+    }
+    if (elect()) commit_stores();
+    if (!FETCHED) offset = (offset + PIECE_BYTES) % WARP_STAGING_BYTES;
+  }
+
+  // Copies a piece out row by row, 16 bytes a lane.
+  DEVICE void scatter(const Tile& origin, Place corner, u32 source) const {
+    constexpr int COUNT = 16 / sizeof(Output);
+#pragma unroll
+    for (int start = 0; start < PIECE_BYTES; start += 32 * 16) {
+      const u32 byte = start + threadIdx.x % 32 * 16;
+      const int row = corner.row + byte / PIECE_ROW_BYTES;
+      if (byte >= PIECE_BYTES || row >= origin.row_end) continue;
+      destination.result.store(schedule.output_row(origin.group, row), corner.column + byte % PIECE_ROW_BYTES / sizeof(Output),
+                               load_shared<Output, COUNT>(source + swizzled(byte)));
     }
   }
 };

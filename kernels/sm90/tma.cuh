@@ -32,14 +32,21 @@ struct alignas(64) TensorMap {
 #undef LOAD
   }
 
-  DEVICE void store(Corner at, u32 source) const {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(source) : "memory");
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  DEVICE void store(Corner at, u32 source, bool evict) const {
+#define STORE(qualifiers, operands)                                                       \
+  asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;" \
+               "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group" qualifiers         \
+               " [%0, {%1, %2, %3}], [%4]" operands "; }"                                 \
+               ::"l"(this), "r"(at.inner), "r"(at.middle), "r"(at.outer), "r"(source) : "memory")
+    if (evict) STORE(".L2::cache_hint", ", once");
+    else STORE("", "");
+#undef STORE
   }
 };
 
-// Waits until all but the last PENDING of this thread's stores have read their shared memory.
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last PENDING of this thread's committed stores have read their shared memory.
 template <int PENDING> DEVICE void await_store_sources() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }

@@ -1,62 +1,71 @@
 // From a warp's sums to the output, through the line's epilogue.
 //
-// The epilogue's operands are loaded LOOKAHEAD units ahead, the first of them before the main loop.
+// Operands that vary along one side only, such as a bias, are loaded before the main loop. Along the wide
+// side each lane holds a different part, and the others get it by a shuffle. Operands that vary along both
+// are loaded LOOKAHEAD units ahead, unless staging.cuh has FETCHED them.
 #pragma once
-#include "common/result.cuh"
-#include "sm90/split.cuh"
 #include "sm90/staging.cuh"
 
-struct Writer {
+template <class Schedule> struct Writer {
+  using Operands = Epilogue::Operands<RUN>;
+  static constexpr int TALL_KIND = SWAPPED ? BY_COLUMN : BY_ROW, WIDE_KIND = SWAPPED ? BY_ROW : BY_COLUMN;
+  static constexpr int LANES_SPAN = 32 * RUN, WIDE_LOADS = ceil_div(WIDE, LANES_SPAN);
   const Result& result;
   const Epilogue& epilogue;
+  const Schedule& schedule;
   Split split;
   Tile origin;  // of this warp's part
-  Epilogue::Operands<RUN> operands[UNITS][4];
+  Operands tall[STACK][2], wide[WIDE_LOADS], both[UNITS][4];
 
-  DEVICE Writer(const Result& result, const Epilogue& epilogue, Split split, Tile tile, int member)
-      : result(result), epilogue(epilogue), split(split), origin(tile) {
-    if constexpr (SWAPPED) origin.column += member * 64 + split.warp % 4 * 16;
-    else origin.row += member * SLABS * 64 + split.warp % 4 * 16;
+  DEVICE Writer(const Result& result, const Epilogue& epilogue, const Schedule& schedule, Split split, const Tile& origin)
+      : result(result), epilogue(epilogue), schedule(schedule), split(split), origin(origin) {
 #pragma unroll
-    for (int unit = 0; unit < LOOKAHEAD; unit++) load_operands(unit);
+    for (int i = 0; i < 2 * STACK; i++) tall[i / 2][i % 2] = load<TALL_KIND, RAGGED>(place(tall_offset(i / 2, i % 2), 0));
+#pragma unroll
+    for (int i = 0; i < WIDE_LOADS; i++) wide[i] = load<WIDE_KIND, true>(place(0, i * LANES_SPAN + threadIdx.x % 32 * RUN));
+#pragma unroll
+    for (int unit = 0; unit < LOOKAHEAD; unit++) load_unit(unit);
   }
 
-  // wgmma's layout of its results.
-  DEVICE Tile position(int unit, int run) const {
-    const int slab_row = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
-    const Tile at = unit_corner(origin, unit);
-    if constexpr (SWAPPED) return {at.row + pair + run % 2, at.column + slab_row + run / 2 * 8};
-    else return {at.row + slab_row + run % 2 * 8, at.column + pair + run / 2 * 8};
+  template <int KIND, bool CLAMPED> DEVICE Operands load(Place offset) const {
+    const Place at = origin + offset;
+    const int row = max(schedule.output_row(origin.group, min(u32(at.row), u32(origin.row_end - 1))), 0);
+    return epilogue.load<RUN, CLAMPED, KIND>(row, at.column, result.columns);
   }
 
-  DEVICE void load_operands(int unit) {
+  DEVICE void load_unit(int unit) {
     if (unit >= UNITS || !split.owns(unit / PIECE_UNITS)) return;
 #pragma unroll
-    for (int run = 0; run < 4; run++) {
-      const Tile at = position(unit, run);
-      operands[unit][run] = epilogue.load<RUN, RAGGED>(min(u32(at.row), u32(result.rows - 1)), at.column, result.columns);
-    }
+    for (int run = 0; run < 4; run++) both[unit][run] = load<BY_BOTH, RAGGED>(run_place(unit, run));
   }
 
-  DEVICE void write(Sums& sums, Staging& staging) {
+  DEVICE void write(Sums& sums, Staging<Schedule>& staging) {
+    if constexpr (FETCHED) staging.await_fetch();
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
       // The fence that ends a staged piece waits for every load in flight, so loads start right after one.
       if (unit % PIECE_UNITS == 0)
 #pragma unroll
-        for (int i = 0; i < PIECE_UNITS; i++) load_operands(unit + LOOKAHEAD + i);
+        for (int i = 0; i < PIECE_UNITS; i++) load_unit(unit + LOOKAHEAD + i);
       if (!split.owns(unit / PIECE_UNITS)) continue;
+      const Operands& held = wide[unit % SLAB_UNITS * 8 * RUN / LANES_SPAN];
+      const Operands spread[] = {Epilogue::from_lane<WIDE_KIND>(held, wide_offset(unit, 0) / RUN),
+                                 Epilogue::from_lane<WIDE_KIND>(held, wide_offset(unit, 1) / RUN)};
+      const auto fetched = staging.take(unit);
       Unit rounded;
 #pragma unroll
       for (int run = 0; run < 4; run++) {
+        const Operands &down = tall[unit / SLAB_UNITS][tall_half(run)], &across = spread[wide_half(run)];
+        const Operands operands = Epilogue::merge(SWAPPED ? across : down, SWAPPED ? down : across, both[unit][run]);
         Real values[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; i++) {
           const int output = (unit * 4 + run) * RUN + i;
-          values[i] = Epilogue::apply(operands[unit][run], i, sums.at(0, output), sums.at(PRODUCTS - 1, output));
+          values[i] = Epilogue::apply(operands, i, sums.at(0, output), sums.at(PRODUCTS - 1, output), widen(fetched[run * RUN + i]));
         }
         rounded.runs[run] = narrow_run<Output>(values);
-        if constexpr (!STAGED) result.store(position(unit, run).row, position(unit, run).column, rounded.runs[run]);
+        if (const Place at = origin + run_place(unit, run); !STAGED && u32(at.row) < u32(origin.row_end))
+          result.store(schedule.output_row(origin.group, at.row), at.column, rounded.runs[run]);
       }
       if constexpr (STAGED) staging.put(origin, unit, rounded);
     }

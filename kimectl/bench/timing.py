@@ -39,7 +39,9 @@ class Timer:
         self._stream = station.stream.handle
         self._events: list[Event] = []
 
-    def _series(self, turns: Sequence[tuple[Replay, int]]) -> list[float]:
+    def series(
+        self, turns: Sequence[tuple[Replay, int]], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[float]:
         """Microseconds a call in each turn of so many replays. After an untimed one, the GPU never idles."""
         self._events += [Event(timing=True) for _ in range(len(self._events), len(turns) + 1)]
         turns[0][0].launch()
@@ -48,6 +50,7 @@ class Timer:
             for _ in range(repeats):
                 replay.launch()
             event.record(self._stream)
+        meanwhile()
         self._events[len(turns)].synchronize()
         return [
             check(cuda.cuEventElapsedTime(start.handle, end.handle)) * 1e3 / (repeats * replay.calls)
@@ -55,7 +58,7 @@ class Timer:
         ]
 
     def sample(self, replay: Replay, repeats: int) -> float:
-        return self._series([(replay, repeats)])[0]
+        return self.series([(replay, repeats)])[0]
 
     def repeats(self, replay: Replay, milliseconds: float) -> int:
         """How many replays fill a sample of this length."""
@@ -75,7 +78,7 @@ class Timer:
         order = [key for turn in range(rounds + 1) for key in list(replays)[:: -1 if turn % 2 else 1]]
         samples: dict[Key, list[float]] = {key: [] for key in replays}
         for key, time in zip(
-            order, self._series([(replays[key], repeats[key]) for key in order]), strict=True
+            order, self.series([(replays[key], repeats[key]) for key in order]), strict=True
         ):
             samples[key].append(time)
         return {key: times[1:] for key, times in samples.items()}

@@ -16,7 +16,7 @@ OPTIONS = Options(flags=("--fmad=false", "--device-as-default-execution-space"))
 
 class Entry:
     def __init__(self, family: str, *headers: str, **constants: int | float | DType) -> None:
-        self._family, self._headers = family, headers
+        self._family, self._headers = family, list(headers)
         self._parameters: list[tuple[str, Argument]] = []
         self.declarations: list[str] = []
         self.define(**constants)
@@ -29,6 +29,9 @@ class Entry:
                 ctype = {bool: "bool", int: "int", float: "f64"}[type(value)]
                 self.declarations.append(f"constexpr {ctype} {name} = {str(value).lower()};")
 
+    def include(self, header: str) -> None:
+        self._headers.append(header)
+
     def parameter(self, ctype: str, argument: Argument) -> str:
         """Adds a kernel parameter, and returns its name."""
         self._parameters.append((ctype, argument))
@@ -40,12 +43,12 @@ class Entry:
     def tensor_map(self, tensor_map: TensorMap) -> str:
         return self.parameter("const __grid_constant__ TensorMap", tensor_map)
 
-    def result(self, task: Task) -> str:
+    def result(self, task: Task, real: DType | None = None) -> str:
         """Defines what common/result.cuh needs, and returns the task's Result."""
         output = task.output
         # A run may end in a padded row's padding.
         alignment = ALIGNMENT if output.layout == "padded" else output.alignment
-        self.define(Real=task.real, Output=output.dtype, OUTPUT_ALIGNMENT=alignment)
+        self.define(Real=real or task.real, Output=output.dtype, OUTPUT_ALIGNMENT=alignment)
         data = self.parameter("Output*", Pointer(output.name))
         sizes = ", ".join(map(self.integer, (output.rows, output.columns, output.pitch)))
         return f"Result{{{data}, {sizes}}}"

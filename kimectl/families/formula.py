@@ -12,18 +12,35 @@ from kimectl.ops.node import NUMBER, TENSOR, Node
 from kimectl.plan.recipes import Integer, Pointer
 from kimectl.sizes import Shape, Size, product
 
+# Along which sides an operand varies, as kernels/common/vector.cuh names them.
+BY_ROW, BY_COLUMN, BY_BOTH = "BY_ROW", "BY_COLUMN", "BY_BOTH"
+
 _STRUCT = """\
 struct {name} {{
   {members}
   template <int RUN> struct Operands {{ {vectors} }};
-  template <int RUN, bool RAGGED> DEVICE Operands<RUN> load(int row, int column, int columns) const {{
-    return {{{loads}}};
+  template <int RUN, bool RAGGED, int KINDS = BY_ANY>
+  DEVICE Operands<RUN> load(int row, int column, int columns) const {{
+    Operands<RUN> operands = {{}};
+    {loads}
+    return operands;
+  }}
+  template <int KINDS, class All> DEVICE static All from_lane(const All& all, int lane) {{
+    return {{{shuffles}}};
+  }}
+  template <class All> DEVICE static All merge(const All& by_row, const All& by_column, const All& by_both) {{
+    return {{{merged}}};
   }}
   template <int RUN>
-  DEVICE static Real apply(const Operands<RUN>& operands, int i, Real first = 0, Real second = 0) {{
+  DEVICE static Real apply(const Operands<RUN>& operands, int i,
+                           Real first = 0, Real second = 0, Real third = 0) {{
     return {expression};
   }}
 }};"""
+
+
+def variation(stored: Stored) -> str:
+    return BY_ROW if stored.columns == 1 else BY_COLUMN if stored.rows == 1 else BY_BOTH
 
 
 def literal(value: float) -> str:
@@ -35,7 +52,7 @@ def literal(value: float) -> str:
 def add_formula(entry: Entry, name: str, task: Task, value: Node, given: Mapping[Node, str]) -> str:
     """Declares the struct `name` for `value`, and returns an instance of it made of new kernel parameters.
 
-    The kernel computes the nodes in `given` itself, and passes them as `first` and `second`.
+    The kernel computes the nodes in `given` itself, and passes them as `first`, `second` and `third`.
     """
     formula = _Formula(entry, task, given)
     expression = formula.expression(value)
@@ -44,17 +61,21 @@ def add_formula(entry: Entry, name: str, task: Task, value: Node, given: Mapping
             name=name,
             members=" ".join(formula.members),
             vectors=" ".join(formula.vectors),
-            loads=",\n            ".join(formula.loads),
+            loads="\n    ".join(formula.loads),
+            shuffles=", ".join(f"shuffled<KINDS & {kind}>(all.{each}, lane)" for each, kind in formula.kinds),
+            merged=", ".join(f"{kind.lower()}.{each}" for each, kind in formula.kinds),
             expression=expression,
         )
     )
     return f"{name}{{{', '.join(formula.initialisers)}}}"
 
 
-def add_epilogue(entry: Entry, task: Task) -> str:
+def add_epilogue(entry: Entry, task: Task, fetched: Stored | None = None) -> str:
     """The formula of a task whose anchors, if it has any, its kernel computes whole."""
     given = dict(zip(task.anchors, ("first", "second"), strict=False))
-    return add_formula(entry, "Epilogue", task, task.value, given)
+    return add_formula(
+        entry, "Epilogue", task, task.value, given | ({fetched.node: "third"} if fetched else {})
+    )
 
 
 def formula_operands(task: Task) -> list[Stored]:
@@ -75,6 +96,7 @@ class _Formula:
         self.initialisers: list[str] = []
         self.vectors: list[str] = []
         self.loads: list[str] = []
+        self.kinds: list[tuple[str, str]] = []
 
     def expression(self, node: Node) -> str:
         if node in self._known:
@@ -100,10 +122,10 @@ class _Formula:
             start += f" + i64({row}) * {self._size(stored.pitch)}"
         vector, repeated = f"vector{len(self.vectors)}", stored.columns == 1
         self.vectors.append(f"Vector<{stored.dtype}, {1 if repeated else 'RUN'}> {vector};")
-        if repeated:
-            self.loads.append(f"load_run<1, 1, false>({start}, 0, 1)")
-        else:
-            self.loads.append(f"load_run<RUN, {stored.alignment}, RAGGED>({start}, column, columns)")
+        load = f"load_run<RUN, {stored.alignment}, RAGGED>({start}, column, columns)"
+        load = f"load_run<1, 1, false>({start}, 0, 1)" if repeated else load
+        self.loads.append(f"if constexpr (KINDS & {variation(stored)}) operands.{vector} = {load};")
+        self.kinds.append((vector, variation(stored)))
         return f"Real(widen(operands.{vector}[{0 if repeated else 'i'}]))"
 
     def _row(self, leading: Shape) -> str:

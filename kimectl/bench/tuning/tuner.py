@@ -36,7 +36,8 @@ def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
         tiles[tile := (choice.family, *map(choice.settings.get, ("tile_m", "tile_n", "pingpong")))] += 1
         if tiles[tile] <= _OF_ONE_TILE or tile[1] is None:
             kept.append(choice)
-    return kept[:_CANDIDATES]
+    library = [choice for choice in kept if choice.family == "cublaslt"]
+    return [choice for choice in kept if choice not in library][:_CANDIDATES] + library
 
 
 def _microseconds(site: Site) -> float:

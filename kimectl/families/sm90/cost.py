@@ -36,6 +36,8 @@ class Machine:
     scattered_memory: float = 0.261
     shared_w_cost: float = 0.243
     sharpness: float = 5.5
+    promotion_cycles: float = 2
+    swapped_write: float = 1.5
 
 
 H100 = Machine()
@@ -45,17 +47,20 @@ def _smooth_max(sharpness: float, *times: float) -> float:
     return float(sum(time**sharpness for time in times) ** (1 / sharpness))
 
 
-def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: int) -> float:
+def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: float) -> float:
     slabs = 2 * shape.sums * shape.team // shape.width
     # A narrow wgmma waits for shared memory, which gives 128 bytes a cycle, rather than for the tensor cores.
     multiply = 4 * slabs * max(shape.width / 2, 16 + shape.width / 4)
+    least = machine.least_step_cycles
+    if problem.form.promoted:
+        least += (multiply / shape.team + machine.promotion_cycles * shape.sums) / shape.resident
     waiting = machine.load_latency * machine.cycles_rate / (shape.stages - 1)
     intake = stage_bytes / machine.intake_bytes_a_cycle
-    return _smooth_max(machine.sharpness, multiply, intake, waiting, machine.least_step_cycles)
+    return _smooth_max(machine.sharpness, multiply, intake, waiting, least)
 
 
 def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> float:
-    down, across = problem.tiles(shape)
+    (down, across), form = problem.tiles(shape), problem.form
     blocks, steps = down * across * shape.split, ceil_div(problem.steps, shape.split)
     # A cluster must fit one group of 16 or 18 multiprocessors, which strands a few.
     usable = HOPPER.multiprocessors if shape.cluster <= 2 else 120 // shape.cluster * shape.cluster
@@ -66,14 +71,16 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     load = waves + machine.crowding * (shape.resident > 1) * min(1, blocks / usable)
 
     rows = min(shape.tile_m, problem.m)
-    x_bytes, w_bytes = rows * ROW_BYTES, shape.products * shape.tile_n * ROW_BYTES
+    x_bytes, w_bytes = rows * ROW_BYTES, form.products * shape.w_bytes
     outputs = shape.tile_m * shape.tile_n / shape.split
-    write = outputs * (problem.output_bytes + problem.operand_bytes) * rows / shape.tile_m
-    write /= machine.staged_rate if shape.staged else machine.direct_rate
+    write = form.output_bytes / (machine.staged_rate if shape.staged else machine.direct_rate)
+    write *= machine.swapped_write if shape.swapped else 1
+    write += problem.operand_bytes / (machine.staged_rate if shape.fetched else machine.direct_rate)
+    write *= outputs * rows / shape.tile_m
     math = outputs * problem.operations / 128 / machine.cycles_rate
     combine = 0.0
     if shape.split > 1:
-        combine = machine.split_start + 4 * shape.products * outputs * (shape.split - 1) / machine.split_rate
+        combine = machine.split_start + 4 * form.products * outputs * (shape.split - 1) / machine.split_rate
     if shape.pingpong or shape.resident > 1:
         between = machine.hidden_share * (write + math + combine)
     else:
@@ -86,14 +93,13 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     l2 = blocks * steps * (x_bytes / shape.cluster_n + w_bytes / shape.cluster_m) / machine.l2_rate
     busy = loop + (waves - 1) * between + l2 + ends
 
-    weights = 2 * problem.products * problem.n * problem.k
-    others = problem.x_bytes + problem.m * problem.n * (problem.output_bytes + problem.operand_bytes)
-    memory = (weights + others) / machine.memory_rate
+    weights = problem.w_bytes * min(1, problem.row_tiles(shape))
+    memory = (weights + problem.memory_bytes) / machine.memory_rate
     memory *= 1 + machine.unbalanced_memory * (waves > 1) * (waves * usable / blocks - 1)
-    memory *= 1 + machine.shared_w_cost * (down > shape.cluster_m)
+    memory *= 1 + machine.shared_w_cost * min(1, max(0, problem.row_tiles(shape) - shape.cluster_m))
     # Launches that take a little over half the GPU stream far more slowly than those just under half.
     memory *= 1 + machine.scattered_memory * (2 * blocks >= slots) * max(0, 1 - blocks / slots) ** 2
-    in_flight = min(across * shape.split, slots) * shape.stages * w_bytes
+    in_flight = min(blocks / max(1, problem.row_tiles(shape)), slots) * shape.stages * w_bytes
     memory = _smooth_max(machine.sharpness, memory, weights / in_flight * machine.memory_latency)
     memory += ends * machine.idle_memory
     return _smooth_max(machine.sharpness, busy, memory)

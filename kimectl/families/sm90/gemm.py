@@ -1,47 +1,51 @@
-"""The two families of Hopper products: `stream` for few rows, and `tile` for many."""
+"""The two families of Hopper products: `tile` has x on wgmma's 64-row side, and `stream` has w there."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import fields
 from functools import lru_cache, partial
 
 from kimectl.dtypes import DType
-from kimectl.families.formula import formula_operands
+from kimectl.families.formula import BY_BOTH, formula_operands, variation
+from kimectl.families.sm90.convolutions import convolution_work
 from kimectl.families.sm90.cost import microseconds
-from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
-from kimectl.families.sm90.source import gemm_recipe
-from kimectl.families.sm90.space import Problem, stream_shapes, tile_shapes
-from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Task
-from kimectl.families.window import FORWARD
-from kimectl.ops.node import NUMBER, TENSOR
-from kimectl.sizes import ceil_div, evaluate
+from kimectl.families.sm90.products import product_work
+from kimectl.families.sm90.shape import CHOSEN, HOPPER, Shape
+from kimectl.families.sm90.source import form_of, gemm_recipe
+from kimectl.families.sm90.space import FEW_ROWS, Problem, shapes_for
+from kimectl.families.sm90.work import Work
+from kimectl.families.task import PRODUCTS, Dims, Family, Recipe, Settings, Task
+from kimectl.families.window import CONVOLUTIONS
+from kimectl.ops.node import NUMBER, TENSOR, TRANSPOSE
+from kimectl.sizes import ceil_div, evaluate, resolve
 from kimectl.targets import Target
 
-Space = Callable[[Problem], Iterator[Shape]]
-
-_HALVES = (DType.F16, DType.BF16)
-_CHOSEN = [field.name for field in fields(Shape)][3:]
-_CHEAP_OPS = ("add", "sub", "mul", "neg", "abs", "relu", "cast")
+_CHEAP_OPS = ("add", "sub", "mul", "mul_no_nan", "neg", "abs", "relu", "cast")
 _BAND_ROWS = 2048
 _PREFETCH_BYTES = 3 << 20
-_MEMORY_BOUND_ROWS = 128
+_L2_BYTES = 50 << 20
 
 
-def _stageable(task: Task) -> bool:
-    return task.output.dtype in _HALVES and task.output.alignment == ALIGNMENT
+def _work(task: Task) -> Work | None:
+    if task.op not in (*PRODUCTS, *CONVOLUTIONS) or task.exact:
+        return None
+    if task.real is not DType.F32 and task.factors[0].dtype.is_float:
+        return None
+    return product_work(task) if task.op in PRODUCTS else convolution_work(task)
 
 
-def _problem(task: Task, dims: Dims) -> Problem:
+def problem_of(task: Task, work: Work, dims: Dims) -> Problem:
     x, ws = task.factors
-    ops = [node.op for node in set(task.value.walk()) if node.op not in (TENSOR, NUMBER, task.op)]
-    whole = [stored for stored in formula_operands(task) if stored.shape == task.output.shape]
+    ops = [node.op for node in set(task.value.walk()) if node.op not in (TENSOR, NUMBER, TRANSPOSE, task.op)]
+    whole = [stored for stored in formula_operands(task) if variation(stored) == BY_BOTH]
+    m, n, steps, count = resolve((work.rows, task.output.columns, work.steps, work.count), dims)
     return Problem(
-        m=evaluate(task.output.rows, dims),
-        n=evaluate(ws[0].rows, dims),
-        k=evaluate(ws[0].columns, dims),
-        x_bytes=evaluate(x.bytes, dims),
-        products=len(ws),
-        stageable=_stageable(task),
-        output_bytes=task.output.dtype.bytes,
+        form_of(task, work),
+        m,
+        n,
+        steps,
+        count,
+        memory_bytes=sum(evaluate(stored.least_bytes, dims) for stored in (x, task.output, *whole)),
+        w_bytes=sum(evaluate(w.least_bytes, dims) for w in ws),
+        constant=all(w.role in ("weight", "fold") for w in ws),
+        gathered=task.op in CONVOLUTIONS,
         operand_bytes=sum(stored.dtype.bytes for stored in whole),
         operations=sum(2 if op in _CHEAP_OPS else 12 for op in ops),
         may_split=not task.invariant,  # a split changes the order of a row's sum
@@ -51,56 +55,66 @@ def _problem(task: Task, dims: Dims) -> Problem:
 def _prefetch_steps(problem: Problem, shape: Shape, budget: int) -> int:
     """The steps for each leading block that bring about `budget` bytes of weights into L2."""
     leaders = min(problem.tiles(shape)[1] * shape.split, HOPPER.multiprocessors * shape.resident)
-    steps = budget // (leaders * shape.products * shape.tile_n * ROW_BYTES)
-    return max(0, min(steps, ceil_div(problem.steps, shape.split) - shape.stages))
+    steps = budget // (leaders * shape.form.products * shape.w_bytes)
+    useful = problem.constant and not problem.form.groups
+    return useful * max(0, min(steps, ceil_div(problem.steps, shape.split) - shape.stages))
 
 
 def _band(problem: Problem, shape: Shape, rows: int) -> int:
     """About `rows` rows, in bands of equal height."""
-    down = problem.tiles(shape)[0] // shape.cluster_m
+    down = ceil_div(problem.m, shape.tile_m * shape.cluster_m)
     return ceil_div(down, ceil_div(down * shape.tile_m * shape.cluster_m, rows))
 
 
-@lru_cache(maxsize=256)
-def _ranked(space: Space, problem: Problem) -> list[tuple[float, Settings]]:
+def first_settings(problem: Problem, shape: Shape) -> Settings:
     # With more rows, memory has time to spare and a prefetch only delays x.
-    prefetch_bytes = _PREFETCH_BYTES * (problem.m <= _MEMORY_BOUND_ROWS)
-
-    def settings(shape: Shape) -> Settings:
-        return {name: int(getattr(shape, name)) for name in _CHOSEN} | {
-            "deferred": shape.deferred_units,
-            "band": _band(problem, shape, _BAND_ROWS),
-            "prefetch": _prefetch_steps(problem, shape, prefetch_bytes),
-        }
-
-    return [(microseconds(problem, shape), settings(shape)) for shape in space(problem)]
+    prefetch_bytes = _PREFETCH_BYTES * (problem.m <= FEW_ROWS)
+    return {name: int(getattr(shape, name)) for name in CHOSEN} | {
+        "deferred": shape.deferred_units,
+        "band": _band(problem, shape, _BAND_ROWS),
+        "prefetch": _prefetch_steps(problem, shape, prefetch_bytes),
+        "evict": 0,
+    }
 
 
-def _candidates(space: Space, task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    multiplies = task.op == "linear" or (task.op in FORWARD and task.factors[1][0].layout == "filter")
-    if not multiplies or target != HOPPER or task.real is not DType.F32:
-        return []
-    return _ranked(space, _problem(task, dims)) if task.factors[0].dtype in _HALVES else []
+def other_settings(problem: Problem, shape: Shape, settings: Settings) -> list[Settings]:
+    sizes = (0, 2, 4, 7) if problem.m <= 4 * FEW_ROWS else ()
+    changes = [{"prefetch": _prefetch_steps(problem, shape, size << 20)} for size in sizes]
+    if shape.persistent and not problem.form.groups:
+        changes += [{"band": _band(problem, shape, rows)} for rows in (512, 1024, 4096)]
+    if shape.staged and problem.memory_bytes + problem.w_bytes > _L2_BYTES:
+        changes.append({"evict": 1 - settings["evict"]})
+    return [{**settings, **change} for change in (*changes, {"deferred": 0})]
 
 
-def _shape(swapped: bool, task: Task, settings: Settings) -> Shape:
-    return Shape(len(task.anchors), _stageable(task), swapped, *(settings[name] for name in _CHOSEN))
+@lru_cache(maxsize=256)
+def _ranked(swapped: bool, problem: Problem) -> list[tuple[float, Settings]]:
+    shapes = shapes_for(problem, swapped)
+    return [(microseconds(problem, shape), first_settings(problem, shape)) for shape in shapes]
+
+
+def _candidates(swapped: bool, task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
+    work = _work(task) if target == HOPPER else None
+    return _ranked(swapped, problem_of(task, work, dims)) if work else []
+
+
+def _configured(swapped: bool, task: Task, settings: Settings) -> tuple[Work, Shape]:
+    work = _work(task)
+    assert work
+    return work, Shape(form_of(task, work), swapped, *(settings[name] for name in CHOSEN))
 
 
 def _variants(swapped: bool, task: Task, dims: Dims, settings: Settings) -> list[Settings]:
-    problem, shape = _problem(task, dims), _shape(swapped, task, settings)
-    sizes = (0, 2, 4, 7) if problem.m <= 2 * _MEMORY_BOUND_ROWS else ()
-    changes = [{"prefetch": _prefetch_steps(problem, shape, size << 20)} for size in sizes]
-    changes += [{"band": _band(problem, shape, rows)} for rows in (512, 1024, 4096)] + [{"deferred": 0}]
-    return [{**settings, **change} for change in changes]
+    work, shape = _configured(swapped, task, settings)
+    return other_settings(problem_of(task, work, dims), shape, settings)
 
 
-def _family(name: str, swapped: bool, space: Space) -> Family:
+def _family(name: str, swapped: bool) -> Family:
     def recipe(task: Task, settings: Settings, target: Target) -> Recipe:
-        return gemm_recipe(name, task, _shape(swapped, task, settings), settings)
+        return gemm_recipe(name, task, *_configured(swapped, task, settings), settings)
 
-    return Family(name, partial(_candidates, space), recipe, partial(_variants, swapped))
+    return Family(name, partial(_candidates, swapped), recipe, partial(_variants, swapped))
 
 
-STREAM = _family("stream", True, stream_shapes)
-TILE = _family("tile", False, tile_shapes)
+STREAM = _family("stream", True)
+TILE = _family("tile", False)

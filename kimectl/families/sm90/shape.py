@@ -1,7 +1,7 @@
 """One configuration of kernels/sm90/gemm.cuh, and the resources that follow from it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 from kimectl.sizes import ceil_div, round_up
@@ -9,20 +9,37 @@ from kimectl.targets import TARGETS
 
 HOPPER = TARGETS["sm_90a"]
 ROW_BYTES = 128
-_WARP_STAGING_BYTES = 4096
+_RING_BYTES = 4096  # of a warp's staging buffers
 _BARRIER_BYTES = 512
 _MOST_STAGES = 24
 _DRIVER_SHARED_BYTES = 1024  # reserved in each block
 _SCHEDULER_REGISTERS = 512  # for each lane, shared by the warps of one of a multiprocessor's four schedulers
-_TRADED_REGISTERS = 232
+_TRADED_REGISTERS = {2: 232, 3: 160}  # by the count of warpgroups
 _OTHER_REGISTERS = 28  # that a consumer needs beside its sums
 
 
 @dataclass(frozen=True)
+class Form:
+    """What a task fixes of its kernel, whatever its sizes."""
+
+    products: int = 1
+    output_bytes: int = 2  # of an element
+    stageable: bool = True  # TMA can store the output
+    fetchable: bool = False  # TMA can load a residual
+    # Of an element of all the epilogue's operands that have one for each row, or for each column.
+    row_bytes: int = 0
+    column_bytes: int = 0
+    promoted: bool = False
+    block_scaled: bool = False
+    # Operands whose rows run across K.
+    x_transposed: bool = False
+    w_transposed: bool = False
+    groups: int = 0
+
+
+@dataclass(frozen=True)
 class Shape:
-    # Fixed by the task.
-    products: int
-    stageable: bool  # TMA can store the output
+    form: Form
     swapped: bool
     # Chosen.
     tile_m: int
@@ -34,6 +51,8 @@ class Shape:
     cluster_n: int = 1
     persistent: int = 0
     resident: int = 1  # blocks that fit a multiprocessor; above 1, the next launch can start beside this one
+    staged: int = 0
+    fetched: int = 0
 
     @property
     def team(self) -> int:
@@ -41,14 +60,47 @@ class Shape:
         return 1 if self.pingpong else self.warpgroups
 
     @property
+    def wide(self) -> int:
+        """The tile's side along wgmma's N."""
+        return self.tile_m if self.swapped else self.tile_n
+
+    @property
+    def stack(self) -> int:
+        """A warpgroup's slabs of 64 in one product."""
+        return self.tile_m * self.tile_n // self.wide // 64 // self.team
+
+    @property
     def width(self) -> int:
         """wgmma's N."""
-        return self.tile_m if self.swapped else self.products * self.tile_n
+        return self.wide * (1 if self.swapped else self.form.products)
+
+    @property
+    def run(self) -> int:
+        """A thread's outputs that are neighbours in a row."""
+        return 1 if self.swapped else 2
+
+    @property
+    def units(self) -> int:
+        return self.stack * self.wide // (8 * self.run)
 
     @property
     def sums(self) -> int:
         """The accumulator registers of a consumer thread."""
-        return self.products * self.tile_m * self.tile_n // (128 * self.team)
+        return self.form.products * self.stack * self.wide // 2
+
+    @property
+    def loop_registers(self) -> int:
+        """What the main loop holds beside the sums."""
+        scales = 2 * (1 + (self.wide // 4 if self.swapped else 2 * self.stack))
+        return self.form.promoted * self.width // 2 + self.form.block_scaled * scales
+
+    @property
+    def side_registers(self) -> int:
+        """For the epilogue's operands that vary along one side."""
+        sides = (self.form.row_bytes, self.form.column_bytes)
+        tall, wide = sides[::-1] if self.swapped else sides
+        spread = ceil_div(self.wide, 32 * self.run) * ceil_div(wide * self.run, 4)
+        return 2 * self.stack * ceil_div(tall, 4) + spread
 
     @property
     def cluster(self) -> int:
@@ -56,63 +108,92 @@ class Shape:
 
     @property
     def trades_registers(self) -> bool:
-        return self.warpgroups == 2 and self.resident == 1 and self.sums > 64
+        busy = self.sums + self.loop_registers > 64
+        return busy and self.warpgroups in _TRADED_REGISTERS and self.resident == 1
 
     @property
     def threads(self) -> int:
         return 128 * self.warpgroups + (128 if self.trades_registers else 32)
 
     @property
-    def spare_registers(self) -> int:
-        """What a consumer thread has left for the epilogue's operands."""
+    def launch_registers(self) -> int:
         warps = ceil_div(self.threads // 32 * self.resident, 4)
-        limit = (
-            _TRADED_REGISTERS if self.trades_registers else min(255, _SCHEDULER_REGISTERS // warps // 8 * 8)
-        )
-        return limit - self.sums - _OTHER_REGISTERS
+        return min(255, _SCHEDULER_REGISTERS // warps // 8 * 8)
 
     @property
-    def staged(self) -> bool:
-        return self.stageable and not self.swapped
+    def spare_registers(self) -> int:
+        """What a consumer thread has left for the epilogue's operands and outputs."""
+        limit = _TRADED_REGISTERS[self.warpgroups] if self.trades_registers else self.launch_registers
+        return limit - self.sums - self.loop_registers - self.side_registers - _OTHER_REGISTERS
 
     @property
     def piece(self) -> int:
         """Smaller pieces spread a split's additions over more blocks; larger ones store faster."""
-        return 8 if self.swapped else math.gcd(self.tile_n, 64 if self.split <= 2 else 32)
+        if self.swapped and not self.staged:
+            return 8
+        return math.gcd(self.wide, 64 if self.split <= 2 and self.form.output_bytes <= 2 else 32)
+
+    @property
+    def unit_registers(self) -> int:
+        """That hold one unit of outputs."""
+        return 4 * ceil_div(self.run * self.form.output_bytes, 4)
 
     @property
     def deferred_units(self) -> int:
         """Those that overflow a warp's staging buffers and fit its spare registers, in whole pieces."""
-        if not (self.staged and self.persistent) or self.pingpong:
+        if not (self.staged and self.persistent) or self.pingpong or self.fetched:
             return 0
-        buffered, piece_units = _WARP_STAGING_BYTES // 512, self.piece // 16
-        units = min(self.sums // self.products // 8 - buffered, buffered, (self.spare_registers - 12) // 4)
+        buffered = _RING_BYTES // (128 * self.run * self.form.output_bytes)
+        units = min(self.units - buffered, buffered, (self.spare_registers - 12) // self.unit_registers)
+        piece_units = self.piece // (8 * self.run)
         return max(0, units) // piece_units * piece_units
 
     @property
+    def x_bytes(self) -> int:
+        return self.tile_m * ROW_BYTES
+
+    @property
+    def w_bytes(self) -> int:
+        """Of one product, in a stage."""
+        return self.tile_n * ROW_BYTES
+
+    @property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.products * self.tile_n) * ROW_BYTES
+        return round_up(self.x_bytes + self.form.products * self.w_bytes, 1024)
+
+    @property
+    def warp_staging_bytes(self) -> int:
+        whole = round_up(16 * self.stack * self.wide * self.form.output_bytes, 1024)
+        return whole if self.fetched else self.staged * _RING_BYTES
 
     @property
     def staging_bytes(self) -> int:
-        return self.staged * 4 * self.warpgroups * _WARP_STAGING_BYTES
+        return 4 * self.warpgroups * self.warp_staging_bytes
+
+    @property
+    def control_bytes(self) -> int:
+        """The barriers, and the table of a grouped product."""
+        return _BARRIER_BYTES + (8 * (self.form.groups + 2) if self.form.groups else 0)
 
     @property
     def shared_limit(self) -> int:
         return HOPPER.multiprocessor_shared_bytes // self.resident - _DRIVER_SHARED_BYTES
 
+    @property
+    def stages_apart(self) -> bool:
+        """Whether the staging buffers are in use while the stages are."""
+        return bool(self.persistent or self.fetched)
+
     @cached_property
     def stages(self) -> int:
-        room = self.shared_limit - _BARRIER_BYTES - self.persistent * self.staging_bytes
+        room = self.shared_limit - self.control_bytes - self.stages_apart * self.staging_bytes
         return min(_MOST_STAGES, room // self.stage_bytes)
 
     @property
     def staging_offset(self) -> int:
-        if self.persistent:
-            return self.stages * self.stage_bytes
         pieces = self.tile_m * self.tile_n // (16 * self.piece)
-        inbox = ceil_div(pieces, self.split) * (self.split - 1) * self.products * 16 * self.piece * 4
-        return round_up(inbox, 1024)
+        inbox = ceil_div(pieces, self.split) * (self.split - 1) * self.form.products * 16 * self.piece * 4
+        return max(round_up(inbox, 1024), self.stages_apart * self.stages * self.stage_bytes)
 
     @property
     def barrier_offset(self) -> int:
@@ -120,9 +201,14 @@ class Shape:
 
     @property
     def shared_bytes(self) -> int:
-        return self.barrier_offset + _BARRIER_BYTES
+        return self.barrier_offset + self.control_bytes
 
     @cached_property
     def feasible(self) -> bool:
-        fits = self.width <= 256 and self.spare_registers >= 0 and self.stages >= 3
+        # ptxas wants room for one wgmma among the registers that a thread starts with.
+        fits = self.width <= min(256, 2 * (self.launch_registers - _OTHER_REGISTERS))
+        fits = fits and self.spare_registers >= 0 and self.stages >= 3
         return fits and self.shared_bytes <= self.shared_limit
+
+
+CHOSEN = [field.name for field in fields(Shape)][2:]

@@ -4,128 +4,162 @@ from dataclasses import replace
 
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
-from kimectl.families.formula import add_epilogue, formula_operands
-from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
-from kimectl.families.task import TILE_COLUMNS, Recipe, Settings, Stored, Task
-from kimectl.families.window import Geometry, geometry
-from kimectl.plan.recipes import TensorMap, Traversal
-from kimectl.sizes import MULTIPROCESSORS, Size, ceil_div, combine, evaluate, product
+from kimectl.families.formula import BY_BOTH, BY_COLUMN, BY_ROW, add_epilogue, formula_operands, variation
+from kimectl.families.sm90.shape import HOPPER, Form, Shape
+from kimectl.families.sm90.work import Work, matrix_map
+from kimectl.families.task import Recipe, Settings, Stored, Task
+from kimectl.sizes import MULTIPROCESSORS, Size, ceil_div, combine
 
 _X_PREFETCH_STEPS = 4
+_FP8 = (DType.E4M3, DType.E5M2)
+_PTX_TYPES = {DType.F32: "tf32", DType.E4M3: "e4m3", DType.E5M2: "e5m2", DType.I8: "s8"}
 
 
-def _wgmma(element: DType, width: int) -> str:
+def _residual(task: Task, work: Work) -> Stored | None:
+    """An operand of the epilogue that TMA can load just as it stores the output."""
+    fitting = (
+        stored
+        for stored in formula_operands(task)
+        if stored.shape == task.output.shape and stored.dtype.bytes == 2 and stored.is_aligned
+    )
+    return None if work.scattered or task.output.dtype.bytes != 2 else next(fitting, None)
+
+
+def form_of(task: Task, work: Work) -> Form:
+    output = task.output
+    widths = {
+        kind: sum(stored.dtype.bytes for stored in formula_operands(task) if variation(stored) == kind)
+        for kind in (BY_ROW, BY_COLUMN)
+    }
+    stageable = output.is_aligned and output.dtype.bytes <= 4 and not output.is_packed
+    return Form(
+        len(task.anchors),
+        output.dtype.bytes,
+        stageable,
+        stageable and _residual(task, work) is not None,
+        widths[BY_ROW],
+        widths[BY_COLUMN],
+        task.factors[0].dtype in _FP8,
+        task.op == "scaled_linear",
+        work.x_transposed,
+        work.w_transposed,
+        work.groups,
+    )
+
+
+def _wgmma(x: DType, w: DType, shape: Shape) -> str:
     """The instruction names each of its registers, so it cannot be written once for all widths."""
-    count = width // 2
+    count, sides = shape.width // 2, slice(None, None, -1 if shape.swapped else 1)
     names = ", ".join(f"%{index}" for index in range(count))
-    bindings = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    bindings = ", ".join(f'"+{"f" if x.is_float else "r"}"(sums[{index}])' for index in range(count))
+    types = ".".join(["f32" if x.is_float else "s32", *(_PTX_TYPES.get(t, str(t)) for t in (x, w)[sides])])
+    transposed = (shape.form.x_transposed, shape.form.w_transposed)[sides]
+    options = ", 1, 1" * x.is_float + "".join(f", {each:d}" for each in transposed if x.bytes == 2)
     return f"""\
-DEVICE void wgmma(f32 (&sums)[{count}], u64 slab, u64 wide, bool accumulate) {{
+DEVICE void wgmma(Sum (&sums)[{count}], u64 slab, u64 wide, bool accumulate) {{
   asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, %{count + 2}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element} {{{names}}},"
-               " %{count}, %{count + 1}, keep, 1, 1, 0, 0; }}"
+               "wgmma.mma_async.sync.aligned.m64n{shape.width}k{32 // x.bytes}.{types} {{{names}}},"
+               " %{count}, %{count + 1}, keep{options}; }}"
                : {bindings} : "l"(slab), "l"(wide), "r"(u32(accumulate)));
 }}"""
 
 
-def _tensor_map(stored: Stored, box_rows: Size, box_columns: int = TILE_COLUMNS) -> TensorMap:
-    extents: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    if stored.is_packed:
-        extents = (TILE_COLUMNS, stored.rows, combine("//", stored.pitch, TILE_COLUMNS))
-        strides = (ROW_BYTES, combine("*", stored.rows, ROW_BYTES))
-    else:
-        extents, strides = (stored.columns, stored.rows, 1), (combine("*", stored.pitch, 2), stored.bytes)
-    return TensorMap(stored.name, 2, extents, strides, (box_columns, box_rows, 1), swizzle=2 * box_columns)
-
-
-def _image_map(x: Stored, image: Geometry, pixels: Size) -> TensorMap:
-    extents = x.shape[::-1]
-    strides = tuple(product((2, *extents[:axis])) for axis in range(1, len(extents)))
-    lower, upper = image.corners
-    walk = Traversal(lower[::-1], upper[::-1], image.window.stride[::-1])
-    return TensorMap(x.name, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk)
-
-
-def _lookahead(task: Task, shape: Shape, deferred: int) -> int:
+def _lookahead(task: Task, shape: Shape, deferred: int, fetched: Stored | None) -> int:
     """How many units of the epilogue's operands the spare registers can hold in flight."""
-    run = 1 if shape.swapped else 2
-    registers = 0
-    for stored in formula_operands(task):
-        loads = (1 if stored.rows == 1 else 2) * (1 if stored.columns == 1 else 2)
-        registers += loads * (ceil_div(run * stored.dtype.bytes, 4) if stored.alignment % run == 0 else run)
-    units = shape.sums // shape.products // (4 * run)
-    return (
-        max(
-            0,
-            min(
-                units, 8, (shape.spare_registers - 4 * deferred - 16) // registers - shape.piece // (8 * run)
-            ),
-        )
-        if registers
-        else 0
+    run = shape.run
+    registers = sum(
+        4 * (ceil_div(run * stored.dtype.bytes, 4) if stored.alignment % run == 0 else run)
+        for stored in formula_operands(task)
+        if variation(stored) == BY_BOTH and stored != fetched
     )
+    room = shape.spare_registers - shape.unit_registers * deferred - 16
+    return max(0, min(shape.units, 8, room // registers - shape.piece // (8 * run))) if registers else 0
 
 
-def _blocks(task: Task, shape: Shape) -> Size:
-    down = combine("cdiv", task.output.rows, shape.tile_m * shape.cluster_m)
-    clusters = combine("*", down, combine("cdiv", task.output.columns, shape.tile_n * shape.cluster_n))
-    if shape.persistent:
+def _blocks(task: Task, work: Work, shape: Shape) -> Size:
+    down = combine("cdiv", work.rows, shape.tile_m * shape.cluster_m)
+    # Each group may start a tile, and so may the rows after the last.
+    down = combine("min", work.rows, combine("+", down, work.groups)) if work.groups else down
+    across = combine("cdiv", task.output.columns, shape.tile_n * shape.cluster_n)
+    clusters = combine("*", combine("*", down, work.count), across)
+    room = combine("//", combine("*", MULTIPROCESSORS, shape.resident), shape.cluster)
+    if work.groups or (work.scattered and shape.persistent):
+        clusters = combine("min", clusters, room)
+    elif shape.persistent:
         # The fewest blocks that need no more waves: the multiprocessors left over start the next launch.
-        room = combine("//", combine("*", MULTIPROCESSORS, shape.resident), shape.cluster)
         clusters = combine("cdiv", clusters, combine("max", combine("cdiv", clusters, room), 1))
     return combine("*", clusters, shape.cluster)
 
 
-def gemm_recipe(family: str, task: Task, shape: Shape, settings: Settings) -> Recipe:
-    x, ws = task.factors
-    image = geometry(task.anchors[0]) if task.anchors[0].window else None
-    constant = all(w.role == "weight" for w in ws)
-    columns = evaluate(task.output.columns, {})
-    deferred = settings["deferred"]
+def _constants(task: Task, work: Work, shape: Shape, deferred: int, fetched: Stored | None) -> dict[str, int]:
+    columns = task.output.columns
+    whole = isinstance(columns, int) and columns % (shape.tile_n * shape.cluster_n) == 0
+    return {
+        "PRODUCTS": shape.form.products,
+        "SWAPPED": shape.swapped,
+        "TILE_M": shape.tile_m,
+        "TILE_N": shape.tile_n,
+        "WARPGROUPS": shape.warpgroups,
+        "PINGPONG": bool(shape.pingpong),
+        "PERSISTENT": bool(shape.persistent),
+        "SPLIT": shape.split,
+        "CLUSTER_M": shape.cluster_m,
+        "CLUSTER_N": shape.cluster_n,
+        "STAGES": shape.stages,
+        "STAGED": bool(shape.staged),
+        "FETCHED": bool(fetched),
+        "PIECE": shape.piece,
+        "LOOKAHEAD": _lookahead(task, shape, deferred, fetched),
+        "DEFERRED": deferred,
+        "RAGGED": bool(formula_operands(task)) and not whole,
+        "MAY_IDLE": work.may_idle,
+        "X_TRANSPOSED": work.x_transposed,
+        "W_TRANSPOSED": work.w_transposed,
+        "W_CONSTANT": all(w.role in ("weight", "fold") for w in task.factors[1]),
+        "X_BYTES": shape.x_bytes,
+        "W_BYTES": shape.w_bytes,
+        "STAGE_BYTES": shape.stage_bytes,
+        "WARP_STAGING_BYTES": shape.warp_staging_bytes,
+        "STAGING_OFFSET": shape.staging_offset,
+        "BARRIER_OFFSET": shape.barrier_offset,
+        "SHARED_BYTES": shape.shared_bytes,
+    }
+
+
+def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Settings) -> Recipe:
+    (x, ws), output = task.factors, task.output
+    fetched = _residual(task, work) if shape.fetched else None
+    sums = DType.F32 if x.dtype.is_float else DType.I32
     entry = Entry(
         family,
-        "sm90/im2col.cuh" if image else "sm90/rows.cuh",
         "sm90/gemm.cuh",
         Element=x.dtype,
-        PRODUCTS=shape.products,
-        SWAPPED=shape.swapped,
-        TILE_M=shape.tile_m,
-        TILE_N=shape.tile_n,
-        WARPGROUPS=shape.warpgroups,
-        PINGPONG=bool(shape.pingpong),
-        PERSISTENT=bool(shape.persistent),
-        SPLIT=shape.split,
-        CLUSTER_M=shape.cluster_m,
-        CLUSTER_N=shape.cluster_n,
-        STAGES=shape.stages,
-        STAGED=shape.staged,
-        PIECE=shape.piece,
-        LOOKAHEAD=_lookahead(task, shape, deferred),
-        DEFERRED=deferred,
-        RAGGED=bool(formula_operands(task)) and columns % (shape.tile_n * shape.cluster_n) != 0,
-        W_TILED=ws[0].is_packed,
-        W_CONSTANT=constant,
-        STAGING_OFFSET=shape.staging_offset,
-        BARRIER_OFFSET=shape.barrier_offset,
-        SHARED_BYTES=shape.shared_bytes,
+        Sum=sums,
+        Fetched=fetched.dtype if fetched else DType.F16,
+        **_constants(task, work, shape, settings["deferred"], fetched),
     )
-    entry.declarations.append(_wgmma(x.dtype, shape.width))
-    if image:
-        entry.declarations.append(image.declaration)
-        entry.define(AXES=len(image.sizes), CHANNELS=image.channels)
-    x_rows = shape.tile_m // shape.cluster_n
-    x_map, x_tail = (
-        entry.tensor_map(_image_map(x, image, rows) if image else _tensor_map(x, rows))
-        for rows in (x_rows, combine("max", combine("%", task.output.rows, x_rows), 1))
+    wiring = work.wire(entry, shape)
+    multiply = wiring.multiply or ("PromotedLoop<Unscaled>{}" if shape.form.promoted else "MainLoop{}")
+    if shape.form.promoted or not wiring.multiply:
+        entry.declarations.append(_wgmma(x.dtype, ws[0].dtype, shape))
+        entry.include("sm90/promoted.cuh" if shape.form.promoted else "sm90/mainloop.cuh")
+    prefetches = (settings["prefetch"], _X_PREFETCH_STEPS * (x.role == "input" and not work.groups))
+    loader = f"Loader{{{wiring.x}, {wiring.w}, {', '.join(map(entry.integer, prefetches))}}}"
+    schedule = wiring.schedule
+    if not work.groups:
+        sizes = ", ".join(map(entry.integer, (work.rows, output.columns, settings["band"])))
+        schedule = f"Grid({schedule}, {sizes}, {str(work.shares_w).lower()})"
+
+    box = (shape.piece, 16) if shape.swapped else (16, shape.piece)
+    rows = None if work.scattered else work.rows
+    maps = ", ".join(
+        f"&{entry.tensor_map(matrix_map(stored, *box, rows=rows))}" if stored and shape.staged else "nullptr"
+        for stored in (output, fetched)
     )
-    w_maps = ", ".join(f"&{entry.tensor_map(_tensor_map(w, shape.tile_n // shape.cluster_m))}" for w in ws)
-    # An unstaged kernel never reads the output's map, so any will do.
-    output_map = entry.tensor_map(_tensor_map(task.output, 16, shape.piece)) if shape.staged else x_map
-    prefetches = (settings["prefetch"] * constant, _X_PREFETCH_STEPS * (x.role == "input"))
-    loader = f"Loader{{{x_map}, {x_tail}, {{{w_maps}}}, {', '.join(map(entry.integer, prefetches))}}}"
-    steps, band = entry.integer(combine("cdiv", ws[0].columns, TILE_COLUMNS)), entry.integer(settings["band"])
-    call = f"gemm({loader}, {steps}, {band}, {output_map}, {entry.result(task)}, {add_epilogue(entry, task)})"
-    recipe = entry.finish(call, HOPPER, _blocks(task, shape), shape.threads, shape.resident)
+    # Sums that are stored as they stand need no arithmetic, which for i32 would be f64's.
+    result = entry.result(task, sums if task.value in task.anchors and output.dtype is sums else task.real)
+    destination = f"Destination{{{result}, {maps}, {entry.integer(settings['evict'])} != 0}}"
+    call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(entry, task, fetched)})"
+    recipe = entry.finish(call, HOPPER, _blocks(task, work, shape), shape.threads, shape.resident)
     launch = replace(recipe.launch, shared_bytes=shape.shared_bytes, cluster=(shape.cluster, 1, 1))
     return replace(recipe, launch=launch)

@@ -1,98 +1,136 @@
 """The configurations worth considering for a product."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from statistics import NormalDist
 
-from kimectl.families.sm90.shape import HOPPER, Shape
+from kimectl.families.sm90.shape import HOPPER, Form, Shape
 from kimectl.sizes import ceil_div
 
 _SPLITS = (2, 3, 4, 6, 8)
-_TOKEN_TILES = (8, 16, 32, 48, 64, 96, 128)
-_COLUMN_TILES = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
-# (tile_m, warpgroups, pingpong)
-_TEAMS = ((64, 1, 0), (128, 2, 0), (256, 2, 0), (64, 2, 1), (128, 2, 1))
+_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+# (the tile's side along the slabs, warpgroups, pingpong)
+_TEAMS = ((64, 1, 0), (128, 2, 0), (192, 3, 0), (256, 2, 0), (64, 2, 1), (128, 2, 1))
+# (split, cluster_m, cluster_n, persistent)
+_CLUSTERS = (
+    *((1, down, across, persistent) for down, across in ((1, 1), (2, 1), (1, 2)) for persistent in (0, 1)),
+    *((split, 1, 1, 0) for split in _SPLITS),
+)
+# Up to this many rows a swapped tile streams weights, and its small output is stored directly.
+FEW_ROWS = 128
 
 
 @dataclass(frozen=True)
 class Problem:
     """A product at one bucket, reduced to what its speed depends on."""
 
-    m: int
+    form: Form
+    m: int  # of one matrix of a series, or of all groups together
     n: int
-    k: int
-    x_bytes: int  # in memory, where a convolution's windows overlap
-    products: int
-    stageable: bool
-    output_bytes: int  # of an element
+    steps: int
+    count: int  # matrices
+    memory_bytes: int  # the least that it must move, w apart
+    w_bytes: int
+    constant: bool  # w can be loaded before the previous kernel ends
+    gathered: bool  # through im2col
     operand_bytes: int  # that the epilogue reads for each element, not counting shared rows and columns
     operations: int  # the epilogue's instructions for each element, roughly
     may_split: bool
 
     @property
-    def steps(self) -> int:
-        return ceil_div(self.k, 64)
+    def group_rows(self) -> float:
+        return self.m / (self.form.groups or 1)
+
+    def row_tiles(self, shape: Shape) -> float:
+        """Of one matrix, in whole clusters; of a group, their mean when rows are routed at random."""
+        if not self.form.groups:
+            return ceil_div(self.m, shape.tile_m * shape.cluster_m) * shape.cluster_m
+        return _routed_tiles(self.group_rows, shape.tile_m)
 
     def tiles(self, shape: Shape) -> tuple[int, int]:
-        """Down and across, rounded up to whole clusters."""
-        rows = ceil_div(self.m, shape.tile_m * shape.cluster_m) * shape.cluster_m
-        return rows, ceil_div(self.n, shape.tile_n * shape.cluster_n) * shape.cluster_n
+        """Down all the matrices, and across."""
+        down = math.ceil(self.row_tiles(shape) * (self.form.groups or self.count))
+        return down, ceil_div(self.n, shape.tile_n * shape.cluster_n) * shape.cluster_n
 
 
 @cache
-def _stream_shapes(products: int, stageable: bool) -> list[Shape]:
-    shapes = (
-        Shape(products, stageable, True, tokens, 64 * groups, groups, 0, split, 1, 1, split == 1, resident)
-        for tokens, groups, split, resident in itertools.product(
-            _TOKEN_TILES, (1, 2), (1, *_SPLITS), (1, 2, 3)
-        )
-    )
-    return [shape for shape in shapes if shape.feasible]
+def _routed_tiles(mean: float, tile: int) -> float:
+    if mean > 64 * tile:
+        return mean / tile + 0.5
+    rows = NormalDist(mean, math.sqrt(mean))
+    further = range(tile, int(mean + 6 * rows.stdev) + 1, tile)
+    return 1 - math.exp(-mean) + sum(1 - rows.cdf(edge + 0.5) for edge in further)
+
+
+def _stores(form: Form, swapped: bool, width: int) -> Iterable[tuple[int, int]]:
+    """(staged, fetched)"""
+    direct = [(0, 0)] if not form.stageable or (swapped and width <= FEW_ROWS) else []
+    staging = form.stageable and not (swapped and width < 48)
+    return direct + [(1, fetched) for fetched in range(1 + form.fetchable) if staging]
+
+
+def _suits(shape: Shape) -> bool:
+    form = shape.form
+    if shape.pingpong and (not shape.persistent or shape.resident > 1 or form.promoted):
+        return False
+    if form.groups and (not shape.persistent or shape.cluster_m > 1):
+        return False
+    if form.block_scaled and 128 % shape.tile_n:
+        return False
+    if shape.resident > 2 and not (shape.swapped and shape.tile_m <= FEW_ROWS):
+        return False
+    x_rows, w_rows = shape.tile_m // shape.cluster_n, shape.tile_n // shape.cluster_m
+    return not (x_rows % (64 if form.x_transposed else 8) or w_rows % (64 if form.w_transposed else 8))
 
 
 @cache
-def _tile_shapes(products: int, stageable: bool) -> list[Shape]:
-    # (split, cluster_m, cluster_n, persistent)
-    clusters = [(1, m, n, persistent) for m, n in ((1, 1), (2, 1), (1, 2)) for persistent in (0, 1)]
-    clusters += [(split, 1, 1, 0) for split in _SPLITS]
+def _shapes(form: Form, swapped: bool) -> list[Shape]:
     shapes = (
-        Shape(products, stageable, False, rows, columns, groups, pingpong, *cluster, resident)
-        for (rows, groups, pingpong), columns, cluster, resident in itertools.product(
-            _TEAMS, _COLUMN_TILES, clusters, (1, 2)
+        Shape(form, swapped, *(tall, width)[:: -1 if swapped else 1], *team, *cluster, resident, *store)
+        for (tall, *team), width, cluster, resident in itertools.product(
+            _TEAMS, (8, *_WIDTHS) if swapped else _WIDTHS, _CLUSTERS, (1, 2, 3)
         )
+        for store in _stores(form, swapped, width)
     )
-    return [
-        shape
-        for shape in shapes
-        if shape.feasible and (not shape.pingpong or (shape.persistent and shape.resident == 1))
-    ]
+    return [shape for shape in shapes if _suits(shape) and shape.feasible]
 
 
-def _splits_sensibly(problem: Problem, shape: Shape) -> bool:
+def _heights(problem: Problem) -> set[int]:
+    """The token tiles worth swapping for. For few rows, the smallest that cover them in 1 to 4."""
+    if problem.form.groups or problem.m > 2 * FEW_ROWS:
+        return {tile for tile in (8, *_WIDTHS) if problem.group_rows / 4 <= tile or tile >= 48}
+    fitting = [tile for tile in (8, *_WIDTHS) if not problem.form.x_transposed or tile % 64 == 0]
+    return {min(tile for tile in fitting if tile * parts >= problem.m) for parts in (1, 2, 3, 4)}
+
+
+def is_useful(problem: Problem, shape: Shape) -> bool:
     down, across = problem.tiles(shape)
-    room = HOPPER.multiprocessors * (4 if shape.swapped else shape.resident)
-    return shape.split == 1 or (
-        problem.may_split and problem.steps >= 2 * shape.split and down * across * shape.split <= room
+    # Neither a whole warpgroup nor a whole block of a cluster should have nothing to do.
+    least_rows, least_columns = (9, 64) if shape.swapped else (33, 9)
+    least_rows, least_columns = (
+        33 if transposed else least
+        for transposed, least in (
+            (problem.form.x_transposed, least_rows),
+            (problem.form.w_transposed, least_columns),
+        )
     )
+    rows = 2 * problem.group_rows + 8 if problem.form.groups else problem.m
+    if shape.tile_m * shape.cluster_m >= 2 * max(rows, least_rows):
+        return False
+    if shape.tile_n * shape.cluster_n >= 2 * max(problem.n, least_columns):
+        return False
+    if shape.split > 1:
+        room = HOPPER.multiprocessors * (4 if shape.swapped and problem.m <= 256 else shape.resident)
+        return problem.may_split and problem.steps >= 2 * shape.split and down * across * shape.split <= room
+    several_waves = down * across > HOPPER.multiprocessors * shape.resident
+    return bool(problem.form.groups) or shape.persistent == several_waves
 
 
-def stream_shapes(problem: Problem) -> Iterator[Shape]:
-    """Swapped operands, for few rows: the smallest token tile that covers them in one, two or four."""
-    wanted = {
-        min((tile for tile in _TOKEN_TILES if tile * parts >= problem.m), default=0) for parts in (1, 2, 4)
-    }
-    for shape in _stream_shapes(problem.products, problem.stageable):
-        if shape.tile_m in wanted and problem.m <= 256 and _splits_sensibly(problem, shape):
-            yield shape
-
-
-def tile_shapes(problem: Problem) -> Iterator[Shape]:
-    for shape in _tile_shapes(problem.products, problem.stageable):
-        down, across = problem.tiles(shape)
-        several_waves = down * across > HOPPER.multiprocessors * shape.resident
-        # Neither a whole warpgroup nor a whole block of a cluster should have nothing to do.
-        useful = shape.tile_m * shape.cluster_m < 2 * max(problem.m, 33)
-        useful &= shape.tile_n * shape.cluster_n < 2 * max(problem.n, 9)
-        if useful and shape.persistent == several_waves and _splits_sensibly(problem, shape):
+def shapes_for(problem: Problem, swapped: bool) -> Iterator[Shape]:
+    heights = _heights(problem)
+    for shape in _shapes(problem.form, swapped):
+        if (not swapped or shape.tile_m in heights) and is_useful(problem, shape):
             yield shape

@@ -1,0 +1,69 @@
+// The schedule of one matrix, or of a series of matrices of one size.
+#pragma once
+#include "sm90/tile.cuh"
+
+// The series. SCATTERED ones say where each row goes; the others' outputs lie one after another.
+struct Single {
+  static constexpr bool SCATTERED = false;
+  static constexpr int count = 1;
+  int steps;
+
+  DEVICE Span span(int) const { return {0, steps}; }
+};
+
+struct Batch {
+  static constexpr bool SCATTERED = false;
+  int steps, count;
+
+  DEVICE Span span(int) const { return {0, steps}; }
+};
+
+// One product's K, cut into `count` parts whose sums are stored apart.
+struct Parts {
+  static constexpr bool SCATTERED = false;
+  int steps, count;
+
+  DEVICE Span span(int part) const {
+    const int chunk = ceil_div(steps, count), first = min(part * chunk, steps);
+    return {first, min(chunk, steps - first)};
+  }
+};
+
+template <class Series> struct Grid {
+  Series series;
+  int rows;
+  int row_tiles, column_tiles;  // counted in whole clusters
+  int band;                     // row tiles that sweep the columns together, so that L2 holds their x
+  bool shares_w;                // the whole series has one w
+  u32 end;
+
+  DEVICE Grid(Series series, int rows, int columns, int band, bool shares_w)
+      : series(series),
+        rows(rows),
+        row_tiles(ceil_div(rows, TILE_M * CLUSTER_M)),
+        column_tiles(ceil_div(columns, TILE_N * CLUSTER_N)),
+        band(min(band, row_tiles)),
+        shares_w(shares_w),
+        end(series.count * row_tiles * column_tiles) {}
+
+  DEVICE void prepare(Shared) {}
+
+  DEVICE Tile tile(u32 index) const {
+    const u32 group = SAME<Series, Single> ? 0 : index / (row_tiles * column_tiles);
+    index -= group * row_tiles * column_tiles;
+    const u32 sweep = index / (band * column_tiles), within = index % (band * column_tiles);
+    const u32 height = min(band, row_tiles - int(sweep * band));
+    const int row = sweep * band + within % height, along = within / height;
+    // Odd sweeps run backwards, and so start on the weights that the last one left in L2.
+    const int column = sweep % 2 ? column_tiles - 1 - along : along;
+    return Tile::of(row * CLUSTER_M * TILE_M, column * CLUSTER_N * TILE_N, group, rows, NO_END, series.span(group),
+                    row_tiles == 1 && !shares_w);
+  }
+
+  DEVICE int output_row(int group, int row) const {
+    if constexpr (Series::SCATTERED) return series.output_row(group, row);
+    else return group * rows + row;
+  }
+  DEVICE int plane(int group) const { return group; }
+  DEVICE bool boxed(const Tile&, int) const { return !Series::SCATTERED; }
+};

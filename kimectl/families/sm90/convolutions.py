@@ -1,0 +1,105 @@
+"""The work of a convolution and of its gradients, as products whose operands TMA gathers."""
+
+import math
+
+from kimectl.families.entry import Entry
+from kimectl.families.sm90.products import squares, weights
+from kimectl.families.sm90.shape import ROW_BYTES, Shape
+from kimectl.families.sm90.work import Wiring, Work, at_least_one, matrix_map, tail_rows
+from kimectl.families.task import TILE_COLUMNS, Stored, Task
+from kimectl.families.window import FORWARD, WGRAD_PARTS, Geometry, geometry, image_strides
+from kimectl.plan.recipes import TensorMap, Traversal
+from kimectl.sizes import Size, ceil_div, combine
+
+# By the count of spatial axes: the bits that TMA has for a corner, and for a tap's offset.
+_TMA_BITS = {1: 16, 2: 8, 3: 5}
+_MOST_PHASES = 512
+
+
+def _image_map(entry: Entry, x: Stored, walk: Traversal, pixels: Size) -> str:
+    extents = tuple(map(at_least_one, x.shape[::-1]))
+    strides = tuple(combine("*", stride, 2) for stride in image_strides(x)[::-1])
+    return entry.tensor_map(TensorMap(x.name, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk))
+
+
+def _tailed(entry: Entry, x: Stored, walk: Traversal, rows: Size, shape: Shape) -> str:
+    return f"{{{', '.join(_image_map(entry, x, walk, pixels) for pixels in tail_rows(rows, shape))}}}"
+
+
+def _windows(image: Geometry) -> Traversal:
+    lower, upper = image.corners
+    return Traversal(lower[::-1], upper[::-1], image.window.stride[::-1])
+
+
+def _declare(entry: Entry, image: Geometry, header: str) -> None:
+    entry.include(header)
+    entry.declarations.append(image.declaration)
+    entry.define(AXES=len(image.sizes), CHANNELS=image.channels, FILTERS=image.filters)
+
+
+def _forward(task: Task, image: Geometry) -> Work | None:
+    x, (w,) = task.factors
+    rows, steps = task.output.rows, combine("cdiv", w.columns, TILE_COLUMNS)
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        _declare(entry, image, "sm90/im2col.cuh")
+        windows = f"Windows{{{_tailed(entry, x, _windows(image), rows, shape)}}}"
+        return Wiring(windows, weights(entry, [w], shape), f"Single{{{entry.integer(steps)}}}")
+
+    return Work(rows, steps, wire) if image.fits_tma and w.layout == "filter" else None
+
+
+def _data_gradient(task: Task, image: Geometry) -> Work | None:
+    """kernels/sm90/dgrad.cuh explains the phases."""
+    (dy, (w,)), window = task.factors, image.window
+    axes = list(zip(window.stride, window.padding, image.reach, strict=True))
+    positions = tuple(map(ceil_div, image.sizes, window.stride))
+    least = tuple(ceil_div(padding - reach, stride) for stride, padding, reach in axes)
+    most = tuple((stride - 1 + padding) // stride for stride, padding, _ in axes)
+    upper = tuple(
+        low + count - size for low, count, size in zip(least, positions, image.outputs, strict=True)
+    )
+    limit, phases = 1 << _TMA_BITS[len(axes)], math.prod(window.stride)
+    fits = all(-limit <= 2 * corner < limit for corner in least + upper)
+    fits &= all(high - low < limit for low, high in zip(least, most, strict=True))
+    if not fits or phases > _MOST_PHASES or w.layout != "filter":
+        return None
+    rows = combine("*", dy.shape[0], math.prod(positions))
+    walk = Traversal(least[::-1], upper[::-1], (1,) * len(axes))
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        _declare(entry, image, "sm90/dgrad.cuh")
+        start = ", ".join(map(str, (0,) * (4 - len(least)) + least))
+        filters = entry.tensor_map(matrix_map(w, 64, depth=shape.tile_n // shape.cluster_m // 64))
+        gradients = f"Gradients{{{_tailed(entry, dy, walk, rows, shape)}, {{{start}}}}}"
+        return Wiring(gradients, f"FilterSquares{{{filters}}}", "Phases{}")
+
+    steps = ceil_div(math.prod(window.taps) * ceil_div(image.filters, TILE_COLUMNS), phases)
+    return Work(rows, steps, wire, phases, scattered=phases > 1, may_idle=phases > 1, w_transposed=True)
+
+
+def _weight_gradient(task: Task, image: Geometry) -> Work | None:
+    x, (dy,) = task.factors
+    parts, filters, _ = task.output.shape
+    steps = combine("cdiv", dy.rows, TILE_COLUMNS)
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        _declare(entry, image, "sm90/im2col.cuh")
+        windows = f"WindowSquares{{{_image_map(entry, x, _windows(image), 64)}}}"
+        return Wiring(
+            squares(entry, dy, False), windows, f"Parts{{{entry.integer(steps)}, {entry.integer(parts)}}}"
+        )
+
+    if not (image.fits_tma and dy.is_aligned):
+        return None
+    share = combine("cdiv", steps, parts)
+    return Work(filters, share, wire, parts, may_idle=True, x_transposed=True, w_transposed=True)
+
+
+def convolution_work(task: Task) -> Work | None:
+    image, x = geometry(task.anchors[0]), task.factors[0]
+    if x.dtype.bytes != 2 or not x.is_aligned or image.window.groups > 1:
+        return None
+    if task.op == WGRAD_PARTS:
+        return _weight_gradient(task, image)
+    return _forward(task, image) if task.op in FORWARD else _data_gradient(task, image)

@@ -1,0 +1,147 @@
+"""The work of each product op."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kimectl.families.entry import Entry
+from kimectl.families.sm90.shape import Shape
+from kimectl.families.sm90.work import Wiring, Work, matrix_map, tail_rows
+from kimectl.families.task import Stored, Task
+from kimectl.ops.node import SCALE_BLOCK
+from kimectl.plan.recipes import Pointer
+from kimectl.sizes import Size, combine, product
+
+
+def _steps(depth: Size, x: Stored) -> Size:
+    return combine("cdiv", depth, x.tile_columns)
+
+
+def _rows(entry: Entry, x: Stored, shape: Shape, rows: Size, batched: bool = False) -> str:
+    maps = (entry.tensor_map(matrix_map(x, box, rows=rows)) for box in tail_rows(rows, shape))
+    return f"Rows{{{{{', '.join(maps)}}}, {int(batched)}}}"
+
+
+def _matrix(entry: Entry, stored: Stored, box_rows: int, own_rows: Size | None = None) -> str:
+    """With `own_rows`, each group has so many rows of it."""
+    tensor_map = entry.tensor_map(matrix_map(stored, box_rows, rows=own_rows))
+    stride = "0" if own_rows is None else entry.integer(own_rows) if stored.is_packed else "1"
+    return f"{{&{tensor_map}, {str(stored.is_packed).lower()}, {stride}}}"
+
+
+def _boxes(is_w: bool, matrices: Sequence[Sequence[str]]) -> str:
+    lists = ", ".join(f"{{{', '.join(choices)}}}" for choices in matrices)
+    return f"Boxes<{str(is_w).lower()}, {len(matrices[0])}>{{{{{lists}}}}}"
+
+
+def weights(entry: Entry, ws: Sequence[Stored], shape: Shape, own_rows: Size | None = None) -> str:
+    return _boxes(True, [[_matrix(entry, w, shape.tile_n // shape.cluster_m, own_rows)] for w in ws])
+
+
+def squares(entry: Entry, stored: Stored, is_w: bool, batched: bool = False) -> str:
+    tensor_map = entry.tensor_map(matrix_map(stored, 64, rows=stored.shape[-2] if batched else None))
+    return f"Squares<{str(is_w).lower()}>{{{tensor_map}, {int(batched)}}}"
+
+
+def _linear(task: Task) -> Work:
+    x, ws = task.factors
+    steps = _steps(ws[0].columns, x)
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        operands = _rows(entry, x, shape, x.rows), weights(entry, ws, shape)
+        return Wiring(*operands, f"Single{{{entry.integer(steps)}}}")
+
+    return Work(x.rows, steps, wire)
+
+
+def _scaled_linear(task: Task) -> Work:
+    plain = _linear(task)
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        members = [entry.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:]]
+        members += map(entry.integer, (plain.steps, task.output.columns))
+        multiply = f"PromotedLoop<BlockScales<{SCALE_BLOCK}>>{{{{{', '.join(members)}}}}}"
+        return replace(plain.wire(entry, shape), multiply=multiply)
+
+    return replace(plain, wire=wire)
+
+
+def _matmul(task: Task) -> Work:
+    (a, (b,)), (a_turned, b_turned) = task.factors, task.transposed
+    a_batched, b_batched = len(a.shape) > 2, len(b.shape) > 2
+    # With one b, a batch of a is one tall matrix.
+    series = b_batched or (a_batched and a_turned)
+    rows, count = (
+        (task.output.shape[-2], product(task.output.shape[:-2])) if series else (task.output.rows, 1)
+    )
+    depth = task.anchors[0].args[0].shape[-1]
+    steps = _steps(depth, a)
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        own = a_batched and series
+        x = squares(entry, a, False, own) if a_turned else _rows(entry, a, shape, rows, own)
+        own_rows = b.shape[-2] if b_batched else None
+        w = weights(entry, [b], shape, own_rows) if b_turned else squares(entry, b, True, b_batched)
+        sizes = ", ".join(map(entry.integer, (steps, count) if series else (steps,)))
+        return Wiring(x, w, f"{'Batch' if series else 'Single'}{{{sizes}}}")
+
+    return Work(
+        rows,
+        steps,
+        wire,
+        count,
+        shares_w=series and not b_batched,
+        may_idle=not isinstance(depth, int),
+        x_transposed=a_turned,
+        w_transposed=not b_turned,
+    )
+
+
+def _groups(entry: Entry, task: Task, shape: Shape, count: int, sizes: Sequence[tuple[Size, Size]]) -> str:
+    ends = entry.parameter("const i32*", Pointer(task.anchors[0].args[-1].name))
+    across = combine("cdiv", task.output.columns, shape.tile_n * shape.cluster_n)
+    listed = ", ".join(f"{{{entry.integer(steps)}, {entry.integer(columns)}}}" for steps, columns in sizes)
+    members = f"{ends}, {entry.integer(task.output.rows)}, {entry.integer(across)}, {{{listed}}}"
+    return f"Groups<{count}, {len(sizes)}>{{{members}}}"
+
+
+def _grouped_linear(task: Task) -> Work:
+    x, ws = task.factors
+    count, columns, steps = int(ws[0].shape[0]), ws[0].shape[1], _steps(x.columns, x)
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        rows = _boxes(False, [[_matrix(entry, x, shape.tile_m // shape.cluster_n)]])
+        schedule = _groups(entry, task, shape, count, [(steps, 2**31 - 1)])
+        return Wiring(rows, weights(entry, ws, shape, columns), schedule)
+
+    return Work(x.rows, steps, wire, groups=count, may_idle=True)
+
+
+def _ragged_linear(task: Task) -> Work:
+    x, ws = task.factors
+    sizes = [(_steps(w.columns, x), w.rows) for w in ws]
+
+    def wire(entry: Entry, shape: Shape) -> Wiring:
+        # Each group sees x through a map that ends at its own K, so what lies beyond reads as zeros.
+        whole = matrix_map(x, shape.tile_m // shape.cluster_n)
+        maps = [entry.tensor_map(replace(whole, extents=(w.columns, *whole.extents[1:]))) for w in ws]
+        rows = _boxes(False, [[f"{{&{each}, false, 0}}" for each in maps]])
+        matrices = _boxes(True, [[_matrix(entry, w, shape.tile_n) for w in ws]])
+        return Wiring(rows, matrices, _groups(entry, task, shape, len(ws), sizes))
+
+    return Work(x.rows, _steps(x.columns, x), wire, groups=len(ws), may_idle=True)
+
+
+_OPS = {
+    "linear": _linear,
+    "scaled_linear": _scaled_linear,
+    "matmul": _matmul,
+    "grouped_linear": _grouped_linear,
+    "ragged_linear": _ragged_linear,
+}
+
+
+def product_work(task: Task) -> Work | None:
+    x, ws = task.factors
+    if x.dtype.bytes > 2 and not task.anchors[0].tf32:
+        return None
+    return _OPS[task.op](task) if all(stored.is_aligned for stored in (x, *ws)) else None
