@@ -198,7 +198,7 @@ class _Checker:
         bound = bind(tree, kernel.name, list(kernel.inputs), ())
         arguments = []
         for name, declared in kernel.inputs.items():
-            argument = store(self.node(bound[name]), declared.dtype if declared else self.dtype)
+            argument = store(rewrite(self.node(bound[name])), declared.dtype if declared else self.dtype)
             if declared and (argument.shape, argument.dtype) != (declared.shape, declared.dtype):
                 raise InputError(
                     f"{kernel.name} takes {name} as {declared.dtype} {format_shape(declared.shape)}, but"
