@@ -4,7 +4,7 @@
 //
 // Warps. The first WARPGROUPS warpgroups are consumers: they multiply and write. They share each tile or,
 // with PINGPONG, take tiles in turns, so that one's epilogue hides behind the other's main loop. One
-// thread of the next warp is the producer, which loads through TMA.
+// thread of each of the next two warps is a producer, which loads through TMA.
 //
 // Shared memory (layout.cuh) is a ring of STAGES stages, each holding one step of K for a tile of x and of w.
 //
@@ -80,18 +80,16 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   const Shared shared{u32(__cvta_generic_to_shared(memory))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
 
-  if (warp == CONSUMER_WARPS && elect()) {
-    loader.prefetch_descriptors();
-    if constexpr (STAGED) destination.map->prefetch_descriptor();
+  if (warp == CONSUMER_WARPS && elect()) loader.x.prefetch_descriptors();
+  if (warp == CONSUMER_WARPS + 1 && elect()) loader.w.prefetch_descriptors();
+  if (STAGED && warp == 1 && elect()) {
+    destination.map->prefetch_descriptor();
     if constexpr (FETCHED) destination.fetched_map->prefetch_descriptor();
-#pragma unroll
-    for (int stage = 0; stage < STAGES; stage++) {
-      shared.filled(stage).initialise(1);
-      shared.drained(stage).initialise(TEAM * MULTICAST);
-    }
-#pragma unroll
-    for (int each = 0; each < FETCHED * CONSUMER_WARPS; each++) shared.fetched(each).initialise(1);
-    if constexpr (SPLIT > 1) {
+  }
+  if (const int lane = threadIdx.x; warp == 0) {
+    if (lane < STAGES) shared.filled(lane).initialise(PRODUCERS), shared.drained(lane).initialise(TEAM * MULTICAST);
+    if (FETCHED && lane < CONSUMER_WARPS) shared.fetched(lane).initialise(1);
+    if (SPLIT > 1 && lane == 0) {
       shared.delivered().initialise(1);
       shared.delivered().arrive_expecting(Split::incoming_bytes(cluster_rank()));
     }
@@ -105,7 +103,8 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (warp == CONSUMER_WARPS && elect()) loader.run(shared, schedule);
+    if (warp == CONSUMER_WARPS && elect()) loader.load_x(shared, schedule);
+    if (warp == CONSUMER_WARPS + 1 && elect()) loader.load_w(shared, schedule);
     if constexpr (SPLIT > 1) {
       __syncwarp();
       cluster_rendezvous();

@@ -113,7 +113,7 @@ class Shape:
 
     @property
     def threads(self) -> int:
-        return 128 * self.warpgroups + (128 if self.trades_registers else 32)
+        return 128 * self.warpgroups + (128 if self.trades_registers else 64)
 
     @property
     def launch_registers(self) -> int:
