@@ -52,7 +52,11 @@ class LocalExecutor:
         device: str | None,
     ) -> None:
         self._cleanup = ExitStack()
-        self._gpu = None if device is None else find_gpu(device)
+        try:
+            self._gpu = None if device is None else find_gpu(device)
+        except MachineError as error:
+            advice = "tuning needs one, but its choices can be reused anywhere with --lock"
+            raise MachineError(f"{error}; {advice}") from None
         self.targets = targets or [self._gpu.target if self._gpu else present_target()]
         self._tuned_target = self._gpu and best_target(self._gpu.capability, self.targets)
         if self._gpu:

@@ -120,7 +120,7 @@ def examine() -> list[Finding]:
         ("nvJitLink", "PTX input, --lto", partial(_library, "nvJitLink"), install_command("nvjitlink")),
         *headers,
         ("cache", "fast recompiles", _cache, "export KIMECTL_CACHE=<a writable folder>"),
-        ("cuBLASLt", "bench's baseline", partial(_library, "cublasLt"), install_command("cublas")),
+        ("cuBLASLt", "bench, cublaslt: true", partial(_library, "cublasLt"), install_command("cublas")),
         ("torch", "bench --against torch", partial(_distribution, "torch"), "pip install torch"),
         ("NVML", "clocks and power in reports", _nvml, nvml_fix),
         ("nvdisasm", "showing SASS", partial(find_program, "nvdisasm"), disassemble.INSTALL_COMMAND),

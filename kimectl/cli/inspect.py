@@ -56,14 +56,17 @@ def _only(plan: "Plan", arch: str) -> "Plan":
 
 
 def _kernel(plan: "Plan", name: str) -> "Kernel":
-    """The kernel of that name in the first program that has one."""
+    """The kernel of that name, with or without its hash, in the first program that has it."""
     from kimectl.errors import InputError, suggest
 
     kernels = {kernel.name: kernel for program in reversed(plan.programs) for kernel in program.kernels}
     kernels = {name: kernel for name, kernel in kernels.items() if not kernel.is_library}
-    if name not in kernels:
+    found = [name] if name in kernels else [each for each in kernels if each.rpartition("_")[0] == name]
+    if not found:
         raise InputError(f"the plan has no kernel '{name}'{suggest(name, kernels)}")
-    return kernels[name]
+    if len(found) > 1:
+        raise InputError(f"{len(found)} kernels are called '{name}', so name one: {', '.join(found[:12])}")
+    return kernels[found[0]]
 
 
 def _print_tables(summary: dict[str, Any]) -> None:

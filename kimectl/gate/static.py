@@ -88,7 +88,8 @@ def _hash(code: Code) -> str:
         (kernel.sha256, step.launch.grid, step.launch.block, step.launch.cluster, step.launch.overlap)
         for step, kernel in code
     ]
-    return hashlib.sha256(repr(launches).encode()).hexdigest()
+    calls = [step.launch.library for step, _ in code if step.launch.library]
+    return hashlib.sha256(repr([*launches, *calls]).encode()).hexdigest()
 
 
 def _new_spills(before: Code, after: Code) -> list[str]:

@@ -1,9 +1,9 @@
 """Lock files: the tuned choices of one spec, a line each, in JSON."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from kimectl.errors import InputError
 from kimectl.families.table import Choice
@@ -50,7 +50,9 @@ def _fingerprint(built: Built) -> str:
 class Lock:
     def __init__(self, path: StrPath, must_exist: bool) -> None:
         self.path = path
-        entries = read_entries(path) if must_exist or Path(path).exists() else ()
+        if must_exist and not os.path.exists(path):
+            raise InputError(f"cannot read {path}: there is no such file; --tune writes it")
+        entries = read_entries(path) if os.path.exists(path) else ()
         self._entries: dict[tuple[str, str, str], Locked] = {}
         for entry in entries:
             if self._entries.setdefault(_place(entry), entry).choice != entry.choice:

@@ -126,7 +126,7 @@ class Matmul:
         compute, scalar = _SUMS[sums]
         self._one, self._zero = byref(scalar(1)), byref(scalar(0))
         self._description = _Descriptor("MatmulDesc", _COMPUTE_TF32 if product.tf32 else compute, TYPES[sums])
-        settings = {
+        settings: dict[int, Any] = {
             _TRANSPOSE_A: c_int(product.b.transposed),
             _TRANSPOSE_B: c_int(product.a.transposed),
             _EPILOGUE: c_int(_RELU * product.relu | _BIAS * product.bias or _PLAIN),

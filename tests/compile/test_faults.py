@@ -74,6 +74,25 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file(cli, folder, line):
     assert (with_room(len(new), line, folder).returncode, output.read_bytes()) == (0, new)
 
 
+@pytest.mark.parametrize(("on_excess", "status"), [("SIG_IGN", 4), ("SIG_DFL", -signal.SIGXFSZ)])
+def test_a_full_disk_or_a_kill_in_tuning_leaves_the_choices_recorded_before(folder, on_excess, status):
+    (folder / "spec.yaml").write_text(SPEC.replace("{y: x * w}", "{h: x * w, y: relu(h)}"))
+    script = f"""
+import os, kimectl
+from tests.compile.test_lock import Lock, new_draft
+draft, lock = new_draft("spec.yaml"), Lock("spec.lock", must_exist=False)
+draft.choose_by_model()
+first, second = lock.begin(draft)
+lock.record(draft, first, "a GPU")
+signal.signal(signal.SIGXFSZ, signal.{on_excess})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("spec.lock") + 20,) * 2)
+from kimectl.cli import main; main(lambda: lock.record(draft, second, "a GPU"))"""
+    done = python(script, folder=folder)
+    assert done.returncode == status, done.stderr
+    assert [entry["line"] for entry in json.loads((folder / "spec.lock").read_text())["choices"]] == ["h"]
+
+
 @pytest.mark.parametrize("options", ["", "--debug"])
 def test_a_disk_that_is_full_before_the_compile_is_one_error(folder, monkeypatch, options):
     monkeypatch.setenv("KIMECTL_CACHE", str(folder / "cache"))

@@ -101,7 +101,12 @@ def test_a_lock_records_its_rank_and_inspect_shows_where_it_won(write_spec, tmp_
     assert summary["buckets"][1]["steps"][-1]["choice"] == "cublaslt rank=2"
     assert all(kernel["registers"] for kernel in summary["kernels"])
     assert "needs cuBLASLt at load, which won 1 of its 4 launches" in cli("inspect", "spec.kime").stdout
-    assert cli("gate", "spec.kime", "spec.kime", "--static").returncode == 0
+    assert "__global__" in cli("inspect", "spec.kime", "--source", "pointwise").stdout
+
+    lock.path.write_text(lock.path.read_text().replace("rank=2", "rank=3"))
+    assert cli("compile", "spec.yaml", "--locks", "--arch", "sm_90a", "-o", "new.kime").returncode == 0
+    gated = cli("gate", "spec.kime", "new.kime", "--static")
+    assert (gated.returncode, gated.stdout.count("same code")) == (0, 1), gated.stdout
 
 
 def test_loading_the_runtime_does_not_open_the_library():

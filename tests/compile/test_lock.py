@@ -1,14 +1,16 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 import kimectl
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
+from kimectl.planner.draft import Draft, signature
 from kimectl.planner.lock import Lock, _offered
 from kimectl.planner.lower import lower
 from kimectl.spec.load import load_spec
 from kimectl.targets import DEFAULT_TARGET
+from kimectl.tensors import Quantization
 
 SPEC = """
 dtype: bf16
@@ -157,3 +159,26 @@ def test_entries_for_other_architectures_are_kept(draft, lock):
     again = Lock(lock, must_exist=True)
     again.record(draft, again.begin(draft)[0], "H100")
     assert [entry["arch"] for entry in json.loads(lock.read_text())["choices"]] == ["sm_80"] + ["sm_90a"] * 4
+
+
+def test_a_missing_lock_says_how_to_make_it(spec, tmp_path):
+    with pytest.raises(kimectl.InputError, match="no such file; --tune writes it"):
+        kimectl.compile(spec, lock=tmp_path / "absent.lock")
+
+
+def test_a_signature_tells_apart_all_that_changes_a_kernel(spec):
+    task = new_draft(spec).sites[0].task
+
+    def with_w(**changes):
+        return replace(task, operands={**task.operands, "w": replace(task.operands["w"], **changes)})
+
+    tasks = [
+        task,
+        replace(task, value=replace(task.value, tf32=True)),
+        replace(task, exact=True),
+        *(with_w(role=role) for role in ("fold", "scratch")),
+        *(with_w(strides=(step,)) for step in (8, 16)),
+        *(with_w(quantization=Quantization("int4", group)) for group in (32, 64)),
+    ]
+    assert len(set(map(signature, tasks))) == len(tasks)
+    assert signature(with_w(name="other")) == signature(replace(task, line="other")) == signature(task)
