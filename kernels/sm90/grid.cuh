@@ -34,21 +34,24 @@ template <class Series> struct Grid {
   int rows;
   int row_tiles, column_tiles;  // counted in whole clusters
   int band;                     // row tiles that sweep the columns together, so that L2 holds their x
+  bool backwards;               // starts on the rows of x that the previous kernel left in L2
   bool shares_w;                // the whole series has one w
   u32 end;
 
-  DEVICE Grid(Series series, int rows, int columns, int band, bool shares_w)
+  DEVICE Grid(Series series, int rows, int columns, int band, bool backwards, bool shares_w)
       : series(series),
         rows(rows),
         row_tiles(ceil_div(rows, TILE_M * CLUSTER_M)),
         column_tiles(ceil_div(columns, TILE_N * CLUSTER_N)),
         band(min(band, row_tiles)),
+        backwards(backwards),
         shares_w(shares_w),
         end(series.count * row_tiles * column_tiles) {}
 
   DEVICE void prepare(Shared) {}
 
   DEVICE Tile tile(u32 index) const {
+    if (backwards) index = end - 1 - index;
     const u32 group = SAME<Series, Single> ? 0 : index / (row_tiles * column_tiles);
     index -= group * row_tiles * column_tiles;
     const u32 sweep = index / (band * column_tiles), within = index % (band * column_tiles);

@@ -4,8 +4,8 @@
 // the last DEFERRED units, which would have to wait for a free buffer, stay in registers until the next
 // tile's main loop is under way.
 //
-// With FETCHED, the buffers hold all of a warp's part, and TMA first fills them with an operand of the
-// output's shape, such as a residual. Each unit of it is then replaced by the output.
+// With FETCHED, TMA first fills the buffers with an operand of the output's shape, such as a residual. Each
+// unit of it is then replaced by the output.
 #pragma once
 #include "common/result.cuh"
 #include "sm90/split.cuh"
@@ -14,8 +14,11 @@
 constexpr int PIECE_UNITS = UNITS / PIECES;
 constexpr int PIECE_ROWS = SWAPPED ? PIECE : 16, PIECE_BYTES = 16 * PIECE * sizeof(Output);
 constexpr int PIECE_ROW_BYTES = PIECE_BYTES / PIECE_ROWS;
+// Pieces leave in bursts, each behind one fence. The buffers are a ring of bursts, or hold a warp's WHOLE part.
+constexpr int BURST = SPLIT > 1 || !STAGED ? 1 : 2048 / PIECE_BYTES, BURST_UNITS = BURST * PIECE_UNITS;
+constexpr bool WHOLE = (FETCHED || !PERSISTENT) && WARP_STAGING_BYTES >= PIECES * PIECE_BYTES;
 static_assert(DEFERRED % PIECE_UNITS == 0 && (!DEFERRED || (STAGED && PERSISTENT && !FETCHED)));
-static_assert(!FETCHED || (STAGED && sizeof(Output) == 2 && WARP_STAGING_BYTES >= PIECES * PIECE_BYTES));
+static_assert(!FETCHED || (STAGED && sizeof(Output) == 2 && WHOLE));
 
 struct Unit { Vector<Output, RUN> runs[4]; };
 
@@ -36,7 +39,9 @@ template <class Schedule> struct Staging {
   Tile held_origin = {};
   Unit held[DEFERRED ? DEFERRED : 1] = {};
 
-  DEVICE u32 buffer(int unit) const { return base + (FETCHED ? unit / PIECE_UNITS * PIECE_BYTES : offset); }
+  DEVICE u32 buffer(int unit) const {
+    return base + (WHOLE ? unit / PIECE_UNITS * PIECE_BYTES : offset + unit / PIECE_UNITS % BURST * PIECE_BYTES);
+  }
   DEVICE static u32 swizzled(u32 byte) { return byte ^ byte / 128 % (PIECE_ROW_BYTES / 16) * 16; }
 
   // The row of 16 bytes that this lane names to ldmatrix and stmatrix.
@@ -98,8 +103,8 @@ template <class Schedule> struct Staging {
 
   DEVICE void stage(const Tile& origin, int unit, const Unit& values) {
     const int within = unit % PIECE_UNITS;
-    if (within == 0 && !FETCHED) {
-      if (elect()) await_store_sources<WARP_STAGING_BYTES / PIECE_BYTES - 1>();
+    if (unit % BURST_UNITS == 0 && !WHOLE) {
+      if (elect()) await_store_sources<WARP_STAGING_BYTES / (BURST * PIECE_BYTES) - 1>();
       __syncwarp();
     }
     const auto word = [&](int run) { return values.runs[run].words[0]; };
@@ -114,17 +119,28 @@ template <class Schedule> struct Staging {
     } else {
       store_matrices(matrix_row(unit), word(0), word(1), word(2), word(3));
     }
-    if (within < PIECE_UNITS - 1) return;
+    if ((unit + 1) % BURST_UNITS == 0 || unit + 1 == UNITS) send(origin, unit - unit % BURST_UNITS);
+  }
+
+  DEVICE void send(const Tile& origin, int first_unit) {
+    const auto each_piece = [&](auto visit) {
+#pragma unroll
+      for (int unit = first_unit; unit < first_unit + BURST_UNITS; unit += PIECE_UNITS)
+        if (unit < UNITS) visit(origin + unit_place(unit), buffer(unit));
+    };
+    const auto boxed = [&](Place at) { return schedule.boxed(origin, at.row + PIECE_ROWS); };
     fence_for_tma();
     __syncwarp();
-    const Place at = origin + unit_place(unit - within);
-    if (schedule.boxed(origin, at.row + PIECE_ROWS)) {
-      if (elect()) destination.map->store({at.column, at.row, schedule.plane(origin.group)}, buffer(unit), destination.evict);
-    } else {
-      scatter(origin, at, buffer(unit));
+    if (elect()) {
+      each_piece([&](Place at, u32 source) {
+        if (boxed(at)) destination.map->store({at.column, at.row, schedule.plane(origin.group)}, source, destination.evict);
+      });
+      commit_stores();
     }
-    if (elect()) commit_stores();
-    if (!FETCHED) offset = (offset + PIECE_BYTES) % WARP_STAGING_BYTES;
+    each_piece([&](Place at, u32 source) {
+      if (!boxed(at)) scatter(origin, at, source);
+    });
+    if (!WHOLE) offset = (offset + BURST * PIECE_BYTES) % WARP_STAGING_BYTES;
   }
 
   // Copies a piece out row by row, 16 bytes a lane.

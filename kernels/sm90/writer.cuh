@@ -43,10 +43,10 @@ template <class Schedule> struct Writer {
     if constexpr (FETCHED) staging.await_fetch();
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
-      // The fence that ends a staged piece waits for every load in flight, so loads start right after one.
-      if (unit % PIECE_UNITS == 0)
+      // The fence that ends a burst of pieces waits for every load in flight, so loads start right after one.
+      if (unit % BURST_UNITS == 0)
 #pragma unroll
-        for (int i = 0; i < PIECE_UNITS; i++) load_unit(unit + LOOKAHEAD + i);
+        for (int i = 0; i < BURST_UNITS; i++) load_unit(unit + LOOKAHEAD + i);
       if (!split.owns(unit / PIECE_UNITS)) continue;
       const Operands& held = wide[unit % SLAB_UNITS * 8 * RUN / LANES_SPAN];
       const Operands spread[] = {Epilogue::from_lane<WIDE_KIND>(held, wide_offset(unit, 0) / RUN),

@@ -45,6 +45,7 @@ def problem_of(task: Task, work: Work, dims: Dims) -> Problem:
         memory_bytes=sum(evaluate(stored.least_bytes, dims) for stored in (x, task.output, *whole)),
         w_bytes=sum(evaluate(w.least_bytes, dims) for w in ws),
         constant=all(w.role in ("weight", "fold") for w in ws),
+        follows=x.role != "input",
         gathered=task.op in CONVOLUTIONS,
         operand_bytes=sum(stored.dtype.bytes for stored in whole),
         operations=sum(2 if op in _CHEAP_OPS else 12 for op in ops),
@@ -74,6 +75,7 @@ def first_settings(problem: Problem, shape: Shape) -> Settings:
         "band": _band(problem, shape, _BAND_ROWS),
         "prefetch": _prefetch_steps(problem, shape, prefetch_bytes),
         "evict": 0,
+        "backwards": 0,
     }
 
 
@@ -84,6 +86,8 @@ def other_settings(problem: Problem, shape: Shape, settings: Settings) -> list[S
         changes += [{"band": _band(problem, shape, rows)} for rows in (512, 1024, 4096)]
     if shape.staged and problem.memory_bytes + problem.w_bytes > _L2_BYTES:
         changes.append({"evict": 1 - settings["evict"]})
+    if problem.follows and problem.memory_bytes > _L2_BYTES // 2 and not problem.form.groups:
+        changes.append({"backwards": 1 - settings["backwards"]})
     return [{**settings, **change} for change in (*changes, {"deferred": 0})]
 
 

@@ -134,6 +134,12 @@ class Shape:
         return math.gcd(self.wide, 64 if self.split <= 2 and self.form.output_bytes <= 2 else 32)
 
     @property
+    def burst_units(self) -> int:
+        """Those that are staged between two fences."""
+        whole = self.staged and self.split == 1
+        return (_RING_BYTES // 2 // 16 // self.form.output_bytes if whole else self.piece) // (8 * self.run)
+
+    @property
     def unit_registers(self) -> int:
         """That hold one unit of outputs."""
         return 4 * ceil_div(self.run * self.form.output_bytes, 4)
@@ -164,7 +170,11 @@ class Shape:
     @property
     def warp_staging_bytes(self) -> int:
         whole = round_up(16 * self.stack * self.wide * self.form.output_bytes, 1024)
-        return whole if self.fetched else self.staged * _RING_BYTES
+        # A block with one tile stages it in its drained stages, all at once if they have the room.
+        roomy = (
+            not self.persistent and self.split == 1 and 4 * self.warpgroups * whole <= 3 * self.stage_bytes
+        )
+        return self.staged * (whole if self.fetched or roomy else _RING_BYTES)
 
     @property
     def staging_bytes(self) -> int:

@@ -73,7 +73,7 @@ def _lookahead(task: Task, shape: Shape, deferred: int, fetched: Stored | None) 
         if variation(stored) == BY_BOTH and stored != fetched
     )
     room = shape.spare_registers - shape.unit_registers * deferred - 16
-    return max(0, min(shape.units, 8, room // registers - shape.piece // (8 * run))) if registers else 0
+    return max(0, min(shape.units, 8, room // registers - shape.burst_units)) if registers else 0
 
 
 def _blocks(task: Task, work: Work, shape: Shape) -> Size:
@@ -147,7 +147,9 @@ def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Set
     loader = f"Loader{{{wiring.x}, {wiring.w}, {', '.join(map(entry.integer, prefetches))}}}"
     schedule = wiring.schedule
     if not work.groups:
-        sizes = ", ".join(map(entry.integer, (work.rows, output.columns, settings["band"])))
+        sizes = ", ".join(
+            map(entry.integer, (work.rows, output.columns, settings["band"], settings["backwards"]))
+        )
         schedule = f"Grid({schedule}, {sizes}, {str(work.shares_w).lower()})"
 
     box = (shape.piece, 16) if shape.swapped else (16, shape.piece)

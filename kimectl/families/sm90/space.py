@@ -11,7 +11,7 @@ from kimectl.families.sm90.shape import HOPPER, Form, Shape
 from kimectl.sizes import ceil_div
 
 _SPLITS = (2, 3, 4, 6, 8)
-_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 # (the tile's side along the slabs, warpgroups, pingpong)
 _TEAMS = ((64, 1, 0), (128, 2, 0), (192, 3, 0), (256, 2, 0), (64, 2, 1), (128, 2, 1))
 # (split, cluster_m, cluster_n, persistent)
@@ -35,6 +35,7 @@ class Problem:
     memory_bytes: int  # the least that it must move, w apart
     w_bytes: int
     constant: bool  # w can be loaded before the previous kernel ends
+    follows: bool  # an earlier launch writes x
     gathered: bool  # through im2col
     operand_bytes: int  # that the epilogue reads for each element, not counting shared rows and columns
     operations: int  # the epilogue's instructions for each element, roughly
