@@ -1,6 +1,7 @@
 """The worker's half of a duel: verify each side, then time them in turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from random import Random
 
 from kimectl.bench.interleave import SLICES, block_order, laps, slice_calls
@@ -10,11 +11,10 @@ from kimectl.bench.report import CUBLASLT, Method
 from kimectl.bench.sensors import Conditions, Sensors
 from kimectl.bench.station import Station
 from kimectl.bench.subject import Subject
-from kimectl.bench.timing import Replay, graph_replay
+from kimectl.bench.timing import Replay, Timer, graph_replay
+from kimectl.errors import MachineError
 from kimectl.families.task import Dims
 from kimectl.plan.model import Plan
-from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.resources import Event
 from kimectl.spec.check import check_spec
 
 BASE, NEW = "BASE", "NEW"
@@ -33,7 +33,7 @@ class Referee:
         self._sensors = Sensors(self._station.gpu)
         self._oracles: list[Oracle] = []
         self._subjects: dict[str, Subject] = {}
-        self._events: list[Event] = []
+        self._timer = Timer(self._station)
         self._cublaslt: CublasLtPeer | None = None
         self._settled_heavy: bool | None = None
 
@@ -69,19 +69,19 @@ class Referee:
         }
         if floors:
             self._cublaslt = self._cublaslt or CublasLtPeer(self._station)
-            if peer := self._cublaslt.side(self._subjects[NEW].rig.oracle, Method().rotation_bytes):
-                sides[CUBLASLT] = [peer.replay] * SLICES
+            with suppress(MachineError):  # the gate reports a floor that has no samples
+                if peer := self._cublaslt.side(self._subjects[NEW].rig.oracle, Method().rotation_bytes):
+                    sides[CUBLASLT] = [peer.replay] * SLICES
 
-        first = self._collect(sides, self._enqueue(sides, 1))
+        first = self._sample(sides, 1)
         milliseconds = sum(first[side][0] * slices[0].calls for side, slices in sides.items()) * SLICES / 1e3
         heavy = first[NEW][0] >= _HEAVY_MICROSECONDS
         if heavy != self._settled_heavy:
-            self._collect(sides, self._enqueue(sides, round(_SETTLING_MILLISECONDS / milliseconds)))
+            self._sample(sides, max(1, round(_SETTLING_MILLISECONDS / milliseconds)))
             self._settled_heavy = heavy
         budget = _HEAVY_MILLISECONDS if heavy else _LIGHT_MILLISECONDS
-        orders = self._enqueue(sides, max(_LEAST_BLOCKS, round(budget / milliseconds) - 1))
-        conditions = self._sensors.conditions()  # while the GPU is still at work
-        return self._collect(sides, orders), conditions
+        blocks, seen = max(_LEAST_BLOCKS, round(budget / milliseconds) - 1), list[Conditions]()
+        return self._sample(sides, blocks, lambda: seen.append(self._sensors.conditions())), seen[0]
 
     def _slices(self, subject: Subject, counted: int, lengths: Sequence[int]) -> list[Replay]:
         rotation = subject.rig.rotation
@@ -96,27 +96,15 @@ class Referee:
         replays = {length: replay(length) for length in set(lengths)}
         return [replays[length] for length in lengths]
 
-    def _enqueue(self, sides: Mapping[str, Sequence[Replay]], blocks: int) -> list[list[tuple[str, int]]]:
-        """Starts the blocks, with an event between slices and no wait, and returns their orders."""
-        orders = [block_order(list(sides), self._random) for _ in range(blocks)]
-        turns = [sides[side][index] for order in orders for side, index in order]
-        self._events += [Event(timing=True) for _ in range(len(turns) + 1 - len(self._events))]
-        # Untimed, so that the host is ahead of the GPU from the first event on.
-        for slices in sides.values():
-            slices[-1].launch()
-        self._events[0].record(self._station.stream.handle)
-        for replay, event in zip(turns, self._events[1:], strict=False):
-            replay.launch()
-            event.record(self._station.stream.handle)
-        return orders
-
-    def _collect(
-        self, sides: Mapping[str, Sequence[Replay]], orders: Sequence[Sequence[tuple[str, int]]]
+    def _sample(
+        self, sides: Mapping[str, Sequence[Replay]], blocks: int, meanwhile: Callable[[], None] = lambda: None
     ) -> Samples:
-        self._station.stream.synchronize()
-        samples = {side: [0.0] * len(orders) for side in sides}
-        turns = [(block, side) for block, order in enumerate(orders) for side, _ in order]
-        for (block, side), start, end in zip(turns, self._events, self._events[1:], strict=False):
-            milliseconds = float(check(cuda.cuEventElapsedTime(start.handle, end.handle)))
-            samples[side][block] += milliseconds * 1e3 / (SLICES * sides[side][0].calls)
+        """`meanwhile` is called while the GPU is still at work."""
+        turns = [(block, *turn) for block in range(blocks) for turn in block_order(list(sides), self._random)]
+        for slices in sides.values():  # untimed, so that no side starts cold
+            slices[-1].launch()
+        times = self._timer.series([(sides[side][index], 1) for _, side, index in turns], meanwhile)
+        samples = {side: [0.0] * blocks for side in sides}
+        for (block, side, _), microseconds in zip(turns, times, strict=True):
+            samples[side][block] += microseconds / SLICES
         return samples
