@@ -4,6 +4,7 @@ VENV ?= .venv
 BOOTSTRAP ?= python3
 SPEC ?= plans/bert-ffn.yaml
 GPU_WORKERS ?= 8
+FIGURES ?= build/figures
 
 ifdef PYTHON
 installed =
@@ -18,7 +19,7 @@ KIMECTL := $(PYTHON) -m kimectl
 FIND_GPU := $(PYTHON) -c 'import sys; sys.tracebacklimit = 0; import kimectl.runtime.device as d; d.find_gpu()'
 PLAN := build/demo.kime
 
-.PHONY: demo demo-gpu demo-cpu test test-gpu require-gpu lint
+.PHONY: demo demo-gpu demo-cpu test test-gpu require-gpu figures figure-tables lint
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -42,6 +43,13 @@ test: $(call installed,dev)
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)
 	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) -m "not alone"
 	$(PYTHON) -m pytest tests/gpu -m alone
+
+# `make figures ONLY="conv fp8"` measures only those groups.
+figures: require-gpu $(call installed,cublas test-gpu)
+	$(PYTHON) -m kimectl.cli.figures measure $(FIGURES) $(ONLY)
+
+figure-tables: $(call installed,base)
+	$(PYTHON) -m kimectl.cli.figures publish $(FIGURES) --page docs/performance.md --plot docs/ratios.svg
 
 require-gpu: $(call installed,base)
 	@$(FIND_GPU)

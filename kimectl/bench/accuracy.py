@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimectl.dtypes import Array, DType
+from kimectl.families.task import PRODUCTS
 from kimectl.ops.node import KERNEL, Node
 from kimectl.spec.model import Spec
 
 # Tensor cores truncate as they add, which costs up to about 1e-4 over the longest sums in use.
 _SUMMING_ERROR = 1e-4
+# tf32 drops the low bits of both operands. Hopper adds up to 128 FP8 products at a time in about 13 bits.
+_TF32_ERROR, _FP8_SUMMING_ERROR = 2**-10, 2**-12
 # In tolerances: how far one element may be off, as a share of itself and of the tensor's RMS.
 OWN_SLACK, SHARED_SLACK = 2, 4
 
@@ -22,11 +25,20 @@ def tolerance(values: Iterable[tuple[Node, DType]]) -> float:
     The reference rounds where the spec does, so a right result differs from it only where a rounding
     fell the other way: by one step, which is two roundoffs. Such errors add in quadrature.
     """
-    roundoffs = []
+    roundoffs: list[float] = []
     for value, stored in values:
+        if not stored.is_float and not any(node.dtype.is_float for node in value.walk()):
+            continue  # integers are exact
+        roundoffs += map(_product_error, set(value.walk()))
         inner = [node.dtype for node in value.walk() if node.op in ("cast", KERNEL) and node is not value]
         roundoffs += [max(dtype.roundoff, _SUMMING_ERROR) for dtype in (stored, *inner)]
     return 2 * math.hypot(*roundoffs)
+
+
+def _product_error(node: Node) -> float:
+    if node.op in PRODUCTS and node.args[0].dtype in (DType.E4M3, DType.E5M2):
+        return _FP8_SUMMING_ERROR
+    return _TF32_ERROR if node.tf32 else 0
 
 
 def output_tolerance(spec: Spec, output: str) -> float:

@@ -28,7 +28,7 @@ def measure_ceilings(station: Station) -> Ceilings:
         reading = Replay(lambda: station.read_through(memory.address, size), 1)
         read_microseconds = min(timer.sample(reading, 2) for _ in range(3))
     spec = product_spec(*_PRODUCT)
-    draft = Draft(spec, lower(spec), station.gpu.target)
+    draft = Draft(spec, lower(spec, station.gpu.target), station.gpu.target)
     draft.choose_by_model()
     subject = Subject(assemble_plan(spec, [draft], {}), Oracle(station, spec, {}), rotation_bytes=0)
     if fault := subject.verify().fault:

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import geometric_mean, median
 
 from kimectl.bench.report import Case, Report, Timing, derived_fields
@@ -14,7 +14,7 @@ from kimectl.sizes import format_dims
 CSV_COLUMNS = (
     *("plan", "dims", "line", "side", "median_us", "low_us", "high_us", "latency_us", "joules", "error"),
     *("flops", "bytes", "tflops", "terabytes_per_second", "roofline_share", "ratio"),
-    *("spill_bytes", "choices", "note", "failure", "gpu", "cache"),
+    *("spill_bytes", "choices", "note", "failure", "gpu", "cache", "quantization_error"),
 )
 
 
@@ -39,7 +39,10 @@ def timed_cases(report: Report) -> list[Case]:
 
 def table(report: Report) -> tuple[list[str], list[list[str]]]:
     """Headings, and a row for each timed case. A heading that starts with `>` is over numbers."""
-    rows = [_cells(case, report) for case in timed_cases(report)]
+    return filled_columns([_cells(case, report) for case in timed_cases(report)])
+
+
+def filled_columns(rows: Sequence[Mapping[str, str]]) -> tuple[list[str], list[list[str]]]:
     columns = [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)]
     return list(map(printable, columns)), [[printable(row[column]) for column in columns] for row in rows]
 
@@ -56,6 +59,7 @@ def _cells(case: Case, report: Report) -> dict[str, str]:
         ">TB/s": f"{case.terabytes_per_second:.2f}",
         ">roofline": f"{case.roofline_share(report.ceilings):.0%}",
         ">error": f"{ours.error:.1e}",
+        ">quantisation error": "" if case.quantization_error is None else f"{case.quantization_error:.1e}",
         **{f">{name} µs": _time(peers[name]) if name in peers else "" for name in peer_names(report)},
         ">ratio": "" if case.ratio is None else f"{case.ratio:.2f}",
     }
@@ -92,6 +96,7 @@ def write_csv(report: Report, path: StrPath) -> None:
         rows = [_timing_fields(timing) for timing in case.timings] or [{}]
         rows[0].update(derived_fields(case, report.ceilings))
         rows[0].update(spill_bytes=case.spill_bytes, choices="; ".join(case.choices))
+        rows[0].update(note="; ".join(case.notes), quantization_error=case.quantization_error)
         writer.writerows({name: _cell(value) for name, value in (shared | row).items()} for row in rows)
     write_file(path, text.getvalue())
 

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from kimectl.bench.report import Case
@@ -15,7 +15,6 @@ from kimectl.bench.subject import Subject
 from kimectl.bench.timing import Replay, Timer
 from kimectl.plan.model import Plan, Step
 from kimectl.runtime.resources import Graph
-from kimectl.sizes import evaluate
 
 _LATENCY_CALLS = 7
 _SETTLING_SECONDS, _ENERGY_SECONDS, _BURST_MILLISECONDS = 0.5, 1.0, 100
@@ -58,12 +57,12 @@ def describe(plan: Plan, subject: Subject, steps: tuple[Step, ...], line: str = 
     return Case(
         plan.name,
         dims,
-        sum(evaluate(step.flops, dims) for step in steps),
-        sum(evaluate(step.bytes, dims) for step in steps),
+        *replace(subject.bucket, steps=steps).work(dims),
         tuple(step.choice for step in steps),
-        sum(subject.kernels[step.launch.kernel].spill_bytes for step in steps),
+        sum(subject.kernels[step.launch.kernel].spill_bytes for step in steps if not step.launch.library),
         (),
         line,
+        quantization_error=None if line else subject.rig.oracle.quantization_error,
     )
 
 

@@ -13,7 +13,7 @@ from kimectl.files import StrPath, write_file
 COLOURS = 8  # as many as the style sheet has
 
 
-def write_html(report: Report, path: StrPath) -> None:
+def render(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -23,10 +23,15 @@ def write_html(report: Report, path: StrPath) -> None:
         lstrip_blocks=True,
     )
     environment.filters["figure"] = figure
+    return environment.get_template(template).render(**values)
+
+
+def write_html(report: Report, path: StrPath) -> None:
     cases = dict(enumerate(timed_cases(report), 1))
     plans = list(dict.fromkeys(case.plan for case in cases.values()))
     columns, rows = table(report)
-    page = environment.get_template("report.html").render(
+    page = render(
+        "report.html",
         report=report,
         method=asdict(report.method),
         cases=cases,

@@ -17,7 +17,7 @@ from kimectl.errors import InputError
 from kimectl.plan.recipes import Launch
 from kimectl.planner.kernels import Progress
 from kimectl.runtime.device import Gpu
-from kimectl.runtime.gpu_plan import program_for
+from kimectl.runtime.programs import program_for
 
 # The graphs together grow with the square of the launches.
 MOST_LAUNCHES = 128

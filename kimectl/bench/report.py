@@ -83,6 +83,10 @@ class Case:
     timings: tuple[Timing, ...]  # ours first; none if the result was wrong
     line: str = ""  # empty for the whole plan
     failure: str = ""  # why it was not timed
+    notes: tuple[str, ...] = ()  # such as why a peer is missing
+    # ||dequantised - given|| / ||given|| of its worst weight. A timing's error is against dequantised ones.
+    quantization_error: float | None = None
+    untuned: Timing | None = None  # of the cost model's choices, in the same race
 
     @property
     def label(self) -> str:
@@ -169,6 +173,6 @@ def _check(report: Report) -> None:
             raise InputError(f"the flops or bytes of {case.label} are out of range")
         if not case.failure and not (case.timings and case.timings[0].side == OURS):
             raise InputError(f"{case.label} has neither a failure nor a first timing of {OURS}")
-        for timing in case.timings:
+        for timing in filter(None, (*case.timings, case.untuned)):
             if not timing.samples or not all(0 < sample < math.inf for sample in timing.samples):
                 raise InputError(f"the samples of {timing.side} in {case.label} must be positive times")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.timing import Replay, graph_replay
 from kimectl.plan import transfer
-from kimectl.plan.model import Slot
-from kimectl.plan.recipes import Launch
+from kimectl.plan.model import Fold, Slot
+from kimectl.plan.recipes import WORKSPACE, WORKSPACE_BYTES, Launch
 from kimectl.runtime.launch import Code
 from kimectl.runtime.resources import DeviceMemory
-from kimectl.runtime.weights import DeviceValues, Packer
+from kimectl.runtime.weights import Packer
 from kimectl.sizes import ceil_div, round_up
 
 Addresses = Mapping[str, int]
@@ -32,8 +32,9 @@ class Verdict:
 class Rig:
     """The oracle's tensors in `names`, each between guard bands.
 
-    Inputs and weights come in enough copies to fill `rotation_bytes`, so that no call finds them in L2.
-    Weights that have a slot are packed by `code`. `extra` gives the sizes of further buffers.
+    Inputs, weights and folds have enough copies to fill `rotation_bytes`, so that no call finds them in L2.
+    Weights that have a slot are packed by `code`, which also computes `folds`.
+    `extra` gives the sizes of further buffers.
     """
 
     def __init__(
@@ -44,16 +45,21 @@ class Rig:
         code: Code | None = None,
         slots: Sequence[Slot] = (),
         extra: Mapping[str, int] | None = None,
+        folds: Sequence[Fold] = (),
     ) -> None:
         self.oracle, self._station = oracle, oracle.station
         self._code = code or oracle.station.code
         packed = {slot.weight: slot for slot in slots if slot.weight in names}
         self._sizes = {name: packed[name].bytes if name in packed else oracle.sizes[name] for name in names}
-        self._given = [name for name in names if oracle.tensors[name].role in ("input", "weight")]
+        self._given = [name for name in names if oracle.tensors[name].role in ("input", "weight", "fold")]
+        self._sizes |= {fold.name: fold.bytes for fold in folds}
+        self._given += [fold.name for fold in folds]
         given_bytes = sum(self._sizes[name] for name in self._given)
         copies = min(_MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
         self._period = max(copies, 2) if rotation_bytes and self._given else 1
         self._sizes |= {transfer.FLAG: 4, **(extra or {})}
+        if oracle.spec.cublaslt:
+            self._sizes[WORKSPACE] = WORKSPACE_BYTES
 
         # There is a second copy even when none rotates, to show whether a kernel changed the first.
         places = [(0, name) for name in self._sizes]
@@ -70,16 +76,14 @@ class Rig:
                 self._sets.append(dict(self._sets[0]))
             self._sets[copy][name] = address + (0 if copy else _GUARD_BYTES)
             address += span
-        self._load(names, packed)
+        self._load(names, packed, folds)
 
-    def _load(self, names: Collection[str], packed: Mapping[str, Slot]) -> None:
+    def _load(self, names: Collection[str], packed: Mapping[str, Slot], folds: Sequence[Fold]) -> None:
         station, first = self._station, self._sets[0]
-        weights = [weight for weight in self.oracle.spec.weights if weight.name in packed]
-        sources = {
-            each: DeviceValues(self.oracle.addresses[each.name], each.dtype, each.columns) for each in weights
-        }
+        sources = {weight: each for weight, each in self.oracle.sources.items() if weight.name in packed}
         Packer(self._code, packed.values()).write(sources, first, station.stream.handle)
         self._restore([name for name in names if name not in packed])
+        self.launching([fold.launch for fold in folds])(first)
         for addresses in self._sets[1:]:
             for name in self._given:
                 station.copy(addresses[name], first[name], self._sizes[name])

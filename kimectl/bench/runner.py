@@ -1,7 +1,8 @@
 """The worker's half of `bench`: verify a case, then race it against its peers."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -10,30 +11,32 @@ from kimectl.bench.accuracy import output_tolerance
 from kimectl.bench.ceilings import measure_ceilings
 from kimectl.bench.extras import LineSteps, describe, joules, latencies, split_lines
 from kimectl.bench.oracle import Oracle
-from kimectl.bench.peers.side import Side
+from kimectl.bench.peers.side import Side, first_line
 from kimectl.bench.report import CUBLASLT, OURS, Case, Ceilings, Environment, Method, Timing
 from kimectl.bench.rig import Enqueue, Rig
 from kimectl.bench.sensors import Sensors
 from kimectl.bench.station import Station
 from kimectl.bench.subject import Subject
 from kimectl.bench.timing import Timer, rough_microseconds
-from kimectl.errors import InputError
+from kimectl.errors import CheckError, InputError
 from kimectl.families.task import Dims
 from kimectl.files import StrPath
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan, Values
 from kimectl.runtime.device import Gpu, driver_version
-from kimectl.runtime.gpu_plan import program_for
+from kimectl.runtime.programs import program_for
 from kimectl.runtime.request import find_bucket
 from kimectl.spec.check import check_spec
+from kimectl.targets import TARGETS
 
-EAGER, COMPILED = "torch", "torch.compile"
+EAGER, COMPILED, UNTUNED = "torch", "torch.compile", "untuned"
 
 
 class Peer(Protocol):
     version: str
 
-    def side(self, oracle: Oracle, rotation_bytes: int) -> Side | None: ...
+    def side(self, oracle: Oracle, rotation_bytes: int) -> Side | None:
+        """None where the library has nothing of the kind. It raises where it tries and fails."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Order:
     method: Method = field(default_factory=Method)
     lines: bool = False
     energy: bool = False
+    untuned: Plan | None = None  # of the same spec, to time in the same race
 
     def rotation_on(self, gpu: Gpu) -> int:
         buckets = program_for(self.plan, gpu).buckets
@@ -59,6 +63,7 @@ class Runner:
         self.timer = Timer(self.station)
         self._peers: dict[str, Peer] = {}
         self._values: dict[StrPath, Mapping[str, Values]] = {}
+        self._admitted: tuple[Order, Case, Subject, dict[str, Side]] | None = None
 
     def environment(self) -> Environment:
         gpu = self.station.gpu
@@ -72,27 +77,68 @@ class Runner:
         return measure_ceilings(self.station)
 
     def set_up(self, order: Order, rotation_bytes: int) -> Subject:
+        return Subject(order.plan, self._oracle(order), rotation_bytes)
+
+    def _oracle(self, order: Order) -> Oracle:
         if order.path and order.path not in self._values:
             self._values = {order.path: read_plan(order.path).values}
         values = self._values[order.path] if order.path else None
-        oracle = Oracle(self.station, check_spec(order.plan.spec, order.plan.name), order.dims, values)
-        return Subject(order.plan, oracle, rotation_bytes)
+        spec, arch = (
+            check_spec(order.plan.spec, order.plan.name),
+            program_for(order.plan, self.station.gpu).arch,
+        )
+        return Oracle(self.station, spec, order.dims, values, planned=TARGETS[arch])
 
-    def measure(self, order: Order) -> list[Case]:
-        """The whole plan, and then its lines if they are asked for."""
+    def load(self, peers: Sequence[str]) -> None:
+        """Opens the peers' libraries ahead of their first case, which reports any failure."""
+        for name in peers:
+            with suppress(Exception):
+                self._peer(name)
+
+    def rehearse(self, order: Order, lock: StrPath) -> None:
+        """Compiles the case's torch.compile peer. Processes that share `lock` measure one at a time."""
+        from kimectl.bench.peers.pytorch import autotune_in_turns
+
+        autotune_in_turns(lock)
+        self._peer(COMPILED).side(self._oracle(order), 0)
+
+    def admit(self, order: Order) -> Case:
+        """Verifies a case, and makes it ready to `race` unless it has a failure. Nothing is timed."""
+        self._admitted = None
         rotation_bytes = order.rotation_on(self.station.gpu)
-        subject = self.set_up(order, rotation_bytes)
-        case = describe(order.plan, subject, subject.bucket.steps)
-        verdict = subject.verify()
-        if verdict.fault:
-            return [replace(case, failure=verdict.fault)]
-        sides = {OURS: Side(subject.replay(), verdict.error)}
-        sides |= {
-            name: side
-            for name in order.peers
-            if (side := self._peer(name).side(subject.rig.oracle, rotation_bytes))
-        }
-        whole = replace(case, timings=self._time(order, sides, subject.rig, subject.enqueue))
+        subjects = {OURS: self.set_up(order, rotation_bytes)}
+        case, sides = describe(order.plan, subjects[OURS], subjects[OURS].bucket.steps), {}
+        if order.untuned:
+            subjects[UNTUNED] = Subject(order.untuned, subjects[OURS].rig.oracle, rotation_bytes)
+        for name, subject in subjects.items():
+            verdict = subject.verify()
+            if verdict.fault:
+                return replace(case, failure=verdict.fault if name == OURS else f"{name}, {verdict.fault}")
+            sides[name] = Side(subject.replay(), verdict.error)
+            # Here, a fault that shows only between calls is still known to be ours.
+            sides[name].replay.launch()
+            self.station.stream.synchronize()
+        self._admitted = order, case, subjects[OURS], sides
+        return case
+
+    def race(self) -> list[Case]:
+        """The case just admitted, beside its peers, and then its lines if they are asked for."""
+        assert self._admitted
+        (order, case, subject, sides), self._admitted = self._admitted, None
+        notes = []
+        for name in order.peers:
+            try:
+                if side := self._peer(name).side(subject.rig.oracle, order.rotation_on(self.station.gpu)):
+                    sides[name] = side
+            except Exception as error:  # a library may raise anything
+                notes.append(f"{name} is left out: {first_line(error)}")
+                try:
+                    self.station.stream.synchronize()
+                except CheckError as ruin:
+                    raise CheckError(f"the peer {name} failed: {ruin}") from None
+        timings = {each.side: each for each in self._time(order, sides, subject.rig, subject.enqueue)}
+        untuned = timings.pop(UNTUNED, None)
+        whole = replace(case, timings=tuple(timings.values()), notes=tuple(notes), untuned=untuned)
         if fault := subject.rig.judge(subject.tolerances).fault:
             return [replace(case, failure=f"after back-to-back calls, {fault}")]
         sides.clear()  # the peers' memory is not needed for the lines

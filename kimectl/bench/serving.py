@@ -14,7 +14,7 @@ from kimectl.files import StrPath
 from kimectl.loading import load
 from kimectl.plan.file import read_plan
 from kimectl.runtime.device import context_of, driver_version, find_gpu
-from kimectl.runtime.gpu_plan import program_for
+from kimectl.runtime.programs import program_for
 
 _LOADS = 8
 

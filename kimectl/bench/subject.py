@@ -6,8 +6,8 @@ from kimectl.bench.rig import Addresses, Rig, Verdict
 from kimectl.bench.timing import Replay, rough_microseconds
 from kimectl.plan.model import Plan
 from kimectl.runtime.binding import buffer_addresses
-from kimectl.runtime.gpu_plan import program_for
 from kimectl.runtime.launch import Code
+from kimectl.runtime.programs import program_for
 from kimectl.runtime.request import find_bucket
 
 _ARENA, _SCRATCH = "$arena", "$scratch"
@@ -33,12 +33,10 @@ class Subject:
         ]
         self.code = Code(gpu, self.kernels.values())
         extra = {_ARENA: self.bucket.arena_bytes, _SCRATCH: self.bucket.scratch_bytes}
-        extra |= {fold.name: fold.bytes for fold in program.folds}
-        self.rig = Rig(oracle, self.names, rotation_bytes, self.code, program.slots, extra)
+        self.rig = Rig(oracle, self.names, rotation_bytes, self.code, program.slots, extra, program.folds)
         self._buffers = buffer_addresses(
             self.bucket, self.rig.rotation[0][_ARENA], self.rig.rotation[0][_SCRATCH]
         )
-        self.rig.launching([fold.launch for fold in program.folds])(self.rig.rotation[0])
         self._launch_all = self.rig.launching([step.launch for step in steps])
 
     @property

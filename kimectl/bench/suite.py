@@ -5,22 +5,32 @@ from collections.abc import Sequence
 from kimectl.bench.report import Case, Report
 from kimectl.bench.runner import COMPILED, Order, Runner
 from kimectl.bench.worker import Worker, WorkerLost
+from kimectl.families.task import Dims
 from kimectl.planner.kernels import Progress
 
-_CASE_SECONDS, _COMPILED_CASE_SECONDS = 120.0, 900.0
+CASE_SECONDS, COMPILING_SECONDS = 120.0, 900.0
+
+
+def failed(name: str, dims: Dims, failure: str) -> Case:
+    return Case(name, dims, 0, 0, (), 0, (), failure=failure)
+
+
+def measure(worker: Worker[Runner], order: Order, verifying_seconds: float = CASE_SECONDS) -> list[Case]:
+    try:
+        case = worker.call(verifying_seconds, Runner.admit, order)
+        seconds = COMPILING_SECONDS if COMPILED in order.peers else CASE_SECONDS
+        return [case] if case.failure else worker.call(seconds, Runner.race)
+    except WorkerLost as error:
+        return [failed(order.plan.name, order.dims, str(error))]
 
 
 def run_orders(orders: Sequence[Order], device: str, progress: Progress | None = None) -> Report:
     cases: list[Case] = []
     with Worker(Runner, device) as worker:
-        ceilings = worker.call(_CASE_SECONDS, Runner.ceilings)
+        ceilings = worker.call(CASE_SECONDS, Runner.ceilings)
         for done, order in enumerate(orders):
             if progress:
                 progress("measuring", done, len(orders))
-            seconds = _COMPILED_CASE_SECONDS if COMPILED in order.peers else _CASE_SECONDS
-            try:
-                cases += worker.call(seconds, Runner.measure, order)
-            except WorkerLost as error:
-                cases.append(Case(order.plan.name, order.dims, 0, 0, (), 0, (), failure=str(error)))
-        environment = worker.call(_CASE_SECONDS, Runner.environment)
+            cases += measure(worker, order)
+        environment = worker.call(CASE_SECONDS, Runner.environment)
     return Report(environment, orders[0].method, ceilings, tuple(cases))

@@ -9,12 +9,23 @@ import typer
 def command(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="PLAN|SPEC...", help="Plans, specs, or CSV files with columns m, n, k."),
+        typer.Argument(
+            metavar="PLAN|SPEC...", help="Plans, specs, or CSV files of products or convolutions."
+        ),
     ] = None,
     gemm: Annotated[
         list[str] | None, typer.Option(metavar="MxNxK", help="A plain product. May be repeated.")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="The type of plain products.")] = "bf16",
+    dtype: Annotated[str, typer.Option(help="The type of plain products and convolutions.")] = "bf16",
+    direction: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="D", help="Of a CSV file's convolutions: forward (the default), dgrad or wgrad."
+        ),
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(metavar="A", help="Compile specs for this architecture, not the GPU's best.")
+    ] = None,
     against: Annotated[
         list[str] | None,
         typer.Option(
@@ -54,8 +65,10 @@ def command(
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.report_table import print_report
     from kimectl.cli.workloads import choose_peers, orders_for, read_workloads
-    from kimectl.errors import CheckError, InputError
+    from kimectl.errors import CheckError, InputError, MachineError
+    from kimectl.plan.model import Plan
     from kimectl.runtime.device import find_gpu
+    from kimectl.targets import parse_target
 
     if cache not in ("cold", "warm"):
         raise InputError(f"--cache is cold or warm, not '{cache}'")
@@ -64,17 +77,22 @@ def command(
     ]
     check_reports([path for path, _ in writers], files or [])
     if serving:
-        others = (gemm, against, dims, lines, energy, csv, html, cache != "cold")
+        others = (gemm, direction, arch, against, dims, lines, energy, csv, html, cache != "cold")
         if any(others) or not files or len(files) > 1 or files[0].suffix.lower() == ".csv":
             raise InputError(
                 "--serving takes one plan or spec, and only the options --tune, --device and --json"
             )
         return _serve(files[0], tune, device, json)
-    workloads = read_workloads(files or [], gemm or [], dtype, dims or [])
-    peers = choose_peers(against or [], device)
+    workloads = read_workloads(files or [], gemm or [], dtype, dims or [], direction or [])
+    target = parse_target(arch) if arch else None
+    if target and any(isinstance(workload.source, Plan) for workload in workloads):
+        raise InputError("--arch is for specs and shapes; a plan is already compiled")
+    peers = choose_peers(against or [], device, workloads)
     gpu = find_gpu(device)
+    if target and not target.runs_on(gpu.capability):
+        raise MachineError(f"{target.name} code does not run on the {gpu.name}, which is {gpu.arch}")
     with progress_bars() as progress:
-        with Builder(warn, progress, gpu.target.name, tune, device) as builder:
+        with Builder(warn, progress, (target or gpu.target).name, tune, device) as builder:
             orders = orders_for(workloads, builder, gpu, peers, Method(cache))
         orders = [replace(order, lines=lines, energy=energy) for order in orders]
         report = run_orders(orders, f"cuda:{gpu.ordinal}", progress)

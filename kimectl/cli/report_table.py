@@ -18,15 +18,21 @@ def print_report(report: Report) -> None:
             print_table(
                 "continued" if number else printable(title), [columns[index] for index in part], shown
             )
-    for case in report.cases:
-        if case.failure:
-            print(printable(f"FAILED {case.label}: {case.failure}"))
+    print_remarks(report)
     if summary := ratios(report.cases):
         mean, worst, case = summary
         print(
             f"ratio (the fastest peer's time over ours): geometric mean {mean:.2f}, "
             f"worst {worst:.2f} at {printable(case.label)}"
         )
+
+
+def print_remarks(report: Report) -> None:
+    for case in report.cases:
+        for note in case.notes:
+            print(printable(f"note: {case.label}: {note}"))
+        if case.failure:
+            print(printable(f"FAILED {case.label}: {case.failure}"))
 
 
 def _parts(columns: list[str], rows: list[list[str]], room: int) -> list[list[int]]:

@@ -1,31 +1,31 @@
 """What `bench` or `profile` is asked to measure, and against whom."""
 
-import csv
 import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kimectl.bench.peers.cublaslt_api import find_library
+from kimectl.bench.peers.patterns import needs_torch
 from kimectl.bench.report import CUBLASLT, Method
 from kimectl.bench.runner import COMPILED, EAGER, Order
+from kimectl.bench.shapes import read_shapes
 from kimectl.building import Builder
 from kimectl.cli.console import warn
 from kimectl.cli.sizes import parse_product, parse_sizes
 from kimectl.dtypes import parse_dtype
 from kimectl.errors import InputError, MachineError, suggest
-from kimectl.files import file_error
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan
+from kimectl.runtime.cublaslt import find_library
 from kimectl.runtime.device import Gpu, find_gpu
-from kimectl.runtime.gpu_plan import program_for
+from kimectl.runtime.programs import program_for
 from kimectl.runtime.request import find_bucket
+from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.model import Spec
-from kimectl.spec.product import product_spec
+from kimectl.spec.product import DIRECTIONS, product_spec
 
 _PEERS = {"cublaslt": CUBLASLT, "torch": EAGER, "torch.compile": COMPILED, "none": ""}
-_MOST_PRODUCTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -34,24 +34,39 @@ class Workload:
     path: Path | None
     sizes: Mapping[str, int]
 
+    @property
+    def spec(self) -> Spec:
+        return (
+            check_spec(self.source.spec, self.source.name) if isinstance(self.source, Plan) else self.source
+        )
+
 
 def read_workloads(
-    files: Sequence[Path], products: Sequence[str], dtype: str, dims: Sequence[str]
+    files: Sequence[Path],
+    products: Sequence[str],
+    dtype: str,
+    dims: Sequence[str],
+    directions: Sequence[str] = (),
 ) -> list[Workload]:
     sizes, element = parse_sizes(dims), parse_dtype(dtype)
     if 0 in sizes.values():
         raise InputError("a size of 0 does nothing, so there is nothing to time")
-    shapes, workloads = list(map(parse_product, products)), []
+    ways = [way.strip().lower() for word in directions for way in word.split(",")]
+    if unknown := [way for way in ways if way not in DIRECTIONS]:
+        raise InputError(f"unknown direction '{unknown[0]}'{suggest(unknown[0], DIRECTIONS)}")
+    shapes, workloads = [product_spec(*parse_product(word), element) for word in products], []
     for path in files:
         if path.suffix.lower() == ".csv":
-            shapes += _read_products(path)
+            shapes += read_shapes(path, element, ways or DIRECTIONS[:1])
         else:
             source = load_spec(path) if path.suffix.lower() in (".yaml", ".yml") else read_plan(path)
             _check_sizes(source, sizes, path)
             workloads.append(Workload(source, path, sizes))
     if sizes and not workloads:
         raise InputError("--set sizes the buckets of a plan or spec, and none is given")
-    workloads += [Workload(product_spec(*shape, element), None, {}) for shape in dict.fromkeys(shapes)]
+    if ways and not any(map(needs_torch, shapes)):
+        raise InputError("--direction is for a CSV file of convolutions, and none is given")
+    workloads += [Workload(spec, None, {}) for spec in {spec.name: spec for spec in shapes}.values()]
     if not workloads:
         raise InputError("nothing to measure; give a plan, a spec or --gemm MxNxK")
     return workloads
@@ -66,46 +81,21 @@ def _check_sizes(source: Plan | Spec, sizes: Mapping[str, int], path: Path) -> N
         raise InputError(f"{path}: {error}") from None
 
 
-def _read_products(path: Path) -> list[tuple[int, int, int]]:
-    shapes = []
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = csv.reader(file)
-            header = [name.strip().lower() for name in next(rows, [])]
-            if not {"m", "n", "k"} <= set(header):
-                raise InputError("the first row must name the columns m, n and k, with commas between them")
-            for row in filter(lambda cells: "".join(cells).strip(), rows):
-                if "".join(row[len(header) :]).strip():  # such as 4,096
-                    raise InputError(
-                        f"line {rows.line_num}: there are {len(row)} cells under {len(header)} headings"
-                    )
-                cells = dict(zip(header, row, strict=False))
-                sizes = [cells.get(name, "").strip() for name in "mnk"]
-                if not all(size.isdecimal() and len(size) <= 10 for size in sizes):
-                    raise InputError(f"line {rows.line_num}: m, n and k must be whole numbers, not {sizes}")
-                shapes.append((int(sizes[0]), int(sizes[1]), int(sizes[2])))
-                if 0 in shapes[-1]:
-                    raise InputError(f"line {rows.line_num}: a size of 0 leaves nothing to time")
-                if len(shapes) > _MOST_PRODUCTS:
-                    raise InputError(f"it may list at most {_MOST_PRODUCTS:,} products")
-    except OSError as error:
-        raise file_error("read", path, error) from None
-    except (InputError, UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path}: {error}") from None
-    if not shapes:
-        raise InputError(f"{path} lists no products")
-    return shapes
-
-
-def choose_peers(words: Sequence[str], device: str) -> tuple[str, ...]:
-    """cuBLASLt where it is installed, and the others that are named."""
+def choose_peers(words: Sequence[str], device: str, workloads: Sequence[Workload]) -> tuple[str, ...]:
+    """Those that are named, cuBLASLt where it is installed, and PyTorch for work that cuBLASLt lacks."""
     names = [name.strip().lower() for word in words for name in word.split(",")]
     if unknown := [name for name in names if name not in _PEERS]:
         raise InputError(f"unknown peer '{unknown[0]}'{suggest(unknown[0], _PEERS)}")
     find_gpu(device)
     peers = [_PEERS[name] for name in names if name != "none"]
-    if {EAGER, COMPILED} & set(peers) and not importlib.util.find_spec("torch"):
-        raise MachineError("PyTorch is not installed; run: pip install torch")
+    has_torch, advice = importlib.util.find_spec("torch"), "PyTorch is not installed; run: pip install torch"
+    if {EAGER, COMPILED} & set(peers) and not has_torch:
+        raise MachineError(advice)
+    if "none" not in names and any(needs_torch(workload.spec) for workload in workloads):
+        if has_torch:
+            peers.append(EAGER)
+        else:
+            warn(f"convolutions and grouped products have no peer: {advice}")
     if "none" not in names or CUBLASLT in peers:
         try:
             find_library()

@@ -50,6 +50,7 @@ def test_products_are_read_as_people_save_them(content):
         (b"m;n;k\n1;2;3\n", "with commas between them"),
         (b"m,n,k\n", "lists no products"),
         (b"m,n,k\n1,2,3\n1,2\n", "line 3: m, n and k must be whole numbers"),
+        (b"batch,side,channels,filters,taps,stride\n1,8,8,8,3\n", "line 2: batch, side, .* whole numbers"),
         (b"m,n,k\n1,2,-3\n", "line 2"),
         (b"m,n,k\n1,2,3\n0,2,3\n", "line 3: a size of 0"),
         (b"m,n,k\n1,4,096,3\n", "line 2: there are 4 cells under 3 headings"),
@@ -73,6 +74,10 @@ def test_a_bad_list_of_products_names_its_file_and_cause(content, message):
         ("bench --gemm 8x8x8 --dtype f17", "f17"),
         ("bench --gemm 8x8x8 --set m=4", "--set sizes the buckets of a plan or spec"),
         ("bench a.kime --against troch", "did you mean 'torch'"),
+        ("bench --gemm 8x8x8 --direction dgrad", "for a CSV file of convolutions"),
+        ("bench a.yaml --direction dgard", "did you mean 'dgrad'"),
+        ("bench a.yaml --arch sm_5", "unknown architecture"),
+        ("bench a.kime --arch sm_90", "a plan is already compiled"),
         ("bench a.kime --cache hot", "cold or warm"),
         ("bench a.kime --set tokens", "expected a dim and one size"),
         ("bench a.kime --set tokens=0", "a size of 0"),
@@ -114,3 +119,16 @@ def test_no_gpu_exits_4(cli, line):
     assert (done.returncode, done.stdout) == (4, "")
     assert "no GPU" in done.stderr and not Path("out.json").exists()
     assert ("--static" in done.stderr) == line.startswith("gate")
+
+
+def test_convolutions_are_read_in_each_direction():
+    Path("c.csv").write_text("stride,taps,filters,channels,side,batch,us\n2,3,16,8,10,4,1.5\n2,2,16,8,9,4,\n")
+    workloads = read_workloads([Path("c.csv")], [], "bf16", [], ["forward,dgrad", "wgrad"])
+    assert {each.spec.name: each.spec.outputs[0].shape for each in workloads} == {
+        "4x10x8x16x3x2": (4, 5, 5, 16),
+        "4x9x8x16x2x2": (4, 5, 5, 16),
+        "4x10x8x16x3x2-dgrad": (4, 10, 10, 8),
+        "4x9x8x16x2x2-dgrad": (4, 9, 9, 8),
+        "4x10x8x16x3x2-wgrad": (16, 8, 3, 3),
+        "4x9x8x16x2x2-wgrad": (16, 8, 2, 2),
+    }

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from kimectl.bench.samples import distributions, random_array
+from kimectl.bundled import PLANS
+from kimectl.ops.table import CONVOLUTIONS, OPS
 from kimectl.spec.check import check_spec
+from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
 
 torch = pytest.importorskip("torch")
@@ -28,19 +31,25 @@ LINES = [
 ]
 
 
-def assert_agrees(document, stack=False, fuse=False):
+def assert_agrees(document, stack=False, fuse=False, allowed=1e-10):
     from kimectl.bench.peers.torch_model import prepared, torch_model
+    from kimectl.bench.peers.torch_products import torch_dtype
 
     spec = check_spec({"dtype": "f64", **document}, "test")
     spread = distributions(spec)
     arrays = {each.name: random_array(each, spread[each.name], {}) for each in (*spec.inputs, *spec.weights)}
-    tensors = prepared(spec, {name: torch.tensor(array) for name, array in arrays.items()})
+    given = {
+        each.name: torch.tensor(arrays[each.name].astype(np.float64)).to(torch_dtype(each.dtype))
+        for each in (*spec.inputs, *spec.weights)
+    }
+    tensors = prepared(spec, given)
     model = torch_model(spec, stack, fuse)
     model(tensors)  # The second call would show an input that the first one overwrote.
     results = model(tensors)
     for name, expected in run_reference(spec, arrays).items():
         assert results[name].shape == expected.shape
-        np.testing.assert_allclose(results[name], expected, atol=1e-10, err_msg=document["ops"][name])
+        result, expected = results[name].double(), expected.astype(np.float64)
+        np.testing.assert_allclose(result, expected, atol=allowed, err_msg=document["ops"][name])
 
 
 def convolutions(rank):
@@ -91,3 +100,75 @@ def test_pooling_and_products(stack, fuse):
     weights = {"gate": [8, 4], "up": [8, 4], "down": [4, 8]}
     document = {"inputs": {"x": [2, 7, 6, 4]}, "weights": weights, "ops": ops, "outputs": ["p", "y"]}
     assert_agrees(document, stack, fuse)
+
+
+def lines(*texts):
+    ops = {f"y{index}": text for index, text in enumerate(texts)}
+    return {"ops": ops, "outputs": list(ops)}
+
+
+def typed(dtype, *shape):
+    return {"shape": list(shape), "dtype": dtype}
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_layouts_row_ops_and_epilogues(fuse):
+    inputs = {"a": [2, 3, 5], "b": [2, 5, 4], "c": [3, 4], "x": [3, 5], "alpha": [1]}
+    document = lines(
+        "matmul(a, b)",
+        "matmul(b.T, a.T)",
+        "(2 * matmul(x, b) + alpha * c).T",
+        "(matmul(x, w.T) + v).T",
+        "x.T",
+        "softmax(a) + sum(a, keepdims=True)",
+        "amax(a) * mean(a)",
+        "mean(a, axis=[0, 1], keepdims=True)",
+        "gelu(linear(a, w) + v)",
+        "relu(linear(x, w) + v)",
+        "linear(x, w) + v + c",
+        "cast(a * 100, i8)",
+        "cast(a * 500, fp8_e4m3)",
+    )
+    assert_agrees({"inputs": inputs, "weights": {"w": [4, 5], "v": [4]}, **document}, fuse=fuse)
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_grouped_products(stack):
+    inputs = {"x": [40, 16], "ends": typed("i32", 3)}
+    weights = {"gate": [3, 8, 16], "up": [3, 8, 16], "p": [5, 16], "q": [12, 3], "r": [8, 9]}
+    document = lines(
+        "silu(grouped_linear(x, gate, ends)) * grouped_linear(x, up, ends)",
+        "grouped_linear(x, [p, q, r], ends)",
+    )
+    assert_agrees({"dtype": "f32", "inputs": inputs, "weights": weights, **document}, stack, allowed=1e-5)
+
+
+@pytest.mark.parametrize(
+    "line", ["linear(x, w) * rows * columns", "columns * (one * linear(x, w))", "linear(x, w) * one * one"]
+)
+def test_fp8_products(line):
+    inputs = {"x": typed("fp8_e4m3", 2, 16, 32), "rows": [2, 16, 1]}
+    weights = {"w": typed("fp8_e4m3", 48, 32), "columns": [48], "one": [1]}
+    assert_agrees({"dtype": "f32", "inputs": inputs, "weights": weights, **lines(line)}, allowed=1e-4)
+
+
+def test_integer_products():
+    inputs = {"x": typed("i8", 32, 16), "w": typed("i8", 24, 16), "b": typed("i8", 16, 8)}
+    assert_agrees({"dtype": "i32", "inputs": inputs, **lines("linear(x, w)", "matmul(x, b)")}, allowed=0)
+
+
+def test_every_op_has_a_call():
+    from kimectl.bench.peers.torch_calls import FUNCTIONS
+
+    special = {"cast", "scaled_linear", "ragged_linear", "sum", "amax", "row_mean"}
+    windows = {"max_pool2d", "mean", "channels_last", *CONVOLUTIONS}
+    assert OPS.keys() == FUNCTIONS.keys() | special | windows
+
+
+@pytest.mark.parametrize(
+    "name, count", [("llama3-8b-mlp", 4), ("bert-ffn", 2), ("qwen3-moe-experts", 2), ("fp8-linear", 1)]
+)
+def test_only_spellings_that_differ_race(name, count):
+    from kimectl.bench.peers.torch_model import spellings
+
+    assert len(spellings(load_spec(PLANS / f"{name}.yaml"))) == count

@@ -69,12 +69,12 @@ class Tuning:
     def restore(self, root: str) -> tuple[Draft, list[Site]]:
         """The sender's draft as far as this bucket goes, with users' sources under `root`, and its sites."""
         kernels = dict(self.spec.kernels)
-        for site in Draft(self.spec, lower(self.spec), self.target).chains[0]:
+        for site in Draft(self.spec, lower(self.spec, self.target), self.target).chains[0]:
             source = unpack(self.chosen[site.signature].parcel, root).source
             if (kernel := site.task.kernel) and source.folder:
                 kernels[kernel.name] = replace(kernel, source=Path(source.folder, source.name))
         spec = replace(self.spec, kernels=kernels)
-        draft = Draft(spec, lower(spec), self.target)
+        draft = Draft(spec, lower(spec, self.target), self.target)
         sites = {site.signature: site for site in draft.sites if site.bucket == self.bucket}
         for signature, each in self.chosen.items():
             draft.choose(sites[signature], each.choice, each.built, each.tuned)

@@ -1,100 +1,103 @@
 """cuBLASLt as a peer: a spec's products back to back, each by the best of the heuristic's algorithms."""
 
 import math
+from collections.abc import Sequence
+from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from functools import partial
 
 from kimectl.bench.accuracy import output_tolerance
 from kimectl.bench.oracle import Oracle
-from kimectl.bench.peers.cublaslt_api import TYPES, CublasLt, Matmul
+from kimectl.bench.peers.cublaslt_products import Call, bare_products, spec_of, whole_call
+from kimectl.bench.peers.patterns import needs_torch
 from kimectl.bench.peers.side import Side, fastest
 from kimectl.bench.rig import Addresses, Enqueue, Rig
 from kimectl.bench.station import Station
 from kimectl.bench.timing import graph_replay, rough_microseconds
-from kimectl.dtypes import DType
-from kimectl.planner.lower import lower_exactly
+from kimectl.errors import MachineError
+from kimectl.runtime import cublaslt
+from kimectl.runtime.resources import DeviceMemory
 from kimectl.sizes import resolve
-from kimectl.spec.product import product_spec
+
+_WORKSPACE_BYTES = 64 << 20
+# Attributes of a description, for our a and b, which are the library's B and A.
+_SCALE_POINTERS, _SCALE_MODES = (18, 17), (32, 31)
+_OUTER_VECTORS = 3
 
 
 @dataclass(frozen=True)
-class _Product:
-    m: int
-    n: int
-    k: int
-    operands: DType
-    output: DType
-
-    @property
-    def microseconds(self) -> float:
-        return rough_microseconds(
-            2 * self.m * self.n * self.k, self.k * (self.m + self.n) * self.operands.bytes
-        )
-
-
-def _products(oracle: Oracle) -> list[_Product]:
-    """Two products of one x count as one that is twice as wide, which is how people run them."""
-    found = []
-    for task in lower_exactly(oracle.spec).tasks:
-        if any(node.window for node in task.anchors) or (
-            task.op == "linear" and len(task.factors[1][0].shape) > 2
-        ):
-            return []  # a part of a convolutional spec would be no peer for the whole
-        if task.op == "linear":
-            x, ws = task.factors
-            m, n, k = resolve((x.rows, ws[0].rows, x.columns), oracle.dims)
-            output = DType.F32 if task.output.dtype is DType.F32 else x.dtype
-            found.append(_Product(m, n * len(ws), k, x.dtype, output))
-    return found
-
-
-def _on(matmul: Matmul, addresses: Addresses) -> None:
-    matmul(addresses["x"], addresses["w"], addresses["y"])
+class _Best:
+    rig: Rig
+    enqueue: Enqueue
+    error: float
+    microseconds: float  # roughly
 
 
 class CublasLtPeer:
     def __init__(self, station: Station) -> None:
-        self._station, self._library = station, CublasLt(station.stream)
-        self.version = self._library.version
+        self._station, self.version = station, cublaslt.version()
+        self._workspace = DeviceMemory(_WORKSPACE_BYTES, "cuBLASLt's workspace")
 
     def side(self, oracle: Oracle, rotation_bytes: int) -> Side | None:
-        """None where the spec has no product, or one that cuBLASLt cannot do."""
-        products = _products(oracle)
-        if not products or any(each.operands not in TYPES for each in products):
-            return None
-        best = {product: self._best(product, rotation_bytes) for product in dict.fromkeys(products)}
-        chosen = [found for product in products if (found := best[product])]
-        if len(chosen) < len(products):
-            return None
-        microseconds = sum(product.microseconds for product in products)
-        calls = max(len(rig.calls(microseconds)) for rig, _, _ in chosen)
+        if needs_torch(oracle.spec):
+            return None  # a part of its products would be no peer for the whole
+        if call := whole_call(oracle.spec, oracle.dims):
+            try:
+                return self._in_turn([self._best(call, oracle, rotation_bytes)], "")
+            except MachineError:
+                if not call.scales:  # which not every version and GPU can apply
+                    raise
+        products = bare_products(oracle.spec, oracle.dims)
+        best = {
+            product: self._best(Call(product), Oracle(self._station, spec_of(product), {}), rotation_bytes)
+            for product in dict.fromkeys(products)
+        }
+        return self._in_turn([best[product] for product in products], "products only") if products else None
+
+    def _in_turn(self, chosen: Sequence[_Best], note: str) -> Side:
+        microseconds = sum(each.microseconds for each in chosen)
+        calls = max(len(each.rig.calls(microseconds)) for each in chosen)
 
         def enqueue_all() -> None:
-            turns = dict.fromkeys(products, 0)
-            for _ in range(calls):
-                for product, (rig, enqueue, _) in zip(products, chosen, strict=True):
-                    enqueue(rig.rotation[turns[product] % len(rig.rotation)])
-                    turns[product] += 1
+            turns = dict.fromkeys(chosen, 0)
+            for each in [*chosen] * calls:
+                each.enqueue(each.rig.rotation[turns[each] % len(each.rig.rotation)])
+                turns[each] += 1
 
-        lines = oracle.spec.lines
-        plain = (
-            len(lines) == 1
-            and lines[0].value.op == "linear"
-            and not any(each.args for each in lines[0].value.args)
-        )
         replay = graph_replay(self._station, enqueue_all, calls, keep=chosen)
-        return Side(replay, math.hypot(*(error for _, _, error in chosen)), "" if plain else "products only")
+        return Side(replay, math.hypot(*(each.error for each in chosen)), note)
 
-    def _best(self, product: _Product, rotation_bytes: int) -> tuple[Rig, Enqueue, float] | None:
-        shape = (product.m, product.n, product.k, product.operands, product.output)
-        spec = product_spec(*shape)
-        rig = Rig(Oracle(self._station, spec, {}), ("x", "w", "y"), rotation_bytes)
-        tolerances = {"y": output_tolerance(spec, "y")}
-        algorithms = [partial(_on, matmul) for matmul in self._library.algorithms(*shape)]
-        verdicts = [(enqueue, rig.verify(enqueue, tolerances)) for enqueue in algorithms]
-        right = [(enqueue, verdict.error) for enqueue, verdict in verdicts if not verdict.fault]
+    def _best(self, call: Call, oracle: Oracle, rotation_bytes: int) -> _Best:
+        a, b, y = call.product.a, call.product.b, call.product.y
+        if lacking := {a.dtype, b.dtype} - cublaslt.TYPES.keys():
+            raise MachineError(f"it has no {lacking.pop()} products")
+        rig = Rig(oracle, dict.fromkeys((call.a, call.b, *call.scales, call.y)), rotation_bytes)
+        # The heuristic looks at the scales' addresses. Fast accumulation is off unless it is asked for.
+        attributes = _scales(call, rig.rotation[0])
+        attributes |= dict.fromkeys(_SCALE_MODES if call.vectors else (), c_int(_OUTER_VECTORS))
+        matmul = cublaslt.Matmul(call.product, _WORKSPACE_BYTES, attributes, exact=False)
+
+        def launch(rank: int, addresses: Addresses) -> None:
+            for attribute, value in _scales(call, addresses).items():
+                matmul.set(attribute, value)
+            operands = (addresses[call.a], addresses[call.b], addresses[call.y])
+            matmul(rank, *operands, self._workspace.address, self._station.stream.handle)
+
+        flops = 2 * math.prod(resolve((call.product.batch, a.rows, a.columns, y.columns), {}))
+        microseconds = rough_microseconds(flops, sum(oracle.sizes[name] for name in (call.a, call.b, call.y)))
+        tolerances, right, fault = {call.y: output_tolerance(oracle.spec, call.y)}, [], "it offers none"
+        for enqueue in (partial(launch, rank) for rank in range(len(matmul.algorithms))):
+            try:
+                verdict = rig.verify(enqueue, tolerances)
+            except MachineError as error:
+                fault = str(error)
+                continue
+            if not (fault := verdict.fault):
+                right.append(_Best(rig, enqueue, verdict.error, microseconds))
         if not right:
-            return None
-        return rig, *right[
-            fastest(self._station, [rig.replay(enqueue, product.microseconds) for enqueue, _ in right])
-        ]
+            raise MachineError(f"no algorithm does a {a.dtype} product of {y.rows} by {y.columns}: {fault}")
+        return right[fastest(self._station, [rig.replay(each.enqueue, microseconds) for each in right])]
+
+
+def _scales(call: Call, addresses: Addresses) -> dict[int, object]:
+    return {key: c_void_p(addresses[name]) for key, name in zip(_SCALE_POINTERS, call.scales, strict=False)}

@@ -1,7 +1,6 @@
 """PyTorch as a peer on the whole spec, in a CUDA graph: eager, or under torch.compile with max-autotune."""
 
-import re
-from collections.abc import Callable
+import fcntl
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,18 +8,36 @@ import torch
 
 from kimectl.bench.accuracy import output_tolerance
 from kimectl.bench.oracle import Oracle
-from kimectl.bench.peers.side import Side, fastest
-from kimectl.bench.peers.torch_model import Tensors, prepared, stacked_pairs, torch_dtype, torch_model
+from kimectl.bench.peers.patterns import nodes
+from kimectl.bench.peers.side import Side, fastest, first_line
+from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, torch_model
+from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.bench.rig import Addresses, Rig
 from kimectl.bench.station import Station
 from kimectl.bench.timing import Replay, rough_microseconds
 from kimectl.errors import MachineError
+from kimectl.files import StrPath
 from kimectl.planner.lower import lower
 from kimectl.sizes import evaluate, resolve
 
 # PyTorch rounds after every op, and to its operands' type, where a spec rounds once a line.
 _LENIENCE = 4
-_NO_ENGINE = re.compile("cudnn|unable to find an engine", re.IGNORECASE)
+_COMPILING_THREADS = 4
+
+
+def autotune_in_turns(lock: StrPath) -> None:
+    """For processes that compile at once: Inductor times a kernel only while it holds `lock`."""
+    from torch._inductor import config
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    measure = benchmarker.benchmark_gpu
+
+    def measure_alone(*arguments: Any, **keywords: Any) -> Any:
+        with open(lock, "a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return measure(*arguments, **keywords)
+
+    benchmarker.benchmark_gpu, config.compile_threads = measure_alone, _COMPILING_THREADS
 
 
 class TorchPeer:
@@ -31,46 +48,52 @@ class TorchPeer:
             )
         torch.cuda.set_device(station.gpu.ordinal)
         torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.benchmark_limit = 0  # every engine, not the first ten
         # cuDNN would otherwise run an f32 convolution at a lower precision than the spec asks for.
         torch.backends.cudnn.allow_tf32 = False
-        self._station, self._compiled, self.version = station, compiled, str(torch.__version__)
+        self._station, self._compiles, self.version = station, compiled, str(torch.__version__)
+        self._compiled: tuple[object, Model] | None = None  # the last case, and its model
         self._stream = torch.cuda.ExternalStream(int(station.stream.handle))
 
-    def side(self, oracle: Oracle, rotation_bytes: int) -> Side | None:
+    def side(self, oracle: Oracle, rotation_bytes: int) -> Side:
         """The fastest way to write the spec that gives a right result."""
         spec = oracle.spec
         rig = Rig(
             oracle, [each.name for each in spec.inputs] + [each.name for each in spec.weights], rotation_bytes
         )
-        tasks = lower(spec).tasks
+        tasks = lower(spec, self._station.gpu.target).tasks
         flops = sum(evaluate(task.flops, oracle.dims) for task in tasks)
         calls = rig.calls(rough_microseconds(flops, sum(evaluate(task.bytes, oracle.dims) for task in tasks)))
-        stacking = (True, False) if stacked_pairs(spec) else (False,)
-        models = [torch_model(spec, stack, fuse) for stack in stacking for fuse in (False, True)]
-        if self._compiled:
-            torch.compiler.reset()
-            models = [
-                torch.compile(model, mode="max-autotune-no-cudagraphs", dynamic=False) for model in models[:1]
-            ]
+        torch.backends.cuda.matmul.allow_tf32 = any(node.tf32 for node in nodes(spec))
         torch.cuda.empty_cache()
+        sides, failures = [], []
         with torch.cuda.stream(self._stream), torch.no_grad():
             rotation = [_tensors(oracle, addresses) for addresses in rig.rotation]
-            sides = []
-            for model in models:
+            for model in self._models(oracle):
+                # The libraries lack a fused call for some sizes and types. The other spellings still race.
                 try:
-                    results = model(rotation[0])
-                except RuntimeError as failure:
-                    # cuDNN has no fused engine for some geometries and dtypes. The plain model still races.
-                    if model is models[0] or not _NO_ENGINE.search(str(failure)):
-                        raise
-                    continue
-                if (error := self._error(oracle, results)) is not None:
+                    error = self._error(oracle, model(rotation[0]))
                     sides.append(Side(self._replay(model, rotation, len(calls), rig), error))
-        return sides[fastest(self._station, [side.replay for side in sides])] if sides else None
+                except (RuntimeError, MachineError) as failure:
+                    failures.append(first_line(failure))
+        if not sides:
+            raise MachineError(failures[0])
+        return sides[fastest(self._station, [side.replay for side in sides])]
 
-    def _error(self, oracle: Oracle, results: Tensors) -> float | None:
+    def _models(self, oracle: Oracle) -> list[Model]:
+        models = [torch_model(oracle.spec, *spelling) for spelling in spellings(oracle.spec)]
+        if not self._compiles:
+            return models
+        case = oracle.spec.document, oracle.dims
+        if not self._compiled or self._compiled[0] != case:
+            torch.compiler.reset()
+            self._compiled = case, torch.compile(models[0], mode="max-autotune-no-cudagraphs", dynamic=False)
+        return [self._compiled[1]]
+
+    def _error(self, oracle: Oracle, results: Tensors) -> float:
         errors = []
-        narrowest = max(stored.dtype.roundoff for stored in oracle.tensors.values())
+        # It rounds no result to FP8 but where the spec does.
+        narrowest = max(each.dtype.roundoff * (each.dtype.bytes > 1) for each in oracle.tensors.values())
         for name, result in results.items():
             dense = result.contiguous()
             allowed = _LENIENCE * max(output_tolerance(oracle.spec, name), narrowest)
@@ -78,19 +101,19 @@ class TorchPeer:
                 dense.data_ptr(), oracle.addresses[name], oracle.tensors[name], oracle.dims, allowed
             )
             if found.fault:
-                return None
+                raise MachineError(f"its '{name}' {found.fault}")
             errors.append(found.error)
         return max(errors)
 
-    def _replay(
-        self, model: Callable[[Tensors], Any], rotation: list[dict[str, Any]], calls: int, rig: Rig
-    ) -> Replay:
+    def _replay(self, model: Model, rotation: list[dict[str, Any]], calls: int, rig: Rig) -> Replay:
         graph = torch.cuda.CUDAGraph()
         self._stream.synchronize()
         graph.capture_begin(capture_error_mode="relaxed")
-        for call in range(calls):
-            model(rotation[call % len(rotation)])
-        graph.capture_end()
+        try:
+            for call in range(calls):
+                model(rotation[call % len(rotation)])
+        finally:
+            graph.capture_end()
 
         def launch() -> None:
             with torch.cuda.stream(self._stream):

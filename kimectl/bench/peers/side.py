@@ -18,6 +18,11 @@ class Side:
     note: str = ""
 
 
+def first_line(error: Exception) -> str:
+    """A library's message can run to pages."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
 def fastest(station: Station, replays: Sequence[Replay]) -> int:
     """The index of a peer's best alternative: a short race of all, then a longer one of the leaders."""
     timer, field = Timer(station), dict(enumerate(replays))

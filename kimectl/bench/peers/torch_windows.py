@@ -112,7 +112,8 @@ def window_function(node: Node) -> Callable[..., Any]:
     if node.op == CHANNELS_LAST:
         return lambda x: x.movedim(1, -1).contiguous()
     if node.window is None:
-        return lambda x: x.mean(axes)
+        keeps = len(node.shape) == len(node.args[0].shape)
+        return lambda x: x.mean(axes, keeps)
     taps, options = node.window.taps, _options(node)
     if node.op == "max_pool2d":
         return lambda x: _from_torch(functional.max_pool2d(_to_torch(x), taps, *options[:2]), rank)

@@ -1,0 +1,89 @@
+"""Processes that compile candidates ahead of need, and serve first whatever a tuner is waiting for.
+
+Threads would not do: writing a source and reading its result is Python, and thousands are compiled.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from queue import PriorityQueue
+
+from kimectl.bench.tuning.tuner import shortlist
+from kimectl.bench.worker import Worker
+from kimectl.errors import InputError, KimeError
+from kimectl.families.table import Choice
+from kimectl.families.task import Dims, Task
+from kimectl.planner.draft import Draft, Site
+from kimectl.planner.kernels import Built, Progress, build
+from kimectl.planner.lower import lower
+from kimectl.spec.model import Spec
+from kimectl.targets import Target
+
+Outcome = Future[Built | InputError]
+Request = tuple[Task, Dims, Choice, Target]
+
+_KERNEL_SECONDS = 300.0
+
+
+def _build(_: object, task: Task, dims: Dims, choice: Choice, target: Target) -> list[Built | InputError]:
+    (built,) = build([(choice.recipe(task, target), dims)])
+    return [replace(built, kernel=replace(built.kernel, ptx="")) if isinstance(built, Built) else built]
+
+
+class Compilers:
+    def __init__(self, count: int) -> None:
+        self._queue: PriorityQueue[tuple[int, int, Request | None, Outcome]] = PriorityQueue()
+        self._numbers, self._count = itertools.count(), count
+        for _ in range(count):
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def submit(self, request: Request, urgent: bool) -> Outcome:
+        outcome: Outcome = Future()
+        self._queue.put((1 if urgent else 2, next(self._numbers), request, outcome))
+        return outcome
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._queue.put((0, next(self._numbers), None, Future()))
+
+    def _serve(self) -> None:
+        with Worker(object) as worker:
+            while (entry := self._queue.get())[2]:
+                _, _, request, outcome = entry
+                assert request
+                try:
+                    outcome.set_result(worker.call(_KERNEL_SECONDS, _build, *request)[0])
+                except KimeError as error:
+                    outcome.set_result(InputError(str(error)))
+
+
+class PooledDraft(Draft):
+    def __init__(self, spec: Spec, target: Target, compilers: Compilers) -> None:
+        super().__init__(spec, lower(spec, target), target)
+        self._compilers = compilers
+        self._early: dict[tuple[Site, str], Outcome] = {}
+
+    def compile_shortlists(self, sites: Sequence[Site]) -> None:
+        outcomes = {
+            (site, str(choice)): self._submit(site, choice, urgent=False)
+            for site in sites
+            for choice in shortlist(self.ranked(site))
+        }
+        wait(outcomes.values())
+        self._early |= outcomes
+
+    def build(
+        self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
+    ) -> list[Built | InputError]:
+        outcomes = [
+            self._early.pop(key)
+            if (key := (site, str(choice))) in self._early
+            else self._submit(site, choice, urgent=True)
+            for site, choice in wanted
+        ]
+        return [outcome.result() for outcome in outcomes]
+
+    def _submit(self, site: Site, choice: Choice, urgent: bool) -> Outcome:
+        return self._compilers.submit((site.task, site.dims, choice, self.target), urgent)

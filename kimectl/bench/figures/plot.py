@@ -1,0 +1,22 @@
+"""Every case's ratio in one picture, a row for each group."""
+
+from collections.abc import Mapping
+from statistics import geometric_mean
+
+from kimectl.bench.charts import Axis
+from kimectl.bench.figures.groups import GROUPS
+from kimectl.bench.page import render
+from kimectl.bench.report import Report
+
+_WIDTH, _LEFT, _RIGHT = 880, 290, 800
+_TICKS = (0.01, 0.03, 0.1, 0.25, 0.5, 0.7, 1, 1.2, 1.5, 2, 3, 4, 6, 10, 30, 100)
+
+
+def ratio_plot(reports: Mapping[str, Report]) -> str:
+    ratios = {name: [case.ratio for case in report.cases if case.ratio] for name, report in reports.items()}
+    rows = [(GROUPS[name].title, values, geometric_mean(values)) for name, values in ratios.items() if values]
+    every = [0.9, 1.1, *(value for values in ratios.values() for value in values)]
+    low, high = min(every) / 1.05, max(every) * 1.05
+    axis = Axis(low, high, _LEFT, _RIGHT, [tick for tick in _TICKS if low <= tick <= high])
+    gpus = ", ".join(dict.fromkeys(report.environment.gpu for report in reports.values()))
+    return render("figures.svg", axis=axis, rows=rows, gpus=gpus, width=_WIDTH)

@@ -1,0 +1,105 @@
+"""A spec's products in cuBLASLt's terms. Nothing here needs a GPU."""
+
+import math
+from dataclasses import dataclass, replace
+
+from kimectl.bench.peers.patterns import FP8, match_scaled, pair_in
+from kimectl.dtypes import DType
+from kimectl.families.task import Dims
+from kimectl.ops.node import TENSOR, TRANSPOSE, Node
+from kimectl.plan.recipes import Matrix, Product
+from kimectl.sizes import evaluate, resolve
+from kimectl.spec.check import check_spec
+from kimectl.spec.model import Line, Spec
+
+
+@dataclass(frozen=True)
+class Call:
+    """A product on the tensors of these names."""
+
+    product: Product
+    a: str = "a"
+    b: str = "b"
+    y: str = "y"
+    scales: tuple[str, ...] = ()  # of a and of b, if any
+    vectors: bool = False  # whether those have a value for each row and for each column
+
+
+def whole_call(spec: Spec, dims: Dims) -> Call | None:
+    """The one call that does all of the spec, if there is one."""
+    line = spec.lines[0]
+    value = line.value.args[0] if line.value.op == "cast" else line.value
+    scaled = match_scaled(value)
+    node = scaled.product if scaled else value
+    if len(spec.lines) > 1 or node.op not in ("linear", "matmul"):
+        return None
+    a, b = (_bare(argument) for argument in node.args)
+    product = _product(node, line, dims)
+    if a.op != TENSOR or b.op != TENSOR or product.y.dtype is not line.tensor.dtype:
+        return None
+    call = Call(product, a.name, b.name, line.tensor.name)
+    if not scaled:
+        return call
+    return replace(call, scales=(scaled.x_scale.name, scaled.w_scale.name), vectors=not scaled.is_single)
+
+
+def bare_products(spec: Spec, dims: Dims) -> list[Product]:
+    """Each product with nothing around it. A pair counts as one that is twice as wide."""
+    weights, found = {weight.name for weight in spec.weights}, []
+    for line in spec.lines_behind(output.name for output in spec.outputs):
+        value = line.value.reference or line.value
+        nodes = [
+            each for each in dict.fromkeys(value.walk()) if each.op in ("linear", "scaled_linear", "matmul")
+        ]
+        if pair := pair_in(value, weights):
+            x, w = pair[0].args
+            wide = replace(w, shape=(sum(int(each.shape[-1]) for each in pair), w.shape[1]))
+            nodes = [replace(pair[0], args=(x, wide)), *(node for node in nodes if node not in pair)]
+        found += [_product(node, line, dims) for node in nodes]
+    return found
+
+
+def spec_of(product: Product) -> Spec:
+    """The spec that a `Call` of it with the default names does."""
+
+    def declared(matrix: Matrix) -> dict[str, object]:
+        shape = [*[product.batch] * bool(matrix.stride), matrix.rows, matrix.columns]
+        return {"shape": shape, "dtype": str(matrix.dtype)}
+
+    a, b, precision = product.a, product.b, ", precision=tf32" * product.tf32
+    line = f"matmul(a{'.T' * a.transposed}, b{'.T' * b.transposed}{precision})"
+    document = {
+        "name": "product",
+        "dtype": str(product.y.dtype),
+        "inputs": {"a": declared(a), "b": declared(b)},
+        "ops": {"y": line},
+    }
+    return check_spec(document, "cuBLASLt's product")
+
+
+def _bare(node: Node) -> Node:
+    return node.args[0] if node.op == TRANSPOSE else node
+
+
+def _matrix(node: Node, dims: Dims, transposed: bool = False) -> tuple[Matrix, int]:
+    """And how many of it there are."""
+    *batch, rows, columns = resolve((1, 1, *_bare(node).shape), dims)
+    stride = rows * columns * (math.prod(batch) > 1)
+    return Matrix(
+        node.dtype, rows, columns, columns, stride, transposed != (node.op == TRANSPOSE)
+    ), math.prod(batch)
+
+
+def _product(node: Node, line: Line, dims: Dims) -> Product:
+    (a, a_count), (b, b_count) = _matrix(node.args[0], dims), _matrix(node.args[1], dims, node.op != "matmul")
+    if b_count == 1 and not a.transposed:  # then a's matrices are one tall one
+        a, a_count = replace(a, rows=a_count * evaluate(a.rows, {}), stride=0), 1
+    m, n = resolve((a.columns if a.transposed else a.rows, b.rows if b.transposed else b.columns), {})
+    batch, wanted = max(a_count, b_count), line.tensor.dtype
+    if not a.dtype.is_float:
+        dtype = DType.I32
+    elif a.dtype in FP8:
+        dtype = wanted if wanted in (DType.F32, DType.F16) else DType.BF16
+    else:
+        dtype = wanted if wanted is DType.F32 and a.dtype.bytes == 2 else a.dtype
+    return Product(a, b, Matrix(dtype, m, n, n, m * n * (batch > 1)), batch, node.tf32)

@@ -1,0 +1,139 @@
+"""The PyTorch call for a node, and the nodes that are its operands."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from kimectl.bench.peers import torch_products as products
+from kimectl.bench.peers.patterns import FP8, match_scaled
+from kimectl.bench.peers.torch_products import torch_dtype
+from kimectl.bench.peers.torch_windows import window_function
+from kimectl.dtypes import DType
+from kimectl.ops.node import TENSOR, TRANSPOSE, Node
+from kimectl.ops.table import OPS
+
+Call = tuple[Callable[..., Any], Sequence[Node]]
+
+ONE = Node(TENSOR, (), (1,), DType.F32, name="$one")  # the scale of an FP8 product that has none
+
+
+def _mul_no_nan(a: Any, b: Any) -> Any:
+    return (a * b).masked_fill(a == 0, 0) if torch.is_tensor(a) else torch.zeros_like(b)
+
+
+FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "mul_no_nan": _mul_no_nan,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "relu": torch.relu,
+    "leaky_relu": functional.leaky_relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "exp": torch.exp,
+    "sqrt": torch.sqrt,
+    "abs": torch.abs,
+    "clamp": lambda x, low, high: torch.clamp(x, low, high if high < math.inf else None),
+    "batch_norm": lambda x, mean, var, gamma, beta, eps: (x - mean) * (gamma * torch.rsqrt(var + eps)) + beta,
+    "linear": functional.linear,
+    "matmul": torch.matmul,
+    "grouped_linear": products.grouped_linear,
+    TRANSPOSE: lambda x: x.mT if x.dim() > 1 else x[:, None],
+    "softmax": lambda x: torch.softmax(x, -1),
+    "rms_norm": lambda x, gamma, eps: functional.rms_norm(x, gamma.shape, gamma.to(x.dtype), eps),
+    "layer_norm": lambda x, gamma, beta, eps: functional.layer_norm(
+        x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype), eps
+    ),
+}
+_REDUCTIONS = {"sum": torch.sum, "amax": torch.amax, "row_mean": torch.mean}
+_ACTIVATED = {"gelu": products.linear_gelu, "gelu_tanh": products.linear_gelu, "relu": products.linear_relu}
+
+
+def stack_of(node: Node) -> Node:
+    """The prepared tensor that holds a `ragged_linear`'s matrices."""
+    return Node(TENSOR, (), (), node.dtype, name=" ".join(["$stack", *(w.name for w in node.args[1:-1])]))
+
+
+def converter(dtype: DType) -> Callable[[Any], Any]:
+    """Rounds and saturates as a spec does."""
+    target, low = torch_dtype(dtype), 0 if dtype is DType.U8 else -dtype.largest - (not dtype.is_float)
+    if dtype.is_float and dtype not in FP8:
+        return lambda x: x.to(target)
+    rounds, high = not dtype.is_float, dtype.largest
+
+    def convert(x: Any) -> Any:
+        if x.dtype == target:
+            return x
+        x = x.float() if x.element_size() == 1 else x
+        return (x.round() if rounds else x).clamp(low, high).to(target)
+
+    return convert
+
+
+def plain_call(node: Node, line: DType) -> Call:
+    """`line` is the type that stores the line."""
+    if node.op == "cast":
+        return converter(node.dtype), node.args
+    if scaled := match_scaled(node):
+        return partial(products.fp8_linear, line), (*scaled.product.args, scaled.x_scale, scaled.w_scale)
+    if biased := _biased(node):
+        return functional.linear, biased
+    if node.op == "scaled_linear":
+        return partial(products.block_scaled_linear, line), node.args
+    if node.op == "ragged_linear":
+        return partial(products.ragged_linear, int(node.shape[-1])), (
+            node.args[0],
+            stack_of(node),
+            node.args[-1],
+        )
+    if node.op in ("linear", "matmul") and node.args[0].dtype.bytes == 1:
+        x, w = node.args
+        w = w if node.op == "linear" else Node(TRANSPOSE, (w,), (), w.dtype)
+        if x.dtype in FP8:
+            return partial(products.fp8_linear, line), (x, w, ONE, ONE)
+        return products.integer_linear, (x, w)
+    if node.op in _REDUCTIONS:
+        return partial(
+            _REDUCTIONS[node.op], dim=-1, keepdim=len(node.shape) == len(node.args[0].shape)
+        ), node.args
+    if node.op not in FUNCTIONS and OPS[node.op].kind == "window":
+        return window_function(node), node.args
+    return FUNCTIONS[node.op], node.args
+
+
+def fused_call(node: Node, line: DType) -> Call | None:
+    """A call that does more than the plain one, and may or may not be faster."""
+    if node.op in _ACTIVATED and (biased := _biased(node.args[0])):
+        return _ACTIVATED[node.op], biased
+    if node.op == "linear" and node.args[0].dtype.bytes == 2 and line is DType.F32:
+        return products.linear_to_f32, node.args
+    if node.op != "add" or node.args[1].op != TENSOR or node.args[0].shape != node.args[1].shape:
+        return None
+    left, residual = node.args
+    if (biased := _biased(left)) and residual.dtype is biased[0].dtype:
+        return torch.Tensor.add_, node.args
+    if _is_plain_linear(left, residual.dtype) and len(node.shape) == 2:
+        return products.linear_plus, (*left.args, residual)
+    return None
+
+
+def _is_plain_linear(node: Node, dtype: DType) -> bool:
+    return node.op == "linear" and node.args[0].dtype is dtype and dtype.bytes > 1
+
+
+def _biased(node: Node) -> tuple[Node, ...] | None:
+    """The x, w and b of `linear(x, w) + b`."""
+    if node.op != "add" or (bias := node.args[1]).op != TENSOR:
+        return None
+    fits = _is_plain_linear(node.args[0], bias.dtype) and bias.shape == node.args[0].shape[-1:]
+    return (*node.args[0].args, bias) if fits else None
