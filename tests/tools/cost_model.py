@@ -1,81 +1,87 @@
 """Fits the constants of kimectl/families/sm90/cost.py.
 
-    python tests/tools/cost_model.py measure times.jsonl 16x4096x4096 512x768x3072 ...   (on the GPU)
-    python tests/tools/cost_model.py fit times.jsonl                                     (anywhere)
+    python tests/tools/cost_model.py measure times.jsonl FOLDER GROUP ...   (on the GPU)
+    python tests/tools/cost_model.py fit times.jsonl                        (anywhere)
 
-`fit` prints the constants, and how much slower the model's first choice is than the best that was measured.
+`measure` is `python -m kimectl.cli.figures measure`, with a longer shortlist whose times it records. Its
+random products come from another seed, so that the published ones stay unseen. `fit` prints the constants,
+and how much slower the model's first choice is than the best that was measured.
 """
 
 import json
-import random
 import statistics
 import sys
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict, astuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from kimectl.bench.tuning.trials import Trials
-from kimectl.bench.tuning.tuner import setting_for
+from kimectl.bench.figures import groups
+from kimectl.bench.tuning import tuner
+from kimectl.bench.tuning.contest import Contest
+from kimectl.cli import figures
 from kimectl.families.sm90.cost import H100, Machine, microseconds
-from kimectl.families.sm90.shape import Shape
+from kimectl.families.sm90.gemm import problem_of, work_of
+from kimectl.families.sm90.shape import CHOSEN, Form, Shape
 from kimectl.families.sm90.space import Problem
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
-from kimectl.spec.product import product_spec
-from kimectl.targets import DEFAULT_TARGET
-
-BEST, OTHERS = 48, 32
 
 
-def measure(path, *products):
-    trials = Trials("cuda")
-    with open(path, "w") as file:
-        for product in products:
-            spec = product_spec(*map(int, product.split("x")))
-            draft = Draft(spec, lower(spec), DEFAULT_TARGET)
-            (site,) = draft.sites
-            ranked = draft.ranked(site)
-            rest = ranked[BEST : 4 * BEST]
-            choices = ranked[:BEST] + random.Random(0).sample(rest, min(OTHERS, len(rest)))
-            trials.open(setting_for(draft, site))
-            sound = [
-                number
-                for number, built in enumerate(draft.build((site, choice) for choice in choices))
-                if not built.handicap and not trials.admit(number, built.kernel, built.launch)
-            ]
-            samples = trials.race(sound, 4, 0)
-            times = [(choices[i].family, choices[i].settings, statistics.median(samples[i])) for i in sound]
-            print(json.dumps({"product": product, "times": times}), file=file, flush=True)
+def measure(path, *arguments):
+    tasks = {}
+
+    class Recorded(Contest):
+        def race(self, numbers, rounds, milliseconds=0):
+            samples, setting = super().race(numbers, rounds, milliseconds), self._setting
+            if setting.spec.name not in tasks:
+                tasks[setting.spec.name] = {task.output.name: task for task in lower(setting.spec).tasks}
+            task = tasks[setting.spec.name][setting.output]
+            work = work_of(task)
+            record = {
+                "name": f"{setting.spec.name} {task.line} {dict(setting.dims)}",
+                "problem": work and asdict(problem_of(task, work, setting.dims)),
+                "alone": not (setting.before or setting.after),
+                "times": [
+                    (*astuple(self.entrants[number][0]), statistics.median(times))
+                    for number, times in samples.items()
+                ],
+            }
+            with open(path, "a") as file:
+                file.write(json.dumps(record) + "\n")
+            return samples
+
+    tuner.Contest, tuner._CANDIDATES, groups._SEED = Recorded, 44, 1
+    figures.app(["measure", *arguments])
 
 
-def read_case(line):
-    record = json.loads(line)
-    m, n, k = map(int, record["product"].split("x"))
-    stageable, chosen = n % 8 == 0, [field.name for field in fields(Shape)][3:]
-    shapes = [
-        Shape(1, stageable, family == "stream", *map(settings.get, chosen))
-        for family, settings, _ in record["times"]
-    ]
-    problem = Problem(m, n, k, 2 * m * k, 1, stageable, 2, 0, 0, may_split=True)
-    return problem, shapes, np.array([time for *_, time in record["times"]])
+def read_cases(path):
+    """For each product, its first time for each configuration."""
+    cases = {}
+    with open(path) as file:
+        for record in map(json.loads, file):
+            ours = [entry for entry in record["times"] if entry[0] in ("tile", "stream")]
+            if ours:
+                form = Form(**record["problem"]["form"])
+                problem = Problem(**{**record["problem"], "form": form})
+                times = cases.setdefault((record["name"], problem, record["alone"]), {})
+                for family, settings, time in ours:
+                    times.setdefault(Shape(form, family == "stream", *map(settings.get, CHOSEN)), time)
+    return [(*key, list(times), np.array(list(times.values()))) for key, times in cases.items()]
 
 
 def fit(path):
-    with open(path) as file:
-        cases = [read_case(line) for line in file]
-    start = np.log(astuple(H100))
+    cases, start = read_cases(path), np.log(astuple(H100))
 
     def predictions(logs):
         machine = Machine(*np.exp(logs).tolist())
-        return [
-            np.array([microseconds(problem, each, machine) for each in shapes])
-            for problem, shapes, _ in cases
-        ]
+        for _, problem, alone, shapes, times in cases:
+            predicted = np.array([microseconds(problem, each, machine) for each in shapes])
+            # Neighbours add about the same time to every candidate.
+            yield predicted + (0 if alone else max(0, np.median(times - predicted))), times
 
     def residuals(logs):
         parts = [0.03 * (logs - start)]
-        for predicted, (*_, times) in zip(predictions(logs), cases, strict=True):
+        for predicted, times in predictions(logs):
             # The order of the fastest few matters most, and an error common to a product's candidates least.
             errors, weights = np.log(predicted / times), (times.min() / times) ** 3 + 0.08
             parts.append((errors - 0.7 * np.average(errors, weights=weights)) * weights)
@@ -84,9 +90,7 @@ def fit(path):
     logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=20).x
     for name, value in asdict(Machine(*np.exp(logs).tolist())).items():
         print(f"{name}: float = {value:.3g}")
-    regrets = [
-        times[each.argmin()] / times.min() for each, (*_, times) in zip(predictions(logs), cases, strict=True)
-    ]
+    regrets = [times[predicted.argmin()] / times.min() for predicted, times in predictions(logs)]
     print(f"first over best: mean {statistics.geometric_mean(regrets):.3f}, worst {max(regrets):.2f}")
 
 

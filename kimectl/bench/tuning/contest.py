@@ -24,9 +24,12 @@ class Contest:
         self._seen: set[str] = set()
         self._admitted: set[int] | None = None  # those that the present worker knows, if it has the setting
 
+    def is_new(self, choice: Choice) -> bool:
+        return str(choice) not in self._seen
+
     def enter(self, choice: Choice, built: Built | InputError) -> int | None:
         """The candidate's number, if it is new and right."""
-        if str(choice) in self._seen:
+        if not self.is_new(choice):
             return None
         self._seen.add(str(choice))
         if isinstance(built, InputError):

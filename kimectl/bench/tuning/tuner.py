@@ -1,5 +1,6 @@
-"""The search: the cost model's best candidates, then variants of the leaders, then a longer final."""
+"""The search: the cost model's best candidates, then the leaders' siblings and variants, then a longer final."""
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +18,18 @@ from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress
 from kimectl.sizes import resolve
 
-_CANDIDATES = 24
-_OF_ONE_TILE = 3  # so that one error of the model cannot fill the list
+_CANDIDATES = 28
+_OF_ONE_TILE = 2  # so that one error of the model cannot fill the list
 _LEADERS, _FINALISTS = 3, 4
+_SIBLINGS = 4  # further configurations of each leader's tile
 # Beyond this length a task is limited by power, and its neighbours no longer matter.
 _LONG_MICROSECONDS = 150
 # A choice in a lock file gives way only to one that wins every round of the final, and by this much.
 _CONFIRMED_GAIN = 0.01
+
+
+def _tile(choice: Choice) -> tuple[object, ...]:
+    return (choice.family, *map(choice.settings.get, ("tile_m", "tile_n", "pingpong")))
 
 
 def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
@@ -33,7 +39,7 @@ def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
     tiles: Counter[tuple[object, ...]] = Counter()
     kept = []
     for choice in ranked:
-        tiles[tile := (choice.family, *map(choice.settings.get, ("tile_m", "tile_n", "pingpong")))] += 1
+        tiles[tile := _tile(choice)] += 1
         if tiles[tile] <= _OF_ONE_TILE or tile[1] is None:
             kept.append(choice)
     library = [choice for choice in kept if choice.family == "cublaslt"]
@@ -112,21 +118,27 @@ class Tuner:
         incumbent = [present] if present is not None and site in draft.tuned else []
         for choice, built in compiled:
             contest.enter(choice, built)
-        leaders = ranking(contest.race(range(len(contest.entrants)), 4))[: 2 * _LEADERS]
-
-        best = [contest.entrants[number][0] for number in leaders[:_LEADERS]]
-        variants = [variant for choice in best for variant in choice.variants(site.task, site.dims)]
-        built_variants = draft.build((site, variant) for variant in variants)
-        numbers = [
-            number
-            for pair in zip(variants, built_variants, strict=True)
-            if (number := contest.enter(*pair)) is not None
-        ]
-        finalists = ranking(contest.race(leaders + numbers, 4))[:_FINALISTS]
-
-        # Clocks take tens of milliseconds to settle under a power limit.
         long = _microseconds(site) > _LONG_MICROSECONDS
-        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 6, 8 if long else 2)
+        rounds = 3 if long else 4
+
+        def widen(field: list[int], changes: Callable[[Choice], Sequence[Choice]]) -> list[int]:
+            """The ranking once the leaders' changed forms have joined the best of `field`."""
+            best = [contest.entrants[number][0] for number in field[:_LEADERS]]
+            more = [each for choice in best for each in changes(choice) if contest.is_new(each)]
+            built = draft.build((site, choice) for choice in more)
+            entered = [contest.enter(*pair) for pair in zip(more, built, strict=True)]
+            numbers = [number for number in entered if number is not None]
+            return ranking(contest.race(field[: 2 * _LEADERS] + numbers, rounds)) if numbers else field
+
+        def siblings(leader: Choice) -> list[Choice]:
+            same = (each for each in ranked if _tile(each) == _tile(leader) and contest.is_new(each))
+            return list(itertools.islice(same, _SIBLINGS))
+
+        ranked = draft.ranked(site)
+        field = widen(ranking(contest.race(range(len(contest.entrants)), rounds)), siblings)
+        finalists = widen(field, lambda choice: choice.variants(site.task, site.dims))[:_FINALISTS]
+        # Clocks take tens of milliseconds to settle under a power limit.
+        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 6, 8 if long else 1.5)
         if not samples:
             raise CheckError(f"{site.task.place}: {site}: no candidate is right; the first, {faults[0]}")
         winner = ranking(samples)[0]

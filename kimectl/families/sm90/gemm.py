@@ -23,7 +23,7 @@ _PREFETCH_BYTES = 3 << 20
 _L2_BYTES = 50 << 20
 
 
-def _work(task: Task) -> Work | None:
+def work_of(task: Task) -> Work | None:
     if task.op not in (*PRODUCTS, *CONVOLUTIONS) or task.exact:
         return None
     if task.real is not DType.F32 and task.factors[0].dtype.is_float:
@@ -98,12 +98,12 @@ def _ranked(swapped: bool, problem: Problem) -> list[tuple[float, Settings]]:
 
 
 def _candidates(swapped: bool, task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    work = _work(task) if target == HOPPER else None
+    work = work_of(task) if target == HOPPER else None
     return _ranked(swapped, problem_of(task, work, dims)) if work else []
 
 
 def _configured(swapped: bool, task: Task, settings: Settings) -> tuple[Work, Shape]:
-    work = _work(task)
+    work = work_of(task)
     assert work
     return work, Shape(form_of(task, work), swapped, *(settings[name] for name in CHOSEN))
 
