@@ -33,7 +33,7 @@ struct Blocks {
   u8* data;
   int rows;
 
-  DEVICE u8* block(int row, int column) const {
+  DEVICE u8* block(u32 row, u32 column) const {
     return data + (i64(column / BLOCK_COLUMNS) * ceil_div(rows, BLOCK_ROWS) + row / BLOCK_ROWS) * BLOCK_BYTES;
   }
   // In the span that holds `column`.

@@ -1,0 +1,77 @@
+// The main loop for a quantised w, which reaches wgmma through registers. Needs BURST, and
+// `wgmma(sums, slab, wide, accumulate)` with `slab` in registers.
+//
+// A warpgroup decodes a burst of BURST slices, each 16 deep, while the tensor cores work on the burst before
+// it. So two bursts' operands are live at a time, and a block has an even number of bursts.
+#pragma once
+#include "sm90/decode_codes.cuh"
+#include "sm90/decode_operands.cuh"
+#include "sm90/sums.cuh"
+
+constexpr int BLOCK_SLICES = BLOCK_COLUMNS / 16, BOX_SLICES = ROW_DEPTH / 16;
+static_assert(BLOCK_SLICES % (2 * BURST) == 0);
+
+// `release` with no branch. The compiler would move decoding across one, and then serialise wgmma.
+DEVICE void release_if(bool wanted, Barrier drained) {
+  const u32 thread = threadIdx.x % 128, arrives = wanted && thread % 32 == 0 && thread / 32 < MULTICAST;
+  if constexpr (MULTICAST == 1) {
+    if (arrives) drained.arrive();
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+                 ::"r"(remote(drained.address, thread / 32 % MULTICAST)), "r"(arrives) : "memory");
+  }
+}
+
+struct DecodingLoop {
+  template <class During, class Issued>
+  DEVICE void operator()(Sums& sums, Shared shared, Cursor& cursor, const Tile& tile, int member, During during,
+                         Issued issued) const {
+    const u64 first_x = operand_descriptor(shared.x(0));
+    u32 in_use = 0;
+    int step = 0;
+#pragma unroll 1
+    do {
+      shared.filled(cursor.stage).wait(cursor.parity);
+      // Unrolled, the compiler decodes so far ahead that it runs out of registers, and serialises wgmma.
+#pragma unroll 1
+      for (int block = 0; block < STEP_BLOCKS; block++) {
+        const u64 x = first_x + cursor.stage * (STAGE_BYTES / 16) + block * (X_BYTES / STEP_BLOCKS / 16);
+        const u32 w = shared.w(cursor.stage) + (block * TILE_BLOCKS + member * STACK) * BLOCK_BYTES;
+        Codes codes[SLABS];
+#pragma unroll
+        for (int i = 0; i < SLABS; i++)
+          codes[i].read(static_cast<const u8*>(__cvta_shared_to_generic(w)) + i / STACK * W_BYTES + i % STACK * BLOCK_BYTES);
+#pragma unroll
+        for (int slice = 0; slice < BLOCK_SLICES; slice += BURST) {
+          burst(sums, codes, x, slice, slice > 0 || block > 0 || step > 0);
+          await_wgmma<1>();
+          if (slice == 0) release_if(block == 0 && step > 0, shared.drained(in_use));
+        }
+      }
+      during(step);
+      in_use = cursor.stage;
+      cursor.advance();
+    } while (++step < tile.steps);
+    issued();
+    await_wgmma<0>();
+    release(shared.drained(in_use));
+#pragma unroll
+    for (int i = 0; i < SLABS; i++) settle(sums.slabs[i]);
+  }
+
+  DEVICE static void burst(Sums& sums, const Codes (&codes)[SLABS], u64 x, int first_slice, bool accumulate) {
+    u32 operands[BURST * SLABS][4];
+#pragma unroll
+    for (int i = 0; i < BURST * SLABS; i++) {
+      codes[i % SLABS].decode(first_slice + i / SLABS, operands[i]);
+      settle(operands[i]);  // keeps the decoding ahead of the fence
+    }
+    begin_wgmma();
+#pragma unroll
+    for (int i = 0; i < BURST * SLABS; i++) {
+      const int slice = first_slice + i / SLABS, byte = slice / BOX_SLICES * BOX_BYTES + slice % BOX_SLICES * 32;
+      wgmma(sums.slabs[i % SLABS], operands[i], x + byte / 16, accumulate || i >= SLABS);
+    }
+    commit_wgmma();
+  }
+};

@@ -1,0 +1,65 @@
+// The operands of a product with a quantised w, whose stages are STEP_BLOCKS of its blocks deep.
+#pragma once
+#include "common/blocks.cuh"
+#include "sm90/matrices.cuh"
+
+constexpr int STEP_BOXES = STEP_BLOCKS * BLOCK_COLUMNS / ROW_DEPTH, BOX_BYTES = TILE_M * ROW_BYTES;
+constexpr int TILE_BLOCKS = TILE_N / BLOCK_ROWS;
+static_assert(X_BYTES == STEP_BOXES * BOX_BYTES && W_BYTES == STEP_BLOCKS * TILE_BLOCKS * BLOCK_BYTES);
+static_assert(SWAPPED && CLUSTER_M == 1 && BOX_BYTES / CLUSTER_N % 1024 == 0);
+
+// x, as several of the usual boxes, one after another.
+struct DeepRows {
+  Rows rows;
+
+  DEVICE void prefetch_descriptors() const { rows.prefetch_descriptors(); }
+  DEVICE int bytes(const Tile& tile) const { return STEP_BOXES * rows.bytes(tile); }
+  DEVICE void prefetch(const Tile& tile, int step) const {
+#pragma unroll
+    for (int i = 0; i < STEP_BOXES; i++) rows.prefetch(tile, step * STEP_BOXES + i);
+  }
+  DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
+#pragma unroll
+    for (int i = 0; i < STEP_BOXES; i++) rows.load(tile, step * STEP_BOXES + i, destination + i * BOX_BYTES, landed);
+  }
+};
+
+// w, which lands as [PRODUCTS][STEP_BLOCKS][TILE_BLOCKS] blocks. A tile's are contiguous, so they need no map.
+// Blocks past the last row are not loaded, and what lies in their place reaches no stored output.
+struct QuantizedWeights {
+  Blocks weights[PRODUCTS];
+
+  DEVICE int run_bytes(const Tile& tile) const {
+    return max(0, min(ceil_div(weights[0].rows, BLOCK_ROWS) - tile.column / BLOCK_ROWS, TILE_BLOCKS)) * BLOCK_BYTES;
+  }
+
+  // Calls `visit(source, offset in the stage)` for each contiguous run.
+  template <class Visit> DEVICE void each_run(const Tile& tile, int step, Visit visit) const {
+    if (CLUSTER_N > 1 && run_bytes(tile) == 0) return;
+#pragma unroll
+    for (int i = 0; i < PRODUCTS * STEP_BLOCKS; i++)
+      visit(weights[i / STEP_BLOCKS].block(tile.column, (step * STEP_BLOCKS + i % STEP_BLOCKS) * BLOCK_COLUMNS),
+            i * TILE_BLOCKS * BLOCK_BYTES);
+  }
+
+  DEVICE void prefetch_descriptors() const {}
+  DEVICE int bytes(const Tile& tile) const { return PRODUCTS * STEP_BLOCKS * run_bytes(tile); }
+  DEVICE void prefetch(const Tile& tile, int step) const {
+    each_run(tile, step, [&](const u8* source, int) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(run_bytes(tile)) : "memory");
+    });
+  }
+  // The policy is as in TensorMap::load.
+  DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
+#define LOAD(qualifiers, operands)                                                                            \
+  each_run(tile, step, [&](const u8* source, int offset) {                                                    \
+    asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"                   \
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" qualifiers               \
+                 " [%0], [%1], %2, [%3]" operands "; }"                                                       \
+                 ::"r"(destination + offset), "l"(source), "r"(run_bytes(tile)), "r"(landed.address) : "memory"); \
+  })
+    if (tile.sole) LOAD(".L2::cache_hint", ", once");
+    else LOAD("", "");
+#undef LOAD
+  }
+};

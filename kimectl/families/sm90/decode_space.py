@@ -1,0 +1,129 @@
+"""The configurations of a product with a quantised w, and a model of their time."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+from kimectl.families.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
+from kimectl.families.sm90.cost import H100, microseconds
+from kimectl.families.sm90.shape import HOPPER, Form, Shape
+from kimectl.families.sm90.space import FEW_ROWS, Problem, is_useful
+from kimectl.sizes import ceil_div
+
+_SPLITS = (2, 3, 4, 6, 8)
+_TOKEN_TILES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
+# (tile_n, warpgroups)
+_TEAMS = ((64, 1), (128, 2), (192, 3), (256, 2), (256, 4))
+# (split, cluster_n, persistent)
+_CLUSTERS = (*itertools.product((1,), (1, 2), (0, 1)), *((split, 1, 0) for split in _SPLITS))
+_BURSTS = (4, 2, 1)
+# By the wgmmas of a burst, as ptxas allots them, less those that the epilogue's registers can hold.
+_OPERAND_REGISTERS = {1: 8, 2: 24, 4: 26}
+# A warp's instructions for one wgmma's operand, as counted in SASS.
+_DECODE_INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}
+# Estimates, in cycles. Half of those instructions take two cycles of one pipe, which other warps can fill.
+_SHARED_ISSUE, _LONE_ISSUE, _BURST_CYCLES, _STEP_CYCLES = 1.3, 2.0, 30, 90
+
+
+@dataclass(frozen=True)
+class DecodeShape(Shape):
+    blocks: Blocks = field(kw_only=True)
+    depth: int = 1  # of a stage, in blocks
+    burst: int = 1  # the slices of 16 that are decoded together
+
+    @property
+    def slabs(self) -> int:
+        return self.form.products * self.stack
+
+    @property
+    def x_bytes(self) -> int:
+        return self.depth * self.tile_m * BLOCK_COLUMNS * self.blocks.dtype.bytes
+
+    @property
+    def w_bytes(self) -> int:
+        return self.depth * self.tile_n // BLOCK_ROWS * self.blocks.block_bytes
+
+    @property
+    def loop_registers(self) -> int:
+        """A block's codes and scales, and two bursts of operands."""
+        scale_words = self.blocks.quantization.scale_dtype(self.blocks.dtype).bytes // 2
+        scales = BLOCK_COLUMNS // self.blocks.scale_columns * scale_words
+        operands = _OPERAND_REGISTERS[self.slabs * self.burst]
+        return self.slabs * (2 * self.blocks.quantization.bits + scales) + operands
+
+
+def _bursts(shape: DecodeShape) -> list[DecodeShape]:
+    """The longest first."""
+    shapes = (replace(shape, burst=burst) for burst in _BURSTS if burst * shape.slabs in _OPERAND_REGISTERS)
+    return [each for each in shapes if each.feasible]
+
+
+@cache
+def _shapes(form: Form, blocks: Blocks, tile_m: int) -> list[DecodeShape]:
+    staged = form.stageable and tile_m >= 48
+    stores = [(1, fetched) for fetched in range(1 + form.fetchable)] if staged else [(0, 0)]
+    # While weights stream, the next launch should start beside this one.
+    residents = (2, 3, 4) if tile_m <= 16 else (1, 2)
+    shapes = (
+        DecodeShape(
+            form, True, tile_m, *team, 0, split, 1, across, persistent, resident, *store, blocks=blocks
+        )
+        for team, (split, across, persistent), resident, store in itertools.product(
+            _TEAMS, _CLUSTERS, residents, stores
+        )
+        if tile_m // across % 8 == 0
+    )
+    return [each for shape in shapes for each in _bursts(shape)[:1]]
+
+
+def at_depth(problem: Problem, shape: DecodeShape) -> Problem:
+    """`problem` counts K in blocks, and the result in this shape's stages."""
+    return replace(problem, steps=problem.steps // shape.depth)
+
+
+def _suits(problem: Problem, shape: DecodeShape) -> bool:
+    if problem.steps % shape.depth or not shape.feasible:
+        return False
+    # The largest tiles have room to stage their outputs only where a block takes one of them.
+    lone = shape.tile_m > FEW_ROWS and shape.split == 1 and not shape.persistent
+    forms = (shape, replace(shape, persistent=1)) if lone else (shape,)
+    return any(is_useful(at_depth(problem, shape), each) for each in forms)
+
+
+def decode_shapes(problem: Problem, blocks: Blocks) -> Iterator[DecodeShape]:
+    """For few rows, the token tiles are the smallest that cover them in one or two."""
+    heights = {
+        min((tile for tile in _TOKEN_TILES if tile * parts >= problem.m), default=0) for parts in (1, 2)
+    }
+    for height in _TOKEN_TILES:
+        if height in heights or (problem.m > FEW_ROWS and height >= 64):
+            for shape in _shapes(problem.form, blocks, height):
+                # With few tokens a step's fixed cost matters, and a deeper stage halves it.
+                deep = replace(shape, depth=2)
+                if shape.tile_m <= 16 and deep.stages >= 4 and _suits(problem, deep):
+                    yield deep
+                elif _suits(problem, shape):
+                    yield shape
+
+
+def neighbours(problem: Problem, shape: DecodeShape) -> list[DecodeShape]:
+    """Those that differ in one setting that the model judges poorly."""
+    shapes = [replace(shape, depth=depth) for depth in (1, 2, 4)]
+    shapes += [replace(shape, resident=each) for each in (shape.resident - 1, shape.resident + 1) if each]
+    shapes += [replace(shape, split=split) for split in _SPLITS if shape.split > 1]
+    shapes = [each for changed in shapes if changed != shape for each in _bursts(changed)[:1]]
+    return [each for each in shapes + _bursts(shape)[:2] if each != shape and _suits(problem, each)]
+
+
+def decode_microseconds(problem: Problem, shape: DecodeShape) -> float:
+    """The usual model, where a step takes at least what its decoding and its multiplications do."""
+    down, across = problem.tiles(shape)
+    together = min(shape.resident, ceil_div(down * across * shape.split, HOPPER.multiprocessors))
+    slices = shape.depth * BLOCK_COLUMNS // 16
+    instructions = _DECODE_INSTRUCTIONS[shape.blocks.quantization.scheme]
+    each = max(instructions * _SHARED_ISSUE, shape.width / 2) + instructions / 4
+    shared = slices * shape.slabs * shape.warpgroups * each
+    lone = slices * (shape.slabs * instructions * _LONE_ISSUE + _BURST_CYCLES / shape.burst) + _STEP_CYCLES
+    machine = replace(H100, least_step_cycles=max(shared, lone / together))
+    return microseconds(at_depth(problem, shape), shape, machine)
