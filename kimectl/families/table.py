@@ -10,6 +10,7 @@ from kimectl.families.plain_gemm import PLAIN_GEMM
 from kimectl.families.pointwise import POINTWISE
 from kimectl.families.quantized import EXPAND
 from kimectl.families.row import ROW
+from kimectl.families.sm90.decode import DECODE
 from kimectl.families.sm90.gemm import STREAM, TILE
 from kimectl.families.task import Dims, Recipe, Settings, Task
 from kimectl.families.transpose import TRANSPOSER
@@ -19,7 +20,7 @@ from kimectl.targets import Target
 # A tier is asked only if those before it have no candidate.
 _TIERS = ((STREAM, TILE, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER), (PLAIN_GEMM, DIRECT))
 # The only families that can read a quantised weight.
-_DECODERS = (EXPAND,)
+_DECODERS = (DECODE, EXPAND)
 LAST_RESORTS = [family.name for family in _TIERS[-1]]
 # cuBLASLt is in no tier: a draft adds its choices where the spec allows them.
 FAMILIES = {family.name: family for tier in (*_TIERS, _DECODERS, (CUBLASLT,)) for family in tier}
