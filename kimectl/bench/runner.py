@@ -130,6 +130,7 @@ class Runner:
             try:
                 if side := self._peer(name).side(subject.rig.oracle, order.rotation_on(self.station.gpu)):
                     sides[name] = side
+                    notes += [f"one of {name}'s spellings is left out: {why}" for why in side.failures]
             except Exception as error:  # a library may raise anything
                 notes.append(f"{name} is left out: {first_line(error)}")
                 try:

@@ -45,7 +45,7 @@ def oracle_of(station, name):
 def assert_replays(station, side):
     side.replay.launch()
     station.stream.synchronize()
-    assert side.error < 0.02
+    assert side.error < 0.02 and side.failures == ()
 
 
 @pytest.mark.parametrize("name", [*WHOLE, "fp8 blocks", "gelu"])

@@ -3,6 +3,7 @@ import pytest
 
 from kimectl.bench.accuracy import compare_arrays, output_tolerance
 from kimectl.bench.samples import distributions, random_array
+from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference
 from tests.host.awkward_specs import spec_of
 
@@ -66,3 +67,18 @@ def test_samples_depend_on_the_seed_and_the_name_alone():
 def test_samples_keep_a_line_near_1(line):
     spec = spec_of({"y": line})
     assert 0.3 < np.sqrt(np.mean(run_reference(spec, samples(spec))["y"].astype(float) ** 2)) < 3
+
+
+@pytest.mark.parametrize(
+    "operands, output, line, allowed",
+    [
+        ("i8", "i32", "linear(x, w)", 0),
+        ("f32", "f32", "linear(x, w)", 2e-4),
+        ("f32", "f32", "linear(x, w, precision=tf32)", 2e-3),
+        ("fp8_e4m3", "f32", "linear(x, w)", 5.3e-4),
+    ],
+)
+def test_a_products_tolerance_follows_its_arithmetic(operands, output, line, allowed):
+    inputs = {name: {"shape": [16, 32], "dtype": operands} for name in "xw"}
+    spec = check_spec({"dtype": output, "inputs": inputs, "ops": {"y": line}}, "test")
+    assert output_tolerance(spec, "y") == pytest.approx(allowed, rel=0.02)

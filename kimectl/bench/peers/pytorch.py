@@ -1,6 +1,7 @@
 """PyTorch as a peer on the whole spec, in a CUDA graph: eager, or under torch.compile with max-autotune."""
 
 import fcntl
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -78,7 +79,8 @@ class TorchPeer:
                     failures.append(first_line(failure))
         if not sides:
             raise MachineError(failures[0])
-        return sides[fastest(self._station, [side.replay for side in sides])]
+        best = sides[fastest(self._station, [side.replay for side in sides])]
+        return replace(best, failures=tuple(dict.fromkeys(failures)))
 
     def _models(self, oracle: Oracle) -> list[Model]:
         models = [torch_model(oracle.spec, *spelling) for spelling in spellings(oracle.spec)]

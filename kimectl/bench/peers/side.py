@@ -16,6 +16,7 @@ class Side:
     replay: Replay
     error: float
     note: str = ""
+    failures: tuple[str, ...] = ()  # of other ways, which might have been faster
 
 
 def first_line(error: Exception) -> str:
