@@ -53,7 +53,7 @@ def scaled(m, n, k):
 # Each is a spec, and the rows and columns of the tile to use.
 CASES = {
     "one token": (linear(RESIDUAL, "bf16", 5, 203, 1480), (16, 32)),
-    "few tokens, gated": (linear(GATED, "f16", 29, 136, 1096), (32, 24)),
+    "few tokens, gated": (linear(GATED, "f16", 29, 136, 1096), (32, 32)),
     "widest tile": (linear(RESIDUAL, "bf16", 150, 328, 328), (128, 256)),
     "tallest tile, gated": (linear(GATED, "bf16", 300, 72, 328), (256, 64)),
     "two bands": (linear("linear(x, w)", "f16", 2250, 136, 72), (128, 96)),
@@ -66,7 +66,7 @@ CASES = {
     "int8": (linear("linear(x, w)", "i32", 70, 136, 400, "u8", "i8"), (64, 128)),
     "fp8": (linear(RESIDUAL, "bf16", 70, 136, 403, "fp8_e4m3", "fp8_e5m2"), (64, 64)),
     "block scales": (scaled(70, 200, 640), (64, 64)),
-    "grouped": (grouped("bf16", 200, 40, 72, 136), (32, 32)),
+    "grouped": (grouped("bf16", 200, 40, 72, 136), (16, 24)),
     "f32": (linear(GATED, "f32", 150, 67, 145), (128, 32)),
     "f32 matmul TN": (matmul("TN", "f32", 45, 36, 70), (32, 32)),
     "f64": (linear(RESIDUAL, "f64", 70, 67, 145), (64, 64)),
@@ -84,7 +84,7 @@ def drafted(case, arch):
     """The case's draft, with its tile if the target has room for that, and the site of its product."""
     document, tile = CASES[case]
     spec = check_spec(document, case)
-    draft = Draft(spec, lower(spec), TARGETS[arch])
+    draft = Draft(spec, lower(spec, TARGETS[arch]), TARGETS[arch])
     (site,) = (site for site in draft.sites if site.task.flops)
     choices = ranked_choices(site.task, site.dims, draft.target)
     assert {choice.family for choice in choices} == {"portable"}

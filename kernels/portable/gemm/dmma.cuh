@@ -23,12 +23,12 @@ DEVICE void load_fragments(XFragment (&x)[DOWN], XPanel panel, int slice) {
 #pragma unroll
   for (int i = 0; i < 2 * DOWN; i++)
     x[i / 2].parts[i % 2 * 8 / MMA_ROWS][i % (MMA_ROWS / 8)] =
-        *panel.element(warp_row() + 8 * i + lane() / 4, 4 * slice + lane() % 4);
+        *panel.element(warp_row() + lane() / 4, lane() % 4, 8 * i, 4 * slice);
 }
 
 DEVICE void load_fragments(WFragment (&w)[ACROSS], WPanel panel, int slice) {
 #pragma unroll
-  for (int j = 0; j < ACROSS; j++) w[j][0] = *panel.element(warp_column() + 8 * j + lane() / 4, 4 * slice + lane() % 4);
+  for (int j = 0; j < ACROSS; j++) w[j][0] = *panel.element(warp_column() + lane() / 4, lane() % 4, 8 * j, 4 * slice);
 }
 
 DEVICE void multiply(Sum (&sums)[4], const XFragment& x, const WFragment& w) {

@@ -10,26 +10,26 @@ struct alignas(16) Terms { Sum at[SLICE]; };
 struct XFragment { Terms pair[2]; };
 struct WFragment { Terms pair[2]; };
 
-template <class Panel> DEVICE Terms load_terms(Panel panel, u32 row, int slice) {
+template <class Panel> DEVICE Terms load_terms(Panel panel, u32 row, int more_rows, int slice) {
   if constexpr (Panel::TRANSPOSED) {
     Terms terms;
 #pragma unroll
-    for (int k = 0; k < SLICE; k++) terms.at[k] = *panel.element(row, slice * SLICE + k);
+    for (int k = 0; k < SLICE; k++) terms.at[k] = *panel.element(row, 0, more_rows, slice * SLICE + k);
     return terms;
   } else {
-    return *reinterpret_cast<const Terms*>(panel.element(row, slice * SLICE));
+    return *reinterpret_cast<const Terms*>(panel.element(row, 0, more_rows, slice * SLICE));
   }
 }
 
 DEVICE void load_fragments(XFragment (&x)[DOWN], XPanel panel, int slice) {
 #pragma unroll
-  for (int i = 0; i < 2 * DOWN; i++) x[i / 2].pair[i % 2] = load_terms(panel, warp_row() + 8 * i + lane() / 4, slice);
+  for (int i = 0; i < 2 * DOWN; i++) x[i / 2].pair[i % 2] = load_terms(panel, warp_row() + lane() / 4, 8 * i, slice);
 }
 
 DEVICE void load_fragments(WFragment (&w)[ACROSS], WPanel panel, int slice) {
 #pragma unroll
   for (int j = 0; j < 2 * ACROSS; j++)
-    w[j / 2].pair[j % 2] = load_terms(panel, warp_column() + j / 2 * 8 + lane() % 4 * 2 + j % 2, slice);
+    w[j / 2].pair[j % 2] = load_terms(panel, warp_column() + lane() % 4 * 2 + j % 2, j / 2 * 8, slice);
 }
 
 DEVICE void multiply(Sum (&sums)[4], const XFragment& x, const WFragment& w) {

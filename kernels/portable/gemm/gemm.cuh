@@ -13,7 +13,7 @@
 #include "portable/gemm/writer.cuh"
 
 static_assert(STAGES >= 2 && SLICES > PARTS && SLICES % 2 == 0);
-// FP8 tensor cores keep fewer bits of a running sum than f32 has, so each instruction starts from zero.
+// FP8 tensor cores keep fewer bits of a running sum than f32 has, so each step starts from zero.
 constexpr bool ADDS_OUTSIDE = SAME<XElement, fp8_e4m3> || SAME<XElement, fp8_e5m2>;
 
 struct Fragments {
@@ -26,22 +26,27 @@ struct Fragments {
     for (int product = 0; product < PRODUCTS; product++) load_fragments(w[product], stage.w(product), slice);
   }
 
-  template <class Scales> DEVICE void add_to(Sums& sums, const Scales& scales) const {
+  DEVICE void add_to(Sums& sums) const {
 #pragma unroll
     for (int column = 0; column < PRODUCTS * ACROSS; column++)
 #pragma unroll
       for (int turn = 0; turn < DOWN; turn++) {
         // Going down and up in turns, each multiplication has an operand of the one before.
         const int i = column % 2 ? DOWN - 1 - turn : turn, product = column / ACROSS, j = column % ACROSS;
-        Sum(&total)[4] = sums[product][i][j];
-        Sum part[4] = {};
-        multiply(ADDS_OUTSIDE ? part : total, x[i], w[product][j]);
-        if constexpr (ADDS_OUTSIDE)
-#pragma unroll
-          for (int n = 0; n < 4; n++) total[n] = fmaf(part[n], scales.factor(2 * i + n / 2), total[n]);
+        multiply(sums[product][i][j], x[i], w[product][j]);
       }
   }
 };
+
+template <class Scales> DEVICE void add_step(Sums& sums, const Sums& step, const Scales& scales) {
+#pragma unroll
+  for (int column = 0; column < PRODUCTS * ACROSS; column++)
+#pragma unroll
+    for (int i = 0; i < 4 * DOWN; i++) {
+      Sum& sum = sums[column / ACROSS][i / 4][column % ACROSS][i % 4];
+      sum = fmaf(step[column / ACROSS][i / 4][column % ACROSS][i % 4], scales.factor(i / 2), sum);
+    }
+}
 
 template <class Reader, class Panel> DEVICE void copy_step(Reader& reader, Panel panel) {
 #pragma unroll
@@ -52,8 +57,7 @@ template <class Reader, class Panel> DEVICE void copy_step(Reader& reader, Panel
 template <class X, class W, class Scales, class Schedule>
 DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scales& scales, const Schedule& schedule,
                  const Result& result, const Epilogue& epilogue) {
-  extern __shared__ __align__(128) u8 memory[];
-  const auto stage = [](u32 index) { return Stage{memory + index * Stage::BYTES}; };
+  const auto stage = [](u32 index) { return Stage{index * Stage::BYTES}; };
   allow_next_kernel();
   const Tile tile = schedule.tile(result.columns);
   if (tile.rows <= 0) return;
@@ -68,14 +72,14 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
 #pragma unroll
     for (int product = 0; product < PRODUCTS; product++) copy_step(w_readers[product], stage(index).w(product));
   };
-  if constexpr (W_CONSTANT) {
+  if constexpr (W_EARLY) {
 #pragma unroll 1
     for (u32 index = 0; index < STAGES - 1; index++) copy_w(index);
   }
   await_previous_kernel();
 #pragma unroll 1
   for (u32 index = 0; index < STAGES - 1; index++) {
-    if constexpr (!W_CONSTANT) copy_w(index);
+    if constexpr (!W_EARLY) copy_w(index);
     copy_step(x_reader, stage(index).x());
     cutlass::arch::cp_async_fence();
   }
@@ -90,6 +94,7 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
 #pragma unroll 1
   for (int step = 0; step < steps; step++) {
     scale_reader.advance();
+    Sums step_sums = {};
 #pragma unroll
     for (int slice = 0; slice < SLICES; slice++) {
       if (slice == SLICES - 1) {
@@ -108,8 +113,9 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
 #pragma unroll
         for (int product = 0; product < PRODUCTS; product++) w_readers[product].copy(stage(filling).w(product), slice);
       }
-      fragments[slice % 2].add_to(sums, scale_reader);
+      fragments[slice % 2].add_to(ADDS_OUTSIDE ? step_sums : sums);
     }
+    if constexpr (ADDS_OUTSIDE) add_step(sums, step_sums, scale_reader);
   }
   cutlass::arch::cp_async_wait<0>();
   __syncthreads();

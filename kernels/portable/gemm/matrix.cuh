@@ -31,7 +31,7 @@ template <class Panel, int ACCESS> struct Share {
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const bool exists = (pass + 1) * STRIDE <= Panel::LINES || line() + pass * STRIDE < Panel::LINES;
-      if (pass * PARTS / PASSES == part && exists) copy(pass, panel.at(line() + pass * STRIDE, byte()));
+      if (pass * PARTS / PASSES == part && exists) copy(pass, panel.at(line(), byte(), pass * STRIDE, 0));
     }
   }
 };

@@ -26,13 +26,13 @@ using WFragment = cutlass::Array<u32, 2>;
 
 // Loads COUNT blocks of 8 rows by 16 bytes. Each eight lanes name the first row and the half slice of one.
 template <int COUNT, class Panel>
-DEVICE cutlass::Array<u32, COUNT> load_blocks(Panel panel, u32 row, int slice, u32 half) {
+DEVICE cutlass::Array<u32, COUNT> load_blocks(Panel panel, u32 row, u32 half, int more_rows, int slice) {
   cutlass::Array<u32, COUNT> words;
-  const u32 k = (2 * slice + half) * (16 / sizeof(XElement));
+  const u32 k = half * (DEPTH / SLICES / 2), more_k = slice * (DEPTH / SLICES);
   if constexpr (Panel::TRANSPOSED)
-    cutlass::arch::ldsm<cutlass::layout::ColumnMajor, COUNT>(words, panel.element(row, k + lane() % 8));
+    cutlass::arch::ldsm<cutlass::layout::ColumnMajor, COUNT>(words, panel.element(row, k + lane() % 8, more_rows, more_k));
   else
-    cutlass::arch::ldsm<cutlass::layout::RowMajor, COUNT>(words, panel.element(row + lane() % 8, k));
+    cutlass::arch::ldsm<cutlass::layout::RowMajor, COUNT>(words, panel.element(row + lane() % 8, k, more_rows, more_k));
   if constexpr (SAME<XElement, f32>) {
     // The instruction would cut the low bits off, which shrinks every term.
 #pragma unroll
@@ -44,18 +44,18 @@ DEVICE cutlass::Array<u32, COUNT> load_blocks(Panel panel, u32 row, int slice, u
 
 DEVICE void load_fragments(XFragment (&x)[DOWN], XPanel panel, int slice) {
 #pragma unroll
-  for (int i = 0; i < DOWN; i++) x[i] = load_blocks<4>(panel, warp_row() + 16 * i + (lane() & 8), slice, lane() / 16);
+  for (int i = 0; i < DOWN; i++) x[i] = load_blocks<4>(panel, warp_row() + (lane() & 8), lane() / 16, 16 * i, slice);
 }
 
 DEVICE void load_fragments(WFragment (&w)[ACROSS], WPanel panel, int slice) {
   const u32 half = lane() / 8 % 2;
 #pragma unroll
   for (int j = 0; j + 1 < ACROSS; j += 2) {
-    const auto pair = load_blocks<4>(panel, warp_column() + 8 * j + lane() / 16 * 8, slice, half);
+    const auto pair = load_blocks<4>(panel, warp_column() + lane() / 16 * 8, half, 8 * j, slice);
 #pragma unroll
     for (int word = 0; word < 4; word++) w[j + word / 2][word % 2] = pair[word];
   }
-  if constexpr (ACROSS % 2) w[ACROSS - 1] = load_blocks<2>(panel, warp_column() + WARP_N - 8, slice, half);
+  if constexpr (ACROSS % 2) w[ACROSS - 1] = load_blocks<2>(panel, warp_column(), half, WARP_N - 8, slice);
 }
 
 DEVICE void multiply(Sum (&sums)[4], const XFragment& x, const WFragment& w) {

@@ -4,6 +4,8 @@
 
 constexpr int STEP_BYTES = 128, DEPTH = STEP_BYTES / sizeof(XElement);
 
+extern __shared__ __align__(128) u8 memory[];
+
 // A panel keeps its operand's order in memory: a line is one row's K or, if TRANSPOSED, one k's rows.
 // A line's 16-byte chunks are permuted, so that the same chunk of eight neighbouring lines covers all banks.
 template <int ROWS, bool TRANSPOSED_> struct Panel {
@@ -11,12 +13,22 @@ template <int ROWS, bool TRANSPOSED_> struct Panel {
   static constexpr u32 BYTES = ROWS * STEP_BYTES, LINES = TRANSPOSED ? DEPTH : ROWS, LINE_BYTES = BYTES / LINES;
   static constexpr u32 CHUNKS = LINE_BYTES < 128 ? LINE_BYTES / 16 : 8;  // that change places
   static_assert(LINE_BYTES >= 16 && (LINE_BYTES & (LINE_BYTES - 1)) == 0);
-  u8* data;
+  u32 start;
 
-  DEVICE u8* at(u32 line, u32 byte) const { return data + line * LINE_BYTES + (byte ^ line % 8 / (8 / CHUNKS) * 16); }
+  // A place is in two parts: one that depends on the thread, and one known at compile time. As much of the
+  // second as the permutation leaves alone is added last, so that it costs no register and no instruction.
+  DEVICE u8* at(u32 line, u32 byte, u32 more_lines, u32 more_bytes) const {
+    line += more_lines % 8;
+    byte += more_bytes % 128;
+    u32 own = __cvta_generic_to_shared(memory) + line * LINE_BYTES + (byte ^ line % 8 / (8 / CHUNKS) * 16);
+    asm("" : "+r"(own));  // or the compiler merges the parts again
+    const u32 fixed = more_lines / 8 * 8 * LINE_BYTES + more_bytes / 128 * 128;
+    return static_cast<u8*>(__cvta_shared_to_generic(own + start)) + fixed;
+  }
 
-  DEVICE const XElement* element(u32 row, u32 k) const {
-    const u8* address = TRANSPOSED ? at(k, row * sizeof(XElement)) : at(row, k * sizeof(XElement));
+  DEVICE const XElement* element(u32 row, u32 k, u32 more_rows, u32 more_k) const {
+    constexpr u32 SIZE = sizeof(XElement);
+    const u8* address = TRANSPOSED ? at(k, row * SIZE, more_k, more_rows * SIZE) : at(row, k * SIZE, more_rows, more_k * SIZE);
     return reinterpret_cast<const XElement*>(address);
   }
 };
@@ -26,10 +38,10 @@ using WPanel = Panel<TILE_N, W_TRANSPOSED>;
 
 struct Stage {
   static constexpr u32 BYTES = XPanel::BYTES + PRODUCTS * WPanel::BYTES;
-  u8* data;
+  u32 start;
 
-  DEVICE XPanel x() const { return {data}; }
-  DEVICE WPanel w(int product) const { return {data + XPanel::BYTES + product * WPanel::BYTES}; }
+  DEVICE XPanel x() const { return {start}; }
+  DEVICE WPanel w(int product) const { return {start + XPanel::BYTES + product * WPanel::BYTES}; }
 };
 static_assert(STAGES * Stage::BYTES <= SHARED_BYTES);
 

@@ -51,7 +51,9 @@ def microseconds(problem: Problem, extents: Extents, shape: Shape, target: Targe
     # A block's start and its epilogue hide behind its neighbours' main loops.
     ends = _START + min(shape.tile_m, extents.m) * problem.products * shape.tile_n / _OUTPUTS
     exposed = ends * (1 + (waves - 1) / shape.resident**2)
-    starts_early = target.overlaps_launches and waves < shape.resident
+    # The share of the next launch's blocks that must wait for these to end.
+    slots = target.multiprocessors * shape.resident * target.overlaps_launches
+    late = min(1, max(0, 2 - slots / max(blocks, 1)))
     memory = extents.bytes / (_MEMORY_BYTES * target.multiprocessors) + ends
-    cycles = _smooth_max(loop * extents.steps + exposed, memory) + _START * (not starts_early)
+    cycles = _smooth_max(loop * extents.steps + exposed, memory) + _START * late
     return cycles / _CYCLES_A_MICROSECOND

@@ -11,6 +11,7 @@ from kimectl.targets import Target
 
 _LEAST_ACCESS_BYTES = 4  # of an asynchronous copy
 _PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "matmul")
+_FP8 = (DType.E4M3, DType.E5M2)
 _MATRIX_LAYOUTS = ("dense", "padded", "tiled", "stacked", "filter")
 
 
@@ -30,6 +31,7 @@ class Problem:
     x: Operand
     w: Operand
     gathers: bool  # x's rows are a convolution's windows
+    fp8: bool
     scaled: bool  # by blocks
 
     @property
@@ -93,7 +95,7 @@ def _core(task: Task, target: Target) -> str | None:
         return "dmma" if target.has_f64_tensor_cores else "fma"
     if dtype is DType.F32 and not task.anchors[0].tf32:
         return "fma"
-    lacking = dtype is DType.I32 or (dtype in (DType.E4M3, DType.E5M2) and not target.has_fp8)
+    lacking = dtype is DType.I32 or (dtype in _FP8 and not target.has_fp8)
     return None if lacking else "mma"
 
 
@@ -111,7 +113,9 @@ def find_problem(task: Task, target: Target) -> Problem | None:
         return None
     if core == "mma" and x.dtype.bytes != 2 and (first.transposed or second.transposed):
         return None
-    return Problem(core, x.dtype.bytes, len(ws), first, second, gathers, task.op == "scaled_linear")
+    return Problem(
+        core, x.dtype.bytes, len(ws), first, second, gathers, x.dtype in _FP8, task.op == "scaled_linear"
+    )
 
 
 def find_extents(task: Task, dims: Dims) -> Extents:

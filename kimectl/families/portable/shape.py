@@ -18,11 +18,14 @@ _TILES = (
     *((128, 128, 2, 2), (128, 128, 2, 4), (128, 192, 2, 4), (128, 256, 2, 4)),
     *((256, 64, 4, 2), (256, 128, 4, 2)),
 )
+# There, the assembler turns an FP8 instruction into conversions and f16 ones.
+_WIDENING_FP8 = ((9, 0), (10, 0))
 _MOST_RESIDENT = 3
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _DRIVER_SHARED_BYTES = 1024  # reserved in each block
-_MULTIPROCESSOR_REGISTERS, _THREAD_REGISTERS = 65536, 255
-_OTHER_REGISTERS = 40  # that a thread needs beside its sums, fragments, windows and scales
+_SCHEDULER_REGISTERS = 512  # for each lane, shared by a quarter of the warps
+_THREAD_REGISTERS = 255
+_OTHER_REGISTERS = 44  # that a thread needs beside its what `Shape.registers` counts
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Shape:
 
     @property
     def register_limit(self) -> int:
-        return min(_THREAD_REGISTERS, _MULTIPROCESSOR_REGISTERS // (self.threads * self.resident))
+        return min(
+            _THREAD_REGISTERS, _SCHEDULER_REGISTERS // ceil_div(self.threads * self.resident, 128) // 8 * 8
+        )
 
     def stage_bytes(self, problem: Problem) -> int:
         return (self.tile_m + problem.products * self.tile_n) * TILE_BYTES
@@ -53,14 +58,15 @@ class Shape:
         staging = self.tile_m * (problem.products * self.tile_n + 8) * problem.sum_bytes
         return max(self.stages * self.stage_bytes(problem), staging)
 
-    def registers(self, problem: Problem) -> int:
+    def registers(self, problem: Problem, target: Target) -> int:
         """An estimate for a thread. The compiler has the last word: a kernel that spills is passed over."""
         rows, columns = self.warp_lines(problem)
-        sums = rows * columns // 32 * problem.sum_bytes // 4
+        sums = rows * columns // 32 * problem.sum_bytes // 4 * (1 + problem.fp8)
         fragments = rows + 2 * columns if problem.core == "fma" else (rows + columns) // 2
         windows = 4 * ceil_div(self.tile_m * TILE_BYTES // problem.x.access, self.threads) * problem.gathers
-        scales = (rows // 2 + 16) * problem.scaled
-        return sums + fragments + windows + scales + _OTHER_REGISTERS
+        scales = rows // 4 * problem.scaled
+        widened = (rows + columns) * (problem.fp8 and target.capability in _WIDENING_FP8)
+        return sums + fragments + windows + scales + widened + _OTHER_REGISTERS
 
 
 def _can_copy(operand: Operand, rows: int, element_bytes: int, threads: int) -> bool:
@@ -69,13 +75,13 @@ def _can_copy(operand: Operand, rows: int, element_bytes: int, threads: int) -> 
     return line.bit_count() == 1 and threads % (line // operand.access) == 0
 
 
-def _fits(problem: Problem, shape: Shape, room: int) -> bool:
+def _fits(problem: Problem, shape: Shape, target: Target, room: int) -> bool:
     return (
         shape.tile_n % (8 * shape.warps_n) == 0
         and (not problem.scaled or shape.tile_n.bit_count() == 1)  # so that a warp has one scale of w
         and shape.stages >= _LEAST_STAGES
         and shape.shared_bytes(problem) <= room
-        and shape.registers(problem) <= shape.register_limit
+        and shape.registers(problem, target) <= shape.register_limit
         and _can_copy(problem.x, shape.tile_m, problem.element_bytes, shape.threads)
         and _can_copy(problem.w, shape.tile_n, problem.element_bytes, shape.threads)
     )
@@ -92,6 +98,6 @@ def shapes(problem: Problem, target: Target, steps: int) -> list[Shape]:
             useful = max(_LEAST_STAGES, min(_MOST_STAGES, steps + 1))
             stages = min(useful, room // ((rows + width) * TILE_BYTES))
             shape = Shape(rows, columns, warps_m, min(warps_n, columns // 8), stages, resident)
-            if _fits(problem, shape, room):
+            if _fits(problem, shape, target, room):
                 found.append(shape)
     return found

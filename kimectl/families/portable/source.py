@@ -27,7 +27,11 @@ def _matrix(entry: Entry, task: Task, stored: Stored, operand: Operand, panel: s
     whole = stored.alignment * stored.dtype.bytes % ACCESS_BYTES == 0 or operand.transposed
     padded = str(stored.layout == "padded" and not whole).lower()
     data = entry.parameter("const u8*", Pointer(stored.name))
-    strides = ", ".join(entry.integer(stride, "i64") for stride in (line, step, matrix))
+    # A constant stride saves registers. Others are parameters, so that one kernel serves many shapes.
+    strides = ", ".join(
+        str(stride) if stride in (0, TILE_BYTES) else entry.integer(stride, "i64")
+        for stride in (line, step, matrix)
+    )
     return f"Matrix<{panel}, {operand.access}, {padded}>{{{data}, {strides}}}"
 
 
@@ -73,6 +77,8 @@ def _batch(task: Task, shape: Shape) -> int:
 def gemm_recipe(family: str, task: Task, problem: Problem, shape: Shape, target: Target) -> Recipe:
     x, ws = task.factors
     headers = (problem.core, *["windows"] * problem.gathers, "gemm")
+    # Copies of w that are issued before the wait all delay the first step, so they need a head start.
+    starts_early = target.overlaps_launches and shape.resident > 1
     entry = Entry(
         family,
         *(f"portable/gemm/{header}.cuh" for header in headers),
@@ -81,7 +87,7 @@ def gemm_recipe(family: str, task: Task, problem: Problem, shape: Shape, target:
         PRODUCTS=problem.products,
         X_TRANSPOSED=problem.x.transposed,
         W_TRANSPOSED=problem.w.transposed,
-        W_CONSTANT=all(w.role == "weight" for w in ws),
+        W_EARLY=starts_early and all(w.role == "weight" for w in ws),
         TILE_M=shape.tile_m,
         TILE_N=shape.tile_n,
         WARPS_M=shape.warps_m,
