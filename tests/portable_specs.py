@@ -88,7 +88,9 @@ def drafted(case, arch):
     (site,) = (site for site in draft.sites if site.task.flops)
     choices = ranked_choices(site.task, site.dims, draft.target)
     assert {choice.family for choice in choices} == {"portable"}
-    choice = min(choices, key=lambda each: (each.settings["tile_m"], each.settings["tile_n"]) != tile)
+    fitting = [each for each in choices if (each.settings["tile_m"], each.settings["tile_n"]) == tile]
+    # Only with two resident blocks does a kernel load weights before its wait.
+    choice = min(fitting or choices, key=lambda each: each.settings["resident"] != 2)
     (built,) = draft.build([(site, choice)])
     assert not isinstance(built, Exception), built
     draft.choose(site, choice, built)

@@ -29,10 +29,11 @@ template <int COUNT, class Panel>
 DEVICE cutlass::Array<u32, COUNT> load_blocks(Panel panel, u32 row, u32 half, int more_rows, int slice) {
   cutlass::Array<u32, COUNT> words;
   const u32 k = half * (DEPTH / SLICES / 2), more_k = slice * (DEPTH / SLICES);
+  const u32 line = lane() % 8;
   if constexpr (Panel::TRANSPOSED)
-    cutlass::arch::ldsm<cutlass::layout::ColumnMajor, COUNT>(words, panel.element(row, k + lane() % 8, more_rows, more_k));
+    cutlass::arch::ldsm<cutlass::layout::ColumnMajor, COUNT>(words, panel.element(row, k + line, more_rows, more_k));
   else
-    cutlass::arch::ldsm<cutlass::layout::RowMajor, COUNT>(words, panel.element(row + lane() % 8, k, more_rows, more_k));
+    cutlass::arch::ldsm<cutlass::layout::RowMajor, COUNT>(words, panel.element(row + line, k, more_rows, more_k));
   if constexpr (SAME<XElement, f32>) {
     // The instruction would cut the low bits off, which shrinks every term.
 #pragma unroll

@@ -28,7 +28,8 @@ template <int ROWS, bool TRANSPOSED_> struct Panel {
 
   DEVICE const XElement* element(u32 row, u32 k, u32 more_rows, u32 more_k) const {
     constexpr u32 SIZE = sizeof(XElement);
-    const u8* address = TRANSPOSED ? at(k, row * SIZE, more_k, more_rows * SIZE) : at(row, k * SIZE, more_rows, more_k * SIZE);
+    const u8* address =
+        TRANSPOSED ? at(k, row * SIZE, more_k, more_rows * SIZE) : at(row, k * SIZE, more_rows, more_k * SIZE);
     return reinterpret_cast<const XElement*>(address);
   }
 };

@@ -21,7 +21,8 @@ struct BlockScales {
     DEVICE void fetch() {
       if (step >= steps) return;
 #pragma unroll
-      for (int i = 0; i < 2 * DOWN; i++) next_x[i] = x[min(int(warp_row() + 8 * i + lane() / 4), rows - 1) * steps + step];
+      for (int i = 0; i < 2 * DOWN; i++)
+        next_x[i] = x[min(int(warp_row() + 8 * i + lane() / 4), rows - 1) * steps + step];
       next_w = w[step++];
     }
 

@@ -1,4 +1,4 @@
-"""A model of the portable kernel's time, from the rates of the hardware. It is for ranking, and not fitted."""
+"""A model of the portable kernel's time, from the rates of the hardware. It ranks, and is not fitted."""
 
 from kimectl.families.portable.problem import Extents, Problem
 from kimectl.families.portable.shape import Shape

@@ -59,7 +59,7 @@ def depth(task: Task) -> Size:
 
 
 def batch_and_rows(task: Task) -> tuple[Size, Size]:
-    """How many products it has, and the rows of each. Rows that lie in order and share a w are one product."""
+    """How many products it has, and the rows of each. Rows in order that share a w are one product."""
     if task.op == "matmul" and (task.transposed[0] or len(task.factors[1][0].shape) > 2):
         return product(task.output.shape[:-2]), task.output.shape[-2]
     return 1, task.output.rows
