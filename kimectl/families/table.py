@@ -8,6 +8,7 @@ from kimectl.families.direct import DIRECT
 from kimectl.families.norm import NORM
 from kimectl.families.plain_gemm import PLAIN_GEMM
 from kimectl.families.pointwise import POINTWISE
+from kimectl.families.portable.gemm import PORTABLE
 from kimectl.families.quantized import EXPAND
 from kimectl.families.row import ROW
 from kimectl.families.sm90.decode import DECODE
@@ -18,7 +19,11 @@ from kimectl.families.user import USER
 from kimectl.targets import Target
 
 # A tier is asked only if those before it have no candidate.
-_TIERS = ((STREAM, TILE, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER), (PLAIN_GEMM, DIRECT))
+_TIERS = (
+    (STREAM, TILE, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
+    (PORTABLE,),
+    (PLAIN_GEMM, DIRECT),
+)
 # The only families that can read a quantised weight.
 _DECODERS = (DECODE, EXPAND)
 LAST_RESORTS = [family.name for family in _TIERS[-1]]
