@@ -1,4 +1,4 @@
-"""The search: the cost model's best candidates, then the leaders' siblings and variants, then a longer final."""
+"""The search: the cost model's best candidates, the leaders' siblings and variants, and a longer final."""
 
 import itertools
 import statistics

@@ -8,7 +8,7 @@ from kimectl.families.sm90.convolutions import convolution_work
 from kimectl.families.sm90.cost import microseconds
 from kimectl.families.sm90.products import product_work
 from kimectl.families.sm90.shape import CHOSEN, HOPPER, Shape
-from kimectl.families.sm90.source import form_of, gemm_recipe
+from kimectl.families.sm90.source import form_of, gemm_recipe, has_constant_w
 from kimectl.families.sm90.space import FEW_ROWS, Problem, shapes_for
 from kimectl.families.sm90.work import Work
 from kimectl.families.task import PRODUCTS, Dims, Family, Recipe, Settings, Task
@@ -44,7 +44,7 @@ def problem_of(task: Task, work: Work, dims: Dims) -> Problem:
         count,
         memory_bytes=sum(evaluate(stored.least_bytes, dims) for stored in (x, task.output, *whole)),
         w_bytes=sum(evaluate(w.least_bytes, dims) for w in ws),
-        constant=all(w.role in ("weight", "fold") for w in ws),
+        constant=has_constant_w(task),
         follows=x.role != "input",
         gathered=task.op in CONVOLUTIONS,
         operand_bytes=sum(stored.dtype.bytes for stored in whole),

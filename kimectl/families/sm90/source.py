@@ -8,6 +8,7 @@ from kimectl.families.formula import BY_BOTH, BY_COLUMN, BY_ROW, add_epilogue, f
 from kimectl.families.sm90.shape import HOPPER, Form, Shape
 from kimectl.families.sm90.work import Work, matrix_map
 from kimectl.families.task import Recipe, Settings, Stored, Task
+from kimectl.families.window import WGRAD_PARTS
 from kimectl.sizes import MULTIPROCESSORS, Size, ceil_div, combine
 
 _X_PREFETCH_STEPS = 4
@@ -23,6 +24,12 @@ def _residual(task: Task, work: Work) -> Stored | None:
         if stored.shape == task.output.shape and stored.dtype.bytes == 2 and stored.is_aligned
     )
     return None if work.scattered or task.output.dtype.bytes != 2 else next(fitting, None)
+
+
+def has_constant_w(task: Task) -> bool:
+    """Whether no launch of the plan writes what the kernel loads as w, which for a weight gradient is x."""
+    x, ws = task.factors
+    return all(each.role in ("weight", "fold") for each in ([x] if task.op == WGRAD_PARTS else ws))
 
 
 def form_of(task: Task, work: Work) -> Form:
@@ -115,7 +122,7 @@ def _constants(task: Task, work: Work, shape: Shape, deferred: int, fetched: Sto
         "MAY_IDLE": work.may_idle,
         "X_TRANSPOSED": work.x_transposed,
         "W_TRANSPOSED": work.w_transposed,
-        "W_CONSTANT": all(w.role in ("weight", "fold") for w in task.factors[1]),
+        "W_CONSTANT": has_constant_w(task),
         "X_BYTES": shape.x_bytes,
         "W_BYTES": shape.w_bytes,
         "STAGE_BYTES": shape.stage_bytes,
