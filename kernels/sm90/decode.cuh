@@ -1,7 +1,7 @@
-// The main loop for a quantised w, which reaches wgmma through registers. Needs BURST, and
+// The main loop for a quantised w, which reaches wgmma through registers. Needs BURST_SLICES, and
 // `wgmma(sums, slab, wide, accumulate)` with `slab` in registers.
 //
-// A warpgroup decodes a burst of BURST slices, each 16 deep, while the tensor cores work on the burst before
+// A warpgroup decodes BURST_SLICES slices, each 16 deep, while the tensor cores work on the burst before
 // it. So two bursts' operands are live at a time, and a block has an even number of bursts.
 #pragma once
 #include "sm90/decode_codes.cuh"
@@ -9,7 +9,7 @@
 #include "sm90/sums.cuh"
 
 constexpr int BLOCK_SLICES = BLOCK_COLUMNS / 16, BOX_SLICES = ROW_DEPTH / 16;
-static_assert(BLOCK_SLICES % (2 * BURST) == 0);
+static_assert(BLOCK_SLICES % (2 * BURST_SLICES) == 0);
 
 // `release` with no branch. The compiler would move decoding across one, and then serialise wgmma.
 DEVICE void release_if(bool wanted, Barrier drained) {
@@ -42,7 +42,7 @@ struct DecodingLoop {
         for (int i = 0; i < SLABS; i++)
           codes[i].read(static_cast<const u8*>(__cvta_shared_to_generic(w)) + i / STACK * W_BYTES + i % STACK * BLOCK_BYTES);
 #pragma unroll
-        for (int slice = 0; slice < BLOCK_SLICES; slice += BURST) {
+        for (int slice = 0; slice < BLOCK_SLICES; slice += BURST_SLICES) {
           burst(sums, codes, x, slice, slice > 0 || block > 0 || step > 0);
           await_wgmma<1>();
           if (slice == 0) release_if(block == 0 && step > 0, shared.drained(in_use));
@@ -60,15 +60,15 @@ struct DecodingLoop {
   }
 
   DEVICE static void burst(Sums& sums, const Codes (&codes)[SLABS], u64 x, int first_slice, bool accumulate) {
-    u32 operands[BURST * SLABS][4];
+    u32 operands[BURST_SLICES * SLABS][4];
 #pragma unroll
-    for (int i = 0; i < BURST * SLABS; i++) {
+    for (int i = 0; i < BURST_SLICES * SLABS; i++) {
       codes[i % SLABS].decode(first_slice + i / SLABS, operands[i]);
       settle(operands[i]);  // keeps the decoding ahead of the fence
     }
     begin_wgmma();
 #pragma unroll
-    for (int i = 0; i < BURST * SLABS; i++) {
+    for (int i = 0; i < BURST_SLICES * SLABS; i++) {
       const int slice = first_slice + i / SLABS, byte = slice / BOX_SLICES * BOX_BYTES + slice % BOX_SLICES * 32;
       wgmma(sums.slabs[i % SLABS], operands[i], x + byte / 16, accumulate || i >= SLABS);
     }

@@ -49,7 +49,7 @@ def _work(task: Task) -> Work:
     def wire(entry: Entry, shape: Shape) -> Wiring:
         assert isinstance(shape, DecodeShape)
         entry.include("sm90/decode.cuh")
-        entry.define(STEP_BLOCKS=shape.depth, BURST=shape.burst, **shape.blocks.constants)
+        entry.define(STEP_BLOCKS=shape.depth, BURST_SLICES=shape.burst, **shape.blocks.constants)
         entry.declarations.append(_wgmma(x.dtype, shape.width))
         maps = ", ".join(entry.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, shape))
         return Wiring(
