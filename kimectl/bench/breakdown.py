@@ -8,7 +8,7 @@ from statistics import median
 
 from kimectl.bench.report import Ceilings, Environment, case_label
 from kimectl.bench.statistics import median_interval
-from kimectl.compiler.occupancy import occupancy
+from kimectl.compiler.occupancy import Occupancy, occupancy
 from kimectl.families.task import Dims
 from kimectl.plan.model import Program, Step
 from kimectl.runtime.request import find_bucket
@@ -123,6 +123,15 @@ def break_down(
         )
         resident = occupancy(TARGETS[program.arch], kernel.registers, threads, kernel.shared_bytes)
         filled, rates = min(blocks, multiprocessors), None
+        spread = filled / multiprocessors
+        if step.launch.library:  # which chooses its own grid
+            blocks, threads, filled, spread, resident = (
+                0,
+                0,
+                0,
+                1,
+                Occupancy(blocks=0, fraction=0, limit="library"),
+            )
         if time > 0 and interval[0] > 0:
             tflops, terabytes = flops / time / 1e6, moved / time / 1e6
             rates = Rates(
@@ -147,7 +156,7 @@ def break_down(
                 occupancy_limit=resident.limit,
                 multiprocessors=filled,
                 waves=blocks / (multiprocessors * max(resident.blocks, 1)),
-                bound=bound_of(time, rates, filled / multiprocessors),
+                bound=bound_of(time, rates, spread),
             )
         )
     return tuple(launches)

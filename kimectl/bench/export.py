@@ -61,7 +61,7 @@ def _cells(case: Case, report: Report) -> dict[str, str]:
         ">error": f"{ours.error:.1e}",
         ">quantisation error": "" if case.quantization_error is None else f"{case.quantization_error:.1e}",
         **{f">{name} µs": _time(peers[name]) if name in peers else "" for name in peer_names(report)},
-        ">ratio": "" if case.ratio is None else f"{case.ratio:.2f}",
+        ">ratio": "uses cuBLASLt" * case.uses_library if case.ratio is None else f"{case.ratio:.2f}",
     }
 
 

@@ -101,11 +101,16 @@ class Case:
         return self.bytes / self.timings[0].median / 1e6
 
     @property
+    def uses_library(self) -> bool:
+        """Whether cuBLASLt does some of our side's work. Such a case is timed, but has no ratio."""
+        return any(choice.startswith("cublaslt ") for choice in self.choices)
+
+    @property
     def ratio(self) -> float | None:
         """The fastest peer's time over ours. One that does part of the work counts if no other ran."""
         whole = [timing for timing in self.timings[1:] if not timing.note]
         peers = [timing.median for timing in whole or self.timings[1:]]
-        return min(peers) / self.timings[0].median if peers else None
+        return min(peers) / self.timings[0].median if peers and not self.uses_library else None
 
     def roofline_share(self, ceilings: Ceilings) -> float:
         """The least time that arithmetic or memory would need at its ceiling, over our time."""

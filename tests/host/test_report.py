@@ -131,3 +131,10 @@ def test_a_peer_that_does_part_of_the_work_sets_the_ratio_only_when_alone():
     ours, part = Timing("kimectl", (10.0,), 0), Timing("cuBLASLt", (8.0,), 0, note="products only")
     case = Case("block", {}, 1, 1, (), 0, (ours, part, Timing("torch", (15.0,), 0)))
     assert (case.ratio, replace(case, timings=(ours, part)).ratio) == (1.5, 0.8)
+
+
+def test_a_plan_that_calls_cublaslt_has_no_ratio(capsys):
+    borrowed = case(choices=("norm", "cublaslt rank=0"), peer=90.0)
+    print_report(report(borrowed, case()))
+    out = capsys.readouterr().out
+    assert borrowed.ratio is None and "uses cuBLASLt" in out and "geometric mean 1.20" in out
