@@ -91,7 +91,8 @@ def _packed_filter(store: Store, w: Node, shape: Shape, blocks: Window | None = 
         return w
     filters, channels, *taps = map(int, shape)
     tiles = (math.prod(taps) * ceil_div(channels, TILE_COLUMNS), filters, TILE_COLUMNS)
-    kept = held.role == "weight" and math.prod(tiles) * w.dtype.bytes <= _LARGEST_FOLD_BYTES
+    small = math.prod(tiles) * w.dtype.bytes <= _LARGEST_FOLD_BYTES
+    kept = held.role == "weight" and small and not held.quantization
     copy = Node(REPACK_FILTER, (w,), tiles, w.dtype, window=blocks)
     return store.view(store.stored(copy, role="fold" if kept else "scratch"), shape, "filter")
 

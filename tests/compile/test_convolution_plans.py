@@ -62,11 +62,12 @@ def test_a_batch_norm_over_weights_is_folded_out_of_the_call(compile_spec):
     assert program.folds[0].offset >= max(slot.offset + slot.bytes for slot in program.slots)
 
 
-def test_another_target_convolves_directly_and_says_so(write_spec):
-    spec = write_spec(inputs={"x": [2, 12, 12, 64]}, weights={"w": [8, 64, 3, 3]}, ops={"y": "conv2d(x, w)"})
+def test_another_target_takes_a_gradient_directly_and_says_so(write_spec):
+    ops = {"y": "conv2d_dgrad(dy, w)"}
+    spec = write_spec(inputs={"dy": [2, 12, 12, 8]}, weights={"w": [8, 64, 3, 3]}, ops=ops)
     warnings = []
     assert families(kimectl.compile(spec, arch="sm_80", warn=warnings.append)) == ["direct"]
-    assert len(warnings) == 1 and "no tensor-core kernel for this bf16 conv2d on sm_80" in warnings[0]
+    assert len(warnings) == 1 and "no tensor-core kernel for this bf16 conv2d_dgrad on sm_80" in warnings[0]
 
 
 def lowered(write_spec, document):
@@ -99,6 +100,12 @@ def test_a_stem_is_read_as_overlapping_strips_of_one_copy(write_spec):
 def test_a_large_weight_that_needs_repacking_is_still_held_once(write_spec):
     found = lowered(write_spec, convolution((7, 7), 512, 510, 3, outputs=["dx"]))
     assert not found.folds and "repack_filter" in [task.op for task in found.tasks]
+
+
+def test_a_quantised_filter_is_held_only_in_its_small_form(write_spec):
+    weights = {"w": {"shape": [8, 64, 128], "quantize": "int8"}}
+    document = {"inputs": {"x": [2, 200, 64]}, "weights": weights, "ops": {"y": "conv1d(x, w)"}}
+    assert not lowered(write_spec, document).folds
 
 
 @pytest.mark.parametrize(
