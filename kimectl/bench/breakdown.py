@@ -125,13 +125,8 @@ def break_down(
         filled, rates = min(blocks, multiprocessors), None
         spread = filled / multiprocessors
         if step.launch.library:  # which chooses its own grid
-            blocks, threads, filled, spread, resident = (
-                0,
-                0,
-                0,
-                1,
-                Occupancy(blocks=0, fraction=0, limit="library"),
-            )
+            blocks = threads = filled = 0
+            spread, resident = 1, Occupancy(0, 0, 0, "library")
         if time > 0 and interval[0] > 0:
             tflops, terabytes = flops / time / 1e6, moved / time / 1e6
             rates = Rates(

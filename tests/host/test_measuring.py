@@ -20,10 +20,11 @@ from kimectl.bench.tooling import Watched, require_tool
 from kimectl.bench.trace import write_profile, write_trace
 from kimectl.cli.profile_table import print_profile
 from kimectl.compiler.toolkit import find_program
+from kimectl.dtypes import DType
 from kimectl.errors import CheckError, MachineError
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Step
-from kimectl.plan.recipes import Launch, Pointer
+from kimectl.plan.recipes import Launch, LibraryCall, Matrix, Pointer, Product
 from tests.host.sample_plans import sample_plan
 
 CEILINGS = Ceilings(500.0, 2.0)
@@ -50,6 +51,15 @@ def made_up_profile(name="made up"):
     launches = break_down(program, {"tokens": 1}, [[40] * 6, [70] * 6, [80] * 6], 132, CEILINGS)
     cases = CaseProfile(name, {"tokens": 1}, 40.0, launches), CaseProfile(name, {}, failure="is wrong")
     return Profile(Environment("Synthetic GPU", "sm_90", 132, {}, "2026-01-01"), CEILINGS, cases)
+
+
+def test_a_call_into_cublaslt_claims_no_resources():
+    program, own = sample_plan().programs[0], step("y", blocks=1)
+    square = Matrix(DType.BF16, 8, 8, 8)
+    call = replace(own, launch=replace(own.launch, library=LibraryCall(Product(square, square, square), 0)))
+    program = replace(program, buckets=(replace(program.buckets[0], steps=(call,)),))
+    (launch,) = break_down(program, {"tokens": 1}, [[40] * 6, [70] * 6], 132, CEILINGS)
+    assert (launch.blocks, launch.occupancy_limit, launch.bound) == (0, "library", "latency")
 
 
 def test_a_launch_gets_its_time_rates_occupancy_and_bound():
