@@ -175,8 +175,9 @@ def test_fp8_is_refused_where_the_gpu_lacks_it(write_spec, line, weights, messag
 
 def test_a_slow_product_is_reported(write_spec):
     warnings = []
-    kimectl.compile(every_kind_of_line(write_spec, "f64"), arch="sm_90a", warn=warnings.append)
-    assert ["no tensor-core kernel for this f64 linear" in each for each in warnings] == [True]
+    path = write_spec(dtype="i32", inputs={"x": [8, 8]}, weights={"w": [8, 8]}, ops={"y": "linear(x, w)"})
+    kimectl.compile(path, arch="sm_90a", warn=warnings.append)
+    assert ["no tensor-core kernel for this i32 linear" in each for each in warnings] == [True]
 
 
 def test_a_long_spec_writes_each_source_once_and_launches_it_on_each_lines_tensors(write_spec, monkeypatch):
