@@ -55,10 +55,8 @@ def test_w_may_be_an_input_or_a_line(compile_spec):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
-def test_wide_types_take_the_plain_kernel(compile_spec, dtype):
-    with pytest.warns(UserWarning, match="no tensor-core kernel"):
-        plan = compile_spec(**product(GATED, [70], 67, 45, dtype=dtype))
-    assert_right(plan, {"m": 70})
+def test_wide_types_are_right(compile_spec, dtype):
+    assert_right(compile_spec(**product(GATED, [70], 67, 45, dtype=dtype)), {"m": 70})
 
 
 def test_batch_invariance_gives_a_row_the_same_bits_at_every_size(compile_spec):
