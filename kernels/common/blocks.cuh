@@ -34,7 +34,7 @@ struct Blocks {
   int rows;
 
   DEVICE u8* block(u32 row, u32 column) const {
-    return data + (i64(column / BLOCK_COLUMNS) * ceil_div(rows, BLOCK_ROWS) + row / BLOCK_ROWS) * BLOCK_BYTES;
+    return data + u64(column / BLOCK_COLUMNS * ceil_div(rows, BLOCK_ROWS) + row / BLOCK_ROWS) * BLOCK_BYTES;
   }
   // In the span that holds `column`.
   DEVICE Octet& octet(int row, int column, int lane) const {

@@ -20,6 +20,7 @@ _CLUSTERS = (*itertools.product((1,), (1, 2), (0, 1)), *((split, 1, 0) for split
 _BURSTS = (4, 2, 1)
 # By the wgmmas of a burst, as ptxas allots them, less those that the epilogue's registers can hold.
 _OPERAND_REGISTERS = {1: 8, 2: 24, 4: 26}
+_INTERLEAVING_REGISTERS = 20  # more, where a long burst serves several slabs
 # A warp's instructions for one wgmma's operand, as counted in SASS.
 _DECODE_INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}
 # Estimates, in cycles. Half of those instructions take two cycles of one pipe, which other warps can fill.
@@ -49,7 +50,8 @@ class DecodeShape(Shape):
         """A block's codes and scales, and two bursts of operands."""
         scale_words = self.blocks.quantization.scale_dtype(self.blocks.dtype).bytes // 2
         scales = BLOCK_COLUMNS // self.blocks.scale_columns * scale_words
-        operands = _OPERAND_REGISTERS[self.slabs * self.burst]
+        interleaved = self.slabs > 1 and self.slabs * self.burst == 4
+        operands = _OPERAND_REGISTERS[self.slabs * self.burst] + _INTERLEAVING_REGISTERS * interleaved
         return self.slabs * (2 * self.blocks.quantization.bits + scales) + operands
 
 

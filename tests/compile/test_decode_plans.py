@@ -1,0 +1,49 @@
+"""What the decoding family offers, and that its first choices compile at full speed."""
+
+import pytest
+
+from kimectl.planner.draft import Draft
+from kimectl.planner.lower import lower
+from kimectl.spec.load import load_spec
+from kimectl.targets import TARGETS
+from kimectl.tensors import SCHEMES
+
+GATED = "silu(linear(x, w)) * linear(x, v) + r"
+
+
+def draft_of(write_spec, scheme, buckets, k, group, **more):
+    weight = {"shape": [1000, k], "quantize": scheme, "group": group}
+    spec = load_spec(
+        write_spec(
+            dims={"m": buckets},
+            inputs={"x": ["m", k], "r": ["m", 1000]},
+            weights={"w": weight, "v": dict(weight)},
+            ops={"y": GATED},
+            **more,
+        )
+    )
+    return Draft(spec, lower(spec), TARGETS["sm_90a"])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_gated_pair_is_one_launch_that_neither_spills_nor_serialises(write_spec, scheme):
+    draft = draft_of(write_spec, scheme, [4, 2000], 2048, 32)
+    draft.choose_by_model()
+    assert [(draft.choices[site].family, draft.built[site].handicap) for site in draft.sites] == [
+        ("decode", 0)
+    ] * 2
+
+
+@pytest.mark.parametrize("blocks", [1, 6, 7, 40])
+def test_no_stage_reaches_past_the_weight(write_spec, blocks):
+    draft = draft_of(write_spec, "int4", [1, 16, 100], 128 * blocks - 32, 32)
+    for site in draft.sites:
+        ranked = draft.ranked(site)
+        for choice in ranked + [each for best in ranked[:5] for each in best.variants(site.task, site.dims)]:
+            steps, rest = divmod(blocks, choice.settings["depth"])
+            assert rest == 0 and steps >= choice.settings["split"], choice
+
+
+def test_batch_invariance_rules_out_splits(write_spec):
+    draft = draft_of(write_spec, "int4", [1, 64, 4096], 4096, 128, batch_invariant=True)
+    assert {choice.settings["split"] for site in draft.sites for choice in draft.ranked(site)} == {1}
