@@ -100,7 +100,7 @@ def assignments(target):
     """(group, draft, site, choice) for each family, at the first site that it can do."""
     found = {}
     for group, specs in cases().items():
-        for draft in (Draft(spec, lower(spec), target) for spec in specs):
+        for draft in (Draft(spec, lower(spec, target), target) for spec in specs):
             for site in draft.sites:
                 for choice in offered(draft, site):
                     found.setdefault(choice.family, (group, draft, site, choice))

@@ -27,7 +27,7 @@ def test_random_specs_reach_every_op(specs):
 )
 def test_every_task_of_a_random_spec_has_a_launch_at_any_size(specs, arch, lowering):
     for spec in specs:
-        lowered, dims = lowering(spec), spec.buckets[-1]
+        lowered, dims = lowering(spec, TARGETS[arch]), spec.buckets[-1]
         for task in lowered.folds + lowered.tasks:
             choices = ranked_choices(task, dims, TARGETS[arch])
             assert choices, f"{task.place}: no family takes {task.op}"

@@ -19,7 +19,7 @@ def plans(group, target):
     wanted += [(draft.spec, site, choice) for own, draft, site, choice in assigned.values() if own == group]
     found = {}
     for spec, site, choice in wanted:
-        draft = Draft(spec, lower(spec), target)
+        draft = Draft(spec, lower(spec, target), target)
         if choice:
             (built,) = draft.build([(site, choice)])
             assert not isinstance(built, Exception), f"{choice}: {built}"
