@@ -6,7 +6,7 @@ with the start and the tail that the next launch cannot hide.
 
 from dataclasses import dataclass
 
-from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
+from kimectl.families.sm90.shape import HOPPER, Shape
 from kimectl.families.sm90.space import Problem
 from kimectl.sizes import ceil_div
 
@@ -71,7 +71,7 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     load = waves + machine.crowding * (shape.resident > 1) * min(1, blocks / usable)
 
     rows = min(shape.tile_m, problem.m)
-    x_bytes, w_bytes = rows * ROW_BYTES, form.products * shape.w_bytes
+    x_bytes, w_bytes = rows * shape.x_bytes // shape.tile_m, form.products * shape.w_bytes
     outputs = shape.tile_m * shape.tile_n / shape.split
     write = form.output_bytes / (machine.staged_rate if shape.staged else machine.direct_rate)
     write *= machine.swapped_write if shape.swapped else 1
