@@ -39,8 +39,17 @@ def test_the_reference_is_the_plain_family_and_does_not_spill(name):
     assert (draft.choices[last].family, draft.built[last].handicap) == ("plain", 0)
 
 
-@pytest.mark.parametrize("arch", [name for name in TARGETS if name != DEFAULT_TARGET.name])
-def test_every_target_has_every_kind_of_product(arch):
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_target_has_a_family_for_every_product(arch):
+    target = TARGETS[arch]
+    for name, case in CASES.items():
+        if target.has_fp8 or "fp8" not in name.lower():
+            draft = Draft(case.spec, lower(case.spec, target), target)
+            assert all(draft.ranked(site) for site in draft.sites), name
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
+def test_every_kind_of_product_compiles_for_the_oldest_and_newest_targets(arch):
     target = TARGETS[arch]
     for name in (name for name in ONE_OF_EACH_KIND if target.has_fp8 or not name.startswith("fp8")):
         draft = drafted(name, lower, target)
