@@ -20,7 +20,15 @@ constexpr bool WHOLE = (FETCHED || !PERSISTENT) && WARP_STAGING_BYTES >= PIECES 
 static_assert(DEFERRED % PIECE_UNITS == 0 && (!DEFERRED || (STAGED && PERSISTENT && !FETCHED)));
 static_assert(!FETCHED || (STAGED && sizeof(Output) == 2 && WHOLE));
 
-struct Unit { Vector<Output, RUN> runs[4]; };
+using Unit = Vector<Output, 4 * RUN>;
+
+DEVICE Vector<Output, RUN> run_of(const Unit& unit, int run) {
+  constexpr int BYTES = RUN * sizeof(Output);
+  Vector<Output, RUN> part;
+#pragma unroll
+  for (int i = 0; i < ceil_div(BYTES, 4); i++) part.words[i] = unit.words[run * BYTES / 4 + i] >> run * BYTES % 4 * 8;
+  return part;
+}
 
 struct Destination {
   Result result;
@@ -107,17 +115,14 @@ template <class Schedule> struct Staging {
       if (elect()) await_store_sources<WARP_STAGING_BYTES / (BURST * PIECE_BYTES) - 1>();
       __syncwarp();
     }
-    const auto word = [&](int run) { return values.runs[run].words[0]; };
     if constexpr (sizeof(Output) != 2) {
 #pragma unroll
       for (int run = 0; run < 4; run++) {
         const Place at = run_place(within, run);
-        store_shared(buffer(unit) + swizzled(at.row * PIECE_ROW_BYTES + at.column * sizeof(Output)), values.runs[run]);
+        store_shared(buffer(unit) + swizzled(at.row * PIECE_ROW_BYTES + at.column * sizeof(Output)), run_of(values, run));
       }
-    } else if constexpr (SWAPPED) {
-      store_matrices(matrix_row(unit), __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(2), word(3), 0x5410));
     } else {
-      store_matrices(matrix_row(unit), word(0), word(1), word(2), word(3));
+      store_matrices<SWAPPED>(matrix_row(unit), values.words);
     }
     if ((unit + 1) % BURST_UNITS == 0 || unit + 1 == UNITS) send(origin, unit - unit % BURST_UNITS);
   }

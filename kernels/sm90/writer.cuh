@@ -52,21 +52,22 @@ template <class Schedule> struct Writer {
       const Operands spread[] = {Epilogue::from_lane<WIDE_KIND>(held, wide_offset(unit, 0) / RUN),
                                  Epilogue::from_lane<WIDE_KIND>(held, wide_offset(unit, 1) / RUN)};
       const auto fetched = staging.take(unit);
-      Unit rounded;
+      Real values[4 * RUN];
 #pragma unroll
       for (int run = 0; run < 4; run++) {
         const Operands &down = tall[unit / SLAB_UNITS][tall_half(run)], &across = spread[wide_half(run)];
         const Operands operands = Epilogue::merge(SWAPPED ? across : down, SWAPPED ? down : across, both[unit][run]);
-        Real values[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; i++) {
-          const int output = (unit * 4 + run) * RUN + i;
-          values[i] = Epilogue::apply(operands, i, sums.at(0, output), sums.at(PRODUCTS - 1, output), widen(fetched[run * RUN + i]));
+          const int within = run * RUN + i, output = unit * 4 * RUN + within;
+          values[within] = Epilogue::apply(operands, i, sums.at(0, output), sums.at(PRODUCTS - 1, output), widen(fetched[within]));
         }
-        rounded.runs[run] = narrow_run<Output>(values);
-        if (const Place at = origin + run_place(unit, run); !STAGED && u32(at.row) < u32(origin.row_end))
-          result.store(schedule.output_row(origin.group, at.row), at.column, rounded.runs[run]);
       }
+      const Unit rounded = narrow_run<Output>(values);
+#pragma unroll
+      for (int run = 0; run < 4 * !STAGED; run++)
+        if (const Place at = origin + run_place(unit, run); u32(at.row) < u32(origin.row_end))
+          result.store(schedule.output_row(origin.group, at.row), at.column, run_of(rounded, run));
       if constexpr (STAGED) staging.put(origin, unit, rounded);
     }
   }
