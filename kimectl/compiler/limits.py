@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 
+from kimectl.compiler.occupancy import register_limit
 from kimectl.errors import InputError
-from kimectl.sizes import ceil_div, format_shape, round_up
+from kimectl.sizes import format_shape
 from kimectl.targets import Target
 
 _GRID = (2**31 - 1, 65535, 65535)
 _BLOCK = (1024, 1024, 64)
 _THREADS = 1024
 _CLUSTER_BLOCKS = 8
-_SCHEDULER_REGISTERS = 16384  # a multiprocessor has four schedulers, and deals a block's warps among them
+_BLOCK_REGISTERS = 65536
 
 
 def check_configuration(
@@ -37,8 +38,8 @@ def check_configuration(
             f"{threads} threads a block; it allows {max_threads or _THREADS}",
         ),
         (
-            ceil_div(threads, 128) * 32 * round_up(registers, 8) > _SCHEDULER_REGISTERS,
-            f"{threads} threads of {registers} registers; a block has {4 * _SCHEDULER_REGISTERS} in all",
+            registers > register_limit(max(threads, 1), 1),
+            f"{threads} threads of {registers} registers; a block has {_BLOCK_REGISTERS} in all",
         ),
         (
             not 0 <= shared_bytes <= target.block_shared_bytes,

@@ -12,6 +12,7 @@ RESERVED_SHARED_BYTES = 1024
 _SHARED_UNIT_BYTES = 128
 # The register file is in four parts, and a warp takes whole units from one of them.
 _PARTS, _PART_REGISTERS, _REGISTER_UNIT = 4, 16384, 256
+_THREAD_REGISTERS = 255
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,15 @@ def occupancy(target: Target, registers: int, threads: int, shared_bytes: int) -
     limit = min(allowed, key=allowed.__getitem__)
     warps = allowed[limit] * block_warps
     return Occupancy(allowed[limit], warps, warps / most_warps, limit)
+
+
+def shared_limit(target: Target, blocks: int) -> int:
+    """The most shared memory that a block may have, if this many are to fit a multiprocessor."""
+    return target.multiprocessor_shared_bytes // blocks - RESERVED_SHARED_BYTES
+
+
+def register_limit(threads: int, blocks: int) -> int:
+    """The most registers that a thread may have, if this many blocks are to fit a multiprocessor."""
+    warps = ceil_div(ceil_div(threads, WARP_THREADS) * blocks, _PARTS)
+    units = _PART_REGISTERS // _REGISTER_UNIT // warps
+    return min(_THREAD_REGISTERS, units * _REGISTER_UNIT // WARP_THREADS)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+from kimectl.compiler.occupancy import register_limit, shared_limit
 from kimectl.families.portable.problem import Operand, Problem
 from kimectl.families.task import TILE_BYTES
 from kimectl.sizes import ceil_div
@@ -22,10 +23,7 @@ _TILES = (
 _WIDENING_FP8 = ((9, 0), (10, 0))
 _MOST_RESIDENT = 3
 _LEAST_STAGES, _MOST_STAGES = 3, 16
-_DRIVER_SHARED_BYTES = 1024  # reserved in each block
-_SCHEDULER_REGISTERS = 512  # for each lane, shared by a quarter of the warps
-_THREAD_REGISTERS = 255
-_OTHER_REGISTERS = 44  # that a thread needs beside its what `Shape.registers` counts
+_OTHER_REGISTERS = 44  # that a thread needs for addresses and counters
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,7 @@ class Shape:
 
     @property
     def register_limit(self) -> int:
-        return min(
-            _THREAD_REGISTERS, _SCHEDULER_REGISTERS // ceil_div(self.threads * self.resident, 128) // 8 * 8
-        )
+        return register_limit(self.threads, self.resident)
 
     def stage_bytes(self, problem: Problem) -> int:
         return (self.tile_m + problem.products * self.tile_n) * TILE_BYTES
@@ -92,7 +88,7 @@ def shapes(problem: Problem, target: Target, steps: int) -> list[Shape]:
     """Each tile with as many stages as fit, and as `steps` can use."""
     found = []
     for resident in range(1, _MOST_RESIDENT + 1):
-        room = target.multiprocessor_shared_bytes // resident - _DRIVER_SHARED_BYTES
+        room = shared_limit(target, resident)
         for rows, width, warps_m, warps_n in _TILES:
             columns = width // problem.products
             useful = max(_LEAST_STAGES, min(_MOST_STAGES, steps + 1))
