@@ -17,7 +17,8 @@ template <class D, class H, class W, u32 CHANNELS_, u32 BLOCK_PITCH, u32 LINE_PI
   DEVICE static u32 column(u32 channel, u32 tap) {
     const u32 d = tap / (H::TAPS * W::TAPS), h = tap / W::TAPS % H::TAPS, w = tap % W::TAPS;
     const u32 folded = (d % D::DEPTH * H::DEPTH + h % H::DEPTH) * W::DEPTH + w % W::DEPTH;
-    return (d / D::DEPTH * H::BLOCKS + h / H::DEPTH) * LINE_PITCH + w / W::DEPTH * BLOCK_PITCH + folded * CHANNELS + channel;
+    const u32 line = d / D::DEPTH * H::BLOCKS + h / H::DEPTH;
+    return line * LINE_PITCH + w / W::DEPTH * BLOCK_PITCH + folded * CHANNELS + channel;
   }
 
   // The element in the column `first + offset`, which must lie in the block of `first`, or -1.

@@ -24,7 +24,8 @@ struct Strip {
   using Axis = Image::W;
   static constexpr int REACH = (Axis::TAPS - 1) * Axis::DILATION, BEHIND = ceil_div(REACH, Axis::STRIDE);
   static constexpr int AHEAD = Axis::PADDING / Axis::STRIDE, PHASE = Axis::PADDING % Axis::STRIDE;
-  static constexpr int SPAN = 1 + (BACKWARD ? (PIXELS - 1 + PHASE) / Axis::STRIDE + BEHIND : (PIXELS - 1) * Axis::STRIDE + REACH);
+  static constexpr int SPAN =
+      1 + (BACKWARD ? (PIXELS - 1 + PHASE) / Axis::STRIDE + BEHIND : (PIXELS - 1) * Axis::STRIDE + REACH);
   static_assert(!BACKWARD || PIXELS % Axis::STRIDE == 0);
 
   DEVICE static int first(int target) { return BACKWARD ? target / Axis::STRIDE + AHEAD - BEHIND : Axis::input(target, 0); }
@@ -45,7 +46,8 @@ DEVICE void load_filters(const Element* w, u32 first, Filters& filters) {
   for (u32 item = threadIdx.x; item < SLICE * READ * Image::TAPS; item += THREADS) {
     const u32 tap = item % Image::TAPS, read = item / Image::TAPS % READ, local = item / Image::TAPS / READ;
     const u32 written = min(first + local, u32(WRITTEN_CHANNELS - 1));
-    const i64 pair = BACKWARD ? i64(first_read(written, 0) + read) * WRITTEN + written % WRITTEN : i64(written) * READ + read;
+    const i64 pair =
+        BACKWARD ? i64(first_read(written, 0) + read) * WRITTEN + written % WRITTEN : i64(written) * READ + read;
     filters[tap][read][local % RUN / FOUR][local / RUN][local % FOUR] = widen(w[pair * Image::TAPS + tap]);
   }
 }

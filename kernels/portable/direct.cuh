@@ -115,7 +115,8 @@ template <class Product> DEVICE void direct(const Product& product, const Result
 #pragma unroll
       for (int i = 0; i < SIDE; i++)
 #pragma unroll
-        for (int j = 0; j < SIDE; j++) sums[i][j] = fma(left.terms[term][row_of(i)], right.terms[term][column_of(j)], sums[i][j]);
+        for (int j = 0; j < SIDE; j++)
+          sums[i][j] = fma(left.terms[term][row_of(i)], right.terms[term][column_of(j)], sums[i][j]);
     __syncthreads();
   }
 

@@ -21,8 +21,10 @@ struct MaxPool {
     if constexpr (sizeof(Element) == 2 && RUN % 2 == 0 && SAME<Real, f32>) {
 #pragma unroll
       for (int i = 0; i < RUN / 2; i++) {
-        if (SAME<Element, f16>) asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(most.words[i]) : "r"(first.words[i]), "r"(second.words[i]));
-        else asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(most.words[i]) : "r"(first.words[i]), "r"(second.words[i]));
+        if (SAME<Element, f16>)
+          asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(most.words[i]) : "r"(first.words[i]), "r"(second.words[i]));
+        else
+          asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(most.words[i]) : "r"(first.words[i]), "r"(second.words[i]));
       }
     } else {
 #pragma unroll

@@ -34,7 +34,8 @@ DEVICE void space_to_depth(const Element* x, Output* y, int rows) {
     for (int i = 0; i < RUN; i++) {
       const u32 tap = (column + i) / CHANNELS, channel = (column + i) % CHANNELS;
       const int source = tap < Image::TAPS ? Image::input_row(row, tap) : -1;
-      if (source >= 0) elements[i] = x[PLANAR ? (planes + channel) * Image::PIXELS + source : i64(source) * CHANNELS + channel];
+      if (source >= 0)
+        elements[i] = x[PLANAR ? (planes + channel) * Image::PIXELS + source : i64(source) * CHANNELS + channel];
     }
 #pragma unroll
     for (int i = 0; i < RUN; i++) run.put(i, elements[i]);

@@ -27,6 +27,12 @@ _TMA_BITS = {1: 16, 2: 8, 3: 5}
 _MOST_TMA_STRIDE = 8
 
 
+def tma_can_walk(lower: tuple[int, ...], upper: tuple[int, ...], reach: tuple[int, ...]) -> bool:
+    """Whether a tensor map has the bits for these corners, and a load for taps this far from the first."""
+    limit = 1 << _TMA_BITS[len(reach)]
+    return all(-limit <= 2 * corner < limit for corner in lower + upper) and max(reach) < limit
+
+
 @dataclass(frozen=True)
 class Geometry:
     """Of the forward operation, whichever of its tensors `node` computes."""
@@ -64,9 +70,7 @@ class Geometry:
 
     @property
     def fits_tma(self) -> bool:
-        limit = 1 << _TMA_BITS[len(self.sizes)]
-        corners_fit = all(-limit <= 2 * corner < limit for side in self.corners for corner in side)
-        return corners_fit and max(self.reach) < limit and max(self.window.stride) <= _MOST_TMA_STRIDE
+        return tma_can_walk(*self.corners, self.reach) and max(self.window.stride) <= _MOST_TMA_STRIDE
 
     @property
     def is_pointwise(self) -> bool:
