@@ -181,14 +181,22 @@ class Task:
 
     @property
     def bytes(self) -> Size:
-        """The least that it moves. A row reads one expert, so few rows cannot read them all."""
+        """The least that it moves. Of experts, it counts those that rows routed at random would read."""
         sizes = {stored.name: stored.least_bytes for stored in (self.output, *self.operands.values())}
         if self.op == "grouped_linear":
             x, ws = self.factors
             for w in ws:
-                touched = combine("min", x.rows, w.shape[0])
+                touched = _touched(int(w.shape[0]), x.rows)
                 sizes[w.name] = combine("*", touched, combine("//", w.least_bytes, w.shape[0]))
         return _total(sizes.values())
+
+
+def _touched(experts: int, rows: Size) -> Size:
+    """About `experts * (1 - exp(-rows / experts))`, with four terms of the exponential's series."""
+    series: Size = 1
+    for coefficient in (3 * experts, 6 * experts**2, 6 * experts**3):
+        series = combine("+", combine("*", series, rows), coefficient)
+    return combine("-", experts, combine("//", 6 * experts**4, series))
 
 
 def _values(node: Node) -> Iterator[Node]:

@@ -46,12 +46,14 @@ def check_tensor_map(layout, room):
     assert inner <= (layout.swizzle or inner)
     strides = (layout.element_bytes, *layout.strides)
     last = sum((extent - 1) * stride for extent, stride in zip(layout.extents, strides, strict=True))
-    assert last + layout.element_bytes <= room
+    assert last + layout.element_bytes <= room or not room  # nothing reads a map over an empty tensor
 
 
 def check_launch(launch, sizes, room):
     grid, cluster = resolve(launch.grid, sizes), resolve(launch.cluster, sizes)
-    assert math.prod(grid) > 0
+    if not math.prod(grid):
+        assert 0 in sizes.values()
+        return
     assert all(side % part == 0 for side, part in zip(grid, cluster, strict=True))
     for argument, bound in zip(launch.arguments, bind_arguments(launch, sizes), strict=True):
         if not isinstance(bound, Reference):
@@ -69,7 +71,7 @@ def check_launches(plan, most_sizes=130):
         assert all(address % 16 == 0 for address in buffer_addresses(bucket, 256, 1 << 40).values())
         room = {slot.weight: slot.bytes for slot in program.slots}
         room |= {each.name: each.bytes for each in (*bucket.buffers, *program.folds)}
-        ranges = [{*range(1, min(size, most_sizes)), size - 1 or 1, size} for size in bucket.dims.values()]
+        ranges = [{*range(min(size, most_sizes)), size - 1 or 1, size} for size in bucket.dims.values()]
         for combination in itertools.product(*ranges):
             dims = dict(zip(bucket.dims, combination, strict=True))
             room |= {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}

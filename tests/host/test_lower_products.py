@@ -92,7 +92,7 @@ def test_arithmetic_is_f64_only_where_f32_would_lose_an_integer(spec, real):
     [
         (matmul("tn", 8, 16, 32, batches=((3,), ())), 2 * 3 * 8 * 16 * 32, 2 * (3 * 256 + 512 + 3 * 128)),
         (narrow("linear(x, w)", E4M3, E4M3, 8, 16, 32), 2 * 8 * 16 * 32, 256 + 512 + 2 * 128),
-        # Three rows cannot read more than three of the experts.
+        # Three rows read about three of the ten experts.
         (grouped(GATED_GROUPS, 3, 10, 16, 32), 4 * 3 * 16 * 32, 2 * (96 + 2 * 3 * 512 + 16 + 48) + 40),
         (ragged(4, ((8, 16), (24, 8))), 2 * 4 * (128 + 192) // 2, 2 * (64 + 128 + 192 + 24 + 96) + 8),
     ],
@@ -101,6 +101,15 @@ def test_a_task_counts_its_work(spec, flops, least):
     checked = Case(spec).spec
     (task,) = lower(checked).tasks
     assert [evaluate(size, checked.buckets[0]) for size in (task.flops, task.bytes)] == [flops, least]
+
+
+@pytest.mark.parametrize("experts", [1, 8, 128, 1024])
+def test_a_grouped_task_counts_the_experts_that_a_random_routing_reads(experts):
+    (task,) = lower(Case(grouped("grouped_linear(x, w, ends)", 2**20, experts, 8, 8)).spec).tasks
+    for rows in (0, 1, 5, experts, 3 * experts, 2**20):
+        counted = (evaluate(task.bytes, {"m": rows}) - 32 * rows - 4 * experts) / 128
+        expected = experts * (1 - (1 - 1 / experts) ** rows)
+        assert 0.95 * expected <= counted < expected + 1
 
 
 @pytest.mark.parametrize(
