@@ -30,6 +30,7 @@ from kimectl.spec.check import check_spec
 from kimectl.targets import TARGETS
 
 EAGER, COMPILED, UNTUNED = "torch", "torch.compile", "untuned"
+UNSCALED = f"{CUBLASLT}, unscaled"
 
 
 class Peer(Protocol):
@@ -180,10 +181,10 @@ class Runner:
 
     def _peer(self, name: str) -> Peer:
         if name not in self._peers:
-            if name == CUBLASLT:
+            if name in (CUBLASLT, UNSCALED):
                 from kimectl.bench.peers.cublaslt import CublasLtPeer
 
-                self._peers[name] = CublasLtPeer(self.station)
+                self._peers[name] = CublasLtPeer(self.station, bare=name == UNSCALED)
             else:
                 from kimectl.bench.peers.pytorch import TorchPeer
 

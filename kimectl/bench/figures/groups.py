@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kimectl.bench.report import CUBLASLT, Case
-from kimectl.bench.runner import COMPILED, EAGER
+from kimectl.bench.runner import COMPILED, EAGER, UNSCALED
 from kimectl.bench.shapes import random_products, read_shapes
 from kimectl.bundled import PLANS
 from kimectl.dtypes import DType
@@ -87,7 +87,9 @@ _ROWS = (
     Group("gemm-medium", "Products of 128 to 512 rows", _shapes("gemm-medium"), _LT, (Goal(1.07, 0.98),)),
     Group("gemm-large", "Products of 1024 rows or more", _shapes("gemm-large"), _LT, (Goal(1.03, 0.98),)),
     Group("conv", "Convolutions", _shapes("conv"), _TORCH, (Goal(1.25, 0.97),)),
-    Group("fp8", "FP8 with row and channel scales", _specs("fp8-linear"), _BOTH, (Goal(1.2, 0.97),)),
+    Group(
+        "fp8", "FP8 with row and channel scales", _specs("fp8-linear"), (*_BOTH, UNSCALED), (Goal(1.2, 0.97),)
+    ),
     Group("int4", "4-bit weights, against bf16", _specs("int4-linear"), _LT, _INT4_GOALS),
     Group("moe", "A mixture of experts", _specs("qwen3-moe-experts"), _TORCH, (Goal(None, 1.2),)),
     Group("matmul", "Layouts, batches and tf32", _specs("matmul/*"), _LT, (Goal(None, 1 / 1.1),)),

@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Concatenate
 
 from kimectl.bench.runner import Runner
 from kimectl.bench.tuning.trials import Trials
 from kimectl.bench.worker import Arguments, Result, Served, Worker, WorkerLost
 
-_UNTIMED = (Trials.open, Trials.admit, Runner.load, Runner.admit, Runner.rehearse, Runner.environment)
+_UNTIMED = (Trials.open, Trials.admit, Runner.admit, Runner.rehearse, Runner.environment)
 
 
 class Turns:
@@ -56,7 +56,8 @@ class SharingWorker(Worker[Served]):
             self._turns.shared() if method in _UNTIMED else self._turns.alone()
         )
         try:
-            with turn:
+            # Importing a library takes many seconds, and no kernel runs meanwhile.
+            with nullcontext() if method == Runner.load else turn:
                 return super().call(seconds, method, *arguments, **keywords)
         except WorkerLost as error:
             self.on_loss(error)

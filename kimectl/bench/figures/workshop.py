@@ -31,7 +31,7 @@ from kimectl.spec.model import Spec
 from kimectl.targets import Target
 
 _MOST_TUNERS, _TUNER_BYTES = 5, 12 << 30
-_SPARE_CORES = 3  # for the threads that feed the GPU
+_SPARE_CORES = 2  # for the threads that feed the GPU
 # A fault costs a new process, and a hang seconds of the whole GPU. So many end a group's tuning.
 _MOST_LOSSES = 4
 

@@ -34,14 +34,16 @@ class _Best:
 
 
 class CublasLtPeer:
-    def __init__(self, station: Station) -> None:
-        self._station, self.version = station, cublaslt.version()
+    """With `bare` it does only the products, even where it could apply a spec's scales."""
+
+    def __init__(self, station: Station, bare: bool = False) -> None:
+        self._station, self._bare, self.version = station, bare, cublaslt.version()
         self._workspace = DeviceMemory(_WORKSPACE_BYTES, "cuBLASLt's workspace")
 
     def side(self, oracle: Oracle, rotation_bytes: int) -> Side | None:
         if needs_torch(oracle.spec):
             return None  # a part of its products would be no peer for the whole
-        if call := whole_call(oracle.spec, oracle.dims):
+        if not self._bare and (call := whole_call(oracle.spec, oracle.dims)):
             try:
                 return self._in_turn([self._best(call, oracle, rotation_bytes)], "")
             except MachineError:
