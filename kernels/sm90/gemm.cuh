@@ -27,17 +27,17 @@ constexpr int FIRST_NAMED_BARRIER = 1;  // __syncthreads has 0
 constexpr int QUIET_STEP = 4;           // by then the last tile's first stores have left the staging buffers
 
 template <class Schedule, class Multiply>
-DEVICE void consume(Shared shared, const Schedule& schedule, const Multiply& multiply, int warp,
+DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const Multiply& multiply, int warp,
                     const Destination& destination, const Epilogue& epilogue) {
   const int warpgroup = warp / 4, member = PINGPONG ? 0 : warpgroup;
   const Split split{u32(cluster_rank()), u32(warp)};
   Staging<Schedule> staging{destination, schedule, shared.staging(warp), shared.fetched(warp)};
   Cursor cursor;
-  u32 index = first_tile();
+  u32 index = share.first;
   const auto tile_at_index = [&] { return schedule.tile(min(index, schedule.end - 1)); };
   const auto pass_turn = [&] {
     cursor.skip(tile_at_index().steps);
-    index += tile_stride();
+    index += share.stride;
   };
   if (PINGPONG && warpgroup == 1) pass_turn();
   Tile next = tile_at_index();
@@ -46,10 +46,10 @@ DEVICE void consume(Shared shared, const Schedule& schedule, const Multiply& mul
   while (index < schedule.end) {
     const Tile tile = next, origin = warp_part(tile, member, warp);
     Writer<Schedule> writer(destination.result, epilogue, schedule, split, origin);
-    const bool first = !PERSISTENT || index == first_tile(), fetches_now = first || PINGPONG || tile.steps < 3;
+    const bool first = !PERSISTENT || index == share.first, fetches_now = first || PINGPONG || tile.steps < 3;
     if (FETCHED && fetches_now) staging.fetch(origin, split);
     if (PINGPONG && !first) named_wait<256>(FIRST_NAMED_BARRIER + warpgroup);
-    index += tile_stride();
+    index += share.stride;
     Sums sums;
     const auto during = [&](int step) {
       if (DEFERRED && step == min(QUIET_STEP, tile.steps - 1)) staging.flush();
@@ -79,6 +79,11 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   extern __shared__ __align__(1024) u8 memory[];
   const Shared shared{u32(__cvta_generic_to_shared(memory))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const Share share(loader.scouts);
+  if (blockIdx.x < loader.scouts) {
+    if (elect()) loader.scout(schedule, warp);
+    return;
+  }
 
   if (warp == CONSUMER_WARPS && elect()) loader.x.prefetch_descriptors();
   if (warp == CONSUMER_WARPS + 1 && elect()) loader.w.prefetch_descriptors();
@@ -97,20 +102,23 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   }
   __syncthreads();
   if constexpr (MULTICAST > 1) cluster_rendezvous();
-  allow_next_kernel();
-  schedule.prepare(shared);
-  if (MAY_IDLE && PERSISTENT && first_tile() >= schedule.end) return;
+  if (loader.trigger == 0) allow_next_kernel();
+  schedule.prepare(shared, loader.w_prefetch, [&] {
+    if (warp == CONSUMER_WARPS + 1 && share.first < schedule.end && elect())
+      loader.prefetch(loader.w, schedule.tile(share.first), 0, loader.w_prefetch);
+  });
+  if (MAY_IDLE && PERSISTENT && share.first >= schedule.end) return;
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (warp == CONSUMER_WARPS && elect()) loader.load_x(shared, schedule);
-    if (warp == CONSUMER_WARPS + 1 && elect()) loader.load_w(shared, schedule);
+    if (warp == CONSUMER_WARPS && elect()) loader.load_x(shared, schedule, share);
+    if (warp == CONSUMER_WARPS + 1 && elect()) loader.load_w(shared, schedule, share);
     if constexpr (SPLIT > 1) {
       __syncwarp();
       cluster_rendezvous();
     }
   } else {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-    consume(shared, schedule, multiply, warp, destination, epilogue);
+    consume(shared, schedule, share, multiply, warp, destination, epilogue);
   }
 }

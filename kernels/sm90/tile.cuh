@@ -1,6 +1,6 @@
 // One block's part of the work at a time. A schedule, from grid.cuh or groups.cuh, deals the tiles out.
 //
-// A schedule has `end`, its count of tiles, `tile(index)`, and `prepare(shared)`, which all threads call
+// A schedule has `end`, its count of tiles, `tile(index)`, and `prepare`, which all threads call
 // first. `output_row(group, row)` is where a tile's row lies in the output, or -1. `plane(group)` is the
 // outer coordinate of the output's tensor map, and `boxed(tile, row_end)` says whether that map can store
 // the tile's rows up to `row_end`.
@@ -8,11 +8,16 @@
 #include "sm90/layout.cuh"
 
 DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
-DEVICE u32 first_tile() { return blockIdx.x / CLUSTER; }
-DEVICE u32 tile_stride() { return gridDim.x / CLUSTER; }
 // Where this block's share of a multicast load starts.
 DEVICE int x_part() { return cluster_rank() % CLUSTER_N * X_ROWS; }
 DEVICE int w_part() { return cluster_rank() % CLUSTER_M * W_ROWS; }
+
+// The tiles of this block, where the grid's first `scouts` blocks take none.
+struct Share {
+  u32 first, stride;
+
+  DEVICE Share(u32 scouts) : first((blockIdx.x - scouts) / CLUSTER), stride((gridDim.x - scouts) / CLUSTER) {}
+};
 
 struct Span { int first, steps; };  // of K
 

@@ -194,7 +194,7 @@ def test_a_closed_plan_refuses_even_a_known_call(mlp):
 
 
 def test_a_plan_for_another_architecture_says_how_to_compile_it(gpu):
-    other = "sm_120" if gpu.capability[0] == 8 else "sm_80"
+    other = "sm_120" if gpu.capability[0] < 12 else "sm_90a"  # an earlier one would run from its PTX
     spec = "{dtype: f16, inputs: {x: [8]}, ops: {y: relu(x)}}"
     with pytest.raises(MachineError, match=f"compiled for {other}.*--arch {gpu.target.name}"):
         kimectl.load(compiled(spec, other))

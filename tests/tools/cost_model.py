@@ -64,8 +64,15 @@ def read_cases(path):
                 form = Form(**record["problem"]["form"])
                 problem = Problem(**{**record["problem"], "form": form})
                 times = cases.setdefault((record["name"], problem, record["alone"]), {})
-                for family, settings, time in ours:
-                    times.setdefault(Shape(form, family == "stream", *map(settings.get, CHOSEN)), time)
+                raced = {
+                    Shape(form, family == "stream", *map(settings.get, CHOSEN)): time
+                    for family, settings, time in reversed(ours)
+                }
+                # Clocks differ from race to race. Those who ran in an earlier one show by how much.
+                drift = statistics.median(
+                    [raced[each] / times[each] for each in raced if each in times] or [1]
+                )
+                times |= {shape: time / drift for shape, time in raced.items() if shape not in times}
     return [(*key, list(times), np.array(list(times.values()))) for key, times in cases.items()]
 
 

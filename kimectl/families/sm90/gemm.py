@@ -76,6 +76,10 @@ def first_settings(problem: Problem, shape: Shape) -> Settings:
         "prefetch": _prefetch_steps(problem, shape, prefetch_bytes),
         "evict": 0,
         "backwards": 0,
+        "scouts": 0,
+        "scouted": 0,
+        "trigger": 0,
+        "linger": 0,
     }
 
 

@@ -151,7 +151,11 @@ def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Set
         entry.declarations.append(_wgmma(x.dtype, ws[0].dtype, shape))
         entry.include("sm90/promoted.cuh" if shape.form.promoted else "sm90/mainloop.cuh")
     prefetches = (settings["prefetch"], _X_PREFETCH_STEPS * (x.role == "input" and not work.groups))
-    loader = f"Loader{{{wiring.x}, {wiring.w}, {', '.join(map(entry.integer, prefetches))}}}"
+    blocks = _blocks(task, work, shape)
+    scouts = combine("*", combine("min", blocks, 1), settings["scouts"])
+    numbers = [*map(entry.integer, prefetches), entry.integer(scouts, "u32")]
+    numbers += (entry.integer(settings[name]) for name in ("scouted", "trigger", "linger"))
+    loader = f"Loader{{{wiring.x}, {wiring.w}, {', '.join(numbers)}}}"
     schedule = wiring.schedule
     if not work.groups:
         sizes = ", ".join(
@@ -169,6 +173,6 @@ def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Set
     result = entry.result(task, sums if task.value in task.anchors and output.dtype is sums else task.real)
     destination = f"Destination{{{result}, {maps}, {entry.integer(settings['evict'])} != 0}}"
     call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(entry, task, fetched)})"
-    recipe = entry.finish(call, HOPPER, _blocks(task, work, shape), shape.threads, shape.resident)
+    recipe = entry.finish(call, HOPPER, combine("+", blocks, scouts), shape.threads, shape.resident)
     launch = replace(recipe.launch, shared_bytes=shape.shared_bytes, cluster=(shape.cluster, 1, 1))
     return replace(recipe, launch=launch)

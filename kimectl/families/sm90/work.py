@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.sm90.shape import ROW_BYTES, Shape
-from kimectl.families.task import Stored
+from kimectl.families.task import ACCESS_BYTES, Stored
 from kimectl.plan.recipes import TensorMap
 from kimectl.sizes import Size, combine
 
@@ -58,7 +58,10 @@ def matrix_map(
         extents = (columns, stored.rows, combine("//", stored.pitch, columns))
         strides = (ROW_BYTES, combine("*", stored.rows, ROW_BYTES))
     else:
-        rows, pitch = at_least_one(rows or stored.rows), combine("*", at_least_one(stored.pitch), size)
+        rows, pitch = (
+            at_least_one(rows or stored.rows),
+            combine("max", combine("*", stored.pitch, size), ACCESS_BYTES),
+        )
         extents = (at_least_one(stored.columns), rows, at_least_one(combine("//", stored.rows, rows)))
         strides = (pitch, combine("*", rows, pitch))
     swizzle = size * columns if size * columns > 16 else 0
