@@ -1,8 +1,9 @@
-// The main loop for a quantised w, which reaches wgmma through registers. Needs BURST_SLICES, and
+// The main loop for a quantised w, which reaches wgmma through registers. Needs BURST_SLICES, SHORTCUT and
 // `wgmma(sums, slab, wide, accumulate)` with `slab` in registers.
 //
 // A warpgroup decodes BURST_SLICES slices, each 16 deep, while the tensor cores work on the burst before
 // it. So two bursts' operands are live at a time, and a block has an even number of bursts.
+// With SHORTCUT, a warp decodes a block the short way if all of its scales allow that.
 #pragma once
 #include "sm90/decode_codes.cuh"
 #include "sm90/decode_operands.cuh"
@@ -10,6 +11,7 @@
 
 constexpr int BLOCK_SLICES = BLOCK_COLUMNS / 16, BOX_SLICES = ROW_DEPTH / 16;
 static_assert(BLOCK_SLICES % (2 * BURST_SLICES) == 0);
+static_assert(!SHORTCUT || (CODE_BITS == 4 && !FLOAT_CODES && !IS_HALF && BLOCK_SCALES == 1));
 
 // `release` with no branch. The compiler would move decoding across one, and then serialise wgmma.
 DEVICE void release_if(bool wanted, Barrier drained) {
@@ -41,9 +43,13 @@ struct DecodingLoop {
 #pragma unroll
         for (int i = 0; i < SLABS; i++)
           codes[i].read(static_cast<const u8*>(__cvta_shared_to_generic(w)) + i / STACK * W_BYTES + i % STACK * BLOCK_BYTES);
+        bool short_way = SHORTCUT;
+#pragma unroll
+        for (int i = 0; i < SLABS; i++) short_way &= codes[i].prepare_shortcut();
+        short_way = SHORTCUT && __all_sync(~0u, short_way);
 #pragma unroll
         for (int slice = 0; slice < BLOCK_SLICES; slice += BURST_SLICES) {
-          burst(sums, codes, x, slice, slice > 0 || block > 0 || step > 0);
+          burst(sums, codes, short_way, x, slice, slice > 0 || block > 0 || step > 0);
           await_wgmma<1>();
           if (slice == 0) release_if(block == 0 && step > 0, shared.drained(in_use));
         }
@@ -59,13 +65,19 @@ struct DecodingLoop {
     for (int i = 0; i < SLABS; i++) settle(sums.slabs[i]);
   }
 
-  DEVICE static void burst(Sums& sums, const Codes (&codes)[SLABS], u64 x, int first_slice, bool accumulate) {
-    u32 operands[BURST_SLICES * SLABS][4];
+  template <bool SHORT>
+  DEVICE static void decode(const Codes (&codes)[SLABS], int first_slice, u32 (&operands)[BURST_SLICES * SLABS][4]) {
 #pragma unroll
     for (int i = 0; i < BURST_SLICES * SLABS; i++) {
-      codes[i % SLABS].decode(first_slice + i / SLABS, operands[i]);
+      codes[i % SLABS].template decode<SHORT>(first_slice + i / SLABS, operands[i]);
       settle(operands[i]);  // keeps the decoding ahead of the fence
     }
+  }
+
+  DEVICE static void burst(Sums& sums, const Codes (&codes)[SLABS], bool short_way, u64 x, int first_slice, bool accumulate) {
+    u32 operands[BURST_SLICES * SLABS][4];
+    if (short_way) decode<true>(codes, first_slice, operands);
+    else decode<false>(codes, first_slice, operands);
     begin_wgmma();
 #pragma unroll
     for (int i = 0; i < BURST_SLICES * SLABS; i++) {

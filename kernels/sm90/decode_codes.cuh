@@ -59,11 +59,38 @@ DEVICE void byte_pair(Octet octet, int pair, f32 (&codes)[2]) {
   }
 }
 
+DEVICE u32 repeated(u16 half) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
+  return pair;
+}
+
+// A shorter way to the same bf16 values of int4 codes. Masked where it lies, either nibble of a byte is a
+// tiny number in proportion to its code. One fused operation scales that up, takes off the bias and rounds.
+struct Shortcut {
+  u32 offset, factors[2];  // -8, 2^133 and 2^129 times the scale
+
+  // The factors overflow from a scale of 1/32, which few trained weights reach.
+  DEVICE static bool suits(u32 two_scales) {
+    return !((two_scales & both(0x7FFF)) + both(0x8000 - 0x3D00) & both(0x8000));
+  }
+
+  DEVICE void prepare(u16 scale) {
+    offset = multiply_pairs(repeated(scale), both(0xC100));
+    factors[1] = multiply_pairs(offset, both(0xFE80));
+    factors[0] = multiply_pairs(factors[1], both(0x4180));
+  }
+
+  DEVICE u32 pair(Octet octet, int pair) const {
+    u32 bits = octet.words[0] >> pair / 2 * 8 & both(15 << pair % 2 * 4);
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(bits) : "r"(factors[pair % 2]), "r"(offset));
+    return bits;
+  }
+};
+
 template <class S> DEVICE u32 decode_pair(Octet octet, int pair, S scale) {
   if constexpr (CODE_BITS == 4) {
-    u32 scales;
-    asm("mov.b32 %0, {%1, %1};" : "=r"(scales) : "h"(scale.bits));
-    return multiply_pairs(nibble_pair(octet, pair), scales);
+    return multiply_pairs(nibble_pair(octet, pair), repeated(scale.bits));
   } else {
     f32 codes[2];
     byte_pair(octet, pair, codes);
@@ -76,6 +103,7 @@ template <class S> DEVICE u32 decode_pair(Octet octet, int pair, S scale) {
 struct Codes {
   uint4 planes[2][PLANES];
   Vector<Scale, 2> scales[BLOCK_SCALES];
+  Shortcut shortcuts[2];
 
   // A quarter of a warp reads 128 contiguous bytes, so no banks conflict.
   DEVICE void read(const u8* block) {
@@ -88,8 +116,15 @@ struct Codes {
       scales[i].read(reinterpret_cast<const Scale*>(block + CODE_BYTES) + i * BLOCK_ROWS + threadIdx.x % 128 / 4 * 2);
   }
 
+  // For a block with one scale a row. Returns whether this thread may take it.
+  DEVICE bool prepare_shortcut() {
+#pragma unroll
+    for (int row = 0; row < 2; row++) shortcuts[row].prepare(scales[0].words[0] >> 16 * row);
+    return Shortcut::suits(scales[0].words[0]);
+  }
+
   // The operand for the block's columns from 16 * slice.
-  DEVICE void decode(int slice, u32 (&operand)[4]) const {
+  template <bool SHORT> DEVICE void decode(int slice, u32 (&operand)[4]) const {
     const int span = slice / 2;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -98,7 +133,9 @@ struct Codes {
       Octet octet;
 #pragma unroll
       for (int word = 0; word < PLANES; word++) octet.words[word] = words[span % PLANE_SPANS * PLANES + word];
-      operand[i] = decode_pair(octet, slice % 2 * 2 + i / 2, scales[span * SPAN / SCALE_COLUMNS][i % 2]);
+      const int pair = slice % 2 * 2 + i / 2;
+      if constexpr (SHORT) operand[i] = shortcuts[i % 2].pair(octet, pair);
+      else operand[i] = decode_pair(octet, pair, scales[span * SPAN / SCALE_COLUMNS][i % 2]);
     }
   }
 };

@@ -5,7 +5,12 @@ import pytest
 
 import kimectl
 from kimectl.bench.once import with_random_weights
-from kimectl.plan.weights import whole
+from kimectl.families.table import Choice
+from kimectl.plan.weights import host_values, whole
+from kimectl.planner.assemble import assemble_plan
+from kimectl.planner.draft import Draft
+from kimectl.planner.lower import lower
+from kimectl.spec.load import load_spec
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.test_products import GATED, PLAIN, RESIDUAL, product
 
@@ -70,3 +75,29 @@ def test_a_pair_of_different_kinds_is_right(compile_spec):
     spec = quantized(GATED, [20], 72, 256, "int4", 128)
     spec["weights"]["v"]["quantize"] = "int8"
     assert_right(compile_spec(**spec), {"m": 20})
+
+
+@pytest.mark.parametrize(("shortcut", "depth"), [(0, 2), (1, 1), (1, 2)])
+def test_int4_is_exact_on_both_sides_of_the_shortcuts_limit(write_spec, gpu, shortcut, depth):
+    spec = load_spec(write_spec(**quantized(PLAIN, [16], 256, 512, "int4", 128)))
+    draft = Draft(spec, lower(spec), gpu.target)
+    (site,) = draft.sites
+    settings = {"tile_m": 16, "split": 2, "resident": 1, "shortcut": shortcut, "depth": depth}
+    choice = Choice("decode", {**draft.ranked(site)[0].settings, **settings})
+    draft.choose(site, choice, *draft.build([(site, choice)]))
+
+    # A warp decodes 16 rows of a group. Here the groups' scales are tiny, large, near 1/32, and mixed.
+    random = np.random.default_rng(0)
+    largest = np.tile([2.0**-100, 300, 7 * 255 / 256 / 32, 7 / 32], (256, 1))
+    largest[128::5, 0] = 1
+    given = random.uniform(-1, 1, (256, 4, 128))
+    given[..., 0] = 1
+    weight = next(each for each in spec.weights if each.name == "w")
+    given = (given * largest[..., None]).reshape(256, 512).astype(weight.dtype.numpy)
+    values = {each.name: host_values(each, np.zeros(each.shape, given.dtype)) for each in spec.weights}
+    values["w"] = host_values(weight, given)
+    others = {"r": np.zeros((16, 256), given.dtype), "scale": np.zeros((16, 1), np.float32)}
+    with kimectl.load(assemble_plan(spec, [draft], values)) as loaded:
+        found = [loaded(x=x, **others) for x in np.eye(512).astype(given.dtype).reshape(-1, 16, 512)]
+    expected = whole(weight, values["w"]).astype(np.float32)
+    np.testing.assert_array_equal(np.concatenate(found).T.astype(np.float32), expected)

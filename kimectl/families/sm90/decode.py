@@ -6,23 +6,18 @@ from kimectl.dtypes import DType
 from kimectl.families.blocks import BLOCK_COLUMNS, Blocks
 from kimectl.families.entry import Entry
 from kimectl.families.quantized import blocks_argument, blocks_of
-from kimectl.families.sm90.decode_space import (
-    DecodeShape,
-    at_depth,
-    decode_microseconds,
-    decode_shapes,
-    neighbours,
-)
+from kimectl.families.sm90.decode_cost import decode_microseconds
+from kimectl.families.sm90.decode_space import DecodeShape, at_depth, decode_shapes, neighbours
 from kimectl.families.sm90.gemm import first_settings, other_settings, problem_of
 from kimectl.families.sm90.shape import CHOSEN, HOPPER, Shape
 from kimectl.families.sm90.source import form_of, gemm_recipe
-from kimectl.families.sm90.space import FEW_ROWS, Problem
+from kimectl.families.sm90.space import Problem
 from kimectl.families.sm90.work import Wiring, Work, matrix_map, tail_rows
 from kimectl.families.task import Dims, Family, Recipe, Settings, Task
-from kimectl.sizes import ceil_div, combine
+from kimectl.sizes import combine
 from kimectl.targets import Target
 
-_OWN = ("depth", "burst")
+_OWN = ("depth", "burst", "shortcut")
 
 
 def _wgmma(element: DType, width: int) -> str:
@@ -50,6 +45,7 @@ def _work(task: Task) -> Work:
         assert isinstance(shape, DecodeShape)
         entry.include("sm90/decode.cuh")
         entry.define(STEP_BLOCKS=shape.depth, BURST_SLICES=shape.burst, **shape.blocks.constants)
+        entry.define(SHORTCUT=bool(shape.shortcut))
         entry.declarations.append(_wgmma(x.dtype, shape.width))
         maps = ", ".join(entry.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, shape))
         return Wiring(
@@ -95,10 +91,6 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
 def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     problem, shape = problem_of(task, _work(task), dims), _shape(task, settings)
     variants = [_settings(problem, each) for each in neighbours(problem, shape)]
-    if problem.m <= FEW_ROWS:
-        # So small a weight may fit L2 whole.
-        rest = max(0, ceil_div(problem.steps, shape.depth * shape.split) - shape.stages)
-        variants += [{**settings, "prefetch": steps} for steps in (2 * rest // 3, rest)]
     return variants + other_settings(at_depth(problem, shape), shape, settings)
 
 

@@ -1,17 +1,16 @@
-"""The configurations of a product with a quantised w, and a model of their time."""
+"""The configurations of a product with a quantised w."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from kimectl.dtypes import DType
 from kimectl.families.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
-from kimectl.families.sm90.cost import H100, microseconds
-from kimectl.families.sm90.shape import HOPPER, Form, Shape
+from kimectl.families.sm90.shape import Form, Shape
 from kimectl.families.sm90.space import FEW_ROWS, Problem, is_useful
-from kimectl.sizes import ceil_div
 
-_SPLITS = (2, 3, 4, 6, 8)
+_SPLITS = range(2, 9)
 _TOKEN_TILES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
 # (tile_n, warpgroups)
 _TEAMS = ((64, 1), (128, 2), (192, 3), (256, 2), (256, 4))
@@ -20,11 +19,8 @@ _CLUSTERS = (*itertools.product((1,), (1, 2), (0, 1)), *((split, 1, 0) for split
 _BURSTS = (4, 2, 1)
 # By the wgmmas of a burst, as ptxas allots them, less those that the epilogue's registers can hold.
 _OPERAND_REGISTERS = {1: 8, 2: 24, 4: 26}
+_SHORTCUT_REGISTERS = {1: 8, 2: 14, 4: 26}  # its branch stops ptxas from decoding ahead
 _INTERLEAVING_REGISTERS = 20  # more, where a long burst serves several slabs
-# A warp's instructions for one wgmma's operand, as counted in SASS.
-_DECODE_INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}
-# Estimates, in cycles. Half of those instructions take two cycles of one pipe, which other warps can fill.
-_SHARED_ISSUE, _LONE_ISSUE, _BURST_CYCLES, _STEP_CYCLES = 1.3, 2.0, 30, 90
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,7 @@ class DecodeShape(Shape):
     blocks: Blocks = field(kw_only=True)
     depth: int = 1  # of a stage, in blocks
     burst: int = 1  # the slices of 16 that are decoded together
+    shortcut: int = 0  # decode with fewer instructions wherever the scales allow it
 
     @property
     def slabs(self) -> int:
@@ -51,8 +48,17 @@ class DecodeShape(Shape):
         scale_words = self.blocks.quantization.scale_dtype(self.blocks.dtype).bytes // 2
         scales = BLOCK_COLUMNS // self.blocks.scale_columns * scale_words
         interleaved = self.slabs > 1 and self.slabs * self.burst == 4
-        operands = _OPERAND_REGISTERS[self.slabs * self.burst] + _INTERLEAVING_REGISTERS * interleaved
+        operands = (_SHORTCUT_REGISTERS if self.shortcut else _OPERAND_REGISTERS)[self.slabs * self.burst]
+        operands += _INTERLEAVING_REGISTERS * interleaved + 6 * self.shortcut * (self.slabs - 1)
         return self.slabs * (2 * self.blocks.quantization.bits + scales) + operands
+
+
+def _has_shortcut(blocks: Blocks) -> bool:
+    return (blocks.quantization.scheme, blocks.dtype, blocks.scale_columns) == (
+        "int4",
+        DType.BF16,
+        BLOCK_COLUMNS,
+    )
 
 
 def _bursts(shape: DecodeShape) -> list[DecodeShape]:
@@ -76,7 +82,9 @@ def _shapes(form: Form, blocks: Blocks, tile_m: int) -> list[DecodeShape]:
         )
         if tile_m // across % 8 == 0
     )
-    return [each for shape in shapes for each in _bursts(shape)[:1]]
+    # Wider tiles hide the decoding behind the tensor cores.
+    shortcut = int(_has_shortcut(blocks) and tile_m <= 64)
+    return [each for shape in shapes for each in _bursts(replace(shape, shortcut=shortcut))[:1]]
 
 
 def at_depth(problem: Problem, shape: DecodeShape) -> Problem:
@@ -100,32 +108,16 @@ def decode_shapes(problem: Problem, blocks: Blocks) -> Iterator[DecodeShape]:
     }
     for height in _TOKEN_TILES:
         if height in heights or (problem.m > FEW_ROWS and height >= 64):
-            for shape in _shapes(problem.form, blocks, height):
-                # With few tokens a step's fixed cost matters, and a deeper stage halves it.
-                deep = replace(shape, depth=2)
-                if shape.tile_m <= 16 and deep.stages >= 4 and _suits(problem, deep):
-                    yield deep
-                elif _suits(problem, shape):
-                    yield shape
+            yield from (shape for shape in _shapes(problem.form, blocks, height) if _suits(problem, shape))
 
 
 def neighbours(problem: Problem, shape: DecodeShape) -> list[DecodeShape]:
     """Those that differ in one setting that the model judges poorly."""
-    shapes = [replace(shape, depth=depth) for depth in (1, 2, 4)]
+    shapes = [replace(shape, depth=depth) for depth in (1, 2)]
+    shapes += [replace(shape, shortcut=each) for each in range(1 + _has_shortcut(shape.blocks))]
     shapes += [replace(shape, resident=each) for each in (shape.resident - 1, shape.resident + 1) if each]
-    shapes += [replace(shape, split=split) for split in _SPLITS if shape.split > 1]
+    shapes += [
+        replace(shape, split=split) for split in _SPLITS if shape.split > 1 and abs(split - shape.split) <= 2
+    ]
     shapes = [each for changed in shapes if changed != shape for each in _bursts(changed)[:1]]
     return [each for each in shapes + _bursts(shape)[:2] if each != shape and _suits(problem, each)]
-
-
-def decode_microseconds(problem: Problem, shape: DecodeShape) -> float:
-    """The usual model, where a step takes at least what its decoding and its multiplications do."""
-    down, across = problem.tiles(shape)
-    together = min(shape.resident, ceil_div(down * across * shape.split, HOPPER.multiprocessors))
-    slices = shape.depth * BLOCK_COLUMNS // 16
-    instructions = _DECODE_INSTRUCTIONS[shape.blocks.quantization.scheme]
-    each = max(instructions * _SHARED_ISSUE, shape.width / 2) + instructions / 4
-    shared = slices * shape.slabs * shape.warpgroups * each
-    lone = slices * (shape.slabs * instructions * _LONE_ISSUE + _BURST_CYCLES / shape.burst) + _STEP_CYCLES
-    machine = replace(H100, least_step_cycles=max(shared, lone / together))
-    return microseconds(at_depth(problem, shape), shape, machine)

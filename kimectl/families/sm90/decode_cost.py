@@ -1,0 +1,79 @@
+"""A model of the time of a product with a quantised w, on an H100, in a chain of overlapping launches.
+
+Decoding bounds it sooner than memory does, so what matters most is the busiest multiprocessor's share.
+"""
+
+from dataclasses import dataclass
+
+from kimectl.families.blocks import BLOCK_COLUMNS
+from kimectl.families.sm90.decode_space import DecodeShape
+from kimectl.families.sm90.space import Problem
+from kimectl.sizes import ceil_div
+
+# A warp's instructions for one wgmma's operand, as counted in SASS.
+_INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}
+_SHORTCUT_INSTRUCTIONS = 11
+_MEMORY_RATE = 3.2e6
+# A cluster must fit one of the GPU's groups of multiprocessors. These sizes explain which launches fit.
+_GROUPS = (18, 18, 18, 18, 18, 18, 16, 8)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """In microseconds and bytes. Fitted to the tuner's races of int4 weights with no shortcut."""
+
+    # One wgmma with its decoding, where enough warps hide each other's waits.
+    instruction: float = 0.000966
+    token: float = 0.000274
+    # What a warpgroup alone on its multiprocessor waits in addition.
+    lone_wgmma: float = 0.00692
+    lone_burst: float = 0.00541
+    overlap: float = 2.53  # how fully the tensor cores' time hides the decoding's
+    stacking: float = 0.692  # of the blocks that could share a multiprocessor, the share that do
+    l2_rate: float = 5.49e7
+    start: float = 1.94
+    late_start: float = 0.259
+    wave: float = 1.56
+    split_rate: float = 17200
+    write_rate: float = 23300
+    sharpness: float = 9.46
+
+
+H100 = Machine()
+
+
+def _smooth_max(sharpness: float, *times: float) -> float:
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
+
+
+def decode_microseconds(problem: Problem, shape: DecodeShape, machine: Machine = H100) -> float:
+    down, across = problem.tiles(shape)
+    blocks = down * across * shape.split
+    usable = sum(size - size % shape.cluster for size in _GROUPS)
+    slots = usable * shape.resident
+    waves, last = ceil_div(blocks, slots), (blocks - 1) % slots + 1
+    # A launch takes the slots that the last one left, which may well be several of one multiprocessor.
+    even = ceil_div(last, usable)
+    together = even + machine.stacking * (min(shape.resident, last) - even)
+
+    slices = ceil_div(problem.steps // shape.depth, shape.split) * shape.depth * BLOCK_COLUMNS // 16
+    instructions = (
+        _SHORTCUT_INSTRUCTIONS if shape.shortcut else _INSTRUCTIONS[shape.blocks.quantization.scheme]
+    )
+    wgmma = _smooth_max(machine.overlap, instructions * machine.instruction, shape.width * machine.token)
+    waits = machine.lone_wgmma + machine.lone_burst / (shape.burst * shape.slabs)
+
+    def wave(sharing: float) -> float:
+        return slices * shape.slabs * (sharing * shape.warpgroups * wgmma + waits)
+
+    outputs = min(shape.tile_m, problem.m) * shape.tile_n / shape.split
+    tail = outputs * (shape.form.output_bytes + problem.operand_bytes) / machine.write_rate
+    sent = 4 * shape.form.products * shape.tile_m * shape.tile_n * (shape.split - 1) / shape.split
+    tail += sent / machine.split_rate
+    x_bytes = min(shape.tile_m, problem.m) * 16 * shape.blocks.dtype.bytes / shape.cluster_n
+    l2 = (blocks * slices * x_bytes + down * problem.w_bytes) / machine.l2_rate
+    busy = (waves - 1) * (wave(shape.resident) + machine.wave + tail) + wave(together) + l2
+    memory = (problem.w_bytes + problem.memory_bytes) / _MEMORY_RATE
+    # The share of the next launch's blocks that must wait for these to end.
+    late = min(1, max(0, 2 - slots / blocks))
+    return _smooth_max(machine.sharpness, busy, memory) + machine.start + machine.late_start * late + tail
