@@ -3,22 +3,18 @@
 import itertools
 import statistics
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-
-import numpy as np
 
 from kimectl.bench.report import Case
 from kimectl.bench.rig import Enqueue, Rig
 from kimectl.bench.sensors import Sensors
 from kimectl.bench.subject import Subject
 from kimectl.bench.timing import Replay, Timer
-from kimectl.dtypes import Array
 from kimectl.plan.model import Plan, Step
 from kimectl.runtime.resources import Graph
-from kimectl.spec.model import Spec
 
 _LATENCY_CALLS = 7
 _SETTLING_SECONDS, _ENERGY_SECONDS, _BURST_MILLISECONDS = 0.5, 1.0, 100
@@ -55,32 +51,18 @@ def joules(sensors: Sensors, timer: Timer, replay: Replay) -> float | None:
     return None if watts is None else watts * statistics.median(samples) / 1e6
 
 
-def idle_bytes(spec: Spec, lines: Collection[str], ends: Mapping[str, Array]) -> int:
-    """Of the experts that these lines' steps count as read, one a row at most, but that no row is sent to."""
-    nodes = {node for line in spec.lines if line.tensor.name in lines for node in line.value.walk()}
-    weights, total = {weight.name: weight for weight in spec.weights if not weight.quantization}, 0
-    for w, routing in (node.args[1:] for node in nodes if node.op == "grouped_linear"):
-        if w.name in weights and routing.name in ends:
-            counts = np.diff(ends[routing.name], prepend=0)
-            idle = min(counts.sum(), len(counts)) - np.count_nonzero(counts)
-            total += int(idle) * weights[w.name].bytes // len(counts)
-    return total
-
-
 def describe(plan: Plan, subject: Subject, steps: tuple[Step, ...], line: str = "") -> Case:
     """The case of these steps, not yet timed."""
-    oracle = subject.rig.oracle
-    flops, moved = replace(subject.bucket, steps=steps).work(oracle.dims)
+    dims = subject.rig.oracle.dims
     return Case(
         plan.name,
-        oracle.dims,
-        flops,
-        moved - idle_bytes(oracle.spec, {step.line for step in steps}, oracle.ends),
+        dims,
+        *replace(subject.bucket, steps=steps).work(dims),
         tuple(step.choice for step in steps),
         sum(subject.kernels[step.launch.kernel].spill_bytes for step in steps if not step.launch.library),
         (),
         line,
-        quantization_error=None if line else oracle.quantization_error,
+        quantization_error=None if line else subject.rig.oracle.quantization_error,
     )
 
 

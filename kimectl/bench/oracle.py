@@ -60,17 +60,14 @@ class Oracle:
             self.addresses[name] = address
             address += round_up(size, 256)
 
-        self.ends: dict[str, Array] = {}  # of groups, by the tensor's name
         for name, distribution in distributions(spec).items():
             stored, address = self.tensors[name], self.addresses[name]
             if distribution.routed is None:
                 count = self.sizes[name] // stored.dtype.bytes
                 station.fill(address, stored.dtype, count, distribution, tensor_seed(name, seed))
             else:
-                self.ends[name] = random_array(
-                    Tensor(name, stored.shape, stored.dtype), distribution, dims, seed
-                )
-                upload(address, self.ends[name], station.stream.handle)
+                ends = random_array(Tensor(name, stored.shape, stored.dtype), distribution, dims, seed)
+                upload(address, ends, station.stream.handle)
         # What a plan's slots are packed from.
         self.sources = {
             weight: self._load(weight, (values or {}).get(weight.name)) for weight in spec.weights

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-import numpy as np
 import pytest
 
 from kimectl.bench.breakdown import CaseProfile, Profile, Rates, apportion, bound_of, break_down
 from kimectl.bench.counters import read_counters
-from kimectl.bench.extras import idle_bytes, split_lines
+from kimectl.bench.extras import split_lines
 from kimectl.bench.interleave import SLICES, block_order, laps, slice_calls
 from kimectl.bench.report import Ceilings, Environment
 from kimectl.bench.sanitizer import judge
@@ -26,7 +25,6 @@ from kimectl.errors import CheckError, MachineError
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Step
 from kimectl.plan.recipes import Launch, LibraryCall, Matrix, Pointer, Product
-from kimectl.spec.check import check_spec
 from tests.host.sample_plans import sample_plan
 
 CEILINGS = Ceilings(500.0, 2.0)
@@ -53,14 +51,6 @@ def made_up_profile(name="made up"):
     launches = break_down(program, {"tokens": 1}, [[40] * 6, [70] * 6, [80] * 6], 132, CEILINGS)
     cases = CaseProfile(name, {"tokens": 1}, 40.0, launches), CaseProfile(name, {}, failure="is wrong")
     return Profile(Environment("Synthetic GPU", "sm_90", 132, {}, "2026-01-01"), CEILINGS, cases)
-
-
-@pytest.mark.parametrize("ends, idle", [([0, 5, 5, 6], 2), ([0, 0, 2, 2], 1), ([1, 2, 3, 6], 0)])
-def test_experts_that_get_no_row_are_not_counted_as_read(ends, idle):
-    inputs = {"x": [ends[-1], 8], "ends": {"shape": [4], "dtype": "i32"}}
-    document = {"inputs": inputs, "weights": {"w": [4, 16, 8]}, "ops": {"y": "grouped_linear(x, w, ends)"}}
-    spec = check_spec({"dtype": "bf16", **document}, "test")
-    assert idle_bytes(spec, {"y"}, {"ends": np.array(ends)}) == idle * 16 * 8 * 2
 
 
 def test_a_call_into_cublaslt_claims_no_resources():
