@@ -13,17 +13,6 @@ constexpr int BLOCK_SLICES = BLOCK_COLUMNS / 16, BOX_SLICES = ROW_DEPTH / 16;
 static_assert(BLOCK_SLICES % (2 * BURST_SLICES) == 0);
 static_assert(!SHORTCUT || (CODE_BITS == 4 && !FLOAT_CODES && !IS_HALF && BLOCK_SCALES == 1));
 
-// `release` with no branch. The compiler would move decoding across one, and then serialise wgmma.
-DEVICE void release_if(bool wanted, Barrier drained) {
-  const u32 thread = threadIdx.x % 128, arrives = wanted && thread % 32 == 0 && thread / 32 < MULTICAST;
-  if constexpr (MULTICAST == 1) {
-    if (arrives) drained.arrive();
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
-                 ::"r"(remote(drained.address, thread / 32 % MULTICAST)), "r"(arrives) : "memory");
-  }
-}
-
 struct DecodingLoop {
   template <class During, class Issued>
   DEVICE void operator()(Sums& sums, Shared shared, Cursor& cursor, const Tile& tile, int member, During during,
@@ -51,7 +40,7 @@ struct DecodingLoop {
         for (int slice = 0; slice < BLOCK_SLICES; slice += BURST_SLICES) {
           burst(sums, codes, short_way, x, slice, slice > 0 || block > 0 || step > 0);
           await_wgmma<1>();
-          if (slice == 0) release_if(block == 0 && step > 0, shared.drained(in_use));
+          if (slice == 0) release(shared.drained(in_use), block == 0 && step > 0);
         }
       }
       during(step);

@@ -1,6 +1,6 @@
 // x times w transposed on Hopper's tensor cores, for one or two w, with the line's epilogue fused in.
 // Its parameters are the operands (matrices.cuh, im2col.cuh, dgrad.cuh), the schedule (grid.cuh, groups.cuh)
-// and the main loop (mainloop.cuh, promoted.cuh).
+// and the main loop (mainloop.cuh, promoted.cuh, gathered.cuh, decode.cuh).
 //
 // Warps. The first WARPGROUPS warpgroups are consumers: they multiply and write. They share each tile or,
 // with PINGPONG, take tiles in turns, so that one's epilogue hides behind the other's main loop. One
@@ -103,10 +103,7 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   __syncthreads();
   if constexpr (MULTICAST > 1) cluster_rendezvous();
   if (loader.trigger == 0) allow_next_kernel();
-  schedule.prepare(shared, loader.w_prefetch, [&] {
-    if (warp == CONSUMER_WARPS + 1 && share.first < schedule.end && elect())
-      loader.prefetch(loader.w, schedule.tile(share.first), 0, loader.w_prefetch);
-  });
+  schedule.prepare(shared);
   if (MAY_IDLE && PERSISTENT && share.first >= schedule.end) return;
 
   if (warp >= CONSUMER_WARPS) {

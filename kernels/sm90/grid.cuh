@@ -48,7 +48,7 @@ template <class Series> struct Grid {
         shares_w(shares_w),
         end(series.count * row_tiles * column_tiles) {}
 
-  template <class Guess> DEVICE void prepare(Shared, bool, Guess) {}
+  DEVICE void prepare(Shared) {}
 
   DEVICE Tile tile(u32 index) const {
     if (backwards) index = end - 1 - index;

@@ -20,7 +20,8 @@ struct GroupSize { int steps, columns; };
 // SIZES is 1 where all groups have one size.
 template <int COUNT, int SIZES> struct Groups {
   static_assert(PERSISTENT && MAY_IDLE && CLUSTER_M == 1 && SHARED_BYTES >= BARRIER_OFFSET + BARRIER_BYTES + 8 * (COUNT + 2));
-  const volatile i32* ends;
+  static constexpr int row_tiles = 1;  // no block prefetches for others
+  const i32* ends;
   int rows, column_tiles;
   GroupSize sizes[SIZES];
   u32 table = 0, end = 0;
@@ -41,22 +42,10 @@ template <int COUNT, int SIZES> struct Groups {
     return value;
   }
 
-  // The previous kernel may still be writing `ends`. But it seldom is, so if the block `guesses`, it first
-  // calls `prefetch` with the table of whatever they now hold.
-  template <class Prefetch> DEVICE void prepare(Shared shared, bool guesses, Prefetch prefetch) {
-    table = shared.table();
-#pragma unroll 1
-    for (;; guesses = false) {
-      if (!guesses) await_previous_kernel();
-      tabulate();
-      if (!guesses) return;
-      prefetch();
-      __syncthreads();
-    }
-  }
-
-  DEVICE void tabulate() {
+  DEVICE void prepare(Shared shared) {
     constexpr int ROUNDS = ceil_div(COUNT + 2, 32);
+    table = shared.table();
+    await_previous_kernel();
     if (threadIdx.x < 32) {
       int given[ROUNDS], rows_before = 0, tiles_before = 0;
 #pragma unroll

@@ -6,11 +6,11 @@
 
 constexpr int PRODUCERS = 2;
 
-// Loads an operand at `offset` in each stage, and calls `filled(steps)` once it has first gone round the ring.
+// Loads an operand at `offset` in each stage, and calls `pause(steps)` after the first `early` steps.
 // All blocks walk K in the same order: requests for one line that arrive together are served as one.
-template <class Operand, class Schedule, class Filled>
+template <class Operand, class Schedule, class Pause>
 DEVICE Cursor produce(const Operand& operand, u32 offset, Shared shared, const Schedule& schedule, Share share, Tile tile,
-                      Filled filled) {
+                      int early, Pause pause) {
   Cursor cursor;
   const auto load = [&](int step) {
     const Barrier landed = shared.filled(cursor.stage);
@@ -21,8 +21,8 @@ DEVICE Cursor produce(const Operand& operand, u32 offset, Shared shared, const S
   int step = 0;
 #pragma unroll 1
   do load(step);
-  while (++step < min(STAGES, tile.steps));
-  filled(step);
+  while (++step < min(min(early, STAGES), tile.steps));
+  pause(step);
   for (u32 index = share.first;; step = 0) {
 #pragma unroll 1
     for (; step < tile.steps; step++) {
@@ -43,37 +43,32 @@ template <class X, class W> struct Loader {
   // The grid's first `scouts` blocks start early, on multiprocessors that the previous kernel leaves idle.
   // They bring the first `scouted` steps of every other block into L2, and exit.
   u32 scouts;
-  int scouted, trigger, linger;
+  int scouted, trigger, early;
 
-  template <class Operand> DEVICE static void prefetch(const Operand& operand, const Tile& tile, int from, int to) {
+  // Prefetches up to `count` steps, `stride` apart.
+  template <class Operand> DEVICE static void share_out(const Operand& operand, const Tile& tile, int step, int stride, int count) {
 #pragma unroll 1
-    for (int step = from; step < min(to, tile.steps) && !tile.idle(); step++) operand.prefetch(tile, tile.first_step + step);
+    for (; count > 0 && step < tile.steps && !tile.idle(); count--, step += stride) operand.prefetch(tile, tile.first_step + step);
   }
 
   template <class Schedule> DEVICE void scout(const Schedule& schedule, int warp) const {
     constexpr int WARPS = THREADS / 32;
     for (u32 index = blockIdx.x / CLUSTER * WARPS + warp; index < Share(scouts).stride; index += scouts / CLUSTER * WARPS) {
       const Tile tile = schedule.tile(index);
-      if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) prefetch(w, tile, 0, scouted);
-      if (x_prefetch && tile.column < TILE_N * CLUSTER_N) prefetch(x, tile, 0, scouted);
-    }
-    if (linger) {
-      await_previous_kernel();
-      allow_next_kernel();
-      for (const long long start = clock64(); clock64() - start < linger;) __nanosleep(200);
+      if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) share_out(w, tile, 0, 1, scouted);
+      if (X_GIVEN && tile.column < TILE_N * CLUSTER_N) share_out(x, tile, 0, 1, scouted);
     }
   }
 
   template <class Schedule> DEVICE void load_x(Shared shared, const Schedule& schedule, Share share) const {
     const Tile tile = schedule.tile(share.first);
-#pragma unroll 1
-    for (int i = 0, step = tile.column / (TILE_N * CLUSTER_N); i < x_prefetch && step < tile.steps && !tile.idle(); i++) {
-      x.prefetch(tile, tile.first_step + step);
-      step += schedule.column_tiles;
-    }
+    const u32 across = tile.column / (TILE_N * CLUSTER_N);
+    share_out(x, tile, across, schedule.column_tiles, x_prefetch);
     await_previous_kernel();
     if (trigger == 1) allow_next_kernel();
-    Cursor cursor = produce(x, 0, shared, schedule, share, tile, [](int) {});
+    Cursor cursor = produce(x, 0, shared, schedule, share, tile, STAGES, [&](int loaded) {
+      share_out(x, tile, loaded + across, schedule.column_tiles, -x_prefetch);
+    });
     if (trigger == 2) allow_next_kernel();
     // The other block arrives on this one's barriers, so this one must not exit before its last arrival.
     if constexpr (MULTICAST > 1)
@@ -85,8 +80,10 @@ template <class X, class W> struct Loader {
   template <class Schedule> DEVICE void load_w(Shared shared, const Schedule& schedule, Share share) const {
     const Tile tile = schedule.tile(share.first);
     if constexpr (!W_CONSTANT) await_previous_kernel();
-    produce(w, X_BYTES, shared, schedule, share, tile, [&](int loaded) {
-      if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) prefetch(w, tile, loaded, loaded + w_prefetch);  // for all rows
+    produce(w, X_BYTES, shared, schedule, share, tile, early, [&](int loaded) {
+      if constexpr (W_CONSTANT)
+        share_out(w, tile, loaded + tile.row / (TILE_M * CLUSTER_M), schedule.row_tiles, w_prefetch);
+      if (early < STAGES) await_previous_kernel();
     });
   }
 };

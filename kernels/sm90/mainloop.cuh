@@ -39,7 +39,7 @@ struct MainLoop {
         for (int i = 0; i < SLABS; i++) factors.multiply(sums.slabs[i], cursor.stage, i, quarter, quarter > 0 || step > 0);
       commit_wgmma();
       await_wgmma<1>();
-      if (step > 0) release(shared.drained(in_use));
+      release(shared.drained(in_use), step > 0);
       during(step);
       in_use = cursor.stage;
       cursor.advance();

@@ -71,12 +71,12 @@ template <bool IS_W, int CHOICES = 1> struct Boxes {
     for (int i = 0; i < COUNT; i++) {
       const Matrix matrix = pick(matrices[i], tile.group);
       matrix.map->load<IS_W ? CLUSTER_M : CLUSTER_N>(matrix.corner(tile.group, row(tile), step),
-                                                     destination + i * BYTES + part() * ROW_BYTES, landed, IS_W && tile.sole);
+                                                     destination + i * BYTES + part() * ROW_BYTES, landed, (IS_W || X_ONCE) && tile.sole);
     }
   }
 };
 
-// An operand whose rows run across K. It lands as squares of 64, which wgmma transposes.
+// An operand whose rows run across K. It lands as squares, whose side is a stage's depth.
 template <bool IS_W> struct Squares {
   using Side = Boxes<IS_W>;
   static constexpr int SIDE = IS_W ? W_ROWS : X_ROWS;
@@ -91,12 +91,12 @@ template <bool IS_W> struct Squares {
   DEVICE int bytes(const Tile&) const { return Side::BYTES; }
   DEVICE void prefetch(const Tile& tile, int step) const {
 #pragma unroll
-    for (int at = 0; at < SIDE; at += 64) map.prefetch(corner(tile, step, at));
+    for (int at = 0; at < SIDE; at += ROW_DEPTH) map.prefetch(corner(tile, step, at));
   }
   DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
-    static_assert(SIDE % 64 == 0 && ROW_DEPTH == 64 && Side::COUNT == 1);
+    static_assert(SIDE % ROW_DEPTH == 0 && Side::COUNT == 1);
 #pragma unroll
-    for (int at = 0; at < SIDE; at += 64)
+    for (int at = 0; at < SIDE; at += ROW_DEPTH)
       map.load<IS_W ? CLUSTER_M : CLUSTER_N>(corner(tile, step, at), destination + (Side::part() + at) * ROW_BYTES, landed);
   }
 };

@@ -52,13 +52,14 @@ template <class T, int COUNT> DEVICE void settle(T (&sums)[COUNT]) {
     else asm volatile("" : "+r"(sums[i])::"memory");
 }
 
-// One arrival from each warpgroup, at each block that loads into this stage.
-DEVICE void release(Barrier drained) {
+// One arrival from each warpgroup, at each block that loads into this stage. It has no branch, across which
+// the compiler would move the making of register operands, and then serialise wgmma.
+DEVICE void release(Barrier drained, bool wanted = true) {
   const u32 thread = threadIdx.x % 128;
   if constexpr (MULTICAST == 1) {
-    if (thread == 0) drained.arrive();
-  } else if (thread % 32 == 0 && thread / 32 < MULTICAST) {
-    drained.arrive_in(thread / 32);
+    if (wanted && thread == 0) drained.arrive();
+  } else {
+    drained.arrive_in(thread / 32 % MULTICAST, wanted && thread % 32 == 0 && thread / 32 < MULTICAST);
   }
 }
 

@@ -9,6 +9,7 @@ from kimectl.families.quantized import blocks_argument, blocks_of
 from kimectl.families.sm90.decode_cost import decode_microseconds
 from kimectl.families.sm90.decode_space import DecodeShape, at_depth, decode_shapes, neighbours
 from kimectl.families.sm90.gemm import first_settings, other_settings, problem_of
+from kimectl.families.sm90.instruction import wgmma
 from kimectl.families.sm90.shape import CHOSEN, HOPPER, Shape
 from kimectl.families.sm90.source import form_of, gemm_recipe
 from kimectl.families.sm90.space import Problem
@@ -18,22 +19,6 @@ from kimectl.sizes import combine
 from kimectl.targets import Target
 
 _OWN = ("depth", "burst", "shortcut")
-
-
-def _wgmma(element: DType, width: int) -> str:
-    """The form of the instruction whose slab is in registers."""
-    count = width // 2
-    names = [f"%{index}" for index in range(count + 6)]
-    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    slab = ", ".join(f'"r"(slab[{index}])' for index in range(4))
-    return f"""\
-DEVICE void wgmma(Sum (&sums)[{count}], const u32 (&slab)[4], u64 wide, bool accumulate) {{
-  asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, {names[-1]}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element}"
-               " {{{", ".join(names[:count])}}}, {{{", ".join(names[count:-2])}}},"
-               " {names[-2]}, keep, 1, 1, 0; }}"
-               : {sums} : {slab}, "l"(wide), "r"(u32(accumulate)));
-}}"""
 
 
 def _work(task: Task) -> Work:
@@ -46,7 +31,7 @@ def _work(task: Task) -> Work:
         entry.include("sm90/decode.cuh")
         entry.define(STEP_BLOCKS=shape.depth, BURST_SLICES=shape.burst, **shape.blocks.constants)
         entry.define(SHORTCUT=bool(shape.shortcut))
-        entry.declarations.append(_wgmma(x.dtype, shape.width))
+        entry.declarations.append(wgmma(x.dtype, x.dtype, shape, in_registers=True))
         maps = ", ".join(entry.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, shape))
         return Wiring(
             f"DeepRows{{Rows{{{{{maps}}}, 0}}}}",

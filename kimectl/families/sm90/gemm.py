@@ -79,7 +79,8 @@ def first_settings(problem: Problem, shape: Shape) -> Settings:
         "scouts": 0,
         "scouted": 0,
         "trigger": 0,
-        "linger": 0,
+        "early": shape.stages,
+        "ahead": 4 * (not problem.follows and not problem.form.groups),
     }
 
 

@@ -7,7 +7,6 @@ from kimectl.families.entry import Entry
 from kimectl.families.sm90.shape import Shape
 from kimectl.families.sm90.work import Wiring, Work, matrix_map, tail_rows
 from kimectl.families.task import Stored, Task
-from kimectl.ops.node import SCALE_BLOCK
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, combine, product
 
@@ -38,7 +37,9 @@ def weights(entry: Entry, ws: Sequence[Stored], shape: Shape, own_rows: Size | N
 
 
 def squares(entry: Entry, stored: Stored, is_w: bool, batched: bool = False) -> str:
-    tensor_map = entry.tensor_map(matrix_map(stored, 64, rows=stored.shape[-2] if batched else None))
+    tensor_map = entry.tensor_map(
+        matrix_map(stored, stored.tile_columns, rows=stored.shape[-2] if batched else None)
+    )
     return f"Squares<{str(is_w).lower()}>{{{tensor_map}, {int(batched)}}}"
 
 
@@ -51,18 +52,6 @@ def _linear(task: Task) -> Work:
         return Wiring(*operands, f"Single{{{entry.integer(steps)}}}")
 
     return Work(x.rows, steps, wire)
-
-
-def _scaled_linear(task: Task) -> Work:
-    plain = _linear(task)
-
-    def wire(entry: Entry, shape: Shape) -> Wiring:
-        members = [entry.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:]]
-        members += map(entry.integer, (plain.steps, task.output.columns))
-        multiply = f"PromotedLoop<BlockScales<{SCALE_BLOCK}>>{{{{{', '.join(members)}}}}}"
-        return replace(plain.wire(entry, shape), multiply=multiply)
-
-    return replace(plain, wire=wire)
 
 
 def _matmul(task: Task) -> Work:
@@ -133,7 +122,7 @@ def _ragged_linear(task: Task) -> Work:
 
 _OPS = {
     "linear": _linear,
-    "scaled_linear": _scaled_linear,
+    "scaled_linear": _linear,
     "matmul": _matmul,
     "grouped_linear": _grouped_linear,
     "ragged_linear": _ragged_linear,

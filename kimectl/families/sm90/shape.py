@@ -34,6 +34,7 @@ class Form:
     # Operands whose rows run across K.
     x_transposed: bool = False
     w_transposed: bool = False
+    gathers: bool = False  # wgmma cannot transpose that operand, so it must be the slabs, in registers
     groups: int = 0
 
 
@@ -92,7 +93,8 @@ class Shape:
     def loop_registers(self) -> int:
         """What the main loop holds beside the sums."""
         scales = 2 * (1 + (self.wide // 4 if self.swapped else 2 * self.stack))
-        return self.form.promoted * self.width // 2 + self.form.block_scaled * scales
+        promotion = self.form.promoted * self.width // 2 + self.form.block_scaled * scales
+        return promotion + self.form.gathers * (16 * self.stack + 8)
 
     @property
     def side_registers(self) -> int:

@@ -5,15 +5,16 @@ from dataclasses import replace
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.formula import BY_BOTH, BY_COLUMN, BY_ROW, add_epilogue, formula_operands, variation
+from kimectl.families.sm90.instruction import wgmma
 from kimectl.families.sm90.shape import HOPPER, Form, Shape
 from kimectl.families.sm90.work import Work, matrix_map
 from kimectl.families.task import Recipe, Settings, Stored, Task
 from kimectl.families.window import WGRAD_PARTS
+from kimectl.ops.node import SCALE_BLOCK
+from kimectl.plan.recipes import Pointer
 from kimectl.sizes import MULTIPROCESSORS, Size, ceil_div, combine
 
-_X_PREFETCH_STEPS = 4
 _FP8 = (DType.E4M3, DType.E5M2)
-_PTX_TYPES = {DType.F32: "tf32", DType.E4M3: "e4m3", DType.E5M2: "e5m2", DType.I8: "s8"}
 
 
 def _residual(task: Task, work: Work) -> Stored | None:
@@ -50,25 +51,9 @@ def form_of(task: Task, work: Work) -> Form:
         task.op == "scaled_linear",
         work.x_transposed,
         work.w_transposed,
+        task.anchors[0].tf32 and (work.x_transposed or work.w_transposed),
         work.groups,
     )
-
-
-def _wgmma(x: DType, w: DType, shape: Shape) -> str:
-    """The instruction names each of its registers, so it cannot be written once for all widths."""
-    count, sides = shape.width // 2, slice(None, None, -1 if shape.swapped else 1)
-    names = ", ".join(f"%{index}" for index in range(count))
-    bindings = ", ".join(f'"+{"f" if x.is_float else "r"}"(sums[{index}])' for index in range(count))
-    types = ".".join(["f32" if x.is_float else "s32", *(_PTX_TYPES.get(t, str(t)) for t in (x, w)[sides])])
-    transposed = (shape.form.x_transposed, shape.form.w_transposed)[sides]
-    options = ", 1, 1" * x.is_float + "".join(f", {each:d}" for each in transposed if x.bytes == 2)
-    return f"""\
-DEVICE void wgmma(Sum (&sums)[{count}], u64 slab, u64 wide, bool accumulate) {{
-  asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, %{count + 2}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{shape.width}k{32 // x.bytes}.{types} {{{names}}},"
-               " %{count}, %{count + 1}, keep{options}; }}"
-               : {bindings} : "l"(slab), "l"(wide), "r"(u32(accumulate)));
-}}"""
 
 
 def _lookahead(task: Task, shape: Shape, deferred: int, fetched: Stored | None) -> int:
@@ -123,6 +108,8 @@ def _constants(task: Task, work: Work, shape: Shape, deferred: int, fetched: Sto
         "X_TRANSPOSED": work.x_transposed,
         "W_TRANSPOSED": work.w_transposed,
         "W_CONSTANT": has_constant_w(task),
+        "X_GIVEN": task.factors[0].role == "input",
+        "X_ONCE": bool(__import__("os").environ.get("X_ONCE")),
         "X_BYTES": shape.x_bytes,
         "W_BYTES": shape.w_bytes,
         "STAGE_BYTES": shape.stage_bytes,
@@ -133,8 +120,21 @@ def _constants(task: Task, work: Work, shape: Shape, deferred: int, fetched: Sto
     }
 
 
+def _main_loop(entry: Entry, task: Task, shape: Shape) -> str:
+    (x, ws), form = task.factors, shape.form
+    entry.declarations.append(wgmma(x.dtype, ws[0].dtype, shape, form.gathers))
+    entry.include(f"sm90/{'promoted' if form.promoted else 'gathered' if form.gathers else 'mainloop'}.cuh")
+    if form.block_scaled:
+        members = [entry.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:]]
+        members += map(entry.integer, (combine("//", x.columns, SCALE_BLOCK), task.output.columns))
+        return f"PromotedLoop<BlockScales<{SCALE_BLOCK}>>{{{{{', '.join(members)}}}}}"
+    return (
+        "PromotedLoop<Unscaled>{}" if form.promoted else "GatheringLoop{}" if form.gathers else "MainLoop{}"
+    )
+
+
 def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Settings) -> Recipe:
-    (x, ws), output = task.factors, task.output
+    x, output = task.factors[0], task.output
     fetched = _residual(task, work) if shape.fetched else None
     sums = DType.F32 if x.dtype.is_float else DType.I32
     entry = Entry(
@@ -146,15 +146,12 @@ def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Set
         **_constants(task, work, shape, settings["deferred"], fetched),
     )
     wiring = work.wire(entry, shape)
-    multiply = wiring.multiply or ("PromotedLoop<Unscaled>{}" if shape.form.promoted else "MainLoop{}")
-    if shape.form.promoted or not wiring.multiply:
-        entry.declarations.append(_wgmma(x.dtype, ws[0].dtype, shape))
-        entry.include("sm90/promoted.cuh" if shape.form.promoted else "sm90/mainloop.cuh")
-    prefetches = (settings["prefetch"], _X_PREFETCH_STEPS * (x.role == "input" and not work.groups))
+    multiply = wiring.multiply or _main_loop(entry, task, shape)
+    prefetches = (settings["prefetch"], settings["ahead"])
     blocks = _blocks(task, work, shape)
     scouts = combine("*", combine("min", blocks, 1), settings["scouts"])
     numbers = [*map(entry.integer, prefetches), entry.integer(scouts, "u32")]
-    numbers += (entry.integer(settings[name]) for name in ("scouted", "trigger", "linger"))
+    numbers += (entry.integer(settings[name]) for name in ("scouted", "trigger", "early"))
     loader = f"Loader{{{wiring.x}, {wiring.w}, {', '.join(numbers)}}}"
     schedule = wiring.schedule
     if not work.groups:

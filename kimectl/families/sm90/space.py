@@ -79,6 +79,8 @@ def _suits(shape: Shape) -> bool:
         return False
     if form.groups and (not shape.persistent or shape.cluster_m > 1):
         return False
+    if form.gathers and (form.x_transposed, form.w_transposed) != (not shape.swapped, shape.swapped):
+        return False
     if form.block_scaled and 128 % shape.tile_n:
         return False
     if shape.resident > 2 and not (shape.swapped and shape.tile_m <= FEW_ROWS):
@@ -90,10 +92,11 @@ def _suits(shape: Shape) -> bool:
 @cache
 def _shapes(form: Form, swapped: bool) -> list[Shape]:
     shapes = (
-        Shape(form, swapped, *(tall, width)[:: -1 if swapped else 1], *team, *cluster, resident, *store)
-        for (tall, *team), width, cluster, resident in itertools.product(
+        Shape(form, swapped, rows, columns, warpgroups, pingpong, *cluster, resident, *store)
+        for (tall, warpgroups, pingpong), width, cluster, resident in itertools.product(
             _TEAMS, (8, *_WIDTHS) if swapped else _WIDTHS, _CLUSTERS, (1, 2, 3)
         )
+        for rows, columns in [(width, tall) if swapped else (tall, width)]
         for store in _stores(form, swapped, width)
     )
     return [shape for shape in shapes if _suits(shape) and shape.feasible]
