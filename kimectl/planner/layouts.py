@@ -7,21 +7,23 @@ from kimectl.ops.node import TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import OPS
 from kimectl.planner import products, windows
 from kimectl.spec.model import Spec
+from kimectl.targets import Target
 
 
-def _wishes(spec: Spec, node: Node, wanted: str = "dense") -> Iterator[tuple[str, str]]:
+def _wishes(spec: Spec, target: Target, node: Node, wanted: str = "dense") -> Iterator[tuple[str, str]]:
     """Each tensor that `node` reads, with the layout that its reader would like."""
     if node.op == TENSOR:
         yield node.name, wanted
     kind = OPS[node.op].kind if node.op in OPS and node.op != TRANSPOSE else ""
     for position, argument in enumerate(node.args):
         if kind == "product":
-            layout = products.weight_layout(node, position, spec.cublaslt)
-            yield from _wishes(spec, products.read_in_place(node, position), layout)
+            read = products.read_in_place(node, position, spec, target)
+            layout = products.weight_layout(node, position, read, spec.cublaslt)
+            yield from _wishes(spec, target, read, layout)
         elif kind == "window":
-            yield from _wishes(spec, argument, windows.weight_layout(node, position))
+            yield from _wishes(spec, target, argument, windows.weight_layout(node, position))
         else:
-            yield from _wishes(spec, argument)
+            yield from _wishes(spec, target, argument)
 
 
 def _granted(wishes: set[str]) -> str:
@@ -30,11 +32,11 @@ def _granted(wishes: set[str]) -> str:
     return next(iter(wishes)) if len(wishes) == 1 else "dense"
 
 
-def weight_layouts(spec: Spec, values: Sequence[Node]) -> dict[str, str]:
+def weight_layouts(spec: Spec, target: Target, values: Sequence[Node]) -> dict[str, str]:
     """What all of a weight's readers want, or else dense, which every kernel can read."""
     wishes: defaultdict[str, set[str]] = defaultdict(set)
     for value in values:
-        for name, wanted in _wishes(spec, value):
+        for name, wanted in _wishes(spec, target, value):
             wishes[name].add(wanted)
     layouts = {each.name: _granted(wishes[each.name]) for each in spec.weights if not each.quantization}
 

@@ -20,10 +20,10 @@ class Lowered:
 
 
 def lower(spec: Spec, target: Target = DEFAULT_TARGET) -> Lowered:
-    """Targets have the same layouts, and differ only in which quantised weights they must expand."""
+    """Targets differ in which quantised weights they must expand, and which tf32 operands transpose."""
     lines = spec.lines_behind(output.name for output in spec.outputs)
-    values = [products.canonical(line.value) for line in lines]
-    layouts = weight_layouts(spec, values)
+    values = [products.canonical(line.value, target) for line in lines]
+    layouts = weight_layouts(spec, target, values)
     tensors = [Stored(each.name, each.shape, each.dtype, "input") for each in spec.inputs]
     tensors += [
         Stored(each.name, each.shape, each.dtype, "weight", layouts[each.name], (), each.quantization)

@@ -6,10 +6,12 @@ from kimectl.families.task import Stored
 from kimectl.ops.node import Node
 from kimectl.sizes import Shape, Size
 from kimectl.spec.model import Spec
+from kimectl.targets import Target
 
 
 class Store(Protocol):
     spec: Spec
+    target: Target
     tensors: dict[str, Stored]
 
     def stored(self, node: Node, layout: str = "dense", role: str = "scratch") -> Node:

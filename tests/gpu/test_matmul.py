@@ -27,6 +27,12 @@ def test_every_kind_of_configuration_is_right_in_tf32(write_spec, gpu):
     assert_every_kind_is_right(write_spec(**spec), gpu, 120)
 
 
+@pytest.mark.parametrize(("form", "rows", "n", "k"), [("nn", 72, 328, 292), ("tt", 328, 72, 292)])
+def test_every_kind_of_configuration_reads_tf32_across_k(write_spec, gpu, form, rows, n, k):
+    spec = matmul(form, rows, n, k, "f32", "{} + c", (("m",), ("m",)), ", precision=tf32", m=6)
+    assert_every_kind_is_right(write_spec(**spec), gpu, 6)
+
+
 @pytest.mark.parametrize("name", ["batched nn", "odd tt", "shared a", "weight as [K, N]", "tf32 linear"])
 def test_the_plain_family_is_right(gpu, name):
     assert_plain_is_right(MATMULS[name], gpu.target)

@@ -134,6 +134,13 @@ MATMULS = {
     ),
     "tf32 nt": Case(matmul("nt", 70, 131, 100, "f32", _BLAS, ((3,), (3,)), _TF32)),
     "tf32 tn": Case(matmul("tn", 70, 131, 77, "f32", _BLAS, ((3,), (3,)), _TF32), 3),
+    "tf32 tn, copying a": Case(matmul("tn", 72, 132, 77, "f32", option=_TF32), 2),
+    "tf32 tn, copying b": Case(matmul("tn", 132, 72, 77, "f32", option=_TF32), 2),
+    "tf32 nn": Case(matmul("nn", 70, 132, 100, "f32", _BLAS, ((3,), (3,)), _TF32)),
+    "tf32 tt": Case(matmul("tt", 132, 70, 100, "f32", _BLAS, ((3,), ()), _TF32)),
+    "tf32 weight as [K, N]": Case(
+        document(f"matmul(x, w{_TF32})", {"x": ["m", 100]}, {"w": [100, 131]}, "f32", m=[9, 300])
+    ),
     "f32 tn": Case(matmul("tn", 72, 132, 77, "f32", _BLAS, ((3,), (3,)))),
     "f64 nn": Case(matmul("nn", 70, 130, 78, "f64", _BLAS)),
     "attention": Case(

@@ -48,8 +48,9 @@ def check_fits_one_kernel(task):
         assert len({anchor.args[0] for anchor in task.anchors}) == len({w.is_packed for w in ws}) == 1
         assert not x.is_packed and not (task.op == "matmul" and ws[0].is_packed)
         assert task.exact or all(each.is_aligned for each in (x, *ws))
-        if task.op == "matmul" and (task.anchors[0].tf32 or x.dtype.bytes == 1):
+        if task.op == "matmul" and x.dtype.bytes == 1:
             assert task.transposed == (False, True)
+        assert not task.anchors[0].tf32 or task.transposed != (True, False)
     read = [*outside(task.value), *inside * (task.op not in PRODUCTS and not task.op.startswith("conv"))]
     layouts = {task.operands[node.name].layout for node in read if node.op == TENSOR}
     assert layouts <= {"dense", {DEQUANTIZE: "blocks", WGRAD_PARTS: "strips"}.get(task.op)}

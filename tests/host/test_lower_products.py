@@ -58,6 +58,23 @@ def test_an_8_bit_weight_is_transposed_once_and_not_by_each_call():
     assert len(lowered.folds) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "arch", "copied"),
+    [
+        ("tf32 nn", "sm_90a", []),
+        ("tf32 tt", "sm_90a", []),
+        ("tf32 tn, copying a", "sm_90a", ["a"]),
+        ("tf32 tn, copying b", "sm_90a", ["b"]),
+        ("tf32 nn", "sm_80", ["b"]),
+        ("tf32 tt", "sm_80", ["a"]),
+        ("tf32 tn, copying a", "sm_80", ["a", "b"]),
+    ],
+)
+def test_only_hopper_reads_a_tf32_operand_across_k(name, arch, copied):
+    *copies, _ = lower(CASES[f"matmul: {name}"].spec, TARGETS[arch]).tasks
+    assert [source for task in copies for source in task.operands] == copied
+
+
 def test_a_ragged_list_is_all_tiled_or_not_at_all():
     spec = ragged(40, ((8, 16), (24, 8)))
     spec["ops"] = {"z": "w0 * 2", **spec["ops"]}
