@@ -1,5 +1,7 @@
 """The PyTorch peer's translation of specs, on the CPU against the reference."""
 
+import fcntl
+
 import numpy as np
 import pytest
 
@@ -172,3 +174,24 @@ def test_only_spellings_that_differ_race(name, count):
     from kimectl.bench.peers.torch_model import spellings
 
     assert len(spellings(load_spec(PLANS / f"{name}.yaml"))) == count
+
+
+def test_inductor_holds_the_lock_while_it_times_even_when_timings_nest(tmp_path, monkeypatch):
+    from torch._inductor import config
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    from kimectl.bench.peers.pytorch import autotune_in_turns
+
+    def is_held():
+        with open(tmp_path / "lock") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", lambda work, **_: work())
+    monkeypatch.setattr(config, "compile_threads", config.compile_threads)
+    autotune_in_turns(tmp_path / "lock")
+    assert benchmarker.benchmark(lambda: benchmarker.benchmark(is_held, device="cuda"), device="cuda")
+    assert not is_held()

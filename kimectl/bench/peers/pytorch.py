@@ -1,6 +1,8 @@
 """PyTorch as a peer on the whole spec, in a CUDA graph: eager, or under torch.compile with max-autotune."""
 
 import fcntl
+import math
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +13,7 @@ from kimectl.bench.accuracy import output_tolerance
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.peers.patterns import nodes
 from kimectl.bench.peers.side import Side, fastest, first_line
-from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, torch_model
+from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, stacked_pairs, torch_model
 from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.bench.rig import Addresses, Rig
 from kimectl.bench.station import Station
@@ -31,10 +33,12 @@ def autotune_in_turns(lock: StrPath) -> None:
     from torch._inductor import config
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    measure = benchmarker.benchmark_gpu
+    measure, holding = benchmarker.benchmark_gpu, threading.Lock()
 
     def measure_alone(*arguments: Any, **keywords: Any) -> Any:
-        with open(lock, "a") as file:
+        if holding.locked():  # the first call of a timed subgraph tunes its own kernels
+            return measure(*arguments, **keywords)
+        with holding, open(lock, "a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             return measure(*arguments, **keywords)
 
@@ -83,13 +87,16 @@ class TorchPeer:
         return replace(best, failures=tuple(dict.fromkeys(failures)))
 
     def _models(self, oracle: Oracle) -> list[Model]:
-        models = [torch_model(oracle.spec, *spelling) for spelling in spellings(oracle.spec)]
         if not self._compiles:
-            return models
+            return [torch_model(oracle.spec, *spelling) for spelling in spellings(oracle.spec)]
         case = oracle.spec.document, oracle.dims
         if not self._compiled or self._compiled[0] != case:
             torch.compiler.reset()
-            self._compiled = case, torch.compile(models[0], mode="max-autotune-no-cudagraphs", dynamic=False)
+            # Inductor turns products of one row into sums, and can fuse an unstacked pair into one kernel.
+            pairs = stacked_pairs(oracle.spec).values()
+            stack = any(math.prod(resolve(first.shape[:-1], oracle.dims)) > 1 for first, _ in pairs)
+            model = torch_model(oracle.spec, stack, fuse=False)
+            self._compiled = case, torch.compile(model, mode="max-autotune-no-cudagraphs", dynamic=False)
         return [self._compiled[1]]
 
     def _error(self, oracle: Oracle, results: Tensors) -> float:

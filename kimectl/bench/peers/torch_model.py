@@ -42,7 +42,7 @@ def prepared(spec: Spec, tensors: Tensors) -> dict[str, Any]:
 
 
 def spellings(spec: Spec) -> list[tuple[bool, bool]]:
-    """The values of `stack` and `fuse` that give different models, the plainest but for stacking first."""
+    """The values of `stack` and `fuse` that give different models."""
     weights = {weight.name for weight in spec.weights}
     fuses = any(
         any(fused_call(node, line.tensor.dtype) for node in line.value.walk())
