@@ -57,6 +57,7 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
     };
     multiply(sums, shared, cursor, tile, member, during, [&] {
       if (PINGPONG && index < schedule.end) named_arrive<256>(FIRST_NAMED_BARRIER + 1 - warpgroup);
+      staging.paced = destination.pace && index < schedule.end;
       if (PINGPONG) pass_turn();
       if (PERSISTENT) next = tile_at_index();
     });

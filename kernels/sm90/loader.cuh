@@ -45,30 +45,31 @@ template <class X, class W> struct Loader {
   u32 scouts;
   int scouted, trigger, early;
 
-  // Prefetches up to `count` steps, `stride` apart.
-  template <class Operand> DEVICE static void share_out(const Operand& operand, const Tile& tile, int step, int stride, int count) {
+  template <class Operand> DEVICE static void prefetch(const Operand& operand, const Tile& tile, int step, int end, int stride = 1) {
 #pragma unroll 1
-    for (; count > 0 && step < tile.steps && !tile.idle(); count--, step += stride) operand.prefetch(tile, tile.first_step + step);
+    for (; step < min(end, tile.steps) && !tile.idle(); step += stride) operand.prefetch(tile, tile.first_step + step);
   }
 
   template <class Schedule> DEVICE void scout(const Schedule& schedule, int warp) const {
     constexpr int WARPS = THREADS / 32;
     for (u32 index = blockIdx.x / CLUSTER * WARPS + warp; index < Share(scouts).stride; index += scouts / CLUSTER * WARPS) {
       const Tile tile = schedule.tile(index);
-      if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) share_out(w, tile, 0, 1, scouted);
-      if (X_GIVEN && tile.column < TILE_N * CLUSTER_N) share_out(x, tile, 0, 1, scouted);
+      if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) prefetch(w, tile, 0, scouted);
+      if (X_GIVEN && tile.column < TILE_N * CLUSTER_N) prefetch(x, tile, 0, scouted);
     }
   }
 
   template <class Schedule> DEVICE void load_x(Shared shared, const Schedule& schedule, Share share) const {
     const Tile tile = schedule.tile(share.first);
-    const u32 across = tile.column / (TILE_N * CLUSTER_N);
-    share_out(x, tile, across, schedule.column_tiles, x_prefetch);
+    // The blocks of a row of tiles share the prefetch out. Each takes at least one step, since its first
+    // access to a page is slow.
+    if (X_GIVEN && x_prefetch) {
+      const int first = tile.column / (TILE_N * CLUSTER_N) % min(x_prefetch, tile.steps);
+      prefetch(x, tile, first, x_prefetch, schedule.column_tiles);
+    }
     await_previous_kernel();
     if (trigger == 1) allow_next_kernel();
-    Cursor cursor = produce(x, 0, shared, schedule, share, tile, STAGES, [&](int loaded) {
-      share_out(x, tile, loaded + across, schedule.column_tiles, -x_prefetch);
-    });
+    Cursor cursor = produce(x, 0, shared, schedule, share, tile, STAGES, [](int) {});
     if (trigger == 2) allow_next_kernel();
     // The other block arrives on this one's barriers, so this one must not exit before its last arrival.
     if constexpr (MULTICAST > 1)
@@ -82,7 +83,7 @@ template <class X, class W> struct Loader {
     if constexpr (!W_CONSTANT) await_previous_kernel();
     produce(w, X_BYTES, shared, schedule, share, tile, early, [&](int loaded) {
       if constexpr (W_CONSTANT)
-        share_out(w, tile, loaded + tile.row / (TILE_M * CLUSTER_M), schedule.row_tiles, w_prefetch);
+        prefetch(w, tile, loaded + tile.row / (TILE_M * CLUSTER_M), loaded + w_prefetch, schedule.row_tiles);
       if (early < STAGES) await_previous_kernel();
     });
   }

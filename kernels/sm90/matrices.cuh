@@ -46,7 +46,7 @@ struct Rows : Tailed {
   }
 };
 
-// Whole boxes of x or, with IS_W, of each product's w. With CHOICES above 1, each group has its own matrix.
+// Whole boxes of a grouped x or, with IS_W, of each product's w. With CHOICES above 1, each group has its own matrix.
 template <bool IS_W, int CHOICES = 1> struct Boxes {
   static constexpr int COUNT = IS_W ? PRODUCTS : 1, BYTES = IS_W ? W_BYTES : X_BYTES;
   Matrix matrices[COUNT][CHOICES];
@@ -71,7 +71,7 @@ template <bool IS_W, int CHOICES = 1> struct Boxes {
     for (int i = 0; i < COUNT; i++) {
       const Matrix matrix = pick(matrices[i], tile.group);
       matrix.map->load<IS_W ? CLUSTER_M : CLUSTER_N>(matrix.corner(tile.group, row(tile), step),
-                                                     destination + i * BYTES + part() * ROW_BYTES, landed, (IS_W || X_ONCE) && tile.sole);
+                                                     destination + i * BYTES + part() * ROW_BYTES, landed, tile.sole);
     }
   }
 };

@@ -33,6 +33,7 @@ DEVICE Vector<Output, RUN> run_of(const Unit& unit, int run) {
 struct Destination {
   Result result;
   const TensorMap *map, *fetched_map;  // if STAGED, and if FETCHED
+  int pace;
   bool evict;                          // the output is too large to be found in L2 later
 };
 
@@ -42,7 +43,7 @@ template <class Schedule> struct Staging {
   u32 base;
   Barrier fetched;
   u32 offset = 0, parity = 0;
-  bool holding = false;
+  bool holding = false, paced = false;
   // Without initial values, ptxas 13.0 takes the present tile's origin for the held one.
   Tile held_origin = {};
   Unit held[DEFERRED ? DEFERRED : 1] = {};
@@ -145,6 +146,7 @@ template <class Schedule> struct Staging {
     each_piece([&](Place at, u32 source) {
       if (!boxed(at)) scatter(origin, at, source);
     });
+    if (PINGPONG && paced && first_unit + BURST_UNITS < UNITS) __nanosleep(destination.pace);
     if (!WHOLE) offset = (offset + BURST * PIECE_BYTES) % WARP_STAGING_BYTES;
   }
 

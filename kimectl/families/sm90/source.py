@@ -109,7 +109,6 @@ def _constants(task: Task, work: Work, shape: Shape, deferred: int, fetched: Sto
         "W_TRANSPOSED": work.w_transposed,
         "W_CONSTANT": has_constant_w(task),
         "X_GIVEN": task.factors[0].role == "input",
-        "X_ONCE": bool(__import__("os").environ.get("X_ONCE")),
         "X_BYTES": shape.x_bytes,
         "W_BYTES": shape.w_bytes,
         "STAGE_BYTES": shape.stage_bytes,
@@ -168,7 +167,7 @@ def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Set
     )
     # Sums that are stored as they stand need no arithmetic, which for i32 would be f64's.
     result = entry.result(task, sums if task.value in task.anchors and output.dtype is sums else task.real)
-    destination = f"Destination{{{result}, {maps}, {entry.integer(settings['evict'])} != 0}}"
+    destination = f"Destination{{{result}, {maps}, {entry.integer(settings.get('pace', 0))}, {entry.integer(settings['evict'])} != 0}}"
     call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(entry, task, fetched)})"
     recipe = entry.finish(call, HOPPER, combine("+", blocks, scouts), shape.threads, shape.resident)
     launch = replace(recipe.launch, shared_bytes=shape.shared_bytes, cluster=(shape.cluster, 1, 1))
