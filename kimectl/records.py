@@ -77,7 +77,8 @@ def _fields(cls: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
 def _written_fields(cls: Any) -> list[tuple[str, Any, bool, bool]] | None:
     if not dataclasses.is_dataclass(cls):
         return None
-    return [(field.name, field.default, _is_plain(hint), _needs_tags(hint)) for field, hint in _fields(cls)]
+    fields = _fields(cast(Any, cls))
+    return [(field.name, field.default, _is_plain(hint), _needs_tags(hint)) for field, hint in fields]
 
 
 def _is_plain(hint: Any) -> bool:

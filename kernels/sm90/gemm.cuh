@@ -57,7 +57,7 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
     };
     multiply(sums, shared, cursor, tile, member, during, [&] {
       if (PINGPONG && index < schedule.end) named_arrive<256>(FIRST_NAMED_BARRIER + 1 - warpgroup);
-      staging.paced = destination.pace && index < schedule.end;
+      if (PINGPONG) staging.paced = destination.pace && index < schedule.end;
       if (PINGPONG) pass_turn();
       if (PERSISTENT) next = tile_at_index();
     });
@@ -80,14 +80,20 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   extern __shared__ __align__(1024) u8 memory[];
   const Shared shared{u32(__cvta_generic_to_shared(memory))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
-  const Share share(loader.scouts);
-  if (blockIdx.x < loader.scouts) {
-    if (elect()) loader.scout(schedule, warp);
-    return;
+  const bool loads_x = warp == CONSUMER_WARPS, loads_w = warp == CONSUMER_WARPS + 1;
+  if (loads_x && elect()) loader.x.prefetch_descriptors();
+  if (loads_w && elect()) loader.w.prefetch_descriptors();
+  const Share share(loader.overlap.scouts);
+  Tile first = {};  // of the producers
+  if constexpr (!Schedule::TABULATED) {
+    if (blockIdx.x < loader.overlap.scouts) {
+      if (elect()) loader.scout(schedule, share, warp);
+      return;
+    }
+    if (loads_x || loads_w) first = schedule.tile(share.first);
+    if (loads_x && elect()) loader.approach_x(first, schedule.column_tiles);
+    if (loads_w && elect()) loader.approach_w(first);
   }
-
-  if (warp == CONSUMER_WARPS && elect()) loader.x.prefetch_descriptors();
-  if (warp == CONSUMER_WARPS + 1 && elect()) loader.w.prefetch_descriptors();
   if (STAGED && warp == 1 && elect()) {
     destination.map->prefetch_descriptor();
     if constexpr (FETCHED) destination.fetched_map->prefetch_descriptor();
@@ -103,14 +109,17 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   }
   __syncthreads();
   if constexpr (MULTICAST > 1) cluster_rendezvous();
-  if (loader.trigger == 0) allow_next_kernel();
-  schedule.prepare(shared);
-  if (MAY_IDLE && PERSISTENT && share.first >= schedule.end) return;
+  if (loader.overlap.trigger == AT_ONCE) allow_next_kernel();
+  if constexpr (Schedule::TABULATED) {
+    schedule.tabulate(shared);
+    if (share.first >= schedule.end) return;
+    first = schedule.tile(share.first);
+  }
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    if (warp == CONSUMER_WARPS && elect()) loader.load_x(shared, schedule, share);
-    if (warp == CONSUMER_WARPS + 1 && elect()) loader.load_w(shared, schedule, share);
+    if (loads_x && elect()) loader.load_x(shared, schedule, share, first);
+    if (loads_w && elect()) loader.load_w(shared, schedule, share, first);
     if constexpr (SPLIT > 1) {
       __syncwarp();
       cluster_rendezvous();

@@ -30,25 +30,28 @@ struct Parts {
 };
 
 template <class Series> struct Grid {
+  static constexpr bool TABULATED = false;
   Series series;
   int rows;
   int row_tiles, column_tiles;  // counted in whole clusters
   int band;                     // row tiles that sweep the columns together, so that L2 holds their x
+  // Tiles in a row that come one after another. Neighbouring blocks' requests for one line are served as
+  // one, so they should share the operand that is not multicast.
+  int run;
   bool backwards;               // starts on the rows of x that the previous kernel left in L2
   bool shares_w;                // the whole series has one w
   u32 end;
 
-  DEVICE Grid(Series series, int rows, int columns, int band, bool backwards, bool shares_w)
+  DEVICE Grid(Series series, int rows, int columns, int band, int run, bool backwards, bool shares_w)
       : series(series),
         rows(rows),
         row_tiles(ceil_div(rows, TILE_M * CLUSTER_M)),
         column_tiles(ceil_div(columns, TILE_N * CLUSTER_N)),
         band(min(band, row_tiles)),
+        run(run),
         backwards(backwards),
         shares_w(shares_w),
         end(series.count * row_tiles * column_tiles) {}
-
-  DEVICE void prepare(Shared) {}
 
   DEVICE Tile tile(u32 index) const {
     if (backwards) index = end - 1 - index;
@@ -56,7 +59,9 @@ template <class Series> struct Grid {
     index -= group * row_tiles * column_tiles;
     const u32 sweep = index / (band * column_tiles), within = index % (band * column_tiles);
     const u32 height = min(band, row_tiles - int(sweep * band));
-    const int row = sweep * band + within % height, along = within / height;
+    const u32 start = within / (height * run) * run, width = min(run, column_tiles - int(start));
+    const u32 rest = within - start * height;
+    const int row = sweep * band + rest / width, along = start + rest % width;
     // Odd sweeps run backwards, and so start on the weights that the last one left in L2.
     const int column = sweep % 2 ? column_tiles - 1 - along : along;
     return Tile::of(row * CLUSTER_M * TILE_M, column * CLUSTER_N * TILE_N, group, rows, NO_END, series.span(group),

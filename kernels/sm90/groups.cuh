@@ -20,7 +20,7 @@ struct GroupSize { int steps, columns; };
 // SIZES is 1 where all groups have one size.
 template <int COUNT, int SIZES> struct Groups {
   static_assert(PERSISTENT && MAY_IDLE && CLUSTER_M == 1 && SHARED_BYTES >= BARRIER_OFFSET + BARRIER_BYTES + 8 * (COUNT + 2));
-  static constexpr int row_tiles = 1;  // no block prefetches for others
+  static constexpr bool TABULATED = true;
   const i32* ends;
   int rows, column_tiles;
   GroupSize sizes[SIZES];
@@ -42,7 +42,7 @@ template <int COUNT, int SIZES> struct Groups {
     return value;
   }
 
-  DEVICE void prepare(Shared shared) {
+  DEVICE void tabulate(Shared shared) {
     constexpr int ROUNDS = ceil_div(COUNT + 2, 32);
     table = shared.table();
     await_previous_kernel();

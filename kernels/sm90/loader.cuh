@@ -6,6 +6,26 @@
 
 constexpr int PRODUCERS = 2;
 
+// When the next launch may start. Launches that start at once can pile up on the multiprocessors that the
+// one before left idle; later, each finds one free place on every multiprocessor.
+enum Trigger { AT_ONCE, AFTER_WAITING, AFTER_LOADING };
+
+// What a launch does while the previous one still runs. All but `scouts` count steps.
+struct Overlap {
+  // Of w, to load before the wait. TMA serves in order, so in a block that starts late more would delay x.
+  int early;
+  int w_prefetch, x_prefetch;  // to bring into L2 beyond those
+  // The grid's first `scouts` blocks take no tile. They start on multiprocessors that the previous kernel
+  // leaves idle, bring the first `scouted` steps of every other block into L2, and exit.
+  u32 scouts;
+  int scouted, trigger;
+};
+
+template <class Operand> DEVICE void prefetch(const Operand& operand, const Tile& tile, int step, int end, int stride = 1) {
+#pragma unroll 1
+  for (; step < min(end, tile.steps) && !tile.idle(); step += stride) operand.prefetch(tile, tile.first_step + step);
+}
+
 // Loads an operand at `offset` in each stage, and calls `pause(steps)` after the first `early` steps.
 // All blocks walk K in the same order: requests for one line that arrive together are served as one.
 template <class Operand, class Schedule, class Pause>
@@ -38,39 +58,33 @@ DEVICE Cursor produce(const Operand& operand, u32 offset, Shared shared, const S
 template <class X, class W> struct Loader {
   X x;
   W w;
-  int w_prefetch;  // steps of w, beyond the ring, to bring into L2 while the previous kernel runs
-  int x_prefetch;  // steps of x likewise, for each block; none if an earlier kernel writes x
-  // The grid's first `scouts` blocks start early, on multiprocessors that the previous kernel leaves idle.
-  // They bring the first `scouted` steps of every other block into L2, and exit.
-  u32 scouts;
-  int scouted, trigger, early;
+  Overlap overlap;
 
-  template <class Operand> DEVICE static void prefetch(const Operand& operand, const Tile& tile, int step, int end, int stride = 1) {
-#pragma unroll 1
-    for (; step < min(end, tile.steps) && !tile.idle(); step += stride) operand.prefetch(tile, tile.first_step + step);
-  }
-
-  template <class Schedule> DEVICE void scout(const Schedule& schedule, int warp) const {
+  template <class Schedule> DEVICE void scout(const Schedule& schedule, Share share, int warp) const {
     constexpr int WARPS = THREADS / 32;
-    for (u32 index = blockIdx.x / CLUSTER * WARPS + warp; index < Share(scouts).stride; index += scouts / CLUSTER * WARPS) {
+    for (u32 index = blockIdx.x / CLUSTER * WARPS + warp; index < share.stride; index += overlap.scouts / CLUSTER * WARPS) {
       const Tile tile = schedule.tile(index);
-      if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) prefetch(w, tile, 0, scouted);
-      if (X_GIVEN && tile.column < TILE_N * CLUSTER_N) prefetch(x, tile, 0, scouted);
+      if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) prefetch(w, tile, 0, overlap.scouted);
+      if (X_GIVEN && tile.column < TILE_N * CLUSTER_N) prefetch(x, tile, 0, overlap.scouted);
     }
   }
 
-  template <class Schedule> DEVICE void load_x(Shared shared, const Schedule& schedule, Share share) const {
-    const Tile tile = schedule.tile(share.first);
-    // The blocks of a row of tiles share the prefetch out. Each takes at least one step, since its first
-    // access to a page is slow.
-    if (X_GIVEN && x_prefetch) {
-      const int first = tile.column / (TILE_N * CLUSTER_N) % min(x_prefetch, tile.steps);
-      prefetch(x, tile, first, x_prefetch, schedule.column_tiles);
-    }
+  // These two need no barrier, and so come first: a first access also waits for its descriptor and its page.
+  // The blocks of a row of tiles share x's prefetch out, but each takes at least one step.
+  DEVICE void approach_x(const Tile& tile, int column_tiles) const {
+    if (X_GIVEN && overlap.x_prefetch)
+      prefetch(x, tile, u32(tile.column / (TILE_N * CLUSTER_N)) % min(overlap.x_prefetch, tile.steps), overlap.x_prefetch,
+               column_tiles);
+  }
+  DEVICE void approach_w(const Tile& tile) const {
+    if (overlap.early < STAGES) prefetch(w, tile, 0, 1);
+  }
+
+  template <class Schedule> DEVICE void load_x(Shared shared, const Schedule& schedule, Share share, const Tile& tile) const {
     await_previous_kernel();
-    if (trigger == 1) allow_next_kernel();
+    if (overlap.trigger == AFTER_WAITING) allow_next_kernel();
     Cursor cursor = produce(x, 0, shared, schedule, share, tile, STAGES, [](int) {});
-    if (trigger == 2) allow_next_kernel();
+    if (overlap.trigger == AFTER_LOADING) allow_next_kernel();
     // The other block arrives on this one's barriers, so this one must not exit before its last arrival.
     if constexpr (MULTICAST > 1)
 #pragma unroll 1
@@ -78,14 +92,13 @@ template <class X, class W> struct Loader {
   }
 
   // Weights do not depend on the previous kernel, so memory need not idle while that one ends.
-  template <class Schedule> DEVICE void load_w(Shared shared, const Schedule& schedule, Share share) const {
-    const Tile tile = schedule.tile(share.first);
+  template <class Schedule> DEVICE void load_w(Shared shared, const Schedule& schedule, Share share, const Tile& tile) const {
     if constexpr (!W_CONSTANT) await_previous_kernel();
-    produce(w, X_BYTES, shared, schedule, share, tile, early, [&](int loaded) {
-      if constexpr (W_CONSTANT)
-        prefetch(w, tile, loaded + tile.row / (TILE_M * CLUSTER_M), loaded + w_prefetch, schedule.row_tiles);
-      if (early < STAGES) await_previous_kernel();
+    produce(w, X_BYTES, shared, schedule, share, tile, overlap.early, [&](int loaded) {
+      if constexpr (W_CONSTANT && !Schedule::TABULATED)
+        prefetch(w, tile, loaded + tile.row / (TILE_M * CLUSTER_M), loaded + overlap.w_prefetch, schedule.row_tiles);
+      if (overlap.early < STAGES) await_previous_kernel();
     });
   }
 };
-template <class X, class W> Loader(X, W, int, int, u32, int, int, int) -> Loader<X, W>;
+template <class X, class W> Loader(X, W, Overlap) -> Loader<X, W>;

@@ -33,7 +33,7 @@ DEVICE Vector<Output, RUN> run_of(const Unit& unit, int run) {
 struct Destination {
   Result result;
   const TensorMap *map, *fetched_map;  // if STAGED, and if FETCHED
-  int pace;
+  int pace;                            // nanoseconds between bursts, lest they hold up the next tile's loads
   bool evict;                          // the output is too large to be found in L2 later
 };
 
@@ -146,7 +146,7 @@ template <class Schedule> struct Staging {
     each_piece([&](Place at, u32 source) {
       if (!boxed(at)) scatter(origin, at, source);
     });
-    if (PINGPONG && paced && first_unit + BURST_UNITS < UNITS) __nanosleep(destination.pace);
+    if (paced && first_unit + BURST_UNITS < UNITS) __nanosleep(destination.pace);
     if (!WHOLE) offset = (offset + BURST * PIECE_BYTES) % WARP_STAGING_BYTES;
   }
 

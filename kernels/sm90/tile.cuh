@@ -1,9 +1,9 @@
 // One block's part of the work at a time. A schedule, from grid.cuh or groups.cuh, deals the tiles out.
 //
-// A schedule has `end`, its count of tiles, `tile(index)`, and `prepare(shared)`, which all threads call
-// first. `output_row(group, row)` is where a tile's row lies in the output, or -1. `plane(group)` is the
-// outer coordinate of the output's tensor map, and `boxed(tile, row_end)` says whether that map can store
-// the tile's rows up to `row_end`.
+// A schedule has `end`, its count of tiles, and `tile(index)`; a TABULATED one only once all threads have
+// called `tabulate(shared)`. `output_row(group, row)` is where a tile's row lies in the output, or -1.
+// `plane(group)` is the outer coordinate of the output's tensor map, and `boxed(tile, row_end)` says whether
+// that map can store the tile's rows up to `row_end`.
 #pragma once
 #include "sm90/layout.cuh"
 

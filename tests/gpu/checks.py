@@ -13,6 +13,9 @@ from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 
+# Settings that a kernel reads at run time, of which it is enough to try none and some.
+AMOUNTS = ("band", "early", "prefetch", "ahead", "scouts", "scouted", "pace")
+
 
 def expected(plan, sizes):
     """Random inputs at these sizes, and the reference's outputs."""
@@ -39,16 +42,17 @@ def assert_right(stripped, *sizes):
     assert faults(plan, [expected(plan, each) for each in sizes or [{}]]) == []
 
 
-def covering(choices):
-    """A few choices among which each value of each setting occurs, in each family."""
+def covering(choices, beside=()):
+    """A few choices among which, with those `beside`, each value of each setting occurs in each family."""
 
     def features(choice):
         return {
-            (choice.family, *item) for item in choice.settings.items() if item[0] not in ("band", "prefetch")
+            (choice.family, name, bool(value) if name in AMOUNTS else value)
+            for name, value in choice.settings.items()
         }
 
     pool, picked = random.Random(0).sample(choices, len(choices)), []
-    uncovered = set().union(*map(features, pool))
+    uncovered = set().union(*map(features, pool)).difference(*map(features, beside))
     while uncovered:
         picked.append(max(pool, key=lambda choice: len(features(choice) & uncovered)))
         uncovered -= features(picked[-1])
@@ -64,6 +68,9 @@ def assert_every_kind_is_right(path, gpu, m):
     cases = [expected(plan, {"m": size}) for size in (m, m // 3)]
     (site,), wrong = draft.sites, {}
     choices = covering(draft.ranked(site))
+    choices += covering(
+        [each for choice in choices for each in choice.variants(site.task, site.dims)], choices
+    )
     for choice, built in zip(choices, draft.build((site, choice) for choice in choices), strict=True):
         draft.choose(site, choice, built)
         wrong[str(choice)] = faults(assemble_plan(spec, [draft], plan.values), cases)

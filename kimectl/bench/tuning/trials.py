@@ -13,6 +13,7 @@ from kimectl.plan.model import Kernel, Slot
 from kimectl.plan.recipes import Launch
 from kimectl.sizes import format_dims
 from kimectl.spec.model import Spec
+from kimectl.targets import Target
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Setting:
     tolerance: float
     microseconds: float  # of it all, roughly
     rotation_bytes: int
+    target: Target
     ragged: Dims | None  # other sizes to verify at, for a kernel that may lack a mask for its last tile
 
 
@@ -38,26 +40,25 @@ class Trials:
         self._station = Station(device)
         self._timer = Timer(self._station)
         self._oracle: Oracle | None = None
+        self._subject: object = None  # of the oracle
         self._open: tuple[Setting, list[Rig]] | None = None
         self._replays: dict[int, Replay] = {}
 
     def open(self, setting: Setting) -> None:
         self._open, self._replays = None, {}
-        if not self._oracle or (self._oracle.spec.document, self._oracle.dims) != (
-            setting.spec.document,
-            setting.dims,
-        ):
-            self._oracle = None
-            self._oracle = Oracle(self._station, setting.spec, setting.dims)
+        if (subject := (setting.spec.document, setting.dims, setting.target)) != self._subject:
+            self._oracle = self._subject = None
+            self._oracle = Oracle(self._station, setting.spec, setting.dims, planned=setting.target)
+            self._subject = subject
+        assert self._oracle
         for kernel in setting.kernels:
             self._station.code.add(kernel)
         around = [name for launch in (*setting.before, *setting.after) for name in launch.buffers]
         names = dict.fromkeys([*setting.reads, setting.output, *around])
         rigs = [Rig(self._oracle, names, setting.rotation_bytes, slots=setting.slots)]
         if setting.ragged:
-            rigs.append(
-                Rig(Oracle(self._station, setting.spec, setting.ragged), names, 0, slots=setting.slots)
-            )
+            oracle = Oracle(self._station, setting.spec, setting.ragged, planned=setting.target)
+            rigs.append(Rig(oracle, names, 0, slots=setting.slots))
         self._open = setting, rigs
 
     def admit(self, number: int, kernel: Kernel, launch: Launch) -> str:

@@ -18,10 +18,10 @@ from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress
 from kimectl.sizes import resolve
 
-_CANDIDATES = 28
+_CANDIDATES = 24
 _OF_ONE_TILE = 2  # so that one error of the model cannot fill the list
 _LEADERS, _FINALISTS = 3, 4
-_SIBLINGS = 4  # further configurations of each leader's tile
+_SIBLINGS = 2  # further configurations of each leader's tile
 # Beyond this length a task is limited by power, and its neighbours no longer matter.
 _LONG_MICROSECONDS = 150
 # A choice in a lock file gives way only to one that wins every round of the final, and by this much.
@@ -29,7 +29,7 @@ _CONFIRMED_GAIN = 0.01
 
 
 def _tile(choice: Choice) -> tuple[object, ...]:
-    return (choice.family, *map(choice.settings.get, ("tile_m", "tile_n", "pingpong")))
+    return (choice.family, *map(choice.settings.get, ("tile_m", "tile_n", "pingpong", "resident")))
 
 
 def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
@@ -77,6 +77,7 @@ def setting_for(draft: Draft, site: Site) -> Setting:
         tolerance([(value, task.output.dtype)]),
         sum(map(_microseconds, (*before, site, *after))),
         Method().rotation_for(*resolve((task.flops, task.bytes), site.dims)),
+        draft.target,
         {name: max(size - 1, 1) for name, size in site.dims.items()} if task.kernel else None,
     )
 
@@ -121,9 +122,9 @@ class Tuner:
         long = _microseconds(site) > _LONG_MICROSECONDS
         rounds = 3 if long else 4
 
-        def widen(field: list[int], changes: Callable[[Choice], Sequence[Choice]]) -> list[int]:
+        def widen(field: list[int], leaders: int, changes: Callable[[Choice], Sequence[Choice]]) -> list[int]:
             """The ranking once the leaders' changed forms have joined the best of `field`."""
-            best = [contest.entrants[number][0] for number in field[:_LEADERS]]
+            best = [contest.entrants[number][0] for number in field[:leaders]]
             more = [each for choice in best for each in changes(choice) if contest.is_new(each)]
             built = draft.build((site, choice) for choice in more)
             entered = [contest.enter(*pair) for pair in zip(more, built, strict=True)]
@@ -134,9 +135,13 @@ class Tuner:
             same = (each for each in ranked if _tile(each) == _tile(leader) and contest.is_new(each))
             return list(itertools.islice(same, _SIBLINGS))
 
+        def variants(leader: Choice) -> list[Choice]:
+            return leader.variants(site.task, site.dims)
+
         ranked = draft.ranked(site)
-        field = widen(ranking(contest.race(range(len(contest.entrants)), rounds)), siblings)
-        finalists = widen(field, lambda choice: choice.variants(site.task, site.dims))[:_FINALISTS]
+        field = widen(ranking(contest.race(range(len(contest.entrants)), rounds)), _LEADERS, siblings)
+        # The second round can join two changes.
+        finalists = widen(widen(field, _LEADERS, variants), 1, variants)[:_FINALISTS]
         # Clocks take tens of milliseconds to settle under a power limit.
         samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 6, 8 if long else 1.5)
         if not samples:

@@ -8,8 +8,9 @@ from kimectl.families.entry import Entry
 from kimectl.families.quantized import blocks_argument, blocks_of
 from kimectl.families.sm90.decode_cost import decode_microseconds
 from kimectl.families.sm90.decode_space import DecodeShape, at_depth, decode_shapes, neighbours
-from kimectl.families.sm90.gemm import first_settings, other_settings, problem_of
+from kimectl.families.sm90.gemm import problem_of
 from kimectl.families.sm90.instruction import wgmma
+from kimectl.families.sm90.settings import first_settings, other_settings
 from kimectl.families.sm90.shape import CHOSEN, HOPPER, Shape
 from kimectl.families.sm90.source import form_of, gemm_recipe
 from kimectl.families.sm90.space import Problem

@@ -8,14 +8,16 @@ _PTX_TYPES = {DType.F32: "tf32", DType.E4M3: "e4m3", DType.E5M2: "e5m2", DType.I
 
 def wgmma(x: DType, w: DType, shape: Shape, in_registers: bool = False) -> str:
     """A function whose slab is a descriptor of shared memory, or else `in_registers`."""
-    count, sides = shape.width // 2, slice(None, None, -1 if shape.swapped else 1)
+    count, form = shape.width // 2, shape.form
+    sides = [(x, form.x_transposed), (w, form.w_transposed)][:: -1 if shape.swapped else 1]
     sums = [f'"+{"f" if x.is_float else "r"}"(sums[{index}])' for index in range(count)]
     slab = [f'"r"(slab[{index}])' for index in range(4)] if in_registers else ['"l"(slab)']
     *names, wide, keep = (f"%{index}" for index in range(count + len(slab) + 2))
     slab_names = f"{{{', '.join(names[count:])}}}" if in_registers else names[count]
-    types = ".".join(["f32" if x.is_float else "s32", *(_PTX_TYPES.get(t, str(t)) for t in (x, w)[sides])])
-    transposed = (shape.form.x_transposed, shape.form.w_transposed)[sides][in_registers:]
-    options = ", 1, 1" * x.is_float + "".join(f", {each:d}" for each in transposed if x.bytes == 2)
+    types = ".".join(["f32" if x.is_float else "s32", *(_PTX_TYPES.get(t, str(t)) for t, _ in sides)])
+    options = ", 1, 1" * x.is_float + "".join(
+        f", {each:d}" for _, each in sides[in_registers:] if x.bytes == 2
+    )
     parameter = "const u32 (&slab)[4]" if in_registers else "u64 slab"
     return f"""\
 DEVICE void wgmma(Sum (&sums)[{count}], {parameter}, u64 wide, bool accumulate) {{

@@ -146,17 +146,18 @@ def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Set
     )
     wiring = work.wire(entry, shape)
     multiply = wiring.multiply or _main_loop(entry, task, shape)
-    prefetches = (settings["prefetch"], settings["ahead"])
     blocks = _blocks(task, work, shape)
     scouts = combine("*", combine("min", blocks, 1), settings["scouts"])
-    numbers = [*map(entry.integer, prefetches), entry.integer(scouts, "u32")]
-    numbers += (entry.integer(settings[name]) for name in ("scouted", "trigger", "early"))
-    loader = f"Loader{{{wiring.x}, {wiring.w}, {', '.join(numbers)}}}"
+    overlap = [entry.integer(settings[name]) for name in ("early", "prefetch", "ahead")]
+    overlap += [
+        entry.integer(scouts, "u32"),
+        *(entry.integer(settings[name]) for name in ("scouted", "trigger")),
+    ]
+    loader = f"Loader{{{wiring.x}, {wiring.w}, Overlap{{{', '.join(overlap)}}}}}"
     schedule = wiring.schedule
     if not work.groups:
-        sizes = ", ".join(
-            map(entry.integer, (work.rows, output.columns, settings["band"], settings["backwards"]))
-        )
+        order = (settings[name] for name in ("band", "run", "backwards"))
+        sizes = ", ".join(map(entry.integer, (work.rows, output.columns, *order)))
         schedule = f"Grid({schedule}, {sizes}, {str(work.shares_w).lower()})"
 
     box = (shape.piece, 16) if shape.swapped else (16, shape.piece)
@@ -167,7 +168,8 @@ def gemm_recipe(family: str, task: Task, work: Work, shape: Shape, settings: Set
     )
     # Sums that are stored as they stand need no arithmetic, which for i32 would be f64's.
     result = entry.result(task, sums if task.value in task.anchors and output.dtype is sums else task.real)
-    destination = f"Destination{{{result}, {maps}, {entry.integer(settings.get('pace', 0))}, {entry.integer(settings['evict'])} != 0}}"
+    pace, evict = (entry.integer(settings[name]) for name in ("pace", "evict"))
+    destination = f"Destination{{{result}, {maps}, {pace}, {evict} != 0}}"
     call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(entry, task, fetched)})"
     recipe = entry.finish(call, HOPPER, combine("+", blocks, scouts), shape.threads, shape.resident)
     launch = replace(recipe.launch, shared_bytes=shape.shared_bytes, cluster=(shape.cluster, 1, 1))
