@@ -22,7 +22,7 @@ class Machine:
     l2_rate: float = 6.46e07
     least_step_cycles: float = 101
     load_latency: float = 0.33
-    memory_latency: float = 1.38
+    memory_latency: float = 0.85
     start: float = 0.989
     late_start: float = 1.1
     cluster_start: float = 0.102
