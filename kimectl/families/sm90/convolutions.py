@@ -7,12 +7,10 @@ from kimectl.families.sm90.products import squares, weights
 from kimectl.families.sm90.shape import ROW_BYTES, Shape
 from kimectl.families.sm90.work import Wiring, Work, at_least_one, matrix_map, tail_rows
 from kimectl.families.task import TILE_COLUMNS, Stored, Task
-from kimectl.families.window import FORWARD, WGRAD_PARTS, Geometry, geometry, image_strides
+from kimectl.families.window import FORWARD, WGRAD_PARTS, Geometry, geometry, image_strides, tma_can_walk
 from kimectl.plan.recipes import TensorMap, Traversal
 from kimectl.sizes import Size, ceil_div, combine
 
-# By the count of spatial axes: the bits that TMA has for a corner, and for a tap's offset.
-_TMA_BITS = {1: 16, 2: 8, 3: 5}
 _MOST_PHASES = 512
 
 
@@ -59,10 +57,8 @@ def _data_gradient(task: Task, image: Geometry) -> Work | None:
     upper = tuple(
         low + count - size for low, count, size in zip(least, positions, image.outputs, strict=True)
     )
-    limit, phases = 1 << _TMA_BITS[len(axes)], math.prod(window.stride)
-    fits = all(-limit <= 2 * corner < limit for corner in least + upper)
-    fits &= all(high - low < limit for low, high in zip(least, most, strict=True))
-    if not fits or phases > _MOST_PHASES or w.layout != "filter":
+    reach, phases = tuple(high - low for low, high in zip(least, most, strict=True)), math.prod(window.stride)
+    if not tma_can_walk(least, upper, reach) or phases > _MOST_PHASES or w.layout != "filter":
         return None
     rows = combine("*", dy.shape[0], math.prod(positions))
     walk = Traversal(least[::-1], upper[::-1], (1,) * len(axes))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from functools import cached_property
 
+from kimectl.compiler.occupancy import register_limit, shared_limit
 from kimectl.sizes import ceil_div, round_up
 from kimectl.targets import TARGETS
 
@@ -12,8 +13,6 @@ ROW_BYTES = 128
 _RING_BYTES = 4096  # of a warp's staging buffers
 _BARRIER_BYTES = 512
 _MOST_STAGES = 24
-_DRIVER_SHARED_BYTES = 1024  # reserved in each block
-_SCHEDULER_REGISTERS = 512  # for each lane, shared by the warps of one of a multiprocessor's four schedulers
 _TRADED_REGISTERS = {2: 232, 3: 160}  # by the count of warpgroups
 _OTHER_REGISTERS = 28  # that a consumer needs beside its sums
 
@@ -119,8 +118,7 @@ class Shape:
 
     @property
     def launch_registers(self) -> int:
-        warps = ceil_div(self.threads // 32 * self.resident, 4)
-        return min(255, _SCHEDULER_REGISTERS // warps // 8 * 8)
+        return register_limit(self.threads, self.resident)
 
     @property
     def spare_registers(self) -> int:
@@ -189,7 +187,7 @@ class Shape:
 
     @property
     def shared_limit(self) -> int:
-        return HOPPER.multiprocessor_shared_bytes // self.resident - _DRIVER_SHARED_BYTES
+        return shared_limit(HOPPER, self.resident)
 
     @property
     def stages_apart(self) -> bool:
