@@ -48,6 +48,10 @@ class DType(Enum):
     def is_float(self) -> bool:
         return self.roundoff > 0
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bytes == 1
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if hasattr(np, self.numpy_name):

@@ -36,7 +36,7 @@ def tolerance(values: Iterable[tuple[Node, DType]]) -> float:
 
 
 def _product_error(node: Node) -> float:
-    if node.op in PRODUCTS and node.args[0].dtype in (DType.E4M3, DType.E5M2):
+    if node.op in PRODUCTS and node.args[0].dtype.is_fp8:
         return _FP8_SUMMING_ERROR
     return _TF32_ERROR if node.tf32 else 0
 

@@ -11,7 +11,8 @@ from kimectl.compiler.build import compile_source
 from kimectl.compiler.model import Job, read_source
 from kimectl.dtypes import Array, DType
 from kimectl.families.entry import OPTIONS
-from kimectl.families.task import Dims, Stored
+from kimectl.families.stored import Stored
+from kimectl.families.task import Dims
 from kimectl.plan.recipes import Argument, Integer, Launch, Real
 from kimectl.plan.transfer import DTYPE_CODES
 from kimectl.runtime.device import context_of, find_gpu

@@ -4,7 +4,8 @@ import math
 
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
-from kimectl.families.task import ALIGNMENT, TILE_COLUMNS, Recipe, Task
+from kimectl.families.stored import ALIGNMENT, TILE_COLUMNS
+from kimectl.families.task import Recipe, Task
 from kimectl.families.window import filter_columns, geometry
 from kimectl.ops.node import CHANNELS_LAST
 from kimectl.plan.recipes import Pointer

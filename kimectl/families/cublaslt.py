@@ -2,8 +2,9 @@
 
 from kimectl.compiler.model import Job, Source
 from kimectl.dtypes import DType
-from kimectl.families.task import Dims, Family, Recipe, Settings, Stored, Task
-from kimectl.ops.node import TENSOR, Node
+from kimectl.families.stored import Stored
+from kimectl.families.task import Dims, Family, Recipe, Settings, Task
+from kimectl.ops.node import TENSOR
 from kimectl.plan.recipes import LIBRARY, Launch, LibraryCall, Matrix, Pointer, Product
 from kimectl.sizes import combine, product
 from kimectl.targets import Target
@@ -36,17 +37,12 @@ def _epilogue(task: Task) -> tuple[list[Stored], bool] | None:
     return None
 
 
-def _factor(task: Task, node: Node) -> Stored:
-    return task.operands[(node if node.op == TENSOR else node.args[0]).name]
-
-
 def _describe(task: Task) -> tuple[Product, list[Stored]] | None:
     """The task as one product, and its a, b, y and bias."""
     if task.op not in ("linear", "matmul") or len(task.anchors) > 1 or not (epilogue := _epilogue(task)):
         return None
     anchor, y, (bias, relu) = task.anchors[0], task.output, epilogue
-    a, b = (_factor(task, each) for each in anchor.args)
-    flip_a, flip_b = (each.op != TENSOR for each in anchor.args)
+    (a, (b,)), (flip_a, flip_b) = task.factors, task.transposed
     batched = len(b.shape) > 2 or (flip_a and len(a.shape) > 2)
     fits = (
         a.dtype == b.dtype and y.dtype in _OUTPUTS.get(a.dtype, ()),

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
-from kimectl.families.task import ACCESS_BYTES, Dims, Family, Recipe, Settings, Task
+from kimectl.families.stored import ACCESS_BYTES
+from kimectl.families.task import Recipe, Task, fixed_family
 from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, Geometry, geometry, part_pixels
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import MULTIPROCESSORS, ceil_div, combine, product, round_up
@@ -64,8 +65,8 @@ def _sharing(task: Task) -> _Sharing | None:
     return _Sharing(read, written, run, width, ceil_div(runs, slices), slices, pixels)
 
 
-def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if task.op in CONVOLUTIONS and task.real is DType.F32 and _sharing(task) else []
+def _can_do(task: Task) -> bool:
+    return task.op in CONVOLUTIONS and task.real is DType.F32 and _sharing(task) is not None
 
 
 def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple[Entry, str]:
@@ -101,7 +102,7 @@ def _parts_recipe(task: Task, shape: Geometry, sharing: _Sharing, target: Target
     return entry.finish(call, target, blocks, _THREADS, _RESIDENT)
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> Recipe:
     shape, sharing = geometry(task.anchors[0]), _sharing(task)
     assert sharing
     if task.op == WGRAD_PARTS:
@@ -118,4 +119,4 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     return entry.finish(call, target, combine("*", blocks, sharing.slices), _THREADS, _RESIDENT)
 
 
-DEPTHWISE = Family("depthwise", _candidates, _recipe)
+DEPTHWISE = fixed_family("depthwise", _can_do, _recipe)

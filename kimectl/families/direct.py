@@ -4,7 +4,7 @@ import math
 
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
-from kimectl.families.task import Dims, Family, Recipe, Settings, Task
+from kimectl.families.task import Recipe, Task, fixed_family
 from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, geometry, image_strides, part_pixels
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, combine, product
@@ -13,11 +13,7 @@ from kimectl.targets import Target
 _THREADS, _TILE_ELEMENTS = 256, 4096
 
 
-def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if task.op in CONVOLUTIONS else []
-
-
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> Recipe:
     first, (second,) = task.factors
     shape, output = geometry(task.anchors[0]), task.output
     groups = shape.window.groups
@@ -51,4 +47,4 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     return entry.finish(call, target, product((parts * groups, *tiles)), _THREADS)
 
 
-DIRECT = Family("direct", _candidates, _recipe)
+DIRECT = fixed_family("direct", lambda task: task.op in CONVOLUTIONS, _recipe)

@@ -4,7 +4,8 @@ import hashlib
 
 from kimectl.compiler.model import Job, Options, Source
 from kimectl.dtypes import DType
-from kimectl.families.task import ALIGNMENT, Recipe, Task
+from kimectl.families.stored import ALIGNMENT
+from kimectl.families.task import Recipe, Task
 from kimectl.plan.recipes import Argument, Integer, Launch, Pointer, TensorMap
 from kimectl.sizes import Size
 from kimectl.targets import Target

@@ -7,7 +7,8 @@ import math
 from collections.abc import Mapping
 
 from kimectl.families.entry import Entry
-from kimectl.families.task import Stored, Task
+from kimectl.families.stored import Stored
+from kimectl.families.task import Task
 from kimectl.ops.node import NUMBER, TENSOR, Node
 from kimectl.plan.recipes import Integer, Pointer
 from kimectl.sizes import Shape, Size, product

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_formula
-from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Task
+from kimectl.families.stored import ALIGNMENT
+from kimectl.families.task import Dims, Family, Recipe, Settings, Task
 from kimectl.ops.node import Node
 from kimectl.sizes import ceil_div, combine, evaluate
 from kimectl.targets import Target

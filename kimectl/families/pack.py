@@ -1,16 +1,18 @@
-"""The kernel that moves a weight into and out of its layout on the device."""
+"""The kernels that move a weight into and out of its layout on the device."""
 
 import math
 from dataclasses import replace
 
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
-from kimectl.families.quantized import quantized_pack_recipe
-from kimectl.families.task import ACCESS_BYTES, Recipe, Stored
+from kimectl.families.quantized import blocks_argument, blocks_of
+from kimectl.families.stored import ACCESS_BYTES, Stored
+from kimectl.families.task import Recipe
 from kimectl.plan import transfer
 from kimectl.plan.recipes import Integer, Launch, Pointer
-from kimectl.sizes import Size, combine, product
+from kimectl.sizes import Size, combine, evaluate, product
 from kimectl.targets import Target
+from kimectl.tensors import GROUP_MULTIPLE
 
 _THREADS = 256
 _UNPACK = 2  # the kernel's mode after PACK and CHECK
@@ -32,9 +34,49 @@ def _layout(weight: Stored, run: int) -> tuple[str, tuple[Size, ...], Size]:
     return "pack_filter", (shape[0], channels, taps, shape[-1]), combine("*", filters, runs)
 
 
+def _logical(entry: Entry) -> str:
+    arguments = (
+        entry.parameter("void*", Pointer(transfer.LOGICAL)),
+        entry.integer(transfer.DTYPE),
+        entry.integer(transfer.ROW_STRIDE, "i64"),
+        entry.integer(transfer.COLUMN_STRIDE, "i64"),
+    )
+    return ", ".join(arguments)
+
+
+def _finish(entry: Entry, start: str, sizes: tuple[Size, ...], threads: Size, target: Target) -> Recipe:
+    """`start` is the call up to the weight. Its `sizes` follow, and then which rows to move."""
+    rest = ", ".join(map(entry.integer, (*sizes, transfer.FIRST, transfer.COUNT, transfer.CHECK)))
+    call = f"{start}, {rest}, {entry.parameter('int*', Pointer(transfer.FLAG))})"
+    recipe = entry.finish(call, target, combine("cdiv", threads, _THREADS), _THREADS)
+    return replace(recipe, launch=replace(recipe.launch, overlap=False))
+
+
+def _quantizing_recipe(weight: Stored, target: Target) -> Recipe:
+    blocks = blocks_of(weight)
+    small = blocks.quantization
+    # Four threads for each span of a group, within one warp.
+    team = 4 * max(spans for spans in (1, 2, 4, 8) if spans * GROUP_MULTIPLE <= small.group)
+    entry = Entry(
+        "quantize",
+        "portable/quantize.cuh",
+        Element=weight.dtype,
+        DTYPE=transfer.DTYPE_CODES[weight.dtype],
+        SMALL_FORM=transfer.SMALL_FORM,
+        GROUP=small.group,
+        TEAM=team,
+        LARGEST_CODE=small.largest,
+        CEILING=small.ceiling(weight.dtype),
+        **blocks.constants,
+    )
+    start = f"transfer({_logical(entry)}, {blocks_argument(entry, weight)}"
+    threads = product((evaluate(weight.columns, {}) // small.group * team, transfer.COUNT))
+    return _finish(entry, start, (weight.columns,), threads, target)
+
+
 def pack_recipe(weight: Stored, target: Target) -> Recipe:
     if weight.quantization:
-        return quantized_pack_recipe(weight, target)
+        return _quantizing_recipe(weight, target)
     run = ACCESS_BYTES // weight.dtype.bytes
     entry = Entry(
         "pack",
@@ -46,21 +88,9 @@ def pack_recipe(weight: Stored, target: Target) -> Recipe:
         BLOCK=weight.tile_columns,
         TILED=weight.is_packed,
     )
-    logical = (
-        entry.parameter("void*", Pointer(transfer.LOGICAL)),
-        entry.integer(transfer.DTYPE),
-        entry.integer(transfer.ROW_STRIDE, "i64"),
-        entry.integer(transfer.COLUMN_STRIDE, "i64"),
-    )
     function, layout, threads = _layout(weight, run)
-    rest = (
-        entry.parameter("Element*", Pointer(weight.name)),
-        *map(entry.integer, (*layout, transfer.FIRST, transfer.COUNT, transfer.CHECK)),
-        entry.parameter("int*", Pointer(transfer.FLAG)),
-    )
-    call = f"{function}(Logical{{{', '.join(logical)}}}, {', '.join(rest)})"
-    recipe = entry.finish(call, target, combine("cdiv", threads, _THREADS), _THREADS)
-    return replace(recipe, launch=replace(recipe.launch, overlap=False))
+    start = f"{function}(Logical{{{_logical(entry)}}}, {entry.parameter('Element*', Pointer(weight.name))}"
+    return _finish(entry, start, layout, threads, target)
 
 
 def unpack_launch(pack: Launch) -> Launch:

@@ -3,17 +3,14 @@
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
-from kimectl.families.task import PRODUCTS, TILE_BYTES, Dims, Family, Recipe, Settings, Stored, Task
+from kimectl.families.stored import TILE_BYTES, Stored
+from kimectl.families.task import PRODUCTS, Recipe, Task, fixed_family
 from kimectl.ops.node import SCALE_BLOCK
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, combine, product
 from kimectl.targets import Target
 
 _TILE, _THREADS = 128, 256
-
-
-def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if task.op in PRODUCTS else []
 
 
 def _sizes(stored: Stored, batched: bool, transposed: bool, axes: int) -> tuple[Size, Size, Size, Size, Size]:
@@ -28,7 +25,7 @@ def _sizes(stored: Stored, batched: bool, transposed: bool, axes: int) -> tuple[
     return (pitch, block, step, columns, rows) if transposed else (pitch, block, step, rows, columns)
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> Recipe:
     x, ws = task.factors
     extras = [Pointer(node.name) for node in task.anchors[0].args[2:]]
     is_matmul, scaled = task.op == "matmul", task.op == "scaled_linear"
@@ -79,4 +76,4 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     return entry.finish(f"plain_gemm({', '.join(arguments)})", target, blocks, _THREADS)
 
 
-PLAIN_GEMM = Family("plain", _candidates, _recipe)
+PLAIN_GEMM = fixed_family("plain", lambda task: task.op in PRODUCTS, _recipe)

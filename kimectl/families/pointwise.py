@@ -8,7 +8,8 @@ from kimectl.families.copies import channels_last_recipe, repack_filter_recipe, 
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
 from kimectl.families.slices import mean_recipe, sum_parts_recipe
-from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Task
+from kimectl.families.stored import ALIGNMENT
+from kimectl.families.task import Recipe, Task, fixed_family
 from kimectl.families.window import PAD_CHANNELS, REPACK_FILTER, SPACE_TO_DEPTH, SUM_PARTS, geometry
 from kimectl.ops.node import CHANNELS_LAST, TENSOR
 from kimectl.plan.recipes import Pointer
@@ -63,12 +64,8 @@ _RECIPES: Mapping[str, Callable[[Task, Target], Recipe]] = {
 }
 
 
-def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if task.op in _RECIPES else []
-
-
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> Recipe:
     return _RECIPES[task.op](task, target)
 
 
-POINTWISE = Family("pointwise", _candidates, _recipe)
+POINTWISE = fixed_family("pointwise", lambda task: task.op in _RECIPES, _recipe)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_formula
-from kimectl.families.task import ALIGNMENT, Dims, Family, Recipe, Settings, Stored, Task
+from kimectl.families.stored import ALIGNMENT, Stored
+from kimectl.families.task import Dims, Family, Recipe, Settings, Task
 from kimectl.ops.table import REDUCTIONS
 from kimectl.sizes import Size, ceil_div, combine, evaluate, product, round_up
 from kimectl.targets import Target

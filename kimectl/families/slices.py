@@ -5,7 +5,8 @@ import math
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
-from kimectl.families.task import ACCESS_BYTES, ALIGNMENT, Recipe, Stored, Task
+from kimectl.families.stored import ACCESS_BYTES, ALIGNMENT, Stored
+from kimectl.families.task import Recipe, Task
 from kimectl.families.window import filter_columns
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, ceil_div, combine, evaluate, product, round_up

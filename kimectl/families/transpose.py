@@ -2,7 +2,7 @@
 
 from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue
-from kimectl.families.task import Dims, Family, Recipe, Settings, Task
+from kimectl.families.task import Recipe, Task, fixed_family
 from kimectl.ops.node import TRANSPOSE
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import combine, product
@@ -11,11 +11,7 @@ from kimectl.targets import Target
 _TILE, _THREADS = 64, 256
 
 
-def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    return [(0.0, {})] if task.op == TRANSPOSE else []
-
-
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> Recipe:
     (node,) = task.anchors
     x = task.operands[node.args[0].name]
     *batch, columns, rows = node.shape
@@ -33,4 +29,4 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     return entry.finish(call, target, blocks, _THREADS)
 
 
-TRANSPOSER = Family("transpose", _candidates, _recipe)
+TRANSPOSER = fixed_family("transpose", lambda task: task.op == TRANSPOSE, _recipe)

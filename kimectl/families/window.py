@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from kimectl.families.task import ALIGNMENT, Stored
+from kimectl.families.stored import ALIGNMENT, Stored
 from kimectl.ops.node import Node, Window
 from kimectl.sizes import Shape, Size, ceil_div, combine, product, round_up
 
@@ -12,12 +12,10 @@ FORWARD = ("conv1d", "conv2d", "conv3d")
 SPACE_TO_DEPTH = "space_to_depth"  # an image with each of its windows as one pixel, padded to its shape
 PAD_CHANNELS = "pad_channels"  # the same, where the windows are pixels
 REPACK_FILTER = "repack_filter"  # a filter as [columns / 64, filters, 64]
-WGRAD_PARTS = (
-    "wgrad_parts"  # a weight gradient as [parts, filters, columns], each part over some of the pixels
-)
-SUM_PARTS = (
-    "sum_parts"  # the gradient itself. It and REPACK_FILTER have the window of a SPACE_TO_DEPTH, or none
-)
+# A weight gradient as [parts, filters, columns], each part over some of the pixels.
+WGRAD_PARTS = "wgrad_parts"
+# The gradient itself. It and REPACK_FILTER have the window of a SPACE_TO_DEPTH, or none.
+SUM_PARTS = "sum_parts"
 CONVOLUTIONS = (*FORWARD, *(f"{name}_dgrad" for name in FORWARD), WGRAD_PARTS)
 
 PART_STEP = 64  # pixels

@@ -1,25 +1,22 @@
 """A program in the making: a spec's tasks for one target, and the choice made so far for each."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
-from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.table import Choice, ranked_choices
-from kimectl.families.task import Dims, Stored, Task
-from kimectl.ops.node import TENSOR, Node
+from kimectl.families.task import Dims, Task
 from kimectl.plan.recipes import Argument, Launch, Pointer, TensorMap
 from kimectl.planner.kernels import Built, Progress, build
 from kimectl.planner.lower import Lowered
+from kimectl.planner.signature import signature
 from kimectl.sizes import format_dims
 from kimectl.spec.model import Spec
 from kimectl.targets import Target
 
 # How far down the ranking to look for a kernel that does not spill, in each round of compiling.
 _ROUNDS = ((0, 1), (1, 3), (3, 9), (9, 25))
-_FP8_CAPABILITY = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -33,35 +30,6 @@ class Site:
 
     def __str__(self) -> str:
         return f"line '{self.task.line}' at {self.bucket}"
-
-
-def _further(record: Node | Stored | Task, *covered: str) -> str:
-    """Its fields that are not `covered` and not at their defaults, so that a new one counts by itself."""
-    values = ((each, getattr(record, each.name)) for each in fields(record) if each.name not in covered)
-    return "".join(f" {each.name}={value!r}" for each, value in values if value != each.default)
-
-
-def signature(task: Task) -> str:
-    """A hash of all that matters to a task's kernel. Lock files store it."""
-    numbers = {name: index for index, name in enumerate(task.operands)}
-
-    def text(node: Node) -> str:
-        label: object = numbers[node.name] if node.op == TENSOR else node.name or node.value
-        label = node.window or node.axes or label
-        rest = _further(node, "op", "args", "shape", "dtype", "name", "value", "reference", "window", "axes")
-        return f"{node.op}:{label}:{node.dtype}{rest}({','.join(map(text, node.args))})"
-
-    tensors = [
-        (
-            stored.shape,
-            str(stored.dtype),
-            stored.layout + _further(stored, "name", "shape", "dtype", "role", "layout"),
-            stored.role if stored.role in ("input", "weight", "fold") else "",
-        )
-        for stored in (task.output, *task.operands.values())
-    ]
-    rest = _further(task, "line", "place", "value", "anchors", "output", "operands", "invariant", "kernel")
-    return hashlib.sha256(repr((text(task.value) + rest, tensors, task.invariant)).encode()).hexdigest()[:12]
 
 
 def _moved(old: Task, launch: Launch, new: Task) -> Launch:
@@ -78,14 +46,14 @@ def _moved(old: Task, launch: Launch, new: Task) -> Launch:
 
 def _check_fp8(spec: Spec, lowered: Lowered, target: Target) -> None:
     """Any GPU can read FP8, but rounding to it is an instruction, which storing a weight uses too."""
-    if target.capability >= _FP8_CAPABILITY:
+    if target.has_fp8:
         return
     rounded = [(f"{spec.name}: the weight '{weight.name}'", weight.dtype) for weight in spec.weights]
     for task in (task for task in lowered.tasks if not task.kernel):
         dtypes = (task.output.dtype, *(node.dtype for node in task.value.walk() if node.op == "cast"))
         rounded += [(f"{task.place}: the line '{task.line}'", dtype) for dtype in dtypes]
     for what, dtype in rounded:
-        if dtype in (DType.E4M3, DType.E5M2):
+        if dtype.is_fp8:
             raise InputError(f"{what} needs {dtype}, which {target.name} lacks; FP8 needs sm_89 or later")
 
 

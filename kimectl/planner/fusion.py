@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from kimectl.families.formula import formula_operands
 from kimectl.families.quantized import DEQUANTIZE
+from kimectl.families.stored import Stored
 from kimectl.families.table import ranked_choices
-from kimectl.families.task import Stored, Task
+from kimectl.families.task import Task
 from kimectl.ops.node import KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import OPS, REDUCTIONS
 from kimectl.planner import products, windows

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kimectl.families.quantized import DEQUANTIZE
-from kimectl.families.task import Stored, Task
+from kimectl.families.stored import Stored
+from kimectl.families.task import Task
 from kimectl.planner import products
 from kimectl.planner.fusion import Fusion
 from kimectl.planner.layouts import weight_layouts

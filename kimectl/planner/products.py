@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from kimectl.families.sm90.shape import HOPPER
-from kimectl.families.task import Stored
+from kimectl.families.stored import Stored
 from kimectl.ops.node import KERNEL, TENSOR, TRANSPOSE, Node
 from kimectl.planner.store import Store
 from kimectl.sizes import resolve

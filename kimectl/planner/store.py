@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kimectl.families.task import Stored
+from kimectl.families.stored import Stored
 from kimectl.ops.node import Node
 from kimectl.sizes import Shape, Size
 from kimectl.spec.model import Spec

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from kimectl.dtypes import DType
-from kimectl.families.task import ALIGNMENT, TILE_COLUMNS
+from kimectl.families.stored import ALIGNMENT, TILE_COLUMNS
 from kimectl.families.window import (
     FORWARD,
     PAD_CHANNELS,

@@ -5,9 +5,10 @@ import pytest
 
 import kimectl
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft, signature
+from kimectl.planner.draft import Draft
 from kimectl.planner.lock import Lock, _offered
 from kimectl.planner.lower import lower
+from kimectl.planner.signature import signature
 from kimectl.spec.load import load_spec
 from kimectl.targets import DEFAULT_TARGET
 from kimectl.tensors import Quantization

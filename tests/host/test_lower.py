@@ -14,8 +14,8 @@ from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
 from kimectl.ops.table import OPS, REDUCTIONS
 from kimectl.planner.arena import extent, place_buffers
-from kimectl.planner.draft import signature
 from kimectl.planner.lower import lower, lower_exactly
+from kimectl.planner.signature import signature
 from kimectl.sizes import evaluate as size_of
 from kimectl.sizes import resolve
 from kimectl.spec.load import load_spec

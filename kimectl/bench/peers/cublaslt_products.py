@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from kimectl.bench.peers.patterns import FP8, match_scaled, pair_in
+from kimectl.bench.peers.patterns import match_scaled, pair_in
 from kimectl.dtypes import DType
 from kimectl.families.task import Dims
 from kimectl.ops.node import TENSOR, TRANSPOSE, Node
@@ -98,7 +98,7 @@ def _product(node: Node, line: Line, dims: Dims) -> Product:
     batch, wanted = max(a_count, b_count), line.tensor.dtype
     if not a.dtype.is_float:
         dtype = DType.I32
-    elif a.dtype in FP8:
+    elif a.dtype.is_fp8:
         dtype = wanted if wanted in (DType.F32, DType.F16) else DType.BF16
     else:
         dtype = wanted if wanted is DType.F32 and a.dtype.bytes == 2 else a.dtype

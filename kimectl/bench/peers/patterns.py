@@ -8,7 +8,6 @@ from kimectl.ops.node import TENSOR, Node
 from kimectl.ops.table import CONVOLUTIONS
 from kimectl.spec.model import Spec
 
-FP8 = (DType.E4M3, DType.E5M2)
 GROUPED = ("grouped_linear", "ragged_linear")
 
 
@@ -58,7 +57,7 @@ def match_scaled(node: Node) -> Scaled | None:
     if node.op != "mul" or len(factors := _factors(node)) != 3:
         return None
     product, *scales = sorted(factors, key=lambda factor: factor.op == TENSOR)
-    if product.op != "linear" or product.args[0].dtype not in FP8 or product.shape != node.shape:
+    if product.op != "linear" or not product.args[0].dtype.is_fp8 or product.shape != node.shape:
         return None
     if any(scale.op != TENSOR or scale.dtype is not DType.F32 for scale in scales):
         return None

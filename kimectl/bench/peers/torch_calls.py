@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from kimectl.bench.peers import torch_products as products
-from kimectl.bench.peers.patterns import FP8, match_scaled
+from kimectl.bench.peers.patterns import match_scaled
 from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.bench.peers.torch_windows import window_function
 from kimectl.dtypes import DType
@@ -67,7 +67,7 @@ def stack_of(node: Node) -> Node:
 def converter(dtype: DType) -> Callable[[Any], Any]:
     """Rounds and saturates as a spec does."""
     target, low = torch_dtype(dtype), 0 if dtype is DType.U8 else -dtype.largest - (not dtype.is_float)
-    if dtype.is_float and dtype not in FP8:
+    if dtype.is_float and not dtype.is_fp8:
         return lambda x: x.to(target)
     rounds, high = not dtype.is_float, dtype.largest
 
@@ -99,7 +99,7 @@ def plain_call(node: Node, line: DType) -> Call:
     if node.op in ("linear", "matmul") and node.args[0].dtype.bytes == 1:
         x, w = node.args
         w = w if node.op == "linear" else Node(TRANSPOSE, (w,), (), w.dtype)
-        if x.dtype in FP8:
+        if x.dtype.is_fp8:
             return partial(products.fp8_linear, line), (x, w, ONE, ONE)
         return products.integer_linear, (x, w)
     if node.op in _REDUCTIONS:

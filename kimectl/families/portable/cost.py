@@ -1,8 +1,9 @@
 """A model of the portable kernel's time, from the rates of the hardware. It ranks, and is not fitted."""
 
+from kimectl.families.costs import late_share, smooth_max
 from kimectl.families.portable.problem import Extents, Problem
 from kimectl.families.portable.shape import Shape
-from kimectl.families.task import TILE_BYTES
+from kimectl.families.stored import TILE_BYTES
 from kimectl.sizes import ceil_div
 from kimectl.targets import Target
 
@@ -17,10 +18,6 @@ _COPY_ISSUE = 10  # for one copy of one warp
 _SHARPNESS = 4
 
 
-def _smooth_max(*times: float) -> float:
-    return float(sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS))
-
-
 def _step_cycles(problem: Problem, shape: Shape, together: int) -> float:
     """For one step of each of the blocks that run together on a multiprocessor."""
     warps, stage = shape.threads // 32, shape.stage_bytes(problem)
@@ -30,7 +27,8 @@ def _step_cycles(problem: Problem, shape: Shape, together: int) -> float:
     busy = min(1, together * warps / 4) * (1 if together * warps >= 8 else 0.85)
     reads = warps * sum(shape.warp_lines(problem)) * TILE_BYTES * (1 if problem.core == "mma" else 2)
     copies = stage / min(problem.x.access, problem.w.access) / shape.threads
-    return _smooth_max(
+    return smooth_max(
+        _SHARPNESS,
         together * terms / rate / busy,
         together * (reads + stage) / _SHARED_BYTES,
         together * stage / _INTAKE_BYTES,
@@ -51,9 +49,9 @@ def microseconds(problem: Problem, extents: Extents, shape: Shape, target: Targe
     # A block's start and its epilogue hide behind its neighbours' main loops.
     ends = _START + min(shape.tile_m, extents.m) * problem.products * shape.tile_n / _OUTPUTS
     exposed = ends * (1 + (waves - 1) / shape.resident**2)
-    # The share of the next launch's blocks that must wait for these to end.
     slots = target.multiprocessors * shape.resident * target.overlaps_launches
-    late = min(1, max(0, 2 - slots / max(blocks, 1)))
     memory = extents.bytes / (_MEMORY_BYTES * target.multiprocessors) + ends
-    cycles = _smooth_max(loop * extents.steps + exposed, memory) + _START * late
+    cycles = smooth_max(_SHARPNESS, loop * extents.steps + exposed, memory) + _START * late_share(
+        blocks, slots
+    )
     return cycles / _CYCLES_A_MICROSECOND

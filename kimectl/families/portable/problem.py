@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from kimectl.dtypes import DType
-from kimectl.families.task import ACCESS_BYTES, TILE_BYTES, Dims, Stored, Task
+from kimectl.families.stored import ACCESS_BYTES, TILE_BYTES, Stored
+from kimectl.families.task import Dims, Task
 from kimectl.families.window import FORWARD, geometry
 from kimectl.sizes import Size, ceil_div, evaluate, product
 from kimectl.targets import Target
 
 _LEAST_ACCESS_BYTES = 4  # of an asynchronous copy
 _PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "matmul")
-_FP8 = (DType.E4M3, DType.E5M2)
 _MATRIX_LAYOUTS = ("dense", "padded", "tiled", "stacked", "filter")
 
 
@@ -95,7 +95,7 @@ def _core(task: Task, target: Target) -> str | None:
         return "dmma" if target.has_f64_tensor_cores else "fma"
     if dtype is DType.F32 and not task.anchors[0].tf32:
         return "fma"
-    lacking = dtype is DType.I32 or (dtype in _FP8 and not target.has_fp8)
+    lacking = dtype is DType.I32 or (dtype.is_fp8 and not target.has_fp8)
     return None if lacking else "mma"
 
 
@@ -114,7 +114,7 @@ def find_problem(task: Task, target: Target) -> Problem | None:
     if core == "mma" and x.dtype.bytes != 2 and (first.transposed or second.transposed):
         return None
     return Problem(
-        core, x.dtype.bytes, len(ws), first, second, gathers, x.dtype in _FP8, task.op == "scaled_linear"
+        core, x.dtype.bytes, len(ws), first, second, gathers, x.dtype.is_fp8, task.op == "scaled_linear"
     )
 
 

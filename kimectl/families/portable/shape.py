@@ -5,7 +5,7 @@ from functools import cache
 
 from kimectl.compiler.occupancy import register_limit, shared_limit
 from kimectl.families.portable.problem import Operand, Problem
-from kimectl.families.task import TILE_BYTES
+from kimectl.families.stored import TILE_BYTES
 from kimectl.sizes import ceil_div
 from kimectl.targets import Target
 

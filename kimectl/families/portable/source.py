@@ -6,7 +6,8 @@ from kimectl.families.entry import Entry
 from kimectl.families.formula import add_epilogue, formula_operands
 from kimectl.families.portable.problem import Operand, Problem, batch_and_rows, depth, line_length
 from kimectl.families.portable.shape import Shape
-from kimectl.families.task import ACCESS_BYTES, TILE_BYTES, Recipe, Stored, Task
+from kimectl.families.stored import ACCESS_BYTES, TILE_BYTES, Stored
+from kimectl.families.task import Recipe, Task
 from kimectl.families.window import geometry, image_strides
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, combine, product
