@@ -6,10 +6,7 @@ from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
-
-
-def typed(dtype, *shape, **keys):
-    return {"shape": list(shape), "dtype": dtype, **keys}
+from tests.documents import typed
 
 
 def case(lines, inputs, weights=None, m=70, **keys):

@@ -5,6 +5,7 @@ from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
 from kimectl.targets import TARGETS
+from tests.documents import typed
 
 RESIDUAL = "gelu(linear(x, w) + bias) * scale + r"
 GATED = "silu(linear(x, w)) * linear(x, v) + bias"
@@ -14,13 +15,9 @@ def _spec(line, dtype, m, inputs, weights):
     return {"dtype": dtype, "dims": {"m": [m]}, "inputs": inputs, "weights": weights, "ops": {"y": line}}
 
 
-def _typed(dtype, *shape):
-    return {"shape": list(shape), "dtype": dtype}
-
-
 def linear(line, dtype, m, n, k, x=None, w=None):
-    inputs = {"x": _typed(x or dtype, "m", k), "r": ["m", n], "scale": _typed("f32", "m", 1)}
-    weights = {name: _typed(w or x or dtype, n, k) for name in "wv"} | {"bias": [n]}
+    inputs = {"x": typed(x or dtype, "m", k), "r": ["m", n], "scale": typed("f32", "m", 1)}
+    weights = {name: typed(w or x or dtype, n, k) for name in "wv"} | {"bias": [n]}
     return _spec(line, dtype, m, inputs, weights)
 
 
@@ -40,13 +37,13 @@ def convolution(dtype, sizes, channels, filters, taps, options):
 
 def grouped(dtype, m, groups, n, k):
     line = "silu(grouped_linear(x, w, ends)) * grouped_linear(x, v, ends) + 1"
-    inputs = {"x": ["m", k], "ends": _typed("i32", groups)}
+    inputs = {"x": ["m", k], "ends": typed("i32", groups)}
     return _spec(line, dtype, m, inputs, {"w": [groups, n, k], "v": [groups, n, k]})
 
 
 def scaled(m, n, k):
-    inputs = {"x": _typed("fp8_e4m3", "m", k), "x_scale": _typed("f32", "m", k // 128)}
-    weights = {"w": _typed("fp8_e4m3", n, k), "w_scale": _typed("f32", -(-n // 128), k // 128)}
+    inputs = {"x": typed("fp8_e4m3", "m", k), "x_scale": typed("f32", "m", k // 128)}
+    weights = {"w": typed("fp8_e4m3", n, k), "w_scale": typed("f32", -(-n // 128), k // 128)}
     return _spec("scaled_linear(x, w, x_scale, w_scale)", "bf16", m, inputs, weights)
 
 

@@ -2,31 +2,22 @@
 
 import csv
 import io
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import geometric_mean, median
 
 from kimectl.bench.report import Case, Report, Timing, derived_fields
 from kimectl.bench.statistics import median_interval
+from kimectl.bench.text import Table, figure, filled_columns, printable
 from kimectl.files import StrPath, write_file
 from kimectl.sizes import format_dims
+
+__all__ = ["figure", "printable"]  # for cli
 
 CSV_COLUMNS = (
     *("plan", "dims", "line", "side", "median_us", "low_us", "high_us", "latency_us", "joules", "error"),
     *("flops", "bytes", "tflops", "terabytes_per_second", "roofline_share", "ratio"),
     *("spill_bytes", "choices", "note", "failure", "gpu", "cache", "quantization_error"),
 )
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out: terminals obey them, and XML cannot hold them."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def figure(value: float) -> str:
-    """Three or four significant digits, and no exponent."""
-    digits = math.floor(math.log10(value)) if 0 < value < math.inf else 2
-    return f"{value:.{max(0, (3 if digits > 0 else 2) - digits)}f}"
 
 
 def peer_names(report: Report) -> list[str]:
@@ -37,14 +28,9 @@ def timed_cases(report: Report) -> list[Case]:
     return [case for case in report.cases if case.timings]
 
 
-def table(report: Report) -> tuple[list[str], list[list[str]]]:
-    """Headings, and a row for each timed case. A heading that starts with `>` is over numbers."""
+def table(report: Report) -> Table:
+    """A row for each timed case."""
     return filled_columns([_cells(case, report) for case in timed_cases(report)])
-
-
-def filled_columns(rows: Sequence[Mapping[str, str]]) -> tuple[list[str], list[list[str]]]:
-    columns = [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)]
-    return list(map(printable, columns)), [[printable(row[column]) for column in columns] for row in rows]
 
 
 def _cells(case: Case, report: Report) -> dict[str, str]:

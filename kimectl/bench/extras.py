@@ -1,19 +1,14 @@
-"""What `bench` measures beside the back-to-back time of a whole plan: latency, energy, and its lines."""
+"""What `bench` measures beside the back-to-back time of a call: its latency and its energy."""
 
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from functools import partial
 
-from kimectl.bench.report import Case
 from kimectl.bench.rig import Enqueue, Rig
 from kimectl.bench.sensors import Sensors
-from kimectl.bench.subject import Subject
 from kimectl.bench.timing import Replay, Timer
-from kimectl.plan.model import Plan, Step
 from kimectl.runtime.resources import Graph
 
 _LATENCY_CALLS = 7
@@ -49,35 +44,3 @@ def joules(sensors: Sensors, timer: Timer, replay: Replay) -> float | None:
             samples.append(timer.sample(replay, repeats))
     watts = reading.result()
     return None if watts is None else watts * statistics.median(samples) / 1e6
-
-
-def describe(plan: Plan, subject: Subject, steps: tuple[Step, ...], line: str = "") -> Case:
-    """The case of these steps, not yet timed."""
-    dims = subject.rig.oracle.dims
-    return Case(
-        plan.name,
-        dims,
-        *replace(subject.bucket, steps=steps).work(dims),
-        tuple(step.choice for step in steps),
-        sum(subject.kernels[step.launch.kernel].spill_bytes for step in steps if not step.launch.library),
-        (),
-        line,
-        quantization_error=None if line else subject.rig.oracle.quantization_error,
-    )
-
-
-@dataclass(frozen=True)
-class LineSteps:
-    name: str
-    steps: tuple[Step, ...]
-    buffers: tuple[str, ...]
-    inherited: tuple[str, ...]  # the buffers that earlier lines use too, so that this one only reads them
-
-
-def split_lines(steps: tuple[Step, ...]) -> Iterator[LineSteps]:
-    earlier: set[str] = set()
-    for line, group in itertools.groupby(steps, key=lambda step: step.line):
-        own = tuple(group)
-        buffers = tuple(dict.fromkeys(name for step in own for name in step.launch.buffers))
-        yield LineSteps(line, own, buffers, tuple(name for name in buffers if name in earlier))
-        earlier.update(buffers)

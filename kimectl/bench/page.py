@@ -6,8 +6,9 @@ from pathlib import Path
 import jinja2
 
 from kimectl.bench import charts
-from kimectl.bench.export import figure, peer_names, printable, ratios, table, timed_cases
+from kimectl.bench.export import peer_names, ratios, table, timed_cases
 from kimectl.bench.report import Report
+from kimectl.bench.text import figure, printable
 from kimectl.files import StrPath, write_file
 
 COLOURS = 8  # as many as the style sheet has

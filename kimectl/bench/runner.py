@@ -8,8 +8,9 @@ from typing import Protocol
 
 from kimectl import __version__
 from kimectl.bench.accuracy import output_tolerance
+from kimectl.bench.cases import LineSteps, describe, split_lines
 from kimectl.bench.ceilings import measure_ceilings
-from kimectl.bench.extras import LineSteps, describe, joules, latencies, split_lines
+from kimectl.bench.extras import joules, latencies
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.peers.side import Side, first_line
 from kimectl.bench.report import CUBLASLT, OURS, Case, Ceilings, Environment, Method, Timing

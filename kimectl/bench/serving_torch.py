@@ -13,9 +13,10 @@ from kimectl.bench.accuracy import compare_arrays, output_tolerance
 from kimectl.bench.samples import Distribution, distributions
 from kimectl.errors import CheckError, MachineError
 from kimectl.loading import load
+from kimectl.plan.fitting import stored_shape
 from kimectl.plan.model import Plan
 from kimectl.plan.safetensors import read_tensors, write_tensors
-from kimectl.plan.weights import load_values, stored_shape
+from kimectl.plan.weights import load_values
 from kimectl.runtime.arrays import host_array
 from kimectl.runtime.device import Gpu, context_of
 from kimectl.runtime.loaded import LoadedPlan

@@ -8,15 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimectl.compiler.toolkit import find_program
+from kimectl.compiler.toolkit import PROGRAM_COMMANDS, find_program
 from kimectl.errors import KimeError, MachineError
 from kimectl.files import file_error
 from kimectl.processes import child_environment
 
-_INSTALL_COMMANDS = {
-    "ncu": "conda install -c conda-forge nsight-compute",
-    "compute-sanitizer": "pip install nvidia-cuda-sanitizer-api",
-}
 # Relative, since the tools expand % in the name of a log.
 _JOB, _REPLY, _LOG = "job.pickle", "reply.pickle", "tool.log"
 
@@ -36,7 +32,7 @@ class Watched:
 def require_tool(name: str) -> str:
     if program := find_program(name):
         return program
-    raise MachineError(f"{name} is not installed; install it with: {_INSTALL_COMMANDS[name]}")
+    raise MachineError(f"{name} is not installed; install it with: {PROGRAM_COMMANDS[name]}")
 
 
 def call_under(

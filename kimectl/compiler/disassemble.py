@@ -4,17 +4,17 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from kimectl.compiler.toolkit import find_program
+from kimectl.compiler.toolkit import PROGRAM_COMMANDS, find_program
 from kimectl.errors import InputError, MachineError
 from kimectl.files import file_error
 
-INSTALL_COMMAND = "pip install nvidia-cuda-nvdisasm"
+INSTALL_COMMAND = PROGRAM_COMMANDS["nvdisasm"]  # for cli
 
 
 def disassemble(cubin: bytes) -> str:
     program = find_program("nvdisasm")
     if not program:
-        raise MachineError(f"showing SASS needs nvdisasm; install it with: {INSTALL_COMMAND}")
+        raise MachineError(f"showing SASS needs nvdisasm; install it with: {PROGRAM_COMMANDS['nvdisasm']}")
     try:
         with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
             Path(folder, "kernel.cubin").write_bytes(cubin)

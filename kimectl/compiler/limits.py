@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from kimectl.compiler.occupancy import register_limit
+from kimectl.compiler.occupancy import MAX_BLOCK_THREADS, register_limit
 from kimectl.errors import InputError
 from kimectl.sizes import format_shape
 from kimectl.targets import Target
 
 _GRID = (2**31 - 1, 65535, 65535)
 _BLOCK = (1024, 1024, 64)
-_THREADS = 1024
 _CLUSTER_BLOCKS = 8
 _BLOCK_REGISTERS = 65536
 
@@ -34,8 +33,8 @@ def check_configuration(
             f"a block of {format_shape(block)}; sides are 1 to {format_shape(_BLOCK)}",
         ),
         (
-            threads > (max_threads or _THREADS),
-            f"{threads} threads a block; it allows {max_threads or _THREADS}",
+            threads > (max_threads or MAX_BLOCK_THREADS),
+            f"{threads} threads a block; it allows {max_threads or MAX_BLOCK_THREADS}",
         ),
         (
             registers > register_limit(max(threads, 1), 1),

@@ -15,6 +15,11 @@ _ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?((?:\.pragma\s*;|[^{
 _INTEGER = r"0[xX][0-9a-fA-F]+|\d+"
 
 
+def bare_code(ptx: str) -> str:
+    """Without its comments and strings."""
+    return _COMMENT_OR_STRING.sub(" ", ptx)
+
+
 def _demangle(symbol: str) -> str:
     """The signature, such as `void scale<float>(float*)`. An `extern "C"` symbol is its own."""
     if not symbol.startswith("_Z"):
@@ -90,7 +95,7 @@ def _usage(symbol: str, log: str, target: Target) -> tuple[int, int, int]:
 
 def read_functions(ptx: str, log: str, target: Target, instances: Mapping[str, str]) -> tuple[Function, ...]:
     """`instances` gives, by symbol, the names of template instances as they were asked for."""
-    code = _COMMENT_OR_STRING.sub(" ", ptx)
+    code = bare_code(ptx)
     entries, spills = _ENTRY.findall(code), _spills(code, log)
     signatures = {symbol: _demangle(symbol) for symbol, _, _ in entries}
     uses = Counter(map(_without_parameters, signatures.values()))

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kimectl.compiler.model import Function
+from kimectl.compiler.resources import bare_code
 
 Kind = Literal["integer", "float", "pointer", "untyped"]
 Triple = tuple[int, int, int]
-
-_COMMENT_OR_STRING = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Signature:
 
 def read_signature(ptx: str, function: Function) -> Signature:
     head = rf"\.entry\s+{re.escape(function.symbol)}(?![\w$])\s*(?:\(([^)]*)\))?((?:\.pragma\s*;|[^{{;])*)\{{"
-    entry = re.search(head, _COMMENT_OR_STRING.sub(" ", ptx))
+    entry = re.search(head, bare_code(ptx))
     assert entry
     declarations = [part for part in (entry[1] or "").split(",") if part.strip()]
     return Signature(

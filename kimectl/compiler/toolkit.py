@@ -114,6 +114,13 @@ def missing_package(header: str) -> HeaderPackage | None:
     return next((package for package in serving if not package.find()), None)
 
 
+PROGRAM_COMMANDS = {
+    "nvdisasm": "pip install nvidia-cuda-nvdisasm",
+    "ncu": "conda install -c conda-forge nsight-compute",
+    "compute-sanitizer": "pip install nvidia-cuda-sanitizer-api",
+}
+
+
 def find_program(name: str) -> str | None:
     """One of NVIDIA's tools, from a wheel, the toolkit or PATH."""
     from cuda import pathfinder

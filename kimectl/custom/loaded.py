@@ -9,10 +9,11 @@ from kimectl.compiler.model import Function
 from kimectl.compiler.signature import Signature
 from kimectl.custom.arguments import OnDevice, bind_values, check_device, pointer_bytes
 from kimectl.errors import InputError
-from kimectl.runtime.arrays import OTHER, ambient_stream, device_view, library_of, stream_handle
+from kimectl.runtime.arrays import OTHER, device_view, library_of
 from kimectl.runtime.device import Gpu, context_of
 from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.launch import Module, configure
+from kimectl.runtime.streams import ambient_stream, stream_handle
 from kimectl.runtime.tensor_maps import encode_map
 
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict
 from xml.etree import ElementTree
 
-from kimectl.bench.export import figure, printable
+from kimectl.bench.text import Table, figure, filled_columns, markdown_lines, printable
 from kimectl.gate.verdicts import Check, Judgement, Verdict
 
 FORMAT = 1
@@ -19,12 +19,11 @@ def headline(judgement: Judgement) -> str:
     return f"{judgement.verdict.upper()} ({counts}{margin})"
 
 
-def table(judgement: Judgement) -> tuple[list[str], list[list[str]]]:
-    """Headings, and a row for each check, the worst first. A heading that starts with `>` is over numbers."""
+def table(judgement: Judgement) -> Table:
+    """A row for each check, the worst first."""
     order = list(Verdict)
     rows = [_cells(check) for check in sorted(judgement.checks, key=lambda check: order.index(check.verdict))]
-    columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    return columns, [[printable(row[column]) for column in columns] for row in rows]
+    return filled_columns(rows)
 
 
 def _cells(check: Check) -> dict[str, str]:
@@ -68,12 +67,8 @@ def as_junit(judgement: Judgement) -> str:
 
 def as_markdown(judgement: Judgement) -> str:
     columns, rows = table(judgement)
-    lines = [
-        [column.lstrip(">") for column in columns],
-        ["---:" if column.startswith(">") else "---" for column in columns],
-        *([_literal(text).replace("|", r"\|") for text in row] for row in rows),
-    ]
-    grid = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    cells = [[_literal(text).replace("|", r"\|") for text in row] for row in rows]
+    grid = "\n".join(markdown_lines(columns, cells))
     notes = [_literal(printable(note)) for note in judgement.notes]
     return "\n\n".join([f"### kimectl gate: {headline(judgement)}", grid, *notes]) + "\n"
 

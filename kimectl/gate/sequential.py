@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kimectl.bench.report import CUBLASLT
 from kimectl.errors import InputError
 from kimectl.gate.statistics import decide, explain, over_processes
 from kimectl.gate.verdicts import ADDED, Check, Verdict
@@ -96,7 +97,7 @@ def _is_open(check: Check) -> bool:
 def _look(contest: Contest, kind: str, history: Sequence[PairSamples], rule: Rule, intervals: int) -> Check:
     new = tuple(result.new for result in history)
     if kind == "floor" and contest.floor:
-        side, rival, limit = "cuBLASLt", tuple(result.cublaslt for result in history), 1 / contest.floor
+        side, rival, limit = CUBLASLT, tuple(result.cublaslt for result in history), 1 / contest.floor
     else:
         side, rival, limit = "base", tuple(result.base for result in history), 1 + rule.margin
     samples = {"new": new, side: rival}

@@ -3,7 +3,6 @@
 None is imported here. A caller who passes its arrays has imported it already.
 """
 
-import reprlib
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -78,7 +77,6 @@ class Cupy(Library):
 
 
 TORCH, CUPY, OTHER = Torch(), Cupy(), Library()
-_NO_HANDLES = (bool, float, str, bytes)  # though `int` takes them
 
 
 def _dtype(name: str) -> DType | str:
@@ -149,23 +147,3 @@ def host_array(array: Any, label: str) -> Array:
 def host_view(array: Array) -> View:
     dtype = _dtype(array.dtype.name) if array.dtype.isnative else f"big-endian {array.dtype.name}"
     return View(array.ctypes.data, array.shape, dtype, None, None, array)
-
-
-def stream_handle(stream: Any) -> int:
-    """The CUstream of an integer, or of torch's, CuPy's or cuda.core's stream."""
-    try:
-        if hasattr(stream, "__cuda_stream__"):
-            return int(stream.__cuda_stream__()[1])
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-        if not isinstance(handle, _NO_HANDLES) and 0 <= (address := int(handle)) < 1 << 64:
-            return address
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"stream= takes a CUDA stream or its handle, not {reprlib.repr(stream)}")
-
-
-def ambient_stream(device: int) -> int:
-    """The stream of work that comes with no array: torch's current one if torch is using CUDA."""
-    return (
-        TORCH.stream(device) if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized() else 0
-    )

@@ -6,7 +6,7 @@ from typing import Any
 from kimectl.files import StrPath
 from kimectl.plan.model import Memory, Plan
 from kimectl.plan.values import quantization_error
-from kimectl.runtime.arrays import TORCH, Library, ambient_stream, library_of, stream_handle
+from kimectl.runtime.arrays import TORCH, Library, library_of
 from kimectl.runtime.calls import Call, check_device, checked_call
 from kimectl.runtime.device import Gpu, context_of
 from kimectl.runtime.dlpack import device_of
@@ -17,6 +17,7 @@ from kimectl.runtime.loaded import Arrays, LoadedPlan
 from kimectl.runtime.programs import program_for
 from kimectl.runtime.refitting import ReadBack, checked_refit
 from kimectl.runtime.request import find_bucket
+from kimectl.runtime.streams import ambient_stream, stream_handle
 
 _MOST_CALLS = 1024
 

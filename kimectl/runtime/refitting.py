@@ -6,11 +6,12 @@ from typing import Any
 
 from kimectl.dtypes import Array
 from kimectl.plan.model import Values
-from kimectl.runtime.arrays import ambient_stream, device_view, library_of, stream_handle
+from kimectl.runtime.arrays import device_view, library_of
 from kimectl.runtime.calls import check_device
 from kimectl.runtime.dlpack import device_of
 from kimectl.runtime.engine import Engine
 from kimectl.runtime.loaded import values_on_host
+from kimectl.runtime.streams import ambient_stream, stream_handle
 from kimectl.runtime.view import View
 from kimectl.runtime.weights import DeviceValues, device_values
 from kimectl.tensors import Weight

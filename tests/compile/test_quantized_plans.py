@@ -7,7 +7,7 @@ import kimectl
 from kimectl import InputError
 from kimectl.plan.file import read_plan
 from kimectl.plan.safetensors import read_tensors, write_tensors
-from kimectl.plan.small_form import dequantize, quantize, relative_error
+from kimectl.plan.small_form import dequantize, error_of, quantize, squares
 from kimectl.plan.values import quantization_error
 from tests.host.quantized_samples import checkpoint, quantized
 
@@ -15,7 +15,7 @@ WEIGHT = quantized("int4", 64, (128, 128), source="l.weight")
 GIVEN = np.random.default_rng(0).standard_normal(WEIGHT.shape).astype(WEIGHT.dtype.numpy)
 SMALL = quantize(WEIGHT, GIVEN)
 VALUES = dequantize(WEIGHT, SMALL)
-ERROR = relative_error(GIVEN, VALUES)
+ERROR = error_of(squares(GIVEN, VALUES))
 
 
 @pytest.fixture

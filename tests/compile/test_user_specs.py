@@ -1,11 +1,11 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kimectl
 from kimectl import InputError
+from kimectl.bundled import PLANS
 from kimectl.planner.draft import Draft
 from kimectl.planner.kernels import Built
 from kimectl.planner.lock import Lock
@@ -13,7 +13,6 @@ from kimectl.planner.lower import lower
 from kimectl.spec.load import load_spec
 from kimectl.targets import TARGETS
 
-PLANS = Path(__file__).parents[2] / "plans"
 SOURCE = """#include "factor.cuh"
 namespace mine {
 __global__ void twice(float* out, const float* x, int count) {

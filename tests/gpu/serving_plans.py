@@ -8,7 +8,7 @@ import numpy as np
 
 import kimectl
 from kimectl.bench.accuracy import compare_arrays, output_tolerance
-from kimectl.plan.weights import stored_shape
+from kimectl.plan.fitting import stored_shape
 from kimectl.spec.check import check_spec
 
 # Three launches with values in the arena. One weight has a source, and one is stored transposed.

@@ -12,7 +12,7 @@ from kimectl.bench.subject import Subject
 from kimectl.families.table import LAST_RESORTS
 from kimectl.families.window import CONVOLUTIONS
 from kimectl.plan.file import read_plan
-from kimectl.plan.weights import whole
+from kimectl.plan.values import whole
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower

@@ -6,7 +6,8 @@ import pytest
 import kimectl
 from kimectl.bench.once import with_random_weights
 from kimectl.families.table import Choice
-from kimectl.plan.weights import host_values, whole
+from kimectl.plan.values import whole
+from kimectl.plan.weights import host_values
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower

@@ -15,7 +15,7 @@ from kimectl.bench.accuracy import compare_arrays, output_tolerance
 from kimectl.bench.once import with_random_weights
 from kimectl.sizes import resolve
 from kimectl.spec.check import check_spec
-from tests.family_cases import typed
+from tests.documents import typed
 from tests.gpu.checks import expected
 
 ROWS, IMAGES = (1 << 24) + 5, 140_001

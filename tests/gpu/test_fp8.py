@@ -7,9 +7,10 @@ from kimectl.bench.accuracy import compare_arrays
 from kimectl.bench.once import random_inputs
 from kimectl.dtypes import DType
 from kimectl.ops.rounding import round_to
+from tests.documents import typed
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.product_checks import assert_plain_is_right, assert_refits, both
-from tests.host.product_specs import E4M3, E5M2, FP8, SCALED, block_scaled, document, narrow, typed
+from tests.host.product_specs import E4M3, E5M2, FP8, SCALED, block_scaled, document, narrow
 
 
 @pytest.mark.parametrize("name", FP8)

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from kimectl.bench.once import random_inputs
+from tests.documents import typed
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.product_checks import assert_plain_is_right, assert_refits, both
-from tests.host.product_specs import INTEGERS, SCALED, document, narrow, typed
+from tests.host.product_specs import INTEGERS, SCALED, document, narrow
 
 
 @pytest.mark.parametrize("name", INTEGERS)

@@ -12,7 +12,7 @@ from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.bench.sanitizer import call_apart
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
-from kimectl.plan.weights import whole
+from kimectl.plan.values import whole
 from kimectl.planner.lower import lower
 from kimectl.runtime.device import context_of
 from kimectl.runtime.resources import DeviceMemory, Stream, download, set_bytes

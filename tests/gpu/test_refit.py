@@ -11,7 +11,7 @@ import kimectl
 from kimectl import InputError
 from kimectl.plan.file import read_plan
 from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.weights import whole
+from kimectl.plan.values import whole
 from tests.gpu.serving_plans import (
     MLP,
     assert_right,

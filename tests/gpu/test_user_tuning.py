@@ -1,14 +1,12 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import kimectl
 from kimectl.bench.accuracy import compare_arrays, output_tolerance
 from kimectl.bench.once import random_inputs, with_random_weights
+from kimectl.bundled import PLANS
 from kimectl.spec.check import check_spec
 
-PLANS = Path(__file__).parents[2] / "plans"
 FLAWED = """
 enum { SOUND, OVERRUNS, FAULTS, SKIPS, ACCUMULATES, HANGS };
 

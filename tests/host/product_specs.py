@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kimectl.spec.check import check_spec
+from tests.documents import typed
 
 E4M3, E5M2 = "fp8_e4m3", "fp8_e5m2"
 SCALED = "linear(x, w) * x_scale * w_scale"
@@ -26,10 +27,6 @@ class Case:
         largest = {name: buckets[-1] for name, buckets in self.document["dims"].items()}
         smaller = {name: size // 3 | 1 for name, size in largest.items()}
         return [largest, smaller, dict.fromkeys(largest, 1)] if largest else [{}]
-
-
-def typed(dtype, *shape):
-    return {"shape": list(shape), "dtype": dtype}
 
 
 def document(ops, inputs, weights=None, dtype="bf16", **dims):

@@ -3,9 +3,11 @@
 import numpy as np
 
 from kimectl.dtypes import DType
+from kimectl.plan.fitting import stored_shape
 from kimectl.plan.model import Bucket, Buffer, Kernel, Plan, Program, Slot, Step
 from kimectl.plan.recipes import Integer, Launch, Pointer, Real, TensorMap
-from kimectl.plan.weights import host_values, stored_shape, whole
+from kimectl.plan.values import whole
+from kimectl.plan.weights import host_values
 from kimectl.tensors import Tensor, Weight
 
 

@@ -7,8 +7,8 @@ import pytest
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.values import quantization_error
-from kimectl.plan.weights import load_values, whole
+from kimectl.plan.values import quantization_error, whole
+from kimectl.plan.weights import load_values
 from kimectl.runtime.given import sort_given
 from kimectl.tensors import Weight
 from tests.host.quantized_samples import bits, checkpoint, packed, quantized

@@ -5,6 +5,7 @@ from kimectl.families.quantized import DEQUANTIZE
 from kimectl.planner.lower import lower, lower_exactly
 from kimectl.sizes import evaluate
 from kimectl.targets import TARGETS
+from tests.documents import typed
 from tests.host.product_specs import (
     CASES,
     E4M3,
@@ -16,7 +17,6 @@ from tests.host.product_specs import (
     matmul,
     narrow,
     ragged,
-    typed,
 )
 from tests.host.test_lower import check_fits_one_kernel, check_lowering
 

@@ -10,8 +10,8 @@ from random import Random
 import pytest
 
 from kimectl.bench.breakdown import CaseProfile, Profile, Rates, apportion, bound_of, break_down
+from kimectl.bench.cases import split_lines
 from kimectl.bench.counters import read_counters
-from kimectl.bench.extras import split_lines
 from kimectl.bench.interleave import SLICES, block_order, laps, slice_calls
 from kimectl.bench.report import Ceilings, Environment
 from kimectl.bench.sanitizer import judge

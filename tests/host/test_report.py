@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kimectl.bench.export import figure, write_csv
+from kimectl.bench.export import write_csv
 from kimectl.bench.report import Case, Timing, read_report, write_report
 from kimectl.bench.statistics import median_interval
+from kimectl.bench.text import figure
 from kimectl.cli.report_table import print_report
 from kimectl.errors import InputError
 from tests.host.synthetic_reports import HOSTILE, case, golden, report

@@ -6,12 +6,9 @@ import pytest
 from kimectl.bench.samples import distributions, random_array
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference
+from tests.documents import typed
 
 DIMS = {"m": 96, "k": 512}
-
-
-def typed(dtype, *shape):
-    return {"shape": list(shape), "dtype": dtype}
 
 
 def scaled(x, w):

@@ -7,8 +7,8 @@ import pytest
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.plan.small_form import dequantize, quantize, split
-from kimectl.plan.values import quantization_error
-from kimectl.plan.weights import host_values, whole
+from kimectl.plan.values import quantization_error, whole
+from kimectl.plan.weights import host_values
 from kimectl.tensors import SCHEMES
 from tests.host.quantized_samples import awkward, bits, quantized
 

@@ -11,6 +11,7 @@ from kimectl.ops.table import CONVOLUTIONS, OPS
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
+from tests.documents import typed
 
 torch = pytest.importorskip("torch")
 
@@ -107,10 +108,6 @@ def test_pooling_and_products(stack, fuse):
 def lines(*texts):
     ops = {f"y{index}": text for index, text in enumerate(texts)}
     return {"ops": ops, "outputs": list(ops)}
-
-
-def typed(dtype, *shape):
-    return {"shape": list(shape), "dtype": dtype}
 
 
 @pytest.mark.parametrize("fuse", [False, True])

@@ -6,8 +6,10 @@ import pytest
 
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
+from kimectl.plan.casts import may_overflow
 from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.weights import host_values, load_values, match_names, may_overflow, row_chunks, whole
+from kimectl.plan.values import row_chunks, whole
+from kimectl.plan.weights import host_values, load_values, match_names
 from kimectl.tensors import Weight
 from tests.host.sample_plans import sample_tensors, sample_weights
 

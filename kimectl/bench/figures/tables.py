@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean
 
-from kimectl.bench.export import figure, filled_columns, printable, timed_cases
+from kimectl.bench.export import timed_cases
 from kimectl.bench.figures.groups import GROUPS, Goal, Group, has_size
 from kimectl.bench.report import Case, Report, Timing
+from kimectl.bench.text import Table, figure, filled_columns, markdown_lines, printable
 from kimectl.sizes import format_dims
 
-Table = tuple[list[str], list[list[str]]]  # a heading that starts with `>` is over numbers
 Stress = Callable[[str], str]
 
 
@@ -85,24 +85,16 @@ def _bold(text: str) -> str:
     return f"**{text}**"
 
 
-def _markdown(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    head = [
-        [column.lstrip(">") for column in columns],
-        ["---:" if column[0] == ">" else "---" for column in columns],
-    ]
-    return [f"| {' | '.join(row)} |" for row in (*head, *rows)] if rows else []
-
-
 def markdown_blocks(reports: Mapping[str, Report]) -> dict[str, str]:
     """`summary`, and a block for each group, with every loss in bold."""
-    blocks = {"summary": _markdown(*summary_table(reports, _bold))}
+    blocks = {"summary": markdown_lines(*summary_table(reports, _bold))}
     for name, report in reports.items():
         remarks: dict[str, list[str]] = {}
         for case in report.cases:
             for remark in (*case.notes, *[f"{_bold('Failed')}: {case.failure}"] * bool(case.failure)):
                 remarks.setdefault(printable(remark), []).append(case_name(case))
         listed = [f"- {', '.join(cases)}: {remark}" for remark, cases in remarks.items()]
-        blocks[name] = _markdown(*case_table(report, _bold)) + [""] * bool(listed) + listed
+        blocks[name] = markdown_lines(*case_table(report, _bold)) + [""] * bool(listed) + listed
     return {name: "\n".join(lines) for name, lines in blocks.items()}
 
 

@@ -1,73 +1,14 @@
 """Convolutions and pooling as cuDNN runs them best: channels-last, with batch norm folded ahead of time."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node
-from kimectl.ops.table import CONVOLUTIONS
+from kimectl.bench.peers.layers import Layer, is_forward
+from kimectl.ops.node import CHANNELS_LAST, Node
 from kimectl.sizes import resolve
-
-
-@dataclass(frozen=True)
-class Layer:
-    """`relu(batch_norm(convolution + bias) + residual)`, or any part of it, whose filter is a weight."""
-
-    convolution: Node
-    bias: tuple[str, ...]  # its weight, if any
-    norm: tuple[str, ...]  # mean, var, gamma and beta, if any
-    eps: float
-    residual: tuple[Node, ...]
-    relu: bool
-
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return (self.convolution.args[0], *self.residual)
-
-    @property
-    def names(self) -> tuple[str, str]:
-        """Of its prepared filter and bias. No spec can take them."""
-        name = f"{self.convolution.args[1].name} {self.bias} {self.norm} {self.eps}"
-        return f"{name} filter", f"{name} bias"
-
-
-def match_layer(node: Node, weights: Collection[str]) -> Layer | None:
-    """A data gradient is a layer too, with nothing around it."""
-
-    def are_weights(*nodes: Node) -> bool:
-        return all(each.op == TENSOR and each.name in weights for each in nodes)
-
-    def is_bias(each: Node) -> bool:
-        return are_weights(each) and each.shape == node.shape[-1:]
-
-    relu = node.op == "relu"
-    inner = node.args[0] if relu else node
-    splits: list[tuple[Node, ...]] = [(inner,)]
-    if inner.op == "add" and inner.args[0].shape == inner.args[1].shape:
-        splits = [inner.args, inner.args[::-1]]
-    for core, *residual in splits:
-        norm: tuple[str, ...] = ()
-        bias: tuple[str, ...] = ()
-        eps = 0.0
-        if core.op == "batch_norm" and are_weights(*core.args[1:5]):
-            core, norm, eps = core.args[0], tuple(each.name for each in core.args[1:5]), core.args[5].value
-        if core.op == "add" and any(map(is_bias, core.args)):
-            core, vector = sorted(core.args, key=is_bias)
-            bias = (vector.name,)
-        allowed = _is_forward(core) or (core is node and core.op.endswith("_dgrad"))
-        if allowed and are_weights(core.args[1]) and core.shape == node.shape:
-            return Layer(core, bias, norm, eps, tuple(residual), relu)
-    return None
-
-
-def layers(node: Node, weights: Collection[str]) -> Iterator[Layer]:
-    if layer := match_layer(node, weights):
-        yield layer
-    for child in layer.operands if layer else (node.reference,) if node.reference else node.args:
-        yield from layers(child, weights)
 
 
 def fold(layer: Layer, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +26,7 @@ def fold(layer: Layer, tensors: Mapping[str, Any]) -> dict[str, Any]:
 def layer_function(layer: Layer, fuse: bool) -> Callable[..., Any]:
     """Takes the prepared filter and bias, and then the layer's operands. `fuse` needs a GPU."""
     node, relu, biased = layer.convolution, layer.relu, bool(layer.bias or layer.norm)
-    if not _is_forward(node):
+    if not is_forward(node):
         gradient = _data_gradient(node)
         return lambda w, _bias, dy: gradient(dy, w)
     options, rank = _options(node), len(node.shape) - 2
@@ -117,7 +58,7 @@ def window_function(node: Node) -> Callable[..., Any]:
     taps, options = node.window.taps, _options(node)
     if node.op == "max_pool2d":
         return lambda x: _from_torch(functional.max_pool2d(_to_torch(x), taps, *options[:2]), rank)
-    if _is_forward(node):
+    if is_forward(node):
         convolve = functional.conv3d if rank == 3 else functional.conv2d
         return lambda x, w: _from_torch(convolve(_to_torch(x), _filter(w), None, *options), rank)
     if node.op.endswith("_dgrad"):
@@ -130,10 +71,6 @@ def window_function(node: Node) -> Callable[..., Any]:
         return dw.squeeze(2) if rank == 1 else dw
 
     return weight_gradient
-
-
-def _is_forward(node: Node) -> bool:
-    return node.op in CONVOLUTIONS and not node.op.endswith("grad")
 
 
 def _data_gradient(node: Node) -> Callable[[Any, Any], Any]:
