@@ -138,7 +138,7 @@ GROUPS = {"x": ["m", 8], "w": [3, 5, 8], "u": [5, 8], "e": ("i32", 3)}
             r"a \[2, 3\] has 3 columns, but b \[4, 3\] has 4 rows; transpose",
         ),
         ("a @ b", {"a": [3], "b": [3, 3]}, r"a \[3\] must be \[..., M, K\]"),
-        ("a @ b", {"a": [1, 3, 3], "b": ["m", 3, 3]}, "leading axes .* must be equal"),
+        ("a @ b", {"a": [2, 3, 3], "b": ["m", 3, 3]}, "leading axes .* do not broadcast: 2 is not m"),
         ("a.T @ b", {"a": [3, 3], "b": ("f16", 3, 3)}, r"a.T \[3, 3\] is bf16 and b \[3, 3\] is f16"),
         ("a @ b", {"a": ("i8", 3, 3), "b": ("e4m3", 3, 3)}, "operands of one dtype"),
         ("a.T", {"a": [3]}, "last two axes"),
