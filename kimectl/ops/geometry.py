@@ -1,5 +1,6 @@
 """Shape rules of the ops that read a window. Each takes operands, then whole-number options by name."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kimectl.errors import InputError
@@ -33,6 +34,22 @@ def convolution(rank: int, x: Node, w: Node, **options: Option) -> Geometry:
             f" {depth * window.groups}{hint if extents[0] == depth * window.groups else ''}"
         )
     return Geometry((batch, *_output(extents, window), filters), window)
+
+
+def named_padding(word: str, op: str, w: Node, options: Mapping[str, Option]) -> Option:
+    """PyTorch's `valid` or `same`, given the op's other options."""
+    if word == "valid":
+        return 0
+    if not (rank := {"conv1d": 1, "conv2d": 2, "conv3d": 3}.get(op)):
+        raise InputError("padding=same is for forward convolutions; give the numbers")
+    _, _, window = _filter(w, _window(rank, **options))
+    spans = _spans(window)
+    if max(window.stride) > 1 or any(span % 2 == 0 for span in spans):
+        raise InputError(
+            "padding=same needs stride 1 and a window of odd size, since both sides are padded alike, but"
+            f" the stride is {format_shape(window.stride)} and the window spans {format_shape(spans)}"
+        )
+    return tuple(span // 2 for span in spans)
 
 
 def data_gradient(rank: int, dy: Node, w: Node, size: Option | None = None, **options: Option) -> Geometry:

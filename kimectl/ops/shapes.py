@@ -26,11 +26,17 @@ def same(x: Node, *_options: Node) -> Shape:
 
 
 def broadcast(left: Node, right: Node) -> Shape:
+    by_row = left.shape == right.shape[:-1] or right.shape == left.shape[:-1]
+    advice = "; a value for each row needs a last axis of 1, in its shape or by keepdims=True" * by_row
+    return _broadcast(left.shape, right.shape, f"{describe(left)} and {describe(right)}", advice)
+
+
+def _broadcast(left: Shape, right: Shape, subject: str, advice: str = "") -> Shape:
     """NumPy's rule. A bucketed dim takes any size at run time, so it matches only itself or 1."""
     extents: list[int | str] = []
-    for one, other in zip_longest(reversed(left.shape), reversed(right.shape), fillvalue=1):
+    for one, other in zip_longest(reversed(left), reversed(right), fillvalue=1):
         if one != other and 1 not in (one, other):
-            raise InputError(f"{describe(left)} and {describe(right)} do not broadcast: {one} is not {other}")
+            raise InputError(f"{subject} do not broadcast: {one} is not {other}{advice}")
         extents.append(other if one == 1 else one)
     return tuple(reversed(extents))
 
@@ -45,7 +51,10 @@ def linear(x: Node, w: Node) -> Shape:
     if not x.shape:
         raise InputError(f"the first operand must be [..., K], but it is {describe(x)}")
     if len(w.shape) != 2 or not all(isinstance(extent, int) for extent in w.shape):
-        raise InputError(f"the second operand must be [N, K] with fixed N and K, but it is {describe(w)}")
+        raise InputError(
+            f"the second operand must be [N, K] with fixed N and K, but it is {describe(w)}"
+            + "; matmul(x, w.T) takes batches and bucketed dims" * (len(w.shape) > 1)
+        )
     if x.shape[-1] != w.shape[1]:
         swapped = "; declare it as [N, K], with `transpose: true` if it is stored as [K, N]"
         raise InputError(
@@ -58,17 +67,14 @@ def linear(x: Node, w: Node) -> Shape:
 def matmul(a: Node, b: Node) -> Shape:
     for operand, form in (a, "[..., M, K]"), (b, "[..., K, N]"):
         if len(operand.shape) < 2:
-            raise InputError(f"{describe(operand)} must be {form}")
+            raise InputError(f"{describe(operand)} must be {form}; give a vector an axis of 1")
     if a.shape[-1] != b.shape[-2]:
         raise InputError(
             f"{describe(a)} has {a.shape[-1]} columns, but {describe(b)} has {b.shape[-2]} rows"
             + ("; transpose the second with .T" if a.shape[-1] == b.shape[-1] else "")
         )
-    if a.shape[:-2] and b.shape[:-2] and a.shape[:-2] != b.shape[:-2]:
-        raise InputError(
-            f"the leading axes of {describe(a)} and {describe(b)} must be equal, unless one has none"
-        )
-    return (*(a.shape[:-2] or b.shape[:-2]), a.shape[-2], b.shape[-1])
+    batch = _broadcast(a.shape[:-2], b.shape[:-2], f"the leading axes of {describe(a)} and {describe(b)}")
+    return (*batch, a.shape[-2], b.shape[-1])
 
 
 def scaled_linear(x: Node, w: Node, x_scale: Node, w_scale: Node) -> Shape:
@@ -101,7 +107,10 @@ def ragged_linear(x: Node, *rest: Node) -> Shape:
 
 def _grouped(x: Node, ends: Node, groups: int, columns: int, depth: int) -> Shape:
     if x.shape[1:] != (depth,):
-        raise InputError(f"x must be [rows, {depth}] to match w, but it is {describe(x)}")
+        raise InputError(
+            f"x must be [rows, {depth}] to match w, but it is {describe(x)}"
+            + "; each matrix is [N, K], so give w.T if it is [K, N]" * (x.shape[1:] == (columns,))
+        )
     if ends.shape != (groups,):
         raise InputError(f"ends must be [{groups}], an entry for each group, but it is {describe(ends)}")
     return (x.shape[0], columns)

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kimectl.dtypes import DType, parse_dtype
+from kimectl.dtypes import DType
 from kimectl.errors import InputError, suggest
 from kimectl.spec import limits
+from kimectl.spec.spellings import read_dtype
 
 _IDENTIFIER = re.compile(rf"[A-Za-z_][A-Za-z0-9_]{{0,{limits.NAME_CHARACTERS - 1}}}")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -127,7 +128,7 @@ class Entry:
             return default
         name = self.label("a dtype")
         with self.blamed():
-            return parse_dtype(name)
+            return read_dtype(name)
 
 
 def read_entries(document: object, origin: str) -> Entry:

@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kimectl.dtypes import DType, parse_dtype
-from kimectl.errors import InputError, suggest
+from kimectl.dtypes import DType
+from kimectl.errors import InputError
+from kimectl.ops.geometry import named_padding
 from kimectl.ops.node import KERNEL, NUMBER, TRANSPOSE, Node
 from kimectl.ops.reference import evaluate
 from kimectl.ops.table import CONVOLUTIONS, INTERNAL, OPS, REDUCTIONS, Op
@@ -16,6 +17,7 @@ from kimectl.spec.arithmetic import read_option
 from kimectl.spec.operands import store, with_stored_operands
 from kimectl.spec.rewrites import rewrite, transposed
 from kimectl.spec.scope import Scope, Signature
+from kimectl.spec.spellings import not_allowed, plain_form, read_dtype, unknown_function
 from kimectl.spec.syntax import bind, blaming, choose, quote, too_deep
 
 _OPERATORS: Mapping[type, str] = {
@@ -71,7 +73,7 @@ def _result_type(tree: ast.AST, scope: Scope) -> DType | None:
             return _cast_arguments(tree)[1]
         case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
             return scope.kernels[name].output.dtype
-        case ast.Attribute(attr="T"):
+        case ast.Attribute(attr="T" | "mT"):
             return _result_type(tree.value, scope)
     return None
 
@@ -85,7 +87,7 @@ def _names_f64(tree: ast.AST, scope: Scope) -> bool:
 
 def _cast_arguments(call: ast.Call) -> tuple[ast.expr, DType]:
     bound = bind(call, "cast", ("x", "dtype"), ())
-    return bound["x"], parse_dtype(ast.unparse(bound["dtype"]))
+    return bound["x"], read_dtype(ast.unparse(bound["dtype"]))
 
 
 @dataclass
@@ -109,14 +111,25 @@ class _Checker:
             case ast.BinOp(op=operator) if type(operator) in _OPERATORS:
                 operands = self.node(tree.left), self.node(tree.right)
                 return self.apply(OPS[_OPERATORS[type(operator)]], operands, tree)
+            case ast.BinOp(op=ast.Pow()):
+                return self.power(tree)
             case ast.Call(func=ast.Name(id=name)):
                 return self.call(name, tree)
-            case ast.Attribute(attr="T"):
+            case ast.Attribute(attr="T" | "mT"):
                 operand = self.node(tree.value)
                 with blaming(tree):
                     OPS[TRANSPOSE].shape(operand)
                 return transposed(operand)
-        raise InputError(f"{quote(tree)} is not allowed: a line has names, numbers, + - * / and functions")
+        raise not_allowed(tree, self.scope.tensors)
+
+    def power(self, tree: ast.BinOp) -> Node:
+        base, exponent = self.node(tree.left), self.node(tree.right)
+        if {base.op, exponent.op} != {NUMBER}:
+            raise not_allowed(tree, self.scope.tensors)
+        try:
+            return self.number(math.pow(base.value, exponent.value))
+        except (ValueError, OverflowError):
+            raise InputError(f"{quote(tree)} is not a finite number") from None
 
     def number(self, value: float) -> Node:
         return Node(NUMBER, (), (), self.arithmetic, value=value)
@@ -129,8 +142,9 @@ class _Checker:
         if name in self.scope.kernels:
             return self.kernel(self.scope.kernels[name], tree)
         if name not in _FUNCTIONS:
-            known = [*self.scope.kernels, *_FUNCTIONS]
-            raise InputError(f"unknown function '{name}'{suggest(name.lower(), known)}")
+            raise unknown_function(name, [*self.scope.kernels, *_FUNCTIONS])
+        if (plain := plain_form(tree, name, self.scope.tensors)) is not tree:
+            return self.node(plain)
         op = OPS[name]
         if op.kind == "product":
             return self.product(op, tree)
@@ -161,8 +175,13 @@ class _Checker:
     def window(self, op: Op, tree: ast.Call) -> Node:
         bound = bind(tree, op.name, op.operands + op.integers[: op.required], op.integers[op.required :])
         operands = tuple(self.node(bound.pop(operand)) for operand in op.operands)
+        word = ast.unparse(bound["padding"]) if "padding" in bound else ""
+        if is_named := word in ("same", "valid") and word not in self.scope.numbers:
+            del bound["padding"]
         with blaming(tree):
             options = {name: read_option(name, value, self.scope.numbers) for name, value in bound.items()}
+            if is_named:
+                options["padding"] = named_padding(word, op.name, operands[-1], options)
             found = op.shape(*operands, **options)
         node = Node(op.name, operands, found.shape, self.arithmetic, window=found.window)
         return with_stored_operands(node, self.dtype) if op.name in CONVOLUTIONS else node

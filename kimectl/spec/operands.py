@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
-from kimectl.ops.node import CHANNELS_LAST, KERNEL, TENSOR, TRANSPOSE, Node
+from kimectl.ops.node import CHANNELS_LAST, KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.ops.shapes import describe
 from kimectl.spec.rewrites import transposed
 
@@ -33,6 +33,11 @@ def with_stored_operands(node: Node, default: DType) -> Node:
     count = len(node.args) - 1 if node.op == "ragged_linear" else 2
     given, extras = node.args[:count], node.args[count:]
     dtype = next((factor.dtype for factor in given if is_stored(factor)), default)
+    if (dtype.bytes == 1 or not dtype.is_float) and not all(map(is_stored, given)):
+        raise InputError(
+            f"a computed operand of this product would be rounded to {dtype}; if that is meant, write"
+            f" cast(..., {dtype}) round it, and otherwise apply scales to the product's result"
+        )
     x, w, *others = factors = [store(factor, dtype) for factor in given]
     if x.dtype is not w.dtype and (node.window or {x.dtype, w.dtype} not in _PAIRS):
         raise _mismatch(node, x, w)
@@ -49,13 +54,32 @@ def with_stored_operands(node: Node, default: DType) -> Node:
     for extra in extras:
         if is_stored(extra) and extra.dtype is not wanted:
             raise InputError(f"{role} must be {wanted}, but {describe(extra)} is {extra.dtype}")
+    if node.op == "matmul":
+        factors = [_repeated(factor, node) for factor in factors]
     arguments = (*factors, *(store(extra, wanted) for extra in extras))
     return replace(node, args=arguments, dtype=node.dtype if dtype.is_float else DType.I32)
 
 
+def _repeated(factor: Node, product: Node) -> Node:
+    """Kernels read a matrix for each of the batch, or one for all. Any other broadcast is written out."""
+    batch = product.shape[:-2]
+    if factor.shape[:-2] in ((), batch):
+        return factor
+    if factor.op == TRANSPOSE:
+        return transposed(_repeated(factor.args[0], product))
+    one = Node(NUMBER, (), (), product.dtype, value=1.0)
+    return store(Node("mul", (factor, one), (*batch, *factor.shape[-2:]), product.dtype), factor.dtype)
+
+
 def _mismatch(node: Node, left: Node, right: Node) -> InputError:
+    advice = f"convert one, as in cast({left.name or 'x'}, {right.dtype})"
+    if right.dtype.bytes == 1 < left.dtype.bytes:
+        scheme = "fp8" if right.dtype.is_float else "int8"
+        advice = (
+            f"scale the first and cast it to {right.dtype}, or make the second a 16-bit weight with"
+            f" `quantize: {scheme}`"
+        )
     return InputError(
         f"{node.op.replace('ragged', 'grouped')} needs operands of one dtype, but {describe(left)} is"
-        f" {left.dtype} and {describe(right)} is {right.dtype}; convert one, as in"
-        f" cast({left.name or 'x'}, {right.dtype})"
+        f" {left.dtype} and {describe(right)} is {right.dtype}; {advice}"
     )

@@ -37,4 +37,6 @@ class Scope:
             return float(self.numbers[name])
         if name == "inf":
             return math.inf
+        if any(name in tensor.shape for tensor in self.tensors.values()):
+            raise InputError(f"the dim '{name}' is bucketed, and only a fixed dim can stand for a number")
         raise InputError(f"unknown tensor '{name}'{suggest(name, self.tensors)}")

@@ -15,6 +15,19 @@ _QUOTED_WORD = re.compile(r"""(["'])([\w.]+)\1""")
 _FOREIGN = re.compile(r"""[^ -~]|["'\\#]""")
 # Python cannot print an integer of thousands of digits, so no message could quote it.
 _LONG_WORD = re.compile(rf"\w{{{limits.NAME_CHARACTERS + 1}}}")
+# PyTorch's names of parameters, and those that they can stand for.
+_ALIASES = {
+    "input": ("x", "a"),
+    "other": ("b",),
+    "weight": ("w", "gamma"),
+    "bias": ("beta",),
+    "running_mean": ("mean",),
+    "running_var": ("var",),
+    "dim": ("axis",),
+    "keepdim": ("keepdims",),
+    "kernel_size": ("kernel",),
+    "offs": ("ends",),
+}
 
 
 def parse_expression(text: str) -> ast.expr:
@@ -71,8 +84,12 @@ def choose(bound: Mapping[str, ast.expr], option: str, words: Sequence[str]) -> 
     return word
 
 
+def is_none(tree: ast.expr) -> bool:
+    return isinstance(tree, ast.Constant) and tree.value is None
+
+
 def bind(call: ast.Call, name: str, required: Sequence[str], optional: Sequence[str]) -> dict[str, ast.expr]:
-    """The call's arguments by the names of their parameters."""
+    """The call's arguments by the names of their parameters. An option that is None is left out."""
     parameters = [*required, *optional]
     signature = f"{name}({', '.join([*required, *(f'{option}=' for option in optional)])})"
     if len(call.args) > len(parameters):
@@ -80,6 +97,7 @@ def bind(call: ast.Call, name: str, required: Sequence[str], optional: Sequence[
     bound = dict(zip(parameters, call.args, strict=False))
     for keyword in call.keywords:
         word = keyword.arg or "**"
+        word = next((each for each in (word, *_ALIASES.get(word, ())) if each in parameters), word)
         if word not in parameters:
             raise InputError(f"{signature} has no parameter '{word}'{suggest(word, parameters)}")
         if word in bound:
@@ -87,4 +105,4 @@ def bind(call: ast.Call, name: str, required: Sequence[str], optional: Sequence[
         bound[word] = keyword.value
     if missing := [parameter for parameter in required if parameter not in bound]:
         raise InputError(f"{signature} is missing {', '.join(missing)}")
-    return bound
+    return {word: tree for word, tree in bound.items() if word in required or not is_none(tree)}

@@ -1,0 +1,82 @@
+"""What people write out of PyTorch's habit: the forms that are taken, and advice on those that are not."""
+
+import ast
+from collections.abc import Container, Iterable
+
+from kimectl.dtypes import DType, parse_dtype
+from kimectl.errors import InputError, suggest
+from kimectl.spec.syntax import bind, choose, is_none, quote
+
+_TAKE_A_BIAS = ("linear", "conv1d", "conv2d", "conv3d")
+_FUNCTIONS = {
+    "addmm": "write alpha * matmul(a, b) + beta * c",
+    "rsqrt": "write 1 / sqrt(x)",
+    "round": "a cast to an integer dtype rounds to nearest",
+    "transpose": "write x.T",
+    "adaptive_avg_pool2d": "a whole image's average is mean(x, axis=[1, 2])",
+    **dict.fromkeys(("mm", "bmm"), "write matmul(a, b)"),
+    **dict.fromkeys(("pow", "square"), "write x * x, sqrt(x) or 1 / x"),
+    **dict.fromkeys(("maximum", "minimum"), "against a number, write clamp(x, min=, max=)"),
+    **{f"conv_transpose{rank}d": f"write conv{rank}d_dgrad(x, w), with size=" for rank in (1, 2, 3)},
+}
+_METHODS = {
+    **dict.fromkeys(("t", "transpose", "permute"), ".T swaps the last two axes"),
+    **dict.fromkeys(("to", "astype", "float", "half", "bfloat16", "double"), "write cast(x, dtype)"),
+    **dict.fromkeys(("view", "reshape", "flatten", "squeeze", "unsqueeze"), "a line cannot reshape"),
+}
+_DTYPES = {
+    "tf32": "declare f32, and give the product precision=tf32",
+    **dict.fromkeys(("fp8", "f8", "float8"), "choose fp8_e4m3 or fp8_e5m2"),
+    **dict.fromkeys(("int4", "i4", "fp4"), "a 16-bit weight takes `quantize: int4` or `quantize: fp4`"),
+    **dict.fromkeys(("i64", "int64", "long"), "the widest integer is i32"),
+}
+
+
+def plain_form(call: ast.Call, name: str, tensors: Container[str]) -> ast.expr:
+    """`linear(x, w, b)` as `linear(x, w) + b`, and the like. Any other call is returned itself."""
+    if name == "gelu" and call.keywords:
+        bound = bind(call, name, ("x",), ("approximate",))
+        is_tanh = choose(bound, "approximate", ("none", "tanh")) == "tanh"
+        return ast.Call(ast.Name("gelu_tanh" if is_tanh else "gelu"), [bound["x"]], [])
+    if name not in _TAKE_A_BIAS:
+        return call
+    arguments, keywords = call.args, [keyword for keyword in call.keywords if keyword.arg != "bias"]
+    biases = [keyword.value for keyword in call.keywords if keyword.arg == "bias"]
+    if len(arguments) > 2 and (is_none(arguments[2]) or _uses(arguments[2], tensors)):
+        arguments, biases = [*arguments[:2], *arguments[3:]], [arguments[2], *biases]
+    if len(biases) > 1:
+        raise InputError(f"{quote(call)} is given 'bias' twice")
+    if not biases:
+        return call
+    bare = ast.Call(call.func, arguments, keywords)
+    return bare if is_none(biases[0]) else ast.BinOp(bare, ast.Add(), biases[0])
+
+
+def _uses(tree: ast.expr, tensors: Container[str]) -> bool:
+    return any(isinstance(node, ast.Name) and node.id in tensors for node in ast.walk(tree))
+
+
+def unknown_function(name: str, known: Iterable[str]) -> InputError:
+    advice = f"; {_FUNCTIONS[name]}" if name in _FUNCTIONS else suggest(name.lower(), known)
+    return InputError(f"unknown function '{name}'{advice}")
+
+
+def not_allowed(tree: ast.expr, tensors: Container[str]) -> InputError:
+    match tree:
+        case ast.Call(func=ast.Attribute(value=owner, attr=name)) if not _uses(owner, tensors):
+            advice = f"call {name}(...) with no prefix"
+        case ast.Call(func=ast.Attribute(attr=name)):
+            advice = _METHODS.get(name, f"tensors have no methods; write {name}(x, ...)")
+        case ast.BinOp(op=ast.Pow()):
+            advice = f"only numbers have powers; {_FUNCTIONS['pow']}"
+        case ast.Subscript():
+            advice = "a line cannot index or reshape; declare the tensor in the shape that is used"
+        case _:
+            advice = "a line has names, numbers, + - * / @, .T and functions"
+    return InputError(f"{quote(tree)} is not allowed: {advice}")
+
+
+def read_dtype(name: str) -> DType:
+    if advice := _DTYPES.get(name.lower().rpartition(".")[2]):
+        raise InputError(f"unknown dtype '{name}'; {advice}")
+    return parse_dtype(name)
