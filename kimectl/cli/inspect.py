@@ -69,6 +69,18 @@ def _kernel(plan: "Plan", name: str) -> "Kernel":
     return kernels[found[0]]
 
 
+def _error(weight: dict[str, Any]) -> str:
+    if (error := weight["quantization_error"]) is not None:
+        return f"{error:.2%}"
+    return "unknown" if weight["sha256"] else "no values"
+
+
+def _brief(choice: str) -> str:
+    """Without the settings that are 0, unless it has only one."""
+    words = choice.split()
+    return " ".join(word for word in words if len(words) == 2 or not word.endswith("=0"))
+
+
 def _print_tables(summary: dict[str, Any]) -> None:
     from kimectl.cli.console import format_bytes, print_table
     from kimectl.sizes import format_dims, format_shape
@@ -100,7 +112,7 @@ def _print_tables(summary: dict[str, Any]) -> None:
     quantised = [
         (
             *(each["name"], each["quantization"]["scheme"], each["quantization"]["group"]),
-            "unknown" if each["quantization_error"] is None else f"{each['quantization_error']:.2%}",
+            _error(each),
         )
         for each in summary["weights"]
         if each["quantization"]
@@ -125,7 +137,7 @@ def _print_tables(summary: dict[str, Any]) -> None:
             f"Bucket {format_dims(bucket['dims'])} on {bucket['arch']}: {', '.join(sizes)}",
             ("line", "kernel", "choice", "tuned"),
             [
-                (each["line"], each["kernel"], each["choice"], "yes" if each["tuned"] else "no")
+                (each["line"], each["kernel"], _brief(each["choice"]), "yes" if each["tuned"] else "no")
                 for each in bucket["steps"]
             ],
         )

@@ -60,22 +60,23 @@ def command(
     run = run_once(plan, inputs, device, check, sizes)
     where = "the NumPy reference on the CPU" if run.device == "cpu" else f"its kernels on {run.device}"
     data = ("" if inputs else ", with random inputs") + (" and random weights" * run.random_weights)
+    compared = check and run.device != "cpu"
     rows = [
         (
             name,
             format_shape(array.shape),
             find_dtype(array.dtype.name),
-            *([f"{run.comparisons[name].error:.1e}"] if check else []),
+            *([f"{run.comparisons[name].error:.1e}"] if compared else []),
         )
         for name, array in run.outputs.items()
     ]
-    print_table(f"{plan}: ran {where}{data}", ["output", "shape", "dtype", *[">error"] * check], rows)
+    print_table(f"{plan}: ran {where}{data}", ["output", "shape", "dtype", *[">error"] * compared], rows)
     if check and (lines := quantization_lines(run.plan, run.plan.values)):
-        print("the reference uses the dequantised weights, so that error leaves these out:", *lines, sep="\n")
+        print("the reference uses the dequantised weights, so the check leaves these errors out:", *lines, sep="\n")
     if faults := [f"'{name}' {each.fault}" for name, each in run.comparisons.items() if each.fault]:
         raise CheckError(f"{plan}: {'; '.join(faults)}")
     if check:
-        print("no kernel ran, so only finiteness was checked" if run.device == "cpu" else "the check passed")
+        print("the check passed" if compared else "no kernel ran, so only finiteness was checked")
     if output:
         write_tensors(output, run.outputs)
         print(f"wrote {output}")
