@@ -72,7 +72,7 @@ def command(
     ]
     print_table(f"{plan}: ran {where}{data}", ["output", "shape", "dtype", *[">error"] * compared], rows)
     if check and (lines := quantization_lines(run.plan, run.plan.values)):
-        print("the reference uses the dequantised weights, so the check leaves these errors out:", *lines, sep="\n")
+        print("the reference uses the dequantised weights, so the check leaves out:", *lines, sep="\n")
     if faults := [f"'{name}' {each.fault}" for name, each in run.comparisons.items() if each.fault]:
         raise CheckError(f"{plan}: {'; '.join(faults)}")
     if check:
