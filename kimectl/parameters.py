@@ -26,7 +26,7 @@ FLAG = Kind("True or False", lambda value: isinstance(value, bool))
 WHOLE = Kind("a whole number", lambda value: type(value) is int)
 TEXT = Kind("a string", lambda value: isinstance(value, str))
 ARCH = Kind("an architecture such as 'sm_90a'", lambda value: TEXT.fits(value) or WHOLE.fits(value))
-PATH = Kind("a path", lambda value: isinstance(value, str | os.PathLike))
+PATH = Kind("the path of a file or a folder", lambda value: isinstance(value, str | os.PathLike))
 FUNCTION = Kind("a function", callable)
 BY_NAME = Kind("a dict by name", lambda value: isinstance(value, Mapping) and all(map(TEXT.fits, value)))
 
