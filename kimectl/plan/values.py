@@ -75,13 +75,16 @@ class QuantizedValues:
             list(pool.map(fill, _ranges(0, stop - start, weight.columns)))
         return result
 
-    @property
-    def error(self) -> float:
-        """It costs nothing once every row has been read."""
+    def squares(self) -> Array:
+        """Each row's sums for `error_of`. They cost nothing once every row has been read."""
         for start, stop in row_chunks(self._weight):
             if np.isnan(self._squares[start:stop]).any():
                 self.rows(start, stop)
-        return error_of(self._squares)
+        return self._squares
+
+    @property
+    def error(self) -> float:
+        return error_of(self.squares())
 
 
 def quantization_error(values: object) -> float | None:

@@ -16,6 +16,7 @@ from kimectl.plan.compressed import PACKED, SCALES, compressed_values, is_compre
 from kimectl.plan.fitting import check_tensor, fitted_values, label, overflow_error, stored_shape
 from kimectl.plan.mapped import Stored
 from kimectl.plan.model import Values
+from kimectl.plan.stacks import INDEX, StackedValues, layers_of
 from kimectl.plan.values import row_chunks, whole
 from kimectl.sizes import format_shape
 from kimectl.tensors import Weight
@@ -40,28 +41,39 @@ def load_values(weights: Sequence[Weight], path: StrPath, partial: bool = False)
     """The values that a checkpoint holds for `weights`, by their names. The file stays mapped."""
     checkpoint = open_checkpoint(path)
     names, sources = set(checkpoint), {weight.source for weight in weights}
-    found: dict[Weight, str] = {}
-    for weight in weights:
-        if keys_of(weight, weight.source, names):
-            found[weight] = weight.source
-        elif keys_of(weight, weight.name, names) and weight.name not in sources:
-            found[weight] = weight.name
-    missing = [weight for weight in weights if weight not in found]
-    if missing and not (partial and found):
+    searched = {weight: _find(weight, names, sources) for weight in weights}
+    found = {weight: parts for weight, parts in searched.items() if isinstance(parts, dict)}
+    lacking = {weight: part for weight, part in searched.items() if isinstance(part, Weight)}
+    # A partial refit keeps a weight that is absent, but not one of which only some layers came.
+    torn = any(part != weight and part != next(layers_of(weight)) for weight, part in lacking.items())
+    if (missing := list(lacking.values())) and (torn or not (partial and found)):
         raise InputError(f"{path} lacks {len(missing)} of {len(weights)} weights:{_listing(missing, names)}")
-    tensors = {
-        each: checkpoint[each] for weight, key in found.items() for each in keys_of(weight, key, names)
-    }
+    given = (each for parts in found.values() for each in parts.items())
+    tensors = {each: checkpoint[each] for part, key in given for each in keys_of(part, key, names)}
     values, faults, unused = {}, [], names - tensors.keys()
-    for weight, key in found.items():
+    for weight, parts in found.items():
         try:
-            _check_scaled(weight, key, tensors, unused)
-            values[weight.name] = checked_values(weight, key, tensors)
+            for part, key in parts.items():
+                _check_scaled(part, key, tensors, unused)
+            layers = [checked_values(part, key, tensors) for part, key in parts.items()]
+            values[weight.name] = layers[0] if weight in parts else StackedValues(weight, layers)
         except InputError as error:
             faults.append(str(error) if str(error).startswith(str(path)) else f"{path}: {error}")
     if faults:
         raise InputError("\n".join(faults))
     return values
+
+
+def _find(weight: Weight, names: Collection[str], sources: Collection[str]) -> dict[Weight, str] | Weight:
+    """The key of the weight, or of each of its layers. Or else the first of them that is missing."""
+    if keys_of(weight, weight.source, names):
+        return {weight: weight.source}
+    if keys_of(weight, weight.name, names) and weight.name not in sources:
+        return {weight: weight.name}
+    if INDEX not in weight.source or len(weight.shape) < 2:
+        return weight
+    missing = next((layer for layer in layers_of(weight) if not keys_of(layer, layer.source, names)), None)
+    return missing or {layer: layer.source for layer in layers_of(weight)}
 
 
 def _check_scaled(weight: Weight, key: str, tensors: Mapping[str, Stored], unused: Collection[str]) -> None:

@@ -100,6 +100,11 @@ def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:
             f"`transpose` needs two axes, but '{tensor.name}' is {format_shape(tensor.shape)}"
         )
     source = tensor.name if fields["from"].value is None else _checkpoint_name(fields["from"], dims)
+    if "*" in source and (transpose or len(tensor.shape) < 2):
+        raise fields["from"].error(
+            f"a * in `from` stacks tensors along a first axis, so '{tensor.name}' needs two axes or more, and"
+            " no `transpose`"
+        )
     weight = Weight(tensor.name, resolve(tensor.shape, {}), tensor.dtype, source, transpose)
     return _quantized(weight, fields["quantize"], fields["group"], dims)
 
