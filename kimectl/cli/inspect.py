@@ -42,6 +42,7 @@ def command(
         print(json.dumps(summarise(shown) | {"key": plan.key}, indent=2))
     else:
         _print_tables(summarise(shown) | {"key": plan.key})
+        _print_memory(shown)
 
 
 def _only(plan: "Plan", arch: str) -> "Plan":
@@ -141,9 +142,17 @@ def _print_tables(summary: dict[str, Any]) -> None:
                 for each in bucket["steps"]
             ],
         )
-    memory = summary["memory"] | {"total": sum(summary["memory"].values())}
+
+
+def _print_memory(plan: "Plan") -> None:
+    from kimectl.cli.console import format_bytes, print_table
+    from kimectl.plan.summary import predict_memory
+
+    rows = []
+    for program in plan.programs:
+        memory = predict_memory(program)
+        parts = memory.weights, memory.plans, memory.scratch
+        rows.append((program.arch, *map(format_bytes, (*parts, sum(parts)))))
     print_table(
-        f"Device memory on {summary['archs'][0]}, with every bucket built",
-        [f">{part}" for part in memory],
-        [list(map(format_bytes, memory.values()))],
+        "Device memory, with every bucket built", ("arch", ">weights", ">plans", ">scratch", ">total"), rows
     )
