@@ -85,3 +85,14 @@ def parse_dtype(name: str) -> DType:
     if dtype := find_dtype(name):
         return dtype
     raise InputError(f"unknown dtype '{name}'{suggest(name.lower(), map(str, DType))}")
+
+
+def round_to_odd(values: Array) -> Array:
+    """Float32, truncated, with the last bit set where that lost anything.
+
+    ml_dtypes converts by way of float32. Rounding to nearest there could land on a tie of the narrow
+    type, which would then go the wrong way; an odd float32 is never such a tie.
+    """
+    single = values.astype(np.float32)
+    truncated = single.view(np.uint32) - (np.abs(single) > np.abs(values))
+    return np.asarray(truncated | (single != values)).view(np.float32)

@@ -11,8 +11,6 @@ from kimectl.bench.text import Table, figure, filled_columns, printable
 from kimectl.files import StrPath, write_file
 from kimectl.sizes import format_dims
 
-__all__ = ["figure", "printable"]  # for cli
-
 CSV_COLUMNS = (
     *("plan", "dims", "line", "side", "median_us", "low_us", "high_us", "latency_us", "joules", "error"),
     *("flops", "bytes", "tflops", "terabytes_per_second", "roofline_share", "ratio"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimectl.dtypes import Array, DType
-from kimectl.ops.node import CHANNELS_LAST, TENSOR, TRANSPOSE, Node
+from kimectl.ops.node import CHANNELS_LAST, GROUPED, TENSOR, TRANSPOSE, Node
 from kimectl.ops.rounding import round_to
 from kimectl.ops.table import CONVOLUTIONS, OPS
 from kimectl.sizes import evaluate, resolve
@@ -18,7 +18,6 @@ from kimectl.tensors import Tensor, Weight
 # The argument of each op that must be positive, or at least far from zero.
 _POSITIVE = {"sqrt": 0, "div": 1, "batch_norm": 2}
 _NEVER_NEGATIVE = ("abs", "exp", "sigmoid", "softmax")
-_GROUPED = ("grouped_linear", "ragged_linear")
 
 
 @dataclass(frozen=True)
@@ -62,10 +61,6 @@ def _signed_names(node: Node) -> set[str]:
     if node.op == TENSOR:
         return {node.name}
     return set() if node.op in _NEVER_NEGATIVE else set().union(*map(_signed_names, node.args))
-
-
-def _multiplicands(node: Node) -> list[Node]:
-    return [each for side in node.args for each in _multiplicands(side)] if node.op == "mul" else [node]
 
 
 def _is_product(node: Node) -> bool:
@@ -114,7 +109,7 @@ def distributions(spec: Spec) -> dict[str, Distribution]:
     for node in nodes:
         for position, distribution in _NORM.items() if node.op == "batch_norm" else ():
             found[_source(node.args[position])] = distribution
-        for product in filter(_is_product, chain := _multiplicands(node)):
+        for product in filter(_is_product, chain := node.multiplicands()):
             beside.setdefault(product, chain)  # parents come first, so this is the longest chain
     for node in nodes:
         if node.op in _POSITIVE:
@@ -127,7 +122,7 @@ def distributions(spec: Spec) -> dict[str, Distribution]:
             # A factor of something that must be positive stays so.
             keeps_sign = found[name] == _NEAR_ONE and not distribution.folded
             found[name] = Distribution(0, distribution.scale, True) if keeps_sign else distribution
-        if node.op in _GROUPED:
+        if node.op in GROUPED:
             ends, rows = _source(node.args[-1]), node.shape[0]
             fixed = any(weight.name == ends for weight in spec.weights)
             found[ends] = Distribution(routed=evaluate(rows, largest) if fixed else rows)

@@ -8,12 +8,12 @@ from functools import partial
 
 from kimectl.cli.console import format_bytes
 from kimectl.cli.outputs import check_output
-from kimectl.compiler import disassemble
 from kimectl.compiler.cache import open_cache
 from kimectl.compiler.headers import find_headers
 from kimectl.compiler.model import Job, Source
 from kimectl.compiler.toolkit import (
     HEADER_PACKAGES,
+    PROGRAM_COMMANDS,
     HeaderPackage,
     find_program,
     install_command,
@@ -24,6 +24,7 @@ from kimectl.runtime.device import driver_version, list_gpus
 from kimectl.targets import DEFAULT_TARGET, TARGETS, best_target
 
 COMPILE = "trial compile"
+_TOOLS = {"nvdisasm": "showing SASS", "ncu": "profile --ncu", "compute-sanitizer": "run --sanitize"}
 _DRIVER_FIX = "install NVIDIA's driver, 580 or later; start a container with --gpus all"
 
 
@@ -123,13 +124,6 @@ def examine() -> list[Finding]:
         ("cuBLASLt", "bench, cublaslt: true", partial(_library, "cublasLt"), install_command("cublas")),
         ("torch", "bench --against torch", partial(_distribution, "torch"), "pip install torch"),
         ("NVML", "clocks and power in reports", _nvml, nvml_fix),
-        ("nvdisasm", "showing SASS", partial(find_program, "nvdisasm"), disassemble.INSTALL_COMMAND),
-        ("ncu", "profile --ncu", partial(find_program, "ncu"), "conda install -c conda-forge nsight-compute"),
-        (
-            "compute-sanitizer",
-            "run --sanitize",
-            partial(find_program, "compute-sanitizer"),
-            "pip install nvidia-cuda-sanitizer-api",
-        ),
+        *((name, use, partial(find_program, name), PROGRAM_COMMANDS[name]) for name, use in _TOOLS.items()),
     ]
     return [_find(*row) for row in rows]

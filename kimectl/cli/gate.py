@@ -55,7 +55,7 @@ def command(
     Exits with 0 on a pass, 1 on a regression, a wrong result or a vanished case, 2 on bad input or no
     matching case, 3 when undecided, and 4 with no GPU.
     """
-    from kimectl.bench.export import printable
+    from kimectl.bench.text import printable
     from kimectl.cli.outputs import check_reports
     from kimectl.files import write_file
     from kimectl.gate import outputs
@@ -118,7 +118,7 @@ def _judge(
 
 
 def _calibrate(base: Path | None, count: int, rule: Rule, arch: str | None) -> tuple[Judgement, int]:
-    from kimectl.bench.export import printable
+    from kimectl.bench.text import printable
     from kimectl.gate.calibrate import PRODUCTS, calibrate, missed_targets, tally
     from kimectl.gate.sides import kind_of, list_folder, load_plan
     from kimectl.gate.verdicts import Verdict

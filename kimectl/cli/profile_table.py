@@ -2,7 +2,7 @@
 
 from kimectl.bench.breakdown import CaseProfile, LaunchProfile, Profile
 from kimectl.bench.counters import METRICS
-from kimectl.bench.export import figure, printable
+from kimectl.bench.text import figure, printable
 from kimectl.cli.console import format_bytes, print_table
 
 

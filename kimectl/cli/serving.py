@@ -5,8 +5,8 @@ from pathlib import Path
 
 
 def report_serving(plan_path: Path, json_path: Path | None, device: str = "cuda") -> None:
-    from kimectl.bench.export import printable
     from kimectl.bench.serving import measure_serving
+    from kimectl.bench.text import printable
     from kimectl.cli.console import format_bytes, print_table
     from kimectl.cli.outputs import check_output
     from kimectl.files import write_file

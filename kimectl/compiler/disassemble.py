@@ -8,8 +8,6 @@ from kimectl.compiler.toolkit import PROGRAM_COMMANDS, find_program
 from kimectl.errors import InputError, MachineError
 from kimectl.files import file_error
 
-INSTALL_COMMAND = PROGRAM_COMMANDS["nvdisasm"]  # for cli
-
 
 def disassemble(cubin: bytes) -> str:
     program = find_program("nvdisasm")

@@ -6,7 +6,6 @@ from kimectl.families.entry import Entry
 from kimectl.families.formula import add_formula
 from kimectl.families.stored import ALIGNMENT
 from kimectl.families.task import Dims, Family, Recipe, Settings, Task
-from kimectl.ops.node import Node
 from kimectl.sizes import ceil_div, combine, evaluate
 from kimectl.targets import Target
 
@@ -48,12 +47,10 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
     normalised = replace(anchor, op="normalised", args=())
     scaled = replace(anchor, op="mul", args=(normalised, gamma))
     affine = replace(anchor, op="add", args=(scaled, *beta)) if beta else scaled
-
-    def expand(node: Node) -> Node:
-        return affine if node == anchor else replace(node, args=tuple(map(expand, node.args)))
-
     result, prologue = entry.result(task), add_formula(entry, "Prologue", task, x, {})
-    epilogue = add_formula(entry, "Epilogue", task, expand(task.value), {normalised: "first"})
+    epilogue = add_formula(
+        entry, "Epilogue", task, task.value.substitute({anchor: affine}), {normalised: "first"}
+    )
     blocks = combine("cdiv", task.output.rows, threads // row_threads)
     return entry.finish(f"norm({result}, {prologue}, {epilogue})", target, blocks, threads)
 

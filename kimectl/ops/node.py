@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from kimectl.dtypes import DType
 from kimectl.sizes import Shape
@@ -16,6 +16,8 @@ KERNEL = "kernel"
 CHANNELS_LAST = "channels_last"
 # `x.T`, whose dtype is that of x. Under a transposed sum x may be a vector [N], which becomes [N, 1].
 TRANSPOSE = "transpose"
+# The products whose last argument holds the ends of their groups.
+GROUPED = ("grouped_linear", "ragged_linear")
 # The side of the blocks that share a scale in `scaled_linear`.
 SCALE_BLOCK = 128
 
@@ -55,8 +57,21 @@ class Node:
     axes: tuple[int, ...] = ()  # that a `mean` removes: neighbours, in rising order, counted from 0
     tf32: bool = False  # a product may round its f32 operands to tf32
 
+    @property
+    def is_single(self) -> bool:
+        return all(extent == 1 for extent in self.shape)
+
     def walk(self) -> Iterator[Node]:
         """This node and all below it, parents first."""
         yield self
         for argument in self.args:
             yield from argument.walk()
+
+    def multiplicands(self) -> list[Node]:
+        """What a chain of multiplications multiplies, or else this node alone."""
+        return [each for side in self.args for each in side.multiplicands()] if self.op == "mul" else [self]
+
+    def substitute(self, replacements: Mapping[Node, Node]) -> Node:
+        if self in replacements:
+            return replacements[self]
+        return replace(self, args=tuple(argument.substitute(replacements) for argument in self.args))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kimectl.dtypes import Array, DType
+from kimectl.dtypes import Array, DType, round_to_odd
 from kimectl.ops.formulas import BLOCK_ELEMENTS
 
 
@@ -22,17 +22,6 @@ def _prepare(values: Array, dtype: DType) -> Array:
     if not dtype.is_float:
         limits = np.iinfo(dtype.numpy)
         return np.asarray(np.rint(np.nan_to_num(values).clip(limits.min, limits.max)))
-    if dtype in (DType.E4M3, DType.E5M2):
-        return _round_to_odd(values.clip(-dtype.largest, dtype.largest))
-    return _round_to_odd(values) if dtype is DType.BF16 else values
-
-
-def _round_to_odd(values: Array) -> Array:
-    """Float32, truncated, with the last bit set where that lost anything.
-
-    ml_dtypes converts by way of float32. Rounding to nearest there could land on a tie of the narrow
-    type, which would then go the wrong way; an odd float32 is never such a tie.
-    """
-    single = values.astype(np.float32)
-    truncated = single.view(np.uint32) - (np.abs(single) > np.abs(values))
-    return np.asarray(truncated | (single != values)).view(np.float32)
+    if dtype.is_fp8:
+        return round_to_odd(values.clip(-dtype.largest, dtype.largest))
+    return round_to_odd(values) if dtype is DType.BF16 else values

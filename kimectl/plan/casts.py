@@ -5,25 +5,17 @@ from functools import cache
 
 import numpy as np
 
-from kimectl.dtypes import Array, DType
+from kimectl.dtypes import Array, DType, round_to_odd
 
 
 def convert(array: Array, target: DType) -> Array:
     with np.errstate(all="ignore"):
         if array.itemsize == 8 and target.bytes < 4:
-            array = _round_to_odd(array)
+            array = round_to_odd(array)
         elif array.itemsize < 4 and array.dtype != target.numpy and target.is_float:
             # Exact, and ml_dtypes lacks direct casts between some of its types.
             array = array.astype(np.float32)
         return array.astype(target.numpy, copy=False)
-
-
-def _round_to_odd(array: Array) -> Array:
-    """To float32, with a sticky last bit, so that the next rounding gives what a single one would."""
-    nearest = array.astype(np.float32)
-    bits = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(array))
-    odd: Array = (bits | (nearest != array)).view(np.float32)
-    return odd
 
 
 def may_overflow(source: DType, target: DType) -> bool:

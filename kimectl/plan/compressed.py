@@ -15,7 +15,7 @@ from kimectl.plan.casts import convert
 from kimectl.plan.mapped import Stored
 from kimectl.plan.small_form import dequantize, join
 from kimectl.plan.values import row_chunks
-from kimectl.sizes import format_shape
+from kimectl.sizes import ceil_div, format_shape
 from kimectl.tensors import GROUP_MULTIPLE, Quantization, Weight
 
 PACKED = "_packed"
@@ -122,7 +122,7 @@ def _tiling(
             return grid, (1, columns // across)
         if (down, across) == (1, 1):
             return grid, (rows, columns)
-        if (down, across) == (-(-rows // _BLOCK), -(-columns // _BLOCK)):
+        if (down, across) == (ceil_div(rows, _BLOCK), ceil_div(columns, _BLOCK)):
             return grid, (_BLOCK, min(_BLOCK, columns))
     raise InputError(
         f"has shape {format_shape(weight.shape)}, and '{name}', of shape {format_shape(shape)}, has a scale "

@@ -89,7 +89,3 @@ def error_of(sums: Array) -> float:
     """The error's norm as a share of the values' norm, from `squares`."""
     lost, total = sums.reshape(-1, 2).sum(axis=0)
     return math.sqrt(lost / total) if total else 0.0
-
-
-def relative_error(given: Array, dequantized: Array) -> float:
-    return error_of(squares(given, dequantized))

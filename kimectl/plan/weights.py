@@ -10,29 +10,14 @@ import numpy as np
 from kimectl.dtypes import Array
 from kimectl.errors import InputError, suggest
 from kimectl.files import StrPath
-from kimectl.plan.casts import may_overflow
 from kimectl.plan.checkpoint import PlanTensor, open_checkpoint
 from kimectl.plan.compressed import PACKED, SCALES, compressed_values, is_compressed, keys_of
-from kimectl.plan.fitting import check_tensor, fitted_values, label, overflow_error, stored_shape
+from kimectl.plan.fitting import fitted_values, label, stored_shape
 from kimectl.plan.mapped import Stored
 from kimectl.plan.model import Values
 from kimectl.plan.stacks import INDEX, StackedValues, layers_of
-from kimectl.plan.values import row_chunks, whole
 from kimectl.sizes import format_shape
 from kimectl.tensors import Weight
-
-__all__ = [
-    "check_tensor",
-    "checked_values",
-    "host_values",
-    "load_values",
-    "match_names",
-    "may_overflow",
-    "overflow_error",
-    "row_chunks",
-    "stored_shape",
-    "whole",
-]
 
 _MOST_SUGGESTIONS = 8
 

@@ -44,12 +44,6 @@ def _spread(heavy: list[Node], value: Node) -> list[Node]:
     ]
 
 
-def _substitute(node: Node, replacements: dict[Node, Node]) -> Node:
-    if node in replacements:
-        return replacements[node]
-    return replace(node, args=tuple(_substitute(argument, replacements) for argument in node.args))
-
-
 class Fusion:
     """Collects the tasks and tensors of a spec's lines. To the rules of each kind of op it is a Store."""
 
@@ -72,16 +66,16 @@ class Fusion:
         if value.op == KERNEL and value.dtype == output.dtype and output.layout == "dense":
             stored = {argument: self.stored(argument) for argument in value.args}
             assert value.reference
-            value = replace(_substitute(value, stored), reference=_substitute(value.reference, stored))
+            value = replace(value.substitute(stored), reference=value.reference.substitute(stored))
             anchors: tuple[Node, ...] = (value,)
         else:
             value, anchors = self._fuse(value)
         task = self._task(value, anchors, output)
         if undecoded := self._undecoded(task):
             dense = {node: self._expanded(node) for node in undecoded}
-            value, *rest = (_substitute(node, dense) for node in (value, *anchors))
+            value, *rest = (node.substitute(dense) for node in (value, *anchors))
             if value.reference:
-                value = rest[0] = replace(value, reference=_substitute(value.reference, dense))
+                value = rest[0] = replace(value, reference=value.reference.substitute(dense))
             task = self._task(value, tuple(rest), output)
         self.tensors[output.name] = output
         self.tasks.append(task)
@@ -114,7 +108,7 @@ class Fusion:
             [node for node in heavy if node.shape == value.shape] or _spread(heavy, value)
         )
         others = {node: self._beside(node, value) for node in heavy if node not in anchors}
-        return _substitute(value, anchors | others), tuple(dict.fromkeys(anchors.values()))
+        return value.substitute(anchors | others), tuple(dict.fromkeys(anchors.values()))
 
     def _anchors(self, whole: list[Node]) -> dict[Node, Node]:
         """The ops among `whole` that the launch computes itself, and what each becomes."""
@@ -130,7 +124,7 @@ class Fusion:
         if _kind(node) == "window":
             return {node: windows.anchor(self, node)}
         inside = {inner: self.stored(inner) for each in node.args for inner in _heavy(each)}
-        return {node: _substitute(node, inside)}
+        return {node: node.substitute(inside)}
 
     def _beside(self, node: Node, value: Node) -> Node:
         """A tensor for `node`, which `value` reads. A vector's transpose is the same memory."""

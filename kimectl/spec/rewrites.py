@@ -15,16 +15,12 @@ def rewrite(line: Node) -> Node:
 
 def transposed(node: Node) -> Node:
     """`node` with its last two axes swapped. A vector counts as one row, as it does in broadcasting."""
-    if _is_single(node):
+    if node.is_single:
         return node
     if node.op == TRANSPOSE:
         return node.args[0]
     *batch, rows, columns = (1, *node.shape) if len(node.shape) == 1 else node.shape
     return Node(TRANSPOSE, (node,), (*batch, columns, rows), node.dtype)
-
-
-def _is_single(node: Node) -> bool:
-    return all(extent == 1 for extent in node.shape)
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -73,8 +69,8 @@ def _guard_terms(node: Node, in_sum: bool) -> Node:
         return replace(node, args=(_unread(left, right), _unread(right, left)))
     if not in_sum or node.op != "mul" or _holds_matmul(node):
         return node
-    beta, c = sorted(node.args, key=lambda factor: (not _is_single(factor), factor.op != NUMBER))
-    if not _is_single(beta) or (beta.op == NUMBER and beta.value):
+    beta, c = sorted(node.args, key=lambda factor: (not factor.is_single, factor.op != NUMBER))
+    if not beta.is_single or (beta.op == NUMBER and beta.value):
         return node
     return replace(node, op="mul_no_nan", args=(beta, c))
 

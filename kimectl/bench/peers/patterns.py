@@ -4,11 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from kimectl.dtypes import DType
-from kimectl.ops.node import TENSOR, Node
+from kimectl.ops.node import GROUPED, TENSOR, Node
 from kimectl.ops.table import CONVOLUTIONS
 from kimectl.spec.model import Spec
-
-GROUPED = ("grouped_linear", "ragged_linear")
 
 
 def nodes(spec: Spec) -> Iterator[Node]:
@@ -42,19 +40,11 @@ class Scaled:
 
     @property
     def is_single(self) -> bool:
-        return _is_single(self.x_scale) and _is_single(self.w_scale)
-
-
-def _is_single(node: Node) -> bool:
-    return all(extent == 1 for extent in node.shape)
-
-
-def _factors(node: Node) -> list[Node]:
-    return [each for argument in node.args for each in _factors(argument)] if node.op == "mul" else [node]
+        return self.x_scale.is_single and self.w_scale.is_single
 
 
 def match_scaled(node: Node) -> Scaled | None:
-    if node.op != "mul" or len(factors := _factors(node)) != 3:
+    if node.op != "mul" or len(factors := node.multiplicands()) != 3:
         return None
     product, *scales = sorted(factors, key=lambda factor: factor.op == TENSOR)
     if product.op != "linear" or not product.args[0].dtype.is_fp8 or product.shape != node.shape:
