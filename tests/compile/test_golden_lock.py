@@ -27,5 +27,5 @@ def test_a_bundled_lock_covers_its_spec(lock):
 
 
 def test_a_lock_that_is_no_path_is_refused():
-    with pytest.raises(kimectl.InputError, match="lock takes a path, not True"):
+    with pytest.raises(kimectl.InputError, match="lock takes the path of a file or a folder, not True"):
         kimectl.compile(GOLDEN / "format-1.yaml", arch="sm_90a", lock=True)
