@@ -13,12 +13,11 @@ from kimectl.bench.cluster.jobs import Compiling, Tuning
 from kimectl.bench.cluster.members import Member, check_gpus, check_versions, choose_models, versions
 from kimectl.bench.cluster.parcels import pack
 from kimectl.bench.tuning.tuner import setting_for
-from kimectl.planner.draft import Draft
 from kimectl.planner.lock import Lock
-from kimectl.planner.lower import lower
 from kimectl.runtime.device import Gpu
 from kimectl.spec.load import load_spec
 from kimectl.targets import TARGETS
+from tests.drafts import drafted
 
 SPEC = {
     "dims": {"rows": [4, 64]},
@@ -70,10 +69,7 @@ def user_spec(tmp_path):
 
 
 def draft_of(path):
-    spec = load_spec(path)
-    draft = Draft(spec, lower(spec), SM_90A)
-    draft.choose_by_model()
-    return draft
+    return drafted(load_spec(path), target=SM_90A)
 
 
 def compiling(draft):

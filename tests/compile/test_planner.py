@@ -18,15 +18,10 @@ from kimectl.runtime.binding import Reference, bind_arguments, buffer_addresses,
 from kimectl.sizes import MULTIPROCESSORS, resolve
 from kimectl.spec.load import load_spec
 from kimectl.targets import DEFAULT_TARGET, TARGETS
+from tests.drafts import drafted
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no tensor-core kernel")
-
-
-def drafted(spec, lowering=lower):
-    draft = Draft(spec, lowering(spec), DEFAULT_TARGET)
-    draft.choose_by_model()
-    return draft
 
 
 def check_tensor_map(layout, room):

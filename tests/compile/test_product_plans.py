@@ -7,6 +7,7 @@ from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower, lower_exactly
 from kimectl.targets import DEFAULT_TARGET, TARGETS
 from tests.compile.test_planner import check_launches
+from tests.drafts import drafted
 from tests.host.product_specs import CASES
 
 ONE_OF_EACH_KIND = (
@@ -19,22 +20,15 @@ ONE_OF_EACH_KIND = (
 )
 
 
-def drafted(name, lowering, target):
-    spec = CASES[name].spec
-    draft = Draft(spec, lowering(spec, target), target)
-    draft.choose_by_model()
-    return draft
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_product_compiles_to_sound_launches(name):
-    draft = drafted(name, lower, DEFAULT_TARGET)
+    draft = drafted(CASES[name].spec, lower, DEFAULT_TARGET)
     check_launches(assemble_plan(draft.spec, [draft], {}), most_sizes=4)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_the_reference_is_the_plain_family_and_does_not_spill(name):
-    draft = drafted(name, lower_exactly, DEFAULT_TARGET)
+    draft = drafted(CASES[name].spec, lower_exactly, DEFAULT_TARGET)
     last = draft.chains[0][-1]
     assert (draft.choices[last].family, draft.built[last].handicap) == ("plain", 0)
 
@@ -52,5 +46,5 @@ def test_every_target_has_a_family_for_every_product(arch):
 def test_every_kind_of_product_compiles_for_the_oldest_and_newest_targets(arch):
     target = TARGETS[arch]
     for name in (name for name in ONE_OF_EACH_KIND if target.has_fp8 or not name.startswith("fp8")):
-        draft = drafted(name, lower, target)
+        draft = drafted(CASES[name].spec, lower, target)
         check_launches(assemble_plan(draft.spec, [draft], {}), most_sizes=2)
