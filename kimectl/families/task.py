@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from kimectl.compiler.model import Job
 from kimectl.dtypes import DType
-from kimectl.families.stored import ACCESS_BYTES, TILE_COLUMNS, Stored
+from kimectl.families.stored import Stored
 from kimectl.families.window import WGRAD_PARTS
 from kimectl.ops.node import TRANSPOSE, Node
 from kimectl.plan.recipes import Launch
@@ -14,11 +14,8 @@ from kimectl.sizes import Size, combine, product
 from kimectl.spec.model import UserKernel
 from kimectl.targets import Target
 
-__all__ = ["ACCESS_BYTES", "TILE_COLUMNS", "Stored"]  # for families/sm90
-
 Dims = Mapping[str, int]
 Settings = Mapping[str, int]
-
 
 PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "ragged_linear", "matmul")
 

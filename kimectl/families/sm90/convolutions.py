@@ -6,7 +6,8 @@ from kimectl.families.entry import Entry
 from kimectl.families.sm90.products import squares, weights
 from kimectl.families.sm90.shape import ROW_BYTES, Shape
 from kimectl.families.sm90.work import Wiring, Work, at_least_one, matrix_map, tail_rows
-from kimectl.families.task import TILE_COLUMNS, Stored, Task
+from kimectl.families.stored import TILE_COLUMNS, Stored
+from kimectl.families.task import Task
 from kimectl.families.window import FORWARD, WGRAD_PARTS, Geometry, geometry, image_strides, tma_can_walk
 from kimectl.plan.recipes import TensorMap, Traversal
 from kimectl.sizes import Size, ceil_div, combine

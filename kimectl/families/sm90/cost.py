@@ -6,6 +6,7 @@ with the start and the tail that the next launch cannot hide.
 
 from dataclasses import dataclass
 
+from kimectl.families.costs import late_share, smooth_max
 from kimectl.families.sm90.settings import takes_turns
 from kimectl.families.sm90.shape import HOPPER, Shape
 from kimectl.families.sm90.space import Problem
@@ -53,10 +54,6 @@ class Machine:
 H100 = Machine()
 
 
-def _smooth_max(sharpness: float, *times: float) -> float:
-    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
-
-
 def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: float, busy: float) -> float:
     slabs = 2 * shape.sums * shape.team // shape.width
     # A narrow wgmma waits for shared memory, which gives 128 bytes a cycle, rather than for the tensor cores.
@@ -68,7 +65,7 @@ def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: 
     # Two multiprocessors share a path from L2.
     intake = stage_bytes / machine.intake_bytes_a_cycle * (1 + machine.crowded_intake * max(0, 2 * busy - 1))
     multiply *= 1 + machine.lone_warpgroup * (shape.team == 1) * 256 / shape.width / shape.stack
-    return _smooth_max(machine.sharpness, multiply, intake, waiting, least)
+    return smooth_max(machine.sharpness, multiply, intake, waiting, least)
 
 
 def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> float:
@@ -77,8 +74,7 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     # A cluster must fit one group of 16 or 18 multiprocessors, which strands a few.
     usable = HOPPER.multiprocessors if shape.cluster <= 2 else 120 // shape.cluster * shape.cluster
     waves, slots = ceil_div(blocks, usable), usable * shape.resident
-    # The share of the next launch's blocks that must wait for these to end.
-    late = min(1, max(0, 2 - slots / blocks))
+    late = late_share(blocks, slots)
     # Blocks that can share a multiprocessor sometimes do, while others idle.
     crowding = machine.orderly_crowding if takes_turns(problem, shape) else machine.crowding
     load = waves + crowding * (shape.resident > 1) * min(1, blocks / usable)
@@ -119,6 +115,6 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     # Launches that take a little over half the GPU stream far more slowly than those just under half.
     memory *= 1 + machine.scattered_memory * (2 * blocks >= slots) * max(0, 1 - blocks / slots) ** 2
     in_flight = min(blocks / max(1, problem.row_tiles(shape)), slots) * shape.stages * w_bytes
-    memory = _smooth_max(machine.sharpness, memory, weights / in_flight * machine.memory_latency)
+    memory = smooth_max(machine.sharpness, memory, weights / in_flight * machine.memory_latency)
     memory += ends * machine.idle_memory
-    return _smooth_max(machine.sharpness, busy, memory)
+    return smooth_max(machine.sharpness, busy, memory)

@@ -6,6 +6,7 @@ Decoding bounds it sooner than memory does, so what matters most is the busiest 
 from dataclasses import dataclass
 
 from kimectl.families.blocks import BLOCK_COLUMNS
+from kimectl.families.costs import late_share, smooth_max
 from kimectl.families.sm90.decode_space import DecodeShape
 from kimectl.families.sm90.space import Problem
 from kimectl.sizes import ceil_div
@@ -42,10 +43,6 @@ class Machine:
 H100 = Machine()
 
 
-def _smooth_max(sharpness: float, *times: float) -> float:
-    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
-
-
 def decode_microseconds(problem: Problem, shape: DecodeShape, machine: Machine = H100) -> float:
     down, across = problem.tiles(shape)
     blocks = down * across * shape.split
@@ -60,7 +57,7 @@ def decode_microseconds(problem: Problem, shape: DecodeShape, machine: Machine =
     instructions = (
         _SHORTCUT_INSTRUCTIONS if shape.shortcut else _INSTRUCTIONS[shape.blocks.quantization.scheme]
     )
-    wgmma = _smooth_max(machine.overlap, instructions * machine.instruction, shape.width * machine.token)
+    wgmma = smooth_max(machine.overlap, instructions * machine.instruction, shape.width * machine.token)
     waits = machine.lone_wgmma + machine.lone_burst / (shape.burst * shape.slabs)
 
     def wave(sharing: float) -> float:
@@ -74,6 +71,5 @@ def decode_microseconds(problem: Problem, shape: DecodeShape, machine: Machine =
     l2 = (blocks * slices * x_bytes + down * problem.w_bytes) / machine.l2_rate
     busy = (waves - 1) * (wave(shape.resident) + machine.wave + tail) + wave(together) + l2
     memory = (problem.w_bytes + problem.memory_bytes) / _MEMORY_RATE
-    # The share of the next launch's blocks that must wait for these to end.
-    late = min(1, max(0, 2 - slots / blocks))
-    return _smooth_max(machine.sharpness, busy, memory) + machine.start + machine.late_start * late + tail
+    late = late_share(blocks, slots)
+    return smooth_max(machine.sharpness, busy, memory) + machine.start + machine.late_start * late + tail

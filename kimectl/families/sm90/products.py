@@ -6,7 +6,8 @@ from dataclasses import replace
 from kimectl.families.entry import Entry
 from kimectl.families.sm90.shape import Shape
 from kimectl.families.sm90.work import Wiring, Work, matrix_map, tail_rows
-from kimectl.families.task import Stored, Task
+from kimectl.families.stored import Stored
+from kimectl.families.task import Task
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, combine, product
 

@@ -8,13 +8,12 @@ from kimectl.families.formula import BY_BOTH, BY_COLUMN, BY_ROW, add_epilogue, f
 from kimectl.families.sm90.instruction import wgmma
 from kimectl.families.sm90.shape import HOPPER, Form, Shape
 from kimectl.families.sm90.work import Work, matrix_map
-from kimectl.families.task import Recipe, Settings, Stored, Task
+from kimectl.families.stored import Stored
+from kimectl.families.task import Recipe, Settings, Task
 from kimectl.families.window import WGRAD_PARTS
 from kimectl.ops.node import SCALE_BLOCK
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import MULTIPROCESSORS, Size, ceil_div, combine
-
-_FP8 = (DType.E4M3, DType.E5M2)
 
 
 def _residual(task: Task, work: Work) -> Stored | None:
@@ -47,7 +46,7 @@ def form_of(task: Task, work: Work) -> Form:
         stageable and _residual(task, work) is not None,
         widths[BY_ROW],
         widths[BY_COLUMN],
-        task.factors[0].dtype in _FP8,
+        task.factors[0].dtype.is_fp8,
         task.op == "scaled_linear",
         work.x_transposed,
         work.w_transposed,

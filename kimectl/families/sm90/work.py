@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kimectl.dtypes import DType
 from kimectl.families.entry import Entry
 from kimectl.families.sm90.shape import ROW_BYTES, Shape
-from kimectl.families.task import ACCESS_BYTES, Stored
+from kimectl.families.stored import ACCESS_BYTES, Stored
 from kimectl.plan.recipes import TensorMap
 from kimectl.sizes import Size, combine
 
