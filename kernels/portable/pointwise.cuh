@@ -6,6 +6,26 @@
 // Whether an anchor wants the last rows first.
 template <class Anchor> constexpr bool BACKWARDS = false;
 
+// In place of an anchor, for a line that has none. It knows the line's inputs of the output's shape, which
+// come from memory rather than from L2.
+template <class... Inputs> struct Elementwise {
+  DEVICE void operator()(int, int, Real (&)[RUN]) const {}
+  DEVICE void prefetch(u64) const {}
+};
+template <class Input, class... Rest> struct Elementwise<Input, Rest...> : Elementwise<Rest...> {
+  const Input* data;
+
+  DEVICE Elementwise(const Input* data, const Rest*... rest) : Elementwise<Rest...>{rest...}, data(data) {}
+  DEVICE void prefetch(u64 element) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(data + element));
+    Elementwise<Rest...>::prefetch(element);
+  }
+};
+
+// What to do while the previous kernel ends.
+template <class Anchor> DEVICE void approach(const Anchor&, u64) {}
+template <class... Inputs> DEVICE void approach(const Elementwise<Inputs...>& inputs, u64 element) { inputs.prefetch(element); }
+
 // `anchor(row, column, values)` adds to zeros the part of the line that is not elementwise, if it has one.
 template <class Anchor> DEVICE void pointwise(const Result& result, const Epilogue& epilogue, Anchor anchor) {
   allow_next_kernel();
@@ -13,6 +33,7 @@ template <class Anchor> DEVICE void pointwise(const Result& result, const Epilog
   const u32 runs = ceil_div(result.columns, RUN);
   const u64 row = index / runs;
   const int column = (index - row * runs) * RUN;
+  if (row < result.rows) approach(anchor, row * result.columns + column);
   await_previous_kernel();
   if (row >= result.rows) return;
 
@@ -23,7 +44,3 @@ template <class Anchor> DEVICE void pointwise(const Result& result, const Epilog
   for (int i = 0; i < RUN; i++) values[i] = Epilogue::apply(operands, i, values[i]);
   result.store(row, column, narrow_run<Output>(values));
 }
-
-struct NoAnchor {
-  DEVICE void operator()(int, int, Real (&)[RUN]) const {}
-};

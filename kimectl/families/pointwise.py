@@ -38,7 +38,10 @@ def _elementwise_recipe(task: Task, target: Target) -> Recipe:
         source, output = (replace(each, dtype=DType.U8) for each in (task.operands[value.name], output))
         task = replace(task, value=source.node, output=output, operands={source.name: source})
     entry = Entry("pointwise", "portable/pointwise.cuh")
-    return pointwise_recipe(entry, task, target, _run(task), "NoAnchor{}")
+    given = [each for each in task.operands.values() if each.role == "input" and each.shape == output.shape]
+    pointers = ", ".join(entry.parameter(f"const {each.dtype}*", Pointer(each.name)) for each in given)
+    anchor = f"Elementwise<{', '.join(str(each.dtype) for each in given)}>{{{pointers}}}"
+    return pointwise_recipe(entry, task, target, _run(task), anchor)
 
 
 def _max_pool_recipe(task: Task, target: Target) -> Recipe:

@@ -7,6 +7,7 @@ from kimectl.bench.oracle import Oracle
 from kimectl.bench.rig import Rig
 from kimectl.bench.station import Station
 from kimectl.bench.timing import Replay, Timer
+from kimectl.bench.tuning.drift import shuffled_rounds, steadied
 from kimectl.errors import CheckError
 from kimectl.families.task import Dims
 from kimectl.plan.model import Kernel, Slot
@@ -81,4 +82,12 @@ class Trials:
         return ""
 
     def race(self, numbers: Sequence[int], rounds: int, milliseconds: float) -> Mapping[int, list[float]]:
-        return self._timer.race({number: self._replays[number] for number in numbers}, rounds, milliseconds)
+        """A sample of each in every round, after one round that only warms the GPU to the work."""
+        replays = {number: self._replays[number] for number in numbers}
+        repeats = {
+            number: self._timer.repeats(replay, milliseconds) if milliseconds else 1
+            for number, replay in replays.items()
+        }
+        order = shuffled_rounds(numbers, rounds + 1)
+        times = self._timer.series([(replays[number], repeats[number]) for number in order])
+        return steadied(order[len(numbers) :], times[len(numbers) :])

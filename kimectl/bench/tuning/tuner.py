@@ -3,7 +3,8 @@
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from kimectl.bench.accuracy import tolerance
 from kimectl.bench.report import Method
@@ -18,9 +19,12 @@ from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress
 from kimectl.sizes import resolve
 
+Item = TypeVar("Item")
+
 _CANDIDATES = 24
-_OF_ONE_TILE = 2  # so that one error of the model cannot fill the list
+_OF_ONE_TILE = 2  # so that one error of the model, or one leader's variants, cannot fill a list
 _LEADERS, _FINALISTS = 3, 4
+_ROUNDS = 4
 _SIBLINGS = 2  # further configurations of each leader's tile
 # Beyond this length a task is limited by power, and its neighbours no longer matter.
 _LONG_MICROSECONDS = 150
@@ -32,18 +36,23 @@ def _tile(choice: Choice) -> tuple[object, ...]:
     return (choice.family, *map(choice.settings.get, ("tile_m", "tile_n", "pingpong", "resident")))
 
 
-def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
-    """All of a user's candidates, and the best of ours."""
-    if ranked[0].family == "user":
-        return list(ranked)
+def _spread(ranked: Iterable[Item], tile_of: Callable[[Item], tuple[object, ...]]) -> list[Item]:
+    """Without those past the first few of each tile, in families that have tiles."""
     tiles: Counter[tuple[object, ...]] = Counter()
     kept = []
-    for choice in ranked:
-        tiles[tile := _tile(choice)] += 1
+    for each in ranked:
+        tiles[tile := tile_of(each)] += 1
         if tiles[tile] <= _OF_ONE_TILE or tile[1] is None:
-            kept.append(choice)
-    library = [choice for choice in kept if choice.family == "cublaslt"]
-    return [choice for choice in kept if choice not in library][:_CANDIDATES] + library
+            kept.append(each)
+    return kept
+
+
+def shortlist(ranked: Sequence[Choice]) -> list[Choice]:
+    """All of a user's candidates and of the library's, and the best of ours."""
+    if ranked[0].family == "user":
+        return list(ranked)
+    library = [choice for choice in ranked if choice.family == "cublaslt"]
+    return _spread((choice for choice in ranked if choice not in library), _tile)[:_CANDIDATES] + library
 
 
 def _microseconds(site: Site) -> float:
@@ -120,16 +129,18 @@ class Tuner:
         for choice, built in compiled:
             contest.enter(choice, built)
         long = _microseconds(site) > _LONG_MICROSECONDS
-        rounds = 3 if long else 4
+
+        def best(field: Sequence[int], count: int) -> list[int]:
+            return _spread(field, lambda number: _tile(contest.entrants[number][0]))[:count]
 
         def widen(field: list[int], leaders: int, changes: Callable[[Choice], Sequence[Choice]]) -> list[int]:
             """The ranking once the leaders' changed forms have joined the best of `field`."""
-            best = [contest.entrants[number][0] for number in field[:leaders]]
-            more = [each for choice in best for each in changes(choice) if contest.is_new(each)]
+            choices = [contest.entrants[number][0] for number in best(field, leaders)]
+            more = [each for choice in choices for each in changes(choice) if contest.is_new(each)]
             built = draft.build((site, choice) for choice in more)
             entered = [contest.enter(*pair) for pair in zip(more, built, strict=True)]
             numbers = [number for number in entered if number is not None]
-            return ranking(contest.race(field[: 2 * _LEADERS] + numbers, rounds)) if numbers else field
+            return ranking(contest.race(best(field, 2 * _LEADERS) + numbers, _ROUNDS)) if numbers else field
 
         def siblings(leader: Choice) -> list[Choice]:
             same = (each for each in ranked if _tile(each) == _tile(leader) and contest.is_new(each))
@@ -139,11 +150,10 @@ class Tuner:
             return leader.variants(site.task, site.dims)
 
         ranked = draft.ranked(site)
-        field = widen(ranking(contest.race(range(len(contest.entrants)), rounds)), _LEADERS, siblings)
+        field = widen(ranking(contest.race(range(len(contest.entrants)), _ROUNDS)), _LEADERS, siblings)
         # The second round can join two changes.
-        finalists = widen(widen(field, _LEADERS, variants), 1, variants)[:_FINALISTS]
-        # Clocks take tens of milliseconds to settle under a power limit.
-        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 6, 8 if long else 1.5)
+        finalists = best(widen(widen(field, _LEADERS, variants), 1, variants), _FINALISTS)
+        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 8, 5 if long else 1)
         if not samples:
             raise CheckError(f"{site.task.place}: {site}: no candidate is right; the first, {faults[0]}")
         winner = ranking(samples)[0]
