@@ -87,14 +87,18 @@ def fit(path):
             yield predicted + (0 if alone else max(0, np.median(times - predicted))), times
 
     def residuals(logs):
-        parts = [0.03 * (logs - start)]
+        parts = [0.06 * (logs - start)]
         for predicted, times in predictions(logs):
             # The order of the fastest few matters most, and an error common to a product's candidates least.
             errors, weights = np.log(predicted / times), (times.min() / times) ** 3 + 0.08
             parts.append((errors - 0.7 * np.average(errors, weights=weights)) * weights)
+            # What picking by the prediction would lose, with near ties shared so that it is smooth.
+            odds = (predicted.min() / predicted) ** 60
+            parts.append([4 * np.average(np.log(times / times.min()), weights=odds)])
         return np.concatenate(parts)
 
-    logs = least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=20).x
+    bounds = start - 2, start + 2
+    logs = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1, max_nfev=20).x
     for name, value in asdict(Machine(*np.exp(logs).tolist())).items():
         print(f"{name}: float = {value:.3g}")
     regrets = [times[predicted.argmin()] / times.min() for predicted, times in predictions(logs)]

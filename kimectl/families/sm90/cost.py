@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kimectl.families.costs import late_share, smooth_max
 from kimectl.families.sm90.settings import takes_turns
 from kimectl.families.sm90.shape import HOPPER, Shape
-from kimectl.families.sm90.space import Problem
+from kimectl.families.sm90.space import FEW_ROWS, Problem
 from kimectl.sizes import ceil_div
 
 
@@ -17,41 +17,53 @@ from kimectl.sizes import ceil_div
 class Machine:
     """In bytes and microseconds, unless named otherwise. tests/tools/cost_model.py fits them."""
 
-    memory_rate: float = 3.25e06
-    cycles_rate: float = 1.89e03
-    intake_bytes_a_cycle: float = 119
-    l2_rate: float = 6.46e07
-    least_step_cycles: float = 101
-    load_latency: float = 0.33
-    memory_latency: float = 0.85
-    start: float = 0.989
-    late_start: float = 1.1
-    cluster_start: float = 0.102
-    split_start: float = 0.0892
-    split_rate: float = 2.28e04
-    staged_rate: float = 7.93e04
-    direct_rate: float = 2.44e04
-    hidden_share: float = 0.947
-    crowding: float = 0.105
-    unbalanced_memory: float = 0.0655
-    idle_memory: float = 1.08
-    scattered_memory: float = 0.248
-    shared_w_cost: float = 0.181
-    sharpness: float = 5.33
-    orderly_crowding: float = 0.02
-    shared_rate: float = 2.72e08
-    gathered_cost: float = 0.111
-    crowded_intake: float = 0.245
-    tile_start: float = 0.0801
-    pingpong_share: float = 0.782
-    lone_warpgroup: float = 0.00744
-    narrow_piece: float = 0.244
-    x_cost: float = 0.0281
-    promotion_cycles: float = 2.26
-    swapped_write: float = 2.01
+    memory_rate: float = 3.45e6
+    cycles_rate: float = 1_650
+    intake_bytes_a_cycle: float = 147
+    l2_rate: float = 93.5e6
+    least_step_cycles: float = 72.2
+    load_latency: float = 0.452
+    memory_latency: float = 0.435
+    start: float = 1.22
+    late_start: float = 0.291
+    cluster_start: float = 0.073
+    split_start: float = 0.0192
+    split_rate: float = 24_900
+    staged_rate: float = 98_900
+    direct_rate: float = 33_000
+    hidden_share: float = 0.787
+    crowding: float = 0.284
+    unbalanced_memory: float = 0.0128
+    idle_memory: float = 0.69
+    scattered_memory: float = 0.419
+    shared_w_cost: float = 0.188
+    sharpness: float = 4.67
+    shared_rate: float = 328e6
+    gathered_cost: float = 0.405
+    crowded_intake: float = 0.44
+    tile_start: float = 0.24
+    pingpong_share: float = 0.8
+    lone_warpgroup: float = 0.00285
+    narrow_piece: float = 0.514
+    cluster_crowding: float = 0.533
+    idle_relief: float = 0.544
+    shared_tile_cost: float = 0.0721
+    piling: float = 0.722
+    streaming_rate: float = 343_000
+    memory_sharpness: float = 1.38
+    late_memory: float = 0.207
+    straddling_cost: float = 1.05
+    late_rows: float = 0.469
+    promotion_cycles: float = 1.94
+    swapped_write: float = 2.75
 
 
 H100 = Machine()
+
+
+def usable_multiprocessors(cluster: int) -> int:
+    """A cluster must fit one group of them. The groups differ from one H100 to the next; these are safe."""
+    return HOPPER.multiprocessors if cluster <= 2 else (7 * (16 // cluster) + 8 // cluster) * cluster
 
 
 def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: float, busy: float) -> float:
@@ -71,13 +83,16 @@ def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: 
 def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> float:
     (down, across), form = problem.tiles(shape), problem.form
     blocks, steps = down * across * shape.split, ceil_div(problem.steps, shape.split)
-    # A cluster must fit one group of 16 or 18 multiprocessors, which strands a few.
-    usable = HOPPER.multiprocessors if shape.cluster <= 2 else 120 // shape.cluster * shape.cluster
+    usable = usable_multiprocessors(shape.cluster)
     waves, slots = ceil_div(blocks, usable), usable * shape.resident
     late = late_share(blocks, slots)
     # Blocks that can share a multiprocessor sometimes do, while others idle.
-    crowding = machine.orderly_crowding if takes_turns(problem, shape) else machine.crowding
-    load = waves + crowding * (shape.resident > 1) * min(1, blocks / usable)
+    piled = shape.resident > 1 and not takes_turns(problem, shape)
+    load = waves + machine.crowding * piled * min(1, blocks / usable) * (
+        1 + machine.cluster_crowding * (shape.cluster > 1)
+    )
+    # Under the power limit, the others speed up while some idle.
+    load -= min(machine.idle_relief, 1) * (waves - blocks / usable) * (waves > 1)
 
     rows = min(shape.tile_m, problem.m)
     x_bytes, w_bytes = rows * shape.x_bytes // shape.tile_m, form.products * shape.w_bytes
@@ -97,10 +112,14 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     else:
         between = write * (machine.hidden_share if shape.deferred_units else 1) + math + combine
         between += machine.tile_start if shape.persistent else machine.late_start
-    x_load = x_bytes * (1 + (machine.gathered_cost if problem.gathered else machine.x_cost))
+    x_load = x_bytes * (
+        1 + machine.gathered_cost * problem.gathered + machine.straddling_cost * problem.straddles
+    )
     cycles = _step_cycles(problem, shape, machine, x_load + w_bytes, min(1, blocks / usable))
     loop = load * steps * cycles / machine.cycles_rate
+    loop *= 1 + machine.shared_tile_cost * (waves > 1 and not shape.pingpong)
     ends = machine.start + machine.late_start * late + machine.cluster_start * (shape.cluster > 1)
+    ends += machine.late_rows * late * (problem.group_rows > FEW_ROWS)
     ends += (write + math) * (1 + shape.pingpong) + combine
 
     # Moving bytes takes power, for which the clock gives way.
@@ -115,6 +134,11 @@ def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> flo
     # Launches that take a little over half the GPU stream far more slowly than those just under half.
     memory *= 1 + machine.scattered_memory * (2 * blocks >= slots) * max(0, 1 - blocks / slots) ** 2
     in_flight = min(blocks / max(1, problem.row_tiles(shape)), slots) * shape.stages * w_bytes
-    memory = smooth_max(machine.sharpness, memory, weights / in_flight * machine.memory_latency)
-    memory += ends * machine.idle_memory
+    streaming = min(
+        usable,
+        blocks / max(1, problem.row_tiles(shape)) / (1 + machine.piling * piled * (shape.resident - 1)),
+    )
+    waits = weights / in_flight * machine.memory_latency, weights / streaming / machine.streaming_rate
+    memory = smooth_max(machine.memory_sharpness, memory, *waits)
+    memory += ends * machine.idle_memory + machine.late_memory * late
     return smooth_max(machine.sharpness, busy, memory)

@@ -8,7 +8,7 @@ from kimectl.families.sm90.convolutions import convolution_work
 from kimectl.families.sm90.cost import microseconds
 from kimectl.families.sm90.products import product_work
 from kimectl.families.sm90.settings import first_settings, other_settings
-from kimectl.families.sm90.shape import CHOSEN, HOPPER, Shape
+from kimectl.families.sm90.shape import CHOSEN, HOPPER, ROW_BYTES, Shape
 from kimectl.families.sm90.source import form_of, gemm_recipe, has_constant_w
 from kimectl.families.sm90.space import Problem, shapes_for
 from kimectl.families.sm90.work import Work
@@ -44,6 +44,7 @@ def problem_of(task: Task, work: Work, dims: Dims) -> Problem:
         w_bytes=sum(evaluate(w.least_bytes, dims) for w in ws),
         constant=has_constant_w(task),
         follows=x.role != "input",
+        straddles=evaluate(x.pitch, dims) * x.dtype.bytes % ROW_BYTES != 0,
         gathered=task.op in CONVOLUTIONS,
         operand_bytes=sum(stored.dtype.bytes for stored in whole),
         operations=sum(2 if op in _CHEAP_OPS else 12 for op in ops),

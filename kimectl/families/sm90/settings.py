@@ -46,9 +46,12 @@ def _blocks(problem: Problem, shape: Shape) -> int:
 
 
 def takes_turns(problem: Problem, shape: Shape) -> bool:
-    """Whether each multiprocessor can hold one block of this launch, and one of the next."""
-    most = HOPPER.multiprocessors
-    return shape.resident == 2 and shape.cluster == 1 and most // 2 < _blocks(problem, shape) <= most
+    """Whether each multiprocessor is to hold one block of this launch, and one of the next.
+
+    With few rows it is better that launches pile up, since all of them then stream their weights.
+    """
+    most, paired = HOPPER.multiprocessors, shape.resident == 2 and shape.cluster == 1
+    return paired and problem.m > FEW_ROWS and most // 2 < _blocks(problem, shape) <= most
 
 
 def first_settings(problem: Problem, shape: Shape) -> Settings:
@@ -56,7 +59,7 @@ def first_settings(problem: Problem, shape: Shape) -> Settings:
     starts_late = 2 * _blocks(problem, shape) > HOPPER.multiprocessors * shape.resident
     hurried = many_rows and starts_late and shape.tile_m * shape.tile_n * shape.form.products >= _LARGE_TILE
     turns = takes_turns(problem, shape)
-    ahead = 2 if hurried or (turns and many_rows) else min(4 * across, problem.steps)
+    ahead = 2 if hurried or turns else min(4 * across, problem.steps)
     return {name: int(getattr(shape, name)) for name in CHOSEN} | {
         "deferred": shape.deferred_units,
         "band": _band(problem, shape, _BAND_ROWS),

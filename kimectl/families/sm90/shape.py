@@ -54,22 +54,22 @@ class Shape:
     staged: int = 0
     fetched: int = 0
 
-    @property
+    @cached_property
     def team(self) -> int:
         """The warpgroups that share a tile."""
         return 1 if self.pingpong else self.warpgroups
 
-    @property
+    @cached_property
     def wide(self) -> int:
         """The tile's side along wgmma's N."""
         return self.tile_m if self.swapped else self.tile_n
 
-    @property
+    @cached_property
     def stack(self) -> int:
         """A warpgroup's slabs of 64 in one product."""
         return self.tile_m * self.tile_n // self.wide // 64 // self.team
 
-    @property
+    @cached_property
     def width(self) -> int:
         """wgmma's N."""
         return self.wide * (1 if self.swapped else self.form.products)
@@ -83,7 +83,7 @@ class Shape:
     def units(self) -> int:
         return self.stack * self.wide // (8 * self.run)
 
-    @property
+    @cached_property
     def sums(self) -> int:
         """The accumulator registers of a consumer thread."""
         return self.form.products * self.stack * self.wide // 2
@@ -103,7 +103,7 @@ class Shape:
         spread = ceil_div(self.wide, 32 * self.run) * ceil_div(wide * self.run, 4)
         return 2 * self.stack * ceil_div(tall, 4) + spread
 
-    @property
+    @cached_property
     def cluster(self) -> int:
         return self.cluster_m * self.cluster_n * self.split
 
@@ -120,13 +120,13 @@ class Shape:
     def launch_registers(self) -> int:
         return register_limit(self.threads, self.resident)
 
-    @property
+    @cached_property
     def spare_registers(self) -> int:
         """What a consumer thread has left for the epilogue's operands and outputs."""
         limit = _TRADED_REGISTERS[self.warpgroups] if self.trades_registers else self.launch_registers
         return limit - self.sums - self.loop_registers - self.side_registers - _OTHER_REGISTERS
 
-    @property
+    @cached_property
     def piece(self) -> int:
         """Smaller pieces spread a split's additions over more blocks; larger ones store faster."""
         if self.swapped and not self.staged:
@@ -144,7 +144,7 @@ class Shape:
         """That hold one unit of outputs."""
         return 4 * ceil_div(self.run * self.form.output_bytes, 4)
 
-    @property
+    @cached_property
     def deferred_units(self) -> int:
         """Those that overflow a warp's staging buffers and fit its spare registers, in whole pieces."""
         if not (self.staged and self.persistent) or self.pingpong or self.fetched:
