@@ -22,7 +22,8 @@ constexpr int BARRIER_BYTES = 512;
 
 static_assert(STACK * TEAM * 64 == TALL && WIDE % PIECE == 0 && STAGE_BYTES >= X_BYTES + PRODUCTS * W_BYTES);
 static_assert(X_BYTES / CLUSTER_N % 1024 == 0 && STAGE_BYTES % 1024 == 0, "the swizzle's period");
-static_assert(MULTICAST <= 2 && (SPLIT == 1 || (MULTICAST == 1 && !PERSISTENT)) && (PERSISTENT || !PINGPONG));
+static_assert(MULTICAST <= 4 && (CLUSTER_M == 1 || CLUSTER_N == 1), "a cluster shares one operand");
+static_assert((SPLIT == 1 || (MULTICAST == 1 && !PERSISTENT)) && (PERSISTENT || !PINGPONG));
 static_assert(STAGES <= 32, "one warp initialises the barriers");
 static_assert(STAGES >= 2, "a stage is released only once the next one is in use");
 static_assert(STAGING_OFFSET % 1024 == 0 && STAGING_OFFSET >= (PERSISTENT || FETCHED ? STAGES * STAGE_BYTES : 0));

@@ -85,7 +85,7 @@ template <class X, class W> struct Loader {
     if (overlap.trigger == AFTER_WAITING) allow_next_kernel();
     Cursor cursor = produce(x, 0, shared, schedule, share, tile, STAGES, [](int) {});
     if (overlap.trigger == AFTER_LOADING) allow_next_kernel();
-    // The other block arrives on this one's barriers, so this one must not exit before its last arrival.
+    // The other blocks arrive on this one's barriers, so this one must not exit before their last arrival.
     if constexpr (MULTICAST > 1)
 #pragma unroll 1
       for (int i = 0; i < STAGES; i++, cursor.advance()) shared.drained(cursor.stage).wait(cursor.parity ^ 1);

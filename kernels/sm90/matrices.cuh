@@ -50,6 +50,7 @@ struct Rows : Tailed {
 template <bool IS_W, int CHOICES = 1> struct Boxes {
   static constexpr int COUNT = IS_W ? PRODUCTS : 1, BYTES = IS_W ? W_BYTES : X_BYTES;
   Matrix matrices[COUNT][CHOICES];
+  bool evict = true;  // a sole tile's rows are the first to leave L2
 
   DEVICE static int part() { return IS_W ? w_part() : x_part(); }
   DEVICE static int row(const Tile& tile) { return (IS_W ? tile.column : tile.row) + part(); }
@@ -71,7 +72,7 @@ template <bool IS_W, int CHOICES = 1> struct Boxes {
     for (int i = 0; i < COUNT; i++) {
       const Matrix matrix = pick(matrices[i], tile.group);
       matrix.map->load<IS_W ? CLUSTER_M : CLUSTER_N>(matrix.corner(tile.group, row(tile), step),
-                                                     destination + i * BYTES + part() * ROW_BYTES, landed, tile.sole);
+                                                     destination + i * BYTES + part() * ROW_BYTES, landed, evict && tile.sole);
     }
   }
 };

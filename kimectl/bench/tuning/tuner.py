@@ -17,7 +17,7 @@ from kimectl.families.table import Choice
 from kimectl.planner.assemble import weight_slots
 from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress
-from kimectl.sizes import resolve
+from kimectl.sizes import evaluate, resolve
 
 Item = TypeVar("Item")
 
@@ -26,7 +26,7 @@ _OF_ONE_TILE = 2  # so that one error of the model, or one leader's variants, ca
 _LEADERS, _FINALISTS = 3, 4
 _ROUNDS = 4
 _SIBLINGS = 2  # further configurations of each leader's tile
-# Beyond this length a task is limited by power, and its neighbours no longer matter.
+# With more arithmetic than this a task is limited by power, and its neighbours no longer matter.
 _LONG_MICROSECONDS = 150
 # A choice in a lock file gives way only to one that wins every round of the final, and by this much.
 _CONFIRMED_GAIN = 0.01
@@ -59,11 +59,15 @@ def _microseconds(site: Site) -> float:
     return rough_microseconds(*resolve((site.task.flops, site.task.bytes), site.dims))
 
 
+def _is_long(site: Site) -> bool:
+    return rough_microseconds(evaluate(site.task.flops, site.dims), 0) > _LONG_MICROSECONDS
+
+
 def setting_for(draft: Draft, site: Site) -> Setting:
     chain = next(chain for chain in draft.chains if chain[0].bucket == site.bucket)
     index = chain.index(site)
     # A short chain runs in a loop as a whole. A user's kernel is no neighbour: it may be unsound.
-    reach = 0 if _microseconds(site) > _LONG_MICROSECONDS else 2 if len(chain) <= 3 else 1
+    reach = 0 if _is_long(site) else 2 if len(chain) <= 3 else 1
     before, after = (
         [each for each in part if not each.task.kernel]
         for part in (chain[max(0, index - reach) : index], chain[index + 1 : index + 1 + reach])
@@ -128,7 +132,6 @@ class Tuner:
         incumbent = [present] if present is not None and site in draft.tuned else []
         for choice, built in compiled:
             contest.enter(choice, built)
-        long = _microseconds(site) > _LONG_MICROSECONDS
 
         def best(field: Sequence[int], count: int) -> list[int]:
             return _spread(field, lambda number: _tile(contest.entrants[number][0]))[:count]
@@ -153,7 +156,7 @@ class Tuner:
         field = widen(ranking(contest.race(range(len(contest.entrants)), _ROUNDS)), _LEADERS, siblings)
         # The second round can join two changes.
         finalists = best(widen(widen(field, _LEADERS, variants), 1, variants), _FINALISTS)
-        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 8, 5 if long else 1)
+        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 8, 5 if _is_long(site) else 1)
         if not samples:
             raise CheckError(f"{site.task.place}: {site}: no candidate is right; the first, {faults[0]}")
         winner = ranking(samples)[0]

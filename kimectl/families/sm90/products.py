@@ -11,6 +11,8 @@ from kimectl.families.task import Task
 from kimectl.plan.recipes import Pointer
 from kimectl.sizes import Size, combine, product
 
+_KEPT_BYTES = 2 << 20
+
 
 def _steps(depth: Size, x: Stored) -> Size:
     return combine("cdiv", depth, x.tile_columns)
@@ -28,9 +30,14 @@ def _matrix(entry: Entry, stored: Stored, box_rows: int, own_rows: Size | None =
     return f"{{&{tensor_map}, {str(stored.is_packed).lower()}, {stride}}}"
 
 
-def _boxes(is_w: bool, matrices: Sequence[Sequence[str]]) -> str:
+def _boxes(is_w: bool, matrices: Sequence[Sequence[str]], *more: str) -> str:
     lists = ", ".join(f"{{{', '.join(choices)}}}" for choices in matrices)
-    return f"Boxes<{str(is_w).lower()}, {len(matrices[0])}>{{{{{lists}}}}}"
+    return f"Boxes<{str(is_w).lower()}, {len(matrices[0])}>{{{', '.join([f'{{{lists}}}', *more])}}}"
+
+
+def _group_rows(entry: Entry, x: Stored, matrices: Sequence[str]) -> str:
+    """A large x would push the output out of L2. A small one is better kept, since groups' boxes overlap."""
+    return _boxes(False, [matrices], f"{entry.integer(combine('<', _KEPT_BYTES, x.bytes))} != 0")
 
 
 def weights(entry: Entry, ws: Sequence[Stored], shape: Shape, own_rows: Size | None = None) -> str:
@@ -99,7 +106,7 @@ def _grouped_linear(task: Task) -> Work:
     count, columns, steps = int(ws[0].shape[0]), ws[0].shape[1], _steps(x.columns, x)
 
     def wire(entry: Entry, shape: Shape) -> Wiring:
-        rows = _boxes(False, [[_matrix(entry, x, shape.tile_m // shape.cluster_n)]])
+        rows = _group_rows(entry, x, [_matrix(entry, x, shape.tile_m // shape.cluster_n)])
         schedule = _groups(entry, task, shape, count, [(steps, 2**31 - 1)])
         return Wiring(rows, weights(entry, ws, shape, columns), schedule)
 
@@ -114,7 +121,7 @@ def _ragged_linear(task: Task) -> Work:
         # Each group sees x through a map that ends at its own K, so what lies beyond reads as zeros.
         whole = matrix_map(x, shape.tile_m // shape.cluster_n)
         maps = [entry.tensor_map(replace(whole, extents=(w.columns, *whole.extents[1:]))) for w in ws]
-        rows = _boxes(False, [[f"{{&{each}, false, 0}}" for each in maps]])
+        rows = _group_rows(entry, x, [f"{{&{each}, false, 0}}" for each in maps])
         matrices = _boxes(True, [[_matrix(entry, w, shape.tile_n) for w in ws]])
         return Wiring(rows, matrices, _groups(entry, task, shape, len(ws), sizes))
 

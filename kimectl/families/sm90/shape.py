@@ -91,7 +91,7 @@ class Shape:
     @property
     def loop_registers(self) -> int:
         """What the main loop holds beside the sums."""
-        scales = 2 * (1 + (self.wide // 4 if self.swapped else 2 * self.stack))
+        scales = 2 + 3 * (self.wide // 4 if self.swapped else 2 * self.stack)
         promotion = self.form.promoted * self.width // 2 + self.form.block_scaled * scales
         return promotion + self.form.gathers * (16 * self.stack + 8)
 

@@ -17,6 +17,7 @@ _TEAMS = ((64, 1, 0), (128, 2, 0), (192, 3, 0), (256, 2, 0), (64, 2, 1), (128, 2
 # (split, cluster_m, cluster_n, persistent)
 _CLUSTERS = (
     *((1, down, across, persistent) for down, across in ((1, 1), (2, 1), (1, 2)) for persistent in (0, 1)),
+    *((1, down, across, 0) for down, across in ((4, 1), (1, 4))),
     *((split, 1, 1, 0) for split in _SPLITS),
 )
 # Up to this many rows a swapped tile streams weights, and its small output is stored directly.
@@ -84,9 +85,11 @@ def _suits(shape: Shape) -> bool:
         return False
     if form.block_scaled and 128 % shape.tile_n:
         return False
+    if shape.cluster_m * shape.cluster_n > 2 and shape.resident > 1:
+        return False
     if shape.resident > 2 and not (shape.swapped and shape.tile_m <= FEW_ROWS):
         return False
-    x_rows, w_rows = shape.tile_m // shape.cluster_n, shape.tile_n // shape.cluster_m
+    x_rows, w_rows = shape.tile_m / shape.cluster_n, shape.tile_n / shape.cluster_m
     return not (x_rows % (64 if form.x_transposed else 8) or w_rows % (64 if form.w_transposed else 8))
 
 
@@ -130,6 +133,8 @@ def is_useful(problem: Problem, shape: Shape) -> bool:
     if shape.split > 1:
         room = HOPPER.multiprocessors * (4 if shape.swapped and problem.m <= 256 else shape.resident)
         return problem.may_split and problem.steps >= 2 * shape.split and down * across * shape.split <= room
+    if shape.cluster > 2:
+        return down * across <= HOPPER.multiprocessors
     several_waves = down * across > HOPPER.multiprocessors * shape.resident
     return bool(problem.form.groups) or shape.persistent == several_waves
 
