@@ -48,10 +48,7 @@ struct DecodingLoop {
       cursor.advance();
     } while (++step < tile.steps);
     issued();
-    await_wgmma<0>();
-    release(shared.drained(in_use));
-#pragma unroll
-    for (int i = 0; i < SLABS; i++) settle(sums.slabs[i]);
+    sums.finish(shared.drained(in_use));
   }
 
   template <bool SHORT>

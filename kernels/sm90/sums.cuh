@@ -72,6 +72,14 @@ struct Sums {
     return SWAPPED ? slabs[product * STACK + slab][along] : slabs[slab][product * (WIDE / 2) + along];
   }
 
+  // Waits for the last wgmma, and releases its stage.
+  DEVICE void finish(Barrier drained) {
+    await_wgmma<0>();
+    release(drained);
+#pragma unroll
+    for (int i = 0; i < SLABS; i++) settle(slabs[i]);
+  }
+
   // Zeros those past the tile's `column_end`.
   DEVICE void trim(const Tile& origin) {
     if (origin.column_end - origin.column >= TILE_N) return;

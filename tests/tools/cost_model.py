@@ -98,7 +98,7 @@ def fit(path):
         return np.concatenate(parts)
 
     bounds = start - 2, start + 2
-    logs = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1, max_nfev=20).x
+    logs = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1, max_nfev=12).x
     for name, value in asdict(Machine(*np.exp(logs).tolist())).items():
         print(f"{name}: float = {value:.3g}")
     regrets = [times[predicted.argmin()] / times.min() for predicted, times in predictions(logs)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kimectl.families.costs import late_share, smooth_max
 from kimectl.families.sm90.settings import takes_turns
-from kimectl.families.sm90.shape import HOPPER, Shape
+from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
 from kimectl.families.sm90.space import FEW_ROWS, Problem
 from kimectl.sizes import ceil_div
 
@@ -17,128 +17,171 @@ from kimectl.sizes import ceil_div
 class Machine:
     """In bytes and microseconds, unless named otherwise. tests/tools/cost_model.py fits them."""
 
-    memory_rate: float = 3.45e6
-    cycles_rate: float = 1_650
-    intake_bytes_a_cycle: float = 147
-    l2_rate: float = 93.5e6
-    least_step_cycles: float = 72.2
-    load_latency: float = 0.452
-    memory_latency: float = 0.435
-    start: float = 1.22
-    late_start: float = 0.291
-    cluster_start: float = 0.073
-    split_start: float = 0.0192
-    split_rate: float = 24_900
-    staged_rate: float = 98_900
-    direct_rate: float = 33_000
-    hidden_share: float = 0.787
-    crowding: float = 0.284
-    unbalanced_memory: float = 0.0128
-    idle_memory: float = 0.69
-    scattered_memory: float = 0.419
-    shared_w_cost: float = 0.188
-    sharpness: float = 4.67
-    shared_rate: float = 328e6
-    gathered_cost: float = 0.405
-    crowded_intake: float = 0.44
-    tile_start: float = 0.24
-    pingpong_share: float = 0.8
-    lone_warpgroup: float = 0.00285
-    narrow_piece: float = 0.514
-    cluster_crowding: float = 0.533
-    idle_relief: float = 0.544
-    shared_tile_cost: float = 0.0721
-    piling: float = 0.722
-    streaming_rate: float = 343_000
-    memory_sharpness: float = 1.38
-    late_memory: float = 0.207
-    straddling_cost: float = 1.05
-    late_rows: float = 0.469
-    promotion_cycles: float = 1.94
-    swapped_write: float = 2.75
+    # A step.
+    cycles_rate: float = 1_700
+    least_step_cycles: float = 79.5
+    promotion_cycles: float = 1.8
+    load_latency: float = 0.504
+    intake_bytes_a_cycle: float = 131
+    crowded_intake: float = 0.53
+    gathered_cost: float = 0.23
+    row_cycles: float = 1.09
+    straddling_cycles: float = 1.46
+    unaligned_cycles: float = 2.34
+    sharpness: float = 4.59
+    # A block's tiles.
+    crowding: float = 0.209
+    cluster_crowding: float = 0.968
+    idle_relief: float = 0.426
+    shared_tile_cost: float = 0.0795
+    tile_start: float = 0.331
+    hidden_share: float = 0.466
+    pingpong_share: float = 1.32
+    l2_rate: float = 106e6
+    shared_rate: float = 254e6
+    # Writing a tile.
+    staged_rate: float = 456_000
+    direct_rate: float = 117_000
+    swapped_write: float = 8.49
+    narrow_piece: float = 2.18
+    split_rate: float = 21_200
+    # A launch's ends.
+    start: float = 1.15
+    late_start: float = 0.454
+    late_rows: float = 0.184
+    cluster_start: float = 0.0847
+    residence: float = 2.97
+    burst_rate: float = 5.35e6
+    # Device memory.
+    memory_rate: float = 3.51e6
+    memory_latency: float = 0.245
+    streaming_rate: float = 1.01e6
+    piling: float = 0.775
+    scattered_memory: float = 0.324
+    shared_w_cost: float = 0.223
+    drifting_w_cost: float = 0.0122
+    idle_memory: float = 0.559
+    late_memory: float = 0.037
 
 
 H100 = Machine()
 
 
-def usable_multiprocessors(cluster: int) -> int:
+def _usable_multiprocessors(cluster: int) -> int:
     """A cluster must fit one group of them. The groups differ from one H100 to the next; these are safe."""
     return HOPPER.multiprocessors if cluster <= 2 else (7 * (16 // cluster) + 8 // cluster) * cluster
 
 
-def _step_cycles(problem: Problem, shape: Shape, machine: Machine, stage_bytes: float, busy: float) -> float:
-    slabs = 2 * shape.sums * shape.team // shape.width
-    # A narrow wgmma waits for shared memory, which gives 128 bytes a cycle, rather than for the tensor cores.
-    multiply = 4 * slabs * max(shape.width / 2, 16 + shape.width / 4)
-    least = machine.least_step_cycles
-    if problem.form.promoted:
-        least += (multiply / shape.team + machine.promotion_cycles * shape.sums) / shape.resident
-    waiting = machine.load_latency * machine.cycles_rate / (shape.stages - 1)
-    # Two multiprocessors share a path from L2.
-    intake = stage_bytes / machine.intake_bytes_a_cycle * (1 + machine.crowded_intake * max(0, 2 * busy - 1))
-    multiply *= 1 + machine.lone_warpgroup * (shape.team == 1) * 256 / shape.width / shape.stack
-    return smooth_max(machine.sharpness, multiply, intake, waiting, least)
+class _Estimate:
+    def __init__(self, problem: Problem, shape: Shape, machine: Machine) -> None:
+        self.problem, self.shape, self.machine = problem, shape, machine
+        down, across = problem.tiles(shape)
+        self.blocks, self.usable = down * across * shape.split, _usable_multiprocessors(shape.cluster)
+        self.waves, self.slots = ceil_div(self.blocks, self.usable), self.usable * shape.resident
+        self.late = late_share(self.blocks, self.slots)
+        # Blocks that can share a multiprocessor sometimes do, while others idle.
+        self.piled = shape.resident > 1 and not takes_turns(problem, shape)
+        self.rows = min(shape.tile_m, problem.m)
+        self.x_bytes = self.rows * ROW_BYTES * (1 + machine.gathered_cost * problem.gathered)
+        self.w_bytes = problem.form.products * shape.w_bytes
+        self.slabs = 2 * shape.sums * shape.team // shape.width
+
+    def step_cycles(self) -> float:
+        problem, shape, machine = self.problem, self.shape, self.machine
+        # A narrow wgmma waits for shared memory, which gives 128 bytes a cycle, not for the tensor cores.
+        multiply = 4 * self.slabs * max(shape.width / 2, 16 + shape.width / 4)
+        least = machine.least_step_cycles
+        if problem.form.promoted:
+            least += (multiply / shape.team + machine.promotion_cycles * shape.sums) / shape.resident
+        waiting = machine.load_latency * machine.cycles_rate / (shape.stages - 1)
+        # Two multiprocessors share a path from L2.
+        sharing = min(1, max(0, 2 * self.blocks / self.usable - 1))
+        intake = (self.x_bytes + self.w_bytes) / machine.intake_bytes_a_cycle
+        intake *= 1 + machine.crowded_intake * sharing
+        # TMA takes longer over a row that lies across two cache lines, and longer still off a sector.
+        row = machine.row_cycles + machine.straddling_cycles * (problem.row_alignment < ROW_BYTES)
+        row += machine.unaligned_cycles * (problem.row_alignment < 32)
+        issue = (
+            self.rows / shape.cluster_n * row
+            + self.w_bytes / ROW_BYTES / shape.cluster_m * machine.row_cycles
+        )
+        return smooth_max(machine.sharpness, multiply, intake, issue, waiting, least)
+
+    def epilogue(self) -> tuple[float, float, float]:
+        """A tile's writing, its arithmetic, and the adding of a split's sums."""
+        problem, shape, machine = self.problem, self.shape, self.machine
+        outputs = shape.tile_m * shape.tile_n / shape.split
+        write = problem.form.output_bytes / (machine.staged_rate if shape.staged else machine.direct_rate)
+        write *= machine.swapped_write if shape.swapped else 1 + machine.narrow_piece * (64 / shape.piece - 1)
+        write += problem.operand_bytes / (machine.staged_rate if shape.fetched else machine.direct_rate)
+        sent = 4 * problem.form.products * outputs * (shape.split - 1)
+        return (
+            write * outputs * self.rows / shape.tile_m,
+            outputs * problem.operations / 128 / machine.cycles_rate,
+            sent / machine.split_rate,
+        )
+
+    def ends(self) -> float:
+        problem, shape, machine = self.problem, self.shape, self.machine
+        write, math, combine = self.epilogue()
+        late = self.late * (machine.late_start + machine.late_rows * (problem.group_rows > FEW_ROWS))
+        burst = (
+            problem.count
+            * problem.m
+            * problem.n
+            * problem.form.output_bytes
+            / self.waves
+            / machine.burst_rate
+        )
+        start = machine.start + late + machine.cluster_start * (shape.cluster > 1)
+        return start + (write + math) * (1 + shape.pingpong) + combine + burst
+
+    def tiles(self) -> float:
+        """On the busiest multiprocessor."""
+        shape, machine, waves, share = self.shape, self.machine, self.waves, self.blocks / self.usable
+        crowding = machine.crowding * (1 + machine.cluster_crowding * (shape.cluster > 1))
+        # Under the power limit, the others speed up while some idle.
+        load = (
+            waves
+            + crowding * self.piled * min(1, share)
+            - min(machine.idle_relief, 1) * (waves - share) * (waves > 1)
+        )
+        load *= 1 + machine.shared_tile_cost * (waves > 1 and not shape.pingpong)
+        # Moving bytes takes power, for which the clock gives way.
+        moving = (self.x_bytes / shape.cluster_n + self.w_bytes / shape.cluster_m) / machine.l2_rate
+        moving += self.slabs * (64 + shape.width) * ROW_BYTES / machine.shared_rate
+        write, math, combine = self.epilogue()
+        if shape.pingpong:
+            between = machine.pingpong_share * (write + math)
+        elif shape.resident > 1:
+            between = machine.hidden_share * (write + math + combine)
+        else:
+            between = write * (machine.hidden_share if shape.deferred_units else 1) + math + combine
+            between += machine.tile_start if shape.persistent else machine.late_start
+        step = load * self.step_cycles() / machine.cycles_rate + self.blocks * moving
+        return ceil_div(self.problem.steps, shape.split) * step + (waves - 1) * between
+
+    def memory(self) -> float:
+        problem, shape, machine, waves = self.problem, self.shape, self.machine, self.waves
+        row_tiles = problem.row_tiles(shape)
+        weights = problem.w_bytes * min(1, row_tiles)
+        moving = (weights + problem.memory_bytes) / machine.memory_rate
+        # Tiles that read one w drift apart, the more so over several waves.
+        sharers = min(1, max(0, row_tiles - shape.cluster_m))
+        moving *= 1 + sharers * (machine.shared_w_cost + machine.drifting_w_cost * (waves > 1))
+        # Launches that take a little over half the GPU stream far more slowly than those just under half.
+        filled = self.blocks / self.slots
+        moving *= 1 + machine.scattered_memory * (filled >= 0.5) * max(0, 1 - filled) ** 2
+        readers = self.blocks / max(1, row_tiles)
+        waiting = weights / (min(readers, self.slots) * shape.stages * self.w_bytes) * machine.memory_latency
+        readers = min(self.usable, readers / (1 + machine.piling * self.piled * (shape.resident - 1)))
+        return moving + waiting + weights / readers / machine.streaming_rate
 
 
 def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> float:
-    (down, across), form = problem.tiles(shape), problem.form
-    blocks, steps = down * across * shape.split, ceil_div(problem.steps, shape.split)
-    usable = usable_multiprocessors(shape.cluster)
-    waves, slots = ceil_div(blocks, usable), usable * shape.resident
-    late = late_share(blocks, slots)
-    # Blocks that can share a multiprocessor sometimes do, while others idle.
-    piled = shape.resident > 1 and not takes_turns(problem, shape)
-    load = waves + machine.crowding * piled * min(1, blocks / usable) * (
-        1 + machine.cluster_crowding * (shape.cluster > 1)
-    )
-    # Under the power limit, the others speed up while some idle.
-    load -= min(machine.idle_relief, 1) * (waves - blocks / usable) * (waves > 1)
-
-    rows = min(shape.tile_m, problem.m)
-    x_bytes, w_bytes = rows * shape.x_bytes // shape.tile_m, form.products * shape.w_bytes
-    outputs = shape.tile_m * shape.tile_n / shape.split
-    write = form.output_bytes / (machine.staged_rate if shape.staged else machine.direct_rate)
-    write *= machine.swapped_write if shape.swapped else 1 + machine.narrow_piece * (64 / shape.piece - 1)
-    write += problem.operand_bytes / (machine.staged_rate if shape.fetched else machine.direct_rate)
-    write *= outputs * rows / shape.tile_m
-    math = outputs * problem.operations / 128 / machine.cycles_rate
-    combine = 0.0
-    if shape.split > 1:
-        combine = machine.split_start + 4 * form.products * outputs * (shape.split - 1) / machine.split_rate
-    if shape.pingpong:
-        between = machine.pingpong_share * (write + math)
-    elif shape.resident > 1:
-        between = machine.hidden_share * (write + math + combine)
-    else:
-        between = write * (machine.hidden_share if shape.deferred_units else 1) + math + combine
-        between += machine.tile_start if shape.persistent else machine.late_start
-    x_load = x_bytes * (
-        1 + machine.gathered_cost * problem.gathered + machine.straddling_cost * problem.straddles
-    )
-    cycles = _step_cycles(problem, shape, machine, x_load + w_bytes, min(1, blocks / usable))
-    loop = load * steps * cycles / machine.cycles_rate
-    loop *= 1 + machine.shared_tile_cost * (waves > 1 and not shape.pingpong)
-    ends = machine.start + machine.late_start * late + machine.cluster_start * (shape.cluster > 1)
-    ends += machine.late_rows * late * (problem.group_rows > FEW_ROWS)
-    ends += (write + math) * (1 + shape.pingpong) + combine
-
-    # Moving bytes takes power, for which the clock gives way.
-    moving = (x_load / shape.cluster_n + w_bytes / shape.cluster_m) / machine.l2_rate
-    moving += 2 * shape.sums * shape.team / shape.width * (64 + shape.width) * 128 / machine.shared_rate
-    busy = loop + (waves - 1) * between + blocks * steps * moving + ends
-
-    weights = problem.w_bytes * min(1, problem.row_tiles(shape))
-    memory = (weights + problem.memory_bytes) / machine.memory_rate
-    memory *= 1 + machine.unbalanced_memory * (waves > 1) * (waves * usable / blocks - 1)
-    memory *= 1 + machine.shared_w_cost * min(1, max(0, problem.row_tiles(shape) - shape.cluster_m))
-    # Launches that take a little over half the GPU stream far more slowly than those just under half.
-    memory *= 1 + machine.scattered_memory * (2 * blocks >= slots) * max(0, 1 - blocks / slots) ** 2
-    in_flight = min(blocks / max(1, problem.row_tiles(shape)), slots) * shape.stages * w_bytes
-    streaming = min(
-        usable,
-        blocks / max(1, problem.row_tiles(shape)) / (1 + machine.piling * piled * (shape.resident - 1)),
-    )
-    waits = weights / in_flight * machine.memory_latency, weights / streaming / machine.streaming_rate
-    memory = smooth_max(machine.memory_sharpness, memory, *waits)
-    memory += ends * machine.idle_memory + machine.late_memory * late
-    return smooth_max(machine.sharpness, busy, memory)
+    estimate = _Estimate(problem, shape, machine)
+    ends = estimate.ends()
+    memory = estimate.memory() + ends * machine.idle_memory + machine.late_memory * estimate.late
+    # A block holds its place from its launch on, so tiny launches follow no faster than places come free.
+    queueing = machine.residence * min(0.6, estimate.blocks / estimate.slots)
+    return smooth_max(machine.sharpness, estimate.tiles() + ends, memory, queueing)

@@ -1,5 +1,6 @@
 """The two families of Hopper products: `tile` has x on wgmma's 64-row side, and `stream` has w there."""
 
+import math
 from functools import lru_cache, partial
 
 from kimectl.dtypes import DType
@@ -44,7 +45,7 @@ def problem_of(task: Task, work: Work, dims: Dims) -> Problem:
         w_bytes=sum(evaluate(w.least_bytes, dims) for w in ws),
         constant=has_constant_w(task),
         follows=x.role != "input",
-        straddles=evaluate(x.pitch, dims) * x.dtype.bytes % ROW_BYTES != 0,
+        row_alignment=math.gcd(evaluate(x.pitch, dims) * x.dtype.bytes, ROW_BYTES),
         gathered=task.op in CONVOLUTIONS,
         operand_bytes=sum(stored.dtype.bytes for stored in whole),
         operations=sum(2 if op in _CHEAP_OPS else 12 for op in ops),

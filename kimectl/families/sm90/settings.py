@@ -3,7 +3,7 @@
 kernels/sm90/grid.cuh, loader.cuh and staging.cuh explain each.
 """
 
-from kimectl.families.sm90.shape import CHOSEN, HOPPER, Shape
+from kimectl.families.sm90.shape import CHOSEN, HOPPER, ROW_BYTES, Shape
 from kimectl.families.sm90.space import FEW_ROWS, Problem
 from kimectl.families.task import Settings
 from kimectl.sizes import ceil_div
@@ -57,6 +57,7 @@ def takes_turns(problem: Problem, shape: Shape) -> bool:
 def first_settings(problem: Problem, shape: Shape) -> Settings:
     across, many_rows = problem.tiles(shape)[1], problem.group_rows > FEW_ROWS
     starts_late = 2 * _blocks(problem, shape) > HOPPER.multiprocessors * shape.resident
+    quick_x = problem.row_alignment == ROW_BYTES
     hurried = many_rows and starts_late and shape.tile_m * shape.tile_n * shape.form.products >= _LARGE_TILE
     turns = takes_turns(problem, shape)
     ahead = 2 if hurried or turns else min(4 * across, problem.steps)
@@ -65,7 +66,7 @@ def first_settings(problem: Problem, shape: Shape) -> Settings:
         "band": _band(problem, shape, _BAND_ROWS),
         "run": 8 if shape.cluster_m > 1 else 4 if shape.cluster == 1 else 1,
         "backwards": 0,
-        "early": 2 if hurried else shape.stages,
+        "early": 2 if hurried and quick_x else shape.stages,
         # With more rows, memory has time to spare and a prefetch only delays x.
         "prefetch": _prefetch_steps(problem, shape, _PREFETCH_BYTES * (problem.m <= FEW_ROWS)),
         "ahead": 0 if problem.follows or problem.form.groups else ahead,

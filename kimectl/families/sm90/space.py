@@ -37,7 +37,7 @@ class Problem:
     w_bytes: int
     constant: bool  # w can be loaded before the previous kernel ends
     follows: bool  # an earlier launch writes x
-    straddles: bool  # a step of one of x's rows lies across two cache lines
+    row_alignment: int  # of x, in bytes, up to a cache line's 128
     gathered: bool  # through im2col
     operand_bytes: int  # that the epilogue reads for each element, not counting shared rows and columns
     operations: int  # the epilogue's instructions for each element, roughly
