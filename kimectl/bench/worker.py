@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
@@ -111,12 +112,15 @@ def _die_with_parent() -> None:
 
 def serve(descriptor: int) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    connection, served = Connection(descriptor), None
+    with suppress(EOFError, ConnectionError):  # the parent has gone
+        _answer(Connection(descriptor))
+    os._exit(0)
+
+
+def _answer(connection: Connection) -> None:
+    served = None
     while True:
-        try:
-            message = connection.recv()
-        except EOFError:
-            os._exit(0)
+        message = connection.recv()
         try:
             if served is None:
                 served, reply = message[0](*message[1]), None

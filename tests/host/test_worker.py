@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from multiprocessing import Pipe
 from pathlib import Path
 
 import pytest
@@ -105,3 +106,13 @@ def test_a_busy_worker_ends_with_its_parent(send, number, status):
         # The worker holds the same pipe, which therefore ends only when both have.
         assert parent.communicate(timeout=60)[1] == b""
         assert parent.returncode == status
+
+
+def test_a_worker_whose_reply_nobody_reads_ends_quietly():
+    ours, theirs = Pipe()
+    ours.send((int, ()))
+    ours.close()
+    command = [sys.executable, "-c", f"from kimectl.bench.worker import serve; serve({theirs.fileno()})"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "pass_fds": [theirs.fileno()]}
+    with theirs, subprocess.Popen(command, cwd=ROOT, **pipes) as worker:
+        assert (worker.wait(60), worker.stderr.read()) == (0, b"")
