@@ -141,7 +141,7 @@ def test_no_name_from_a_spec_reaches_the_compiler(compile_spec):
 
 
 def every_kind_of_line(write_spec, dtype):
-    ops = {"y": "linear(rms_norm(x, g) * 2, w) + x", "z": "y * 2"}
+    ops = {"y": f"linear(cast(rms_norm(x, g) * 2, {dtype}), w) + x", "z": "y * 2"}
     return write_spec(dtype=dtype, inputs={"x": [3, 16]}, weights={"w": [16, 16], "g": [16]}, ops=ops)
 
 
