@@ -10,12 +10,13 @@ import numpy as np
 
 from kimectl.dtypes import Array
 from kimectl.files import StrPath
-from kimectl.plan.model import Memory, Plan
+from kimectl.plan.model import Memory, Plan, Values
 from kimectl.plan.values import in_memory, whole
 from kimectl.runtime.arrays import TORCH, host_array, library_of
 from kimectl.runtime.loaded import Arrays, LoadedPlan, values_on_host
 from kimectl.runtime.request import find_bucket
 from kimectl.sizes import resolve
+from kimectl.tensors import Weight
 
 Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
@@ -49,9 +50,8 @@ class CpuPlan(LoadedPlan):
             np.copyto(target, results[tensor.name].reshape(target.shape))
         return self._result(returned | dict(out))
 
-    def refit(self, weights: StrPath | Arrays, partial: bool = False, stream: Any = None) -> None:
-        values, given = self._new_values(weights, partial)
-        values |= {weight: values_on_host(weight, value) for weight, value in given.items()}
+    def _write(self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any) -> None:
+        values = {**values, **{weight: values_on_host(weight, value) for weight, value in given.items()}}
         # Copies, since the caller may change its arrays or overwrite its file.
         copies = {weight.name: in_memory(weight, each) for weight, each in values.items()}
         with self._lock:

@@ -1,10 +1,11 @@
 """A plan on a GPU."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from kimectl.files import StrPath
-from kimectl.plan.model import Memory, Plan
+from kimectl.plan.model import Memory, Plan, Values
 from kimectl.plan.values import quantization_error
 from kimectl.runtime.arrays import TORCH, Library, library_of
 from kimectl.runtime.calls import Call, check_device, checked_call
@@ -18,6 +19,7 @@ from kimectl.runtime.programs import program_for
 from kimectl.runtime.refitting import ReadBack, checked_refit
 from kimectl.runtime.request import find_bucket
 from kimectl.runtime.streams import ambient_stream, stream_handle
+from kimectl.tensors import Weight
 
 _MOST_CALLS = 1024
 
@@ -96,8 +98,8 @@ class GpuPlan(LoadedPlan):
             self._host.run(request, arrays, outputs, self._require_open)
         return self._result(outputs | dict(out))
 
-    def refit(self, weights: StrPath | Arrays, partial: bool = False, stream: Any = None) -> None:
-        refit = checked_refit(*self._new_values(weights, partial), self._ordinal, stream)
+    def _write(self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any) -> None:
+        refit = checked_refit(values, given, self._ordinal, stream)
         with self._engine.lock, self._engine.context:
             self._require_open()
             self._engine.refit(refit.sources, refit.stream)

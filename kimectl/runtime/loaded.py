@@ -43,9 +43,13 @@ class LoadedPlan(ABC):
         `out` holds arrays to write outputs into, by name. `stream` replaces the array library's current one.
         """
 
-    @abstractmethod
     def refit(self, weights: StrPath | Arrays, partial: bool = False, stream: Any = None) -> None:
         """Replaces the weights in place, from a checkpoint or a dict: all of them or, on an error, none."""
+        self._write(*self._new_values(weights, partial), stream)
+
+    @abstractmethod
+    def _write(self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any) -> None:
+        """`values` are checked already, and `given` holds the caller's tensors, which are not."""
 
     @abstractmethod
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
