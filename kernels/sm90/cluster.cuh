@@ -51,6 +51,13 @@ struct Barrier {
         "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
         "@!ended bra again; }" ::"r"(address), "r"(parity) : "memory");
   }
+  // The same for data that other blocks `send`. Their stores release at the cluster's scope, which this must match.
+  DEVICE void wait_for_cluster(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra again; }" ::"r"(address), "r"(parity) : "memory");
+  }
 };
 
 // Stores 16 bytes in block `rank`, and counts them on that block's `barrier`.

@@ -25,7 +25,7 @@ struct Split {
       for (int i = 0; i < 4; i++) quad.put(i, sums.at(product, output + i));
       send(owner(piece), cell + sender * PIECE_SUM_BYTES, shared.delivered(), quad.words);
     });
-    shared.delivered().wait(0);
+    shared.delivered().wait_for_cluster(0);
     each_quad(shared, true, [&](int, int product, int output, u32 cell) {
 #pragma unroll
       for (int sender = 0; sender < SPLIT - 1; sender++) {
