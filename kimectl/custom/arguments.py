@@ -10,8 +10,8 @@ import numpy as np
 from kimectl.compiler.signature import Kind, Parameter
 from kimectl.custom.maps import TensorMap
 from kimectl.errors import InputError
+from kimectl.runtime.arrays import device_of
 from kimectl.runtime.binding import MapLayout, scalar_bytes
-from kimectl.runtime.dlpack import device_of
 from kimectl.runtime.view import View
 
 _MAP = Parameter("untyped", 128)
@@ -56,7 +56,7 @@ def _bind(label: str, parameter: Parameter, value: Any) -> bytes | OnDevice:
     if value is None:
         require("None, a null pointer", "pointer", 8)
         return bytes(8)
-    if hasattr(value, "__dlpack__"):
+    if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         require("a tensor", "pointer", 8)
         return OnDevice(label, value)
     raise InputError(f"{label} is a {type(value).__name__}; pass a tensor, a tensor map or a scalar")

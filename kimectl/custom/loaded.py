@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import weakref
 from typing import Any, Self
 
 from kimectl.compiler.launch_config import LaunchConfig, changed, check_launch
@@ -10,15 +11,20 @@ from kimectl.compiler.signature import Signature
 from kimectl.custom.arguments import OnDevice, bind_values, check_device, pointer_bytes
 from kimectl.errors import InputError
 from kimectl.runtime.arrays import OTHER, device_view, library_of
-from kimectl.runtime.device import Gpu, context_of
+from kimectl.runtime.captures import CallerGraphs
+from kimectl.runtime.device import Context, Gpu, context_of
 from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.launch import Module, configure
-from kimectl.runtime.streams import ambient_stream, stream_handle
+from kimectl.runtime.resources import synchronize
+from kimectl.runtime.streams import Loans, ambient_stream, is_capturing, stream_handle
 from kimectl.runtime.tensor_maps import encode_map
 
 
 class LoadedKernel:
-    """A call launches it. `close` unloads it, as does dropping it. `config` may be set at any time."""
+    """A call launches it. `close` unloads it, as does dropping it, once no graph holds it.
+
+    `config` may be set at any time.
+    """
 
     def __init__(
         self, cubin: bytes, resources: Function, signature: Signature, gpu: Gpu, config: LaunchConfig | None
@@ -29,6 +35,11 @@ class LoadedKernel:
         with self._context:
             # All shared memory is allowed now, so that other libraries can launch it with any amount.
             self._module: Module | None = Module(cubin, resources.symbol, gpu.target.block_shared_bytes)
+        self._graphs, self._loans = CallerGraphs[None](), Loans()
+        self._finalizer = weakref.finalize(
+            self, _close, self._context, self._module, self._graphs, self._loans
+        )
+        self._finalizer.atexit = False
 
     @property
     def module(self) -> Any:
@@ -53,10 +64,8 @@ class LoadedKernel:
 
         libraries = [library_of(each.tensor) for each in tensors]
         leader = next((library for library in libraries if library.knows_streams), OTHER)
-        if config.stream is not None:
-            stream = stream_handle(config.stream)
-        else:
-            stream = leader.stream(ordinal) if tensors else ambient_stream(ordinal)
+        home = leader.stream(ordinal) if tensors else ambient_stream(ordinal)
+        stream = home if config.stream is None else stream_handle(config.stream)
         views = {each: device_view(each.tensor, leader, stream, each.label) for each in tensors}
 
         def content(argument: bytes | OnDevice) -> bytes:
@@ -71,13 +80,17 @@ class LoadedKernel:
 
         launch = configure(config.grid, config.block, config.cluster, config.shared_bytes)
         launch.hStream = stream
-        with self._context:
+        self._loans.settle(self._context)
+        with self._loans.lend(self._context, home if leader.knows_streams else stream, stream, views):
+            if is_capturing(stream):
+                self._graphs.take_ended()
+                self._graphs.hold(stream, None, lambda: None)
             cells = [ctypes.create_string_buffer(content(argument)) for argument in bound]
             pointers = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
             check(cuda.cuLaunchKernelEx(launch, function, ctypes.addressof(pointers) if cells else 0, 0))
             # A library that does not work in this stream could read a tensor, or reuse its memory, too soon.
             if not all(library is leader and library.knows_streams for library in libraries):
-                check(cuda.cuStreamSynchronize(stream))
+                synchronize(stream)
 
     def _open(self) -> Module:
         if not self._module:
@@ -85,9 +98,8 @@ class LoadedKernel:
         return self._module
 
     def close(self) -> None:
-        if self._module:
-            self._module.close()
-            self._module = None
+        self._module = None
+        self._finalizer()
 
     def __enter__(self) -> Self:
         return self
@@ -97,3 +109,9 @@ class LoadedKernel:
 
     def __repr__(self) -> str:
         return f"<LoadedKernel {self.name} on {self.device}>"
+
+
+def _close(context: Context, module: Module, graphs: CallerGraphs[None], loans: Loans) -> None:
+    if not context.is_inherited:
+        loans.settle(context, wait=True)
+        graphs.close(module.close)

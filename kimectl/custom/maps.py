@@ -7,9 +7,8 @@ from typing import Any
 from kimectl.compiler.launch_config import Sides, counts
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
-from kimectl.runtime.arrays import device_view, library_of
+from kimectl.runtime.arrays import device_of, device_view, library_of
 from kimectl.runtime.binding import MapLayout
-from kimectl.runtime.dlpack import device_of
 from kimectl.runtime.view import View
 from kimectl.sizes import format_shape, round_up
 

@@ -1,6 +1,8 @@
-"""Conversions between float types on the host: rounded once, and checked for overflow."""
+"""Conversions between float types on the host, rounded once, and a count of the values that one spoils."""
 
 import bisect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -18,37 +20,69 @@ def convert(array: Array, target: DType) -> Array:
         return array.astype(target.numpy, copy=False)
 
 
-def may_overflow(source: DType, target: DType) -> bool:
-    """Whether the cast has a narrower range. Only then must the values be scanned."""
-    return source.largest > target.largest
+@dataclass(frozen=True)
+class Census:
+    """How many of a tensor's values are of each kind, on their way to another type."""
+
+    nan: int
+    infinite: int
+    overflowing: int  # finite, but not afterwards
+    vanishing: int  # not zero, but zero afterwards
+    surviving: int  # not zero afterwards; counted only where any value could vanish
 
 
-def overflows(array: Array, source: DType, target: DType) -> bool:
-    """Whether a finite element would become infinite or NaN, given a cast that `may_overflow`."""
-    first, infinity = _overflowing_bits(source, target)
-    magnitudes = _magnitudes(array, source)
-    return bool(
-        magnitudes.max(initial=0) >= first and ((magnitudes >= first) & (magnitudes < infinity)).any()
-    )
+@dataclass(frozen=True)
+class Bands:
+    """The bits of the least magnitude of each kind, for one cast. Positive floats sort as their bits do."""
 
+    source: DType
+    surviving: int
+    overflowing: int
+    infinite: int
+    nan: int
 
-def is_finite(array: Array, dtype: DType) -> bool:
-    """Of a type that has infinities. NumPy's own test is many times slower on 16-bit floats."""
-    return bool(_magnitudes(array, dtype).max(initial=0) < _magnitudes(np.array([np.inf]), dtype)[0])
+    @property
+    def bounds(self) -> tuple[int, ...]:
+        """A census needs the number of magnitudes that are at least each of these."""
+        small = (1, self.surviving) if self.surviving > 1 else ()
+        return tuple(sorted({*small, self.overflowing, self.infinite, self.nan}))
 
+    def census(self, at_least: Mapping[int, int]) -> Census:
+        surviving = at_least.get(self.surviving, 0)
+        return Census(
+            nan=at_least[self.nan],
+            infinite=at_least[self.infinite] - at_least[self.nan],
+            overflowing=at_least[self.overflowing] - at_least[self.infinite],
+            vanishing=at_least.get(1, 0) - surviving,
+            surviving=surviving,
+        )
 
-def _magnitudes(array: Array, dtype: DType) -> Array:
-    bits: Array = array.astype(dtype.numpy, copy=False).view(f"u{dtype.bytes}")
-    return bits & ((1 << 8 * dtype.bytes - 1) - 1)
+    def count(self, blocks: Iterable[Array]) -> Census:
+        """Of values on the host. Integers' comparisons are many times quicker than 16-bit floats'."""
+        at_least, size = dict.fromkeys(self.bounds, 0), self.source.bytes
+        sign = 1 << 8 * size - 1
+        for block in blocks:
+            bits = block.astype(self.source.numpy, copy=False).view(f"u{size}")
+            largest = max(int(bits.view(f"i{size}").max(initial=0)), int(bits.max(initial=0)) - sign)
+            if reached := [bound for bound in at_least if bound <= largest]:
+                magnitudes = bits & (sign - 1)
+                for bound in reached:
+                    at_least[bound] += int(np.count_nonzero(magnitudes >= bound))
+        return self.census(at_least)
 
 
 @cache
-def _overflowing_bits(source: DType, target: DType) -> tuple[int, int]:
-    """Positive floats sort as their bits do, so those that overflow are one range of integers."""
-    unsigned = f"u{source.bytes}"
-    infinity = int(np.array(np.inf, source.numpy).view(unsigned))
+def bands(source: DType, target: DType) -> Bands:
+    def first(dtype: DType, holds: Callable[[Array], object]) -> int:
+        def test(bits: int) -> bool:
+            return bool(holds(convert(np.array([bits], f"u{source.bytes}").view(source.numpy), dtype)[0]))
 
-    def lost(bits: int) -> bool:
-        return not np.isfinite(convert(np.array([bits], unsigned).view(source.numpy), target)[0])
+        return bisect.bisect_left(range((1 << 8 * source.bytes - 1) - 1), True, key=test)
 
-    return bisect.bisect_left(range(infinity), True, key=lost), infinity
+    return Bands(
+        source,
+        surviving=first(target, lambda value: value != 0),
+        overflowing=first(target, lambda value: not np.isfinite(value)),
+        infinite=first(source, lambda value: not np.isfinite(value)),
+        nan=first(source, np.isnan),
+    )

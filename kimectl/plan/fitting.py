@@ -8,7 +8,7 @@ import numpy as np
 
 from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
-from kimectl.plan.casts import is_finite, may_overflow, overflows
+from kimectl.plan.casts import Census, bands
 from kimectl.plan.compressed import SCALES
 from kimectl.plan.mapped import Stored
 from kimectl.plan.model import Values
@@ -30,12 +30,8 @@ def fitted_values(weight: Weight, stored: Stored) -> Values:
 
     load = stored.load if stored.shape == stored_shape(plain) else spread
     values = ArrayValues(replace(weight, quantization=None), load, plain.transpose)
-    narrows = may_overflow(source, weight.dtype)
-    for block in values.blocks() if weight.bytes and (narrows or weight.quantization) else ():
-        if weight.quantization and not is_finite(block, source):
-            raise InputError(f"{label(weight)} has NaN or infinite values, which cannot be quantised")
-        if narrows and overflows(block, source, weight.dtype):
-            raise overflow_error(weight, source)
+    if source.is_float and weight.bytes:
+        check_census(weight, source, bands(source, weight.dtype).count(values.blocks()))
     return QuantizedValues(weight, values) if weight.quantization else values
 
 
@@ -73,11 +69,26 @@ def check_tensor(weight: Weight, shape: Sequence[int], dtype: DType | str) -> No
         raise InputError(f"{label(weight)} is {weight.dtype}, and {dtype} values are not converted to that")
 
 
-def overflow_error(weight: Weight, dtype: DType | str) -> InputError:
-    return InputError(
-        f"{label(weight)} has {dtype} values that overflow {weight.dtype}, whose largest is "
-        f"{weight.dtype.largest:g}; rescale them, or give the weight a wider dtype"
-    )
+def check_census(weight: Weight, source: DType, found: Census) -> None:
+    """Refuses values that are NaN, or that becoming the weight's would spoil."""
+    advice = "rescale them, or give the weight a wider dtype"
+    if weight.quantization and (found.nan or found.infinite):
+        raise InputError(f"{label(weight)} has NaN or infinite values, which cannot be quantised")
+    if found.nan:
+        raise InputError(f"{label(weight)} has NaN in {found.nan:,} of its values; did its training diverge?")
+    if found.infinite and weight.dtype is DType.E4M3:
+        raise InputError(f"{label(weight)} has infinite values, which are NaN as {weight.dtype}")
+    if found.overflowing:
+        raise InputError(
+            f"{label(weight)} has {source} values that overflow {weight.dtype}, whose largest is "
+            f"{weight.dtype.largest:g}; {advice}"
+        )
+    if found.vanishing > found.surviving:
+        raise InputError(
+            f"{label(weight)} has {source} values too small for {weight.dtype}: {found.vanishing:,} of the "
+            f"{found.vanishing + found.surviving:,} that are not zero would become zero; {advice}, "
+            "or set them to zero if they do not matter"
+        )
 
 
 def label(weight: Weight) -> str:

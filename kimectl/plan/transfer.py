@@ -2,7 +2,7 @@
 
 from kimectl.dtypes import DType
 
-# Buffers: rows of the logical tensor on the device, and an i32 that a check sets if a value overflows.
+# Buffers: rows of the logical tensor on the device, and an i32 that CHECK sets if a value overflows.
 LOGICAL = "$logical"
 FLAG = "$flag"
 
@@ -12,7 +12,7 @@ COUNT = "$count"
 ROW_STRIDE = "$row_stride"
 COLUMN_STRIDE = "$column_stride"
 DTYPE = "$dtype"
-CHECK = "$check"  # 1 to look for overflow and write nothing
+CHECK = "$check"  # 0 to write; 1 only looks for overflow
 
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DType)}
 # As DTYPE: LOGICAL holds rows of a quantised weight's small form, and its strides count bytes.

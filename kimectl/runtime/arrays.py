@@ -5,19 +5,20 @@ None is imported here. A caller who passes its arrays has imported it already.
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from kimectl.dtypes import Array, DType, find_dtype
 from kimectl.errors import InputError, KimeError
-from kimectl.runtime.dlpack import device_of, dlpack_view
+from kimectl.runtime.array_interface import interface_device, interface_view
+from kimectl.runtime.dlpack import dlpack_device, dlpack_view
 from kimectl.runtime.view import View
 
 
 class Library:
-    """Any library that speaks DLPack, such as JAX. Its streams are unknown, so calls wait for results."""
+    """Any library with DLPack or the CUDA array interface. Its streams are unknown, so calls wait."""
 
     knows_streams = False
 
@@ -29,10 +30,14 @@ class Library:
         return all(self.knows_streams and library_of(array) is self for array in arrays)
 
     def view(self, array: Any, stream: int) -> View:
-        return dlpack_view(array, stream)
+        return dlpack_view(array, stream) if hasattr(array, "__dlpack__") else interface_view(array)
 
     def address(self, array: Any, stream: int) -> int:
         return self.view(array, stream).address
+
+    def working_in(self, stream: Any) -> AbstractContextManager[object]:
+        """Makes `stream` current for a while, if it is one of this library's."""
+        return nullcontext()
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         if not hasattr(like, "__array_namespace__"):
@@ -57,6 +62,10 @@ class Torch(Library):
     def address(self, array: Any, stream: int) -> int:
         return int(array.data_ptr())
 
+    def working_in(self, stream: Any) -> AbstractContextManager[object]:
+        streams = sys.modules["torch"].cuda
+        return streams.stream(stream) if isinstance(stream, streams.Stream) else nullcontext()
+
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.numpy.name))
 
@@ -70,6 +79,10 @@ class Cupy(Library):
     def view(self, array: Any, stream: int) -> View:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return View(array.data.ptr, array.shape, _dtype(array.dtype.name), strides, array.device.id, array)
+
+    def working_in(self, stream: Any) -> AbstractContextManager[object]:
+        streams = sys.modules["cupy"].cuda
+        return stream if isinstance(stream, (streams.Stream, streams.ExternalStream)) else nullcontext()
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         with like.device:
@@ -91,8 +104,27 @@ def library_of(array: Any) -> Library:
     return TORCH if _is(array, "torch", "Tensor") else CUPY if _is(array, "cupy", "ndarray") else OTHER
 
 
+def device_of(array: Any) -> int | None:
+    """The GPU that holds `array`, or None for the host's memory and for what is no plain array."""
+    if library_of(array) is TORCH:
+        return int(array.get_device()) if array.is_cuda else None
+    try:
+        return dlpack_device(array) if hasattr(array, "__dlpack__") else interface_device(array)
+    except Exception:  # each library has its own, for an array with no memory or on an unknown device
+        return None
+
+
 def is_immutable(array: Any) -> bool:
-    return _is(array, "jax", "Array") or (isinstance(array, np.ndarray) and not array.flags.writeable)
+    """Whether the caller would not see what is written to `array`, as far as the host can tell."""
+    if library_of(array) is TORCH or not hasattr(array, "__array__"):
+        return False
+    if _is(array, "jax", "Array"):
+        return True
+    if device_of(array) is not None:
+        return False
+    # An `__array__` that copies gives new memory each time, even if it is told not to.
+    first, second = (host_array(array, "the output") for _ in range(2))
+    return not first.flags.writeable or (first.size > 0 and first.ctypes.data != second.ctypes.data)
 
 
 def _oddity(tensor: Any) -> str:

@@ -1,16 +1,16 @@
 """Checking a call on device arrays, once, so that its repeats need not be."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
 from kimectl.plan.model import Plan
-from kimectl.runtime.arrays import Library, device_view
-from kimectl.runtime.dlpack import device_of
+from kimectl.runtime.arrays import Library, device_of
 from kimectl.runtime.engine import Work
 from kimectl.runtime.request import check_placement, resolve_request
+from kimectl.runtime.view import View
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,9 @@ def check_device(label: str, array: Any, ordinal: int) -> None:
 
 
 def checked_call(
-    plan: Plan, inputs: Mapping[str, Any], out: Mapping[str, Any], library: Library, stream: int
+    plan: Plan, arrays: Mapping[str, Any], views: Mapping[str, View], out: Collection[str], library: Library
 ) -> Call:
-    """`stream` is the library's, and the arrays are on the plan's GPU."""
-    arrays = {**inputs, **out}
-    views = {name: device_view(array, library, stream, f"'{name}'") for name, array in arrays.items()}
+    """The arrays are on the plan's GPU, and those named in `out` are outputs."""
     request = resolve_request(plan, views)
     check_placement(views, out)
     addresses = tuple((name, view.address) for name, view in views.items())

@@ -1,12 +1,17 @@
-"""The memory of calls that were captured into callers' graphs. It lives as long as the graph does."""
+"""Callers' graphs that hold launches of ours. What such a graph uses lives for as long as it does."""
 
+import _thread
 import ctypes
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from kimectl.plan.model import Bucket
 from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.resources import DeviceMemory
+
+Held = TypeVar("Held")
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
@@ -14,7 +19,7 @@ _SEMAPHORE_BYTES = 64
 
 
 class _Lifetime:
-    """Tells when a graph and all its instances are gone.
+    """Tells when a graph and all its instances are gone, and their replays have ended.
 
     The driver says so from a thread of its own, at any time, even while Python shuts down. So its
     callback is C's sem_post, and the semaphore is freed only once it has been posted.
@@ -32,12 +37,57 @@ class _Lifetime:
             )
         )
 
-    def take_if_ended(self) -> bool:
-        """Once this is true, the object must not be used again."""
-        ended = _libc.sem_trywait(self._semaphore) == 0
+    def take_if_ended(self, wait: bool = False) -> bool:
+        """Once this is true, the object must not be used again. A signal can cut a wait short."""
+        ended = (_libc.sem_wait if wait else _libc.sem_trywait)(self._semaphore) == 0
         if ended:
             _libc.free(self._semaphore)
         return bool(ended)
+
+
+class CallerGraphs(Generic[Held]):
+    """The graphs that captured one plan's or kernel's launches, each with what it alone uses."""
+
+    def __init__(self) -> None:
+        self._live: dict[Hashable, tuple[Held, _Lifetime]] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def held(self) -> list[Held]:
+        with self._lock:
+            return [held for held, _ in self._live.values()]
+
+    def hold(self, stream: Any, purpose: Hashable, make: Callable[[], Held]) -> Held:
+        """What this stream's present capture has for this purpose. `make` is called if it has nothing yet."""
+        _, capture, graph, *_ = check(cuda.cuStreamGetCaptureInfo(stream))
+        key = (int(capture), int(stream), purpose)
+        with self._lock:
+            if key not in self._live:
+                self._live[key] = make(), _Lifetime(graph)
+            return self._live[key][0]
+
+    def take_ended(self) -> list[Held]:
+        with self._lock:
+            ended = [key for key, (_, lifetime) in self._live.items() if lifetime.take_if_ended()]
+            return [self._live.pop(key)[0] for key in ended]
+
+    def close(self, release: Callable[[], None]) -> None:
+        """Calls `release` once every graph is gone: now, or else from a thread that waits for them."""
+        with self._lock:
+            self.take_ended()
+            live, self._live = list(self._live.values()), {}
+
+        def outlast() -> None:
+            while live:
+                if live[-1][1].take_if_ended(wait=True):
+                    live.pop()
+            release()
+
+        if live:
+            # The collector may call this while it interrupts `threading` itself.
+            _thread.start_new_thread(outlast, ())
+        else:
+            release()
 
 
 @dataclass(frozen=True)
@@ -48,40 +98,34 @@ class Workspace:
 
 
 class Captures:
+    """The memory of a plan's captured calls."""
+
     def __init__(self) -> None:
-        self._live: dict[tuple[int, int, int], tuple[Workspace, _Lifetime]] = {}
+        self._graphs = CallerGraphs[Workspace]()
         self._spare: list[Workspace] = []  # their graphs are gone
 
     @property
     def workspaces(self) -> list[Workspace]:
-        return [workspace for workspace, _ in self._live.values()] + self._spare
+        return self._graphs.held + self._spare
 
     def workspace(self, stream: Any, index: int, bucket: Bucket) -> Workspace:
         """Calls that one capture puts in one stream run in order, so they share it."""
-        _, capture, graph, *_ = check(cuda.cuStreamGetCaptureInfo(stream))
-        key = (int(capture), int(stream), index)
-        if key not in self._live:
-            self._find_spare()
+
+        def find() -> Workspace:
+            self._spare += self._graphs.take_ended()
             if found := next((each for each in self._spare if each.bucket == index), None):
                 self._spare.remove(found)
-            else:
-                arena = DeviceMemory(bucket.arena_bytes, "a captured call's arena")
-                found = Workspace(
-                    index, arena, DeviceMemory(bucket.scratch_bytes, "a captured call's scratch")
-                )
-            self._live[key] = found, _Lifetime(graph)
-        return self._live[key][0]
+                return found
+            arena = DeviceMemory(bucket.arena_bytes, "a captured call's arena")
+            return Workspace(index, arena, DeviceMemory(bucket.scratch_bytes, "a captured call's scratch"))
+
+        return self._graphs.hold(stream, index, find)
 
     def collect(self) -> None:
         """Frees what belonged to graphs that are gone. Freeing waits for the device, so no call does it."""
-        self._find_spare()
+        self._graphs.take_ended()
         self._spare.clear()
 
-    def close(self) -> None:
-        for workspace in self.workspaces:
-            workspace.arena.close()
-            workspace.scratch.close()
-
-    def _find_spare(self) -> None:
-        for key in [key for key, (_, lifetime) in self._live.items() if lifetime.take_if_ended()]:
-            self._spare.append(self._live.pop(key)[0])
+    def close(self, release: Callable[[], None]) -> None:
+        self._spare.clear()
+        self._graphs.close(release)

@@ -1,11 +1,15 @@
 """The GPUs of this machine, and their contexts."""
 
+import os
 import re
+import sys
+import threading
 from dataclasses import dataclass
 from functools import cache
 
 from kimectl.errors import InputError, MachineError
-from kimectl.runtime.driver import check, cuda
+from kimectl.processes import child_environment
+from kimectl.runtime.driver import check, cuda, fork_error, relax
 from kimectl.targets import DEFAULT_TARGET, TARGETS, Target, best_target
 
 
@@ -36,6 +40,8 @@ def list_gpus() -> list[Gpu]:
         (status,) = cuda.cuInit(0)
     except RuntimeError:
         raise MachineError("no GPU: the NVIDIA driver (libcuda.so.1) is not installed") from None
+    if status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise fork_error()
     if status:
         raise MachineError(f"no GPU: the NVIDIA driver reported {status.name}")
     return [_describe(ordinal) for ordinal in range(check(cuda.cuDeviceGetCount()))]
@@ -92,29 +98,66 @@ def find_gpu(device: str | int = "cuda") -> Gpu:
 
 
 def present_target() -> Target:
-    """The target of the GPU present, or the default where there is none."""
+    """The target of the GPU present, or the default where there is none. It never starts CUDA."""
     try:
-        gpu = find_gpu()
-    except MachineError:
+        status, _ = cuda.cuDeviceGetCount()
+    except RuntimeError:
         return DEFAULT_TARGET
-    return gpu.target
+    gpu = _first_gpu_elsewhere(os.environ.get("CUDA_VISIBLE_DEVICES")) if status else _present_gpu()
+    return gpu.target if gpu else DEFAULT_TARGET
+
+
+def _present_gpu() -> Gpu | None:
+    try:
+        return find_gpu()
+    except MachineError:
+        return None
+
+
+@cache
+def _first_gpu_elsewhere(visible: str | None) -> Gpu | None:
+    """Asks another process, since one that has started CUDA cannot fork workers that use it."""
+    import pickle
+    import subprocess
+
+    script = f"import pickle, sys, {__name__} as it; pickle.dump(it._present_gpu(), sys.stdout.buffer)"
+    done = subprocess.run([sys.executable, "-P", "-c", script], env=child_environment(), capture_output=True)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise MachineError(f"cannot ask the driver which GPU is present ({cause}); name one with --arch")
+    found: Gpu | None = pickle.loads(done.stdout)
+    return found
 
 
 class Context:
-    """A GPU's primary context, which torch, CuPy and JAX share. `with` makes it current for a while."""
+    """A GPU's primary context, which torch, CuPy and JAX share.
+
+    `with` makes it current for a while, in which this thread's driver calls break no other's capture.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.handle = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(gpu.ordinal))))
-        self._address = int(self.handle)
+        self._address, self._process = int(self.handle), os.getpid()
+        self._threads = threading.local()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that it belongs to."""
+        return os.getpid() != self._process
 
     def is_current(self) -> bool:
-        return int(cuda.cuCtxGetCurrent()[1]) == self._address
+        status, current = cuda.cuCtxGetCurrent()
+        return not status and int(current) == self._address
 
     def __enter__(self) -> None:
+        if self.is_inherited:
+            raise fork_error()
         check(cuda.cuCtxPushCurrent(self.handle))
+        vars(self._threads).setdefault("modes", []).append(relax())
 
     def __exit__(self, *exception: object) -> None:
+        cuda.cuThreadExchangeStreamCaptureMode(self._threads.modes.pop())
         cuda.cuCtxPopCurrent()
 
 

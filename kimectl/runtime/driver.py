@@ -8,10 +8,11 @@ from cuda.bindings import driver as cuda
 
 from kimectl.errors import CheckError, KimeError, MachineError
 
-__all__ = ["beside_capture", "check", "cuda"]
+__all__ = ["beside_capture", "check", "cuda", "fork_error", "relax"]
 
 # A kernel faulted. These ruin the context, for every library in the process.
 _FAULTS = (700, 702, 710, *range(714, 720))
+_RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -21,18 +22,30 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+def fork_error() -> MachineError:
+    return MachineError(
+        "CUDA cannot be used in this process, which was forked after its parent had started CUDA; "
+        "load plans after the fork, or start workers with multiprocessing's 'spawn' or 'forkserver'"
+    )
+
+
 def _error(status: Any) -> KimeError:
+    if status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # every path has called cuInit
+        return fork_error()
     text = f"{status.name} ({(cuda.cuGetErrorString(status)[1] or b'').decode()})"
     if int(status) in _FAULTS:
         return CheckError(f"a kernel faulted: {text}")
     return MachineError(f"the CUDA driver reported {text}")
 
 
+def relax() -> Any:
+    """Keeps this thread's waits and allocations from breaking a capture. It returns the previous mode."""
+    return check(cuda.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+
 @contextmanager
 def beside_capture() -> Iterator[None]:
-    """Lets this thread allocate and free while a graph is being captured, here or in another thread."""
-    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    previous = check(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
+    previous = relax()
     try:
         yield
     finally:

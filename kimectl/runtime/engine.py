@@ -2,28 +2,29 @@
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kimectl.dtypes import Array
-from kimectl.errors import InputError
+from kimectl.errors import KimeError
 from kimectl.plan import transfer
 from kimectl.plan.model import Memory, Program, Values
 from kimectl.runtime.binding import buffer_addresses, weight_addresses
 from kimectl.runtime.captures import Captures
 from kimectl.runtime.device import Context
-from kimectl.runtime.driver import beside_capture, check, cuda
+from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.graphs import Chain, build_chain
 from kimectl.runtime.launch import AnyLauncher, Code
 from kimectl.runtime.resources import DeviceMemory, Event, Stream
+from kimectl.runtime.streams import LEGACY_STREAM, PER_THREAD_STREAM, is_capturing
 from kimectl.runtime.weights import DeviceValues, Packer
 from kimectl.sizes import round_up
 from kimectl.tensors import Weight
 
 _MOST_GRAPHS = 64  # for each stream
 _MOST_SIZES = 512
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 
 class Work(NamedTuple):
@@ -36,18 +37,34 @@ class Work(NamedTuple):
 
 @dataclass
 class _Lane:
-    """What belongs to one stream. Its calls run in order, so they can share arenas."""
+    """What belongs to one stream. Its calls run in order, so they can share arenas.
+
+    The caller may destroy a stream at any time between calls, so only the legacy one is used outside them.
+    """
 
     stream: Any
+    is_legacy: bool
+    finished: Event = field(default_factory=Event)  # follows its last call, or on the legacy stream, `mark`
+    identity: int | None = None  # of the stream, since the driver gives a destroyed one's handle to another
     arenas: dict[int, DeviceMemory] = field(default_factory=dict)
     # A call is launched plainly the first time, and is worth a graph when it comes again.
     graphs: dict[Work, Chain | None] = field(default_factory=dict)
     active: bool = False  # it has run since the last refit, and is ordered after that
-    finished: Event | None = None  # follows its last call, once the plan has met a second stream
 
-    def mark(self) -> None:
-        self.finished = self.finished or Event()
-        self.finished.record(self.stream)
+    def has_changed_hands(self) -> bool:
+        return not self.is_legacy and int(check(cuda.cuStreamGetId(self.stream))) != self.identity
+
+    def end_call(self) -> None:
+        if not self.is_legacy:
+            self.finished.record(self.stream)
+
+    def mark(self) -> Event:
+        """An event that follows all its calls so far."""
+        if self.is_legacy:
+            # This fails, and breaks nothing, where using the legacy stream would break another's capture.
+            check(cuda.cuStreamIsCapturing(self.stream))
+            self.finished.record(self.stream)
+        return self.finished
 
     def remember(self, work: Work, graph: Chain | None) -> None:
         self.graphs[work] = graph
@@ -87,20 +104,23 @@ class Engine:
                 return False
             if self.program.buckets[work.bucket].scratch_bytes or not self.context.is_current():
                 return False
-            if _is_capturing(stream, lane):
+            if is_capturing(stream) or lane.has_changed_hands():
                 return False
             graph.launch(lane.stream)
-            if len(self._lanes) > 1:
-                lane.mark()
+            lane.end_call()
             return True
 
     def run(self, work: Work, stream: int) -> None:
         lane = self._lane(stream)
         bucket = self.program.buckets[work.bucket]
-        if _is_capturing(stream, lane):
+        if is_capturing(stream):
             private = self._captures.workspace(lane.stream, work.bucket, bucket)
             self._enqueue(work, private.arena, private.scratch, lane.stream)
             return
+        if lane.has_changed_hands():
+            # The last stream with this handle may still be at work in the arenas.
+            lane.finished.hold(lane.stream)
+            lane.identity, lane.active = int(check(cuda.cuStreamGetId(lane.stream))), False
         if not lane.active:
             self._refitted.hold(lane.stream)
             lane.active = True
@@ -116,16 +136,14 @@ class Engine:
         if bucket.scratch_bytes:
             self._scratch_released.record(lane.stream)
             self._scratch_lane = lane
-        if len(self._lanes) > 1:
-            lane.mark()
+        lane.end_call()
 
     def prepare(self, index: int, stream: int) -> None:
         """Allocates all that eager calls of this bucket in this stream need."""
         lane, bucket = self._lane(stream), self.program.buckets[index]
         if bucket.scratch_bytes > self._scratch.bytes:
             larger = DeviceMemory(bucket.scratch_bytes, "scratch")
-            with beside_capture():
-                self._scratch_released.synchronize()
+            self._scratch_released.synchronize()
             for each in self._lanes.values():
                 each.graphs.clear()
             self._scratch = larger
@@ -145,28 +163,17 @@ class Engine:
             self._packer.write(values, self._addresses, self._own_stream.handle)
 
     def refit(self, sources: Mapping[Weight, Values | DeviceValues], stream: int) -> None:
-        lane = self._lane(stream)
-        if _is_capturing(stream, lane):
-            raise InputError(
-                "a plan cannot be refitted while its stream is being captured; refit between replays"
-            )
-        for weight, values in sources.items():
-            if isinstance(values, DeviceValues):
-                self._packer.check_range(weight, values, self._addresses, lane.stream)
-        # Other streams may still be reading the old weights, and may since have been destroyed.
-        for other in self._lanes.values():
-            if other.active and other is not lane:
-                if other.finished:
-                    other.finished.hold(lane.stream)
-                else:
-                    check(cuda.cuCtxSynchronize())
-        self._refitted.hold(lane.stream)
+        # Any stream may still be reading the old weights.
+        for lane in self._lanes.values():
+            if lane.active:
+                lane.mark().hold(stream)
+        self._refitted.hold(stream)
         try:
-            self._packer.write(sources, self._addresses, lane.stream)
+            self._packer.write(sources, self._addresses, stream)
         finally:
-            self._refitted.record(lane.stream)
-            for other in self._lanes.values():
-                other.active = False
+            self._refitted.record(stream)
+            for lane in self._lanes.values():
+                lane.active = False
 
     def read(self, weight: Weight, start: int, stop: int) -> Array:
         self._refitted.hold(self._own_stream.handle)
@@ -180,20 +187,31 @@ class Engine:
         return Memory(self.program.weight_bytes, plans, scratch)
 
     def close(self) -> None:
-        cuda.cuCtxSynchronize()
+        """Waits for its own work alone: a wait for the whole device would break another thread's capture."""
+        # A fault has ended all work, and whoever waits for that work is told of it.
+        with suppress(KimeError):
+            self._refitted.synchronize()
         for lane in self._lanes.values():
+            with suppress(KimeError):
+                lane.mark().synchronize()
             lane.graphs.clear()
-        for resource in (*self._arenas(), self._weights, self._scratch, self._own_stream):
+        for resource in (*self._arenas(), self._scratch, self._own_stream):
             resource.close()
-        self._captures.close()
+        self._lanes.clear()
+        self._captures.close(self._free_weights_and_code)
+
+    def _free_weights_and_code(self) -> None:
+        self._weights.close()
         self._code.close()
 
     def _arenas(self) -> list[DeviceMemory]:
         return [arena for lane in self._lanes.values() for arena in lane.arenas.values()]
 
     def _lane(self, stream: int) -> _Lane:
-        key = -threading.get_ident() if stream == _PER_THREAD_STREAM else stream
-        return self._lanes.get(key) or self._lanes.setdefault(key, _Lane(cuda.CUstream(stream)))
+        key = -threading.get_ident() if stream == PER_THREAD_STREAM else stream
+        return self._lanes.get(key) or self._lanes.setdefault(
+            key, _Lane(cuda.CUstream(stream), stream <= LEGACY_STREAM)
+        )
 
     def _bind(self, work: Work, arena: DeviceMemory, scratch: DeviceMemory) -> dict[str, int]:
         buffers = buffer_addresses(self.program.buckets[work.bucket], arena.address, scratch.address)
@@ -203,7 +221,3 @@ class Engine:
         addresses = self._bind(work, arena, scratch)
         for launch in self._launchers(work.bucket, work.dims):
             launch(addresses, stream)
-
-
-def _is_capturing(stream: int, lane: _Lane) -> bool:
-    return stream > _LEGACY_STREAM and bool(check(cuda.cuStreamIsCapturing(lane.stream)))

@@ -1,24 +1,27 @@
 """A plan on a GPU."""
 
+import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from kimectl.errors import InputError
 from kimectl.files import StrPath
 from kimectl.plan.model import Memory, Plan, Values
 from kimectl.plan.values import quantization_error
-from kimectl.runtime.arrays import TORCH, Library, library_of
+from kimectl.runtime.arrays import TORCH, Library, device_of, device_view, library_of
 from kimectl.runtime.calls import Call, check_device, checked_call
 from kimectl.runtime.device import Gpu, context_of
-from kimectl.runtime.dlpack import device_of
-from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.engine import Engine, Work
 from kimectl.runtime.host_calls import HostCalls
 from kimectl.runtime.loaded import Arrays, LoadedPlan
 from kimectl.runtime.programs import program_for
 from kimectl.runtime.refitting import ReadBack, checked_refit
 from kimectl.runtime.request import find_bucket
-from kimectl.runtime.streams import ambient_stream, stream_handle
+from kimectl.runtime.resources import synchronize
+from kimectl.runtime.streams import Loans, ambient_stream, is_capturing, stream_handle
+from kimectl.runtime.weights import check_on_device
 from kimectl.tensors import Weight
 
 _MOST_CALLS = 1024
@@ -28,15 +31,17 @@ class GpuPlan(LoadedPlan):
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         super().__init__(plan, f"cuda:{gpu.ordinal}")
         program, context = program_for(plan, gpu), context_of(gpu)
+        values = {each: plan.values[each.name] for each in plan.weights if each.name in plan.values}
         with context:
             self._engine = Engine(program, context)
-            self._engine.load(
-                {each: plan.values[each.name] for each in plan.weights if each.name in plan.values}
-            )
+            self._engine.load(values)
         self._ordinal = gpu.ordinal
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._host = HostCalls(self._engine, self.inputs + self.outputs)
+        self._host, self._loans = HostCalls(self._engine, self.inputs + self.outputs), Loans()
         self._errors = {name: quantization_error(values) for name, values in plan.values.items()}
+        self._finalizer = weakref.finalize(self, _close, self._engine, self._host, self._loans)
+        self._finalizer.atexit = False
+        _plans.add(self)
 
     def __call__(
         self, inputs: Arrays | None = None, /, *, out: Any = None, stream: Any = None, **named: Any
@@ -44,18 +49,21 @@ class GpuPlan(LoadedPlan):
         if inputs is not None or type(out) is not dict:
             given, out = self._named_arrays(inputs, named, out)
             named = dict(given)
-        # Torch tensors that passed the checks once are known again by these, at a fraction of the cost.
+        # Torch tensors that passed the checks once are known again by all that the checks look at.
         try:
             key = (
                 len(out),
-                *[(n, t.data_ptr(), t.shape, t.dtype, t.is_contiguous()) for n, t in (named | out).items()],
+                *[
+                    (n, type(t), t.data_ptr(), t.shape, t.dtype, t.is_contiguous(), t.is_neg())
+                    for n, t in (*named.items(), *out.items())
+                ],
             )
+            call = self._calls.get(key)
         except (AttributeError, RuntimeError, TypeError):
-            key = ()
-        if not (call := self._calls.get(key)):
+            key, call = (), None
+        if not call:
             return self._check_and_run(named, out, stream, key)
-        handle = TORCH.stream(self._ordinal) if stream is None else stream_handle(stream)
-        return self._run(call, TORCH, named, out, handle)
+        return self._run(call, TORCH, named, out, stream)
 
     def _check_and_run(self, inputs: Arrays, out: Arrays, stream: Any, key: tuple[Any, ...]) -> Any:
         self._check_call(inputs, out)
@@ -66,14 +74,31 @@ class GpuPlan(LoadedPlan):
             check_device(f"'{name}'", array, self._ordinal)
         library = library_of(next(iter(arrays.values())))
         handle = library.stream(self._ordinal) if stream is None else stream_handle(stream)
-        call = checked_call(self._plan, inputs, out, library, handle)
-        if key:
+        # A view may own its memory, as a DLPack capsule can. Those last until the call has waited.
+        views = {name: device_view(array, library, handle, f"'{name}'") for name, array in arrays.items()}
+        call = checked_call(self._plan, arrays, views, out, library)
+        if key and library is TORCH and not call.waits:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
             self._calls[key] = call
-        return self._run(call, library, inputs, out, handle)
+        return self._run(call, library, inputs, out, stream)
 
-    def _run(self, call: Call, library: Library, inputs: Arrays, out: Arrays, stream: int) -> Any:
+    def _run(self, call: Call, library: Library, inputs: Arrays, out: Arrays, stream: Any) -> Any:
+        self._loans.settle(self._engine.context)
+        home = library.stream(self._ordinal)
+        if stream is None or (handle := stream_handle(stream)) == home:
+            return self._result(self._launch(call, library, inputs, out, home))
+        arrays = [*inputs.values()]
+        with (
+            self._loans.lend(self._engine.context, home if library.knows_streams else handle, handle, arrays),
+            library.working_in(stream if call.new else None),
+        ):
+            out = self._launch(call, library, inputs, out, handle)
+            arrays += out.values()
+        return self._result(out)
+
+    def _launch(self, call: Call, library: Library, inputs: Arrays, out: Arrays, stream: int) -> Arrays:
+        """Gives all the outputs."""
         work, engine = call.work, self._engine
         if call.new:
             like = next(iter({**inputs, **out}.values()))
@@ -81,37 +106,61 @@ class GpuPlan(LoadedPlan):
             addresses = tuple((name, library.address(array, stream)) for name, array in made.items())
             work, out = Work(work.bucket, work.dims, work.addresses + addresses), {**out, **made}
         if not call.empty and (call.waits or not engine.replay(work, stream)):
-            with engine.lock, engine.context:
-                self._require_open()
+            with engine.context, engine.lock:
+                self._require_ready()
                 engine.run(work, stream)
             if call.waits:
                 self._wait(stream)
-        return self._result(out)
+        return out
+
+    def _require_ready(self) -> None:
+        """Another thread may have closed the plan, or failed in a refit, since the call was checked."""
+        if self._closed or self._missing:
+            self._check_call((), {})
 
     def _wait(self, stream: int) -> None:
         with self._engine.context:
-            check(cuda.cuStreamSynchronize(stream))
+            synchronize(stream)
 
     def _run_on_host(self, inputs: Arrays, out: Arrays) -> Any:
         request, arrays, outputs = self._host_call(inputs, out)
         if any(array.size for array in outputs.values()):
-            self._host.run(request, arrays, outputs, self._require_open)
+            self._host.run(request, arrays, outputs, self._require_ready)
         return self._result(outputs | dict(out))
 
-    def _write(self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any) -> None:
-        refit = checked_refit(values, given, self._ordinal, stream)
-        with self._engine.lock, self._engine.context:
-            self._require_open()
-            self._engine.refit(refit.sources, refit.stream)
-            self._missing -= {weight.name for weight in refit.sources}
-            self._errors |= {weight.name: quantization_error(each) for weight, each in refit.sources.items()}
+    def _write(
+        self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any, check: bool = True
+    ) -> None:
+        engine, refit = self._engine, checked_refit(values, given, self._ordinal, stream)
+        names = {weight.name for weight in refit.sources}
+        with self._loans.lend(engine.context, refit.home, refit.stream, refit.views):
+            if is_capturing(refit.stream):
+                raise InputError(
+                    "a plan cannot be refitted while its stream is being captured; refit between replays"
+                )
+            if check:
+                check_on_device(refit.sources, engine.context, refit.stream)
+            with engine.lock:
+                self._require_open()
+                try:
+                    engine.refit(refit.sources, refit.stream)
+                except BaseException:
+                    # They are neither old nor new now, so no call may use them.
+                    self._missing |= names
+                    self._calls.clear()
+                    raise
+                self._missing -= names
+                self._errors |= {
+                    weight.name: quantization_error(each) for weight, each in refit.sources.items()
+                }
         if refit.waits:
             self._wait(refit.stream)
+        self._loans.settle(engine.context)
 
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
         buckets = self._engine.program.buckets
         handle = ambient_stream(self._ordinal) if stream is None else stream_handle(stream)
-        with self._engine.lock, self._engine.context:
+        with self._engine.context, self._engine.lock:
             self._require_open()
             # The largest first, so that scratch is allocated once.
             for index in [find_bucket(buckets, dims)] if dims else reversed(range(len(buckets))):
@@ -123,7 +172,7 @@ class GpuPlan(LoadedPlan):
                     self._engine.prepare(index, handle)
 
     def save(self, path: StrPath) -> None:
-        with self._engine.lock:
+        with self._engine.context, self._engine.lock:
             self._require_open()
             values = {
                 each.name: ReadBack(self._engine, each, self._errors[each.name])
@@ -134,15 +183,32 @@ class GpuPlan(LoadedPlan):
 
     @property
     def memory(self) -> Memory:
-        with self._engine.lock, self._engine.context:
+        self._loans.settle(self._engine.context)
+        with self._engine.context, self._engine.lock:
             if self._closed:
                 return Memory(0, 0, 0)
             held = self._engine.memory()
             return replace(held, plans=held.plans + self._host.device_bytes)
 
     def close(self) -> None:
-        with self._engine.lock, self._engine.context:
-            self._closed = True
-            self._calls.clear()
-            self._engine.close()
-            self._host.close()
+        self._closed = True
+        self._calls.clear()
+        self._finalizer()
+
+
+def _close(engine: Engine, host: HostCalls, loans: Loans) -> None:
+    if not engine.context.is_inherited:
+        with engine.context, engine.lock:
+            engine.close()
+            host.close()
+        loans.settle(engine.context, wait=True)
+
+
+def _forget_calls() -> None:
+    """In a forked child, every call then takes the way on which it is told why it cannot run."""
+    for plan in _plans:
+        plan._calls.clear()
+
+
+_plans = weakref.WeakSet[GpuPlan]()
+os.register_at_fork(after_in_child=_forget_calls)

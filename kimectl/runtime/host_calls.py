@@ -47,8 +47,7 @@ class HostCalls:
             self._engine.build_graph(Work(bucket, sizes, staging.addresses), int(staging.stream.handle))
 
     def close(self) -> None:
-        for staging in self._all:
-            staging.device.close()
+        """A call in another thread still owns its staging, which is freed when that call ends."""
         self._all.clear()
         self._idle.clear()
 

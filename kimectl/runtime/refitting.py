@@ -6,9 +6,8 @@ from typing import Any
 
 from kimectl.dtypes import Array
 from kimectl.plan.model import Values
-from kimectl.runtime.arrays import device_view, library_of
+from kimectl.runtime.arrays import device_of, device_view, library_of
 from kimectl.runtime.calls import check_device
-from kimectl.runtime.dlpack import device_of
 from kimectl.runtime.engine import Engine
 from kimectl.runtime.loaded import values_on_host
 from kimectl.runtime.streams import ambient_stream, stream_handle
@@ -23,6 +22,7 @@ class Refit:
 
     sources: Mapping[Weight, Values | DeviceValues]
     stream: int
+    home: int  # the stream in which the tensors' library works
     waits: bool  # or some tensor's library could reuse its memory too soon
     views: list[View]  # these keep the memory alive
 
@@ -33,8 +33,8 @@ def checked_refit(
     """`values` are checked already, and `given` holds the caller's tensors."""
     on_device = {weight: value for weight, value in given.items() if device_of(value) is not None}
     library = library_of(next(iter(on_device.values()), None))
-    current = library.stream if library.knows_streams else ambient_stream
-    handle = current(ordinal) if stream is None else stream_handle(stream)
+    home = library.stream(ordinal) if library.knows_streams else ambient_stream(ordinal)
+    handle = home if stream is None else stream_handle(stream)
     sources: dict[Weight, Values | DeviceValues] = dict(values)
     views: list[View] = []
     for weight, value in given.items():
@@ -45,7 +45,13 @@ def checked_refit(
             sources[weight] = device_values(weight, views[-1])
         else:
             sources[weight] = values_on_host(weight, value)
-    return Refit(sources, handle, not library.orders(on_device.values()), views)
+    return Refit(
+        sources,
+        handle,
+        home if library.knows_streams else handle,
+        not library.orders(on_device.values()),
+        views,
+    )
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Checking a call's arrays against a plan, and finding its sizes and bucket. Nothing here needs a GPU."""
 
+import json
 import math
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 
 from kimectl.errors import InputError, suggest
@@ -72,6 +74,8 @@ def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
                 f"the input '{tensor.name}' has shape {format_shape(view.shape)}, but must be "
                 f"{format_shape(tensor.shape)}{known and f' with {known}'}"
             )
+    for tensor in plan.inputs:
+        _check_merging(plan, tensor, views[tensor.name].shape)
     shapes = {}
     for tensor in plan.outputs:
         flat = tuple(dims[axis] if isinstance(axis, str) else axis for axis in tensor.shape)
@@ -85,6 +89,26 @@ def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
                 )
     buckets = plan.programs[0].buckets
     return Request(find_bucket(buckets, dims), {name: dims[name] for name in buckets[0].dims}, shapes)
+
+
+def _check_merging(plan: Plan, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    """Several sequences may run as one only where none can affect another."""
+    sequences = math.prod(shape[: len(shape) - len(tensor.shape)])
+    if sequences > 1 and (cause := _row_dependence(json.dumps(plan.spec), str(tensor.shape[0]))):
+        raise InputError(
+            f"the input '{tensor.name}' has shape {format_shape(shape)}, but must be "
+            f"{format_shape(tensor.shape)}: several axes cannot stand for '{tensor.shape[0]}', "
+            f"since {cause}; make a call for each sequence, or reshape it if they are one"
+        )
+
+
+@lru_cache(maxsize=64)
+def _row_dependence(document: str, dim: str) -> str:
+    # Only now, so that other calls need no part of the spec language.
+    from kimectl.spec.check import check_spec
+    from kimectl.spec.rows import row_dependence
+
+    return row_dependence(check_spec(json.loads(document), "plan"), dim)
 
 
 def _check_dtype(kind: str, tensor: Tensor, view: View) -> None:
@@ -104,6 +128,8 @@ def check_placement(views: Mapping[str, View], outputs: Collection[str]) -> None
             raise InputError(f"'{name}' is not aligned to {ADDRESS_ALIGNMENT} bytes; pass a copy")
     for name in filled.keys() & outputs:
         written = filled[name]
+        if not written.writable:
+            raise InputError(f"the output '{name}' cannot be written to")
         for other, view in filled.items():
             if other != name and -written.bytes < written.address - view.address < view.bytes:
                 raise InputError(

@@ -1,6 +1,7 @@
 """Memory, streams, events and graphs. Each is released by `close`, or when it is dropped."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -12,7 +13,9 @@ from kimectl.errors import MachineError
 from kimectl.runtime.driver import beside_capture, check, cuda
 
 
-def _release(context: Any, destroy: Callable[[Any], object], handle: Any) -> None:
+def _release(process: int, context: Any, destroy: Callable[[Any], object], handle: Any) -> None:
+    if os.getpid() != process:  # a forked child owns nothing on the GPU
+        return
     # Statuses are ignored: after a fault nothing can be released, and that error was already raised.
     cuda.cuCtxPushCurrent(context)
     with beside_capture():
@@ -25,7 +28,9 @@ class Resource:
 
     def __init__(self, handle: Any, destroy: Callable[[Any], object]) -> None:
         self.handle = handle
-        self._finalizer = weakref.finalize(self, _release, check(cuda.cuCtxGetCurrent()), destroy, handle)
+        self._finalizer = weakref.finalize(
+            self, _release, os.getpid(), check(cuda.cuCtxGetCurrent()), destroy, handle
+        )
         self._finalizer.atexit = False
 
     def close(self) -> None:
@@ -69,7 +74,7 @@ class Stream(Resource):
         )
 
     def synchronize(self) -> None:
-        check(cuda.cuStreamSynchronize(self.handle))
+        synchronize(self.handle)
 
 
 class Event(Resource):
@@ -86,6 +91,10 @@ class Event(Resource):
 
     def synchronize(self) -> None:
         check(cuda.cuEventSynchronize(self.handle))
+
+    def has_ended(self) -> bool:
+        """Whether the work before the last `record` has, be it by a fault."""
+        return bool(cuda.cuEventQuery(self.handle)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY)
 
 
 class Graph(Resource):
@@ -111,6 +120,10 @@ class Graph(Resource):
         check(cuda.cuGraphLaunch(self.handle, stream))
 
 
+def synchronize(stream: Any) -> None:
+    check(cuda.cuStreamSynchronize(stream))
+
+
 def upload(address: int, array: Array, stream: Any) -> None:
     """Copies a C-contiguous array. Unless it is pinned, it may be changed as soon as this returns."""
     check(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
@@ -119,7 +132,7 @@ def upload(address: int, array: Array, stream: Any) -> None:
 def download(array: Array, address: int, stream: Any) -> None:
     """Fills a C-contiguous array, once all earlier work in `stream` has ended."""
     check(cuda.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
-    check(cuda.cuStreamSynchronize(stream))
+    synchronize(stream)
 
 
 def set_bytes(address: int, value: int, size: int, stream: Any) -> None:

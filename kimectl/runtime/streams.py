@@ -1,11 +1,20 @@
-"""Which stream a caller means: one that is given, or else the ambient one."""
+"""Which stream a caller means, and using the caller's arrays in one that their library does not know."""
 
 import reprlib
 import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kimectl.errors import InputError
 from kimectl.runtime.arrays import TORCH
+from kimectl.runtime.device import Context
+from kimectl.runtime.driver import check, cuda
+from kimectl.runtime.resources import Event
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # 0 is the first of them too
 
 _NO_HANDLES = (bool, float, str, bytes)  # though `int` takes them
 
@@ -28,3 +37,49 @@ def ambient_stream(device: int) -> int:
     return (
         TORCH.stream(device) if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized() else 0
     )
+
+
+def is_capturing(stream: int) -> bool:
+    return stream > LEGACY_STREAM and bool(check(cuda.cuStreamIsCapturing(stream)))
+
+
+class Loans:
+    """Arrays in use outside their library's stream. It would reuse their memory once they are dropped."""
+
+    def __init__(self) -> None:
+        self._pending: dict[int, deque[tuple[Event, object]]] = {}  # by stream, the oldest first
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def lend(self, context: Context, home: int, stream: int, arrays: object) -> Iterator[None]:
+        """Around work in `stream` on `arrays`, whose library works in `home`.
+
+        The work comes after all that is now in `home`, and `arrays` is kept alive until it has ended.
+        In a capture both are the caller's affair: no event can join it to the outside.
+        """
+        with context:
+            if home == stream or is_capturing(stream) or is_capturing(home):
+                yield
+                return
+            event = Event()
+            event.record(home)
+            event.hold(stream)
+            try:
+                yield
+            finally:
+                event.record(stream)
+                with self._lock:
+                    self._pending.setdefault(stream, deque()).append((event, arrays))
+
+    def settle(self, context: Context, wait: bool = False) -> None:
+        """Lets go of the arrays whose work has ended."""
+        if not self._pending:
+            return
+        with context, self._lock:
+            for stream, loans in list(self._pending.items()):
+                if wait:
+                    cuda.cuEventSynchronize(loans[-1][0].handle)
+                while loans and loans[0][0].has_ended():
+                    loans.popleft()
+                if not loans:
+                    del self._pending[stream]

@@ -14,6 +14,7 @@ class View:
     strides: tuple[int, ...] | None  # in elements; None is dense
     device: int | None  # None is the host
     owner: object = None  # keeps the memory alive
+    writable: bool = True  # or else it is read-only, or a copy of the caller's array
 
     @property
     def dense_strides(self) -> tuple[int, ...]:

@@ -10,13 +10,16 @@ import numpy as np
 from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
 from kimectl.plan import transfer
-from kimectl.plan.casts import may_overflow
-from kimectl.plan.fitting import check_tensor, label, overflow_error, stored_shape
+from kimectl.plan.casts import bands
+from kimectl.plan.fitting import check_census, check_tensor, stored_shape
 from kimectl.plan.model import Fold, Slot, Values
 from kimectl.plan.recipes import Launch
 from kimectl.plan.values import row_chunks
+from kimectl.runtime.census import enqueue_census
+from kimectl.runtime.device import Context
+from kimectl.runtime.driver import check, cuda
 from kimectl.runtime.launch import AnyLauncher, Code
-from kimectl.runtime.resources import DeviceMemory, download, set_bytes, upload
+from kimectl.runtime.resources import DeviceMemory, download, set_bytes, synchronize, upload
 from kimectl.runtime.view import View
 from kimectl.tensors import Weight
 
@@ -53,6 +56,32 @@ def device_values(weight: Weight, view: View) -> DeviceValues:
     return DeviceValues(view.address, view.dtype, down, across)
 
 
+def check_on_device(sources: Mapping[Weight, Values | DeviceValues], context: Context, stream: Any) -> None:
+    """Applies the host's rules for values to those that are on the device. It waits for them, once."""
+    floats = {
+        weight: each
+        for weight, each in sources.items()
+        if isinstance(each, DeviceValues) and each.dtype.is_float
+    }
+    casts = {weight: bands(each.dtype, weight.dtype) for weight, each in floats.items()}
+    if not casts:
+        return
+    counts = np.empty((len(casts), max(len(cast.bounds) for cast in casts.values())), np.int64)
+    # Freeing ordinary memory would wait for every stream.
+    totals = int(check(cuda.cuMemAllocAsync(counts.nbytes, stream)))
+    try:
+        set_bytes(totals, 0, counts.nbytes, stream)
+        for index, (weight, cast) in enumerate(casts.items()):
+            values, own = floats[weight], totals + index * counts.strides[0]
+            axes = (weight.rows, values.row_stride), (weight.columns, values.column_stride)
+            enqueue_census(context, values.address, values.dtype, axes, cast.bounds, own, stream)
+        download(counts, totals, stream)
+    finally:
+        cuda.cuMemFreeAsync(totals, stream)
+    for (weight, cast), found in zip(casts.items(), counts.tolist(), strict=True):
+        check_census(weight, cast.source, cast.census(dict(zip(cast.bounds, found, strict=False))))
+
+
 class Packer:
     """Runs slots' launches. `addresses` says where each weight lies, and where FLAG is."""
 
@@ -60,23 +89,6 @@ class Packer:
         self._folds = [code.launcher(fold.launch, {}) for fold in folds]
         self._code, self._slots = code, {slot.weight: slot for slot in slots}
         self._launchers: dict[tuple[int, ...], AnyLauncher] = {}
-
-    def check_range(
-        self, weight: Weight, values: DeviceValues, addresses: Mapping[str, int], stream: Any
-    ) -> None:
-        """Refuses values that overflow the weight's type or cannot be quantised. Only these checks wait."""
-        if weight.quantization or may_overflow(values.dtype, weight.dtype):
-            flag = np.zeros(1, np.int32)
-            set_bytes(addresses[transfer.FLAG], 0, flag.nbytes, stream)
-            self._run(self._slots[weight.name].pack, values, 0, weight.rows, addresses, stream, check=1)
-            download(flag, addresses[transfer.FLAG], stream)
-            if flag[0] and weight.quantization:
-                raise InputError(
-                    f"{label(weight)} has values that are NaN or infinite as {weight.dtype}, "
-                    "which cannot be quantised"
-                )
-            if flag[0]:
-                raise overflow_error(weight, values.dtype)
 
     def write(
         self, sources: Mapping[Weight, Values | DeviceValues], addresses: Mapping[str, int], stream: Any
@@ -98,14 +110,17 @@ class Packer:
                 continue
             assert staging
             for start, stop in chunks[weight]:
-                upload(staging.address, values.rows(start, stop), stream)
+                following = values.rows(start, stop)
+                synchronize(stream)  # the last chunk must outlive its copy
+                chunk = following
+                upload(staging.address, chunk, stream)
                 self._run(pack, _held_rows(weight, staging.address), start, stop, addresses, stream)
         for fold in self._folds:
             fold(addresses, stream)
         # A plan's kernels read weights before the kernel ahead has ended, but never overtake a memset.
         set_bytes(addresses[transfer.FLAG], 0, 4, stream)
         if staging:
-            download(np.zeros(1, np.int32), addresses[transfer.FLAG], stream)
+            synchronize(stream)
             staging.close()
 
     def read(self, weight: Weight, start: int, stop: int, addresses: Mapping[str, int], stream: Any) -> Array:
@@ -124,7 +139,6 @@ class Packer:
         stop: int,
         addresses: Mapping[str, int],
         stream: Any,
-        check: int = 0,
     ) -> None:
         sizes = {
             transfer.FIRST: start,
@@ -132,7 +146,7 @@ class Packer:
             transfer.DTYPE: transfer.SMALL_FORM if values.small else transfer.DTYPE_CODES[values.dtype],
             transfer.ROW_STRIDE: values.row_stride,
             transfer.COLUMN_STRIDE: values.column_stride,
-            transfer.CHECK: check,
+            transfer.CHECK: 0,
         }
         key = (id(launch), *sizes.values())
         if key not in self._launchers:

@@ -142,3 +142,70 @@ def test_any_dlpack_array_works_with_out(torch, mlp):
         assert_right(MLP, y, given)
     with pytest.raises(InputError, match="pass the outputs with out="):
         mlp(x=Foreign(x))
+
+
+def test_a_known_address_does_not_excuse_a_lazily_negated_view(torch, mlp):
+    x = on_gpu(inputs(MLP, 4))["x"]
+    mlp(x=x), mlp(x=x)
+    with pytest.raises(InputError, match="lazily negated"):
+        mlp(x=torch._neg_view(x))
+
+
+class Lookalike:
+    """It has torch's methods, but is no torch tensor."""
+
+    def __init__(self, tensor):
+        self._tensor = tensor
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._tensor, name)
+
+
+class Interfaced(Lookalike):
+    def __init__(self, tensor, stream=None, read_only=False):
+        super().__init__(tensor)
+        changed = {"data": (tensor.data_ptr(), read_only), "stream": stream, "version": 3}
+        self.__cuda_array_interface__ = tensor.__cuda_array_interface__ | changed
+
+
+class Versioned(Lookalike):
+    """It exports only versioned capsules, and with `copies` gives each a copy that it alone owns."""
+
+    copies = False
+
+    def __dlpack_device__(self):
+        return self._tensor.__dlpack_device__()
+
+    def __dlpack__(self, *, stream, max_version):
+        source = self._tensor.clone() if self.copies else self._tensor
+        return source.__dlpack__(stream=stream, max_version=max_version)
+
+
+@pytest.mark.parametrize("kind", [Interfaced, Versioned])
+def test_an_array_that_only_looks_like_torchs_is_read_by_its_protocol_and_awaited(torch, mlp, kind):
+    given, side = on_gpu(inputs(MLP, 16)), torch.cuda.Stream()
+    x, y = torch.empty_like(given["x"]), poisoned(MLP, 16)["y"]
+    for _ in range(3):
+        x.zero_(), y.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            stall()
+            x.copy_(given["x"])
+            mlp(x=Interfaced(x, side.cuda_stream) if kind is Interfaced else kind(x), out=kind(y))
+        assert_right(MLP, y, given)
+
+
+def test_a_capsule_that_owns_its_memory_lasts_through_the_call(torch, mixed):
+    given, out = on_gpu(inputs(MIXED, 8)), poisoned(MIXED, 8)
+    wrapped = {name: Versioned(each) for name, each in given.items()}
+    for each in wrapped.values():
+        each.copies = True
+    mixed(wrapped, out=out)
+    assert_right(MIXED, out, given)
+
+
+def test_a_read_only_device_array_is_no_output(mlp):
+    with pytest.raises(InputError, match="'y' cannot be written"):
+        mlp(on_gpu(inputs(MLP, 4)), out=Interfaced(poisoned(MLP, 4)["y"], read_only=True))

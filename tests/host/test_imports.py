@@ -11,7 +11,7 @@ import kimectl
 
 PACKAGE = Path(kimectl.__file__).parent
 # What each part may import beside itself and the base, which is every top-level module not named here.
-BELOW = {"ops": set(), "plan": set(), "compiler": set(), "spec": {"ops"}, "runtime": {"plan"}}
+BELOW = {"ops": set(), "plan": set(), "compiler": set(), "spec": {"ops"}, "runtime": {"plan", "spec"}}
 BELOW["families"] = {"ops", "spec", "plan", "compiler"}
 BELOW["planner"] = {"families", *BELOW["families"]}
 BELOW["loading"] = {"ops", "spec", "plan", "runtime"}

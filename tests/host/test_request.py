@@ -1,19 +1,24 @@
 """What the runtime makes of a call's arrays, before any GPU is involved."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from kimectl import InputError, Plan
 from kimectl.dtypes import DType
 from kimectl.plan.model import Bucket, Program
-from kimectl.runtime.dlpack import device_of, dlpack_view
+from kimectl.runtime.arrays import device_of
+from kimectl.runtime.dlpack import dlpack_view
 from kimectl.runtime.request import check_names, check_placement, resolve_request
 from kimectl.runtime.view import View
 from kimectl.tensors import Tensor
 
 BUCKETS = tuple(Bucket({"t": t, "s": s}, (), (), 0, 0) for t in (1, 16) for s in (4, 32))
 INPUTS = Tensor("x", ("t", 8), DType.F16), Tensor("mask", ("t", "s"), DType.F16)
-PLAN = Plan("p", {}, INPUTS, (Tensor("y", ("t", 3), DType.F16),), (), (Program("sm_90a", (), (), BUCKETS),))
+SPEC = {"dtype": "f16", "dims": {"t": [1, 16], "s": [4, 32]}, "inputs": {"x": ["t", 8], "mask": ["t", "s"]}}
+SPEC |= {"weights": {"w": [3, 8]}, "ops": {"y": "linear(x, w) * sum(mask, keepdims=True)"}}
+PLAN = Plan("p", SPEC, INPUTS, (Tensor("y", ("t", 3), DType.F16),), (), (Program("sm_90a", (), (), BUCKETS),))
 
 
 def view(*shape, address=1024, dtype=DType.F16, strides=None):
@@ -105,3 +110,22 @@ def test_dlpack_takes_scalars_and_names_foreign_types():
     assert dlpack_view(np.array(1.0), 0).shape == ()
     assert dlpack_view(np.zeros(2, np.int64), 0).dtype == "int64"
     assert device_of([1.0]) is None
+
+
+def test_dlpack_tells_a_read_only_array():
+    array = np.ones(4, np.float32)
+    assert dlpack_view(array, 0).writable
+    array.flags.writeable = False
+    with pytest.raises(InputError, match="'y' cannot be written"):
+        check_placement({"y": replace(dlpack_view(array, 0), address=1024)}, ["y"])
+
+
+def test_dlpack_reads_a_library_from_before_versions():
+    class Old:
+        __dlpack_device__ = staticmethod(lambda: (1, 0))
+
+        def __dlpack__(self, stream=None):
+            return array.__dlpack__()
+
+    array = np.ones((2, 3), np.float32)
+    assert (dlpack_view(Old(), 0).address, dlpack_view(Old(), 0).shape) == (array.ctypes.data, (2, 3))
