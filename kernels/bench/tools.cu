@@ -1,6 +1,6 @@
-// What verification needs on the device: random data, comparisons, and a plain read for the bandwidth ceiling.
+// What verification needs on the device: random data and comparisons; and for timing, a plain read and a tick.
 // Every kernel loops over its data, so any grid will do.
-#include "common/any_type.cuh"
+#include "bench/elements.cuh"
 
 DEVICE i64 first_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE i64 index_stride() { return i64(gridDim.x) * blockDim.x; }
@@ -13,15 +13,7 @@ extern "C" __global__ void fill(void* data, int dtype, i64 count, u64 seed, f32 
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
     bits ^= bits >> 31;
     const f32 normal = sqrtf(-2 * logf(((bits >> 40) + 1) * 0x1p-24f)) * cospif(u32(bits) * 0x1p-31f);
-    const f32 value = shift + scale * (folded ? fabsf(normal) : normal);
-    with_type(dtype, [&](auto sample) {
-      using T = decltype(sample);
-#if __CUDA_ARCH__ < 890
-      if constexpr (SAME<T, fp8_e4m3> || SAME<T, fp8_e5m2>) __trap();
-      else
-#endif
-        static_cast<T*>(data)[index] = narrow<T>(value);
-    });
+    write_element(data, dtype, index, shift + scale * (folded ? fabsf(normal) : normal));
   }
 }
 
@@ -85,4 +77,9 @@ extern "C" __global__ void read_through(const uint4* data, i64 vectors, u32* sin
     mixed ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
   }
   if (mixed == 0x9E3779B9) *sink = mixed;
+}
+
+// An ordinary launch with next to no work, which parts the calls before and after it.
+extern "C" __global__ void tick(u32* count) {
+  if (threadIdx.x == 0) ++*count;
 }

@@ -15,6 +15,7 @@ CSV_COLUMNS = (
     *("plan", "dims", "line", "side", "median_us", "low_us", "high_us", "latency_us", "joules", "error"),
     *("flops", "bytes", "tflops", "terabytes_per_second", "roofline_share", "ratio"),
     *("spill_bytes", "choices", "note", "failure", "gpu", "cache", "quantization_error"),
+    *("apart_us", "ratio_apart"),
 )
 
 
@@ -45,7 +46,10 @@ def _cells(case: Case, report: Report) -> dict[str, str]:
         ">error": f"{ours.error:.1e}",
         ">quantisation error": "" if case.quantization_error is None else f"{case.quantization_error:.1e}",
         **{f">{name} µs": _time(peers[name]) if name in peers else "" for name in peer_names(report)},
-        ">ratio": "uses cuBLASLt" * case.uses_library if case.ratio is None else f"{case.ratio:.2f}",
+        ">ratio": "uses cuBLASLt" if case.uses_library else _ratio(case.ratio),
+        ">apart µs": _time_apart(ours),
+        **{f">{name} apart µs": _time_apart(peers.get(name)) for name in peer_names(report)},
+        ">ratio apart": _ratio(case.ratio_apart),
     }
 
 
@@ -53,9 +57,18 @@ def _time(timing: Timing) -> str:
     return f"({timing.note}) {figure(timing.median)}" if timing.note else figure(timing.median)
 
 
-def ratios(cases: Sequence[Case]) -> tuple[float, float, Case] | None:
+def _time_apart(timing: Timing | None) -> str:
+    return figure(timing.median_apart) if timing and timing.median_apart else ""
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}"
+
+
+def ratios(cases: Sequence[Case], apart: bool = False) -> tuple[float, float, Case] | None:
     """The geometric mean of whole plans' ratios, the worst ratio, and its case."""
-    rated = [(case.ratio, case) for case in cases if case.ratio is not None and not case.line]
+    found = ((case.ratio_apart if apart else case.ratio, case) for case in cases if not case.line)
+    rated = [(ratio, case) for ratio, case in found if ratio is not None]
     if not rated:
         return None
     return geometric_mean(ratio for ratio, _ in rated), *min(rated, key=lambda entry: entry[0])
@@ -90,6 +103,7 @@ def _timing_fields(timing: Timing) -> dict[str, object]:
     return {
         "side": timing.side,
         "median_us": timing.median,
+        "apart_us": timing.median_apart,
         "low_us": low,
         "high_us": high,
         "latency_us": median(timing.latency) if timing.latency else None,

@@ -1,12 +1,13 @@
-"""Running a plan file once, and checking the result against NumPy."""
+"""Running a plan file once, and checking the result against NumPy or against outputs from elsewhere."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kimectl.bench.accuracy import Comparison, compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays
+from kimectl.bench.host_check import Findings, HostCheck
 from kimectl.bench.samples import distributions, random_array
 from kimectl.dtypes import Array
-from kimectl.errors import InputError
+from kimectl.errors import InputError, suggest
 from kimectl.files import StrPath
 from kimectl.loading import load
 from kimectl.plan.file import read_plan
@@ -14,7 +15,9 @@ from kimectl.plan.model import Plan
 from kimectl.plan.safetensors import read_tensors
 from kimectl.plan.values import in_memory
 from kimectl.plan.weights import host_values
+from kimectl.runtime.device import find_gpu
 from kimectl.runtime.request import find_bucket
+from kimectl.sizes import format_shape
 from kimectl.spec.check import check_spec
 
 
@@ -23,7 +26,8 @@ class Run:
     device: str
     random_weights: bool
     outputs: Mapping[str, Array]
-    comparisons: Mapping[str, Comparison]
+    checked: Findings | None  # beside the reference
+    expected: Findings | None  # beside the given outputs
     plan: Plan  # with the weights that it ran on
 
 
@@ -49,31 +53,62 @@ def random_inputs(plan: Plan, sizes: Mapping[str, int], seed: int = 0) -> dict[s
 
 
 def run_once(
-    path: StrPath, inputs: StrPath | None, device: str, check: bool, sizes: Mapping[str, int]
+    path: StrPath,
+    inputs: StrPath | None,
+    device: str,
+    sizes: Mapping[str, int],
+    *,
+    check: bool = False,
+    expect: StrPath | None = None,
+    tolerance: float | None = None,
 ) -> Run:
+    """`tolerance` replaces the relative error that is allowed beside the outputs in the file `expect`."""
     stored = read_plan(path)
-    if stored.missing and not check:
+    if stored.missing and (expect or not check):
+        advice = "" if expect else ", or run it on random ones with --check"
         raise InputError(
             f"{path} is stripped: it has no values for {', '.join(stored.missing)}; add them with "
-            f"`kimectl refit`, or run it on random ones with --check"
+            f"`kimectl refit`{advice}"
         )
     arrays = random_inputs(stored, sizes) if inputs is None else read_tensors(inputs)
+    given = read_tensors(expect) if expect else {}
     plan = with_random_weights(stored)
+    with load(plan, device) as loaded:
+        try:
+            result = loaded(arrays)
+        except InputError as error:
+            raise InputError(f"{inputs or path}: {error}") from None
+    outputs = result if isinstance(result, dict) else {plan.outputs[0].name: result}
 
-    def outputs_on(where: str) -> tuple[str, dict[str, Array]]:
-        with load(plan, where) as loaded:
-            try:
-                result = loaded(arrays)
-            except InputError as error:
-                raise InputError(f"{inputs or path}: {error}") from None
-            return loaded.device, result if isinstance(result, dict) else {plan.outputs[0].name: result}
+    checked = expected = None
+    if check and loaded.device == "cpu":  # the outputs are the reference's own, and can only be not finite
+        checked = Findings({name: compare_arrays(array, array, 0) for name, array in outputs.items()})
+    elif check:
+        checked = HostCheck(plan, arrays).verify(outputs, find_gpu(loaded.device))
+    if expect:
+        wanted = _matched(expect, given, outputs)
+        if tolerance is None:
+            expected = HostCheck(plan, arrays).expect(outputs, wanted)
+        else:
+            expected = Findings(
+                {name: compare_arrays(outputs[name], wanted[name], tolerance) for name in wanted}
+            )
+    return Run(loaded.device, bool(stored.missing), outputs, checked, expected, plan)
 
-    used, outputs = outputs_on(device)
-    comparisons = {}
-    if check:
-        spec, reference = check_spec(plan.spec, plan.name), outputs if used == "cpu" else outputs_on("cpu")[1]
-        comparisons = {
-            name: compare_arrays(outputs[name], reference[name], output_tolerance(spec, name))
-            for name in outputs
-        }
-    return Run(used, bool(stored.missing), outputs, comparisons, plan)
+
+def _matched(path: StrPath, given: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The expected value of some or all outputs. A lone tensor stands for the only output."""
+    if not given:
+        raise InputError(f"{path} holds no tensor")
+    found = (
+        dict(zip(outputs, given.values(), strict=True)) if len(given) == len(outputs) == 1 else dict(given)
+    )
+    for name, array in found.items():
+        if name not in outputs:
+            raise InputError(f"{path}: the plan has no output '{name}'{suggest(name, outputs)}")
+        if array.shape != outputs[name].shape:
+            raise InputError(
+                f"{path}: '{name}' has shape {format_shape(array.shape)}, but the plan gave "
+                f"{format_shape(outputs[name].shape)}"
+            )
+    return found

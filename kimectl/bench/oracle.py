@@ -1,18 +1,19 @@
-"""A spec's random tensors at one size, and the right value of each of its lines, on the device.
+"""A spec's random tensors at one size, and the right value of each of its lines, on the device."""
 
-The reference comes from plain kernels in f64 that use no tensor core, no TMA and no packed weights.
-"""
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from kimectl.bench.samples import distributions, random_array, tensor_seed
+from kimectl.bench.accuracy import NOISE, Comparison, line_tolerance
+from kimectl.bench.device_arrays import DeviceArray
+from kimectl.bench.device_reference import DeviceReference
+from kimectl.bench.samples import Distribution, distributions, random_array, tensor_seed
 from kimectl.bench.station import Station
 from kimectl.dtypes import Array
+from kimectl.families.stored import Stored
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
 from kimectl.plan.model import Values
@@ -22,23 +23,21 @@ from kimectl.planner.kernels import build_all
 from kimectl.planner.lower import Lowered, lower_exactly
 from kimectl.runtime.resources import DeviceMemory, download, upload
 from kimectl.runtime.weights import DeviceValues
-from kimectl.sizes import evaluate, round_up
-from kimectl.spec.model import Spec
+from kimectl.sizes import evaluate, resolve, round_up
+from kimectl.spec.model import Line, Spec
 from kimectl.targets import Target
 from kimectl.tensors import Tensor, Weight
 
 _CHUNK_BYTES = 1 << 20
 
 
-def reference_choices(lowered: Lowered, dims: Dims, target: Target) -> list[tuple[Task, Choice]]:
-    return [(task, ranked_choices(task, dims, target)[0]) for task in lowered.folds + lowered.tasks]
+def scratch_choices(lowered: Lowered, dims: Dims, target: Target) -> list[tuple[Task, Choice]]:
+    tasks = [task for task in lowered.folds + lowered.tasks if task.output.role != "line"]
+    return [(task, ranked_choices(task, dims, target)[0]) for task in tasks]
 
 
 class Oracle:
-    """`values` are real weights, to use in place of random ones.
-
-    It has the scratch tensors of a plan for the target `planned`, which by default is the GPU's best.
-    """
+    """`values` are real weights, to use in place of random ones."""
 
     def __init__(
         self,
@@ -47,18 +46,21 @@ class Oracle:
         dims: Dims,
         values: Mapping[str, Values] | None = None,
         seed: int = 0,
-        planned: Target | None = None,
     ) -> None:
         self.station, self.spec, self.dims = station, spec, dims
-        target = station.gpu.target
-        lowered = lower_exactly(spec, planned or target)
-        self.tensors = lowered.tensors
-        self.sizes = {name: evaluate(stored.bytes, dims) for name, stored in self.tensors.items()}
-        self._memory = DeviceMemory(sum(round_up(size, 256) for size in self.sizes.values()), "the reference")
-        self.addresses, address = {}, self._memory.address
-        for name, size in self.sizes.items():
-            self.addresses[name] = address
-            address += round_up(size, 256)
+        self.lines = {
+            line.tensor.name: line for line in spec.lines_behind(each.name for each in spec.outputs)
+        }
+        self.tensors: dict[str, Stored] = {}
+        self.sizes: dict[str, int] = {}
+        self.addresses: dict[str, int] = {}
+        self._memory: list[DeviceMemory] = []
+        self._disturbed: dict[int, dict[str, DeviceArray]] = {}
+        roles: dict[str, Iterable[Tensor | Weight]] = {"input": spec.inputs, "weight": spec.weights}
+        roles["line"] = [line.tensor for line in self.lines.values()]
+        self._allocate(
+            [Stored(each.name, each.shape, each.dtype, role) for role in roles for each in roles[role]]
+        )
 
         for name, distribution in distributions(spec).items():
             stored, address = self.tensors[name], self.addresses[name]
@@ -75,11 +77,69 @@ class Oracle:
         errors = [error for error in map(quantization_error, self.sources.values()) if error is not None]
         self.quantization_error = max(errors, default=None)
 
-        recipes = [choice.recipe(task, target) for task, choice in reference_choices(lowered, dims, target)]
-        for built in build_all([(recipe, dims) for recipe in recipes]):
-            station.code.add(built.kernel)
-            station.code.launcher(built.launch, dims)(self.addresses, station.stream.handle)
+        self._arrays = {
+            name: DeviceArray.dense(self.addresses[name], stored.dtype, resolve(stored.shape, dims))
+            for name, stored in self.tensors.items()
+        }
+        reference = DeviceReference(station.math, self._arrays, dims)
+        for name, line in self.lines.items():
+            station.math.map("copy", reference.evaluate(line.value), out=self._arrays[name])
         station.stream.synchronize()
+
+    def add_scratch(self, planned: Target) -> None:
+        """Adds the values that this target's plan holds inside its lines, so that a launch can run alone.
+
+        These do come from the planner, through its plain kernels in f64. No line's value depends on them.
+        """
+        station, lowered = self.station, lower_exactly(self.spec, planned)
+        self._allocate([stored for name, stored in lowered.tensors.items() if name not in self.tensors])
+        choices = scratch_choices(lowered, self.dims, station.gpu.target)
+        recipes = [choice.recipe(task, station.gpu.target) for task, choice in choices]
+        for built in build_all([(recipe, self.dims) for recipe in recipes]):
+            station.code.add(built.kernel)
+            station.code.launcher(built.launch, self.dims)(self.addresses, station.stream.handle)
+        station.stream.synchronize()
+
+    def compare(self, name: str, address: int, tolerance: float) -> Comparison:
+        """For a result that was computed from the oracle's own values of all that it reads."""
+        found = self.station.compare(address, self.addresses[name], self.tensors[name], self.dims, tolerance)
+        return found if any(output.name == name for output in self.spec.outputs) else found.inner()
+
+    def compare_output(self, name: str, address: int, tolerance: float, foreign: bool = False) -> Comparison:
+        """For a result that was computed from the inputs and weights."""
+        found = self.compare(name, address, tolerance)
+        if len(self.spec.lines_behind([name])) == 1:
+            return found
+        return found.allowing_drift(
+            lambda seed: self.compare(name, self._disturbed_outputs(seed)[name].address, tolerance), foreign
+        )
+
+    def _disturbed_outputs(self, seed: int) -> dict[str, DeviceArray]:
+        if seed not in self._disturbed:
+            arrays = dict(self._arrays)
+            reference = DeviceReference(self.station.math, arrays, self.dims)
+            for name, line in self.lines.items():
+                arrays[name] = self._disturb(line, reference.evaluate(line.value), seed)
+            self._disturbed[seed] = {each.name: arrays[each.name] for each in self.spec.outputs}
+        return self._disturbed[seed]
+
+    def _disturb(self, line: Line, value: DeviceArray, seed: int) -> DeviceArray:
+        name, math = line.tensor.name, self.station.math
+        factors, spread = math.empty(self._arrays[name].shape), Distribution(1, NOISE * line_tolerance(line))
+        count = self.sizes[name] // line.tensor.dtype.bytes
+        self.station.fill(factors.address, factors.dtype, count, spread, tensor_seed(name, seed))
+        return math.map("mul", value, factors, out=math.empty(factors.shape, line.tensor.dtype))
+
+    def _allocate(self, tensors: list[Stored]) -> None:
+        sizes = {stored.name: evaluate(stored.bytes, self.dims) for stored in tensors}
+        self._memory.append(
+            DeviceMemory(sum(round_up(size, 256) for size in sizes.values()), "the reference")
+        )
+        address = self._memory[-1].address
+        for stored in tensors:
+            self.tensors[stored.name], self.addresses[stored.name] = stored, address
+            address += round_up(sizes[stored.name], 256)
+        self.sizes |= sizes
 
     def _load(self, weight: Weight, values: Values | None) -> Values | DeviceValues:
         """Gives the reference a weight's value, which for a quantised one is the host's dequantised one."""

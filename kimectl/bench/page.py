@@ -40,6 +40,7 @@ def write_html(report: Report, path: StrPath) -> None:
         rows=rows,
         failures=[case for case in report.cases if case.failure],
         summary=ratios(report.cases),
+        summary_apart=ratios(report.cases, apart=True),
         peers=peer_names(report),
         notes=dict.fromkeys(
             (peer.side, peer.note) for case in cases.values() for peer in case.timings if peer.note

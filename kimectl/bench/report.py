@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -39,11 +39,13 @@ class Method:
     # Weights that are read once leave L2 first, but the few megabytes prefetched of each copy do not. With
     # few copies those would all survive a rotation, and a product bound by memory would gain up to 5%.
     streaming_rotation_bytes: int = 1_000_000_000
+    apart_rotation_bytes: int = 800_000_000  # the least for calls that are timed apart
 
-    def rotation_for(self, flops: int, moved: int) -> int:
+    def rotation_for(self, flops: int, moved: int, *, apart: bool = False) -> int:
         if self.cache != "cold":
             return 0
-        return self.streaming_rotation_bytes if flops < _STREAMING_INTENSITY * moved else self.rotation_bytes
+        usual = self.streaming_rotation_bytes if flops < _STREAMING_INTENSITY * moved else self.rotation_bytes
+        return max(usual, self.apart_rotation_bytes) if apart else usual
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,15 @@ class Timing:
     latency: tuple[float, ...] = ()  # one isolated call at a time
     joules: float | None = None  # a call
     note: str = ""  # on a peer that does part of the work, such as "products only"
+    apart: tuple[float, ...] = ()  # with an ordinary kernel between calls, whose own time is taken off
 
     @property
     def median(self) -> float:
         return median(self.samples)
+
+    @property
+    def median_apart(self) -> float | None:
+        return median(self.apart) if self.apart else None
 
 
 @dataclass(frozen=True)
@@ -107,10 +114,24 @@ class Case:
 
     @property
     def ratio(self) -> float | None:
-        """The fastest peer's time over ours. One that does part of the work counts if no other ran."""
+        """The fastest peer's time over ours, back to back."""
+        return self._ratio([timing.median for timing in self._compared])
+
+    @property
+    def ratio_apart(self) -> float | None:
+        return self._ratio([timing.median_apart for timing in self._compared])
+
+    @property
+    def _compared(self) -> list[Timing]:
+        """Ours and its peers. One that does part of the work counts if no other ran."""
         whole = [timing for timing in self.timings[1:] if not timing.note]
-        peers = [timing.median for timing in whole or self.timings[1:]]
-        return min(peers) / self.timings[0].median if peers and not self.uses_library else None
+        return [*self.timings[:1], *(whole or self.timings[1:])]
+
+    def _ratio(self, times: Sequence[float | None]) -> float | None:
+        known = [time for time in times if time]
+        if self.uses_library or len(known) < max(len(times), 2):
+            return None
+        return min(known[1:]) / known[0]
 
     def roofline_share(self, ceilings: Ceilings) -> float:
         """The least time that arithmetic or memory would need at its ceiling, over our time."""
@@ -132,12 +153,13 @@ def case_label(plan: str, dims: Mapping[str, int]) -> str:
 def derived_fields(case: Case, ceilings: Ceilings) -> dict[str, float | None]:
     """What files hold beside a case's own fields, so that scripts need not compute it."""
     if not case.timings:
-        return dict.fromkeys(("tflops", "terabytes_per_second", "roofline_share", "ratio"))
+        return dict.fromkeys(("tflops", "terabytes_per_second", "roofline_share", "ratio", "ratio_apart"))
     return {
         "tflops": case.tflops,
         "terabytes_per_second": case.terabytes_per_second,
         "roofline_share": case.roofline_share(ceilings),
         "ratio": case.ratio,
+        "ratio_apart": case.ratio_apart,
     }
 
 
@@ -147,6 +169,7 @@ def write_report(report: Report, path: StrPath) -> None:
         entry.update(derived_fields(case, report.ceilings))
         for timing, side in zip(case.timings, entry["timings"], strict=True):
             side.update(median_us=timing.median, interval_us=median_interval(timing.samples))
+            side.update(apart_us=timing.median_apart)
     write_file(path, json.dumps(document, indent=1) + "\n")
 
 
@@ -179,5 +202,7 @@ def _check(report: Report) -> None:
         if not case.failure and not (case.timings and case.timings[0].side == OURS):
             raise InputError(f"{case.label} has neither a failure nor a first timing of {OURS}")
         for timing in filter(None, (*case.timings, case.untuned)):
-            if not timing.samples or not all(0 < sample < math.inf for sample in timing.samples):
+            if not timing.samples or not all(
+                0 < sample < math.inf for sample in timing.samples + timing.apart
+            ):
                 raise InputError(f"the samples of {timing.side} in {case.label} must be positive times")

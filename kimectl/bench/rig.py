@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from kimectl.bench.by_lines import POISON
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.timing import Replay, graph_replay
 from kimectl.plan import transfer
@@ -18,7 +19,6 @@ Addresses = Mapping[str, int]
 Enqueue = Callable[[Addresses], None]
 
 _GUARD_BYTES = 64 << 10
-_POISON = 0xFF  # NaN in every float type
 _MOST_COPIES = 128
 
 
@@ -34,7 +34,7 @@ class Rig:
 
     Inputs, weights and folds have enough copies to fill `rotation_bytes`, so that no call finds them in L2.
     Weights that have a slot are packed by `code`, which also computes `folds`.
-    `extra` gives the sizes of further buffers.
+    `extra` gives the sizes of further buffers. With `apart`, a tick follows each call that is timed.
     """
 
     def __init__(
@@ -46,8 +46,9 @@ class Rig:
         slots: Sequence[Slot] = (),
         extra: Mapping[str, int] | None = None,
         folds: Sequence[Fold] = (),
+        apart: bool = False,
     ) -> None:
-        self.oracle, self._station = oracle, oracle.station
+        self.oracle, self._station, self._apart = oracle, oracle.station, apart
         self._code = code or oracle.station.code
         packed = {slot.weight: slot for slot in slots if slot.weight in names}
         self._sizes = {name: packed[name].bytes if name in packed else oracle.sizes[name] for name in names}
@@ -68,7 +69,7 @@ class Rig:
             round_up(self._sizes[name], 1024) + (0 if copy else 2 * _GUARD_BYTES) for copy, name in places
         ]
         self._memory = DeviceMemory(sum(spans), "the benchmark's buffers")
-        self._station.set_bytes(self._memory.address, _POISON, self._memory.bytes)
+        self._station.set_bytes(self._memory.address, POISON, self._memory.bytes)
         self._sets: list[dict[str, int]] = [{}]
         address = self._memory.address
         for (copy, name), span in zip(places, spans, strict=True):
@@ -107,42 +108,36 @@ class Rig:
         return enqueue
 
     def verify(
-        self, enqueue: Enqueue, tolerances: Mapping[str, float], reads: Collection[str] = ()
+        self, enqueue: Enqueue, tolerances: Mapping[str, float], reads: Collection[str] | None = None
     ) -> Verdict:
-        """Runs one call on poisoned outputs, named in `tolerances`. It `reads` these earlier lines."""
-        computed = [name for name in reads if name not in self._given]
+        """Runs one call on poisoned outputs, named in `tolerances`.
+
+        With `reads` it is a part of a plan, which is given the oracle's values of these tensors.
+        """
+        computed = [name for name in reads or () if name not in self._given]
+
+        def attempt(initial: int | None) -> Verdict:
+            for name in tolerances if initial is not None else ():
+                self._station.set_bytes(self._sets[0][name], initial or 0, self._sizes[name])
+            enqueue(self._sets[0])
+            return self.judge(tolerances, whole=reads is None)
+
         self._restore(computed)
-        verdict = self._attempt(enqueue, tolerances, _POISON)
+        verdict = attempt(POISON)
         if damage := self._damage(computed):
             return Verdict(verdict.error, damage, strayed=True)
-        if (
-            verdict.fault
-            and not self._attempt(enqueue, tolerances, 0).fault
-            and self._accumulates(enqueue, tolerances)
-        ):
+        # It is right on zeros, and a second call spoils that result.
+        if verdict.fault and not attempt(0).fault and attempt(None).fault:
             return Verdict(
                 verdict.error, "accumulates into its output: it is right only if that starts as zeros"
             )
         return verdict
 
-    def _accumulates(self, enqueue: Enqueue, tolerances: Mapping[str, float]) -> bool:
-        """Whether a second call spoils the right result of the first."""
-        return bool(self._attempt(enqueue, tolerances, None).fault)
-
-    def _attempt(self, enqueue: Enqueue, tolerances: Mapping[str, float], initial: int | None) -> Verdict:
-        for name in tolerances if initial is not None else ():
-            self._station.set_bytes(self._sets[0][name], initial or 0, self._sizes[name])
-        enqueue(self._sets[0])
-        return self.judge(tolerances)
-
-    def judge(self, tolerances: Mapping[str, float]) -> Verdict:
+    def judge(self, tolerances: Mapping[str, float], whole: bool = True) -> Verdict:
         """Compares the outputs as they now are. After timing, this shows a race between overlapping calls."""
-        oracle, first = self.oracle, self._sets[0]
+        compare = self.oracle.compare_output if whole else self.oracle.compare
         comparisons = {
-            name: self._station.compare(
-                first[name], oracle.addresses[name], oracle.tensors[name], oracle.dims, allowed
-            )
-            for name, allowed in tolerances.items()
+            name: compare(name, self._sets[0][name], allowed) for name, allowed in tolerances.items()
         }
         faults = [f"'{name}' {each.fault}" for name, each in comparisons.items() if each.fault]
         return Verdict(max(each.error for each in comparisons.values()), "; ".join(faults))
@@ -165,12 +160,17 @@ class Rig:
         """Whole rotations: 32 calls or more, unless fewer of this length fill two milliseconds."""
         return self.rotation * ceil_div(max(2, min(32, int(2000 / max(microseconds, 1)))), self._period)
 
+    def end_call(self) -> None:
+        if self._apart:
+            self._station.tick()
+
     def replay(self, enqueue: Enqueue, microseconds: float) -> Replay:
-        """A graph of back-to-back calls, of about `microseconds` each."""
+        """A graph of successive calls, of about `microseconds` each."""
         calls = self.calls(microseconds)
 
         def enqueue_all() -> None:
             for addresses in calls:
                 enqueue(addresses)
+                self.end_call()
 
         return graph_replay(self._station, enqueue_all, len(calls), keep=self)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kimectl import __version__
-from kimectl.bench.accuracy import output_tolerance
+from kimectl.bench.accuracy import line_tolerance
 from kimectl.bench.cases import LineSteps, describe, split_lines
 from kimectl.bench.ceilings import measure_ceilings
 from kimectl.bench.extras import joules, latencies
@@ -37,7 +37,7 @@ UNSCALED = f"{CUBLASLT}, unscaled"
 class Peer(Protocol):
     version: str
 
-    def side(self, oracle: Oracle, rotation_bytes: int) -> Side | None:
+    def side(self, oracle: Oracle, rotation_bytes: int, apart: bool = False) -> Side | None:
         """None where the library has nothing of the kind. It raises where it tries and fails."""
 
 
@@ -54,9 +54,16 @@ class Order:
     energy: bool = False
     untuned: Plan | None = None  # of the same spec, to time in the same race
 
-    def rotation_on(self, gpu: Gpu) -> int:
+    @property
+    def plans(self) -> dict[str, Plan]:
+        """Our sides of the race."""
+        return {OURS: self.plan} | ({UNTUNED: self.untuned} if self.untuned else {})
+
+    def rotation_on(self, gpu: Gpu, apart: bool = False) -> int:
         buckets = program_for(self.plan, gpu).buckets
-        return self.method.rotation_for(*buckets[find_bucket(buckets, self.dims)].work(self.dims))
+        return self.method.rotation_for(
+            *buckets[find_bucket(buckets, self.dims)].work(self.dims), apart=apart
+        )
 
 
 class Runner:
@@ -85,11 +92,7 @@ class Runner:
         if order.path and order.path not in self._values:
             self._values = {order.path: read_plan(order.path).values}
         values = self._values[order.path] if order.path else None
-        spec, arch = (
-            check_spec(order.plan.spec, order.plan.name),
-            program_for(order.plan, self.station.gpu).arch,
-        )
-        return Oracle(self.station, spec, order.dims, values, planned=TARGETS[arch])
+        return Oracle(self.station, check_spec(order.plan.spec, order.plan.name), order.dims, values)
 
     def load(self, peers: Sequence[str]) -> None:
         """Opens the peers' libraries ahead of their first case, which reports any failure."""
@@ -108,10 +111,9 @@ class Runner:
         """Verifies a case, and makes it ready to `race` unless it has a failure. Nothing is timed."""
         self._admitted = None
         rotation_bytes = order.rotation_on(self.station.gpu)
-        subjects = {OURS: self.set_up(order, rotation_bytes)}
+        oracle = self._oracle(order)
+        subjects = {name: Subject(plan, oracle, rotation_bytes) for name, plan in order.plans.items()}
         case, sides = describe(order.plan, subjects[OURS], subjects[OURS].bucket.steps), {}
-        if order.untuned:
-            subjects[UNTUNED] = Subject(order.untuned, subjects[OURS].rig.oracle, rotation_bytes)
         for name, subject in subjects.items():
             verdict = subject.verify()
             if verdict.fault:
@@ -127,26 +129,55 @@ class Runner:
         """The case just admitted, beside its peers, and then its lines if they are asked for."""
         assert self._admitted
         (order, case, subject, sides), self._admitted = self._admitted, None
-        notes = []
-        for name in order.peers:
+        oracle, notes = subject.rig.oracle, list[str]()
+        sides |= self._peer_sides(order, order.peers, oracle, notes, apart=False)
+        timings = {each.side: each for each in self._time(order, sides, subject.rig, subject.enqueue)}
+        if fault := subject.rig.judge(subject.tolerances).fault:
+            return [replace(case, failure=f"after back-to-back calls, {fault}")]
+        sides.clear()  # their memory is not needed any more
+        lines = self._measure_lines(order, subject) if order.lines else []
+        del subject
+
+        rotation_bytes = order.rotation_on(self.station.gpu, apart=True)
+        subjects = {
+            name: Subject(plan, oracle, rotation_bytes, apart=True) for name, plan in order.plans.items()
+        }
+        replays = {name: each.replay() for name, each in subjects.items()}
+        peers = self._peer_sides(
+            order, [name for name in order.peers if name in timings], oracle, notes, apart=True
+        )
+        replays |= {name: side.replay for name, side in peers.items()}
+        for name, samples in self.timer.race_apart(
+            replays, order.method.rounds, order.method.sample_ms
+        ).items():
+            timings[name] = replace(timings[name], apart=tuple(samples))
+        if fault := subjects[OURS].rig.judge(subjects[OURS].tolerances).fault:
+            return [replace(case, failure=f"after calls apart, {fault}")]
+        untuned = timings.pop(UNTUNED, None)
+        notes = list(dict.fromkeys(notes))
+        return [replace(case, timings=tuple(timings.values()), notes=tuple(notes), untuned=untuned), *lines]
+
+    def _peer_sides(
+        self, order: Order, names: Sequence[str], oracle: Oracle, notes: list[str], apart: bool
+    ) -> dict[str, Side]:
+        """Each peer at its best for this way of timing. `notes` gains what is left out, and why."""
+        sides = {}
+        for name in names:
             try:
-                if side := self._peer(name).side(subject.rig.oracle, order.rotation_on(self.station.gpu)):
+                if side := self._peer(name).side(oracle, order.rotation_on(self.station.gpu, apart), apart):
                     sides[name] = side
                     notes += [f"one of {name}'s spellings is left out: {why}" for why in side.failures]
             except Exception as error:  # a library may raise anything
-                notes.append(f"{name} is left out: {first_line(error)}")
+                notes.append(f"{name} is left out{' apart' if apart else ''}: {first_line(error)}")
                 try:
                     self.station.stream.synchronize()
                 except CheckError as ruin:
                     raise CheckError(f"the peer {name} failed: {ruin}") from None
-        timings = {each.side: each for each in self._time(order, sides, subject.rig, subject.enqueue)}
-        untuned = timings.pop(UNTUNED, None)
-        whole = replace(case, timings=tuple(timings.values()), notes=tuple(notes), untuned=untuned)
-        if fault := subject.rig.judge(subject.tolerances).fault:
-            return [replace(case, failure=f"after back-to-back calls, {fault}")]
-        sides.clear()  # the peers' memory is not needed for the lines
-        lines = split_lines(subject.bucket.steps) if order.lines else ()
-        return [whole, *(self._measure_line(order, subject, line) for line in lines)]
+        return sides
+
+    def _measure_lines(self, order: Order, subject: Subject) -> list[Case]:
+        subject.rig.oracle.add_scratch(TARGETS[program_for(order.plan, self.station.gpu).arch])
+        return [self._measure_line(order, subject, line) for line in split_lines(subject.bucket.steps)]
 
     def _measure_line(self, order: Order, subject: Subject, line: LineSteps) -> Case:
         """A line alone, on the reference's values of the earlier lines."""
@@ -159,7 +190,7 @@ class Runner:
         slots = program_for(order.plan, self.station.gpu).slots
         rig = Rig(oracle, line.buffers, order.rotation_on(self.station.gpu), subject.code, slots)
         enqueue = rig.launching([step.launch for step in line.steps])
-        verdict = rig.verify(enqueue, {line.name: output_tolerance(oracle.spec, line.name)}, line.inherited)
+        verdict = rig.verify(enqueue, {line.name: line_tolerance(oracle.lines[line.name])}, line.inherited)
         if verdict.fault:
             return replace(case, failure=verdict.fault)
         side = Side(rig.replay(enqueue, rough_microseconds(case.flops, case.bytes)), verdict.error)

@@ -4,26 +4,22 @@ The runtime keeps many tensors in one allocation, inside which memcheck sees no 
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from kimectl.bench.by_lines import Allocations, bind_bucket
 from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.bench.tooling import Watched, call_under
 from kimectl.dtypes import Array
 from kimectl.errors import CheckError, InputError, MachineError
-from kimectl.plan import transfer
 from kimectl.plan.file import read_plan
-from kimectl.plan.model import Plan
 from kimectl.plan.safetensors import read_tensors
 from kimectl.runtime.arrays import host_view
 from kimectl.runtime.device import Gpu, context_of, find_gpu
-from kimectl.runtime.launch import Code
 from kimectl.runtime.programs import program_for
-from kimectl.runtime.request import check_names, find_bucket, resolve_request
-from kimectl.runtime.resources import DeviceMemory, Stream, upload
-from kimectl.runtime.weights import Packer
+from kimectl.runtime.request import check_names, resolve_request
 
 _OPTIONS = (
     # Padding keeps an overrun from landing in the next allocation.
@@ -71,38 +67,8 @@ def judge(watched: Watched, path: Path) -> None:
         )
 
 
-def call_apart(
-    plan: Plan,
-    inputs: Mapping[str, Array],
-    dims: Mapping[str, int],
-    gpu: Gpu,
-    allocate: Callable[[str, int], int],
-) -> None:
-    """Loads the weights and runs one call, in the current context. `allocate` gives each buffer's address."""
-    program = program_for(plan, gpu)
-    bucket = program.buckets[find_bucket(program.buckets, dims)]
-    sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}
-    sizes |= {slot.weight: slot.bytes for slot in program.slots} | {transfer.FLAG: 4}
-    sizes |= {fold.name: fold.bytes for fold in program.folds}
-    sizes |= {buffer.name: buffer.bytes for buffer in bucket.buffers}
-    addresses = {name: allocate(name, size) for name, size in sizes.items()}
-    stream, code = Stream(), Code(gpu, program.kernels)
-    for name, array in inputs.items():
-        upload(addresses[name], array, stream.handle)
-    weights = {weight: plan.values[weight.name] for weight in plan.weights}
-    Packer(code, program.slots, program.folds).write(weights, addresses, stream.handle)
-    for step in bucket.steps:
-        code.launcher(step.launch, dims)(addresses, stream.handle)
-    stream.synchronize()
-
-
 def _call_each(calls: Sequence[Call], ordinal: int) -> None:
-    gpu, held = find_gpu(ordinal), []
-
-    def allocate(name: str, size: int) -> int:
-        held.append(memory := DeviceMemory(size, f"'{name}'"))
-        return memory.address
-
+    gpu, memory = find_gpu(ordinal), Allocations()
     with context_of(gpu):
         for path, inputs, dims in calls:
-            call_apart(with_random_weights(read_plan(path)), inputs, dims, gpu, allocate)
+            bind_bucket(with_random_weights(read_plan(path)), inputs, dims, gpu, memory).run()

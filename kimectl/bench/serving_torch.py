@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.host_check import HostCheck
 from kimectl.bench.samples import Distribution, distributions
 from kimectl.errors import CheckError, MachineError
 from kimectl.loading import load
@@ -18,7 +18,7 @@ from kimectl.plan.model import Plan
 from kimectl.plan.safetensors import read_tensors, write_tensors
 from kimectl.plan.weights import load_values
 from kimectl.runtime.arrays import host_array
-from kimectl.runtime.device import Gpu, context_of
+from kimectl.runtime.device import Gpu, context_of, find_gpu
 from kimectl.runtime.loaded import LoadedPlan
 from kimectl.runtime.resources import upload
 from kimectl.sizes import resolve
@@ -89,9 +89,12 @@ class _Server:
             plan = replace(plan, values=load_values(plan.weights, checkpoint))
             loaded.refit(self._weights)
         self._verified = _on_host(self._named(loaded(self._inputs)))
-        for name, wanted in self._named(load(plan, "cpu")(_on_host(self._inputs))).items():
-            if fault := compare_arrays(self._verified[name], wanted, output_tolerance(spec, name)).fault:
-                raise CheckError(f"{plan.name}: the output '{name}' {fault}")
+        if (
+            fault := HostCheck(plan, _on_host(self._inputs))
+            .verify(self._verified, find_gpu(loaded.device))
+            .fault
+        ):
+            raise CheckError(f"{plan.name}: {fault}")
 
     def calls(self) -> list[Row]:
         plan, inputs, side = self._plan, self._inputs, torch.cuda.Stream()
@@ -151,9 +154,9 @@ class _Server:
         size = sum(weight.bytes for weight in plan.weights)
         origin, target = (torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(2))
 
-        def refit() -> None:
+        def refit(check: bool = True) -> None:
             for _ in range(repeats):
-                plan.refit(weights)
+                plan.refit(weights, check=check)
 
         def copy() -> None:
             for _ in range(repeats):
@@ -163,10 +166,12 @@ class _Server:
             for name, array in read_tensors(checkpoint).items():
                 upload(zeros[name].data_ptr(), array, 0)
 
-        us = _medians({"refit": refit, "copy": copy}, 9, repeats, wait=True)
+        runs = {"refit": refit, "unchecked": lambda: refit(check=False), "copy": copy}
+        us = _medians(runs, 9, repeats, wait=True)
         us |= _medians({"file": lambda: plan.refit(checkpoint), "upload": read_and_upload}, 3, 1, wait=True)
         return [
             ("refit from device tensors", us["refit"], "device copy", us["copy"]),
+            ("refit from device tensors, check=False", us["unchecked"], "device copy", us["copy"]),
             ("refit from a cached file", us["file"], "map and upload", us["upload"]),
         ]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kimectl.bench.accuracy import OWN_SLACK, Comparison
+from kimectl.bench.device_arrays import DeviceMath
 from kimectl.bench.samples import Distribution
 from kimectl.bundled import KERNELS
 from kimectl.compiler.build import compile_source
@@ -36,6 +37,8 @@ class Station:
         tools = compile_source(Job(read_source(KERNELS / "bench/tools.cu"), self.gpu.target, OPTIONS))
         self._tools = {each.name: Module(tools.cubin, each.symbol, 0) for each in tools.functions}
         self._totals = DeviceMemory(8 * _TOTALS, "totals")
+        self._ticks = DeviceMemory(4, "a counter")
+        self.math = DeviceMath(self.gpu, self.stream)
 
     def copy(self, to: int, source: int, size: int) -> None:
         check(cuda.cuMemcpyDtoDAsync(to, source, size, self.stream.handle))
@@ -58,7 +61,7 @@ class Station:
             rows * columns,
             (result, reference, dtype, rows, columns, pitch, slack, self._totals.address),
         )
-        return Comparison(tolerance, rows * columns, *self._read_totals().tolist())
+        return Comparison.of(tolerance, rows * columns, self._read_totals(), not stored.dtype.is_float)
 
     def differ(self, regions: Sequence[tuple[int, int, int]]) -> bool:
         """Whether any (address, other, size) differs from the other, or from 0xFF where the other is 0."""
@@ -69,6 +72,10 @@ class Station:
 
     def read_through(self, address: int, size: int) -> None:
         self._run("read_through", size // 16, (address, size // 16, self._totals.address))
+
+    def tick(self) -> None:
+        """A tiny, ordinary launch. The kernels before and after it cannot overlap."""
+        self._run("tick", 1, (self._ticks.address,))
 
     def _read_totals(self) -> Array:
         totals = np.empty(_TOTALS)

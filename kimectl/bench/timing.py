@@ -1,4 +1,4 @@
-"""Timing graphs of back-to-back calls with device events."""
+"""Timing graphs of successive calls with device events."""
 
 import itertools
 import statistics
@@ -14,6 +14,8 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Round figures for a recent GPU. They only size graphs and samples.
 _FLOPS_A_MICROSECOND, _BYTES_A_MICROSECOND = 7e8, 3e6
+_TICKS = 128
+_LEAST_MICROSECONDS = 0.01  # reports hold positive times only
 
 
 def rough_microseconds(flops: int, moved: int) -> float:
@@ -36,7 +38,7 @@ def graph_replay(station: Station, enqueue: Callable[[], None], calls: int, keep
 
 class Timer:
     def __init__(self, station: Station) -> None:
-        self._stream = station.stream.handle
+        self._station, self._stream = station, station.stream.handle
         self._events: list[Event] = []
 
     def series(
@@ -82,6 +84,20 @@ class Timer:
         ):
             samples[key].append(time)
         return {key: times[1:] for key, times in samples.items()}
+
+    def race_apart(
+        self, replays: Mapping[str, Replay], rounds: int, milliseconds: float
+    ) -> dict[str, list[float]]:
+        """For replays with a tick after each call. Ticks alone race too, and their time is taken off."""
+
+        def ticks() -> None:
+            for _ in range(_TICKS):
+                self._station.tick()
+
+        field: dict[str | None, Replay] = {None: graph_replay(self._station, ticks, _TICKS)}
+        samples = self.race(field | dict(replays.items()), rounds, milliseconds)
+        tick = statistics.median(samples[None])
+        return {name: [max(time - tick, _LEAST_MICROSECONDS) for time in samples[name]] for name in replays}
 
 
 def ranking(samples: Mapping[Key, Sequence[float]]) -> list[Key]:

@@ -20,12 +20,13 @@ def print_report(report: Report) -> None:
                 "continued" if number else printable(title), [columns[index] for index in part], shown
             )
     print_remarks(report)
-    if summary := ratios(report.cases):
-        mean, worst, case = summary
-        print(
-            f"ratio (the fastest peer's time over ours): geometric mean {mean:.2f}, "
-            f"worst {worst:.2f} at {printable(case.label)}"
-        )
+    for apart, timed in ((False, "back to back"), (True, "apart")):
+        if summary := ratios(report.cases, apart):
+            mean, worst, case = summary
+            print(
+                f"ratio {timed} (the fastest peer's time over ours): geometric mean {mean:.2f}, "
+                f"worst {worst:.2f} at {printable(case.label)}"
+            )
 
 
 def print_remarks(report: Report) -> None:

@@ -1,9 +1,16 @@
 """`kimectl run`."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from kimectl.errors import CheckError, InputError
+
+if TYPE_CHECKING:
+    from kimectl.bench.once import Run
 
 
 def command(
@@ -19,6 +26,18 @@ def command(
     check: Annotated[
         bool, typer.Option("--check", help="Compare with the NumPy reference; exit 1 if wrong.")
     ] = False,
+    expect: Annotated[
+        Path | None,
+        typer.Option(
+            help="A safetensors file of the outputs for --inputs, from elsewhere; exit 1 if they differ."
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="ERROR", help="The relative error allowed by --expect. By default it follows the dtypes."
+        ),
+    ] = None,
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="First run under compute-sanitizer; exit 1 on a finding.")
     ] = False,
@@ -31,24 +50,19 @@ def command(
 ) -> None:
     """Run a plan once."""
     from kimectl.bench.once import run_once
-    from kimectl.cli.console import print_table
-    from kimectl.cli.outputs import check_output
     from kimectl.cli.quantized import quantization_lines
     from kimectl.cli.sizes import parse_sizes
-    from kimectl.dtypes import find_dtype
-    from kimectl.errors import CheckError, InputError
     from kimectl.plan.file import read_plan
     from kimectl.plan.safetensors import write_tensors
-    from kimectl.sizes import format_shape
 
     if inputs and dims:
         raise InputError("--set sizes random inputs, so it cannot go with --inputs")
-    if output and output.suffix.lower() in (".npy", ".npz", ".pt", ".json", ".csv", ".kime", ".yaml", ".yml"):
-        raise InputError(
-            f"cannot write {output}: outputs are saved as safetensors; end its name in .safetensors"
-        )
+    if expect and not inputs:
+        raise InputError("--expect needs --inputs, the inputs from which those outputs were computed")
+    if tolerance is not None and not (expect and 0 <= tolerance < 1):
+        raise InputError("--tolerance goes with --expect, and is a relative error below 1, such as 0.02")
     if output:
-        check_output(output, [plan, *([inputs] if inputs else [])])
+        _check_destination(output, plan, [path for path in (inputs, expect) if path])
     sizes = parse_sizes(dims or [])
     if sanitize and device == "cpu":
         raise InputError("--sanitize checks kernels, and none runs with --device cpu")
@@ -57,26 +71,72 @@ def command(
 
         sanitizer.sanitize(plan, inputs, device, sizes)
         print("memcheck found no errors")
-    run = run_once(plan, inputs, device, check, sizes)
-    where = "the NumPy reference on the CPU" if run.device == "cpu" else f"its kernels on {run.device}"
-    data = ("" if inputs else ", with random inputs") + (" and random weights" * run.random_weights)
-    compared = check and run.device != "cpu"
+    run = run_once(plan, inputs, device, sizes, check=check, expect=expect, tolerance=tolerance)
+    _print_outputs(run, plan, random_inputs=not inputs)
+    if (check or expect) and (lines := quantization_lines(run.plan, run.plan.values)):
+        if check:
+            print("the reference uses the dequantised weights, so the check leaves out:", *lines, sep="\n")
+        else:
+            print("the difference includes:", *lines, sep="\n")
+    if run.checked:
+        if run.checked.fault:
+            raise CheckError(f"{plan}: {run.checked.fault}")
+        print("no kernel ran, so only finiteness was checked" if run.device == "cpu" else "the check passed")
+    if run.expected:
+        if run.expected.fault:
+            raise CheckError(f"{plan}, beside {expect}: {run.expected.fault}")
+        print(f"{', '.join(run.expected.outputs)} agreed with {expect}")
+    if output:
+        write_tensors(output, run.outputs)
+        print(f"wrote {output}")
+
+
+def _check_destination(output: Path, plan: Path, read: list[Path]) -> None:
+    """A checkpoint is a safetensors file too, so an existing file may hold only this plan's outputs."""
+    from kimectl.cli.outputs import check_output
+    from kimectl.plan.file import read_plan
+    from kimectl.plan.safetensors import open_tensors
+
+    if output.suffix.lower() in (".npy", ".npz", ".pt", ".json", ".csv", ".kime", ".yaml", ".yml"):
+        raise InputError(
+            f"cannot write {output}: outputs are saved as safetensors; end its name in .safetensors"
+        )
+    check_output(output, [plan, *read])
+    if not output.exists() or not output.stat().st_size:
+        return
+    names = {tensor.name for tensor in read_plan(plan).outputs}
+    try:
+        others = open_tensors(output).keys() - names
+    except InputError as error:
+        raise InputError(f"cannot write {output}, since {error}; name another file, or delete it") from None
+    if others:
+        raise InputError(
+            f"cannot write {output}: it holds '{min(others)}', which is no output of this plan; "
+            "name another file, or delete it"
+        )
+
+
+def _print_outputs(run: Run, plan: Path, random_inputs: bool) -> None:
+    from kimectl.cli.console import print_table
+    from kimectl.dtypes import find_dtype
+    from kimectl.sizes import format_shape
+
+    title = f"{plan}: ran "
+    title += "the NumPy reference on the CPU" if run.device == "cpu" else f"its kernels on {run.device}"
+    drawn = [
+        name for name, is_random in (("inputs", random_inputs), ("weights", run.random_weights)) if is_random
+    ]
+    if drawn:
+        title += f", with random {' and random '.join(drawn)}"
+    columns = {">error": None if run.device == "cpu" else run.checked, ">against --expect": run.expected}
+    compared = {heading: findings.outputs for heading, findings in columns.items() if findings}
     rows = [
         (
             name,
             format_shape(array.shape),
             find_dtype(array.dtype.name),
-            *([f"{run.comparisons[name].error:.1e}"] if compared else []),
+            *(f"{found[name].error:.1e}" if name in found else "" for found in compared.values()),
         )
         for name, array in run.outputs.items()
     ]
-    print_table(f"{plan}: ran {where}{data}", ["output", "shape", "dtype", *[">error"] * compared], rows)
-    if check and (lines := quantization_lines(run.plan, run.plan.values)):
-        print("the reference uses the dequantised weights, so the check leaves out:", *lines, sep="\n")
-    if faults := [f"'{name}' {each.fault}" for name, each in run.comparisons.items() if each.fault]:
-        raise CheckError(f"{plan}: {'; '.join(faults)}")
-    if check:
-        print("the check passed" if compared else "no kernel ran, so only finiteness was checked")
-    if output:
-        write_tensors(output, run.outputs)
-        print(f"wrote {output}")
+    print_table(title, ["output", "shape", "dtype", *compared], rows)

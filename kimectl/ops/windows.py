@@ -18,7 +18,7 @@ Region = tuple[slice, ...]
 def convolution(node: Node, x: Array, w: Array) -> Array:
     assert node.window
     y, filters = _filled(node, x, 0.0), _by_tap(w, node.window)
-    for tap, read, written in _taps(node.window, x.shape, y.shape):
+    for tap, read, written in taps(node.window, x.shape, y.shape):
         _add(y[written], _by_group(x[read], node.window) @ filters[tap].swapaxes(1, 2))
     return y
 
@@ -26,7 +26,7 @@ def convolution(node: Node, x: Array, w: Array) -> Array:
 def data_gradient(node: Node, dy: Array, w: Array) -> Array:
     assert node.window
     dx, filters = _filled(node, dy, 0.0), _by_tap(w, node.window)
-    for tap, read, written in _taps(node.window, dx.shape, dy.shape):
+    for tap, read, written in taps(node.window, dx.shape, dy.shape):
         _add(dx[read], _by_group(dy[written], node.window) @ filters[tap])
     return dx
 
@@ -35,7 +35,7 @@ def weight_gradient(node: Node, x: Array, dy: Array) -> Array:
     assert node.window
     dw = np.zeros(resolve(node.shape, {}))
     by_tap = np.moveaxis(dw, (0, 1), (-2, -1))
-    for tap, read, written in _taps(node.window, x.shape, dy.shape):
+    for tap, read, written in taps(node.window, x.shape, dy.shape):
         sums = _by_group(dy[written], node.window).swapaxes(1, 2) @ _by_group(x[read], node.window)
         by_tap[tap] = sums.reshape(dw.shape[:2])
     return dw
@@ -44,7 +44,7 @@ def weight_gradient(node: Node, x: Array, dy: Array) -> Array:
 def max_pool(node: Node, x: Array) -> Array:
     assert node.window
     y = _filled(node, x, -np.inf)
-    for _, read, written in _taps(node.window, x.shape, y.shape):
+    for _, read, written in taps(node.window, x.shape, y.shape):
         np.maximum(y[written], x[read], out=y[written])
     return y
 
@@ -77,7 +77,7 @@ def _add(image: Array, by_group: Array) -> None:
     image += by_group.swapaxes(0, 1).reshape(image.shape)
 
 
-def _taps(
+def taps(
     window: Window, source: Sequence[int], result: Sequence[int]
 ) -> Iterator[tuple[tuple[int, ...], Region, Region]]:
     """Each tap that reaches the image, with the pixels that it reads there and the outputs that they feed."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays
 from kimectl.bench.once import random_inputs
 from kimectl.bench.tuning.tuner import shortlist
 from kimectl.plan.file import read_plan
@@ -18,6 +18,7 @@ from kimectl.planner.lock import Lock
 from kimectl.sizes import evaluate, resolve
 from kimectl.spec.check import check_spec
 from tests.library_plans import LAYER, PRODUCTS, draft_of, library_plan, product
+from tests.tolerances import output_tolerance
 
 
 def read_matrix(array, matrix, batch, dims):

@@ -5,13 +5,14 @@ import random
 import numpy as np
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays
 from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
+from tests.tolerances import output_tolerance
 
 # Settings that a kernel reads at run time, of which it is enough to try none and some.
 AMOUNTS = ("band", "early", "prefetch", "ahead", "scouts", "scouted", "pace")

@@ -1,7 +1,7 @@
 """Running products on chosen values, on the plain family, and after a refit."""
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays
 from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.bench.samples import distributions, random_array
 from kimectl.families.table import Choice
@@ -10,6 +10,7 @@ from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower, lower_exactly
 from kimectl.spec.check import check_spec
 from tests.gpu.checks import assert_right
+from tests.tolerances import output_tolerance
 
 
 def both(plan, weights, *cases):

@@ -29,6 +29,8 @@ def test_a_spec_is_timed_whole_and_by_line_beside_cublaslt(cli, write_spec, tmp_
     assert whole.flops == sum(case.flops for case in lines) == 2 * 2 * 16 * 256 * 512
     for ours in (case.timings[0] for case in report.cases):
         assert len(ours.samples) == report.method.rounds and min(ours.latency) > 0 and ours.error < 0.02
+    assert all(len(each.apart) == report.method.rounds for each in whole.timings)
+    assert whole.ratio_apart and "ratio apart" in done.stdout and "ratio back to back" in done.stdout
     with (tmp_path / "r.csv").open() as file:
         assert [row["side"] for row in csv.DictReader(file)] == [OURS, CUBLASLT, OURS, OURS]
     assert "block tokens=16 / y" in done.stdout and "block" in (tmp_path / "r.html").read_text()
@@ -40,6 +42,7 @@ def test_torch_is_a_peer_with_a_warm_cache(cli, write_spec, tmp_path):
     report = read_report(tmp_path / "r.json")
     assert report.method.cache == "warm"
     assert [timing.side for timing in report.cases[0].timings] == [OURS, "torch"]
+    assert report.cases[0].ratio_apart
 
 
 def test_a_wrong_kernel_is_not_timed_and_the_next_case_is_with_its_energy(cli, tmp_path):

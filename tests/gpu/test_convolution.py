@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import output_tolerance
 from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.station import Station
@@ -20,6 +19,7 @@ from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from tests.gpu.checks import assert_right, covering, expected, faults
 from tests.gpu.convolutions import GEOMETRIES, NETWORK, SIDE_LINES, convolution, random_convolution
+from tests.tolerances import output_tolerance
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no tensor-core kernel")
 

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays
 from kimectl.bench.once import with_random_weights
 from kimectl.sizes import resolve
 from kimectl.spec.check import check_spec
 from tests.documents import typed
 from tests.gpu.checks import expected
+from tests.tolerances import output_tolerance
 
 ROWS, IMAGES = (1 << 24) + 5, 140_001
 IMAGE = ["m", 16, 16, 64]

@@ -8,8 +8,8 @@ import pytest
 
 import kimectl
 from kimectl.bench.accuracy import compare_arrays, tolerance
+from kimectl.bench.by_lines import bind_bucket
 from kimectl.bench.once import random_inputs, with_random_weights
-from kimectl.bench.sanitizer import call_apart
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
 from kimectl.plan.values import whole
@@ -36,7 +36,7 @@ def guarded_call(plan, inputs, dims, gpu):
             stream.synchronize()
             return memory[name].address + GUARD_BYTES
 
-        call_apart(plan, inputs, dims, gpu, allocate)
+        bind_bucket(plan, inputs, dims, gpu, allocate).run()
         found = {name: np.empty(each.bytes, np.uint8) for name, each in memory.items()}
         for name, array in found.items():
             download(array, memory[name].address, stream.handle)
@@ -60,7 +60,7 @@ def line_faults(plan, inputs, dims, buffers):
         # A few sums may all cancel by chance, so they are measured against the size of their terms.
         level = np.ones(8 * (reference.size < 32))
         pair = (np.append(each.astype(np.float64), level) for each in (values[name], reference))
-        if fault := compare_arrays(*pair, tolerance([(line.value, dtype)])).fault:
+        if fault := compare_arrays(*pair, tolerance(line.value, dtype)).fault:
             yield f"'{name}' {list(shape)} {fault}"
 
 

@@ -2,16 +2,7 @@
 
 import json
 
-import numpy as np
-
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
-from kimectl.bench.oracle import Oracle
-from kimectl.bench.station import Station
-from kimectl.runtime.resources import download
-from kimectl.sizes import resolve
-from kimectl.spec.load import load_spec
-from kimectl.spec.reference import run_reference
 from tests.gpu.checks import assert_right
 
 BLOCK = {
@@ -24,18 +15,6 @@ BLOCK = {
         "y": "linear(h, down) + x",
     },
 }
-
-
-def test_the_reference_on_the_device_agrees_with_numpy(write_spec):
-    spec, dims, station = load_spec(write_spec(**BLOCK)), {"m": 9}, Station()
-    oracle = Oracle(station, spec, dims)
-    tensors = {}
-    for tensor in (*spec.inputs, *spec.weights, *spec.outputs):
-        tensors[tensor.name] = np.empty(resolve(tensor.shape, dims), tensor.dtype.numpy)
-        download(tensors[tensor.name], oracle.addresses[tensor.name], station.stream.handle)
-    assert abs(tensors["x"].astype(float).std() - 1) < 0.1
-    comparison = compare_arrays(tensors["y"], run_reference(spec, tensors)["y"], output_tolerance(spec, "y"))
-    assert comparison.fault == "" and comparison.error < 1e-4
 
 
 def test_a_tuned_plan_is_right_and_its_lock_rebuilds_it(write_spec, tmp_path):

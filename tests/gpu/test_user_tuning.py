@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays
 from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.bundled import PLANS
 from kimectl.spec.check import check_spec
+from tests.tolerances import output_tolerance
 
 FLAWED = """
 enum { SOUND, OVERRUNS, FAULTS, SKIPS, ACCUMULATES, HANGS };

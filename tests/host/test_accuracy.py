@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays, line_tolerance
 from kimectl.bench.samples import distributions, random_array
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference
@@ -41,10 +41,46 @@ def test_a_result_within_a_rounding_passes(reference):
     assert compare_arrays(reference * (1 + BF16_STEP / 2), reference, BF16_STEP).fault == ""
 
 
-def test_the_tolerance_counts_the_roundings_that_lead_to_an_output():
+def test_a_lines_tolerance_counts_its_own_roundings_alone():
     spec = spec_of({"a": "x", "c": "cast(a, bf16) + 1", "y": "cast(x, f16)", "z": "c"})
-    assert output_tolerance(spec, "y") == pytest.approx(2.0**-10)
-    assert output_tolerance(spec, "z") == pytest.approx(BF16_STEP * 4**0.5)
+    assert list(map(line_tolerance, spec.lines)) == pytest.approx(
+        [BF16_STEP, BF16_STEP * 2**0.5, 2.0**-10, BF16_STEP]
+    )
+
+
+def test_a_few_codes_may_be_one_off_unless_the_line_is_exact():
+    codes = np.rint(30 * REFERENCE).clip(-100, 100).astype(np.int8)
+    few, many, far = codes.copy(), codes + 1, codes.copy()
+    few[::100] += 1
+    far[0] += 2
+    assert compare_arrays(few, codes, 2e-4).fault == ""
+    assert all(
+        compare_arrays(*case).fault for case in ((few, codes, 0), (many, codes, 2e-4), (far, codes, 2e-4))
+    )
+
+
+def test_an_inner_line_may_hold_infinities_but_not_only_those():
+    masked = changed(-np.inf)
+    assert compare_arrays(masked, masked, BF16_STEP).inner().fault == ""
+    assert "relative error" in compare_arrays(2 * masked, masked, BF16_STEP).inner().fault
+    assert "cannot be checked" in compare_arrays(masked[:1], masked[:1], BF16_STEP).inner().fault
+
+
+def test_drift_is_measured_only_as_far_as_needed_and_never_excuses_nan():
+    seeds = []
+
+    def disturbed(seed):
+        seeds.append(seed)
+        return compare_arrays(REFERENCE * 1.01, REFERENCE, BF16_STEP)
+
+    def fault(result):
+        seeds.clear()
+        return compare_arrays(result, REFERENCE, BF16_STEP).allowing_drift(disturbed).fault
+
+    assert (fault(REFERENCE), seeds) == ("", [])
+    assert (fault(REFERENCE * 1.02), seeds) == ("", [0])
+    assert fault(REFERENCE * 1.04).endswith("0.04, and 0.03 is allowed")
+    assert "an element is off" in fault(changed(9)) and "NaN" in fault(changed(np.nan))
 
 
 def test_samples_depend_on_the_seed_and_the_name_alone():
@@ -81,4 +117,4 @@ def test_samples_keep_a_line_near_1(line):
 def test_a_products_tolerance_follows_its_arithmetic(operands, output, line, allowed):
     inputs = {name: {"shape": [16, 32], "dtype": operands} for name in "xw"}
     spec = check_spec({"dtype": output, "inputs": inputs, "ops": {"y": line}}, "test")
-    assert output_tolerance(spec, "y") == pytest.approx(allowed, rel=0.02)
+    assert line_tolerance(spec.lines[0]) == pytest.approx(allowed, rel=0.02)

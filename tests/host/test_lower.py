@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from kimectl.bench.accuracy import compare_arrays, output_tolerance
+from kimectl.bench.accuracy import compare_arrays
 from kimectl.bench.samples import distributions, random_array
 from kimectl.bundled import PLANS
 from kimectl.families.quantized import DEQUANTIZE
@@ -21,6 +21,7 @@ from kimectl.sizes import resolve
 from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
+from tests.tolerances import output_tolerance
 
 
 def check_fits_one_kernel(task):

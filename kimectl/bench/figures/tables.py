@@ -35,6 +35,8 @@ def _cells(case: Case, headings: Sequence[str], stress: Stress) -> dict[str, str
         **dict.fromkeys(headings, ""),
         **{_heading(peer): figure(peer.median) for peer in case.timings[1:]},
         ">ratio": _shown(case.ratio, stress),
+        ">apart µs": figure(ours.median_apart) if ours.median_apart else "",
+        ">ratio apart": _shown(case.ratio_apart, stress),
         ">untuned µs": figure(case.untuned.median) if case.untuned else "",
         ">TFLOP/s": f"{case.tflops:.0f}",
         ">TB/s": f"{case.terabytes_per_second:.2f}",
@@ -54,13 +56,26 @@ def summary_table(reports: Mapping[str, Report], stress: Stress = str) -> Table:
         for name, report in reports.items()
         for goal in GROUPS[name].goals
     ]
-    return ["group", ">cases", ">geometric mean", ">worst", "goal", "verdict"], rows
+    return [
+        "group",
+        ">cases",
+        ">geometric mean",
+        ">worst",
+        ">mean apart",
+        ">worst apart",
+        "goal",
+        "verdict",
+    ], rows
 
 
 def _score(group: Group, goal: Goal, report: Report, stress: Stress) -> list[str]:
     cases = [case for case in report.cases if has_size(case.dims, goal.sizes)]
     values = [value for case in cases if case.timings and (value := goal.figure(case)) is not None]
     mean, worst = (geometric_mean(values), min(values)) if values else (None, None)
+    apart = [case.ratio_apart for case in cases if goal.is_ratio and case.ratio_apart]
+    mean_apart, worst_apart = (
+        (geometric_mean(apart), min(apart)) if len(apart) == len(values) > 0 else (None, None)
+    )
     bounds = [
         (name, least, value)
         for name, least, value in (("mean", goal.mean, mean), ("worst", goal.worst, worst))
@@ -75,7 +90,10 @@ def _score(group: Group, goal: Goal, report: Report, stress: Stress) -> list[str
     return [
         f"{group.name}, {goal.label}" if goal.label else group.name,
         str(len(cases)) if len(values) == len(cases) else f"{len(values)} of {len(cases)}",
-        *(_shown(value, stress if goal.is_ratio else str) for value in (mean, worst)),
+        *(
+            _shown(value, stress if goal.is_ratio else str)
+            for value in (mean, worst, mean_apart, worst_apart)
+        ),
         ", ".join(f"{name} {least:.2f}" for name, least, _ in bounds),
         verdict,
     ]

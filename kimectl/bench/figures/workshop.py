@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from kimectl.bench.figures.compilers import Compilers, PooledDraft
 from kimectl.bench.figures.groups import Group, has_size
 from kimectl.bench.figures.sharing import SharingWorker, Turns
-from kimectl.bench.oracle import reference_choices
+from kimectl.bench.oracle import scratch_choices
 from kimectl.bench.peers.side import first_line
 from kimectl.bench.tuning.trials import Trials
 from kimectl.bench.tuning.tuner import Tuner
@@ -63,7 +63,7 @@ class Workshop:
         # So that no worker compiles them in its turn on the GPU.
         references = [
             self._compilers.submit((task, spec.buckets[-1], choice, self._gpu.target), urgent=True)
-            for task, choice in reference_choices(reference, spec.buckets[-1], self._gpu.target)
+            for task, choice in scratch_choices(reference, spec.buckets[-1], self._gpu.target)
         ]
         draft, untuned = PooledDraft(spec, target, self._compilers), None
         lock = Lock(self._locks / target.name / f"{spec.name}.lock", must_exist=False)

@@ -6,7 +6,7 @@ from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from functools import partial
 
-from kimectl.bench.accuracy import output_tolerance
+from kimectl.bench.accuracy import line_tolerance
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.peers.cublaslt_products import Call, bare_products, spec_of, whole_call
 from kimectl.bench.peers.patterns import needs_torch
@@ -40,18 +40,20 @@ class CublasLtPeer:
         self._station, self._bare, self.version = station, bare, cublaslt.version()
         self._workspace = DeviceMemory(_WORKSPACE_BYTES, "cuBLASLt's workspace")
 
-    def side(self, oracle: Oracle, rotation_bytes: int) -> Side | None:
+    def side(self, oracle: Oracle, rotation_bytes: int, apart: bool = False) -> Side | None:
         if needs_torch(oracle.spec):
             return None  # a part of its products would be no peer for the whole
         if not self._bare and (call := whole_call(oracle.spec, oracle.dims)):
             try:
-                return self._in_turn([self._best(call, oracle, rotation_bytes)], "")
+                return self._in_turn([self._best(call, oracle, rotation_bytes, apart)], "")
             except MachineError:
                 if not call.scales:  # which not every version and GPU can apply
                     raise
         products = bare_products(oracle.spec, oracle.dims)
         best = {
-            product: self._best(Call(product), Oracle(self._station, spec_of(product), {}), rotation_bytes)
+            product: self._best(
+                Call(product), Oracle(self._station, spec_of(product), {}), rotation_bytes, apart
+            )
             for product in dict.fromkeys(products)
         }
         return self._in_turn([best[product] for product in products], "products only") if products else None
@@ -62,18 +64,20 @@ class CublasLtPeer:
 
         def enqueue_all() -> None:
             turns = dict.fromkeys(chosen, 0)
-            for each in [*chosen] * calls:
-                each.enqueue(each.rig.rotation[turns[each] % len(each.rig.rotation)])
-                turns[each] += 1
+            for _ in range(calls):
+                for each in chosen:
+                    each.enqueue(each.rig.rotation[turns[each] % len(each.rig.rotation)])
+                    turns[each] += 1
+                chosen[-1].rig.end_call()
 
         replay = graph_replay(self._station, enqueue_all, calls, keep=chosen)
         return Side(replay, math.hypot(*(each.error for each in chosen)), note)
 
-    def _best(self, call: Call, oracle: Oracle, rotation_bytes: int) -> _Best:
+    def _best(self, call: Call, oracle: Oracle, rotation_bytes: int, apart: bool) -> _Best:
         a, b, y = call.product.a, call.product.b, call.product.y
         if lacking := {a.dtype, b.dtype} - cublaslt.TYPES.keys():
             raise MachineError(f"it has no {lacking.pop()} products")
-        rig = Rig(oracle, dict.fromkeys((call.a, call.b, *call.scales, call.y)), rotation_bytes)
+        rig = Rig(oracle, dict.fromkeys((call.a, call.b, *call.scales, call.y)), rotation_bytes, apart=apart)
         # The heuristic looks at the scales' addresses. Fast accumulation is off unless it is asked for.
         attributes = _scales(call, rig.rotation[0])
         attributes |= dict.fromkeys(_SCALE_MODES if call.vectors else (), c_int(_OUTER_VECTORS))
@@ -87,7 +91,7 @@ class CublasLtPeer:
 
         flops = 2 * math.prod(resolve((call.product.batch, a.rows, a.columns, y.columns), {}))
         microseconds = rough_microseconds(flops, sum(oracle.sizes[name] for name in (call.a, call.b, call.y)))
-        tolerances, right, fault = {call.y: output_tolerance(oracle.spec, call.y)}, [], "it offers none"
+        tolerances, right, fault = {call.y: line_tolerance(oracle.lines[call.y])}, [], "it offers none"
         for enqueue in (partial(launch, rank) for rank in range(len(matmul.algorithms))):
             try:
                 verdict = rig.verify(enqueue, tolerances)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kimectl.bench.accuracy import output_tolerance
+from kimectl.bench.accuracy import foreign_tolerance
 from kimectl.bench.oracle import Oracle
 from kimectl.bench.peers.patterns import nodes
 from kimectl.bench.peers.side import Side, fastest, first_line
@@ -23,8 +23,6 @@ from kimectl.files import StrPath
 from kimectl.planner.lower import lower
 from kimectl.sizes import evaluate, resolve
 
-# PyTorch rounds after every op, and to its operands' type, where a spec rounds once a line.
-_LENIENCE = 4
 _COMPILING_THREADS = 4
 
 
@@ -60,12 +58,11 @@ class TorchPeer:
         self._compiled: tuple[object, Model] | None = None  # the last case, and its model
         self._stream = torch.cuda.ExternalStream(int(station.stream.handle))
 
-    def side(self, oracle: Oracle, rotation_bytes: int) -> Side:
+    def side(self, oracle: Oracle, rotation_bytes: int, apart: bool = False) -> Side:
         """The fastest way to write the spec that gives a right result."""
         spec = oracle.spec
-        rig = Rig(
-            oracle, [each.name for each in spec.inputs] + [each.name for each in spec.weights], rotation_bytes
-        )
+        given = [each.name for each in spec.inputs] + [each.name for each in spec.weights]
+        rig = Rig(oracle, given, rotation_bytes, apart=apart)
         tasks = lower(spec, self._station.gpu.target).tasks
         flops = sum(evaluate(task.flops, oracle.dims) for task in tasks)
         calls = rig.calls(rough_microseconds(flops, sum(evaluate(task.bytes, oracle.dims) for task in tasks)))
@@ -101,14 +98,10 @@ class TorchPeer:
 
     def _error(self, oracle: Oracle, results: Tensors) -> float:
         errors = []
-        # It rounds no result to FP8 but where the spec does.
-        narrowest = max(each.dtype.roundoff * (each.dtype.bytes > 1) for each in oracle.tensors.values())
         for name, result in results.items():
             dense = result.contiguous()
-            allowed = _LENIENCE * max(output_tolerance(oracle.spec, name), narrowest)
-            found = self._station.compare(
-                dense.data_ptr(), oracle.addresses[name], oracle.tensors[name], oracle.dims, allowed
-            )
+            allowed = foreign_tolerance(oracle.spec, oracle.lines[name])
+            found = oracle.compare_output(name, dense.data_ptr(), allowed, foreign=True)
             if found.fault:
                 raise MachineError(f"its '{name}' {found.fault}")
             errors.append(found.error)
@@ -121,6 +114,7 @@ class TorchPeer:
         try:
             for call in range(calls):
                 model(rotation[call % len(rotation)])
+                rig.end_call()
         finally:
             graph.capture_end()
 

@@ -49,7 +49,7 @@ class Trials:
         self._open, self._replays = None, {}
         if (subject := (setting.spec.document, setting.dims, setting.target)) != self._subject:
             self._oracle = self._subject = None
-            self._oracle = Oracle(self._station, setting.spec, setting.dims, planned=setting.target)
+            self._oracle = self._oracle_at(setting, setting.dims)
             self._subject = subject
         assert self._oracle
         for kernel in setting.kernels:
@@ -58,9 +58,13 @@ class Trials:
         names = dict.fromkeys([*setting.reads, setting.output, *around])
         rigs = [Rig(self._oracle, names, setting.rotation_bytes, slots=setting.slots)]
         if setting.ragged:
-            oracle = Oracle(self._station, setting.spec, setting.ragged, planned=setting.target)
-            rigs.append(Rig(oracle, names, 0, slots=setting.slots))
+            rigs.append(Rig(self._oracle_at(setting, setting.ragged), names, 0, slots=setting.slots))
         self._open = setting, rigs
+
+    def _oracle_at(self, setting: Setting, dims: Dims) -> Oracle:
+        oracle = Oracle(self._station, setting.spec, dims)
+        oracle.add_scratch(setting.target)
+        return oracle
 
     def admit(self, number: int, kernel: Kernel, launch: Launch) -> str:
         """Verifies a candidate. It says what is wrong, or else makes the candidate ready to race."""

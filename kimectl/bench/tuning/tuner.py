@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from kimectl.bench.accuracy import tolerance
+from kimectl.bench.accuracy import line_tolerance, tolerance
 from kimectl.bench.report import Method
 from kimectl.bench.timing import ranking, rough_microseconds
 from kimectl.bench.tuning.contest import Contest
@@ -77,7 +77,14 @@ def setting_for(draft: Draft, site: Site) -> Setting:
         draft, {name for each in (*before, site, *after) for name in each.task.operands}
     )
     # A user's kernel is checked against its whole reference, which may round on the way.
-    value = task.value.reference or task.value
+    allowed = tolerance(task.value.reference or task.value, task.output.dtype)
+    # A line's reference does not come from the scratch values that its last launch is given.
+    allowed = max(
+        [
+            allowed,
+            *(line_tolerance(each) for each in draft.spec.lines if each.tensor.name == task.output.name),
+        ]
+    )
     return Setting(
         draft.spec,
         site.dims,
@@ -87,7 +94,7 @@ def setting_for(draft: Draft, site: Site) -> Setting:
         tuple(draft.step(each).launch for each in after),
         tuple(task.operands),
         task.output.name,
-        tolerance([(value, task.output.dtype)]),
+        allowed,
         sum(map(_microseconds, (*before, site, *after))),
         Method().rotation_for(*resolve((task.flops, task.bytes), site.dims)),
         draft.target,

@@ -1,0 +1,9 @@
+"""An allowance for the outputs of the tests' own specs, which are a few lines deep."""
+
+import math
+
+from kimectl.bench.accuracy import line_tolerance
+
+
+def output_tolerance(spec, output):
+    return math.hypot(*map(line_tolerance, spec.lines_behind([output])))
