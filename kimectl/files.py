@@ -4,10 +4,11 @@ import errno
 import fcntl
 import os
 import secrets
+import stat
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -63,10 +64,13 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
 
 
 @contextmanager
-def replacing(path: StrPath, *, tidy: bool = True) -> Iterator[BinaryIO]:
+def replacing(
+    path: StrPath, *, tidy: bool = True, last_check: Callable[[], None] = lambda: None
+) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once the block has ended without an error.
 
     If `tidy`, the folder is listed, to remove what killed writers of this path have left.
+    `last_check` runs when the new file is on the disk, and may still refuse.
     """
     check_file_name(path)
     target = Path(os.path.realpath(path))
@@ -88,6 +92,7 @@ def replacing(path: StrPath, *, tidy: bool = True) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+                last_check()
                 partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
@@ -98,3 +103,37 @@ def replacing(path: StrPath, *, tidy: bool = True) -> Iterator[BinaryIO]:
 def write_file(path: StrPath, content: str | bytes) -> None:
     with replacing(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def taking_turns(path: StrPath) -> Iterator[Callable[[], None]]:
+    """Around reading a file and replacing it, so that no change is lost to another made at the same time.
+
+    It gives a `last_check` for `replacing`, which refuses if a writer that takes no turns came between.
+    """
+    file, status = _locked(path)
+
+    def check() -> None:
+        if not (os.path.exists(path) and os.path.samestat(status, os.stat(path))):
+            raise InputError(f"cannot write {path}: something else replaced it meanwhile; try again")
+
+    with file:
+        yield check
+
+
+def _locked(path: StrPath) -> tuple[BinaryIO, os.stat_result]:
+    """A lock belongs to a file and not to its name, so it is taken again if its last holder replaced it."""
+    try:
+        while True:
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise InputError(f"{path} is not a regular file")
+            with ExitStack() as cleanup:
+                # NFS locks only files that are open for writing.
+                file = cleanup.enter_context(open(path, "r+b" if os.access(path, os.W_OK) else "rb"))
+                with suppress(OSError):  # with no locks, the later writer is refused by its last check
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if os.path.samestat(status := os.fstat(file.fileno()), os.stat(path)):
+                    cleanup.pop_all()
+                    return file, status
+    except OSError as error:
+        raise file_error("read", path, error) from None

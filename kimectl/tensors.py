@@ -1,6 +1,7 @@
 """The declared tensors that specs and plans share."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -51,6 +52,11 @@ class Quantization:
         return f"{self.scheme} in groups of {self.group}"
 
 
+# In a `from:` name, these stand for a fixed dim's size, and for each index of a stack's first axis.
+PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+INDEX = "*"
+
+
 @dataclass(frozen=True)
 class Weight:
     name: str
@@ -59,6 +65,7 @@ class Weight:
     source: str  # its name in a checkpoint
     transpose: bool = False  # checkpoints hold it with its two axes swapped
     quantization: Quantization | None = None  # with one, `shape` and `dtype` are of the dequantised value
+    ignore: tuple[str, ...] = ()  # globs for the tensors of its layer that the spec means to leave unused
 
     @property
     def rows(self) -> int:

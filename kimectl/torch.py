@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from kimectl.errors import InputError, suggest
+from kimectl.errors import InputError
 from kimectl.files import StrPath
 from kimectl.loading import load
-from kimectl.parameters import BY_NAME, FLAG, TEXT, expect
-from kimectl.plan.compressed import keys_of
+from kimectl.parameters import BY_NAME, expect
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
 from kimectl.runtime.request import ADDRESS_ALIGNMENT
@@ -53,34 +52,24 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
         outputs = _run(tensors, self._handle)
         return outputs[0] if len(outputs) == 1 else dict(zip(self._output_names, outputs, strict=True))
 
-    def refit(self, state_dict: Mapping[str, Any], prefix: str = "", partial: bool = False) -> None:
-        """Takes each weight from `prefix` plus its `from:` name, or its own name. Other keys are ignored."""
+    def refit(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str = "",
+        partial: bool = False,
+        *,
+        dims: Mapping[str, int] | None = None,
+        check: bool = True,
+    ) -> None:
+        """Takes the weights from the keys that start with `prefix`, as `LoadedPlan.refit` does."""
         expect(BY_NAME, state_dict=state_dict)
-        expect(TEXT, prefix=prefix)
-        expect(FLAG, partial=partial)
-        found, missing = self._pick(state_dict, prefix)
-        if missing and not (partial and found):
-            raise InputError(f"the state dict lacks {', '.join(missing)}{suggest(missing[0], state_dict)}")
-        self.plan.refit(found, partial)
+        self.plan.refit(state_dict, partial, prefix=prefix, dims=dims, check=check)
 
     def extra_repr(self) -> str:
         return f"{self.plan.name!r} on {self.plan.device}"
 
     def __getstate__(self) -> NoReturn:
         raise InputError("a PlanModule cannot be copied or pickled; use .plan.save(path), and load that")
-
-    def _pick(self, state_dict: Mapping[str, Any], prefix: str) -> tuple[dict[str, Any], list[str]]:
-        """The weights' tensors by their keys after the prefix, and the whole keys that are missing."""
-        found: dict[str, Any] = {}
-        missing = []
-        sources = {weight.source for weight in self.plan.weights}
-        for weight in self.plan.weights:
-            own = not keys_of(weight, prefix + weight.source, state_dict) and weight.name not in sources
-            keys = keys_of(weight, prefix + (weight.name if own else weight.source), state_dict)
-            found |= {key.removeprefix(prefix): state_dict[key] for key in keys}
-            if not keys:
-                missing.append(prefix + weight.source)
-        return found, missing
 
     def _load_from_state_dict(
         self,
@@ -93,16 +82,13 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
         error_msgs: list[str],
     ) -> None:
         """As torch's own layers do: takes what is there, and leaves the verdict to `load_state_dict`."""
-        found, missing = self._pick(state_dict, prefix)
-        missing_keys += missing
-        unexpected_keys += [
-            key for key in state_dict if key.startswith(prefix) and key.removeprefix(prefix) not in found
-        ]
-        if found:
-            try:
-                self.plan.refit(found, partial=True)
-            except InputError as error:
-                error_msgs.append(str(error))
+        try:
+            match = self.plan._refit_present(state_dict, prefix)
+        except InputError as error:
+            error_msgs.append(str(error))
+        else:
+            missing_keys += match.missing_keys()
+            unexpected_keys += match.strays
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

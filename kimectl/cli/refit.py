@@ -17,29 +17,43 @@ def command(
     ] = None,
     partial: Annotated[bool, typer.Option("--partial", help="Keep the weights that PATH lacks.")] = False,
     strip: Annotated[bool, typer.Option("--strip", help="Write the plan without its weights.")] = False,
+    dims: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="DIM=V", help="Set a dim of the `from:` names, such as layer=5."),
+    ] = None,
 ) -> None:
     """Replace a plan's weights. It compiles nothing and needs no GPU."""
     import os
+    from contextlib import nullcontext
     from dataclasses import replace
 
     from kimectl.cli.console import warn
     from kimectl.cli.plan_output import check_plan_output
     from kimectl.cli.quantized import quantization_lines
+    from kimectl.cli.sizes import parse_sizes
     from kimectl.errors import InputError
-    from kimectl.plan.file import read_plan
-    from kimectl.plan.refit import refit
+    from kimectl.files import taking_turns
+    from kimectl.plan.file import check_replaceable, read_plan, write_plan
+    from kimectl.plan.refit import refit, with_dims
 
     if strip == (weights is not None) or (strip and partial):
         raise InputError("give either --weights PATH, with or without --partial, or --strip")
-    if output and os.path.realpath(output) != os.path.realpath(plan):
+    sizes, output = parse_sizes(dims or []), output or plan
+    in_place = os.path.realpath(output) == os.path.realpath(plan)
+    if not in_place:
         check_plan_output(output, weights)
-    old, output = read_plan(plan), output or plan
+        check_replaceable(output)
+    with taking_turns(plan) if in_place else nullcontext(lambda: None) as last_check:
+        old = read_plan(plan)
+        new = (
+            replace(with_dims(old, sizes), values={})
+            if weights is None
+            else refit(old, weights, partial, sizes)
+        )
+        write_plan(new, output, last_check)
     if weights is None:
-        replace(old, values={}).save(output)
         print(f"wrote {output}, stripped")
         return
-    new = refit(old, weights, partial)
-    new.save(output)
     changed = [name for name, values in new.values.items() if values is not old.values.get(name)]
     print(f"wrote {output}: refitted {len(changed)} of {len(new.weights)} weights from {weights}")
     for line in quantization_lines(new, set(changed)):

@@ -3,17 +3,39 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kimectl.dtypes import DType
-from kimectl.plan.layers import Block, Layers, Linear, matching
-from kimectl.plan.mapped import Stored
+from kimectl.errors import InputError
+from kimectl.plan.checkpoint import Checkpoint
+from kimectl.plan.config import Config
+from kimectl.plan.layers import Block, Layers, Linear, matching, stated_activation
+from kimectl.plan.unused import foreign_form
 from kimectl.spec import limits
 
 MOST_MATRICES = 16
 
 _LAYER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,5})(?=\.)")
+# transformers' activations as expressions of a line.
+_ACTIVATIONS = {
+    **{
+        name: name + "({0})"
+        for name in ("relu", "silu", "gelu", "gelu_tanh", "leaky_relu", "sigmoid", "tanh")
+    },
+    **dict.fromkeys(
+        ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh({0})"
+    ),
+    "gelu_python": "gelu({0})",
+    "swish": "silu({0})",
+    "quick_gelu": "{0} * sigmoid(1.702 * {0})",
+    "relu2": "relu({0}) * relu({0})",
+    "relu6": "clamp({0}, 0, 6)",
+    "gelu_10": "clamp(gelu({0}), -10, 10)",
+    "hardswish": "{0} * clamp({0} + 3, 0, 6) / 6",
+    "linear": "({0})",
+}
+_GATED_ACTIVATIONS = {"swiglu": "silu({0})", "geglu": "gelu({0})", "reglu": "relu({0})"}
 
 
 @dataclass
@@ -46,20 +68,22 @@ class Draft:
         # bf16 has the range of f32, so wider checkpoints convert to it without overflow.
         dtype = DType.F16 if self.dtypes == {DType.F16} else DType.BF16
         note = "" if self.dtypes == {dtype} else "  # the checkpoint's values are rounded to it"
-        lines = [f"# {self.title.capitalize()}.", f"dtype: {dtype}{note}"]
+        lines = [f"# {self.title[0].upper()}{self.title[1:]}.", f"dtype: {dtype}{note}"]
         for section in ("dims", "inputs", "weights", "ops"):
             lines += [
                 f"{section}:",
                 *(f"  {name}: {value}" for name, value in getattr(self, section).items()),
             ]
-        return "\n".join([*lines, f"outputs: [{', '.join(name for name in self.ops if name != 'h')}]\n"])
+        return "\n".join([*lines, f"outputs: [{', '.join(name for name in self.ops if name[0] == 'y')}]\n"])
 
 
-def draft_spec(checkpoint: Mapping[str, Stored], pattern: str) -> Draft | None:
+def draft_spec(checkpoint: Checkpoint, pattern: str) -> Draft | None:
     """The first feed-forward block whose names match, or else the first matrices that do."""
-    names, layers = matching(filter(_expressible, checkpoint), pattern), Layers(checkpoint)
+    names, layers = matching(filter(_expressible, checkpoint.tensors), pattern), Layers(checkpoint.tensors)
     if block := layers.first_block(names):
-        return _block(block)
+        return _block(block, checkpoint.config)
+    if form := foreign_form(names, checkpoint):  # its scales or factors would pass for layers
+        raise InputError(f"{checkpoint.title} {form}")
     found = list(itertools.islice(filter(None, map(layers.linear, names)), MOST_MATRICES + 1))
     return _linears(found[:MOST_MATRICES], len(found) > MOST_MATRICES) if found else None
 
@@ -70,7 +94,7 @@ def _expressible(name: str) -> bool:
     return plain and 0 < len(name) < limits.TEXT_CHARACTERS - len("{layer}")
 
 
-def _block(block: Block) -> Draft:
+def _block(block: Block, config: Config) -> Draft:
     gated = len(block.widening) > 1
     draft = Draft(f"a {'gated' if gated else 'two-layer'} feed-forward block, without its norm and residual")
     draft.dims |= {"hidden": block.down.outputs, "inner": block.down.inputs}
@@ -78,11 +102,23 @@ def _block(block: Block) -> Draft:
         draft.dims["layer"] = number[0]
     draft.inputs["x"] = "[tokens, hidden]"
     first = draft.product("gate" if gated else "up", block.widening[0], "x", ("inner", "hidden"))
-    hidden = f"{block.activation}({first})"
+    stated = stated_activation(config, block.down.source)
+    name, formulas = stated or block.usual_activation, _ACTIVATIONS | (_GATED_ACTIVATIONS if gated else {})
+    if name not in formulas:
+        raise InputError(
+            f"{config.path} names the activation {name[:60]!r}, which init cannot write; "
+            "start from a --template, and write that line yourself"
+        )
+    if formulas[name].count("{0}") > 1:
+        draft.ops["a"], first = first, "a"
+    hidden = formulas[name].format(first)
     if gated:
         up = draft.product("up", block.widening[1], "x", ("inner", "hidden"))
         hidden += f" * ({up})" if block.widening[1].bias else f" * {up}"
-    draft.ops["h"] = f"{hidden}  # a checkpoint does not name its activation: check this one"
+    draft.ops["h"] = hidden
+    if not stated:
+        draft.title += f"; no config.json names its activation, so {name} is a guess"
+        draft.ops["h"] += "  # check this activation"
     draft.ops["y"] = draft.product("down", block.down, "h", ("hidden", "inner"))
     return draft
 

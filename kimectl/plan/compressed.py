@@ -3,8 +3,9 @@
 A weight `w` is `w_packed` or `w` itself, with companions whose names start with its own.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
 from kimectl.plan.casts import convert
-from kimectl.plan.mapped import Stored
+from kimectl.plan.config import Config
+from kimectl.plan.mapped import Stored, fetch, take_rows
 from kimectl.plan.small_form import dequantize, join
 from kimectl.plan.values import row_chunks
 from kimectl.sizes import ceil_div, format_shape
@@ -21,7 +23,6 @@ from kimectl.tensors import GROUP_MULTIPLE, Quantization, Weight
 PACKED = "_packed"
 # Both multiply the codes, whatever the second's name suggests.
 SCALES = ("_scale", "_scale_inv")
-SUFFIXES = (PACKED, *SCALES, "_shape", "_zero_point", "_g_idx")
 
 _BLOCK = 128
 _BYTE_SCHEMES: dict[DType | str, str] = {DType.E4M3: "fp8", DType.I8: "int8"}
@@ -39,26 +40,56 @@ class CompressedValues:
     def rows(self, start: int, stop: int) -> Array:
         stored = self.codes()
         matrix, row = np.divmod(np.arange(start, stop), self.weight.shape[-2])
-        codes = np.ascontiguousarray(stored[matrix, row] if stored.ndim == 3 else stored[row]).view(np.uint8)
+        codes: Array = np.ascontiguousarray(take_rows(stored, start, stop)).view(np.uint8)
         if stored.itemsize == 4 and self.small.bits == 8:
-            codes ^= 0x80  # packed codes are offset to be unsigned, as our four-bit ones are
-        scales = self.scales().reshape(self.grid)[matrix % self.grid[0], row // self.tile[0]]
+            codes = codes ^ 0x80  # packed codes are offset to be unsigned, as our four-bit ones are
+        lines = matrix % self.grid[0] * self.grid[1] + row // self.tile[0]
+        first, last = lines.min(initial=math.prod(self.grid[:2])), lines.max(initial=0)
+        scales = fetch(self.scales().reshape(-1, self.grid[2])[first : last + 1])[lines - first]
         across = np.arange(0, self.weight.columns, self.small.group) // self.tile[1]
         return join(codes, convert(scales, self.small.scale_dtype(self.weight.dtype))[:, across])
 
 
-def keys_of(weight: Weight, key: str, keys: Container[str]) -> list[str]:
-    """Those of `keys` that give `weight` under the name `key`; none unless its values are among them."""
-    suffixes = ("", *SUFFIXES) if weight.quantization else ("",)
-    found = [key + suffix for suffix in suffixes if key + suffix in keys]
-    return found if key in found or key + PACKED in found else []
+def keys_of(weight: Weight, key: str, tensors: Mapping[str, Stored]) -> list[str]:
+    """The tensors that give `weight` under the name `key`: that one alone, or codes and their companions."""
+    if not weight.quantization:
+        return [key]
+    scales = [key + suffix for suffix in SCALES if key + suffix in tensors][:1]
+    if key + PACKED in tensors:
+        codes = key + PACKED
+    elif scales and isinstance(dtype := tensors[key].dtype, DType) and dtype.bytes == 1:
+        codes = key
+    else:
+        return [key]
+    others = (key + suffix for suffix in ("_shape", "_zero_point", "_g_idx"))
+    return [codes, *scales, *(name for name in others if name in tensors)]
+
+
+def packed_floats(key: str, tensors: Mapping[str, Stored]) -> str:
+    """The name of the format whose codes are packed in bytes."""
+    scales = tensors.get(key + SCALES[0])
+    return "NVFP4" if scales and scales.dtype is DType.E4M3 else "MXFP4"
+
+
+def is_symmetric(zero_points: Stored) -> bool:
+    """Packed ones are offset, so that all bits zero mean the most negative point."""
+    return zero_points.dtype is not DType.I32 and not fetch(zero_points.load()).any()
+
+
+def is_plain_order(groups: Stored, width: int | None = None) -> bool:
+    """Whether each column's group is that of its neighbours, or is not stated."""
+    order = fetch(groups.load())
+    width = width or max(1, int((order == 0).sum()))
+    return bool((order == -1).all()) or np.array_equal(order, np.arange(order.size) // width)
 
 
 def is_compressed(key: str, tensors: Mapping[str, Stored]) -> bool:
     return key + PACKED in tensors or tensors[key].dtype in _BYTE_SCHEMES
 
 
-def compressed_values(weight: Weight, key: str, tensors: Mapping[str, Stored]) -> CompressedValues:
+def compressed_values(
+    weight: Weight, key: str, tensors: Mapping[str, Stored], config: Config
+) -> CompressedValues:
     """Checked values. An error's text continues a sentence that starts with the weight."""
     small = weight.quantization
     assert small
@@ -70,8 +101,8 @@ def compressed_values(weight: Weight, key: str, tensors: Mapping[str, Stored]) -
     scales = tensors[name]
     if not (isinstance(scales.dtype, DType) and scales.dtype.is_float):
         raise InputError(f"needs floats as its scales, and '{name}' is {scales.dtype}")
-    grid, tile = _tiling(weight, name, scales.shape)
-    _check_plain(weight, key, tensors, tile[1])
+    grid, tile = _tiling(weight, name, scales.shape, config)
+    _check_plain(key, tensors, tile[1])
     if tile[1] % GROUP_MULTIPLE:
         raise InputError(
             f"has a scale in '{name}' for every {tile[1]} columns, "
@@ -95,9 +126,10 @@ def _codes(weight: Weight, small: Quantization, key: str, tensors: Mapping[str, 
     elif codes.dtype is DType.I32:
         shapes = {f"int{bits}": (*weight.shape[:-1], weight.columns * bits // 32) for bits in (4, 8)}
     else:
-        raise InputError(f"comes packed in {codes.dtype} as '{name}'; only int4 and int8 packed in i32 load")
+        form = packed_floats(key, tensors) if codes.dtype is DType.U8 else codes.dtype
+        raise InputError(f"comes packed as {form} in '{name}'; only int4 and int8 packed in i32 load")
     if stated := tensors.get(f"{key}_shape"):
-        shape = tuple(stated.load().reshape(-1)[:8].tolist())
+        shape = tuple(fetch(stated.load().reshape(-1)[:8]).tolist())
         if shape != weight.shape:
             raise InputError(f"needs shape {format_shape(weight.shape)}, but '{key}_shape' is {list(shape)}")
     scheme = next((scheme for scheme, shape in shapes.items() if shape == codes.shape), None)
@@ -110,41 +142,78 @@ def _codes(weight: Weight, small: Quantization, key: str, tensors: Mapping[str, 
 
 
 def _tiling(
-    weight: Weight, name: str, shape: tuple[int, ...]
+    weight: Weight, name: str, shape: tuple[int, ...], config: Config
 ) -> tuple[tuple[int, int, int], tuple[int, int]]:
     *stack, rows, columns = weight.shape
     if math.prod(shape) == 1:
         return (1, 1, 1), (rows, columns)
-    if shape[: len(stack)] == tuple(stack) and len(shape) <= len(weight.shape):
+    start = f"has shape {format_shape(weight.shape)}, and '{name}', of shape {format_shape(shape)},"
+    tiles: set[tuple[int, int]] = set()
+    if shape[: len(stack)] == tuple(stack) and len(shape) <= len(weight.shape) and 0 not in shape:
         down, across = (*shape[len(stack) :], 1, 1)[:2]
-        grid = (math.prod(stack), down, across)
-        if down == rows and across and columns % across == 0:
-            return grid, (1, columns // across)
-        if (down, across) == (1, 1):
-            return grid, (rows, columns)
-        if (down, across) == (ceil_div(rows, _BLOCK), ceil_div(columns, _BLOCK)):
-            return grid, (_BLOCK, min(_BLOCK, columns))
+        if across == 1 and down in (1, rows):
+            tiles = {(rows // down, columns)}
+        elif config.tiles:
+            tiles = _fitting(config.tiles, weight, down, across)
+            if not tiles:
+                raise InputError(f"{start} does not fit the {_sizes(config.tiles)} blocks of {config.path}")
+        else:
+            tiles = _usual_tiles(weight, down, across)
+        if len(tiles) == 1:
+            return (math.prod(stack), down, across), tiles.pop()
+    advice = "load it from a folder whose config.json states one size in its `quantization_config`"
+    if tiles:
+        raise InputError(f"{start} could have a scale for each {_sizes(tiles)} block; {advice}")
     raise InputError(
-        f"has shape {format_shape(weight.shape)}, and '{name}', of shape {format_shape(shape)}, has a scale "
-        f"neither for the tensor nor for each row, each group of a row or each {_BLOCK}x{_BLOCK} block"
+        f"{start} has a scale neither for the tensor nor for each row, each group of a row or each "
+        f"{_BLOCK}x{_BLOCK} block. If it has other blocks, {advice}"
     )
 
 
-def _check_plain(weight: Weight, key: str, tensors: Mapping[str, Stored], width: int) -> None:
+def _usual_tiles(weight: Weight, down: int, across: int) -> set[tuple[int, int]]:
+    """What such a grid of scales could mean. Blocks may divide the matrix evenly, or overhang its edge."""
+    rows, columns = weight.shape[-2:]
+    assert weight.quantization
+    if down == rows and columns % across == 0:
+        even = columns // across
+        if even == weight.quantization.group or even % GROUP_MULTIPLE:
+            return {(1, even)}
+        return _fitting({(1, even), *((1, width) for width in (64, 128, 256))}, weight, down, across)
+    if not _fitting({(_BLOCK, _BLOCK)}, weight, down, across):
+        return set()
+    heights, widths = (
+        {_BLOCK, extent // count} if extent % (count * GROUP_MULTIPLE) == 0 else {_BLOCK}
+        for extent, count in ((rows, down), (columns, across))
+    )
+    return _fitting(set(itertools.product(heights, widths)), weight, down, across)
+
+
+def _fitting(tiles: set[tuple[int, int]], weight: Weight, down: int, across: int) -> set[tuple[int, int]]:
+    rows, columns = weight.shape[-2:]
+    return {
+        (min(height, rows), min(width, columns))
+        for height, width in tiles
+        if (ceil_div(rows, height), ceil_div(columns, width)) == (down, across)
+    }
+
+
+def _sizes(tiles: set[tuple[int, int]]) -> str:
+    return " or ".join(f"{height}x{width}" for height, width in sorted(tiles))
+
+
+def _check_plain(key: str, tensors: Mapping[str, Stored], width: int) -> None:
     """Some symmetric checkpoints store zero points and orders that change nothing."""
     advice = "; use a symmetric checkpoint without reordering, or the unquantised weights"
-    if (zeros := tensors.get(f"{key}_zero_point")) and (zeros.dtype is DType.I32 or zeros.load().any()):
+    if (zeros := tensors.get(f"{key}_zero_point")) and not is_symmetric(zeros):
         raise InputError(f"is quantised asymmetrically: it has '{key}_zero_point'{advice}")
-    if stored := tensors.get(f"{key}_g_idx"):
-        order = stored.load()
-        if not ((order == -1).all() or np.array_equal(order, np.arange(weight.columns) // width)):
-            raise InputError(f"is quantised with activation reordering: it has '{key}_g_idx'{advice}")
+    if (groups := tensors.get(f"{key}_g_idx")) and not is_plain_order(groups, width):
+        raise InputError(f"is quantised with activation reordering: it has '{key}_g_idx'{advice}")
 
 
 def _check_finite(values: CompressedValues, name: str) -> None:
     weight, small = values.weight, values.small
     scale_dtype = small.scale_dtype(weight.dtype)
-    largest = float(np.abs(convert(values.scales(), scale_dtype).astype(np.float32)).max(initial=0))
+    largest = float(np.abs(convert(fetch(values.scales()), scale_dtype).astype(np.float32)).max(initial=0))
     if not math.isfinite(largest):
         raise InputError(f"has scales in '{name}' that are NaN or infinite as {scale_dtype}")
     may_overflow = largest * (small.largest + 1) > weight.dtype.largest

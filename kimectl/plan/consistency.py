@@ -14,6 +14,8 @@ def check_plan(plan: Plan) -> None:
     for weight in plan.weights:
         if min(weight.shape, default=0) < 0 or (weight.transpose and len(weight.shape) != 2):
             raise InputError(f"the weight '{weight.name}' has an impossible shape")
+        if fault := weight.quantization_fault:
+            raise InputError(f"the weight '{weight.name}' is impossible: {fault}")
     if not _unique("programs", (program.arch for program in plan.programs)):
         raise InputError("the plan has no program")
     for program in plan.programs:

@@ -3,26 +3,27 @@
 import hashlib
 import json
 import math
-import mmap
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from kimectl import __version__
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
-from kimectl.files import StrPath, replacing
+from kimectl.files import StrPath, path_text, replacing
 from kimectl.plan.consistency import check_plan
 from kimectl.plan.formats import Format, identify
-from kimectl.plan.mapped import Stored, as_bytes, map_file
-from kimectl.plan.model import Plan, Program, Values
-from kimectl.plan.packed import TEXTS, PackedKernel, pack_text
+from kimectl.plan.mapped import MappedFile, Stored, as_bytes, fetch, map_file
+from kimectl.plan.model import Kernel, Plan, Program, Values
 from kimectl.plan.safetensors import Header, encode_header, read_header
-from kimectl.plan.values import ArrayValues, quantization_error, row_chunks, values_sha256
+from kimectl.plan.values import ArrayValues, check_unchanged, quantization_error, row_chunks, values_sha256
 from kimectl.records import from_data, to_data
 
 FORMAT = 1
+TEXTS = ("source", "ptx")
 
 _BLANK = "0" * 64
 _ADVICE = {
@@ -38,14 +39,64 @@ class _Manifest:
     quantization_errors: Mapping[str, str] = field(default_factory=dict)
 
 
-def write_plan(plan: Plan, path: StrPath) -> None:
+class PackedKernel(Kernel):
+    """A kernel from a file. Inflating its texts would be half the cost of a load, which never reads them."""
+
+    _packed: Mapping[str, bytes]
+
+    @classmethod
+    def of(cls, kernel: Kernel, packed: Mapping[str, bytes]) -> Kernel:
+        """`kernel`, with the texts in `packed` in place of its own."""
+        result = object.__new__(cls)
+        vars(result).update({name: value for name, value in vars(kernel).items() if name not in TEXTS})
+        vars(result).update(_packed=packed)
+        return result
+
+    @cached_property
+    def source(self) -> str:
+        return self._inflate("source")
+
+    @cached_property
+    def ptx(self) -> str:
+        return self._inflate("ptx")
+
+    def _inflate(self, text: str) -> str:
+        try:
+            return zlib.decompress(self._packed[text]).decode()
+        except (zlib.error, UnicodeDecodeError):
+            raise InputError(f"the {text} of the kernel '{self.name}' is not compressed text") from None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and astuple(self) == astuple(other)
+
+    __hash__ = Kernel.__hash__
+
+
+def check_replaceable(path: StrPath) -> None:
+    """Refuses to let a plan take the place of any other kind of file. A damaged plan is still a plan."""
+    if not (os.path.isfile(path_text(path, "a file to write")) and os.path.getsize(path)):
+        return
+    try:
+        found = identify(path, map_file(path))
+    except InputError as error:
+        raise InputError(f"cannot write a plan over {path}: {error}") from None
+    if found is not Format.PLAN:
+        raise InputError(
+            f"cannot write a plan over {path}: it is {found.value}, and would be lost; "
+            "choose another name, or delete that file first"
+        )
+
+
+def write_plan(plan: Plan, path: StrPath, last_check: Callable[[], None] = lambda: None) -> None:
+    """`last_check` runs just before the new file takes the place of the old, and may still refuse."""
     check_plan(plan)
+    check_replaceable(path)
     fields = to_data(replace(plan, values={}), terse=True)
     del fields["values"]
     code: dict[str, bytes] = {}
     for prefix, kernel in _kernel_fields(fields):
         code[f"{prefix}/cubin"] = kernel.pop("cubin")
-        code |= {f"{prefix}/{text}": pack_text(kernel.pop(text)) for text in TEXTS}
+        code |= {f"{prefix}/{text}": zlib.compress(kernel.pop(text).encode()) for text in TEXTS}
     held = sorted(
         (each for each in plan.weights if each.name in plan.values), key=lambda each: -each.held.dtype.bytes
     )
@@ -61,12 +112,26 @@ def write_plan(plan: Plan, path: StrPath) -> None:
         blank = encode_header(layout, metadata | {"manifest": json.dumps(manifest, separators=(",", ":"))})
         return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
 
-    with replacing(path) as file:
+    def check() -> None:
+        check_unchanged(plan.values.values())
+        check_replaceable(path)
+        last_check()
+
+    try:
+        start = len(header())
+    except InputError as error:
+        launches = sum(len(bucket.steps) for program in plan.programs for bucket in program.buckets)
+        raise InputError(
+            f"cannot write {path}: with {launches:,} launches, {error}; "
+            "use fewer lines, buckets or architectures in one plan"
+        ) from None
+    check_unchanged(plan.values.values())
+    with replacing(path, last_check=check) as file:
         # The header comes last, since it holds the weights' hashes and errors. They do not change its length.
-        file.seek(len(header()))
+        file.seek(start)
         for weight in held:
-            for start, stop in row_chunks(weight):
-                content = as_bytes(plan.values[weight.name].rows(start, stop))
+            for chunk in row_chunks(weight):
+                content = as_bytes(plan.values[weight.name].rows(*chunk))
                 digests[f"weights/{weight.name}"].update(content)
                 file.write(content)
         errors.update({name: _error_text(quantization_error(plan.values[name])) for name in errors})
@@ -114,12 +179,13 @@ def read_plan(path: StrPath) -> Plan:
     try:
         return _decode(data, header)
     except InputError as error:
+        data.check()
         raise InputError(f"{path} is damaged: {error}; copy or compile it again") from None
 
 
-def _decode(data: mmap.mmap, header: Header) -> Plan:
+def _decode(data: MappedFile, header: Header) -> Plan:
     checksum = header.metadata.get("kimectl_checksum", _BLANK).encode(errors="replace")
-    blank = data[: header.end].replace(checksum, _BLANK.encode(), 1)
+    blank = data.bytes_at(0, header.end).replace(checksum, _BLANK.encode(), 1)
     if len(checksum) != len(_BLANK) or hashlib.sha256(blank).hexdigest().encode() != checksum:
         raise InputError("its header fails its checksum")
     if header.metadata.get("kimectl_format") != str(FORMAT):
@@ -130,18 +196,15 @@ def _decode(data: mmap.mmap, header: Header) -> Plan:
         manifest = from_data(_Manifest, json.loads(header.metadata["manifest"]))
         for prefix, kernel in _kernel_fields(manifest.plan):
             for name in (f"{prefix}/{part}" for part in ("cubin", *TEXTS)):
-                code[name] = unread.pop(name).load().tobytes()
+                code[name] = fetch(unread.pop(name).load()).tobytes()
                 _verify(name, hashlib.sha256(code[name]).hexdigest(), manifest)
             kernel.update(dict.fromkeys(TEXTS, ""), cubin=code[f"{prefix}/cubin"])
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"its manifest does not describe its tensors ({error!r})") from None
     plan = from_data(Plan, {**manifest.plan, "values": {}}, strict=True)
     check_plan(plan)
-    for weight in plan.weights:
-        if fault := weight.quantization_fault:
-            raise InputError(f"the weight '{weight.name}' is impossible: {fault}")
     programs = tuple(_with_texts(program, code) for program in plan.programs)
-    return replace(plan, programs=programs, values=_values(plan, unread, manifest))
+    return replace(plan, programs=programs, values=_values(plan, data, unread, manifest))
 
 
 def _with_texts(program: Program, code: Mapping[str, bytes]) -> Program:
@@ -152,19 +215,22 @@ def _with_texts(program: Program, code: Mapping[str, bytes]) -> Program:
     return replace(program, kernels=tuple(kernels))
 
 
-def _values(plan: Plan, tensors: Mapping[str, Stored], manifest: _Manifest) -> dict[str, Values]:
+def _values(
+    plan: Plan, data: MappedFile, tensors: Mapping[str, Stored], manifest: _Manifest
+) -> dict[str, Values]:
     if not tensors:
         return {}
     from concurrent.futures import ThreadPoolExecutor
 
     weights = {f"weights/{weight.name}": weight.held for weight in plan.weights}
+    files = (data,)
 
     def verified(name: str) -> ArrayValues:
         weight, stored = weights.get(name), tensors[name]
         if not weight or (stored.shape, stored.dtype) != (weight.shape, weight.dtype):
             raise InputError(f"the tensor '{name}' fits none of its weights")
         error = _read_error(manifest.quantization_errors.get(weight.name, "nan"))
-        values = ArrayValues(weight, stored.load, error=error)
+        values = ArrayValues(weight, stored.load, error=error, files=files)
         return replace(values, sha256=_verify(name, values_sha256(weight, values), manifest))
 
     # hashlib releases the interpreter's lock. The largest go first, so that the threads end together.

@@ -1,11 +1,11 @@
 """Telling what a file is, so that a wrong one is refused by its name."""
 
-import mmap
 from enum import Enum
 from pathlib import Path
 
 from kimectl.errors import InputError
 from kimectl.files import StrPath
+from kimectl.plan.mapped import MappedFile
 
 
 class Format(Enum):
@@ -34,8 +34,8 @@ _MAGIC = {
 _SUFFIXES = {".json": Format.JSON, ".yaml": Format.YAML, ".yml": Format.YAML}
 
 
-def identify(path: StrPath, data: mmap.mmap) -> Format:
-    head = data[:256]
+def identify(path: StrPath, data: MappedFile) -> Format:
+    head = data.bytes_at(0, 256)
     if head.startswith(b"version https://git-lfs"):
         raise InputError(
             f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"

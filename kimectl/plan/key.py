@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from kimectl.plan.config import section
 from kimectl.plan.model import Plan
 from kimectl.records import to_data
 
 
 def plan_key(plan: Plan) -> str:
-    weights = tuple(replace(weight, source="") for weight in plan.weights)
+    weights = tuple(replace(weight, source="", ignore=()) for weight in plan.weights)
     # Terse, so that a field added to the records with a default changes no key.
     fields = to_data(replace(plan, spec=_neutral(plan.spec), weights=weights, values={}), terse=True)
     for program in fields["programs"]:
@@ -23,17 +24,12 @@ def plan_key(plan: Plan) -> str:
 def _neutral(document: Mapping[str, Any]) -> dict[str, Any]:
     """The spec without what picks tensors from a checkpoint. Shapes already reflect the fixed dims."""
     dims = {
-        name: sizes for name, sizes in _section(document, "dims").items() if isinstance(sizes, list | tuple)
+        name: sizes for name, sizes in section(document, "dims").items() if isinstance(sizes, list | tuple)
     }
     weights = {
-        name: {key: entry[key] for key in sorted(entry) if key != "from"}
+        name: {key: entry[key] for key in sorted(entry) if key not in ("from", "ignore")}
         if isinstance(entry, Mapping)
         else {"shape": entry}
-        for name, entry in _section(document, "weights").items()
+        for name, entry in section(document, "weights").items()
     }
     return dict(sorted({**document, "dims": dims, "weights": weights}.items()))
-
-
-def _section(document: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    section = document.get(name)
-    return section if isinstance(section, Mapping) else {}

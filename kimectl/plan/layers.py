@@ -6,13 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kimectl.dtypes import DType
+from kimectl.errors import InputError
+from kimectl.plan.config import Config, Section, section
 from kimectl.plan.mapped import Stored
+from kimectl.plan.names import natural_order
 
 # A family's usual activation, then its layers' names: the widening ones, and last the narrowing one.
 _BLOCKS = (
     ("silu", "gate_proj", "up_proj", "down_proj"),
     ("silu", "w1", "w3", "w2"),
     ("gelu_tanh", "wi_0", "wi_1", "wo"),
+    ("relu", "wi", "wo"),
     ("gelu", "intermediate.dense", "output.dense"),
     ("gelu_tanh", "c_fc", "c_proj"),
     ("gelu", "dense_h_to_4h", "dense_4h_to_h"),
@@ -23,6 +27,22 @@ _BLOCKS = (
 # Narrower types come with scales, which names and shapes do not explain.
 _PLAIN_TYPES = (DType.F64, DType.F32, DType.F16, DType.BF16)
 _GPT_WIDENING = ("c_fc.weight", "c_attn.weight")
+
+# Where a config has several of these, the first holds.
+_ACTIVATION_KEYS = (
+    "hidden_activation",
+    "dense_act_fn",
+    "feed_forward_proj",
+    "mlp_hidden_act",
+    "hidden_act",
+    "activation_function",
+    "activation",
+)
+# A nested config may leave out its architecture's default. These differ from their layers' usual one.
+_DEFAULTS = {"gemma": "gelu_tanh", "siglip": "gelu_tanh", "clip": "quick_gelu", "opt": "relu"}
+# Settings that put more than an activation between a block's products.
+_EXTRA_STEPS = ("swiglu_limit", "activation_sparsity_pattern", "mlp_multipliers")
+_SECTION_WORDS = {"visual": "vision", "language": "text", "llm": "text"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +57,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Block:
-    activation: str
+    usual_activation: str
     widening: tuple[Linear, ...]  # the gate, if there is one, and the up projection
     down: Linear
 
@@ -45,7 +65,48 @@ class Block:
 def matching(names: Iterable[str], pattern: str) -> list[str]:
     """The names of which some part matches the glob, with layer 2 before layer 10."""
     found = [name for name in names if pattern in name or fnmatch.fnmatchcase(name, f"*{pattern}*")]
-    return sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
+    return sorted(found, key=natural_order)
+
+
+def stated_activation(config: Config, tensor: str) -> str | None:
+    """The activation, in transformers' words, of the part of the model that holds this tensor."""
+    for part in _sections_of(config, tensor):
+        if extra := next((key for key in _EXTRA_STEPS if _is_set(part.get(key))), None):
+            raise InputError(
+                f"{config.path} sets `{extra}`, which init cannot write; start from a --template"
+            )
+        family = re.split(r"[\d_]", str(part.get("model_type", "")))[0]
+        key = next((key for key in _ACTIVATION_KEYS if isinstance(part.get(key), str)), None)
+        if key is None:
+            if family in _DEFAULTS:
+                return _DEFAULTS[family]
+            continue
+        name: str = part[key].lower()
+        # Gemma's first configs and T5 1.1's say gelu, and their code has always used the tanh form.
+        if name == "gated-gelu" or (family, key, name) == ("gemma", "hidden_act", "gelu"):
+            return "gelu_tanh"
+        return name.removeprefix("gated-")
+    return None
+
+
+def _is_set(value: object) -> bool:
+    return any(value) if isinstance(value, list) else bool(value)
+
+
+def _sections_of(config: Config, tensor: str) -> list[Section]:
+    """Those that may describe the tensor, the likeliest first. Each tower of a model has its own."""
+    part = config.top
+    words = [
+        _SECTION_WORDS.get(word, word) for word in (each.partition("_")[0] for each in tensor.split("."))
+    ]
+    for word in words:
+        nested = section(part, f"{word}_config") or section(part, word)
+        if nested and word == "text":
+            return [nested, part]
+        part = nested or part
+    if part is config.top and {"vision", "audio"}.intersection(words) and "vocab_size" in part:
+        return []  # the config is the language model's alone
+    return [section(part, "text_config"), part]
 
 
 class Layers:

@@ -19,16 +19,16 @@ from numpy.lib import format as npy
 from kimectl.dtypes import Array, DType, find_dtype
 from kimectl.errors import InputError
 from kimectl.files import file_error
-from kimectl.plan.mapped import Stored, view
+from kimectl.plan.mapped import MappedFile, Stored, view
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, SyntaxError, TokenError)
 
 
 class Archive(Mapping[str, Stored]):
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: MappedFile) -> None:
         self._path, self._data = path, data
         with self._reading():
-            self._zip = zipfile.ZipFile(path)
+            self._zip = zipfile.ZipFile(data.file)
         members = [member for member in self._zip.infolist() if member.filename.endswith(".npy")]
         self._members = {member.filename.removesuffix(".npy"): member for member in members}
         self._located: dict[str, tuple[mmap.mmap, int]] = {}
@@ -38,6 +38,9 @@ class Archive(Mapping[str, Stored]):
 
     def __len__(self) -> int:
         return len(self._members)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
 
     def __getitem__(self, name: str) -> Stored:
         member = self._members[name]
@@ -55,6 +58,7 @@ class Archive(Mapping[str, Stored]):
             if dtype.hasobject:
                 raise InputError(f"{self._path}: '{name}' holds pickled objects, not numbers")
             data, offset = self._locate(name)
+            self._data.check()  # `take_rows` must touch the mapping of a stack in Fortran's order
             array = view(data, offset + start, shape[::-1] if fortran else shape, dtype)
             return array.T if fortran else array
 
@@ -68,7 +72,7 @@ class Archive(Mapping[str, Stored]):
                 if member.compress_type == zipfile.ZIP_STORED:
                     while file.read(1 << 20):
                         pass
-                    lengths = struct.unpack_from("<HH", self._data, member.header_offset + 26)
+                    lengths = struct.unpack("<HH", self._data.bytes_at(member.header_offset + 26, 4))
                     self._located[name] = self._data, member.header_offset + 30 + sum(lengths)
                 else:
                     self._located[name] = self._inflate(file)
@@ -100,4 +104,5 @@ class Archive(Mapping[str, Stored]):
         except OSError as error:
             raise file_error("read", self._path, error) from None
         except _DAMAGE as error:
+            self._data.check()
             raise InputError(f"cannot read {self._path} as an .npz archive: {error}") from None

@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ from kimectl.dtypes import Array, DType
 from kimectl.errors import InputError
 from kimectl.files import StrPath, replacing
 from kimectl.plan.formats import Format, identify
-from kimectl.plan.mapped import Stored, as_bytes, map_file, view
+from kimectl.plan.mapped import MappedFile, Stored, as_bytes, map_file, view
 from kimectl.records import from_data
 
 _METADATA = "__metadata__"
@@ -46,20 +45,21 @@ class _Entry:
     data_offsets: tuple[int, int]
 
 
-def read_header(path: StrPath, data: mmap.mmap) -> Header:
+def read_header(path: StrPath, data: MappedFile) -> Header:
     """The header of a file whose every byte it accounts for."""
     try:
         return _parse(path, data)
     except InputError as error:
+        data.check()
         raise InputError(f"{path} is damaged: {error}; copy or download it again") from None
 
 
-def _parse(path: StrPath, data: mmap.mmap) -> Header:
-    end = 8 + int.from_bytes(data[:8], "little")
+def _parse(path: StrPath, data: MappedFile) -> Header:
+    end = 8 + int.from_bytes(data.bytes_at(0, 8), "little")
     if end > min(len(data), _MOST_HEADER_BYTES):
         raise InputError(f"its header claims {end:,} bytes, and the file has {len(data):,}")
     try:
-        fields = from_data(dict[str, Any], json.loads(data[8:end].decode()))
+        fields = from_data(dict[str, Any], json.loads(data.bytes_at(8, end - 8).decode()))
     except (ValueError, RecursionError):
         raise InputError("its header is not valid JSON") from None
     metadata = from_data(dict[str, str], fields.pop(_METADATA, None) or {})
@@ -84,7 +84,7 @@ def _fills(entry: _Entry, size: int) -> bool:
     return dtype is None or math.prod(entry.shape) * dtype.itemsize == size
 
 
-def _stored(path: StrPath, data: mmap.mmap, base: int, name: str, entry: _Entry) -> Stored:
+def _stored(path: StrPath, data: MappedFile, base: int, name: str, entry: _Entry) -> Stored:
     def refuse() -> Array:
         raise InputError(f"{path}: the tensor '{name}' is {entry.dtype}, which kimectl cannot read")
 
@@ -94,15 +94,19 @@ def _stored(path: StrPath, data: mmap.mmap, base: int, name: str, entry: _Entry)
     return Stored(entry.shape, _OUR_TYPES.get(entry.dtype, entry.dtype), load)
 
 
-def open_tensors(path: StrPath) -> Mapping[str, Stored]:
-    data = map_file(path)
+def tensors_header(path: StrPath, data: MappedFile) -> Header:
+    """As `read_header`, but it refuses plans and other kinds of file."""
     if (found := identify(path, data)) is not Format.SAFETENSORS:
         raise InputError(f"{path} is not a safetensors file of tensors: it is {found.value}")
-    return read_header(path, data).tensors
+    return read_header(path, data)
+
+
+def open_tensors(path: StrPath) -> Mapping[str, Stored]:
+    return tensors_header(path, map_file(path)).tensors
 
 
 def read_tensors(path: StrPath) -> Mapping[str, Array]:
-    """Read-only arrays over the mapped file. A tensor that starts unaligned is copied."""
+    """Read-only arrays over the mapped file. A tensor that is small or starts unaligned is copied."""
     return {name: np.require(each.load(), requirements="A") for name, each in open_tensors(path).items()}
 
 
@@ -120,12 +124,19 @@ def encode_header(
         offset = stop
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
+    if 8 + len(text) > _MOST_HEADER_BYTES:
+        raise InputError(
+            f"its header would take {len(text):,} bytes, and safetensors allows {_MOST_HEADER_BYTES:,}"
+        )
     return len(text).to_bytes(8, "little") + text
 
 
 def write_tensors(path: StrPath, tensors: Mapping[str, Array]) -> None:
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    header = encode_header([(name, array.shape, array.dtype) for name, array in ordered], {})
+    try:
+        header = encode_header([(name, array.shape, array.dtype) for name, array in ordered], {})
+    except InputError as error:
+        raise InputError(f"cannot write {path}: {error}") from None
     with replacing(path) as file:
         file.write(header)
         for _, array in ordered:

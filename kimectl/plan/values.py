@@ -2,14 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kimectl.dtypes import Array
 from kimectl.plan.casts import convert
-from kimectl.plan.mapped import as_bytes
+from kimectl.plan.mapped import MappedFile, Stamp, as_bytes, fetch, take_rows
 from kimectl.plan.model import Values
 from kimectl.plan.small_form import dequantize, error_of, quantize, squares
 from kimectl.tensors import Weight
@@ -27,19 +27,21 @@ class ArrayValues:
     transposed: bool = False
     sha256: str | None = None  # where it is known already
     error: float | None = None  # what quantising lost, where that is known
+    files: tuple[MappedFile, ...] = ()  # for `check_unchanged`
 
     def rows(self, start: int, stop: int) -> Array:
         array, weight = self.load(), self.weight
         array = array.T if self.transposed else array
         if array.dtype == weight.dtype.numpy and array.flags.c_contiguous:
-            return array.reshape(weight.rows, weight.columns)[start:stop]
+            return fetch(array.reshape(weight.rows, weight.columns)[start:stop])
         result = np.empty((stop - start, weight.columns), weight.dtype.numpy)
         if self.transposed:
             for first, last in _ranges(0, weight.columns, stop - start):
-                result[:, first:last] = convert(self.load()[first:last, start:stop].copy(), weight.dtype).T
+                block = np.ascontiguousarray(fetch(self.load()[first:last, start:stop]))
+                result[:, first:last] = convert(block, weight.dtype).T
         else:
             for first, last in _ranges(start, stop, weight.columns):
-                result[first - start : last - start] = convert(_rows(array, first, last), weight.dtype)
+                result[first - start : last - start] = convert(take_rows(array, first, last), weight.dtype)
         return result
 
     def blocks(self) -> Iterator[Array]:
@@ -48,7 +50,7 @@ class ArrayValues:
         rows, columns = (columns, rows) if self.transposed else (rows, columns)
         for start, stop in _ranges(0, rows, columns, 32 * _BLOCK_ELEMENTS):
             array = self.load()
-            yield from (_rows(array, first, last) for first, last in _ranges(start, stop, columns))
+            yield from (take_rows(array, first, last) for first, last in _ranges(start, stop, columns))
 
 
 class QuantizedValues:
@@ -87,6 +89,50 @@ class QuantizedValues:
         return error_of(self.squares())
 
 
+@dataclass(frozen=True)
+class StackedValues:
+    """Values that come as one tensor for each index of the weight's first axis, as experts do."""
+
+    weight: Weight
+    layers: Sequence[Values]
+
+    def rows(self, start: int, stop: int) -> Array:
+        held, height = self.weight.held, self.weight.rows // len(self.layers)
+        result = np.empty((stop - start, held.columns), held.dtype.numpy)
+        for top in range(start - start % height, stop, height):
+            first, last = max(start, top), min(stop, top + height)
+            result[first - start : last - start] = self.layers[top // height].rows(first - top, last - top)
+        return result
+
+    @property
+    def error(self) -> float | None:
+        known = [layer.squares() for layer in self.layers if isinstance(layer, QuantizedValues)]
+        return error_of(np.concatenate(known)) if len(known) == len(self.layers) else None
+
+
+@dataclass(frozen=True)
+class CheckpointValues:
+    """Values that are read from a checkpoint when they are wanted, and so depend on its files."""
+
+    values: Values
+    files: tuple[MappedFile | Stamp, ...]
+
+    def rows(self, start: int, stop: int) -> Array:
+        return self.values.rows(start, stop)
+
+    @property
+    def error(self) -> float | None:
+        return quantization_error(self.values)
+
+
+def check_unchanged(values: Iterable[object]) -> None:
+    """Refuses values whose files have changed since they were opened. Call it after their last read."""
+    shared = {id(files): files for each in values if (files := getattr(each, "files", ()))}
+    for files in shared.values():
+        for file in files:
+            file.check()
+
+
 def quantization_error(values: object) -> float | None:
     """The norm of what quantising lost, as a share of the given values' norm, where that is known."""
     return getattr(values, "error", None)
@@ -104,13 +150,6 @@ def in_memory(weight: Weight, values: Values) -> ArrayValues:
 def _ranges(start: int, stop: int, row_size: int, limit: int = _BLOCK_ELEMENTS) -> Iterator[tuple[int, int]]:
     step = max(1, limit // max(1, row_size))
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
-
-
-def _rows(array: Array, start: int, stop: int) -> Array:
-    if array.ndim > 2 and not array.flags.c_contiguous:
-        # Reshaping would copy the whole array.
-        return array[np.unravel_index(np.arange(start, stop), array.shape[:-1])]
-    return (array.reshape(-1, array.shape[-1]) if array.ndim > 2 else np.atleast_2d(array))[start:stop]
 
 
 def row_chunks(weight: Weight, limit_bytes: int = 32 << 20) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ import numpy as np
 from kimectl.dtypes import Array
 from kimectl.files import StrPath
 from kimectl.plan.model import Memory, Plan, Values
-from kimectl.plan.values import in_memory, whole
+from kimectl.plan.values import check_unchanged, in_memory, whole
 from kimectl.runtime.arrays import TORCH, host_array, library_of
 from kimectl.runtime.loaded import Arrays, LoadedPlan, values_on_host
 from kimectl.runtime.request import find_bucket
@@ -39,6 +39,7 @@ class CpuPlan(LoadedPlan):
             each.name: arrays[each.name].reshape(resolve(each.shape, request.dims)) for each in self.inputs
         }
         tensors |= {weight.name: whole(weight, values[weight.name]) for weight in self.weights}
+        check_unchanged(values.values())
         results = {name: np.array(value) for name, value in self._reference(tensors).items()}
         returned = dict(outputs)
         for tensor in self.outputs:
@@ -50,10 +51,13 @@ class CpuPlan(LoadedPlan):
             np.copyto(target, results[tensor.name].reshape(target.shape))
         return self._result(returned | dict(out))
 
-    def _write(self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any) -> None:
+    def _write(
+        self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any, check: bool
+    ) -> None:
         values = {**values, **{weight: values_on_host(weight, value) for weight, value in given.items()}}
         # Copies, since the caller may change its arrays or overwrite its file.
         copies = {weight.name: in_memory(weight, each) for weight, each in values.items()}
+        check_unchanged(values.values())
         with self._lock:
             self._values = self._values | copies
             self._missing -= copies.keys()

@@ -129,7 +129,7 @@ class GpuPlan(LoadedPlan):
         return self._result(outputs | dict(out))
 
     def _write(
-        self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any, check: bool = True
+        self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any, check: bool
     ) -> None:
         engine, refit = self._engine, checked_refit(values, given, self._ordinal, stream)
         names = {weight.name for weight in refit.sources}

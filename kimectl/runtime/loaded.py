@@ -1,8 +1,9 @@
 """What `kimectl.load` returns, whatever the device."""
 
 import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,11 +12,14 @@ import numpy as np
 from kimectl.dtypes import Array
 from kimectl.errors import InputError
 from kimectl.files import StrPath
-from kimectl.parameters import FLAG, expect
+from kimectl.parameters import BY_NAME, FLAG, TEXT, expect
+from kimectl.plan.checkpoint import Checkpoint
+from kimectl.plan.mapped import Stored
+from kimectl.plan.matching import Match
 from kimectl.plan.model import Memory, Plan, Values
-from kimectl.plan.weights import host_values, load_values
-from kimectl.runtime.arrays import host_array, host_view, is_immutable
-from kimectl.runtime.given import sort_given
+from kimectl.plan.refit import check_renamed, with_dims
+from kimectl.plan.weights import host_values, load_values, matched_values
+from kimectl.runtime.arrays import CUPY, TORCH, device_of, host_array, host_view, is_immutable, library_of
 from kimectl.runtime.request import Request, check_names, resolve_request
 from kimectl.tensors import Tensor, Weight
 
@@ -29,6 +33,7 @@ class LoadedPlan(ABC):
         self._plan = replace(plan, values={})
         self._missing = set(plan.missing)
         self._closed = False
+        self._refitting = threading.Lock()  # keeps the `from:` names in step with the values
         self.name, self.device = plan.name, device
         self.inputs: tuple[Tensor, ...] = plan.inputs
         self.outputs: tuple[Tensor, ...] = plan.outputs
@@ -43,12 +48,55 @@ class LoadedPlan(ABC):
         `out` holds arrays to write outputs into, by name. `stream` replaces the array library's current one.
         """
 
-    def refit(self, weights: StrPath | Arrays, partial: bool = False, stream: Any = None) -> None:
-        """Replaces the weights in place, from a checkpoint or a dict: all of them or, on an error, none."""
-        self._write(*self._new_values(weights, partial), stream)
+    def refit(
+        self,
+        weights: StrPath | Arrays,
+        partial: bool = False,
+        stream: Any = None,
+        *,
+        prefix: str = "",
+        dims: Mapping[str, int] | None = None,
+        check: bool = True,
+    ) -> None:
+        """Replaces the weights in place, from a checkpoint or a dict: all of them or, on an error, none.
+
+        Only tensors whose names start with `prefix` are used. `dims` gives new values to the placeholders
+        of the `from:` names, which the plan then keeps. `check=False` skips the scan of device tensors.
+        """
+        self._require_open()
+        expect(FLAG, partial=partial, check=check)
+        expect(TEXT, prefix=prefix)
+        expect(BY_NAME.or_none(), dims=dims)
+        if not isinstance(weights, str | os.PathLike | Mapping):
+            raise InputError(f"refit takes a checkpoint's path or a dict, not a {type(weights).__name__}")
+        with self._refitting:
+            plan = with_dims(self._plan, dims or {})
+            if isinstance(weights, Mapping):
+                match = match_dict(plan.weights, weights, prefix)
+                match.require(partial)
+                values, given = sort_given(match, weights)
+            else:
+                found = load_values(plan.weights, weights, partial, prefix)
+                values, given = {each: found[each.name] for each in plan.weights if each.name in found}, {}
+            if dims:
+                kept = {each.name for each in plan.weights if each not in values and each not in given}
+                check_renamed(self._plan, plan, kept - self._missing)
+            self._write(values, given, stream, check)
+            self._plan, self.weights = plan, plan.weights
+
+    def _refit_present(self, tensors: Arrays, prefix: str) -> Match:
+        """For `load_state_dict`, whose caller judges the absent weights and the stray keys of the match."""
+        self._require_open()
+        with self._refitting:
+            match = match_dict(self.weights, tensors, prefix)
+            if match.parts:
+                self._write(*sort_given(match, tensors), stream=None, check=True)
+        return match
 
     @abstractmethod
-    def _write(self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any) -> None:
+    def _write(
+        self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any, check: bool
+    ) -> None:
         """`values` are checked already, and `given` holds the caller's tensors, which are not."""
 
     @abstractmethod
@@ -90,11 +138,15 @@ class LoadedPlan(ABC):
         if self._closed:
             raise InputError(f"{self.name} is closed")
 
-    def _check_call(self, inputs: Collection[str], out: Arrays) -> None:
+    def _require_ready(self) -> None:
+        """Another thread may close the plan, or fail in a refit, even after a call was checked."""
         self._require_open()
         if self._missing:
             missing = ", ".join(weight.name for weight in self.weights if weight.name in self._missing)
             raise InputError(f"{self.name} is stripped: it has no values for {missing}; refit it first")
+
+    def _check_call(self, inputs: Collection[str], out: Arrays) -> None:
+        self._require_ready()
         check_names(self._plan, inputs, out)
         for name, array in out.items():
             if is_immutable(array):
@@ -133,18 +185,47 @@ class LoadedPlan(ABC):
             return outputs[self.outputs[0].name]
         return {tensor.name: outputs[tensor.name] for tensor in self.outputs}
 
-    def _new_values(
-        self, weights: StrPath | Arrays, partial: bool
-    ) -> tuple[dict[Weight, Values], dict[Weight, Any]]:
-        """The checked values of a checkpoint, or else the dict's unchecked value for each weight."""
-        self._require_open()
-        expect(FLAG, partial=partial)
-        if isinstance(weights, str | os.PathLike):
-            values = load_values(self.weights, weights, partial)
-            return {weight: values[weight.name] for weight in self.weights if weight.name in values}, {}
-        if not isinstance(weights, Mapping):
-            raise InputError(f"refit takes a checkpoint's path or a dict, not a {type(weights).__name__}")
-        return sort_given(self.weights, weights, partial)
+
+class _HostCopies(Mapping[str, Stored]):
+    """A dict's tensors. Only those that are looked at leave their device."""
+
+    def __init__(self, tensors: Arrays) -> None:
+        self._tensors = tensors
+        self._copies: dict[str, Stored] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tensors
+
+    def __getitem__(self, key: str) -> Stored:
+        if key not in self._copies:
+            tensor = self._tensors[key]
+            if device_of(tensor) is not None:
+                library = library_of(tensor)
+                tensor = tensor.cpu() if library is TORCH else tensor.get() if library is CUPY else tensor
+            self._copies[key] = Stored.of(host_array(tensor, repr(key)))
+        return self._copies[key]
+
+
+def match_dict(weights: Sequence[Weight], tensors: Arrays, prefix: str = "") -> Match:
+    expect(BY_NAME, weights=tensors)
+    return Match(weights, Checkpoint(_HostCopies(tensors)), prefix)
+
+
+def sort_given(match: Match, tensors: Arrays) -> tuple[dict[Weight, Values], dict[Weight, Any]]:
+    """The checked values of the weights that come in several tensors, and the others' unchecked tensors."""
+    given, several = {}, []
+    for weight, (part, *_) in match.parts.items():
+        if part.weight is weight and part.keys == [part.key]:
+            given[weight] = tensors[part.key]
+        else:
+            several.append(weight)
+    return matched_values(match, several), given
 
 
 def values_on_host(weight: Weight, value: Any) -> Values:

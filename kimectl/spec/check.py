@@ -8,7 +8,15 @@ from kimectl.dtypes import DType
 from kimectl.errors import suggest
 from kimectl.ops.node import TENSOR, Node
 from kimectl.spec import limits
-from kimectl.spec.declarations import Dims, check_rows, check_usable, read_dims, read_input, read_weight
+from kimectl.spec.declarations import (
+    Dims,
+    check_rows,
+    check_usable,
+    read_dims,
+    read_input,
+    read_weight,
+    stored_dims,
+)
 from kimectl.spec.entry import Entry, read_entries
 from kimectl.spec.expression import check_line, count_terms
 from kimectl.spec.kernels import read_kernel, relative_source
@@ -24,10 +32,23 @@ REQUIRED_KEYS = ("dtype", "inputs", "ops")
 
 def check_spec(document: Mapping[str, Any], origin: str, folder: Path | None = None) -> Spec:
     """`origin` names the document in messages. The sources of users' kernels are relative to `folder`."""
-    return check_entries(read_entries(document, origin), origin, folder or Path())
+    return _spec(read_entries(document, origin), origin, folder or Path())
 
 
 def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
+    """A spec that is to be compiled, so its plan must be one that can be read back."""
+    spec = _spec(root, origin, folder)
+    lines, buckets = len(spec.lines_behind(output.name for output in spec.outputs)), len(spec.buckets)
+    if lines * buckets > limits.LINES_BY_BUCKETS:
+        raise root.mapping()["ops"].error(
+            f"{lines:,} lines in {buckets} buckets make {lines * buckets:,} launches, past the limit of "
+            f"{limits.LINES_BY_BUCKETS:,} for one plan; use fewer buckets, or split the spec"
+        )
+    read_entries(spec.document, origin)  # with its defaults filled in, it may pass a limit that the file kept
+    return spec
+
+
+def _spec(root: Entry, origin: str, folder: Path) -> Spec:
     fields = root.fields(SPEC_KEYS, REQUIRED_KEYS)
     name = _name(fields["name"], origin)
     dtype = fields["dtype"].dtype(default=DType.F32)
@@ -53,9 +74,7 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     cublaslt = fields["cublaslt"].boolean()
 
     document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
-    document["dims"] = {
-        dim: dims.fixed[dim] if dim in dims.fixed else list(dims.bucketed[dim]) for dim in dims.names
-    }
+    document["dims"] = stored_dims(fields["dims"], dims, fields["weights"])
     for key, entry in entries.items():
         document["kernels"][key]["source"] = relative_source(entry.mapping()["source"], folder)
     return Spec(

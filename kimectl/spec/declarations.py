@@ -15,11 +15,11 @@ from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
 from kimectl.spec.entry import Entry
 from kimectl.spec.syntax import quote
-from kimectl.tensors import SCHEMES, Quantization, Tensor, Weight, default_group
+from kimectl.tensors import INDEX, PLACEHOLDER, SCHEMES, Quantization, Tensor, Weight, default_group
 
 TENSOR_KEYS = ("shape", "dtype")
 INPUT_KEYS = (*TENSOR_KEYS, "layout")
-WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose", "quantize", "group")
+WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose", "quantize", "group", "ignore")
 CHANNELS_FIRST = ("nchw", "ncw", "ncdhw", "channels_first")
 LAYOUTS = ("nhwc", "nwc", "ndhwc", "channels_last", *CHANNELS_FIRST)
 
@@ -49,6 +49,26 @@ def read_dims(section: Entry) -> Dims:
         bucketed[name] = tuple(sorted({read_integer(item, names, 1, limits.SIZE) for item in entry.value}))
         names[name] = name
     return Dims(fixed, bucketed, names)
+
+
+def stored_dims(section: Entry, dims: Dims, weights: Entry) -> dict[str, object]:
+    """The dims as a plan keeps them: as numbers, but as written where they follow a dim of a `from` name.
+
+    A refit may set such a dim, and must see what else depends on it.
+    """
+    mappings = (entry.value for entry in weights.mapping().values() if isinstance(entry.value, dict))
+    names = (str(fields["from"].value) for fields in mappings if "from" in fields)
+    choosing = {dim.strip() for name in names for dim in PLACEHOLDER.findall(name)}
+    stored: dict[str, object] = {}
+    for name, entry in section.mapping().items():
+        if name in dims.bucketed:
+            stored[name] = list(dims.bucketed[name])
+        elif choosing.intersection(re.findall(r"\w+", str(entry.value))):
+            stored[name] = entry.value
+            choosing.add(name)
+        else:
+            stored[name] = dims.fixed[name]
+    return stored
 
 
 def check_usable(entry: Entry, name: str) -> str:
@@ -100,12 +120,13 @@ def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:
             f"`transpose` needs two axes, but '{tensor.name}' is {format_shape(tensor.shape)}"
         )
     source = tensor.name if fields["from"].value is None else _checkpoint_name(fields["from"], dims)
-    if "*" in source and (transpose or len(tensor.shape) < 2):
+    if INDEX in source and (transpose or len(tensor.shape) < 2):
         raise fields["from"].error(
             f"a * in `from` stacks tensors along a first axis, so '{tensor.name}' needs two axes or more, and"
             " no `transpose`"
         )
-    weight = Weight(tensor.name, resolve(tensor.shape, {}), tensor.dtype, source, transpose)
+    ignore = tuple(item.label("a tensor's name in its layer, or a glob") for item in fields["ignore"].items())
+    weight = Weight(tensor.name, resolve(tensor.shape, {}), tensor.dtype, source, transpose, ignore=ignore)
     return _quantized(weight, fields["quantize"], fields["group"], dims)
 
 
@@ -162,7 +183,7 @@ def _checkpoint_name(entry: Entry, dims: Dims) -> str:
             raise entry.error(f"`from` uses {{{name}}}, which is no fixed dim{suggest(name, dims.fixed)}")
         return str(dims.fixed[name])
 
-    source = re.sub(r"\{([^{}]*)\}", size, entry.label("a name in a checkpoint"))
+    source = PLACEHOLDER.sub(size, entry.label("a name in a checkpoint"))
     if "{" in source or "}" in source:
         raise entry.error(f"`from` has an unmatched brace in {quote(source)}")
     return source

@@ -112,7 +112,7 @@ def overflowing(array):
 
 # Each spoils the last weight, after three good ones.
 FAULTS = {
-    "missing": (lambda down: {}, "missing: down"),
+    "missing": (lambda down: {}, r"lacks 1 of 4 weights:\n.*'down'"),
     "unknown": (lambda down: {"down": down, "dwon": down}, "no weight 'dwon'; did you mean 'down'"),
     "shape": (lambda down: {"down": down[:-1]}, r"'down' needs shape \[256, 512\], not \[255, 512\]"),
     "transposed": (lambda down: {"down": down.T.copy()}, "'down' .* its transpose would fit"),

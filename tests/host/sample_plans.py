@@ -82,3 +82,9 @@ def stored_values(weights, values):
 
 def as_lists(tensors):
     return {name: array.tolist() for name, array in tensors.items()}
+
+
+def plan_of(spec):
+    """The CPU runs a plan's spec, so this stripped plan needs no kernels."""
+    program = Program("sm_90a", (), (), tuple(Bucket(dims, (), (), 0, 0) for dims in spec.buckets))
+    return Plan(spec.name, spec.document, spec.inputs, spec.outputs, spec.weights, (program,))

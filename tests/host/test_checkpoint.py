@@ -2,6 +2,7 @@ import json
 import pickle
 import re
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
+from kimectl.plan.checkpoint import open_checkpoint
 from kimectl.plan.safetensors import read_tensors, write_tensors
 from kimectl.plan.weights import load_values
 from kimectl.tensors import Weight
@@ -82,18 +84,37 @@ def test_a_header_that_does_not_fit_its_file(tmp_path, change):
         read_tensors(raw_file(tmp_path / "t", header, bytes(4)))
 
 
-def test_mapped_pages_are_released_as_rows_are_dropped(tmp_path):
+def test_mapped_pages_are_left_alone_or_released(tmp_path):
     def resident_kilobytes():
         mapping = Path("/proc/self/smaps").read_text().partition("large.safetensors")[2]
         return int(re.search(r"Rss: +(\d+)", mapping)[1])
 
-    weight = Weight("w", (4096, 1024), DType.F32, "w")
-    write_tensors(tmp_path / "large.safetensors", {"w": np.ones(weight.shape, np.float32)})
-    values = load_values([weight], tmp_path / "large.safetensors")["w"]
-    rows = values.rows(0, 4096)[1:]
+    weight, path = Weight("w", (4096, 1024), DType.F32, "w"), tmp_path / "large.safetensors"
+    write_tensors(path, {"w": np.ones(weight.shape, np.float32)})
+    values = load_values([weight], path)["w"]
+    assert values.rows(0, 4096).all() and resident_kilobytes() == 0
+    del values
+    stored = open_checkpoint(path).tensors["w"]
+    rows = stored.load()[1:]
     assert rows.all() and resident_kilobytes() > 16000
     del rows
     assert resident_kilobytes() < 4000
+
+
+@pytest.mark.parametrize("save", [write_tensors, lambda path, tensors: np.savez(path, **tensors)])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("shape", "transpose"), [((300, 500), False), ((300, 500), True), ((3, 100, 500), False)]
+)
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F16])
+def test_any_rows_of_a_large_tensor_are_read_right(tmp_path, save, order, shape, transpose, dtype):
+    array = np.random.default_rng(0).standard_normal(shape).astype(np.float32, order=order)
+    save(tmp_path / "w.npz", {"w": array})
+    wanted = (array.T if transpose else array).astype(dtype.numpy)
+    weight = Weight("w", wanted.shape, dtype, "w", transpose)
+    values = load_values([weight], tmp_path / "w.npz")["w"]
+    for start, stop in (0, 300), (0, 1), (97, 203):
+        np.testing.assert_array_equal(values.rows(start, stop), wanted.reshape(weight.rows, -1)[start:stop])
 
 
 def test_one_file_and_its_folder(tmp_path):
@@ -176,9 +197,41 @@ def test_a_damaged_npz_is_refused_or_read_right(tmp_path, save):
     assert refused > len(content) / 2
 
 
-def test_a_plan_gives_its_weights_to_another_layer(tmp_path):
+def test_an_earlier_save_is_not_taken_for_the_latest(tmp_path):
+    shard(tmp_path)
+    save_file(sample_tensors(seed=1), tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=f"earlier save; name one of model.safetensors, {INDEX}"):
+        loaded(tmp_path)
+    assert loaded(tmp_path / INDEX) == as_lists(sample_tensors())
+    (tmp_path / INDEX).unlink()
+    with pytest.raises(InputError, match=r"name one of model\.safetensors, model-00001"):
+        loaded(tmp_path)
+    # An index may have that file as its only shard.
+    (tmp_path / INDEX).write_text(
+        json.dumps({"weight_map": dict.fromkeys(sample_tensors(), "model.safetensors")})
+    )
+    assert loaded(tmp_path) == as_lists(sample_tensors(seed=1))
+
+
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"])
+def test_an_adapter_beside_its_base_is_refused(tmp_path, file):
+    save_file(TENSORS, tmp_path / "model.safetensors")
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(InputError, match=rf"LoRA .*\({file}\).*merge_and_unload"):
+        loaded(tmp_path)
+    assert loaded(tmp_path / "model.safetensors") == as_lists(sample_tensors())
+
+
+def test_a_plan_gives_its_weights_to_its_own_layer_alone(tmp_path):
     sample_plan().save(tmp_path / "a.kime")
-    assert loaded(tmp_path / "a.kime", layer=3) == as_lists(sample_tensors(layer=3))
+    assert loaded(tmp_path / "a.kime") == as_lists(sample_tensors())
+    with pytest.raises(InputError, match=r"lacks 2 of 3.*\n.*'layers.3.w'.*under 'layers.' there is '0'"):
+        loaded(tmp_path / "a.kime", layer=3)
+    # A spec with no `from:` names no layer, on either side.
+    plain = tuple(replace(weight, source=weight.name) for weight in sample_weights())
+    values = load_values(plain, tmp_path / "a.kime")
+    replace(sample_plan(), weights=plain, values=values).save(tmp_path / "plain.kime")
+    assert loaded(tmp_path / "plain.kime", layer=3) == as_lists(sample_tensors(layer=3))
     sample_plan(stripped=True).save(tmp_path / "a.kime")
     with pytest.raises(InputError, match="stripped plan"):
         loaded(tmp_path / "a.kime")

@@ -9,7 +9,7 @@ from kimectl.errors import InputError
 from kimectl.plan.safetensors import write_tensors
 from kimectl.plan.values import quantization_error, whole
 from kimectl.plan.weights import load_values
-from kimectl.runtime.given import sort_given
+from kimectl.runtime.loaded import match_dict, sort_given
 from kimectl.tensors import Weight
 from tests.host.quantized_samples import bits, checkpoint, packed, quantized
 
@@ -27,10 +27,16 @@ LAYOUTS = {
     "fp8 rows": (FP8, (1, 256), {}),
     "fp8 flat rows": (FP8, (1, 256), {"scale_shape": (6,)}),
     "fp8 blocks": (quantized("fp8", 128, (300, 256)), (128, 128), {"scale_name": "_scale_inv"}),
-    "fp8 partial blocks": (quantized("fp8", 64, (130, 192)), (128, 128), {}),
+    "fp8 partial blocks": (quantized("fp8", 64, (130, 320)), (128, 128), {}),
     "fp8 expert blocks": (quantized("fp8", 128, (2, 130, 256)), (128, 128), {}),
     "fp8 a scale an expert": (quantized("fp8", 64, (3, 5, 64)), (5, 64), {"scale_shape": (3,)}),
 }
+
+
+def from_dict(weights, tensors, partial=False):
+    match = match_dict(weights, tensors)
+    match.require(partial)
+    return sort_given(match, tensors)
 
 
 @pytest.fixture
@@ -50,7 +56,7 @@ def test_the_samples_pack_as_compressed_tensors_does():
 @pytest.mark.parametrize(("weight", "tile", "options"), LAYOUTS.values(), ids=LAYOUTS)
 def test_codes_and_scales_are_kept_exactly(from_file, weight, tile, options):
     tensors, wanted = checkpoint(weight, tile, **options)
-    for values in (from_file([weight], tensors)["w"], sort_given([weight], tensors, False)[0][weight]):
+    for values in (from_file([weight], tensors)["w"], from_dict([weight], tensors)[0][weight]):
         np.testing.assert_array_equal(bits(whole(weight, values)), bits(wanted))
         np.testing.assert_array_equal(values.rows(2, 5), values.rows(0, weight.rows)[2:5])
         assert values.rows(2, 5).flags.c_contiguous and quantization_error(values) is None
@@ -106,7 +112,7 @@ def test_what_cannot_be_kept_exactly_is_refused(from_file, stored, weight, chang
     with pytest.raises(InputError, match=f"w.safetensors: the weight 'w' .*{message}"):
         from_file([weight], tensors)
     with pytest.raises(InputError, match=message):
-        sort_given([weight], tensors, False)
+        from_dict([weight], tensors)
 
 
 @pytest.mark.parametrize("stored", [INT4, FP8])
@@ -117,10 +123,10 @@ def test_an_unquantised_weight_does_not_take_codes_for_values(from_file, stored)
 
 def test_a_dict_may_mix_both_kinds_but_holds_no_stray_part():
     other, (tensors, _) = replace(FP8, name="v", source="v"), checkpoint(INT4, (1, 128))
-    values, plain = sort_given([INT4, other], tensors | {"v": "its tensor"}, False)
+    values, plain = from_dict([INT4, other], tensors | {"v": "its tensor"})
     assert list(values) == [INT4] and plain == {other: "its tensor"}
-    with pytest.raises(InputError, match="no weight 'v_scale'"):
-        sort_given([INT4, other], tensors | {"v_scale": np.ones(1)}, True)
+    with pytest.raises(InputError, match="'v' is absent, but its layer has 'v_scale'"):
+        from_dict([INT4, other], tensors | {"v_scale": np.ones(1)}, True)
 
 
 @pytest.mark.parametrize("declared", [(6,), (6, 1)])
@@ -138,3 +144,92 @@ def test_fp8_codes_and_scales_may_be_weights_of_their_own(from_file, declared, t
     assert (product.astype(wanted.dtype) == wanted).all()
     with pytest.raises(InputError, match="needs shape"):
         from_file([replace(scale, shape=(3, 2), source="bias")], {"bias": tensors["l.weight_scale"]})
+
+
+def block_config(tile):
+    return {"quant_method": "fp8", "weight_block_size": list(tile)}
+
+
+def groups_config(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
+
+
+def write_config(folder, quantization):
+    (folder / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile", "config"),
+    [
+        ((192, 192), (96, 96), block_config((96, 96))),
+        ((192, 192), (128, 128), block_config((128, 128))),
+        ((200, 256), (100, 128), block_config((100, 128))),
+        ((256, 256), (64, 64), groups_config(block_structure=[64, 64])),
+        ((256, 256), (32, 128), groups_config(block_structure="32x128")),
+        ((6, 192), (1, 128), groups_config(group_size=128)),
+        ((6, 192), (1, 96), groups_config(group_size=96)),
+        ((6, 192), (1, 192), groups_config(group_size=128)),
+    ],
+)
+def test_the_config_gives_the_size_of_a_block(from_file, tmp_path, shape, tile, config):
+    weight = quantized("fp8", 32, shape)
+    tensors, wanted = checkpoint(weight, tile)
+    write_config(tmp_path, config)
+    np.testing.assert_array_equal(bits(whole(weight, from_file([weight], tensors)["w"])), bits(wanted))
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile", "config", "message"),
+    [
+        ((192, 256), (96, 128), {}, "could have a scale for each 96x128 or 128x128 block; .*config.json"),
+        ((6, 192), (1, 128), {}, "could have a scale for each 1x96 or 1x128 block"),
+        ((256, 256), (64, 64), {}, "If it has other blocks, .*config.json"),
+        ((256, 256), (128, 128), block_config((64, 64)), "does not fit the 64x64 blocks of .*config.json"),
+        ((256, 256), (128, 128), block_config((0, 128)), "config.json gives a block size of"),
+    ],
+)
+def test_a_block_size_is_not_guessed(from_file, tmp_path, shape, tile, config, message):
+    weight = quantized("fp8", 32, shape)
+    write_config(tmp_path, config)
+    with pytest.raises(InputError, match=message):
+        from_file([weight], checkpoint(weight, tile)[0])
+
+
+def test_the_specs_group_settles_a_row_of_groups(from_file):
+    weight = quantized("int4", 96, (6, 192))
+    tensors, wanted = checkpoint(weight, (1, 96))
+    assert (whole(weight, from_file([weight], tensors)["w"]) == wanted).all()
+
+
+def test_rotations_that_only_the_config_shows_are_refused(from_file, tmp_path):
+    tensors, wanted = checkpoint(INT4, (1, 128))
+
+    def load(weight, location):
+        groups = {"u": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}}
+        write_config(tmp_path, {"transform_config": {"config_groups": groups}})
+        return whole(weight, from_file([weight], tensors)["w"])
+
+    with pytest.raises(InputError, match=r"activations rotated.*`ignore: \[transform_config\]`"):
+        load(INT4, "input")
+    assert (load(INT4, "weight_input") == wanted).all()
+    assert (load(replace(INT4, ignore=("transform_config",)), "input") == wanted).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"l.weight": np.ones((6, 256), np.float32), "l.weight_packed": None}, "'l.weight_scale'.* unused"),
+        ({"l.weight": np.ones((6, 256), np.float32)}, "'l.weight' unused"),
+        ({"l.weight_scale_inv": np.ones((6, 2))}, "'l.weight_scale_inv' unused"),
+        ({"l.input_scale": np.ones(1)}, "'l.input_scale' unused"),
+        (
+            {"l.weight_packed": np.ones((6, 128), np.uint8), "l.weight_scale": np.ones((6, 8), np.uint8)},
+            "MXFP4",
+        ),
+    ],
+)
+def test_a_quantised_weight_leaves_no_part_unused(from_file, change, message):
+    tensors = checkpoint(INT4, (1, 128))[0] | change
+    for load in (from_file, from_dict):
+        with pytest.raises(InputError, match=message):
+            load([INT4], {name: tensor for name, tensor in tensors.items() if tensor is not None})

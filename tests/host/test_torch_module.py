@@ -6,8 +6,8 @@ import pytest
 
 import kimectl
 from kimectl import InputError
-from kimectl.plan.model import Bucket, Plan, Program
 from kimectl.spec.load import load_spec
+from tests.host.sample_plans import plan_of
 
 torch = pytest.importorskip("torch")
 
@@ -33,14 +33,7 @@ STATE = {"dense.weight": torch.arange(48.0).view(6, 8) % 5 - 2, "b": torch.arang
 
 @pytest.fixture
 def stripped(write_spec):
-    """The CPU runs a plan's spec, so these plans need no kernels."""
-
-    def plan(text=SPEC):
-        spec = load_spec(write_spec(text))
-        program = Program("sm_90a", (), (), tuple(Bucket(dims, (), (), 0, 0) for dims in spec.buckets))
-        return Plan(spec.name, spec.document, spec.inputs, spec.outputs, spec.weights, (program,))
-
-    return plan
+    return lambda text=SPEC: plan_of(load_spec(write_spec(text)))
 
 
 @pytest.fixture
@@ -133,15 +126,15 @@ def test_refit_picks_its_tensors_from_a_whole_model(module):
     state = {"head.weight": torch.ones(3), "1.w": new["dense.weight"].double(), "1.b": new["b"].half()}
     module.refit(state, prefix="1.")
     assert_right(module(*given), *given, new)
-    module.refit({"b": torch.nn.Parameter(STATE["b"]), "other": None}, partial=True)
+    module.refit({"b": torch.nn.Parameter(STATE["b"]), "other.weight": None}, partial=True)
     assert_right(module(*given), *given, new | {"b": STATE["b"]})
 
 
 def test_a_refused_refit_changes_nothing(module):
     given, zeros = sample(3), torch.zeros(6)
-    with pytest.raises(InputError, match=r"lacks 0\.dense\.weight; did you mean '1\.dense\.weight'"):
+    with pytest.raises(InputError, match=r"lacks 1 of 2 .*\n.*'0\.dense\.weight'"):
         module.refit({"0.b": zeros, "1.dense.weight": zeros}, prefix="0.")
-    with pytest.raises(InputError, match=r"lacks 7\.dense\.weight, 7\.b"):
+    with pytest.raises(InputError, match=r"'7\.dense\.weight'.*nothing starts with '7\.'\n.*'7\.b'"):
         module.refit(STATE, prefix="7.", partial=True)
     with pytest.raises(InputError, match="its transpose would fit"):
         module.refit({"b": zeros, "dense.weight": torch.zeros(8, 6)})
@@ -168,3 +161,65 @@ def test_a_copy_is_refused_and_a_dropped_module_frees_its_plan(stripped):
     del module
     gc.collect()
     assert plan() is None
+
+
+def test_load_state_dict_refuses_what_changes_a_layer_even_if_it_is_not_strict(module):
+    given, zeros = sample(3), {name: 0 * tensor for name, tensor in STATE.items()}
+    with pytest.raises(RuntimeError, match=r"leaves 'dense\.weight_scale' unused"):
+        module.load_state_dict(zeros | {"dense.weight_scale": torch.ones(1)}, strict=False)
+    assert_right(module(*given), *given)
+    assert module.load_state_dict(zeros | {"dense.num_batches_tracked": torch.ones(())}) == ([], [])
+    assert_right(module(*given), *given, zeros)
+
+
+LAYERED = SPEC.replace("64]}", "64], layer: 0}").replace(
+    "dense.weight", '"model.layers.{layer}.mlp.fc.weight"'
+)
+LAYERED = LAYERED.replace("b: [6]", 'b: {shape: [6], from: "model.layers.{layer}.mlp.fc.bias"}')
+
+
+def test_a_spec_of_one_layer_serves_every_layer(stripped):
+    def model_of(make):
+        layers = [torch.nn.ModuleDict({"attn": torch.nn.Linear(2, 2), "mlp": make()}) for _ in range(4)]
+        return torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"layers": torch.nn.ModuleList(layers)})})
+
+    def assert_holds(module, layer):
+        fc = original.model.layers[layer].mlp.fc
+        torch.testing.assert_close(module(x, skip)["y"], fc(x) + skip)
+
+    original, (x, skip) = model_of(lambda: torch.nn.ModuleDict({"fc": torch.nn.Linear(8, 6)})), sample(3)
+    ours, state = model_of(lambda: PlanModule(stripped(LAYERED), "cpu")), original.state_dict()
+    assert ours.load_state_dict(state) == ([], [])
+    for layer, block in enumerate(ours.model.layers):
+        assert_holds(block.mlp, layer)
+    module = ours.model.layers[0].mlp
+    for layer, options in [
+        (3, {"prefix": "model.layers.3.mlp."}),
+        (2, {"prefix": "model.layers.2.", "check": False}),
+        (0, {}),
+        (1, {"dims": {"layer": 1}}),
+    ]:
+        module.refit(state, **options)
+        assert_holds(module, layer)
+    module.load_state_dict(original.model.layers[3].mlp.state_dict())
+    assert_holds(module, 3)
+    missing = ours.load_state_dict({}, strict=False).missing_keys
+    assert "model.layers.2.mlp.fc.weight" in missing
+
+
+def test_a_compiled_models_state_dict_loads(module):
+    given, new = sample(3), {name: 2 * tensor for name, tensor in STATE.items()}
+    assert module.load_state_dict({f"_orig_mod.{name}": tensor for name, tensor in new.items()}) == ([], [])
+    assert_right(module(*given), *given, new)
+
+
+def test_a_peft_model_is_refused_until_it_is_merged(module):
+    peft = pytest.importorskip("peft")
+    base = torch.nn.ModuleDict({"dense": torch.nn.Linear(8, 6, bias=False)})
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["dense"], init_lora_weights=False))
+    for partial in (False, True):
+        with pytest.raises(InputError, match=r"LoRA.*merge_and_unload"):
+            module.refit(model.state_dict() | {"b": STATE["b"]}, partial=partial)
+    merged, (x, skip) = model.merge_and_unload(), sample(3)
+    module.refit(merged.state_dict(), partial=True)
+    torch.testing.assert_close(module(x, skip)["y"], merged.dense(x) + STATE["b"] + skip)

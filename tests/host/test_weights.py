@@ -6,10 +6,9 @@ import pytest
 
 from kimectl.dtypes import DType
 from kimectl.errors import InputError
-from kimectl.plan.casts import may_overflow
 from kimectl.plan.safetensors import write_tensors
 from kimectl.plan.values import row_chunks, whole
-from kimectl.plan.weights import host_values, load_values, match_names
+from kimectl.plan.weights import host_values, load_values
 from kimectl.tensors import Weight
 from tests.host.sample_plans import sample_tensors, sample_weights
 
@@ -29,7 +28,7 @@ def load(folder, tensors, partial=False):
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.product(FLOATS, FLOATS)))
 def test_any_float_becomes_any_float(source, target):
-    numbers = [0, -1.5, 0.25, 448, np.nan]
+    numbers = [0, -1.5, 0.25, 448]
     result = converted(np.array(numbers, source.numpy), target)
     assert result.dtype == target.numpy
     np.testing.assert_array_equal(result.astype(float), numbers)
@@ -55,11 +54,32 @@ def test_f64_is_rounded_once(target):
     ],
 )
 def test_overflow_starts_where_rounding_leaves_the_range(source, target, fits, overflows):
-    assert may_overflow(source, target) and not may_overflow(target, source)
-    kept = converted(np.array([fits, np.inf, np.nan], source.numpy), target)
+    kept = converted(np.array([fits], source.numpy), target)
     assert float(kept[0]) == min(fits, target.largest)
     with pytest.raises(InputError, match=f"'w' has {source} values that overflow {target}"):
-        converted(np.array([np.nan, -overflows], source.numpy), target)
+        converted(np.array([1, -overflows], source.numpy), target)
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(FLOATS, FLOATS)))
+@pytest.mark.parametrize("nan", [np.nan, -np.nan])
+def test_nan_is_refused(source, target, nan):
+    with pytest.raises(InputError, match="'w' has NaN in 1 of its values"):
+        converted(np.array([1, nan, 2], source.numpy), target)
+
+
+def test_infinities_are_kept_by_the_types_that_have_them():
+    mask = np.array([0, -np.inf], np.float32)
+    assert converted(mask, DType.F16).tolist() == [0, -np.inf]
+    with pytest.raises(InputError, match="infinite values, which are NaN as fp8_e4m3"):
+        converted(mask, DType.E4M3)
+
+
+@pytest.mark.parametrize(("target", "tiny"), [(DType.F16, 2.0**-25), (DType.E4M3, 2.0**-10)])
+def test_a_cast_may_zero_half_of_the_values_but_not_most(target, tiny):
+    assert converted(np.array([0, 0, 0, tiny, 1]), target).astype(float).tolist() == [0, 0, 0, 0, 1]
+    assert converted(np.full(3, tiny * 1.01), target).astype(float).tolist() == [2 * tiny] * 3
+    with pytest.raises(InputError, match=f"too small for {target}: 2 of the 3 that are not zero"):
+        converted(np.array([0, 0, tiny, -tiny, 1]), target)
 
 
 @pytest.mark.parametrize("transpose", [False, True])
@@ -115,50 +135,8 @@ def test_a_transpose_that_would_fit_is_pointed_out(weight, advice):
         host_values(weight, np.ones((3, 5)))
 
 
-def test_missing_tensors_are_all_listed_with_the_nearest_names(tmp_path):
-    tensors = {f"model.{name}" if "." in name else name: array for name, array in sample_tensors().items()}
-    with pytest.raises(
-        InputError, match=r"(?s)lacks 2 of 3.*mean 'model.layers.0.w'.*mean 'model.layers.0.bias'"
-    ):
-        load(tmp_path, tensors)
-    assert list(load(tmp_path, tensors, partial=True)) == ["scale"]
-    with pytest.raises(InputError, match="lacks 3 of 3"):
-        load(tmp_path, {"other": np.ones(1)}, partial=True)
-
-
 def test_every_misfit_in_a_checkpoint_is_listed(tmp_path):
     with pytest.raises(InputError, match=r"'scale' needs shape.*\n.*'bias'.*I64 values"):
         load(tmp_path, sample_tensors() | {"scale": np.ones(4), "layers.0.bias": np.arange(3)})
     with pytest.raises(InputError, match=r"w\.safetensors: the weight 'scale' has f64 values that overflow"):
         load(tmp_path, sample_tensors() | {"scale": np.full(3, 500.0)})
-
-
-def test_keys_are_names_or_sources():
-    assert match_names(WEIGHTS, ["scale", "w", "layers.0.bias"]) == {
-        SCALE: "scale",
-        W: "w",
-        BIAS: "layers.0.bias",
-    }
-    assert match_names(WEIGHTS, ["w"], partial=True) == {W: "w"}
-
-
-def test_weights_may_share_a_source():
-    tied = replace(W, name="tied")
-    assert match_names([W, tied], [W.source]) == {W: W.source, tied: W.source}
-    assert match_names([W, tied], [W.source, "tied"]) == {W: W.source, tied: "tied"}
-    with pytest.raises(InputError, match="both a weight's name and another weight's source"):
-        match_names([W, replace(tied, source="w")], ["w"])
-
-
-@pytest.mark.parametrize(
-    ("keys", "partial", "message"),
-    [
-        (["w", "bais"], True, "no weight 'bais'; did you mean 'bias'"),
-        (["w", "layers.0.w"], True, "'w' is given twice"),
-        (["w"], False, "missing: scale, bias"),
-        ([], True, "no weight is given"),
-    ],
-)
-def test_bad_keys_are_refused_by_name(keys, partial, message):
-    with pytest.raises(InputError, match=message):
-        match_names(WEIGHTS, keys, partial)
