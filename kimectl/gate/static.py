@@ -1,16 +1,26 @@
 """The gate that needs no GPU: what two plans ask of the machine."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from kimectl.errors import InputError
 from kimectl.gate.budgets import MEASURES, Budget, excesses, refuse_idle
+from kimectl.gate.changes import Behaviour, behaviour_of, list_changes, renamed_tensors
 from kimectl.gate.matching import Match, match_plans
 from kimectl.gate.verdicts import ADDED, VANISHED, Check, Footprint, Judgement, Verdict
 from kimectl.plan.model import Kernel, Plan, Step
 
 # A bucket's steps, each with its kernel.
 Code = list[tuple[Step, Kernel]]
+
+_CHANGES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class _Measured:
+    footprint: Footprint
+    code: Code
+    behaviour: Behaviour
 
 
 def judge_static(base: Mapping[str, Plan], new: Mapping[str, Plan], budgets: Sequence[Budget]) -> Judgement:
@@ -34,7 +44,8 @@ def check_budgets(match: Match, budgets: Sequence[Budget]) -> list[Check]:
     if not any(budget.limits and budget.covers(match.plan, match.dims) for budget in budgets):
         return []
     checks = []
-    for arch, (footprint, _) in _measure(match.new, match.dims).items():
+    for arch, measured in _measure(match.new, match.dims, {}).items():
+        footprint = measured.footprint
         faults = excesses(budgets, match.plan, match.dims, footprint)
         verdict, reason = Verdict.REGRESSION if faults else Verdict.PASS, "; ".join(faults)
         checks.append(
@@ -44,25 +55,38 @@ def check_budgets(match: Match, budgets: Sequence[Budget]) -> list[Check]:
 
 
 def _compare(match: Match, budgets: Sequence[Budget]) -> list[Check]:
-    before = _measure(match.base, match.dims) if match.base else {}
-    after = _measure(match.new, match.dims)
+    renamed = renamed_tensors(match.base, match.new) if match.base else {}
+    before = _measure(match.base, match.dims, {}) if match.base else {}
+    after = _measure(match.new, match.dims, renamed)
     checks = []
     for arch in before | after:
         footprints = {
-            side: found[arch][0] for side, found in (("base", before), ("new", after)) if arch in found
+            side: found[arch].footprint for side, found in (("base", before), ("new", after)) if arch in found
         }
+        changes = list_changes(before[arch].behaviour, after[arch].behaviour) if len(footprints) == 2 else []
         if arch in after:
-            faults = _new_spills(before[arch][1] if arch in before else [], after[arch][1])
+            faults = _new_spills(before[arch].code if arch in before else [], after[arch].code)
             faults += excesses(budgets, match.plan, match.dims, footprints["new"])
             verdict = Verdict.REGRESSION if faults else Verdict.PASS
-            reason = "; ".join([*faults, _changes(**footprints) if arch in before else ADDED])
+            summary = _summary(changes, renamed, **footprints) if arch in before else ADDED
+            reason = "; ".join([*faults, summary])
         else:
             verdict, reason = Verdict.VANISHED, VANISHED
-        checks.append(Check(match.plan, match.dims, f"static {arch}", verdict, reason, footprints=footprints))
+        checks.append(
+            Check(
+                match.plan,
+                match.dims,
+                f"static {arch}",
+                verdict,
+                reason,
+                footprints=footprints,
+                changes=tuple(changes),
+            )
+        )
     return checks
 
 
-def _measure(plan: Plan, dims: Mapping[str, int]) -> dict[str, tuple[Footprint, Code]]:
+def _measure(plan: Plan, dims: Mapping[str, int], renamed: Mapping[str, str]) -> dict[str, _Measured]:
     """The bucket of these dims in each of the plan's architectures."""
     found = {}
     for program in plan.programs:
@@ -70,8 +94,9 @@ def _measure(plan: Plan, dims: Mapping[str, int]) -> dict[str, tuple[Footprint, 
         for bucket in (bucket for bucket in program.buckets if bucket.dims == dims):
             code = [(step, kernels[step.launch.kernel]) for step in bucket.steps]
             used = {kernel.name: kernel for _, kernel in code}.values()
+            behaviour = behaviour_of(plan, program, bucket, renamed)
             footprint = Footprint(
-                code=_hash(code),
+                code=behaviour.sha256,
                 launches=len(code),
                 registers=max((kernel.registers for kernel in used), default=0),
                 spill_bytes=sum(kernel.spill_bytes for kernel in used),
@@ -79,17 +104,8 @@ def _measure(plan: Plan, dims: Mapping[str, int]) -> dict[str, tuple[Footprint, 
                 arena_bytes=bucket.arena_bytes,
                 scratch_bytes=bucket.scratch_bytes,
             )
-            found[program.arch] = footprint, code
+            found[program.arch] = _Measured(footprint, code, behaviour)
     return found
-
-
-def _hash(code: Code) -> str:
-    launches = [
-        (kernel.sha256, step.launch.grid, step.launch.block, step.launch.cluster, step.launch.overlap)
-        for step, kernel in code
-    ]
-    calls = [step.launch.library for step, _ in code if step.launch.library]
-    return hashlib.sha256(repr([*launches, *calls]).encode()).hexdigest()
 
 
 def _new_spills(before: Code, after: Code) -> list[str]:
@@ -103,7 +119,11 @@ def _new_spills(before: Code, after: Code) -> list[str]:
     return list(dict.fromkeys(faults))
 
 
-def _changes(base: Footprint, new: Footprint) -> str:
-    code = "same code" if base.code == new.code else f"code {base.code[:8]} → {new.code[:8]}"
+def _summary(changes: Sequence[str], renamed: Mapping[str, str], base: Footprint, new: Footprint) -> str:
+    shown = list(changes[:_CHANGES_SHOWN])
+    if rest := changes[_CHANGES_SHOWN:]:
+        shown.append(f"and {len(rest)} more")
+    parts = [f"code {base.code[:8]} → {new.code[:8]} ({'; '.join(shown)})" if changes else "same code"]
+    parts += [f"{old} is renamed {name}" for name, old in renamed.items()]
     values = [(measure, getattr(base, measure), getattr(new, measure)) for measure in MEASURES]
-    return ", ".join([code, *(f"{measure} {was} → {now}" for measure, was, now in values if was != now)])
+    return ", ".join([*parts, *(f"{measure} {was} → {now}" for measure, was, now in values if was != now)])

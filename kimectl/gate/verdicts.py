@@ -47,7 +47,7 @@ class Estimate:
 class Footprint:
     """What a bucket asks of a GPU, read from its plan."""
 
-    code: str  # a hash of its cubins and their launch geometry
+    code: str  # a hash of all that its launches do
     launches: int
     registers: int  # the most that a kernel uses
     spill_bytes: int
@@ -69,6 +69,7 @@ class Check:
     # By side, then by process: microseconds a call in each block.
     samples: Mapping[str, tuple[tuple[float, ...], ...]] = field(default_factory=dict)
     footprints: Mapping[str, Footprint] = field(default_factory=dict)  # by side
+    changes: tuple[str, ...] = ()  # each difference between what the sides do
 
     @property
     def label(self) -> str:
