@@ -1,7 +1,11 @@
 """Every error that kimectl raises, and the exit status that the command line gives it."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+# The system's errors that are the machine's lack, and no fault of the input.
+LACKS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EIO, errno.EMFILE, errno.ENFILE)
 
 
 class KimeError(Exception):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -100,13 +99,7 @@ def compile_kernel(
     outputs = _outputs(file, output, architectures)
     for path in outputs.values():
         check_output(path, [file])
-    try:
-        binaries = _compile(file, list(outputs), options)
-    except KeyboardInterrupt:
-        # NVRTC stops only between its phases, and an orderly exit would wait seconds for that.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
-        raise
+    binaries = _compile(file, list(outputs), options)
     kernels = [
         _describe(function, target, reporting)
         for target in binaries

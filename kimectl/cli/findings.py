@@ -1,6 +1,5 @@
 """What `kimectl doctor` looks for, one row each."""
 
-import ctypes
 import importlib.metadata
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,16 +9,12 @@ from kimectl.cli.console import format_bytes
 from kimectl.cli.outputs import check_output
 from kimectl.compiler.cache import open_cache
 from kimectl.compiler.headers import find_headers
+from kimectl.compiler.isolated import Compiler
 from kimectl.compiler.model import Job, Source
-from kimectl.compiler.toolkit import (
-    HEADER_PACKAGES,
-    PROGRAM_COMMANDS,
-    HeaderPackage,
-    find_program,
-    install_command,
-    load_library,
-)
+from kimectl.compiler.nvrtc import compile_cuda
+from kimectl.compiler.toolkit import HEADER_PACKAGES, PROGRAM_COMMANDS, HeaderPackage, find_program
 from kimectl.errors import KimeError, MachineError
+from kimectl.libraries import find_library, install_command
 from kimectl.runtime.device import driver_version, list_gpus
 from kimectl.targets import DEFAULT_TARGET, TARGETS, best_target
 
@@ -48,7 +43,7 @@ def _gpus() -> str:
 
 def _library(name: str) -> str | None:
     try:
-        library = load_library(name)
+        library = find_library(name)
     except MachineError:
         return None
     return f"{library.version}, {library.path}"
@@ -60,13 +55,9 @@ def _headers(package: HeaderPackage) -> str | None:
 
 def _trial_compile() -> str:
     """Goes round the cache, where a hit would prove nothing."""
-    load_library("nvrtc")
-    try:
-        from kimectl.compiler.nvrtc import compile_cuda
-    except ImportError as error:
-        raise MachineError(f"cannot import cuda-bindings: {error}") from None
     job = Job(Source("#include <stdint.h>\n__global__ void trial(uint32_t* p) { *p = 1; }"), DEFAULT_TARGET)
-    binary = compile_cuda(job, find_headers(job), ctypes.create_string_buffer(2))
+    with Compiler() as compiler:
+        binary = compile_cuda(compiler, job, find_headers(job))
     return f"a cubin of {len(binary.cubin)} bytes for {job.target.name}"
 
 
@@ -117,7 +108,7 @@ def examine() -> list[Finding]:
             "check nvidia-smi and CUDA_VISIBLE_DEVICES, or run with --device cpu",
         ),
         ("NVRTC", "compiling", partial(_library, "nvrtc"), install_command("nvrtc")),
-        (COMPILE, "compiling", _trial_compile, f"{install_command('nvrtc')} 'cuda-bindings>=13,<14'"),
+        (COMPILE, "compiling", _trial_compile, f"{install_command('nvrtc')} --force-reinstall"),
         ("nvJitLink", "PTX input, --lto", partial(_library, "nvJitLink"), install_command("nvjitlink")),
         *headers,
         ("cache", "fast recompiles", _cache, "export KIMECTL_CACHE=<a writable folder>"),

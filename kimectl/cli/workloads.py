@@ -16,7 +16,7 @@ from kimectl.dtypes import parse_dtype
 from kimectl.errors import InputError, MachineError, suggest
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan
-from kimectl.runtime.cublaslt import find_library
+from kimectl.runtime import cublaslt
 from kimectl.runtime.device import Gpu, find_gpu
 from kimectl.runtime.programs import program_for
 from kimectl.runtime.request import find_bucket
@@ -98,7 +98,7 @@ def choose_peers(words: Sequence[str], device: str, workloads: Sequence[Workload
             warn(f"convolutions and grouped products have no peer: {advice}")
     if "none" not in names or CUBLASLT in peers:
         try:
-            find_library()
+            cublaslt.version()
             peers.insert(0, CUBLASLT)
         except MachineError as error:
             if CUBLASLT in peers:

@@ -1,40 +1,36 @@
 """Compiling jobs, through the cache."""
 
-import ctypes
 import hashlib
 import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import astuple, replace
-from functools import partial
-from typing import TYPE_CHECKING
 
+from kimectl.compiler import link, nvrtc
 from kimectl.compiler.cache import open_cache
-from kimectl.compiler.flags import check_ptx_options, needs_own_process
+from kimectl.compiler.flags import changes_compiler, check_ptx_options, is_cacheable
 from kimectl.compiler.headers import Headers, find_headers, possible_names, search_path, source_folder
+from kimectl.compiler.isolated import Compiler
 from kimectl.compiler.model import Binary, Function, Job
 from kimectl.compiler.resources import read_functions
-from kimectl.compiler.toolkit import load_library
-from kimectl.errors import CompileError
-
-if TYPE_CHECKING:
-    from kimectl.compiler.nvrtc import StopFlag
+from kimectl.errors import CompileError, MachineError
+from kimectl.libraries import find_library
 
 # Raise it when the same job would give another entry: a new flag, field or layout.
-_ENTRY_FORMAT = 2
+_ENTRY_FORMAT = 3
 
 
 def _key(job: Job, headers: Headers) -> str:
     source, options = job.source, job.options
-    libraries = ["nvrtc"] * (not source.is_ptx) + ["nvJitLink"] * (
-        source.is_ptx or options.link_time_optimization
-    )
+    libraries = [] if source.is_ptx else ["nvrtc"]
+    if source.is_ptx or options.link_time_optimization:
+        libraries.append("nvJitLink")
     parts = (
-        (_ENTRY_FORMAT, [load_library(name).version for name in libraries], job.target.name),
+        (_ENTRY_FORMAT, [find_library(name).version for name in libraries], job.target.name),
         (source.text, source.name, headers.digest, vars(options) | {"include_dirs": None}),
-        os.environ.get("NVRTC_APPEND_FLAGS"),
-        [source_folder(job), *search_path(job)] if options.keeps_paths else None,
+        [source_folder(job), *search_path(job), *headers.paths.values()] if options.keeps_paths else None,
     )
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
@@ -70,42 +66,36 @@ def _check_source(job: Job) -> None:
         check_ptx_options(job)
 
 
-def _build(job: Job, headers: Headers, stop: "StopFlag") -> tuple[Binary, bytes | None]:
+def _build(compiler: Compiler, job: Job, headers: Headers) -> tuple[Binary, bytes | None]:
     """The binary, and its cache entry unless it is unknown what went into it."""
-    # The bindings take longer to import than a hundred cache hits.
-    from kimectl.compiler import link, nvrtc
-
     if job.source.is_ptx:
-        cubin, log = link.assemble(job, job.source.text)
+        cubin, log = link.assemble(compiler, job, job.source.text)
         binary = Binary(cubin, job.source.text, log, read_functions(job.source.text, log, job.target, {}))
         return binary, _pack(binary, (), headers.digest)
-    read = nvrtc.list_headers_read(job, headers, stop) if headers.by_macro else []
+    read = nvrtc.list_headers_read(compiler, job, headers) if headers.by_macro else []
     macro_names = possible_names(job, read, headers) if read else ()
     expanded = find_headers(job, macro_names) if macro_names else headers
-    binary = nvrtc.compile_cuda(job, expanded, stop)
+    binary = nvrtc.compile_cuda(compiler, job, expanded)
     # A header may have been saved during the compile.
     before = {(): headers.digest, macro_names: expanded.digest}
     steady = all(find_headers(job, names).digest == digest for names, digest in before.items())
     return binary, _pack(binary, macro_names, expanded.digest) if steady and read is not None else None
 
 
-def _build_unstopped(job: Job, headers: Headers) -> tuple[Binary, bytes | None]:
-    return _build(job, headers, ctypes.create_string_buffer(2))
-
-
-def _compile(job: Job, stop: "StopFlag") -> Binary:
+def _compile(compiler: Compiler, job: Job) -> Binary:
     _check_source(job)
     cache, headers = open_cache(), find_headers(job)
     key = _key(job, headers)
     if (entry := cache.read(key)) and (binary := _unpack(job, entry)):
         return binary
-    if needs_own_process(job.options):
-        from kimectl.compiler.isolated import run_isolated
-
-        work = partial(_build_unstopped, job, headers)
-        binary, entry = run_isolated(job.source.name, work, lambda: stop.value)
-    else:
-        binary, entry = _build(job, headers, stop)
+    try:
+        binary, entry = _build(compiler, job, headers)
+    except MachineError as error:
+        compiler.stop()
+        raise MachineError(f"cannot compile {job.source.name}: {error}") from None
+    finally:
+        if changes_compiler(job.options):
+            compiler.stop()
     if not binary.functions:
         advice = (
             "define a __global__ function, or name a template's instance, as in --instance 'scale<float>'"
@@ -113,36 +103,51 @@ def _compile(job: Job, stop: "StopFlag") -> Binary:
         raise CompileError(
             f"{job.source.name} has no kernel: {'declare a .entry' if job.source.is_ptx else advice}"
         )
-    if entry:
+    if entry and is_cacheable(job.options):
         cache.write(key, entry)
     return binary
 
 
 def compile_source(job: Job) -> Binary:
-    return _compile(job, ctypes.create_string_buffer(2))
+    with Compiler() as compiler:
+        return _compile(compiler, job)
 
 
 def compile_many(jobs: Iterable[Job], done: Callable[[], None] | None = None) -> list[Binary | CompileError]:
-    """Results in the order of `jobs`. `done` is called once for each, in the caller's thread."""
-    from concurrent.futures import ThreadPoolExecutor, as_completed
+    """Results in the order of `jobs`. `done` is called once for each, in the caller's thread.
 
+    A fault of the machine is no job's result: it ends them all.
+    """
     ordered = list(jobs)
     counts = Counter(ordered)
     results: dict[Job, Binary | CompileError] = {}
-    stop = ctypes.create_string_buffer(2)
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kimectl-compile")
+    compilers = [Compiler() for _ in os.sched_getaffinity(0)]
+    idle = compilers.copy()
+
+    def work(job: Job) -> Binary | CompileError:
+        compiler = idle.pop()
+        try:
+            return _compile(compiler, job)
+        except CompileError as error:
+            return error
+        finally:
+            idle.append(compiler)
+
+    pool = ThreadPoolExecutor(len(compilers), "kimectl-compile")
     try:
-        futures = {pool.submit(_compile, job, stop): job for job in counts}
+        try:
+            futures = {pool.submit(work, job): job for job in counts}
+        except RuntimeError as error:  # no thread could be started
+            raise MachineError(f"cannot start the compiler: {error}") from None
         for future in as_completed(futures):
-            job = futures[future]
-            try:
-                results[job] = future.result()
-            except CompileError as error:
-                results[job] = error
+            results[futures[future]] = future.result()
             if done:
-                for _ in range(counts[job]):
+                for _ in range(counts[futures[future]]):
                     done()
     finally:
-        stop.value = b"1"
-        pool.shutdown(wait=False, cancel_futures=True)
+        for compiler in compilers:
+            compiler.cancel()
+        pool.shutdown(cancel_futures=True)
+        for compiler in compilers:
+            compiler.stop()
     return [results[job] for job in ordered]

@@ -1,9 +1,10 @@
 """The compilers' logs as errors that show the line and name the way out."""
 
+import os
 import re
 
 from kimectl.compiler.toolkit import missing_package
-from kimectl.errors import CompileError
+from kimectl.errors import LACKS, CompileError, MachineError
 
 _MOST_LINES = 60
 _PTX_PLACE = re.compile(r"^ptxas [^\n]*?, line (\d+); (error|fatal) *: (.*)$", re.MULTILINE)
@@ -12,13 +13,35 @@ _HOST_CODE = re.compile(
 )
 _HOST_ADVICE = re.compile(r"\. Consider using -default-device.*")
 _HOST_HEADER = re.compile(r"[a-z_]+|(string|time|unistd|sys/\w+)\.h")
+_MISSING = re.compile(r'open source file "([^"\n]+)"')
+_REASON = re.compile(r"\b(?:[Ee]rror|fatal)\b(?! *: Ptx assembly aborted)")
+_LACK = "|".join(["out of memory", "Memory allocation failure", *map(os.strerror, LACKS)])
+# The severity opens the line, or follows its place. Quoted source is indented, and may say anything.
+_MACHINE_FAULT = re.compile(
+    r"^(?! )(?:[^:\n]*: )?(?:catastrophic error|(?:\w+ )?fatal|libnvvm|(?<=nvrtc: )error)"
+    rf"(?!.*directive:).*?: *({_LACK}).*",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def text_of(output: bytes) -> str:
+    return output.rstrip(b"\0").decode(errors="replace")
+
+
+def check_machine(log: str) -> None:
+    """Raises if a compile failed for want of something, which has the same status as a bad source."""
+    if fault := _MACHINE_FAULT.search(log):
+        raise MachineError(fault[0])
+    if (missing := _MISSING.search(log)) and (package := missing_package(missing[1])):
+        raise MachineError(
+            f"it includes {missing[1]}, and the {package.name} headers are not installed; "
+            f"install them with: {package.command}"
+        )
 
 
 def _hint(log: str) -> str:
-    if missing := re.search(r'open source file "([^"\n]+)"', log):
+    if missing := _MISSING.search(log):
         header = missing[1]
-        if package := missing_package(header):
-            return f"The {package.name} headers are not installed. Install them with: {package.command}"
         if _HOST_HEADER.fullmatch(header):
             return (
                 f"<{header}> is for host code, and only device code is compiled. "
@@ -36,6 +59,9 @@ def _hint(log: str) -> str:
 
 
 def compile_error(name: str, log: str) -> CompileError:
+    """Only a failure with a reason is the source's. ptxas gives none when it runs out of memory."""
+    if not _REASON.search(log):
+        raise MachineError("the compiler failed and gave no reason, as it does when memory runs out")
     text = re.sub(r"^(\S.*?)\((\d+)\): ", r"\1:\2: ", _HOST_ADVICE.sub("", log), flags=re.MULTILINE)
     chatter = ("ptxas info", "ptxas   ", "ERROR NVJITLINK", "Compilation terminated")
     lines = [

@@ -1,5 +1,6 @@
 """Options in the spellings of NVRTC and of nvJitLink."""
 
+import re
 from collections.abc import Mapping
 
 from kimectl.compiler.model import Job, Options
@@ -7,6 +8,9 @@ from kimectl.errors import InputError
 
 _PTX_FIELDS = ("flags", "optimization", "max_registers", "load_caching", "debug", "line_info")
 _HARMLESS_FLAGS = {"--fmad=false", "--device-as-default-execution-space", "-default-device"}
+_PRE_INCLUDE = ("--pre-include", "-include")
+# Flags for the inner tools, which have options files, and those that name files or move the search.
+_OPAQUE = re.compile(r"-X|--?(ptxas-options|(create-|use-)?pch|time|fdevice-time-trace|no-source-include)")
 
 
 def _chosen(flags: Mapping[str, object]) -> list[str]:
@@ -58,7 +62,22 @@ def optimizer_flags(job: Job) -> list[str]:
     return [*link_flags(job), "-lto", "-ptx", *_chosen(switches)]
 
 
-def needs_own_process(options: Options) -> bool:
+def pre_included(options: Options) -> list[str]:
+    """The headers that flags name, after `=` or in the next flag."""
+    names = []
+    for flag, following in zip(options.flags, (*options.flags[1:], ""), strict=False):
+        option, equals, name = flag.strip().partition("=")
+        if option in _PRE_INCLUDE:
+            names.append(name if equals else following.strip())
+    return names
+
+
+def is_cacheable(options: Options) -> bool:
+    """Whether the header scan sees every file that the compile reads, and the compile writes none."""
+    return not any(_OPAQUE.match(flag.strip()) for flag in options.flags)
+
+
+def changes_compiler(options: Options) -> bool:
     """After -G or -Ofc, NVRTC gives other code for later jobs in its process. Any untried flag may do so."""
     return options.debug or not _HARMLESS_FLAGS.issuperset(options.flags)
 

@@ -16,8 +16,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from kimectl.bundled import KERNELS
+from kimectl.compiler.flags import pre_included
 from kimectl.compiler.model import Job
 from kimectl.compiler.toolkit import header_folders
+from kimectl.errors import LACKS, MachineError
 
 _BUNDLED = (str(KERNELS), str(KERNELS / "compat"))
 _INCLUDE = re.compile(rb'(?:#[ \t]*include|has_include|HAS_INCLUDE)[ \t(]*(?:"([^"\n\0]+)"|<([^>\n\0]+)>)')
@@ -77,7 +79,9 @@ def _scan_file(path: str) -> _Scan | None:
             return known[1]
         with open(path, "rb") as file:
             scan = _scan(file.read(), _folder_of(path))
-    except OSError:
+    except OSError as error:
+        if error.errno in LACKS:
+            raise MachineError(f"cannot read {path}: {error.strerror}") from None
         return None
     if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS:
         _scans[path] = stamp, scan
@@ -113,9 +117,10 @@ def find_headers(job: Job, macro_names: Sequence[str] = ()) -> Headers:
     """Each `#include MACRO` is taken to include all of `macro_names`, in quotes and in angle brackets."""
     folder = source_folder(job)
     root = _scan(job.source.text.encode(), folder)
-    forced = any(re.match(r"--?(pre-?)?include\b", flag) for flag in job.options.flags)
-    macro_folders = {folder} if forced or root.includes_by_macro else set()
+    macro_folders = {folder} if root.includes_by_macro else set()
     pending = [*root.includes, *(Include(name, place) for name in macro_names for place in (folder, None))]
+    # NVRTC looks for these in the current folder, and not in the source's.
+    pending += (Include(name, os.path.realpath(os.curdir)) for name in pre_included(job.options))
     digest, with_bom = hashlib.sha256(), []
     paths: dict[Include, str | None] = {}
     while pending:

@@ -1,68 +1,88 @@
-"""Running one compile in a process of its own."""
+"""The compilers run in a child process, never in the caller's.
 
+There, other code may have opened another NVRTC under the same name, or have given ours -G, after which it
+makes other code of every source. And NVRTC aborts its process when memory runs out.
+"""
+
+import marshal
 import os
-import pickle
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, Self, TypeVar, TypeVarTuple
 
-from kimectl.errors import KimeError, MachineError
-from kimectl.processes import child_environment
+from kimectl.compiler import native
+from kimectl.errors import MachineError
 
+Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
-_POLL_SECONDS = 0.05
+# What Python may need in order to start. The compilers read many other variables, which no cache key holds.
+_INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "TMPDIR")
 
 
-def run_isolated(name: str, work: Callable[[], Result], stopped: Callable[[], object]) -> Result:
-    """What `work` returns or raises. It is pickled, and `name` is its source's."""
-    # Not through multiprocessing, which would import the caller's main script a second time.
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=child_environment(),
-    ) as child:
-        try:
-            answer, errors = _exchange(child, pickle.dumps(work), stopped)
-        finally:
-            child.kill()
-    if child.returncode:
-        last = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        raise MachineError(f"{name}: the compiler ended with status {child.returncode}. {last}".strip())
-    outcome: Result | KimeError = pickle.loads(answer)
-    if isinstance(outcome, KimeError):
-        raise outcome
-    return outcome
+class Compiler:
+    """One process, started on first use. One thread calls it at a time, and any may cancel it."""
 
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[bytes] | None = None
+        self._lock, self._cancelled = threading.Lock(), False
 
-def _exchange(
-    child: subprocess.Popen[bytes], request: bytes, stopped: Callable[[], object]
-) -> tuple[bytes, bytes]:
-    assert child.stdin
-    # `communicate` sends no more of its input once it has timed out.
-    with suppress(BrokenPipeError):
-        child.stdin.write(request)
-        child.stdin.flush()
-    while not stopped():
-        with suppress(subprocess.TimeoutExpired):
-            return child.communicate(timeout=_POLL_SECONDS)
-    raise CancelledError
+    def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """What a function of `native` returns there."""
+        message: Any = function.__name__, arguments
+        process, request = self._running(), marshal.dumps(message)
+        assert process.stdin and process.stdout and process.stderr
+        with suppress(BrokenPipeError):
+            process.stdin.write(len(request).to_bytes(8) + request)
+            process.stdin.flush()
+        size = int.from_bytes(process.stdout.read(8))
+        if size and len(answer := process.stdout.read(size)) == size:
+            result: Result = marshal.loads(answer)
+            return result
+        last = process.stderr.read().decode(errors="replace").strip().splitlines()[-2:]
+        status = process.wait()
+        cause = f"status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
+        raise MachineError(": ".join([f"the compiler ended with {cause}", *last]))
 
+    def _running(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._cancelled:
+                raise CancelledError
+            try:
+                self.process = self.process or subprocess.Popen(
+                    [sys.executable, "-B", "-P", "-S", native.__file__],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+                    start_new_session=True,  # what Ctrl-C means is the caller's affair
+                )
+            except OSError as error:
+                raise MachineError(f"cannot start the compiler: {error}") from None
+            return self.process
 
-def _serve() -> None:
-    with open(os.dup(1), "wb") as answer:
-        os.dup2(2, 1)  # some flags make NVRTC print
-        try:
-            outcome = pickle.load(sys.stdin.buffer)()
-        except KimeError as error:
-            outcome = error
-        pickle.dump(outcome, answer)
+    def cancel(self) -> None:
+        """Ends a call that another thread is in, and refuses later ones."""
+        with self._lock:
+            self._cancelled = True
+            if self.process:
+                self.process.kill()
 
+    def stop(self) -> None:
+        """Ends the process. A later call starts another."""
+        with self._lock:
+            process, self.process = self.process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
 
-if __name__ == "__main__":
-    _serve()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

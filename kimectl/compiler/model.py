@@ -58,10 +58,12 @@ class Options:
     @property
     def keeps_paths(self) -> bool:
         """Whether the cubin names the source's and headers' folders, for debuggers and profilers."""
-        return self.debug or self.line_info or any(flag in _PATH_FLAGS for flag in self.flags)
+        return self.debug or self.line_info or any(flag.strip() in _PATH_FLAGS for flag in self.flags)
 
     def __post_init__(self) -> None:
-        for flag in self.flags:
+        for flag in map(str.strip, self.flags):  # as NVRTC does
+            if "\0" in flag:
+                raise InputError(f"the flag {flag!r} holds a NUL character")
             if flag.startswith(("-I", "--include-path")):
                 raise InputError(
                     f"the flag {flag} would hide headers from the cache; give the folder with -I"

@@ -1,67 +1,38 @@
 """CUDA C++ to PTX and cubin, through NVRTC."""
 
-import ctypes
 import os
 import re
-import signal
 import tempfile
-import threading
-from collections.abc import Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from cuda.bindings import nvrtc
-
-from kimectl.compiler import link
-from kimectl.compiler.diagnostics import compile_error, is_assembler_error
+from kimectl.compiler import link, native
+from kimectl.compiler.diagnostics import check_machine, compile_error, is_assembler_error, text_of
 from kimectl.compiler.flags import nvrtc_flags
 from kimectl.compiler.headers import Headers, search_path, source_folder
+from kimectl.compiler.isolated import Compiler
 from kimectl.compiler.model import Binary, Job
 from kimectl.compiler.prelude import PRELUDE, memory_headers, source_text
 from kimectl.compiler.resources import read_functions
-from kimectl.errors import CompileError
+from kimectl.errors import CompileError, MachineError
+from kimectl.libraries import find_library
 
-# NVRTC polls a callback and stops once it returns 1. `strlen` of a one-letter flag does so, with no GIL.
-_POLL = ctypes.cast(ctypes.CDLL(None).strlen, ctypes.c_void_p).value
-StopFlag = ctypes.Array[ctypes.c_char]
-
-
-_starting = threading.Lock()
+# The statuses that say nothing of the source or the flags.
+_FAULTS = {1: "is out of memory", 7: "cannot use its builtins", 11: "had an internal error"}
 
 
-@cache
-def _start() -> None:
-    """NVRTC's first compile borrows the signal handlers and returns them with SA_RESTART set.
-
-    Ctrl-C would then no longer end a wait for a lock or a pipe, anywhere in the process.
-    """
-    _, program = nvrtc.nvrtcCreateProgram(b"", b"start.cu", 0, [], [])
-    nvrtc.nvrtcCompileProgram(program, 1, [b"--no-cache"])
-    nvrtc.nvrtcDestroyProgram(program)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.siginterrupt(number, True)
+@dataclass(frozen=True)
+class _Program:
+    compiled: bool
+    log: str
+    ptx: str
+    cubin: bytes
+    link_time_ir: bytes
+    instances: dict[str, str]  # by symbol
 
 
-def _fetch(program: Any, what: str) -> bytes:
-    buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
-    if buffer:
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-    return bytes(buffer)
-
-
-def _text(program: Any, what: str) -> str:
-    return _fetch(program, what).rstrip(b"\0").decode(errors="replace")
-
-
-@contextmanager
-def _compiled(job: Job, headers: Headers, stop: StopFlag, *extra: str) -> Iterator[tuple[Any, bool]]:
-    """The program, and whether it compiled."""
-    with _starting:
-        _start()
+def _run(compiler: Compiler, job: Job, headers: Headers, *extra: str) -> _Program:
     flags = [
         f"--pre-include={PRELUDE}",
         *nvrtc_flags(job),
@@ -71,66 +42,68 @@ def _compiled(job: Job, headers: Headers, stop: StopFlag, *extra: str) -> Iterat
     # These headers declare functions with no execution space.
     if headers.includes("cutlass/", "cute/", "cuda.h") and "-default-device" not in flags:
         flags.append("-default-device")
-    path, served = (
+    status, outputs, symbols = compiler.call(
+        native.compile_program,
+        str(find_library("nvrtc").path),
+        source_text(job),
         os.fsencode(os.path.join(source_folder(job), job.source.name)),
         memory_headers(job, headers),
+        [*map(os.fsencode, flags)],
+        [instance.encode() for instance in job.options.instances],
     )
-    _, program = nvrtc.nvrtcCreateProgram(source_text(job), path, len(served), [*served.values()], [*served])
-    try:
-        nvrtc.nvrtcSetFlowCallback(program, _POLL, ctypes.addressof(stop))
-        for instance in job.options.instances:
-            nvrtc.nvrtcAddNameExpression(program, instance.encode())
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [*map(os.fsencode, flags)])
-        if stop.value:
-            raise CancelledError
-        yield program, status == nvrtc.nvrtcResult.NVRTC_SUCCESS
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    log = text_of(outputs["ProgramLog"])
+    if status in _FAULTS:
+        raise MachineError(f"NVRTC {_FAULTS[status]}. {log}".strip())
+    if status:
+        check_machine(log)
+    named = zip(symbols, job.options.instances, strict=True)
+    return _Program(
+        compiled=not status,
+        log=log,
+        ptx=text_of(outputs["PTX"]),
+        cubin=outputs["CUBIN"],
+        link_time_ir=outputs["LTOIR"],
+        instances={symbol.decode(): name for symbol, name in named if symbol},
+    )
 
 
-def _failure(job: Job, headers: Headers, stop: StopFlag, log: str) -> CompileError:
+def _failure(compiler: Compiler, job: Job, headers: Headers, log: str) -> CompileError:
     if is_assembler_error(log):
         # ptxas names a line of PTX that NVRTC does not hand out, so make it again with the source's lines.
         traced = replace(job, options=replace(job.options, line_info=True))
-        with _compiled(traced, headers, stop, f"-arch={job.target.name.replace('sm', 'compute')}") as (
-            program,
-            _,
-        ):
-            try:
-                link.assemble(job, _text(program, "PTX"))
-            except CompileError as error:
-                return CompileError(
-                    str(error).replace(f"{source_folder(job)}/{job.source.name}", job.source.name)
-                )
+        program = _run(compiler, traced, headers, f"-arch={job.target.name.replace('sm', 'compute')}")
+        try:
+            link.assemble(compiler, job, program.ptx)
+        except CompileError as error:
+            return CompileError(
+                str(error).replace(f"{source_folder(job)}/{job.source.name}", job.source.name)
+            )
     return compile_error(job.source.name, log)
 
 
-def compile_cuda(job: Job, headers: Headers, stop: StopFlag) -> Binary:
-    with _compiled(job, headers, stop) as (program, compiled):
-        log = _text(program, "ProgramLog")
-        if not compiled:
-            raise _failure(job, headers, stop, log)
-        lowered = (nvrtc.nvrtcGetLoweredName(program, name.encode())[1] for name in job.options.instances)
-        instances = {
-            symbol.decode(): name for symbol, name in zip(lowered, job.options.instances, strict=True)
-        }
-        if job.options.link_time_optimization:
-            ptx = link.optimize(job, _fetch(program, "LTOIR"))
-            cubin, link_log = link.assemble(job, ptx)
-            log += link_log
-        else:
-            ptx, cubin = _text(program, "PTX"), _fetch(program, "CUBIN")
+def compile_cuda(compiler: Compiler, job: Job, headers: Headers) -> Binary:
+    program = _run(compiler, job, headers)
+    if not program.compiled:
+        raise _failure(compiler, job, headers, program.log)
+    ptx, cubin, log = program.ptx, program.cubin, program.log
+    if job.options.link_time_optimization:
+        ptx = link.optimize(compiler, job, program.link_time_ir)
+        cubin, link_log = link.assemble(compiler, job, ptx)
+        log += link_log
     if not cubin:
         raise CompileError(f"{job.source.name}: the flags {' '.join(job.options.flags)} leave no cubin")
-    return Binary(cubin, ptx, log, read_functions(ptx, log, job.target, instances))
+    return Binary(cubin, ptx, log, read_functions(ptx, log, job.target, program.instances))
 
 
-def list_headers_read(job: Job, headers: Headers, stop: StopFlag) -> list[str] | None:
+def list_headers_read(compiler: Compiler, job: Job, headers: Headers) -> list[str] | None:
     """The files that the preprocessor opens, or None if it does not say."""
     with suppress(OSError), tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         rules = Path(folder, "rules")
         # The front end's `-M`. It stops after preprocessing, which NVRTC reports as a failure.
-        with _compiled(job, headers, stop, "-Xcudafe=--dependencies", f"-Xcudafe=--output={rules}"):
-            paths = re.findall(r"^.*?: (/.*)$", os.fsdecode(rules.read_bytes()), re.MULTILINE)
-        return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", path) for path in paths[1:]] if paths else None
+        _run(compiler, job, headers, "-Xcudafe=--dependencies", f"-Xcudafe=--output={rules}")
+        escaped = re.findall(r"^.*?: (.*)$", os.fsdecode(rules.read_bytes()), re.MULTILINE)
+        paths = [re.sub(r"\\([ #])|\$(\$)", r"\1\2", path) for path in escaped]
+        # A pre-included header's path may be relative, and one in memory is no file.
+        files = [os.path.join(os.getcwd(), path) for path in paths[1:] if os.path.isfile(path)]
+        return files if paths else None
     return None

@@ -1,7 +1,6 @@
-"""Finds NVIDIA's compiler libraries and header packages, in wheels or in a system toolkit."""
+"""Finds NVIDIA's header packages and programs, in wheels or in a system toolkit."""
 
 import importlib.util
-import mmap
 import os
 import re
 import shutil
@@ -10,43 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kimectl.errors import MachineError
-
-
-def install_command(component: str) -> str:
-    return f"pip install 'cuda-toolkit[{component}]==13.0.*'"
-
-
-@dataclass(frozen=True)
-class Library:
-    path: Path
-    version: str
-
-
-_WHEELS = {"nvrtc": "nvidia_cuda_nvrtc", "nvJitLink": "nvidia_nvjitlink", "cublasLt": "nvidia_cublas"}
-
-
-def _version(path: Path, wheel: str) -> str:
-    """The libraries report no patch number, but a wheel's or a toolkit's file names have it."""
-    records = (found for folder in path.parents[3:4] for found in folder.glob(f"{wheel}-*.dist-info"))
-    if named := re.search(r"\d+(\.\d+){2,}", next(records, path).name):
-        return named[0]
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        banner = re.search(rb"tools, release [\d.]+, V([\d.]+)", content)
-        return banner[1].decode() if banner else f"of {len(content)} bytes"
-
-
-@cache
-def load_library(name: str) -> Library:
-    """Loads nvrtc, nvJitLink or cublasLt. cuda-bindings then uses the same copy."""
-    from cuda import pathfinder
-
-    try:
-        path = Path(pathfinder.load_nvidia_dynamic_lib(name).abs_path).resolve()
-    except (RuntimeError, OSError):
-        command = install_command(_WHEELS[name].rpartition("_")[2])
-        raise MachineError(f"cannot load the library {name}; install it with: {command}") from None
-    return Library(path, _version(path, _WHEELS[name]))
+from kimectl.libraries import install_command
 
 
 def _toolkit_folders(*components: str) -> list[Path]:

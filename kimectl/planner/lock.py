@@ -78,8 +78,10 @@ class Lock:
                 warn(f"{self.path}: the entry for line '{entry.line}' at {entry.bucket} is stale: {cause}")
         for (site, choice), built in zip(usable, draft.build(usable), strict=True):
             if isinstance(built, InputError):
-                warn(f"{self.path}: the entry for {site} is stale: {built}")
-                continue
+                raise type(built)(
+                    f"{self.path}: the choice for {site}, `{choice}`, cannot be built; mend the kernel, or "
+                    f"delete that entry and tune again: {built}"
+                )
             draft.choose(site, choice, built, tuned=True)
             if _fingerprint(built) != self._entries[_place_of(draft, site)].cubin:
                 warn(f"{self.path}: the entry for {site} is stale: its code has changed since it was tuned")

@@ -9,6 +9,7 @@ from typing import Any
 
 from kimectl.dtypes import DType
 from kimectl.errors import MachineError
+from kimectl.libraries import find_library
 from kimectl.plan.recipes import Matrix, Product
 from kimectl.runtime.driver import beside_capture, check, cuda
 from kimectl.sizes import evaluate, resolve
@@ -47,18 +48,15 @@ class _Suggestion(ctypes.Structure):
     )
 
 
-def find_library() -> str:
-    from cuda import pathfinder
-
-    try:
-        return str(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
-    except pathfinder.DynamicLibNotFoundError:
-        raise MachineError("cuBLASLt is not installed; run: pip install 'kimectl[cublas]'") from None
-
-
 @cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(find_library())
+    """By its path: its name alone could give the one that other code has opened, such as CUDA 12's."""
+    try:
+        return ctypes.CDLL(str(find_library("cublasLt").path))
+    except MachineError:
+        raise MachineError("cuBLASLt is not installed; run: pip install 'kimectl[cublas]'") from None
+    except OSError as error:
+        raise MachineError(f"cannot open cuBLASLt: {error}") from None
 
 
 def version() -> str:

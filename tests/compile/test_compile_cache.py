@@ -13,8 +13,8 @@ from kimectl.bundled import KERNELS
 from kimectl.compiler.build import compile_source
 from kimectl.compiler.cache import Cache, open_cache
 from kimectl.compiler.model import Job, Options, Source
-from kimectl.compiler.toolkit import load_library
 from kimectl.errors import CompileError, InputError
+from kimectl.libraries import Library, find_library
 from kimectl.targets import DEFAULT_TARGET, TARGETS
 
 KERNEL = "\n__global__ void k(int* p) { *p = VALUE; }\n"
@@ -81,6 +81,66 @@ def test_a_change_to_any_header_is_seen(tmp_path, cache, opening, before, change
     assert "2222" in compile_source(job).ptx
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--pre-include=v.h",),
+        ("-include=v.h",),
+        ("--pre-include", "v.h"),
+        (" -include ", " v.h "),
+        ("--pre-include=inner/../outer.h",),
+    ],
+)
+def test_a_pre_included_header_is_in_the_key(tmp_path, monkeypatch, cache, flags):
+    files = {
+        "v.h": OLD,
+        "outer.h": BY_MACRO,
+        "inner/v.h": NEW,
+        "inner/outer.h": BY_MACRO,
+        "inner/inner/x": "",
+    }
+    write(tmp_path, files)
+    job = Job(Source(KERNEL), DEFAULT_TARGET, Options(flags=flags))
+    monkeypatch.chdir(tmp_path)
+    first, stored = compile_source(job), identities(cache)
+    assert "1111" in first.ptx and len(stored) == 1
+    assert compile_source(job) == first and identities(cache) == stored
+    monkeypatch.chdir(tmp_path / "inner")
+    assert "2222" in compile_source(job).ptx
+    write(tmp_path, {"inner/v.h": "#define VALUE 3333"})
+    assert "3333" in compile_source(job).ptx
+
+
+def test_a_header_named_to_the_front_end_is_read_each_time(tmp_path):
+    job = Job(Source(KERNEL), DEFAULT_TARGET, Options(flags=(f"-Xcudafe=--preinclude={tmp_path}/v.h",)))
+    for text, value in ((OLD, "1111"), (NEW, "2222")):
+        write(tmp_path, {"v.h": text})
+        assert value in compile_source(job).ptx
+
+
+@pytest.mark.parametrize("flag", ["-Xptxas=-optf=", "--ptxas-options=--options-file="])
+def test_an_options_file_is_read_each_time(tmp_path, flag):
+    job = Job(PLAIN.source, DEFAULT_TARGET, Options(flags=(f"{flag}{tmp_path}/options",)))
+    write(tmp_path, {"options": "-O3"})
+    optimised = compile_source(job).cubin
+    write(tmp_path, {"options": "-O0"})
+    assert compile_source(job).cubin != optimised
+
+
+@pytest.mark.parametrize("flag", ["-Ione", " -I one", "--include-path=one", "\t--include-path"])
+def test_a_raw_include_folder_is_refused(flag):
+    with pytest.raises(InputError, match="give the folder with -I"):
+        Options(flags=(flag,))
+
+
+def test_the_environment_has_no_say(monkeypatch, cache):
+    before = compile_source(PLAIN)
+    cache.clear()
+    monkeypatch.setenv("NVRTC_APPEND_FLAGS", "-G")
+    monkeypatch.setenv("NV_NVVM_VERSION", "none")  # NVRTC fails if it sees this
+    assert compile_source(PLAIN).cubin == before.cubin
+
+
 def test_the_current_folder_is_not_searched(tmp_path, monkeypatch):
     write(tmp_path, {"v.h": OLD})
     monkeypatch.chdir(tmp_path)
@@ -100,7 +160,7 @@ def test_targets_and_options_are_kept_apart_and_failures_are_not_kept(cache):
 def test_another_checkout_hits_a_copied_cache_and_builds_the_same_cubin(tmp_path, cache):
     header = "namespace { __device__ int n; __global__ void k(uint32_t* p) { assert(p); *p = n++; } }"
     script = """binary = compile_source(Job(Source('#include "probe.cuh"\\n#warning'), DEFAULT_TARGET))
-print(binary.cubin.hex(), 'cuda.bindings' in sys.modules)"""
+import resource; print(binary.cubin.hex(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0)"""
 
     def compile_in(checkout, cache_name):
         if not (root := tmp_path / checkout).exists():
@@ -173,17 +233,19 @@ def test_the_size_limit_is_read_as_people_write_it(monkeypatch):
 
 def test_a_missing_header_package_hurts_only_the_sources_that_include_it():
     script = """sys.modules["cutlass_library"] = None
-texts = ["__global__ void k() {}", "#include <cute/tensor.hpp>"]
-print(*compile_many(Job(Source(text), DEFAULT_TARGET) for text in texts))"""
+print(compile_source(Job(Source("__global__ void k() {}"), DEFAULT_TARGET)))
+try:
+    compile_many([Job(Source("#include <cute/tensor.hpp>"), DEFAULT_TARGET)])
+except MachineError as error:
+    print(error)"""
     output = start_python(script).communicate()[0]
     assert "name='k'" in output and "pip install nvidia-cutlass" in output
 
 
 def test_the_compiler_has_one_version_however_it_is_packaged(tmp_path):
-    installed = load_library("nvrtc")
-    bare = shutil.copy(installed.path, tmp_path / "libnvrtc.so.13")
-    script = "import ctypes; ctypes.CDLL(sys.argv[1]); print(*vars(load_library('nvrtc')).values())"
-    assert start_python(script, bare).communicate()[0].split() == [str(bare), installed.version]
+    installed = find_library("nvrtc")
+    bare = Path(shutil.copy(installed.path, tmp_path / "libnvrtc.so.13"))
+    assert Library("nvrtc", bare).version == installed.version
     assert f"V{installed.version}\n" in compile_source(PLAIN).ptx
     bare.unlink()
 

@@ -106,6 +106,9 @@ def test_a_lock_replays_a_choice_and_notices_a_changed_header(spec, tmp_path):
     (tmp_path / "factor.cuh").write_text("#define FACTOR 3\n")
     kimectl.compile(spec(), arch="sm_90a", lock=path, warn=warnings.append)
     assert "code has changed" in warnings[0]
+    (tmp_path / "factor.cuh").write_text("#define FACTOR 2\nstatic_assert(THREADS < 256);\n")
+    with pytest.raises(kimectl.CompileError, match=r"(?s)spec.lock: .*THREADS=256`, cannot be built.*assert"):
+        kimectl.compile(spec(), arch="sm_90a", lock=path)
 
 
 @pytest.mark.parametrize(

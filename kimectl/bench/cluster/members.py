@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import kimectl
-from kimectl.compiler.toolkit import load_library
 from kimectl.errors import InputError, MachineError, suggest
+from kimectl.libraries import find_library
 from kimectl.runtime.device import Gpu
 from kimectl.targets import Target, best_target
 
@@ -27,8 +27,8 @@ def versions() -> dict[str, str]:
     """All that decides a cubin's bytes, beside its source and headers."""
     return {
         "kimectl": kimectl.__version__,
-        "NVRTC": load_library("nvrtc").version,
-        "nvJitLink": load_library("nvJitLink").version,
+        "NVRTC": find_library("nvrtc").version,
+        "nvJitLink": find_library("nvJitLink").version,
     }
 
 
