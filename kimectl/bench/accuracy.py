@@ -10,7 +10,7 @@ import numpy as np
 from kimectl.dtypes import Array, DType
 from kimectl.families.task import PRODUCTS
 from kimectl.ops.node import KERNEL, Node
-from kimectl.spec.integers import is_integral
+from kimectl.ops.table import is_integral
 from kimectl.spec.model import Line, Spec
 
 # Tensor cores truncate as they add, which costs up to about 1e-4 over the longest sums in use.

@@ -9,6 +9,7 @@ from kimectl.dtypes import DType
 from kimectl.families.stored import Stored
 from kimectl.families.window import WGRAD_PARTS
 from kimectl.ops.node import TRANSPOSE, Node
+from kimectl.ops.table import is_integral
 from kimectl.plan.recipes import Launch
 from kimectl.sizes import Size, combine, product
 from kimectl.spec.model import UserKernel
@@ -49,7 +50,8 @@ class Task:
         rounded = (self.output.dtype, *(node.dtype for node in nodes if node.op == "cast"))
         sums_integers = any(node.dtype is DType.I32 for node in self.anchors)
         keeps_sums = sums_integers and not all(dtype.is_float and dtype.bytes < 8 for dtype in rounded)
-        wide = keeps_sums or not types.isdisjoint((DType.F64, DType.I32))
+        counts = self.output.dtype in (DType.I32, DType.F64) and is_integral(self.value)
+        wide = keeps_sums or counts or not types.isdisjoint((DType.F64, DType.I32))
         return DType.F64 if wide or self.exact else DType.F32
 
     @property

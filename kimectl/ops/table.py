@@ -10,7 +10,7 @@ import numpy as np
 
 from kimectl.dtypes import Array
 from kimectl.ops import formulas, geometry, products, shapes, windows
-from kimectl.ops.node import CHANNELS_LAST, TRANSPOSE
+from kimectl.ops.node import CHANNELS_LAST, KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
 
 
 @dataclass(frozen=True)
@@ -129,3 +129,18 @@ INTERNAL = frozenset((CHANNELS_LAST, TRANSPOSE, "ragged_linear", "row_mean"))
 REDUCTIONS = frozenset(("sum", "amax", "row_mean"))
 # The names of the forward convolutions and of their gradients.
 CONVOLUTIONS = frozenset(op.name for op in _CONVOLUTIONS)
+# The ops that give integers when they are given integers.
+INTEGER_OPS = frozenset(
+    ("add", "sub", "mul", "mul_no_nan", "neg", "abs", "relu", "clamp", "sum", "amax", "max_pool2d")
+) | {"linear", "matmul", "grouped_linear", "ragged_linear", TRANSPOSE, CHANNELS_LAST}
+
+
+def is_integral(node: Node) -> bool:
+    """Whether no step on the way to its value has a fraction to round."""
+    if node.op == NUMBER:
+        return node.value.is_integer() or math.isinf(node.value)  # as clamp's open end is
+    if node.op == TENSOR:
+        return not node.dtype.is_float
+    if node.op in ("cast", KERNEL):
+        return not node.dtype.is_float and is_integral(node.reference or node.args[0])
+    return node.op in INTEGER_OPS and all(map(is_integral, node.args))

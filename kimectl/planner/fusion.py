@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kimectl.dtypes import DType
 from kimectl.families.formula import formula_operands
 from kimectl.families.quantized import DEQUANTIZE
 from kimectl.families.stored import Stored
 from kimectl.families.table import ranked_choices
 from kimectl.families.task import Task
 from kimectl.ops.node import KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
-from kimectl.ops.table import OPS, REDUCTIONS
+from kimectl.ops.table import OPS, REDUCTIONS, is_integral
 from kimectl.planner import products, windows
 from kimectl.sizes import Shape, Size
 from kimectl.spec.model import Spec
@@ -51,6 +52,7 @@ class Fusion:
         self.spec, self.target, self.tensors = spec, target, tensors
         self.tasks: list[Task] = []
         self.line = self.place = ""
+        self.is_i32 = False  # of the line
         self._computed: dict[tuple[Node, str, str], Node] = {}
         self._folding = False
         self._views: dict[Node, Stored] = {}
@@ -154,7 +156,9 @@ class Fusion:
         # Folds run before any launch, so all that one reads must be a fold too.
         role, outer = "fold" if self._folding else role, self._folding
         if (node, layout, role) not in self._computed:
-            scratch = Stored(f"{self.line}.{len(self.tensors)}", node.shape, node.dtype, role, layout)
+            # f32 would round the integers on their way to an i32.
+            dtype = DType.F64 if self.is_i32 and node.dtype is DType.F32 and is_integral(node) else node.dtype
+            scratch = Stored(f"{self.line}.{len(self.tensors)}", node.shape, dtype, role, layout)
             self.tensors[scratch.name], self._folding = scratch, role == "fold"
             self.compute(node, scratch)
             self._computed[node, layout, role], self._folding = scratch.node, outer

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from kimectl.dtypes import DType
 from kimectl.families.quantized import DEQUANTIZE
 from kimectl.families.stored import Stored
 from kimectl.families.task import Task
@@ -33,6 +34,7 @@ def lower(spec: Spec, target: Target = DEFAULT_TARGET) -> Lowered:
     fusion = Fusion(spec, target, {stored.name: stored for stored in tensors})
     for line, value in zip(lines, values, strict=True):
         fusion.line, fusion.place = line.tensor.name, line.place
+        fusion.is_i32 = line.tensor.dtype is DType.I32
         output = Stored(line.tensor.name, line.tensor.shape, line.tensor.dtype, "line")
         fusion.compute(fusion.rewrite(value), output)
     folds = tuple(task for task in fusion.tasks if task.output.role == "fold")

@@ -9,7 +9,7 @@ from typing import Any
 from kimectl.errors import InputError
 from kimectl.files import StrPath
 from kimectl.plan.model import Memory, Plan, Values
-from kimectl.plan.values import quantization_error
+from kimectl.plan.values import check_unchanged, quantization_error
 from kimectl.runtime.arrays import TORCH, Library, device_of, device_view, library_of
 from kimectl.runtime.calls import Call, check_device, checked_call
 from kimectl.runtime.device import Gpu, context_of
@@ -35,6 +35,7 @@ class GpuPlan(LoadedPlan):
         with context:
             self._engine = Engine(program, context)
             self._engine.load(values)
+        check_unchanged(values.values())
         self._ordinal = gpu.ordinal
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._host, self._loans = HostCalls(self._engine, self.inputs + self.outputs), Loans()
@@ -113,11 +114,6 @@ class GpuPlan(LoadedPlan):
                 self._wait(stream)
         return out
 
-    def _require_ready(self) -> None:
-        """Another thread may have closed the plan, or failed in a refit, since the call was checked."""
-        if self._closed or self._missing:
-            self._check_call((), {})
-
     def _wait(self, stream: int) -> None:
         with self._engine.context:
             synchronize(stream)
@@ -142,8 +138,10 @@ class GpuPlan(LoadedPlan):
                 check_on_device(refit.sources, engine.context, refit.stream)
             with engine.lock:
                 self._require_open()
+                check_unchanged(values.values())
                 try:
                     engine.refit(refit.sources, refit.stream)
+                    check_unchanged(values.values())
                 except BaseException:
                     # They are neither old nor new now, so no call may use them.
                     self._missing |= names

@@ -1,6 +1,6 @@
 """A document of plain data, checked into a Spec."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,9 +19,10 @@ from kimectl.spec.declarations import (
 )
 from kimectl.spec.entry import Entry, read_entries
 from kimectl.spec.expression import check_line, count_terms
+from kimectl.spec.integers import IntegerLines
 from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Line, Spec
-from kimectl.spec.scope import Scope, Signature
+from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import parse_expression
 from kimectl.tensors import Tensor
 
@@ -31,13 +32,13 @@ REQUIRED_KEYS = ("dtype", "inputs", "ops")
 
 
 def check_spec(document: Mapping[str, Any], origin: str, folder: Path | None = None) -> Spec:
-    """`origin` names the document in messages. The sources of users' kernels are relative to `folder`."""
-    return _spec(read_entries(document, origin), origin, folder or Path())
+    """A document as a plan stores it. `origin` names it in messages, and kernels' sources are in `folder`."""
+    return _spec(read_entries(document, origin), origin, folder or Path(), is_stored=True)
 
 
 def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     """A spec that is to be compiled, so its plan must be one that can be read back."""
-    spec = _spec(root, origin, folder)
+    spec = _spec(root, origin, folder, is_stored=False)
     lines, buckets = len(spec.lines_behind(output.name for output in spec.outputs)), len(spec.buckets)
     if lines * buckets > limits.LINES_BY_BUCKETS:
         raise root.mapping()["ops"].error(
@@ -48,7 +49,7 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     return spec
 
 
-def _spec(root: Entry, origin: str, folder: Path) -> Spec:
+def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     fields = root.fields(SPEC_KEYS, REQUIRED_KEYS)
     name = _name(fields["name"], origin)
     dtype = fields["dtype"].dtype(default=DType.F32)
@@ -69,12 +70,17 @@ def _spec(root: Entry, origin: str, folder: Path) -> Spec:
     signatures = {key: signature for key, (_, signature) in kernels.items()}
     declared = {tensor.name: node for tensor, node in given.items()}
     declared |= {each.name: Node(TENSOR, (), each.shape, each.dtype, each.name) for each in weights}
-    lines = _lines(fields["ops"], declared, signatures, dims, dtype)
+    scope = Scope(declared, dims.fixed, signatures, fields["ops"].mapping())
+    rounds = not is_stored and dtype.is_float and dtype is not DType.F64
+    integers = _integer_lines(fields, scope) if rounds else None
+    lines = tuple(_lines(fields["ops"], declared, scope, dims, dtype, integers))
     batch_invariant = fields["batch_invariant"].boolean()
     cublaslt = fields["cublaslt"].boolean()
 
     document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
     document["dims"] = stored_dims(fields["dims"], dims, fields["weights"])
+    for key in integers.found if integers else ():
+        document["ops"][key] = f"cast({document['ops'][key].strip()}, i32)"
     for key, entry in entries.items():
         document["kernels"][key]["source"] = relative_source(entry.mapping()["source"], folder)
     return Spec(
@@ -115,20 +121,33 @@ def _check_names(fields: Mapping[str, Entry]) -> None:
             taken[name] = section
 
 
+def _integer_lines(fields: Mapping[str, Entry], scope: Scope) -> IntegerLines:
+    texts = fields["ops"].plain()
+    outputs = (
+        [*texts][-1:]
+        if fields["outputs"].value is None
+        else [each.text("a line's name") for each in fields["outputs"].items()]
+    )
+    return IntegerLines(scope, [str(text) for text in texts.values()], outputs)
+
+
 def _lines(
     section: Entry,
-    declared: Mapping[str, Node],
-    kernels: Mapping[str, Signature],
+    tensors: dict[str, Node],
+    scope: Scope,
     dims: Dims,
     default: DType,
-) -> tuple[Line, ...]:
-    tensors = dict(declared)
-    scope = Scope(tensors, dims.fixed, kernels, section.mapping())
-    lines, terms = [], 0
+    integers: IntegerLines | None,
+) -> Iterator[Line]:
+    """`tensors` is the scope's, and gains each line."""
+    terms = 0
     for name, entry in section.mapping().items():
         text = entry.text("an expression")
         with entry.blamed():
-            value, dtype = check_line(parse_expression(text), scope, default)
+            tree = parse_expression(text)
+            value, dtype = check_line(tree, scope, default)
+            if integers and integers.is_i32(name, tree):
+                value, dtype = check_line(parse_expression(f"cast({text}, i32)"), scope, default)
             terms += count_terms(value)
         if terms > limits.SPEC_TERMS:
             raise entry.error(f"the lines together pass the limit of {limits.SPEC_TERMS} terms")
@@ -137,8 +156,7 @@ def _lines(
         for shape in dict.fromkeys(node.shape for node in value.walk()):
             check_rows(entry, shape, dims)
         tensors[name] = Node(TENSOR, (), value.shape, dtype, name)
-        lines.append(Line(Tensor(name, value.shape, dtype), value, entry.place))
-    return tuple(lines)
+        yield Line(Tensor(name, value.shape, dtype), value, entry.place)
 
 
 def _outputs(section: Entry, lines: tuple[Line, ...]) -> tuple[Tensor, ...]:

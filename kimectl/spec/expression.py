@@ -33,7 +33,7 @@ _LARGEST_F32 = DType.F32.largest
 
 def check_line(tree: ast.expr, scope: Scope, default: DType) -> tuple[Node, DType]:
     """The line's value, and the type that it is rounded to."""
-    dtype = _result_type(tree, scope) or default
+    dtype = named_type(tree, scope) or default
     wide = default is DType.F64 or any(_names_f64(node, scope) for node in ast.walk(tree))
     value = rewrite(_Checker(scope, dtype, DType.F64 if wide else DType.F32).node(tree))
     for node in value.walk():
@@ -67,14 +67,15 @@ def check_reference(kernel: Signature, arguments: tuple[Node, ...], numbers: Map
     return reference
 
 
-def _result_type(tree: ast.AST, scope: Scope) -> DType | None:
+def named_type(tree: ast.AST, scope: Scope) -> DType | None:
+    """That of an outermost cast or kernel."""
     match tree:
         case ast.Call(func=ast.Name(id="cast")):
             return _cast_arguments(tree)[1]
         case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
             return scope.kernels[name].output.dtype
         case ast.Attribute(attr="T" | "mT"):
-            return _result_type(tree.value, scope)
+            return named_type(tree.value, scope)
     return None
 
 
@@ -82,7 +83,7 @@ def _names_f64(tree: ast.AST, scope: Scope) -> bool:
     match tree:
         case ast.Name(id=name) if name in scope.tensors:
             return scope.tensors[name].dtype is DType.F64
-    return _result_type(tree, scope) is DType.F64
+    return named_type(tree, scope) is DType.F64
 
 
 def _cast_arguments(call: ast.Call) -> tuple[ast.expr, DType]:

@@ -1,8 +1,9 @@
-"""Products of 8-bit integers, whose sums are exact."""
+"""Arithmetic on integers, and products of 8-bit ones, which are exact."""
 
 import numpy as np
 import pytest
 
+import kimectl
 from kimectl.bench.once import random_inputs
 from tests.documents import typed
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
@@ -49,3 +50,22 @@ def test_the_plain_family_is_right(gpu, name):
 @pytest.mark.parametrize("name", ["odd sizes", "experts"])
 def test_a_refit_replaces_the_weights(compile_spec, name):
     assert_refits(compile_spec(**INTEGERS[name].document), INTEGERS[name].sizes[0])
+
+
+def test_lines_of_integers_alone_are_exact(compile_spec):
+    inputs = {"ids": typed("i32", "m", 72), "q": typed("i8", "m", 72), "p": typed("u8", "m", 72)}
+    lines = {
+        "next": "ids + 1",
+        "cubed": "q * q * q * p + 1",
+        "sums": "sum(q * p * 999) + amax(next)",
+        "turned": "(next - amax(p * p * 401, keepdims=True)).T",
+    }
+    plan = compile_spec(dtype="bf16", dims={"m": [40]}, inputs=inputs, ops=lines, outputs=list(lines))
+    random = np.random.default_rng(0)
+    ids, q, p = (random.integers(*ends, (33, 72)) for ends in ((0, 2**30), (-128, 128), (0, 256)))
+    with kimectl.load(plan) as loaded:
+        got = loaded(ids=ids.astype(np.int32), q=q.astype(np.int8), p=p.astype(np.uint8))
+    np.testing.assert_array_equal(got["next"], ids + 1)
+    np.testing.assert_array_equal(got["cubed"], q * q * q * p + 1)
+    np.testing.assert_array_equal(got["sums"], (q * p * 999).sum(-1) + (ids + 1).max(-1))
+    np.testing.assert_array_equal(got["turned"], (ids + 1 - (p * p * 401).max(-1, keepdims=True)).T)
