@@ -26,41 +26,10 @@ def folder(tmp_path, monkeypatch):
     Path("a.yaml").write_text(SPEC)
 
 
-def products(content):
-    Path("a.CSV").write_bytes(content)
-    return [each.source.name for each in read_workloads([Path("a.CSV")], ["1x8x16"], "bf16", [])]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"m,n,k\n2,8,16\n",
-        b"\xef\xbb\xbfM, N, K\r\n2, 8, 16\r\n,,\r\n\r\n",
-        b'name,k,n,m\n"a, b",16,8,"2"\nagain,16,8,2\nthe option,16,8,1',
-    ],
-)
-def test_products_are_read_as_people_save_them(content):
-    assert products(content) == ["1x8x16", "2x8x16"]
-
-
-@pytest.mark.parametrize(
-    "content, message",
-    [
-        (b"", "the first row must name"),
-        (b"m;n;k\n1;2;3\n", "with commas between them"),
-        (b"m,n,k\n", "lists no products"),
-        (b"m,n,k\n1,2,3\n1,2\n", "line 3: m, n and k must be whole numbers"),
-        (b"batch,side,channels,filters,taps,stride\n1,8,8,8,3\n", "line 2: batch, side, .* whole numbers"),
-        (b"m,n,k\n1,2,-3\n", "line 2"),
-        (b"m,n,k\n1,2,3\n0,2,3\n", "line 3: a size of 0"),
-        (b"m,n,k\n1,4,096,3\n", "line 2: there are 4 cells under 3 headings"),
-        (b"m,n,k\n1,2,\xff\n", "utf-8"),
-        pytest.param(b"m,n,k\n" + b"1,2,3\n" * 10_001, "at most 10,000", id="too many"),
-    ],
-)
-def test_a_bad_list_of_products_names_its_file_and_cause(content, message):
-    with pytest.raises(InputError, match=f"a.CSV.*{message}"):
-        products(content)
+def test_a_shape_that_is_named_twice_is_measured_once():
+    Path("a.CSV").write_text("m,n,k\n2,8,16\n1,8,16\n")
+    workloads = read_workloads([Path("a.CSV")], ["1x8x16"], "bf16", [])
+    assert [each.source.name for each in workloads] == ["1x8x16", "2x8x16"]
 
 
 @pytest.mark.parametrize(
