@@ -1,6 +1,6 @@
 """From the paths BASE and NEW to their plans, by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from kimectl.errors import InputError
@@ -24,35 +24,52 @@ def kind_of(path: Path) -> str:
 def load_sides(
     base: Path, new: Path, arch: str | None, budgets: Path | None, warn: Callable[[str], None]
 ) -> tuple[dict[str, Plan], dict[str, Plan]]:
-    """Two folders' files pair up by stem. Two files always pair up, under the name of NEW's plan."""
+    """Two folders' files pair up by their paths. Two files always pair up, under the name of NEW's plan."""
     if not new.is_dir():
         before, after = load_plan(base, arch, warn), load_plan(new, arch, warn)
         return {after.name: before}, {after.name: after}
     # A budgets file is YAML too, and where it lives among NEW's specs, BASE's copy does as well.
-    among = budgets and budgets.resolve().parent in (base.resolve(), new.resolve())
-    old_files, new_files = (
-        list_folder(side, budgets.name if budgets and among else "") for side in (base, new)
-    )
+    skipped = [
+        budgets.resolve().relative_to(side.resolve())
+        for side in (base, new)
+        if budgets and budgets.resolve().is_relative_to(side.resolve())
+    ]
+    old_files, new_files = list_folder(base, skipped, new), list_folder(new, skipped, base)
     return (
         {name: load_plan(path, arch, warn) for name, path in old_files.items()},
         {name: load_plan(path, arch, warn) for name, path in new_files.items()},
     )
 
 
-def list_folder(folder: Path, skip: str = "") -> dict[str, Path]:
-    try:
-        paths = sorted(folder.iterdir())
-    except OSError as error:
-        raise file_error("read", folder, error) from None
+def list_folder(
+    folder: Path, skipped: Collection[Path] = (), other_side: Path | None = None
+) -> dict[str, Path]:
+    """Its plans and specs at any depth, by their paths in it without the suffix."""
     found: dict[str, Path] = {}
-    for path in paths:
-        if path.suffix.lower() not in (".kime", *SPECS) or path.name.startswith(".") or path.name == skip:
+    for path in _files(folder, {other_side.resolve()} if other_side else set()):
+        inside = path.relative_to(folder)
+        if path.suffix.lower() not in (".kime", *SPECS) or inside in skipped:
             continue
-        if found.setdefault(path.stem, path) != path:
-            raise InputError(f"{folder} holds both {found[path.stem].name} and {path.name}; keep one of them")
+        if (first := found.setdefault(inside.with_suffix("").as_posix(), path)) != path:
+            raise InputError(f"{path.parent} holds both {first.name} and {path.name}; keep one of them")
     if not found:
         raise InputError(f"{folder} holds no plan (.kime) and no spec (.yaml)")
     return found
+
+
+def _files(folder: Path, barred: set[Path]) -> Iterator[Path]:
+    """All that are not hidden. Links are followed, unless they lead to a folder on the way here."""
+    barred = barred | {folder.resolve()}
+    try:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith("."):
+                continue
+            if not path.is_dir():
+                yield path
+            elif path.resolve() not in barred:
+                yield from _files(path, barred)
+    except OSError as error:
+        raise file_error("read", folder, error) from None
 
 
 def load_plan(path: Path, arch: str | None, warn: Callable[[str], None]) -> Plan:

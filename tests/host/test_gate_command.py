@@ -82,6 +82,24 @@ def test_folders_pair_by_stem_and_two_files_always_pair(gate):
     assert (status, "VANISHED (2 vanished, 2 pass)" in out) == (1, True)
 
 
+def test_subfolders_are_searched(gate):
+    plan().save("new/mlp.kime")
+    plan().save("base/deep/er/mlp.kime")
+    plan(spill_bytes=8, cubin=b"new").save("new/deep/er/mlp.kime")
+    plan().save("base/.hidden/mlp.kime")
+    Path("new/deep/loop").symlink_to("..")
+    for side in ("base", "new"):
+        Path(side, "deep/budgets.yaml").write_text("- {plan: deep/*, max_launches: 1}")
+    assert gate("base new --static --budgets new/deep/budgets.yaml --json g.json")[0] == 1
+    verdicts = {check["plan"]: check["verdict"] for check in json.loads(Path("g.json").read_text())["checks"]}
+    assert verdicts == {"mlp": "pass", "deep/er/mlp": "regression"}
+
+
+def test_a_side_that_lies_in_the_other_is_no_part_of_it(gate):
+    plan().save("mlp.kime")
+    assert gate(". base --static")[1].endswith("PASS (2 pass)\n")
+
+
 def test_a_failing_gate_still_writes_its_files(gate):
     plan(spill_bytes=8, cubin=b"new").save("new.kime")
     assert gate("base/mlp.kime new.kime --static --json g.json --junit g.xml --markdown g.md")[0] == 1
