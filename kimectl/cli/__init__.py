@@ -14,19 +14,26 @@ _INTERRUPTED = 130
 def main(program: Callable[[], object] | None = None) -> None:
     """Runs kimectl, or another `program` whose errors are to be reported in the same way."""
     try:
-        from kimectl.cli.app import app
-        from kimectl.cli.console import sturdy
+        from kimectl.cli.console import escaped_output, sturdy
 
         for name in ("stdout", "stderr"):
             # A stream that a calling program put in place is its own affair.
             if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
                 setattr(sys, name, sturdy(stream))
+        with escaped_output():
+            _run(program)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _run(program: Callable[[], object] | None) -> None:
+    from kimectl.cli.app import app
+
+    try:
         if program:
             program()
         else:
             app(prog_name="kimectl")
-    except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
     except KimeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

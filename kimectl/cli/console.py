@@ -1,15 +1,20 @@
-"""The terminal. Markup is off, so that names from users' files stay text."""
+"""The terminal. Markup is off and control characters are spelled out, so that users' names stay text."""
 
 from __future__ import annotations
 
 import io
 import os
+import re
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+# What a terminal obeys or reorders text by, apart from tabs and the ends of lines.
+_CONTROL = re.compile(r"(?!\r\n)[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
 class _Output(io.FileIO):
@@ -35,12 +40,44 @@ def sturdy(stream: TextIO) -> TextIO:
     return io.TextIOWrapper(buffer, stream.encoding, "backslashreplace", line_buffering=True)
 
 
+class _Escaping(io.TextIOBase):
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str, /) -> int:
+        self.stream.write(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text))
+        return len(text)
+
+    def flush(self) -> None:
+        self.stream.flush()
+
+    def isatty(self) -> bool:
+        return self.stream.isatty()
+
+    def fileno(self) -> int:
+        return self.stream.fileno()
+
+    def close(self) -> None:
+        """The stream is not its own."""
+
+
+@contextmanager
+def escaped_output() -> Iterator[None]:
+    """All that is printed in the block has its control characters spelled out. A closed stream is None."""
+    out, errors = (stream and cast(TextIO, _Escaping(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(errors):
+        yield
+
+
 def console(stderr: bool = False) -> Console:
+    """It writes its own control characters, so give it only `printable` text."""
     from rich.console import Console
 
+    stream = sys.stderr if stderr else sys.stdout
+    file = stream.stream if isinstance(stream, _Escaping) else stream
     # A log or a pipe has no width to fit, and a folded table is hard to search.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 240
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+    width = None if file.isatty() else 240
+    return Console(file=file, markup=False, highlight=False, emoji=False, width=width)
 
 
 def warn(message: str) -> None:
@@ -52,15 +89,17 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     from rich import box
     from rich.table import Table
 
+    from kimectl.bench.text import printable
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
         table.add_column(
-            column.lstrip(">"), justify="right" if column[:1] == ">" else "left", overflow="fold"
+            printable(column.lstrip(">")), justify="right" if column[:1] == ">" else "left", overflow="fold"
         )
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     out = console()
-    out.print(title, style="bold")
+    out.print(printable(title), style="bold")
     out.print(table, "")
 
 

@@ -118,7 +118,6 @@ def _judge(
 
 
 def _calibrate(base: Path | None, count: int, rule: Rule, arch: str | None) -> tuple[Judgement, int]:
-    from kimectl.bench.text import printable
     from kimectl.gate.calibrate import PRODUCTS, calibrate, missed_targets, tally
     from kimectl.gate.sides import kind_of, list_folder, load_plan
     from kimectl.gate.verdicts import Verdict
@@ -133,7 +132,7 @@ def _calibrate(base: Path | None, count: int, rule: Rule, arch: str | None) -> t
         f"Margin {rule.margin * 100:g}%; slowed sides do {rule.margin * 200:g}% more work",
         ["comparison", "case", *(f">{verdict}" for verdict in verdicts)],
         [
-            [kind, printable(case), *(counts[verdict] for verdict in verdicts)]
+            [kind, case, *(counts[verdict] for verdict in verdicts)]
             for (kind, case), counts in tally(judgement).items()
         ],
     )

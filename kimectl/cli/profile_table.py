@@ -25,7 +25,7 @@ def _print_case(case: CaseProfile) -> None:
         tables["Nsight Compute"] = _counters
     for title, cells in tables.items():
         rows = [{"line": launch.line, **cells(launch)} for launch in case.launches]
-        print_table(printable(title), list(rows[0]), [list(map(printable, row.values())) for row in rows])
+        print_table(title, list(rows[0]), [list(row.values()) for row in rows])
 
 
 def _speed(launch: LaunchProfile) -> dict[str, str]:

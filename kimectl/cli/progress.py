@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from kimectl.cli.console import console
+from kimectl.bench.text import printable
+from kimectl.cli.console import console, escaped_output
 
 
 @contextmanager
@@ -19,13 +20,13 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         TimeElapsedColumn(),
     )
     stages: dict[str, TaskID] = {}
-    with Progress(
-        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bars:
+    bars = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    # Live bars put streams of their own in place, which pass control characters on.
+    with bars, escaped_output():
 
         def advance(stage: str, done: int, total: int) -> None:
             if stage not in stages:
-                stages[stage] = bars.add_task(stage)
+                stages[stage] = bars.add_task(printable(stage))
             bars.update(stages[stage], completed=done, total=total)
 
         yield advance

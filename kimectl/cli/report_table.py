@@ -16,9 +16,7 @@ def print_report(report: Report) -> None:
         )
         for number, part in enumerate(_parts(columns, rows, console().width)):
             shown = [[row[index] for index in part] for row in rows]
-            print_table(
-                "continued" if number else printable(title), [columns[index] for index in part], shown
-            )
+            print_table("continued" if number else title, [columns[index] for index in part], shown)
     print_remarks(report)
     for apart, timed in ((False, "back to back"), (True, "apart")):
         if summary := ratios(report.cases, apart):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 def report_serving(plan_path: Path, json_path: Path | None, device: str = "cuda") -> None:
     from kimectl.bench.serving import measure_serving
-    from kimectl.bench.text import printable
     from kimectl.cli.console import format_bytes, print_table
     from kimectl.cli.outputs import check_output
     from kimectl.files import write_file
@@ -29,6 +28,6 @@ def report_serving(plan_path: Path, json_path: Path | None, device: str = "cuda"
         )
         for cost in serving.costs
     ]
-    print_table(printable(title), ("cost", ">µs", "baseline", ">its µs", ">times the baseline"), rows)
+    print_table(title, ("cost", ">µs", "baseline", ">its µs", ">times the baseline"), rows)
     if json_path:
         write_file(json_path, json.dumps(to_data(serving), indent=1) + "\n")
