@@ -88,7 +88,7 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
             error_msgs.append(str(error))
         else:
             missing_keys += match.missing_keys()
-            unexpected_keys += match.strays
+            unexpected_keys += match.strays.values()
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -39,9 +39,13 @@ class Config:
             raise InputError(f"{self.path} is not a model's config: it holds no JSON object")
         return data
 
-    @property
+    @cached_property
     def model_type(self) -> str:
-        return str(self.top.get("model_type", "")).replace("-", "_")
+        """It only adds a spelling of names, so a config that cannot be read is no reason to refuse."""
+        try:
+            return str(self.top.get("model_type", "")).replace("-", "_")
+        except InputError:
+            return ""
 
     @property
     def ties_embeddings(self) -> bool:

@@ -52,6 +52,11 @@ def without_wrappers(name: str, *more: str) -> str:
     return name
 
 
+def without_numbers(name: str) -> str:
+    """The same for every layer and expert."""
+    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "0", name)
+
+
 def wraps_model(prefix: str, config: Config) -> bool:
     """Whether a prefix says nothing of which part of a model is meant."""
     return not (without_wrappers(prefix) and without_wrappers(prefix, config.model_type))

@@ -23,6 +23,8 @@ _HARMLESS = re.compile(
     r"num_batches_tracked|position_ids|token_type_ids|(original_)?inv_freq|_extra_state|weight_shape"
     r"|(q|k|v|kv|prob)_(scale|zero_point)"
 )
+# These say how to quantise a layer's input. Beside a weight with `quantize:`, it stays in 16 bits.
+_ACTIVATION_SCALES = ("input_scale", "input_zero_point")
 _FORMS = re.compile(
     r"(?<![^.])(?:(?P<lora>(?:lora_\w+|base_layer)(?![^.]))|(?P<packed>(?:qweight|qzeros)$)"
     r"|(?P<bitsandbytes>(?:absmax|quant_map|quant_state\.\w+|SCB)$)|(?P<mxfp4>\w+_blocks$)"
@@ -41,8 +43,7 @@ class Place:
     weight: Weight
     name: str
     found: bool
-    bare: bool  # the name is the weight's alone, and tells no layer
-    tied: bool = False  # the layer is another's, and only its tensor is shared
+    bare: bool  # the name tells no layer, or a layer that only shares this tensor with the weight's
 
 
 class _Sorted:
@@ -58,7 +59,7 @@ class _Sorted:
         """The names that belong with `name`, each with what `ignore:` calls it."""
         layer, dot, leaf = name.rpartition(".")
         start = len(layer + dot)
-        if place.bare or place.tied:
+        if place.bare:
             endings = (each for each in self.under(name) if _ENDINGS.fullmatch(each[len(name) :]))
             yield from ((each, each[start:]) for each in endings)
             return
@@ -134,6 +135,8 @@ def _is_harmless(place: Place, key: str, word: str, checkpoint: Checkpoint) -> b
     # Beside a weight that is itself called `k`, `k_scale` is that weight's.
     own = word.removesuffix("_scale").removesuffix("_zero_point") == place.name.rpartition(".")[2]
     if _HARMLESS.fullmatch(word.rpartition(".")[2]) and not own:
+        return True
+    if place.weight.quantization and word in _ACTIVATION_SCALES:
         return True
     if word.endswith("zero_point"):
         return is_symmetric(checkpoint.tensors[key])

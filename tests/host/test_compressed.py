@@ -221,7 +221,7 @@ def test_rotations_that_only_the_config_shows_are_refused(from_file, tmp_path):
         ({"l.weight": np.ones((6, 256), np.float32), "l.weight_packed": None}, "'l.weight_scale'.* unused"),
         ({"l.weight": np.ones((6, 256), np.float32)}, "'l.weight' unused"),
         ({"l.weight_scale_inv": np.ones((6, 2))}, "'l.weight_scale_inv' unused"),
-        ({"l.input_scale": np.ones(1)}, "'l.input_scale' unused"),
+        ({"l.pre_quant_scale": np.ones(256)}, "'l.pre_quant_scale' unused"),
         (
             {"l.weight_packed": np.ones((6, 128), np.uint8), "l.weight_scale": np.ones((6, 8), np.uint8)},
             "MXFP4",
@@ -233,3 +233,9 @@ def test_a_quantised_weight_leaves_no_part_unused(from_file, change, message):
     for load in (from_file, from_dict):
         with pytest.raises(InputError, match=message):
             load([INT4], {name: tensor for name, tensor in tensors.items() if tensor is not None})
+
+
+def test_an_input_that_stays_in_16_bits_needs_no_scale(from_file):
+    tensors, wanted = checkpoint(INT4, (1, 128))
+    tensors |= {"l.input_scale": np.float32([0.02]), "l.input_zero_point": np.int8([3])}
+    assert (whole(INT4, from_file([INT4], tensors)["w"]) == wanted).all()

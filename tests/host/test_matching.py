@@ -83,7 +83,7 @@ def under(prefix, names):
         (LAYER, ["model.layers.0.fc.weight"], ["model.layers.1.fc.weight", "lm_head.weight"]),
         ({"w": "_orig_mod.fc.weight"}, ["fc.weight"], ["head.weight"]),
         ({"w": "bert.fc.weight"}, ["fc.weight"], ["head.weight"]),
-        ({"w": "my_net.layers.1.fc.weight"}, ["layers.1.fc.weight"], ["layers.0.fc.weight"]),
+        ({"w": "my_net.layers.1.fc.weight"}, ["layers.1.fc.weight"], []),
         ({"w": "bert.attention.output.weight"}, ["attention.output.weight"], ["output.weight"]),
         ({"w": "model.norm.weight", "h": "lm_head.weight"}, ["norm.weight", "lm_head.weight"], []),
         ({"w": "fc.weight", "tied": "fc.weight"}, ["fc.weight", "tied"], []),
@@ -111,6 +111,9 @@ def test_names_that_leave_no_doubt(refit, weights, wanted, others):
         (FC, ["fc.weight", "module.fc.bias"], "lacks 1 of 2"),
         (LAYER, ["layers.1.fc.weight", "layers.2.fc.weight"], "under 'layers.' there is '1', '2'$"),
         (LAYER, ["layers.1.w"], "lacks 1 of 1"),
+        (LAYER, ["layers.1.fc.weight", "w"], "is absent, and beside .*'w' may be something else"),
+        ({"bias": "head.bias"}, ["fc.weight", "bias"], "'bias' may be something else"),
+        ({"w": "mtp.layers.0.fc.weight"}, ["layers.0.fc.weight", "layers.1.fc.weight"], "lacks 1 of 1"),
         ({"w": "encoder.layers.0.fc.weight"}, ["decoder.layers.0.fc.weight"], "lacks 1 of 1"),
         ({"w": "decoder.layers.0.fc.weight"}, ["layers.0.fc.weight", "layers.1.fc.weight"], "lacks 1 of 1"),
         ({"w": "model.layers.9.norm.weight"}, ["layers.0.norm.weight", "norm.weight"], "lacks 1 of 1"),
@@ -343,6 +346,11 @@ def test_the_config_names_the_base_models_prefix(refit_from, tmp_path):
         refit_from("file", FC, keys)
     (tmp_path / "config.json").write_text('{"model_type": "wav2vec2"}')
     assert refit_from("file", FC, keys) == keys[:2]
+
+
+def test_another_programs_config_does_not_stop_a_refit(refit_from, tmp_path):
+    (tmp_path / "config.json").write_text("// not JSON")
+    assert refit_from("file", FC, ["fc.bias"], partial=True) == ["fc.bias"]
 
 
 def test_names_reach_a_message_without_control_characters(refit):
