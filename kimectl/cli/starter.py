@@ -81,6 +81,11 @@ def draft_spec(checkpoint: Checkpoint, pattern: str) -> Draft | None:
     """The first feed-forward block whose names match, or else the first matrices that do."""
     names, layers = matching(filter(_expressible, checkpoint.tensors), pattern), Layers(checkpoint.tensors)
     if block := layers.first_block(names):
+        if block.between:
+            raise InputError(
+                f"{checkpoint.title} has {block.between!r} inside its feed-forward block, a step that init "
+                "cannot write; start from a --template, and write that line yourself"
+            )
         return _block(block, checkpoint.config)
     if form := foreign_form(names, checkpoint):  # its scales or factors would pass for layers
         raise InputError(f"{checkpoint.title} {form}")

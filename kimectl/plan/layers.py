@@ -26,6 +26,7 @@ _BLOCKS = (
 )
 # Narrower types come with scales, which names and shapes do not explain.
 _PLAIN_TYPES = (DType.F64, DType.F32, DType.F16, DType.BF16)
+_NO_LAYERS = ("_scale", "_scale_inv", "_zero_point", "_bias")  # even where they have two axes
 _GPT_WIDENING = ("c_fc.weight", "c_attn.weight")
 
 # Where a config has several of these, the first holds.
@@ -38,10 +39,10 @@ _ACTIVATION_KEYS = (
     "activation_function",
     "activation",
 )
-# A nested config may leave out its architecture's default. These differ from their layers' usual one.
-_DEFAULTS = {"gemma": "gelu_tanh", "siglip": "gelu_tanh", "clip": "quick_gelu", "opt": "relu"}
-# Settings that put more than an activation between a block's products.
-_EXTRA_STEPS = ("swiglu_limit", "activation_sparsity_pattern", "mlp_multipliers")
+# The activations of architectures whose configs may name none, where that is not their layers' usual one.
+_DEFAULTS = {"clip": "quick_gelu", "opt": "relu", **dict.fromkeys(("gemma", "siglip", "bloom"), "gelu_tanh")}
+# Settings that put more than an activation between a block's products, and the values that do not.
+_EXTRA_STEPS = {"swiglu_limit": 0, "activation_sparsity_pattern": 0, "mlp_multipliers": 1}
 _SECTION_WORDS = {"visual": "vision", "language": "text", "llm": "text"}
 
 
@@ -60,6 +61,7 @@ class Block:
     usual_activation: str
     widening: tuple[Linear, ...]  # the gate, if there is one, and the up projection
     down: Linear
+    between: str | None  # a tensor of some further step, such as a norm, that works on the inner width
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
@@ -71,7 +73,7 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 def stated_activation(config: Config, tensor: str) -> str | None:
     """The activation, in transformers' words, of the part of the model that holds this tensor."""
     for part in _sections_of(config, tensor):
-        if extra := next((key for key in _EXTRA_STEPS if _is_set(part.get(key))), None):
+        if extra := next((key for key in _EXTRA_STEPS if _adds_a_step(part, key)), None):
             raise InputError(
                 f"{config.path} sets `{extra}`, which init cannot write; start from a --template"
             )
@@ -89,8 +91,9 @@ def stated_activation(config: Config, tensor: str) -> str | None:
     return None
 
 
-def _is_set(value: object) -> bool:
-    return any(value) if isinstance(value, list) else bool(value)
+def _adds_a_step(part: Section, key: str) -> bool:
+    values = part[key] if isinstance(part.get(key), list) else [part.get(key)]
+    return any(value not in (None, _EXTRA_STEPS[key]) for value in values)
 
 
 def _sections_of(config: Config, tensor: str) -> list[Section]:
@@ -120,6 +123,8 @@ class Layers:
         self._swapped = len(shape) == 2 and shape[0] < shape[1]
 
     def linear(self, name: str) -> Linear | None:
+        if name.endswith(_NO_LAYERS):
+            return None
         stored = self._checkpoint[name]
         if len(stored.shape) != 2 or 0 in stored.shape or stored.dtype not in _PLAIN_TYPES:
             return None
@@ -142,5 +147,16 @@ class Layers:
                 if len(layers) == len(stems):
                     *widening, down = layers
                     if all((each.outputs, each.inputs) == (down.inputs, down.outputs) for each in widening):
-                        return Block(activation, tuple(widening), down)
+                        return Block(activation, tuple(widening), down, self._between(prefix, down))
+        return None
+
+    def _between(self, prefix: str, down: Linear) -> str | None:
+        if down.inputs == down.outputs:  # then widths tell nothing
+            return None
+        for name in self._checkpoint:
+            if name.startswith(prefix) and not re.search("att(n|ention)", name.removeprefix(prefix)):
+                owner = re.sub("bias$", "weight", name)
+                shape = self._checkpoint[owner if owner in self._names else name].shape
+                if len(shape) != 2 and shape[:1] == (down.inputs,):
+                    return name
         return None

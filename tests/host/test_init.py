@@ -99,6 +99,16 @@ def test_other_matrices_become_linear_lines():
     assert [output.shape for output in spec.outputs] == [("tokens", 3), ("tokens", 5)]
 
 
+def test_scales_and_stacked_biases_are_no_layers():
+    shapes = {"a.weight": (3, 4), "b.weight_scale": (3, 1), "experts.up_bias": (2, 3)}
+    assert [weight.source for weight in spec_for(shapes).weights] == ["a.weight"]
+
+
+def test_with_no_config_the_activation_is_called_a_guess(folder):
+    spec_for(LLAMA)
+    assert "silu is a guess" in (folder / "spec.yaml").read_text()
+
+
 def test_at_most_sixteen_matrices_are_taken_in_natural_order():
     spec = spec_for({f"m{index}": (2, 2) for index in range(40)})
     assert [weight.source for weight in spec.weights] == [f"m{index}" for index in range(16)]
