@@ -21,6 +21,9 @@ def command(
         list[str] | None,
         typer.Option("--set", metavar="DIM=V", help="Set a dim of the `from:` names, such as layer=5."),
     ] = None,
+    prefix: Annotated[
+        str, typer.Option(metavar="TEXT", help="Use only the tensors whose names start with this.")
+    ] = "",
 ) -> None:
     """Replace a plan's weights. It compiles nothing and needs no GPU."""
     import os
@@ -36,8 +39,8 @@ def command(
     from kimectl.plan.file import check_replaceable, read_plan, write_plan
     from kimectl.plan.refit import refit, with_dims
 
-    if strip == (weights is not None) or (strip and partial):
-        raise InputError("give either --weights PATH, with or without --partial, or --strip")
+    if strip == (weights is not None) or (strip and (partial or prefix)):
+        raise InputError("give either --weights PATH, with or without --partial and --prefix, or --strip")
     sizes, output = parse_sizes(dims or []), output or plan
     in_place = os.path.realpath(output) == os.path.realpath(plan)
     if not in_place:
@@ -48,7 +51,7 @@ def command(
         new = (
             replace(with_dims(old, sizes), values={})
             if weights is None
-            else refit(old, weights, partial, sizes)
+            else refit(old, weights, partial, prefix=prefix, dims=sizes)
         )
         write_plan(new, output, last_check)
     if weights is None:

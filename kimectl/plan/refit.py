@@ -19,10 +19,17 @@ _USERS = {"dims": "dim", "inputs": "input", "weights": "weight", "ops": "line", 
 _TEXTS = ("from", "ignore", "dtype", "layout", "quantize", "transpose", "source", "function")
 
 
-def refit(plan: Plan, path: StrPath, partial: bool = False, dims: Mapping[str, Any] | None = None) -> Plan:
+def refit(
+    plan: Plan,
+    path: StrPath,
+    partial: bool = False,
+    *,
+    prefix: str = "",
+    dims: Mapping[str, Any] | None = None,
+) -> Plan:
     """`plan` with the checkpoint's values. If `partial`, weights that it lacks stay as they are."""
     new = with_dims(plan, dims or {})
-    values = load_values(new.weights, path, partial)
+    values = load_values(new.weights, path, partial, prefix)
     check_renamed(plan, new, plan.values.keys() - values.keys())
     return replace(new, values={**plan.values, **values})
 
