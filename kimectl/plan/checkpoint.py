@@ -126,7 +126,7 @@ def _open_plan(path: Path, plan: Plan, weights: Sequence[Weight]) -> Checkpoint:
         asked_for = wanted.get(weight.name) == weight.source or weight.name in wanted.values()
         if asked_for and weight.name not in sources:
             tensors[weight.name] = stored
-    return Checkpoint(tensors, path, files=lambda: next(iter(held.values())).files)
+    return Checkpoint(tensors, path)
 
 
 def _loader(weight: Weight, values: ArrayValues) -> Callable[[], Array]:

@@ -223,14 +223,13 @@ def _values(
     from concurrent.futures import ThreadPoolExecutor
 
     weights = {f"weights/{weight.name}": weight.held for weight in plan.weights}
-    files = (data,)
 
     def verified(name: str) -> ArrayValues:
         weight, stored = weights.get(name), tensors[name]
         if not weight or (stored.shape, stored.dtype) != (weight.shape, weight.dtype):
             raise InputError(f"the tensor '{name}' fits none of its weights")
         error = _read_error(manifest.quantization_errors.get(weight.name, "nan"))
-        values = ArrayValues(weight, stored.load, error=error, files=files)
+        values = ArrayValues(weight, stored.load, error=error)
         return replace(values, sha256=_verify(name, values_sha256(weight, values), manifest))
 
     # hashlib releases the interpreter's lock. The largest go first, so that the threads end together.

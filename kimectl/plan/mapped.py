@@ -86,7 +86,10 @@ class MappedFile(mmap.mmap):
 
     def check(self) -> None:
         """Refuses a file that was written to. One that was renamed over or deleted is still whole."""
-        now, named = os.fstat(self.file.fileno()), _status(self.opened.path)
+        now = os.fstat(self.file.fileno())
+        if not _rewritten(self.opened.status, now):
+            return
+        named = _status(self.opened.path)
         if _rewritten(self.opened.status, now, renamed=not (named and os.path.samestat(named, now))):
             raise self.opened.error()
 
@@ -145,14 +148,23 @@ def view(data: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: np.dtype[A
 
 
 def fetch(array: Array) -> Array:
-    """A copy of a part of a mapped file, made without touching the mapping. Other arrays pass through."""
-    data: object = array
-    while isinstance(data, np.ndarray):
-        data = data.base
-    if not isinstance(data, MappedFile) or not array.size:
+    """A copy of a part of a mapped file, as the file was when it was opened. Other arrays pass through."""
+    if not (data := _file_of(array)) or not array.size:
         return array
+    result = _copy(array, data)
+    data.check()
+    return result
+
+
+def _file_of(array: object) -> MappedFile | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, MappedFile) else None
+
+
+def _copy(array: Array, data: MappedFile) -> Array:
     if not array.flags.c_contiguous and array.strides[0] < array.strides[-1]:
-        return fetch(array.T).T
+        return _copy(array.T, data).T
     offset = array.ctypes.data - data.address
     result = np.empty(array.shape, array.dtype)
     target = as_bytes(result)
@@ -164,7 +176,7 @@ def fetch(array: Array) -> Array:
             data.read_into(target[index * size : (index + 1) * size], offset + index * array.strides[0])
     else:
         for index, part in enumerate(array):
-            result[index] = fetch(part)
+            result[index] = _copy(part, data)
     return result
 
 
@@ -174,8 +186,11 @@ def take_rows(array: Array, start: int, stop: int) -> Array:
         return fetch(np.atleast_2d(array)[start:stop])
     if array.flags.c_contiguous:
         return fetch(array.reshape(-1, array.shape[-1])[start:stop])
-    # Reshaping would copy the whole array.
-    return array[np.unravel_index(np.arange(start, stop), array.shape[:-1])]
+    # Reshaping would copy the whole array, and `fetch` would read each element apart.
+    rows: Array = array[np.unravel_index(np.arange(start, stop), array.shape[:-1])]
+    if data := _file_of(array):
+        data.check()
+    return rows
 
 
 def as_bytes(array: Array) -> memoryview:

@@ -27,7 +27,6 @@ class ArrayValues:
     transposed: bool = False
     sha256: str | None = None  # where it is known already
     error: float | None = None  # what quantising lost, where that is known
-    files: tuple[MappedFile, ...] = ()  # for `check_unchanged`
 
     def rows(self, start: int, stop: int) -> Array:
         array, weight = self.load(), self.weight
@@ -125,9 +124,9 @@ class CheckpointValues:
         return quantization_error(self.values)
 
 
-def check_unchanged(values: Iterable[object]) -> None:
-    """Refuses values whose files have changed since they were opened. Call it after their last read."""
-    shared = {id(files): files for each in values if (files := getattr(each, "files", ()))}
+def check_unchanged(values: Iterable[Values]) -> None:
+    """Refuses values if any file of their checkpoint has changed. A read checks only its own file."""
+    shared = {id(each.files): each.files for each in values if isinstance(each, CheckpointValues)}
     for files in shared.values():
         for file in files:
             file.check()

@@ -39,7 +39,6 @@ class CpuPlan(LoadedPlan):
             each.name: arrays[each.name].reshape(resolve(each.shape, request.dims)) for each in self.inputs
         }
         tensors |= {weight.name: whole(weight, values[weight.name]) for weight in self.weights}
-        check_unchanged(values.values())
         results = {name: np.array(value) for name, value in self._reference(tensors).items()}
         returned = dict(outputs)
         for tensor in self.outputs:

@@ -13,5 +13,5 @@ EXPRESSION_DEPTH = 100
 AXES = 8
 SIZE = 2**31 - 1  # of an axis, and of a tensor's leading axes together: kernels index them with int32
 BUCKETS = 256  # combinations of the bucketed dims' sizes
-LINES_BY_BUCKETS = 1 << 15  # a launch takes up to 3 KB or so of a plan's header, which holds 100 MB
+LINES_BY_BUCKETS = 1 << 18  # more launches than this fit in no plan's header; writing checks the rest
 CANDIDATES = 4096  # combinations of one kernel's tuned values

@@ -15,6 +15,7 @@ from kimectl.errors import InputError
 from kimectl.plan.file import read_plan
 from kimectl.plan.safetensors import write_tensors
 from kimectl.plan.summary import summarise
+from kimectl.spec.load import load_spec
 from tests.host.sample_plans import as_lists, sample_plan, sample_tensors, stored_values
 
 
@@ -157,6 +158,40 @@ def test_other_files_are_called_what_they_are(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             read_plan(tmp_path / name)
+
+
+def test_a_plan_replaces_only_a_plan(path, tmp_path):
+    write_tensors(tmp_path / "model.safetensors", sample_tensors())
+    (tmp_path / "notes.kime").write_text("precious")
+    (tmp_path / "link.kime").symlink_to("model.safetensors")
+    for name in ("model.safetensors", "notes.kime", "link.kime"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(InputError, match=f"cannot write a plan over .*{name}: it is .* would be lost"):
+            sample_plan().save(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+    whole = path.read_bytes()
+    for damaged in (whole[:-9], b""):
+        path.write_bytes(damaged)
+        sample_plan().save(path)
+        assert path.read_bytes() == whole
+
+
+def test_a_plan_too_large_to_read_back_is_not_written(path):
+    plan, before = sample_plan(), path.read_bytes()
+    program = plan.programs[0]
+    step = replace(program.buckets[0].steps[0], choice="x" * 2100)  # as long as a product's launch
+    buckets = tuple(
+        replace(program.buckets[0], dims={"tokens": n + 1}, steps=(step,) * 1200) for n in range(40)
+    )
+    with pytest.raises(InputError, match=r"with 48,000 launches, its header would take .* use fewer lines"):
+        replace(plan, programs=(replace(program, buckets=buckets),)).save(path)
+    assert path.read_bytes() == before
+
+
+def test_a_spec_that_no_plan_could_hold_is_refused_before_it_is_compiled(write_spec):
+    ops = {f"h{index + 1}": f"relu(h{index})" for index in range(1100)}
+    with pytest.raises(InputError, match="1,100 lines in 256 buckets"):
+        load_spec(write_spec(dims={"n": list(range(1, 257))}, inputs={"h0": ["n"]}, ops=ops))
 
 
 @pytest.mark.parametrize(("action", "status"), [("SIG_IGN", 4), ("SIG_DFL", -25)])
