@@ -72,10 +72,9 @@ class Match:
         # Among a model's tensors, one that is called `bias` or `scale` is the model's and not the spec's.
         if others := sorted(key for name, key in judged.items() if "." in name and key not in settled):
             faults += [
-                f"{label(weight)} is absent, and beside tensors such as {others[0]!r}, "
-                f"{lookup.hits[weight].key!r} may be something else; give it under its `from:` name"
-                for weight, name in owners.items()
-                if not lookup.key(weight, name)
+                f"{label(weight)} does not take {lookup.hits[weight].key!r}, which beside tensors such as "
+                f"{others[0]!r} may be something else; give it under its `from:` name alone"
+                for weight in owners
             ]
         if faults:
             more = [f"and {len(faults) - _MOST_EXPLAINED} more"] if faults[_MOST_EXPLAINED:] else []

@@ -146,7 +146,7 @@ class LoadedPlan(ABC):
             raise InputError(f"{self.name} is stripped: it has no values for {missing}; refit it first")
 
     def _check_call(self, inputs: Collection[str], out: Arrays) -> None:
-        LoadedPlan._require_ready(self)
+        self._require_ready()
         check_names(self._plan, inputs, out)
         for name, array in out.items():
             if is_immutable(array):
