@@ -19,7 +19,7 @@ from kimectl.errors import CompileError, MachineError
 from kimectl.libraries import find_library
 
 # Raise it when the same job would give another entry: a new flag, field or layout.
-_ENTRY_FORMAT = 3
+_ENTRY_FORMAT = 4
 
 
 def _key(job: Job, headers: Headers) -> str:

@@ -77,6 +77,11 @@ def is_cacheable(options: Options) -> bool:
     return not any(_OPAQUE.match(flag.strip()) for flag in options.flags)
 
 
+def names_files(options: Options) -> bool:
+    """Whether a flag may hold a path, which would be relative to the current folder."""
+    return bool(pre_included(options)) or not is_cacheable(options)
+
+
 def changes_compiler(options: Options) -> bool:
     """After -G or -Ofc, NVRTC gives other code for later jobs in its process. Any untried flag may do so."""
     return options.debug or not _HARMLESS_FLAGS.issuperset(options.flags)

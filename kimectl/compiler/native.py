@@ -76,6 +76,10 @@ def link(path: str, content: bytes, kind: int, flags: list[bytes], output: str) 
     return status, linked, log
 
 
+def enter_folder(path: str) -> None:
+    os.chdir(path)
+
+
 def _serve() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, _SIGKILL)
     with open(os.dup(1), "wb") as answers:

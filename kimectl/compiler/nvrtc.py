@@ -3,13 +3,14 @@
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kimectl.compiler import link, native
 from kimectl.compiler.diagnostics import check_machine, compile_error, is_assembler_error, text_of
-from kimectl.compiler.flags import nvrtc_flags
+from kimectl.compiler.flags import names_files, nvrtc_flags
 from kimectl.compiler.headers import Headers, search_path, source_folder
 from kimectl.compiler.isolated import Compiler
 from kimectl.compiler.model import Binary, Job
@@ -32,11 +33,14 @@ class _Program:
     instances: dict[str, str]  # by symbol
 
 
-def _run(compiler: Compiler, job: Job, headers: Headers, *extra: str) -> _Program:
+def _run(
+    compiler: Compiler, job: Job, headers: Headers, *extra: str, spell: Callable[[str], str] = str
+) -> _Program:
+    """`spell` gives the name by which NVRTC is told of a path."""
     flags = [
         f"--pre-include={PRELUDE}",
         *nvrtc_flags(job),
-        *(f"-I{path}" for path in search_path(job)),
+        *(f"-I{spell(path)}" for path in search_path(job)),
         *extra,
     ]
     # These headers declare functions with no execution space.
@@ -46,8 +50,8 @@ def _run(compiler: Compiler, job: Job, headers: Headers, *extra: str) -> _Progra
         native.compile_program,
         str(find_library("nvrtc").path),
         source_text(job),
-        os.fsencode(os.path.join(source_folder(job), job.source.name)),
-        memory_headers(job, headers),
+        os.fsencode(spell(os.path.join(source_folder(job), job.source.name))),
+        memory_headers(job, headers, spell),
         [*map(os.fsencode, flags)],
         [instance.encode() for instance in job.options.instances],
     )
@@ -81,8 +85,8 @@ def _failure(compiler: Compiler, job: Job, headers: Headers, log: str) -> Compil
     return compile_error(job.source.name, log)
 
 
-def compile_cuda(compiler: Compiler, job: Job, headers: Headers) -> Binary:
-    program = _run(compiler, job, headers)
+def _compile(compiler: Compiler, job: Job, headers: Headers, spell: Callable[[str], str] = str) -> Binary:
+    program = _run(compiler, job, headers, spell=spell)
     if not program.compiled:
         raise _failure(compiler, job, headers, program.log)
     ptx, cubin, log = program.ptx, program.cubin, program.log
@@ -93,6 +97,34 @@ def compile_cuda(compiler: Compiler, job: Job, headers: Headers) -> Binary:
     if not cubin:
         raise CompileError(f"{job.source.name}: the flags {' '.join(job.options.flags)} leave no cubin")
     return Binary(cubin, ptx, log, read_functions(ptx, log, job.target, program.instances))
+
+
+def compile_cuda(compiler: Compiler, job: Job, headers: Headers) -> Binary:
+    """A header's `__FILE__` is its path, and cannot be redefined. A cubin that holds one is made again."""
+    binary = _compile(compiler, job, headers)
+    folders = [source_folder(job), *search_path(job)]
+    if job.options.keeps_paths or names_files(job.options):
+        return binary
+    if not any(os.fsencode(f"{folder}/") in binary.cubin for folder in folders):
+        return binary
+    links = {f"include{number}" if number else "source": folder for number, folder in enumerate(folders)}
+
+    def spell(path: str) -> str:
+        # The innermost folder, since one may lie in another on this machine only.
+        within = [name for name, folder in links.items() if Path(path).is_relative_to(folder)]
+        name = max(within, key=lambda name: len(links[name]), default=None)
+        return str(name / Path(path).relative_to(links[name])) if name else path
+
+    try:
+        with tempfile.TemporaryDirectory(prefix="kimectl-") as root:
+            for name, folder in links.items():
+                os.symlink(folder, os.path.join(root, name))
+            compiler.call(native.enter_folder, root)
+            return _compile(compiler, job, headers, spell)
+    except OSError as error:
+        raise MachineError(f"cannot use a temporary folder: {error}") from None
+    finally:
+        compiler.stop()
 
 
 def list_headers_read(compiler: Compiler, job: Job, headers: Headers) -> list[str] | None:

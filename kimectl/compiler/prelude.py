@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from kimectl.compiler.headers import Headers
@@ -34,7 +35,7 @@ def _prelude(job: Job, headers: Headers) -> bytes:
     return os.fsencode("\n".join(lines) + "\n")
 
 
-def memory_headers(job: Job, headers: Headers) -> dict[bytes, bytes]:
+def memory_headers(job: Job, headers: Headers, spell: Callable[[str], str]) -> dict[bytes, bytes]:
     """The prelude, and copies of headers without their BOM, by the names that includes spell."""
     served = {PRELUDE.encode(): _prelude(job, headers)}
     for include, path in headers.paths.items():
@@ -42,7 +43,7 @@ def memory_headers(job: Job, headers: Headers) -> dict[bytes, bytes]:
             meanings = {other for spelled, other in headers.paths.items() if spelled.name == include.name}
             if len(meanings) == 1:
                 # Every spelling leads to one copy, which keeps `#pragma once` and its own folder.
-                copy = os.fsencode(os.path.normpath(path))
+                copy = os.fsencode(spell(os.path.normpath(path)))
                 served[os.fsencode(include.name)] = b'#include "%s"\n' % copy
                 served[copy] = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
     return served

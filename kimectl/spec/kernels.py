@@ -51,7 +51,7 @@ def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[U
         raise fields["arguments"].error("the arguments must include `out`, the kernel's output")
     kernel = UserKernel(
         name=entry.key,
-        source=folder / relative_source(fields["source"], folder),
+        source=folder / _source(fields["source"]),
         function=function,
         inputs=tuple(signature.inputs),
         arguments=arguments,
@@ -67,11 +67,17 @@ def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[U
     return kernel, signature
 
 
-def relative_source(entry: Entry, folder: Path) -> str:
+def _source(entry: Entry) -> str:
     source = entry.label("a path")
     if Path(source).suffix.lower() not in (".cu", ".ptx"):
         raise entry.expected("the path of a .cu or .ptx file")
-    return os.path.relpath(source, os.path.realpath(folder)) if os.path.isabs(source) else source
+    return source
+
+
+def relative_source(entry: Entry, folder: Path) -> str:
+    """As a plan records it. Of an absolute path that is the name alone: the rest describes one machine."""
+    source = _source(entry)
+    return (folder / source).name if os.path.isabs(source) else source
 
 
 def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType) -> Signature:

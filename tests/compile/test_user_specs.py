@@ -6,6 +6,7 @@ import pytest
 import kimectl
 from kimectl import InputError
 from kimectl.bundled import PLANS
+from kimectl.compiler.toolkit import header_folders
 from kimectl.planner.draft import Draft
 from kimectl.planner.kernels import Built
 from kimectl.planner.lock import Lock
@@ -66,6 +67,48 @@ def test_two_kernels_feed_a_product_and_run_on_the_cpu_without_their_source(spec
     (tmp_path / "twice.cu").unlink()
     x, w = np.arange(5 * 64, dtype=np.float32).reshape(5, 64), np.eye(8, 64, dtype=np.float32)
     np.testing.assert_array_equal(kimectl.load(tmp_path / "plan.kime", "cpu")(x=x, w=w), 2 - x[:, :8])
+
+
+OWN_NAME = '__device__ void note() { printf("%s %s %s", __FILE__, __builtin_FILE(), __BASE_FILE__); }'
+PACKAGE_NAME = """#define CCCL_ENABLE_ASSERTIONS
+#include <cuda/cmath>
+__device__ void note() { cuda::ceil_div(1, int(threadIdx.x)); }"""
+
+
+@pytest.mark.parametrize(
+    ("header", "named"),
+    [
+        ("namespace { __device__ void note() { int unused; assert(threadIdx.x); } }", "twice.cu or a header"),
+        (OWN_NAME, "source/inner/factor.cuh"),
+        (f"\ufeff{OWN_NAME}", "source/inner/factor.cuh"),
+        (PACKAGE_NAME, "/ceil_div.h"),
+    ],
+    ids=["assert", "own name", "BOM", "package"],
+)
+def test_a_spec_gives_the_same_plan_in_any_folder(spec, tmp_path, monkeypatch, header, named):
+    text, saved = spec(dims={"rows": [4]}).read_text(), []
+    for folder in (tmp_path / "first-home", tmp_path / "second-home/deeper"):
+        (folder / "inner").mkdir(parents=True)
+        (folder / "inner/factor.cuh").write_text(f"{header}\n#define FACTOR 2\n")
+        (folder / "twice.cu").write_text(
+            SOURCE.replace("factor", "inner/factor").replace("if (", "note(); if (")
+        )
+        (folder / "spec.yaml").write_text(text)
+        monkeypatch.setenv("KIMECTL_CACHE", str(folder / "cache"))
+        plan = kimectl.compile(folder / "spec.yaml", arch="sm_90a")
+        plan.save(folder / "plan.kime")
+        saved.append((folder / "plan.kime").read_bytes())
+    assert saved[0] == saved[1]
+    (kernel,) = plan.programs[0].kernels
+    assert not [each for each in (str(tmp_path), *header_folders()) if each.encode() in kernel.cubin]
+    assert named.encode() in kernel.cubin
+
+
+def test_an_absolute_source_gives_the_same_plan_from_any_folder(spec, tmp_path):
+    beside = kimectl.compile(spec(), arch="sm_90a")
+    (tmp_path / "far/away").mkdir(parents=True)
+    moved = spec({"source": str(tmp_path / "twice.cu")}).rename(tmp_path / "far/away/spec.yaml")
+    assert kimectl.compile(moved, arch="sm_90a").key == beside.key
 
 
 def test_an_overload_is_named_as_the_error_spells_it(spec, tmp_path):

@@ -89,7 +89,8 @@ def test_a_line_that_is_one_call_has_the_kernels_dtype(load):
 def test_the_document_holds_no_absolute_path(load, tmp_path):
     spec = load(("rms_norm.cu", str(tmp_path / "cuda/k.cu")))
     assert str(tmp_path) not in json.dumps(spec.document)
-    assert check_spec(spec.document, "plan", tmp_path).kernels["my_norm"].source == tmp_path / "cuda/k.cu"
+    assert spec.kernels["my_norm"].source == tmp_path / "cuda/k.cu"
+    assert check_spec(spec.document, "plan").kernels["my_norm"].source.parts == ("k.cu",)
 
 
 @pytest.mark.parametrize(
