@@ -1,6 +1,6 @@
 """Frozen dataclasses to JSON data and back, driven by their type hints.
 
-A member of a union of dataclasses carries its class's name under "kind". `bytes` pass through both ways.
+A member of a union of dataclasses is told apart by its class's `kind`. `bytes` pass through both ways.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ def to_data(value: Any, *, terse: bool = False) -> Any:
         if isinstance(value, tuple | list):
             return [convert(item, tagged) for item in value]
         if (fields := _written_fields(cast(Any, type(value)))) is not None:
-            data = {"kind": type(value).__name__} if tagged else {}
+            data = {"kind": value.kind} if tagged else {}
             for name, default, is_plain, needs_tags in fields:
                 item = getattr(value, name)
                 if not (terse and item == default):
@@ -106,7 +106,7 @@ def _reader(hint: Any, strict: bool) -> Reader:
     words = " or ".join(_WORDS.get(kind, kind.__name__) for kind in readers)
     records: list[Any] = [member for member in _members(hint) if dataclasses.is_dataclass(member)]
     if len(records) > 1:
-        readers[dict] = partial(_read_tagged, {cls.__name__: _reader(cls, strict) for cls in records})
+        readers[dict] = partial(_read_tagged, {cls.kind: _reader(cls, strict) for cls in records})
     if float in readers:
         readers.setdefault(int, _read_float)
 

@@ -1,6 +1,7 @@
 """A launch as data. The runtime turns its arguments into bytes, given buffers' addresses and dims' values."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kimectl.dtypes import DType
 from kimectl.sizes import Size
@@ -15,17 +16,20 @@ WORKSPACE, WORKSPACE_BYTES = "$workspace", 32 << 20
 class Pointer:
     """The address of an input, an output, a weight or one of the bucket's buffers."""
 
+    kind: ClassVar = "Pointer"
     buffer: str
 
 
 @dataclass(frozen=True)
 class Integer:
+    kind: ClassVar = "Integer"
     size: Size
     ctype: str = "i32"  # i32, u32, i64 or u64
 
 
 @dataclass(frozen=True)
 class Real:
+    kind: ClassVar = "Real"
     number: float
     ctype: str = "f32"  # f32 or f64
 
@@ -43,6 +47,7 @@ class Traversal:
 class TensorMap:
     """A TMA descriptor. Axes run innermost first; `strides` are in bytes and omit the innermost."""
 
+    kind: ClassVar = "TensorMap"
     over: str
     element_bytes: int
     extents: tuple[Size, ...]

@@ -14,6 +14,17 @@ COLUMN_STRIDE = "$column_stride"
 DTYPE = "$dtype"
 CHECK = "$check"  # 0 to write; 1 only looks for overflow
 
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(DType)}
+# Stored cubins hold these, as kernels/common/any_type.cuh spells them. A new dtype takes a new code.
+DTYPE_CODES = {
+    DType.F64: 0,
+    DType.F32: 1,
+    DType.F16: 2,
+    DType.BF16: 3,
+    DType.E4M3: 4,
+    DType.E5M2: 5,
+    DType.I8: 6,
+    DType.U8: 7,
+    DType.I32: 8,
+}
 # As DTYPE: LOGICAL holds rows of a quantised weight's small form, and its strides count bytes.
 SMALL_FORM = 100

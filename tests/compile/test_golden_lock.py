@@ -13,16 +13,19 @@ def choices(plan):
     return {step.choice for bucket in plan.programs[0].buckets for step in bucket.steps if step.tuned}
 
 
-def test_a_lock_of_format_1_still_makes_its_choices():
-    lock = GOLDEN / "format-1.lock"
+@pytest.mark.parametrize("lock", sorted(GOLDEN.glob("*.lock")), ids=lambda lock: lock.stem)
+def test_a_stored_lock_still_makes_its_choices(lock):
     # Its cubins' hashes may be stale, which is reported and changes no choice.
-    plan = kimectl.compile(GOLDEN / "format-1.yaml", arch="sm_90a", lock=lock, warn=lambda message: None)
+    plan = kimectl.compile(lock.with_suffix(".yaml"), arch="sm_90a", lock=lock, warn=lambda message: None)
+    assert all(step.tuned for bucket in plan.programs[0].buckets for step in bucket.steps)
     assert choices(plan) == {entry["choice"] for entry in json.loads(lock.read_text())["choices"]}
 
 
 @pytest.mark.parametrize("lock", sorted(PLANS.glob("*.lock")), ids=lambda lock: lock.stem)
-def test_a_bundled_lock_covers_its_spec(lock):
-    plan = kimectl.compile(lock.with_suffix(".yaml"), arch="sm_90a", lock=lock, warn=lambda message: None)
+def test_a_bundled_lock_covers_its_spec_with_no_warning(lock):
+    warnings = []
+    plan = kimectl.compile(lock.with_suffix(".yaml"), arch="sm_90a", lock=lock, warn=warnings.append)
+    assert not warnings
     assert all(step.tuned for bucket in plan.programs[0].buckets for step in bucket.steps)
 
 

@@ -9,7 +9,7 @@ from kimectl.plan.safetensors import read_tensors
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-quantized"])
+@pytest.mark.parametrize("name", ["format-1", "format-1-quantized", "format-1-folds"])
 def test_a_plan_of_format_1_still_runs_its_own_kernels(name):
     tensors = read_tensors(GOLDEN / f"{name}.safetensors")
     with kimectl.load(GOLDEN / f"{name}.kime") as plan:

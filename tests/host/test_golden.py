@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 
 import kimectl
+from kimectl.dtypes import DType
 from kimectl.plan.file import read_plan
 from kimectl.plan.safetensors import read_tensors
+from kimectl.plan.transfer import DTYPE_CODES, SMALL_FORM
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -27,3 +29,18 @@ def test_a_quantised_plan_of_format_1_keeps_its_results_and_its_codes(tmp_path):
     plan.save(tmp_path / "again.kime")
     for name, values in read_plan(path).values.items():
         assert read_plan(tmp_path / "again.kime").values[name].sha256 == values.sha256
+
+
+def test_a_plan_with_folds_keeps_its_key_and_its_results(tmp_path):
+    plan = read_plan(GOLDEN / "format-1-folds.kime")
+    tensors = read_tensors(GOLDEN / "format-1-folds.safetensors")
+    assert plan.key == "a09f55a9ef1b1d7adfbd880a38901165d9ed7b18a633a5484abbb6e909394025"
+    plan.save(tmp_path / "again.kime")
+    assert len(read_plan(tmp_path / "again.kime").programs[0].folds) == 2
+    np.testing.assert_array_equal(kimectl.load(plan, "cpu")(x=tensors["x"]), tensors["y"])
+
+
+def test_the_codes_that_stored_cubins_hold_never_change():
+    released = ["f64", "f32", "f16", "bf16", "fp8_e4m3", "fp8_e5m2", "i8", "u8", "i32"]
+    assert [DTYPE_CODES[DType(name)] for name in released] == list(range(9))
+    assert len({*DTYPE_CODES.values(), SMALL_FORM}) == len(DType) + 1
