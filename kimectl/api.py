@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 
-from kimectl.building import Builder
+from kimectl.building import Builder, LockOption, find_lock
 from kimectl.files import StrPath
 from kimectl.parameters import ARCH, BY_NAME, FLAG, FUNCTION, PATH, TEXT, expect
 from kimectl.plan.model import Plan
@@ -19,7 +19,7 @@ def compile(
     arch: str | Sequence[str] | None = None,
     dims: Mapping[str, object] | None = None,
     tune: bool = False,
-    lock: StrPath | None = None,
+    lock: LockOption = None,
     cluster: str | None = None,
     gpu: str | Sequence[str] | None = None,
     progress: Progress | None = None,
@@ -27,12 +27,13 @@ def compile(
 ) -> Plan:
     """Builds the plan of a YAML spec. With no `weights` it is stripped.
 
-    `dims` overrides the spec's dims. `tune` measures candidates on the GPU, and `lock` names the file that
-    records the winners. `cluster` is the address of a Dask scheduler that takes the compile and tuning jobs,
-    and `gpu` names its GPU models to tune on. `progress` is called with a stage's name, the count done and
-    the total.
+    `dims` overrides the spec's dims, and `tune` measures candidates on the GPU. Tuned choices are read from
+    the .lock file beside the spec, unless `lock` is False or names a file. Tuning writes only a file that
+    `lock` names. `cluster` is the address of a Dask scheduler that takes the compile and tuning jobs, and
+    `gpu` names its GPU models to tune on. `progress` is called with a stage's name, the count done and the
+    total.
     """
-    expect(PATH.or_none(), weights=weights, lock=lock)
+    expect(PATH.or_none(), weights=weights, lock=None if lock is False else lock)
     expect(ARCH.or_several().or_none(), arch=arch)
     expect(BY_NAME.or_none(), dims=dims)
     expect(FLAG, tune=tune)
@@ -43,4 +44,4 @@ def compile(
     checked = load_spec(spec, dims)
     values = {} if weights is None else load_values(checked.weights, weights)
     with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:
-        return builder.build(checked, values, lock)
+        return builder.build(checked, values, find_lock(spec, lock, overridden=bool(dims)))

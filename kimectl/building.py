@@ -1,8 +1,11 @@
 """From a spec to a plan, with tuning if it is asked for."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Protocol, Self, TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, Self, TypeVar
 
 from kimectl.errors import InputError, MachineError
 from kimectl.families.table import LAST_RESORTS
@@ -19,6 +22,30 @@ from kimectl.targets import Target, best_target, parse_target
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# A lock file's path, None for the one beside the spec if there is one, or False for none.
+LockOption = StrPath | Literal[False] | None
+
+
+@dataclass(frozen=True)
+class LockFile:
+    path: StrPath
+    named: bool  # by the user. Only then must it exist, and only then does tuning write it.
+    quiet: bool = False  # its stale and missing entries are to be expected
+
+
+def lock_beside(spec: StrPath) -> Path:
+    return Path(spec).with_suffix(".lock")
+
+
+def find_lock(spec: StrPath, option: LockOption, overridden: bool = False) -> LockFile | None:
+    """The one rule by which every command builds a spec. `overridden` is whether its dims are."""
+    if option is False:
+        return None
+    if option is not None:
+        return LockFile(option, named=True)
+    path = lock_beside(spec)
+    return LockFile(path, named=False, quiet=overridden) if os.path.lexists(path) else None
 
 
 class Executor(Protocol):
@@ -116,23 +143,23 @@ class Builder:
             self.executor = ClusterExecutor(warn, progress, targets, tune, cluster, models)
 
     def build(
-        self, spec: Spec, values: Mapping[str, Values] | None = None, lock: StrPath | None = None
+        self, spec: Spec, values: Mapping[str, Values] | None = None, lock: LockFile | None = None
     ) -> Plan:
-        record = None if lock is None else Lock(lock, must_exist=not self.tunes)
+        named = Lock(lock.path, must_exist=not self.tunes) if lock and lock.named else None
         drafts = [self.executor.draft(spec, lower(spec, target), target) for target in self.executor.targets]
         for draft in drafts:
-            gpu = self.executor.gpu_for(draft.target, lock)
-            if record:
-                record.apply(draft, self._warn)
-            draft.choose_by_model(self._progress)
-            if gpu is not None:
-                for site in self.executor.tune(draft, record.begin(draft) if record else draft.sites):
-                    if record:
-                        record.record(draft, site, gpu)
-            elif record and (absent := [site for site in draft.sites if site not in draft.tuned]):
+            gpu = self.executor.gpu_for(draft.target, named.path if named else None)
+            if gpu is None:
+                if lock:
+                    self._apply(lock, named or Lock(lock.path, must_exist=True), draft)
+                _choose_library(draft)
+                draft.choose_by_model(self._progress)
+            else:
+                self._tune(draft, named, gpu)
+            if spec.cublaslt and not any(map(draft.library_choices, draft.sites)):
                 self._warn(
-                    f"{lock} has no {draft.target.name} choice for {absent[0]} ({len(absent)} such); "
-                    "add --tune"
+                    f"{spec.name} has `cublaslt: true`, but no launch that the library can do whole on "
+                    f"{draft.target.name}; remove it"
                 )
             if slow := [site for site in draft.sites if draft.choices[site].family in LAST_RESORTS]:
                 self._warn(
@@ -142,8 +169,40 @@ class Builder:
                 )
         return assemble_plan(spec, drafts, values or {})
 
+    def _apply(self, lock: LockFile, record: Lock, draft: Draft) -> None:
+        warn = (lambda message: None) if lock.quiet else self._warn
+        record.apply(draft, warn)
+        if absent := [site for site in draft.sites if site not in draft.tuned]:
+            advice = "add --tune" if lock.named else "`kimectl compile --tune --locks` records one"
+            warn(
+                f"{lock.path} has no {draft.target.name} choice for {absent[0]} ({len(absent)} such); "
+                f"{advice}"
+            )
+
+    def _tune(self, draft: Draft, record: Lock | None, gpu: str) -> None:
+        if record:
+            record.apply(draft, self._warn)
+        draft.choose_by_model(self._progress)
+        for site in self.executor.tune(draft, record.begin(draft) if record else draft.sites):
+            if record:
+                record.record(draft, site, gpu)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.executor.close()
+
+
+def _choose_library(draft: Draft) -> None:
+    """Where a spec asks for cuBLASLt and nothing was measured, it gets the library's own first choice."""
+    wanted = [
+        (site, choice)
+        for site in draft.sites
+        if site not in draft.choices
+        for choice in draft.library_choices(site)[:1]
+    ]
+    for (site, choice), built in zip(wanted, draft.build(wanted), strict=True):
+        if isinstance(built, InputError):
+            raise built
+        draft.choose(site, choice, built)

@@ -18,7 +18,7 @@ from kimectl.files import read_file
 from kimectl.spec.model import Spec
 from kimectl.spec.product import DIRECTIONS, convolution_spec, half_window, product_spec
 
-SUFFIXES = (".csv", ".tsv")
+SHAPE_SUFFIXES = (".csv", ".tsv")
 
 _PRODUCT = ("m", "n", "k")
 _CONVOLUTION = ("batch", "side", "channels", "filters", "taps", "stride")

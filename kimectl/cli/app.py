@@ -1,6 +1,7 @@
 """The table of commands. Each is the function `command` in the module of its name."""
 
 import importlib
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -28,9 +29,22 @@ class _Command(TyperCommand):
         return rest
 
 
+class _Gate(_Command):
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        """Removes the old reports first, so that no error, even of usage, leaves their verdict standing."""
+        lenient = self.context_class(self, resilient_parsing=True, ignore_unknown_options=True)
+        typed = self.make_parser(lenient).parse_args(list(args))[0]
+        if not (context.resilient_parsing or typed.get("help")):
+            from kimectl.cli.outputs import GATE_REPORTS, remove_reports
+
+            remove_reports((Path(typed[name]), kind) for name, kind in GATE_REPORTS.items() if name in typed)
+        return super().parse_args(context, args)
+
+
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name in COMMANDS:
-    app.command(name, cls=_Command)(importlib.import_module(f"kimectl.cli.{name}").command)
+    module = importlib.import_module(f"kimectl.cli.{name}")
+    app.command(name, cls=_Gate if name == "gate" else _Command)(module.command)
 
 
 def _show_version(asked: bool) -> None:

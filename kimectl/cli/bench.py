@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from kimectl.cli.specs import NoLock
+
 
 def command(
     files: Annotated[
@@ -33,6 +35,7 @@ def command(
         ),
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Tune specs and products first.")] = False,
+    no_lock: NoLock = False,
     dims: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="DIM=V", help="Measure this size, not every bucket's."),
@@ -58,10 +61,11 @@ def command(
     from kimectl.bench.export import write_csv
     from kimectl.bench.page import write_html
     from kimectl.bench.report import Method, write_report
+    from kimectl.bench.shapes import SHAPE_SUFFIXES
     from kimectl.bench.suite import run_orders
     from kimectl.building import Builder
     from kimectl.cli.console import warn
-    from kimectl.cli.outputs import check_reports
+    from kimectl.cli.outputs import BENCH_CSV, BENCH_HTML, BENCH_JSON, SERVING_JSON, check_reports
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.report_table import print_report
     from kimectl.cli.workloads import choose_peers, orders_for, read_workloads
@@ -75,15 +79,16 @@ def command(
     writers = [
         (path, write) for path, write in ((json, write_report), (csv, write_csv), (html, write_html)) if path
     ]
-    check_reports([path for path, _ in writers], files or [])
+    reports = (json, SERVING_JSON if serving else BENCH_JSON), (csv, BENCH_CSV), (html, BENCH_HTML)
+    check_reports(reports, files or [])
     if serving:
         others = (gemm, direction, arch, against, dims, lines, energy, csv, html, cache != "cold")
-        if any(others) or not files or len(files) > 1 or files[0].suffix.lower() == ".csv":
+        if any(others) or not files or len(files) > 1 or files[0].suffix.lower() in SHAPE_SUFFIXES:
             raise InputError(
-                "--serving takes one plan or spec, and only the options --tune, --device and --json"
+                "--serving takes one plan or spec, and only --tune, --no-lock, --device and --json"
             )
-        return _serve(files[0], tune, device, json)
-    workloads = read_workloads(files or [], gemm or [], dtype, dims or [], direction or [])
+        return _serve(files[0], tune, no_lock, device, json)
+    workloads = read_workloads(files or [], gemm or [], dtype, dims or [], direction or [], no_lock)
     target = parse_target(arch) if arch else None
     if target and any(isinstance(workload.source, Plan) for workload in workloads):
         raise InputError("--arch is for specs and shapes; a plan is already compiled")
@@ -105,7 +110,7 @@ def command(
         raise CheckError(f"{failed[0].label}: {failed[0].failure}")
 
 
-def _serve(path: Path, tune: bool, device: str, json: Path | None) -> None:
+def _serve(path: Path, tune: bool, no_lock: bool, device: str, json: Path | None) -> None:
     import tempfile
 
     from kimectl.building import Builder
@@ -116,7 +121,7 @@ def _serve(path: Path, tune: bool, device: str, json: Path | None) -> None:
     from kimectl.plan.model import Plan
     from kimectl.runtime.device import find_gpu
 
-    (workload,) = read_workloads([path], [], "bf16", [])
+    (workload,) = read_workloads([path], [], "bf16", [], no_lock=no_lock)
     gpu = find_gpu(device)
     if isinstance(workload.source, Plan):
         report_serving(path, json, device)

@@ -10,7 +10,7 @@ from kimectl.errors import InputError
 
 _SPEC_SUFFIXES = (".yaml", ".yml")
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".ptx")
-_SPEC_OPTIONS = ("weights", "dims", "tune", "lock", "locks", "cluster", "gpus")
+_SPEC_OPTIONS = ("weights", "strip", "dims", "tune", "lock", "locks", "no_lock", "cluster", "gpus")
 _SHARED_OPTIONS = ("files", "output", "arch")
 
 Words = list[str] | None
@@ -47,10 +47,16 @@ def command(
     weights: Annotated[
         str | None, Option(metavar="PATH", help="Spec: a checkpoint's file or folder.")
     ] = None,
+    strip: Annotated[
+        bool, Option("--strip", help="Spec: replace a plan that holds weights by one without.")
+    ] = False,
     dims: Annotated[Words, Option("--set", metavar="DIM=V", help="Spec: override a dim.")] = None,
     tune: Annotated[bool, Option("--tune", help="Spec: time the candidates on the GPU.")] = False,
-    lock: Annotated[Path | None, Option(help="Spec: a file that records the chosen kernels.")] = None,
-    locks: Annotated[bool, Option("--locks", help="Spec: use the .lock file beside each spec.")] = False,
+    lock: Annotated[Path | None, Option(help="Spec: the file of tuned choices, which --tune writes.")] = None,
+    locks: Annotated[
+        bool, Option("--locks", help="Spec: as --lock, with the .lock file beside each spec.")
+    ] = False,
+    no_lock: Annotated[bool, Option("--no-lock", help="Spec: ignore the .lock file beside it.")] = False,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spec: compile and tune on this Dask scheduler's workers.")
     ] = None,
@@ -96,7 +102,18 @@ def command(
     if suffix in _SPEC_SUFFIXES:
         from kimectl.cli.compile_spec import Request, compile_specs
 
-        request = Request(architectures, weights, dims or [], tune, lock, locks, cluster, gpus or [])
+        request = Request(
+            architectures=architectures,
+            weights=weights,
+            strip=strip,
+            dims=dims or [],
+            tune=tune,
+            lock=lock,
+            locks_beside=locks,
+            no_lock=no_lock,
+            cluster=cluster,
+            gpus=gpus or [],
+        )
         compile_specs(files, output, request)
         return
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kimectl.cli.console import print_table, warn
-from kimectl.cli.outputs import check_output
+from kimectl.cli.outputs import CUBIN, PTX, check_output
 from kimectl.compiler.build import compile_many
 from kimectl.compiler.diagnostics import warnings
 from kimectl.compiler.model import Binary, Function, Job, Options, read_source
@@ -98,7 +98,7 @@ def compile_kernel(
 ) -> None:
     outputs = _outputs(file, output, architectures)
     for path in outputs.values():
-        check_output(path, [file])
+        check_output(path, [file], PTX if path.suffix.lower() == ".ptx" else CUBIN)
     binaries = _compile(file, list(outputs), options)
     kernels = [
         _describe(function, target, reporting)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kimectl import api
-from kimectl.building import Builder
+from kimectl.building import Builder, LockOption, find_lock, lock_beside
 from kimectl.cli.console import format_bytes, warn
-from kimectl.cli.plan_output import check_plan_output
+from kimectl.cli.outputs import check_output
+from kimectl.cli.plan_output import check_plan_output, holds_weights
 from kimectl.cli.progress import progress_bars
 from kimectl.cli.quantized import quantization_lines
 from kimectl.errors import InputError, KimeError
@@ -25,15 +26,36 @@ _building: ContextVar[Path] = ContextVar("building")
 class Request:
     architectures: list[str]
     weights: str | None
+    strip: bool
     dims: list[str]
     tune: bool
     lock: Path | None
     locks_beside: bool
+    no_lock: bool
     cluster: str | None
     gpus: list[str]
 
-    def lock_of(self, spec: Path) -> Path | None:
-        return spec.with_suffix(".lock") if self.locks_beside else self.lock
+    def lock_of(self, spec: Path) -> LockOption:
+        if self.no_lock:
+            return False
+        return lock_beside(spec) if self.locks_beside else self.lock
+
+
+def _check_outputs(spec: Path, output: Path, request: Request) -> None:
+    lock = request.lock_of(spec)
+    check_plan_output(output, request.weights, [spec, Path(lock or lock_beside(spec))])
+    if lock and request.tune:
+        check_output(Path(lock), ())
+
+
+def _keep_weights(spec: Path, output: Path, request: Request) -> None:
+    if request.weights is not None or request.strip or not holds_weights(output):
+        return
+    if load_spec(spec, parse_overrides(request.dims)).weights:
+        raise InputError(
+            f"cannot write {output}: it holds weights, and the new plan would have none; "
+            "add --weights, or --strip to drop them"
+        )
 
 
 def _counted(count: int, noun: str) -> str:
@@ -54,8 +76,8 @@ def _summary(plan: Plan, output: Path) -> str:
 
 
 def _compile_one(spec: Path, output: Path, request: Request) -> None:
-    lock = request.lock_of(spec)
-    check_plan_output(output, request.weights, [spec, *([lock] if lock else [])])
+    _check_outputs(spec, output, request)
+    _keep_weights(spec, output, request)
     with progress_bars() as progress:
         plan = api.compile(
             spec,
@@ -63,7 +85,7 @@ def _compile_one(spec: Path, output: Path, request: Request) -> None:
             arch=request.architectures or None,
             dims=parse_overrides(request.dims),
             tune=request.tune,
-            lock=lock,
+            lock=request.lock_of(spec),
             cluster=request.cluster,
             gpu=request.gpus,
             progress=progress,
@@ -85,7 +107,7 @@ def _outputs(specs: list[Path], folder: Path, request: Request) -> dict[Path, Pa
         output = folder / f"{spec.stem}.kime"
         if output in owners:
             raise InputError(f"{owners[output]} and {spec} would both be written to {output}; rename one")
-        check_plan_output(output, request.weights, [spec])
+        _check_outputs(spec, output, request)
         owners[output] = spec
     return {spec: output for output, spec in owners.items()}
 
@@ -101,9 +123,12 @@ def _compile_many(outputs: dict[Path, Path], request: Request) -> None:
     def build(spec: Path) -> str | KimeError:
         _building.set(spec)
         try:
+            _keep_weights(spec, outputs[spec], request)
             checked = load_spec(spec, dims)
             values = {} if request.weights is None else load_values(checked.weights, request.weights)
-            plan = builder.build(checked, values, request.lock_of(spec))
+            plan = builder.build(
+                checked, values, find_lock(spec, request.lock_of(spec), overridden=bool(dims))
+            )
             plan.save(outputs[spec])
             return _summary(plan, outputs[spec])
         except KimeError as error:
@@ -138,8 +163,10 @@ def _compile_many(outputs: dict[Path, Path], request: Request) -> None:
 
 
 def compile_specs(specs: list[Path], output: Path | None, request: Request) -> None:
-    if request.lock and request.locks_beside:
-        raise InputError("--lock and --locks exclude each other")
+    if bool(request.lock) + request.locks_beside + request.no_lock > 1:
+        raise InputError("--lock, --locks and --no-lock exclude each other")
+    if request.strip and request.weights is not None:
+        raise InputError("--weights and --strip exclude each other")
     if request.cluster:
         logging.disable()  # Dask logs a traceback for each fault that we go on to report
     if len(specs) == 1:

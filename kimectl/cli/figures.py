@@ -13,7 +13,7 @@ from kimectl.bench.figures.tables import case_table, fill_page, markdown_blocks,
 from kimectl.bench.report import read_report, write_report
 from kimectl.cli import main
 from kimectl.cli.console import print_table, warn
-from kimectl.cli.outputs import check_reports
+from kimectl.cli.outputs import BENCH_JSON, PLOT, check_reports
 from kimectl.cli.report_table import print_remarks
 from kimectl.errors import CheckError, InputError
 from kimectl.files import read_file, write_file
@@ -41,7 +41,7 @@ def measure(
 ) -> None:
     """Tune, verify and time groups of cases beside their peers."""
     start, groups, reports = time.monotonic(), choose_groups(names or []), {}
-    check_reports([folder / f"{group.name}.json" for group in groups], [])
+    check_reports([(folder / f"{group.name}.json", BENCH_JSON) for group in groups], [])
     for group, report in measure_groups(groups, find_gpu(device), folder / "locks", tune, warn):
         write_report(report, folder / f"{group.name}.json")
         reports[group.name] = report
@@ -62,8 +62,11 @@ def publish(
     reports = {name: read_report(path) for name in GROUPS if (path := folder / f"{name}.json").exists()}
     if not reports:
         raise InputError(f"{folder} has no group's report; run `make figures` first")
-    check_reports([plot], [page])
-    old = read_file(page, _LARGEST_PAGE, "a Markdown page").decode(errors="replace")
+    check_reports([(plot, PLOT)], [page])
+    try:
+        old = read_file(page, _LARGEST_PAGE, "a Markdown page").decode()
+    except UnicodeDecodeError:
+        raise InputError(f"{page} is not a Markdown page in UTF-8") from None
     text, homeless = fill_page(old, markdown_blocks(reports))
     for name in homeless:
         warn(f"{page} has no place for a table: add the lines <!-- figures: {name} --> and <!-- end -->")

@@ -5,17 +5,20 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kimectl.cli.console import print_table, warn
+from kimectl.cli.specs import NoLock
 from kimectl.errors import InputError, MachineError
 
 if TYPE_CHECKING:
     from kimectl.bench.duel import Conditions, PairSamples
     from kimectl.gate.sequential import Contest, Rule
+    from kimectl.gate.sides import Load
     from kimectl.gate.verdicts import Judgement
 
 
@@ -32,6 +35,7 @@ def command(
     ] = False,
     budgets: Annotated[Path | None, typer.Option(help="A YAML file of limits and floors.")] = None,
     arch: Annotated[str | None, typer.Option(help="The architectures to compile specs for.")] = None,
+    no_lock: NoLock = False,
     max_processes: Annotated[int, typer.Option(help="Give up after 6, 10, 16, 24, 40 or 64 processes.")] = 16,
     noise: Annotated[
         str, typer.Option(metavar="PERCENT", help="Noise assumed between saved reports.")
@@ -56,32 +60,35 @@ def command(
     matching case, 3 when undecided, and 4 with no GPU.
     """
     from kimectl.bench.text import printable
-    from kimectl.cli.outputs import check_reports
+    from kimectl.cli.outputs import GATE_JSON, GATE_JUNIT, GATE_MARKDOWN, check_reports
     from kimectl.files import write_file
     from kimectl.gate import outputs
     from kimectl.gate.sequential import Rule
+    from kimectl.gate.sides import load_plan
 
+    inputs = [path for path in (base, new, budgets) if path]
+    check_reports([(json, GATE_JSON), (junit, GATE_JUNIT), (markdown, GATE_MARKDOWN)], inputs)
     rule = Rule(_percent("--max-slowdown", max_slowdown), max_processes)
-    renderers = (json, outputs.as_json), (junit, outputs.as_junit), (markdown, outputs.as_markdown)
-    reports = [(path, render) for path, render in renderers if path]
-    check_reports([path for path, _ in reports], [path for path in (base, new, budgets) if path])
+    load = partial(load_plan, arch=arch, use_lock=not no_lock, warn=warn)
 
     if calibrate:
         if new or static or budgets or junit or markdown or not rule.margin:
             raise InputError(
-                "--calibrate takes only BASE, --arch, --max-processes, --json and a margin above 0%"
+                "--calibrate takes only BASE, --arch, --no-lock, --max-processes, --json "
+                "and a margin above 0%"
             )
-        judgement, status = _calibrate(base, calibrate, rule, arch)
+        judgement, status = _calibrate(base, calibrate, rule, load)
     elif base and new:
-        judgement = _judge(base, new, rule, static, budgets, arch, _percent("--noise", noise))
+        judgement = _judge(base, new, rule, static, budgets, load, _percent("--noise", noise))
         print_table(f"kimectl gate ({judgement.mode})", *outputs.table(judgement))
         print(*map(printable, judgement.notes), outputs.headline(judgement), sep="\n")
         status = judgement.verdict.exit_status
     else:
         raise InputError("gate needs BASE and NEW: two plans, specs, folders of them, or bench reports")
 
-    for path, render in reports:
-        write_file(path, render(judgement))
+    for path, render in ((json, outputs.as_json), (junit, outputs.as_junit), (markdown, outputs.as_markdown)):
+        if path:
+            write_file(path, render(judgement))
     raise typer.Exit(status)
 
 
@@ -93,7 +100,7 @@ def _percent(option: str, text: str) -> float:
 
 
 def _judge(
-    base: Path, new: Path, rule: Rule, static: bool, budgets_path: Path | None, arch: str | None, noise: float
+    base: Path, new: Path, rule: Rule, static: bool, budgets_path: Path | None, load: Load, noise: float
 ) -> Judgement:
     from kimectl.bench.report import read_report
     from kimectl.gate.budgets import read_budgets
@@ -109,7 +116,7 @@ def _judge(
         if static:
             raise InputError("--static compares plans or specs; a bench report holds no code")
         return judge_reports(read_report(base), read_report(new), budgets, rule.margin, noise)
-    before, after = load_sides(base, new, arch, budgets_path, warn)
+    before, after = load_sides(base, new, budgets_path, load)
     return (
         judge_static(before, after, budgets)
         if static
@@ -117,16 +124,14 @@ def _judge(
     )
 
 
-def _calibrate(base: Path | None, count: int, rule: Rule, arch: str | None) -> tuple[Judgement, int]:
+def _calibrate(base: Path | None, count: int, rule: Rule, load: Load) -> tuple[Judgement, int]:
     from kimectl.gate.calibrate import PRODUCTS, calibrate, missed_targets, tally
-    from kimectl.gate.sides import kind_of, list_folder, load_plan
+    from kimectl.gate.sides import kind_of, list_folder
     from kimectl.gate.verdicts import Verdict
 
     source = base or PRODUCTS
     files = list_folder(source) if kind_of(source) == "folder" else {source.stem: source}
-    judgement = calibrate(
-        {name: load_plan(path, arch, warn) for name, path in files.items()}, count, rule, _measure
-    )
+    judgement = calibrate({name: load(path) for name, path in files.items()}, count, rule, _measure)
     verdicts = Verdict.PASS, Verdict.UNDECIDED, Verdict.REGRESSION, Verdict.WRONG
     print_table(
         f"Margin {rule.margin * 100:g}%; slowed sides do {rule.margin * 200:g}% more work",

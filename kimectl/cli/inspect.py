@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kimectl.cli.specs import NoLock, compile_stripped, is_spec
+
 if TYPE_CHECKING:
     from kimectl.plan.model import Kernel, Plan
 
 
 def command(
-    path: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan file.")],
+    path: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec to compile.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     source: Annotated[
         str | None, typer.Option(metavar="KERNEL", help="Print a kernel's CUDA source.")
@@ -18,6 +20,7 @@ def command(
     ptx: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's PTX.")] = None,
     sass: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's SASS.")] = None,
     arch: Annotated[str | None, typer.Option(help="Look at this architecture's code only.")] = None,
+    no_lock: NoLock = False,
 ) -> None:
     """Verify a plan file, and show its tensors, kernels, buckets and memory."""
     import json
@@ -28,7 +31,7 @@ def command(
 
     if as_json + sum(name is not None for name in (source, ptx, sass)) > 1:
         raise InputError("give only one of --json, --source, --ptx and --sass")
-    plan = read_plan(path)
+    plan = compile_stripped(path, arch, no_lock) if is_spec(path) else read_plan(path)
     shown = plan if arch is None else _only(plan, arch)
     if source is not None:
         print(_kernel(shown, source).source.rstrip("\n"))
@@ -91,7 +94,7 @@ def _print_tables(summary: dict[str, Any]) -> None:
     print(f"{summary['name']}: format {summary['format']}, for {', '.join(summary['archs'])}, {state}")
     for library in summary["libraries"]:
         steps = [step["kernel"] for bucket in summary["buckets"] for step in bucket["steps"]]
-        print(f"needs {library} at load, which won {steps.count(library)} of its {len(steps)} launches")
+        print(f"needs {library} at load, which does {steps.count(library)} of its {len(steps)} launches")
     print(f"key {summary['key']}\n")
     tensors = [
         (role, each["name"], format_shape(each["shape"]), each["dtype"])

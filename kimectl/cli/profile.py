@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from kimectl.cli.specs import NoLock
+
 
 def command(
     file: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan or a spec.")],
@@ -12,6 +14,7 @@ def command(
         list[str] | None,
         typer.Option("--set", metavar="DIM=V", help="Profile this size, not every bucket's."),
     ] = None,
+    no_lock: NoLock = False,
     ncu: Annotated[bool, typer.Option("--ncu", help="Add Nsight Compute's counters.")] = False,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the profile.")] = None,
@@ -25,7 +28,7 @@ def command(
     from kimectl.bench.trace import write_profile, write_trace
     from kimectl.building import Builder
     from kimectl.cli.console import warn
-    from kimectl.cli.outputs import check_reports
+    from kimectl.cli.outputs import PROFILE_JSON, TRACE_JSON, check_reports
     from kimectl.cli.profile_table import print_profile
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.workloads import orders_for, read_workloads
@@ -33,8 +36,8 @@ def command(
     from kimectl.runtime.device import find_gpu
 
     writers = [(path, write) for path, write in ((json, write_profile), (trace, write_trace)) if path]
-    check_reports([path for path, _ in writers], [file])
-    workloads = read_workloads([file], [], "bf16", dims or [])
+    check_reports([(json, PROFILE_JSON), (trace, TRACE_JSON)], [file])
+    workloads = read_workloads([file], [], "bf16", dims or [], no_lock=no_lock)
     gpu = find_gpu(device)
     if ncu:
         require_tool("ncu")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kimectl.cli.specs import NoLock, compile_stripped, is_spec
 from kimectl.errors import CheckError, InputError
 
 if TYPE_CHECKING:
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    plan: Annotated[Path, typer.Argument(metavar="PLAN", help="A .kime file.")],
+    plan: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec to compile.")],
     inputs: Annotated[
         Path | None,
         typer.Option(help="A safetensors file of the inputs. By default they are seeded random values."),
@@ -47,6 +50,7 @@ def command(
             "--set", metavar="DIM=V", help="The size of random inputs. By default, the smallest bucket's."
         ),
     ] = None,
+    no_lock: NoLock = False,
 ) -> None:
     """Run a plan once."""
     from kimectl.bench.once import run_once
@@ -61,17 +65,18 @@ def command(
         raise InputError("--expect needs --inputs, the inputs from which those outputs were computed")
     if tolerance is not None and not (expect and 0 <= tolerance < 1):
         raise InputError("--tolerance goes with --expect, and is a relative error below 1, such as 0.02")
-    if output:
-        _check_destination(output, plan, [path for path in (inputs, expect) if path])
     sizes = parse_sizes(dims or [])
     if sanitize and device == "cpu":
         raise InputError("--sanitize checks kernels, and none runs with --device cpu")
-    if sanitize and (check or not read_plan(plan).missing):  # otherwise the run is refused below
-        from kimectl.bench import sanitizer
+    with _plan_file(plan, device, no_lock, random_weights=check and not expect) as file:
+        if output:
+            _check_destination(output, file, [path for path in (plan, inputs, expect) if path])
+        if sanitize and (check or not read_plan(file).missing):  # otherwise the run is refused below
+            from kimectl.bench import sanitizer
 
-        sanitizer.sanitize(plan, inputs, device, sizes)
-        print("memcheck found no errors")
-    run = run_once(plan, inputs, device, sizes, check=check, expect=expect, tolerance=tolerance)
+            sanitizer.sanitize(file, inputs, device, sizes)
+            print("memcheck found no errors")
+        run = run_once(file, inputs, device, sizes, check=check, expect=expect, tolerance=tolerance)
     _print_outputs(run, plan, random_inputs=not inputs)
     if (check or expect) and (lines := quantization_lines(run.plan, run.plan.values)):
         if check:
@@ -91,6 +96,27 @@ def command(
         print(f"wrote {output}")
 
 
+@contextmanager
+def _plan_file(path: Path, device: str, no_lock: bool, random_weights: bool) -> Iterator[Path]:
+    """A spec's plan lasts for the block. It is a file, since the sanitizer runs it in another process."""
+    if not is_spec(path):
+        yield path
+        return
+    import tempfile
+
+    from kimectl.runtime.device import find_gpu
+
+    plan = compile_stripped(path, None if device == "cpu" else find_gpu(device).target.name, no_lock)
+    if plan.missing and not random_weights:
+        raise InputError(
+            f"{path} is a spec, so it holds no weights; run the plan from `kimectl compile --weights`, "
+            "or use random ones with --check and without --expect"
+        )
+    with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
+        plan.save(file := Path(folder, f"{path.stem}.kime"))
+        yield file
+
+
 def _check_destination(output: Path, plan: Path, read: list[Path]) -> None:
     """A checkpoint is a safetensors file too, so an existing file may hold only this plan's outputs."""
     from kimectl.cli.outputs import check_output
@@ -101,7 +127,7 @@ def _check_destination(output: Path, plan: Path, read: list[Path]) -> None:
         raise InputError(
             f"cannot write {output}: outputs are saved as safetensors; end its name in .safetensors"
         )
-    check_output(output, [plan, *read])
+    check_output(output, read)
     if not output.exists() or not output.stat().st_size:
         return
     names = {tensor.name for tensor in read_plan(plan).outputs}

@@ -7,13 +7,10 @@ from pathlib import Path
 def report_serving(plan_path: Path, json_path: Path | None, device: str = "cuda") -> None:
     from kimectl.bench.serving import measure_serving
     from kimectl.cli.console import format_bytes, print_table
-    from kimectl.cli.outputs import check_output
     from kimectl.files import write_file
     from kimectl.records import to_data
     from kimectl.sizes import format_dims
 
-    if json_path:
-        check_output(json_path, [plan_path])
     serving = measure_serving(plan_path, device)
     title = (
         f"{serving.plan} on {serving.gpu}: {serving.launches} launches at {format_dims(serving.dims)}, "

@@ -8,10 +8,11 @@ from pathlib import Path
 from kimectl.bench.peers.patterns import needs_torch
 from kimectl.bench.report import CUBLASLT, Method
 from kimectl.bench.runner import COMPILED, EAGER, Order
-from kimectl.bench.shapes import read_shapes
-from kimectl.building import Builder
+from kimectl.bench.shapes import SHAPE_SUFFIXES, read_shapes
+from kimectl.building import Builder, LockFile, find_lock
 from kimectl.cli.console import warn
 from kimectl.cli.sizes import parse_product, parse_sizes
+from kimectl.cli.specs import is_spec
 from kimectl.dtypes import parse_dtype
 from kimectl.errors import InputError, MachineError, suggest
 from kimectl.plan.file import read_plan
@@ -33,6 +34,7 @@ class Workload:
     source: Plan | Spec
     path: Path | None
     sizes: Mapping[str, int]
+    lock: LockFile | None = None
 
     @property
     def spec(self) -> Spec:
@@ -47,6 +49,7 @@ def read_workloads(
     dtype: str,
     dims: Sequence[str],
     directions: Sequence[str] = (),
+    no_lock: bool = False,
 ) -> list[Workload]:
     sizes, element = parse_sizes(dims), parse_dtype(dtype)
     if 0 in sizes.values():
@@ -56,12 +59,12 @@ def read_workloads(
         raise InputError(f"unknown direction '{unknown[0]}'{suggest(unknown[0], DIRECTIONS)}")
     shapes, workloads = [product_spec(*parse_product(word), element) for word in products], []
     for path in files:
-        if path.suffix.lower() == ".csv":
+        if path.suffix.lower() in SHAPE_SUFFIXES:
             shapes += read_shapes(path, element, ways or DIRECTIONS[:1])
         else:
-            source = load_spec(path) if path.suffix.lower() in (".yaml", ".yml") else read_plan(path)
+            source = load_spec(path) if is_spec(path) else read_plan(path)
             _check_sizes(source, sizes, path)
-            workloads.append(Workload(source, path, sizes))
+            workloads.append(Workload(source, path, sizes, find_lock(path, False if no_lock else None)))
     if sizes and not workloads:
         raise InputError("--set sizes the buckets of a plan or spec, and none is given")
     if ways and not any(map(needs_torch, shapes)):
@@ -108,11 +111,9 @@ def choose_peers(words: Sequence[str], device: str, workloads: Sequence[Workload
 
 
 def plan_of(workload: Workload, builder: Builder) -> Plan:
-    """A spec is compiled with the lock file beside it, unless it is to be tuned."""
     if isinstance(workload.source, Plan):
         return workload.source
-    lock = workload.path and workload.path.with_suffix(".lock")
-    return builder.build(workload.source, lock=lock if lock and lock.exists() and not builder.tunes else None)
+    return builder.build(workload.source, lock=workload.lock)
 
 
 def orders_for(

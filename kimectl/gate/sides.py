@@ -10,6 +10,8 @@ from kimectl.targets import parse_target
 
 SPECS = (".yaml", ".yml")
 
+Load = Callable[[Path], Plan]
+
 
 def kind_of(path: Path) -> str:
     try:
@@ -22,11 +24,11 @@ def kind_of(path: Path) -> str:
 
 
 def load_sides(
-    base: Path, new: Path, arch: str | None, budgets: Path | None, warn: Callable[[str], None]
+    base: Path, new: Path, budgets: Path | None, load: Load
 ) -> tuple[dict[str, Plan], dict[str, Plan]]:
     """Two folders' files pair up by their paths. Two files always pair up, under the name of NEW's plan."""
     if not new.is_dir():
-        before, after = load_plan(base, arch, warn), load_plan(new, arch, warn)
+        before, after = load(base), load(new)
         return {after.name: before}, {after.name: after}
     # A budgets file is YAML too, and where it lives among NEW's specs, BASE's copy does as well.
     skipped = [
@@ -36,8 +38,8 @@ def load_sides(
     ]
     old_files, new_files = list_folder(base, skipped, new), list_folder(new, skipped, base)
     return (
-        {name: load_plan(path, arch, warn) for name, path in old_files.items()},
-        {name: load_plan(path, arch, warn) for name, path in new_files.items()},
+        {name: load(path) for name, path in old_files.items()},
+        {name: load(path) for name, path in new_files.items()},
     )
 
 
@@ -72,7 +74,7 @@ def _files(folder: Path, barred: set[Path]) -> Iterator[Path]:
         raise file_error("read", folder, error) from None
 
 
-def load_plan(path: Path, arch: str | None, warn: Callable[[str], None]) -> Plan:
+def load_plan(path: Path, arch: str | None, use_lock: bool, warn: Callable[[str], None]) -> Plan:
     if path.suffix.lower() not in SPECS:
         from kimectl.plan.file import read_plan
 
@@ -85,5 +87,4 @@ def load_plan(path: Path, arch: str | None, warn: Callable[[str], None]) -> Plan
     # Comparing built plans needs no compiler.
     from kimectl import api
 
-    lock = path.with_suffix(".lock")
-    return api.compile(path, arch=arch, lock=lock if lock.exists() else None, warn=warn)
+    return api.compile(path, arch=arch, lock=None if use_lock else False, warn=warn)

@@ -45,7 +45,9 @@ def folder(tmp_path):
     whole = (tmp_path / "full.kime").read_bytes()
     (tmp_path / "cut.kime").write_bytes(whole[:-9])
     (tmp_path / "flipped.kime").write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
-    (tmp_path / "old").write_text("precious")
+    (tmp_path / "old.kime").write_bytes((tmp_path / "bare.kime").read_bytes())
+    save_file({"y": X}, tmp_path / "old.safetensors")
+    (tmp_path / "old.json").write_bytes((ROOT / "tests/golden/synthetic-report.json").read_bytes())
     return tmp_path
 
 
@@ -105,30 +107,34 @@ def check_refusal(cli, folder, line, status, message):
 )
 def test_a_mistake_in_a_spec(cli, folder, old, new, message):
     (folder / "spec.yaml").write_bytes(SPEC.replace(old, new).encode())
-    check_refusal(cli, folder, "compile spec.yaml -o old", 2, message)
+    check_refusal(cli, folder, "compile spec.yaml -o old.kime", 2, message)
 
 
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("compile spec.yaml -o old --weights other.safetensors", 2, "other.safetensors.*'gate'"),
-        ("compile spec.yaml -o old --arch sm_75", 2, "unknown architecture 'sm_75'"),
-        ("compile spec.yaml -o old --set token=1", 2, "did you mean 'tokens'"),
+        ("compile spec.yaml -o old.kime --weights other.safetensors", 2, "other.safetensors.*'gate'"),
+        ("compile spec.yaml -o old.kime --arch sm_75", 2, "unknown architecture 'sm_75'"),
+        ("compile spec.yaml -o old.kime --set token=1", 2, "did you mean 'tokens'"),
         ("compile spec.yaml -o spec.yaml", 2, "it is the input"),
-        ("compile spec.yaml -o old --tune", 4, "no GPU"),
+        ("compile spec.yaml -o old.kime --tune", 4, "no GPU"),
         ("refit full.kime --weights short.safetensors", 2, r"\[2, 8\]"),
         ("inspect cut.kime", 2, "cut.kime"),
-        ("inspect spec.yaml", 2, "spec.yaml"),
-        ("run flipped.kime --device cpu -o old", 2, "flipped.kime.*damaged"),
-        ("run absent.kime -o old", 2, "cannot read absent.kime"),
-        ("run bare.kime --device cpu -o old", 2, "stripped.*refit"),
-        (f"{RUN} -o old --inputs f32.safetensors", 2, "f32.safetensors: .*is f32, but must be f16"),
-        (f"{RUN} -o old --inputs long.safetensors", 2, "tokens=10 is outside"),
-        (f"{RUN} -o old --inputs wide.safetensors", 2, r"must be \[tokens, 8\]"),
-        (f"{RUN} -o old --inputs w.safetensors", 2, "no input 'gate'"),
-        ("run full.kime -o old --device tpu", 2, "unknown device 'tpu'"),
-        ("run full.kime -o old", 4, "no GPU.*'cpu' runs the NumPy reference"),
-        ("bench full.kime --json old", 4, "no GPU"),
+        ("inspect w.safetensors", 2, "w.safetensors is not a plan"),
+        ("run flipped.kime --device cpu -o old.safetensors", 2, "flipped.kime.*damaged"),
+        ("run absent.kime -o old.safetensors", 2, "cannot read absent.kime"),
+        ("run bare.kime --device cpu -o old.safetensors", 2, "stripped.*refit"),
+        (
+            f"{RUN} -o old.safetensors --inputs f32.safetensors",
+            2,
+            "f32.safetensors: .*is f32, but must be f16",
+        ),
+        (f"{RUN} -o old.safetensors --inputs long.safetensors", 2, "tokens=10 is outside"),
+        (f"{RUN} -o old.safetensors --inputs wide.safetensors", 2, r"must be \[tokens, 8\]"),
+        (f"{RUN} -o old.safetensors --inputs w.safetensors", 2, "no input 'gate'"),
+        ("run full.kime -o old.safetensors --device tpu", 2, "unknown device 'tpu'"),
+        ("run full.kime -o old.safetensors", 4, "no GPU.*'cpu' runs the NumPy reference"),
+        ("bench full.kime --json old.json", 4, "no GPU"),
     ],
 )
 def test_bad_input_gets_one_message_and_changes_no_file(cli, folder, line, status, message):
@@ -163,10 +169,10 @@ def test_output_to_a_full_disk_is_an_error(start):
 def test_ctrl_c_during_a_compile_exits_130_and_keeps_the_old_file(start, folder):
     lines = "".join(f"  h{index + 1}: tanh(h{index}) + {index}\n" for index in range(2000))
     (folder / "spec.yaml").write_text(f"dtype: f16\ninputs: {{h0: [8]}}\nops:\n{lines}")
-    process = start("compile spec.yaml -o old")
+    process = start("compile spec.yaml -o old.kime")
     while not any(path.is_file() for path in folder.glob("cache/**/*")):
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.1)
     process.send_signal(signal.SIGINT)
     assert (process.communicate(timeout=60)[1].strip(), process.returncode) == (b"", 130)
-    assert (folder / "old").read_text() == "precious"
+    assert (folder / "old.kime").read_bytes() == (folder / "bare.kime").read_bytes()

@@ -112,3 +112,10 @@ def test_doctor_passes_where_compiling_works_and_names_a_fix_for_each_lack(kimec
     assert report["can_compile"] and checks["NVRTC"]["detail"].startswith("13.")
     assert checks["CUTLASS headers"]["fix"] == "pip install nvidia-cutlass"
     assert all(check["ok"] != bool(check["fix"]) for check in checks.values())
+
+
+def test_a_kernel_compiles_over_its_earlier_outputs(cli, tmp_path):
+    (tmp_path / "k.cu").write_text('extern "C" __global__ void k(int* x) { *x = 1; }')
+    for words in ("-o k.cubin", "-o k.cubin", "-o k.ptx", "-o k.ptx --lto", "-o k.ptx -G", "-o k.ptx"):
+        done = cli("compile", "k.cu", "--arch", "sm_90a", *words.split())
+        assert done.returncode == 0, done.stderr

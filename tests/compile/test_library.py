@@ -72,12 +72,26 @@ def test_it_is_no_candidate_unless_it_is_allowed_and_can_do_all(changes):
     assert not any(choice.family == "cublaslt" for site in draft.sites for choice in draft.ranked(site))
 
 
-def test_only_tuning_chooses_it():
+def test_no_cost_model_chooses_it():
     draft = draft_of(PRODUCTS["plain"])
     draft.choose_by_model()
     (site,) = draft.sites
     assert draft.choices[site].family != "cublaslt"
     assert all(choice in shortlist(draft.ranked(site)) for choice in draft.library_choices(site))
+
+
+def test_untuned_it_does_each_launch_that_it_can_do_whole(write_spec):
+    def choices(ops, **options):
+        warnings = []
+        spec = write_spec(inputs={"x": [8, 64]}, weights={"w": [64, 64]}, ops=ops, **options)
+        (bucket,) = kimectl.compile(spec, arch="sm_90a", warn=warnings.append).programs[0].buckets
+        return [step.launch.library and (step.choice, step.tuned) for step in bucket.steps], warnings
+
+    ops = {"h": "gelu(linear(x, w))", "y": "linear(h, w)"}
+    assert choices(ops, cublaslt=True) == ([None, ("cublaslt rank=0", False)], [])
+    assert choices(ops) == ([None, None], [])
+    found, (warning,) = choices({"y": ops["h"]}, cublaslt=True)
+    assert found == [None] and "no launch that the library can do whole" in warning
 
 
 def test_a_lock_records_its_rank_and_inspect_shows_where_it_won(write_spec, tmp_path, cli):
@@ -95,13 +109,13 @@ def test_a_lock_records_its_rank_and_inspect_shows_where_it_won(write_spec, tmp_
     assert large.steps[-1].launch.library.rank == 2
     copy, workspace = large.buffers
     assert (workspace.name, workspace.scratch, workspace.offset) == (WORKSPACE, True, copy.bytes)
-    assert large.scratch_bytes == copy.bytes + WORKSPACE_BYTES > WORKSPACE_BYTES > small.scratch_bytes
+    assert large.scratch_bytes == copy.bytes + WORKSPACE_BYTES > small.scratch_bytes
 
     summary = json.loads(cli("inspect", "spec.kime", "--json").stdout)
     assert summary["libraries"] == ["cuBLASLt"]
     assert summary["buckets"][1]["steps"][-1]["choice"] == "cublaslt rank=2"
     assert all(kernel["registers"] for kernel in summary["kernels"])
-    assert "needs cuBLASLt at load, which won 1 of its 4 launches" in cli("inspect", "spec.kime").stdout
+    assert "needs cuBLASLt at load, which does 2 of its 4 launches" in cli("inspect", "spec.kime").stdout
     assert "__global__" in cli("inspect", "spec.kime", "--source", "pointwise").stdout
 
     lock.path.write_text(lock.path.read_text().replace("rank=2", "rank=3"))

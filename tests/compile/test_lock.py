@@ -4,6 +4,10 @@ from dataclasses import replace
 import pytest
 
 import kimectl
+from kimectl.building import Builder, LocalExecutor, find_lock
+from kimectl.cli.workloads import plan_of, read_workloads
+from kimectl.plan.file import read_plan
+from kimectl.plan.safetensors import read_tensors
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.draft import Draft
 from kimectl.planner.lock import Lock, _offered
@@ -67,8 +71,65 @@ def test_a_lock_rebuilds_the_same_cubins_from_an_empty_cache(spec, draft, lock, 
     assert (done.returncode, done.stderr, lock.read_bytes()) == (0, "", before)
     assemble_plan(draft.spec, [draft], {}).save(tmp_path / "direct.kime")
     assert (tmp_path / "spec.kime").read_bytes() == (tmp_path / "direct.kime").read_bytes()
-    assert kimectl.load(tmp_path / "spec.kime", "cpu").key != kimectl.compile(spec, arch="sm_90a").key
+    assert (
+        kimectl.load(tmp_path / "spec.kime", "cpu").key
+        != kimectl.compile(spec, arch="sm_90a", lock=False).key
+    )
     assert len(before.splitlines()) == len(draft.sites) + 2
+
+
+def test_every_command_builds_the_same_code_from_a_spec(spec, draft, lock, cli, tmp_path):
+    before, locked = lock.read_bytes(), assemble_plan(draft.spec, [draft], {}).key
+    unlocked = rebuild(spec, False)[0].key
+    assert rebuild(spec, None)[0].key == locked != unlocked
+    for option, key in (((), locked), (("--no-lock",), unlocked)):
+        assert cli("compile", spec, "--arch", "sm_90a", *option).stderr == ""
+        assert read_plan(tmp_path / "spec.kime").key == key
+        assert json.loads(cli("inspect", spec, "--arch", "sm_90a", "--json", *option).stdout)["key"] == key
+        assert (
+            cli("gate", "spec.kime", spec, "--static", "--arch", "sm_90a", *option).stdout.count("same code")
+            == 2
+        )
+        # That of bench and profile.
+        (workload,) = read_workloads([spec], [], "bf16", [], no_lock=bool(option))
+        with Builder(pytest.fail, arch="sm_90a") as builder:
+            assert plan_of(workload, builder).key == key
+    assert lock.read_bytes() == before
+
+
+def test_run_builds_a_spec_with_the_lock_beside_it(spec, cli, tmp_path):
+    (tmp_path / "spec.lock").write_text("[")
+    assert "spec.lock is not a usable lock file" in cli("run", spec, "--device", "cpu", "--check").stderr
+    assert cli("run", spec, "--device", "cpu", "--check", "--no-lock", "-o", "y.safetensors").returncode == 0
+    assert read_tensors(tmp_path / "y.safetensors")["y"].shape == (4, 256)
+    assert "is a spec, so it holds no weights" in cli("run", spec, "--device", "cpu", "--no-lock").stderr
+
+
+def test_with_other_dims_the_lock_beside_a_spec_gives_what_still_applies(spec, lock):
+    plan, warnings = rebuild(spec, None, dims={"tokens": [4, 16]})
+    assert [bucket.steps[0].tuned for bucket in plan.programs[0].buckets] == [True, False]
+    assert warnings == [] != rebuild(spec, lock, dims={"tokens": [4, 16]})[1]
+
+
+class KeepingTuner(LocalExecutor):
+    """Its tuning keeps each choice, and needs no GPU."""
+
+    def gpu_for(self, target, lock):
+        return "another GPU" if target == DEFAULT_TARGET else None
+
+    def tune(self, draft, sites):
+        draft.tuned.update(sites)
+        return iter(sites)
+
+
+def test_tuning_writes_only_a_lock_that_is_named(spec, lock):
+    before = lock.read_bytes()
+    with Builder(pytest.fail) as builder:
+        builder.executor = KeepingTuner(pytest.fail, None, [DEFAULT_TARGET], None)
+        builder.build(load_spec(spec), lock=find_lock(spec, None))
+        assert lock.read_bytes() == before
+        builder.build(load_spec(spec), lock=find_lock(spec, lock))
+    assert "another GPU" in lock.read_text()
 
 
 def test_a_lock_survives_an_editor_and_renamed_lines(spec, lock):

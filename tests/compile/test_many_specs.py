@@ -1,8 +1,10 @@
 """`kimectl compile` with several specs."""
 
+import numpy as np
 import pytest
 
 import kimectl
+from kimectl.plan.safetensors import write_tensors
 
 SPEC = {"inputs": {"x": [4, 64]}, "ops": {"y": "relu(x)"}}
 
@@ -28,6 +30,22 @@ def test_each_spec_has_the_lock_beside_it(write_spec, cli, tmp_path):
     assert "warning: zoo/a.yaml: zoo/a.lock has no" in done.stderr
     assert "error: zoo/b.yaml: cannot read zoo/b.lock" in done.stderr
     assert done.returncode == 2 and [path.name for path in tmp_path.glob("*.kime")] == ["a.kime"]
+    done = cli("compile", "zoo/a.yaml", "zoo/b.yaml")
+    assert done.returncode == 0 and "zoo/a.lock has no" in done.stderr and "b.lock" not in done.stderr
+
+
+def test_forgetting_the_weights_loses_no_plans_weights(write_spec, cli, tmp_path):
+    write_spec(file="a.yaml", inputs={"x": [8]}, weights={"w": [8]}, ops={"y": "x * w"})
+    write_spec(file="b.yaml", **SPEC)
+    write_tensors(tmp_path / "w.safetensors", {"w": np.ones(8, np.float32)})
+    assert cli("compile", "a.yaml", "--weights", "w.safetensors").returncode == 0
+    full = (tmp_path / "a.kime").read_bytes()
+    for specs in (["a.yaml"], ["a.yaml", "b.yaml"]):
+        done = cli("compile", *specs)
+        assert done.returncode == 2 and "add --weights, or --strip" in done.stderr
+        assert (tmp_path / "a.kime").read_bytes() == full
+    assert "stripped" in cli("compile", "a.yaml", "--strip").stdout
+    assert cli("compile", "a.yaml").returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -37,6 +55,8 @@ def test_each_spec_has_the_lock_beside_it(write_spec, cli, tmp_path):
         ("a.yaml b.yaml -o both.kime", "-o names a folder"),
         ("a.yaml b.yaml --lock both.lock", "use --locks"),
         ("a.yaml --lock a.lock --locks", "exclude each other"),
+        ("a.yaml --locks --no-lock", "exclude each other"),
+        ("a.yaml --weights w.npz --strip", "exclude each other"),
         ("k.cu a.yaml", "several specs, or one kernel"),
         ("k.cu --cluster x", "--cluster is an option for a spec"),
         ("a.yaml --gpu H100", "needs --cluster and --tune"),

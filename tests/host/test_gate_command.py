@@ -100,6 +100,26 @@ def test_a_side_that_lies_in_the_other_is_no_part_of_it(gate):
     assert gate(". base --static")[1].endswith("PASS (2 pass)\n")
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "missing",
+        "base --max-slowdown 3",
+        "base --max-processes x",
+        "base --unknown",
+        "base --budgets",
+        "base.json",
+    ],
+)
+def test_an_error_leaves_no_old_verdict(gate, fault):
+    reports = "--static --json g.json --junit g.xml --markdown g.md"
+    for _ in range(2):
+        assert gate(f"{reports} base base")[0] == 0
+    assert gate(f"{reports} --help")[0] == 0 and len(list(Path().glob("g.*"))) == 3
+    assert gate(f"{reports} base {fault}")[0] == 2
+    assert not list(Path().glob("g.*"))
+
+
 def test_a_failing_gate_still_writes_its_files(gate):
     plan(spill_bytes=8, cubin=b"new").save("new.kime")
     assert gate("base/mlp.kime new.kime --static --json g.json --junit g.xml --markdown g.md")[0] == 1
