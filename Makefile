@@ -5,6 +5,7 @@ BOOTSTRAP ?= python3
 SPEC ?= plans/bert-ffn.yaml
 GPU_WORKERS ?= 8
 FIGURES ?= build/figures
+LOWEST ?= build/lowest
 
 ifdef PYTHON
 installed =
@@ -18,8 +19,12 @@ unexport PYTHON
 KIMECTL := $(PYTHON) -m kimectl
 FIND_GPU := $(PYTHON) -c 'import sys; sys.tracebacklimit = 0; import kimectl.runtime.device as d; d.find_gpu()'
 PLAN := build/demo.kime
+# Between them, these tests use every dependency.
+LOWEST_TESTS := $(patsubst %,tests/host/test_%.py,bindings dtypes gate_statistics golden imports manual \
+	ops_reference page plan_commands spec_load weights) \
+	$(patsubst %,tests/compile/test_%.py,cluster command_line compile_command golden_lock)
 
-.PHONY: demo demo-gpu demo-cpu test test-gpu require-gpu figures figure-tables lint
+.PHONY: demo demo-gpu demo-cpu test test-lowest test-gpu require-gpu figures figure-tables lint
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -38,6 +43,14 @@ demo-cpu:
 
 test: $(call installed,dev)
 	$(PYTHON) -m pytest -n auto
+
+# In an environment of its own, with the lowest version of each dependency that pyproject.toml allows.
+test-lowest: $(call installed,dev)
+	$(PYTHON) -m uv venv --quiet --clear --python $(PYTHON) $(LOWEST)
+	$(PYTHON) -m uv pip install --python $(LOWEST) --only-binary :all: --resolution lowest-direct \
+		--requirements pyproject.toml --extra cluster
+	$(PYTHON) -m uv pip install --quiet --python $(LOWEST) hypothesis pytest pytest-timeout pytest-xdist safetensors
+	$(LOWEST)/bin/python -m pytest -n auto $(LOWEST_TESTS)
 
 # The GPU is looked for before the large packages are installed.
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)
