@@ -66,8 +66,9 @@ class Match:
         # A `from:` tensor gives way to the own names of all who share it, and is then no oversight.
         owners = {weight: lookup.wanted(weight) for weight, hit in lookup.hits.items() if hit.own}
         judged = {name: unused[name] for name in unused.keys() - owners.values()}
-        places = [place for weight in self._weights for place in self._places(weight)] if judged else []
-        faults, settled = judge_unused(places, judged, self.checkpoint)
+        any_left = len(used) < len(self.checkpoint.tensors)
+        places = [place for weight in self._weights for place in self._places(weight)] if any_left else []
+        faults, settled = judge_unused(places, judged, self.checkpoint, lookup.prefix)
         faults += rotation_faults(self.parts, self.checkpoint)
         # Among a model's tensors, one that is called `bias` or `scale` is the model's and not the spec's.
         if others := sorted(key for name, key in judged.items() if "." in name and key not in settled):

@@ -11,7 +11,7 @@ from kimectl.dtypes import DType
 from kimectl.plan.checkpoint import MERGING_ADVICE, Checkpoint
 from kimectl.plan.compressed import PACKED, SCALES, is_plain_order, is_symmetric, packed_floats
 from kimectl.plan.fitting import label
-from kimectl.plan.names import listing, respelling, without_wrappers
+from kimectl.plan.names import listing, respelling, without_tools, without_wrappers
 from kimectl.tensors import INDEX, Weight
 
 # What `ignore:` calls the tensors past a stack's first axis, and the rotations that config.json names.
@@ -32,7 +32,9 @@ _FORMS = re.compile(
     r"|(?P<computed>parametrizations\.|weight_(?:g|v|orig|mask)$))"
 )
 # A name with no dot has no layer, so only these endings tie another tensor to it.
-_ENDINGS = re.compile(r"|_(bias|packed|blocks|scales?|scale_inv|zero_point|g_idx)|\.(absmax|quant_).*")
+_ENDINGS = re.compile(
+    r"|_(bias|packed|blocks|scales?|scale_inv|pre_quant_scale|zero_point|g_idx)|\.(absmax|quant_|lora_).*"
+)
 _REQUANTISING_ADVICE = "use the unquantised model, or a symmetric checkpoint in the compressed-tensors layout"
 
 
@@ -89,21 +91,25 @@ class _Sorted:
 
 
 def judge_unused(
-    places: Sequence[Place], unused: Mapping[str, str], checkpoint: Checkpoint
+    places: Sequence[Place], unused: Mapping[str, str], checkpoint: Checkpoint, prefix: str
 ) -> tuple[list[str], set[str]]:
     """Why the tensors cannot be used, if they cannot; and the keys that belong to layers that are read.
 
-    `unused` maps names, spelt as in `places`, to the checkpoint's keys.
+    `unused` maps names, spelt as in `places` and so without `prefix`, to the checkpoint's keys.
     """
     names = _Sorted(unused)
-    # An adapter's names have PEFT's prefix, even in one file with those of its base.
-    marked = {without_wrappers(name): name for name in unused if _FORMS.search(name)}
+    marked = {without_wrappers(prefix + name): key for name, key in unused.items() if _FORMS.search(name)}
+    # An adapter's names have PEFT's prefix, even beside those of its base, and so may lie outside `prefix`.
+    outside = (
+        key for key in checkpoint.tensors if ".lora_" in key and not without_tools(key).startswith(prefix)
+    )
+    marked |= {without_wrappers(without_tools(key)): key for key in outside}
     unwrapped = _Sorted(marked)
     words: dict[Place, dict[str, str]] = {}
     for place in places:
         words[place] = {unused[name]: word for name, word in names.around(place, place.name)}
-        if marked and (name := without_wrappers(place.name)).count("."):
-            words[place] |= {unused[marked[each]]: word for each, word in unwrapped.around(place, name)}
+        if marked and (name := without_wrappers(prefix + place.name)).count("."):
+            words[place] |= {marked[each]: word for each, word in unwrapped.around(place, name)}
     settled = {key for place in places for key, word in words[place].items() if ignores(place.weight, word)}
     faults = []
     for place in sorted(places, key=lambda each: (not each.found, -len(each.weight.shape))):

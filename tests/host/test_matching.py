@@ -257,6 +257,18 @@ def test_other_forms_are_refused_by_name(refit, keys, form, partial):
         refit({"w": "fc.weight", "g": "norm.weight"}, keys, partial=partial)
 
 
+def test_an_adapter_is_seen_from_under_a_prefix(refit):
+    keys = [*MLPS, "base_model.model.model.layers.1.mlp.up.lora_A.weight"]
+    with pytest.raises(InputError, match="LoRA"):
+        refit(MLP, keys, prefix="model.layers.1.")
+    assert refit(MLP, keys, prefix="model.layers.0.") == list(MLP.values())
+
+
+def test_an_adapter_is_seen_beside_a_name_with_no_layer(refit):
+    with pytest.raises(InputError, match="LoRA"):
+        refit({"w": "w"}, ["w", "w.lora_A.weight"])
+
+
 def test_the_config_tells_awq_from_gptq(refit_from, tmp_path):
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
     with pytest.raises(InputError, match="quantised as AWQ"):
