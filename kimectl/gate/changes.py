@@ -158,16 +158,20 @@ def list_changes(base: Behaviour, new: Behaviour) -> list[str]:
 
 
 def _compare(before: Action, after: Action) -> Iterator[str]:
-    changes, absent = [], Fact("none")
+    changes: dict[str, str] = {}
+    absent = Fact("none")
     for name in {**before.facts, **after.facts}:
         was, now = before.facts.get(name, absent), after.facts.get(name, absent)
+        # An argument of another kind has other properties, which says no more than that it changed.
+        if name.partition("'s ")[0] in changes and absent in (was, now):
+            continue
         # An added launch renumbers the values after it, and they keep their names.
         if was.meaning != now.meaning and (was.text != now.text or name == "kernel"):
-            changes.append(f"{name} {was.text} → {now.text}")
+            changes[name] = f"{name} {was.text} → {now.text}"
     if changes and before.choice != after.choice:
         old, fresh = before.choice.split(), after.choice.split()
         yield f"choice {_only(old, fresh)} → {_only(fresh, old)}"
-    yield from changes
+    yield from changes.values()
 
 
 def _only(words: list[str], others: list[str]) -> str:

@@ -63,14 +63,14 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file(cli, folder, line):
     output = folder / line.split()[-1]
     assert cli(*line.split()).returncode == 0
     new = output.read_bytes()
-    output.write_text("precious")
+    output.write_bytes(old := new[:-1])  # of the same kind, or it would be refused
     killed = with_room(len(new) // 2, line, folder, "SIG_DFL")
-    assert (killed.returncode, output.read_text()) == (-signal.SIGXFSZ, "precious")
+    assert (killed.returncode, output.read_bytes()) == (-signal.SIGXFSZ, old)
     for size in (0, len(new) - 1):
         done = with_room(size, line, folder)
         assert (done.returncode, done.stderr.count("\n")) == (4, 1), done.stderr
         assert done.stderr.startswith(f"error: cannot write out/{output.name}")
-        assert [path.read_text() for path in output.parent.iterdir()] == ["precious"]
+        assert [path.read_bytes() for path in output.parent.iterdir()] == [old]
     assert (with_room(len(new), line, folder).returncode, output.read_bytes()) == (0, new)
 
 
