@@ -50,7 +50,7 @@ test-lowest: $(call installed,dev)
 	$(PYTHON) -m uv pip install --python $(LOWEST) --only-binary :all: --resolution lowest-direct \
 		--requirements pyproject.toml --extra cluster
 	$(PYTHON) -m uv pip install --quiet --python $(LOWEST) hypothesis pytest pytest-timeout pytest-xdist safetensors
-	$(LOWEST)/bin/python -m pytest -n auto $(LOWEST_TESTS)
+	PYTHONPATH=$(CURDIR) $(LOWEST)/bin/python -m pytest -n auto $(LOWEST_TESTS)
 
 # The GPU is looked for before the large packages are installed.
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)
