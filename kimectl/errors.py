@@ -34,6 +34,10 @@ class MachineError(KimeError):
     exit_status = 4
 
 
+class RefusedError(MachineError):
+    """The driver or cuBLASLt will not run this one launch, though it may run another for the same work."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The tail of an "unknown name" message: the nearest known name, or else the first few."""
     names = list(known)

@@ -1,6 +1,7 @@
 """An object in a process of its own, so that a kernel that faults or hangs takes nothing else with it."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -60,6 +61,9 @@ class Worker(Generic[Served]):
                 else WorkerLost(f"hung: no answer in {seconds:.0f} s")
             )
         except (EOFError, ConnectionError):
+            if process.wait() == -signal.SIGKILL:  # which no kernel causes
+                self.close()
+                raise MachineError("the worker process was killed, as happens when memory runs out") from None
             reply = WorkerLost(f"the worker process ended with status {process.wait()}")
         except BaseException:
             self.close()  # or the next call would get this one's reply

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from kimectl.dtypes import DType
-from kimectl.errors import MachineError
+from kimectl.errors import MachineError, RefusedError
 from kimectl.libraries import find_library
 from kimectl.plan.recipes import Matrix, Product
 from kimectl.runtime.driver import beside_capture, check, cuda
@@ -37,6 +37,7 @@ _MOST_WORKSPACE, _REDUCTIONS, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # of a preferenc
 _PLAIN, _RELU, _BIAS = 1, 2, 4
 _REDUCE_IN_COMPUTE_TYPE = 2
 MOST_ALGORITHMS = 16
+_REFUSALS = (7, 15)  # statuses: an invalid value, and not supported
 
 
 class _Suggestion(ctypes.Structure):
@@ -66,7 +67,8 @@ def version() -> str:
 
 def _call(name: str, *arguments: object) -> None:
     if status := getattr(_library(), f"cublasLt{name}")(*arguments):
-        raise MachineError(f"cublasLt{name} failed with status {status}")
+        kind = RefusedError if status in _REFUSALS else MachineError
+        raise kind(f"cublasLt{name} failed with status {status}")
 
 
 @cache

@@ -6,12 +6,14 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from kimectl.errors import CheckError, KimeError, MachineError
+from kimectl.errors import CheckError, KimeError, MachineError, RefusedError
 
 __all__ = ["beside_capture", "check", "cuda", "fork_error", "relax"]
 
 # A kernel faulted. These ruin the context, for every library in the process.
 _FAULTS = (700, 702, 710, *range(714, 720))
+# A launch has an invalid value, too many registers or threads, or a cluster that this GPU cannot place.
+_REFUSALS = (1, 701, 912)
 _RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -35,7 +37,8 @@ def _error(status: Any) -> KimeError:
     text = f"{status.name} ({(cuda.cuGetErrorString(status)[1] or b'').decode()})"
     if int(status) in _FAULTS:
         return CheckError(f"a kernel faulted: {text}")
-    return MachineError(f"the CUDA driver reported {text}")
+    kind = RefusedError if int(status) in _REFUSALS else MachineError
+    return kind(f"the CUDA driver reported {text}")
 
 
 def relax() -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kimectl.errors import MachineError
+from kimectl.errors import RefusedError
 from kimectl.plan.recipes import WORKSPACE, WORKSPACE_BYTES, Launch
 from kimectl.runtime.cublaslt import Matmul, version
 from kimectl.runtime.request import ADDRESS_ALIGNMENT
@@ -22,7 +22,7 @@ class LibraryLauncher:
         self._matmul = Matmul(product, WORKSPACE_BYTES, alignment=ADDRESS_ALIGNMENT, sizes=sizes)
         if not self._matmul.algorithms:
             shape = dict(zip("mn", resolve((product.y.rows, product.y.columns), sizes), strict=True))
-            raise MachineError(
+            raise RefusedError(
                 f"cuBLASLt {version()} has no algorithm for a {product.a.dtype} product at "
                 f"{format_dims(shape)}; compile the plan without `cublaslt: true`"
             )

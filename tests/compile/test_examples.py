@@ -20,7 +20,6 @@ import kimectl
 from kimectl.bench.report import write_report
 from kimectl.cli import main
 from kimectl.cli.app import app
-from kimectl.gate.budgets import read_budgets
 from kimectl.plan.safetensors import write_tensors
 from kimectl.runtime.device import list_gpus
 from tests.host.synthetic_reports import case, report
@@ -156,10 +155,12 @@ def test_python_runs_up_to_its_first_need_of_a_gpu(block, provide, monkeypatch):
 
 
 @pytest.mark.parametrize("block", examples("yaml"))
-def test_yaml_parses_and_a_whole_spec_compiles(block, write_spec, tmp_path):
+def test_yaml_parses_a_whole_spec_compiles_and_budgets_hold(block, write_spec, tmp_path, cli):
     document = yaml.safe_load(block)
     if isinstance(document, list):
-        assert read_budgets(write_spec(block))
+        llama = ROOT / "plans/llama3-8b-mlp.yaml"
+        done = cli("gate", llama, llama, "--static", "--arch", "sm_90a", "--budgets", write_spec(block))
+        assert done.returncode == 0, done.stdout + done.stderr
     elif {"inputs", "ops"} <= document.keys():
         shutil.copytree(ROOT / "kernels/examples", tmp_path, dirs_exist_ok=True)
         assert kimectl.compile(write_spec(block), arch="sm_90a").programs[0].kernels

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kimectl import CheckError, InputError
+from kimectl import CheckError, InputError, MachineError
 from kimectl.bench.worker import Worker, WorkerLost
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +36,9 @@ class Counter:
 
     def die(self):
         os._exit(7)
+
+    def be_killed(self):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.fixture
@@ -73,6 +76,12 @@ def test_a_lost_worker_is_reported_and_replaced(worker, call, message):
     with pytest.raises(WorkerLost, match=message):
         worker.call(*call)
     assert not Path(f"/proc/{pid}").exists()
+    assert worker.call(60, Counter.add) == 11
+
+
+def test_a_killed_worker_is_the_machines_fault(worker):
+    with pytest.raises(MachineError, match="was killed"):
+        worker.call(60, Counter.be_killed)
     assert worker.call(60, Counter.add) == 11
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kimectl.bench.tuning.trials import Setting, Trials
 from kimectl.bench.worker import Worker, WorkerLost
-from kimectl.errors import InputError, MachineError
+from kimectl.errors import InputError, RefusedError
 from kimectl.families.table import Choice
 from kimectl.planner.kernels import Built
 
@@ -73,7 +73,7 @@ class Contest:
             )
         except WorkerLost as error:
             fault, self._admitted = str(error), None
-        except MachineError as error:
+        except RefusedError as error:
             fault = str(error)
         if fault:
             self._reject(choice, fault)
