@@ -10,7 +10,7 @@ from kimectl import api
 from kimectl.building import Builder, LockOption, find_lock, lock_beside
 from kimectl.cli.console import format_bytes, warn
 from kimectl.cli.outputs import check_output
-from kimectl.cli.plan_output import check_plan_output, holds_weights
+from kimectl.cli.plan_output import check_plan_output
 from kimectl.cli.progress import progress_bars
 from kimectl.cli.quantized import quantization_lines
 from kimectl.errors import InputError, KimeError
@@ -49,6 +49,8 @@ def _check_outputs(spec: Path, output: Path, request: Request) -> None:
 
 
 def _keep_weights(spec: Path, output: Path, request: Request) -> None:
+    from kimectl.plan.file import holds_weights
+
     if request.weights is not None or request.strip or not holds_weights(output):
         return
     if load_spec(spec, parse_overrides(request.dims)).weights:
@@ -91,7 +93,7 @@ def _compile_one(spec: Path, output: Path, request: Request) -> None:
             progress=progress,
             warn=warn,
         )
-    plan.save(output)
+    plan.save(output, strip=request.strip)
     print(_summary(plan, output))
 
 
@@ -129,7 +131,7 @@ def _compile_many(outputs: dict[Path, Path], request: Request) -> None:
             plan = builder.build(
                 checked, values, find_lock(spec, request.lock_of(spec), overridden=bool(dims))
             )
-            plan.save(outputs[spec])
+            plan.save(outputs[spec], strip=request.strip)
             return _summary(plan, outputs[spec])
         except KimeError as error:
             return type(error)(_about_spec(error))

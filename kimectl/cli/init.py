@@ -35,7 +35,7 @@ def command(
         raise InputError("give --template or --weights, not both")
     if match and weights is None:
         raise InputError("--match needs --weights")
-    if output.suffix.lower() not in (".yaml", ".yml"):
+    if not {output.suffix.lower(), Path(os.path.realpath(output)).suffix.lower()} <= {".yaml", ".yml"}:
         raise InputError(
             f"cannot write {output}: a spec's name ends in .yaml; "
             "give a template with --template, or a checkpoint with --weights"

@@ -7,8 +7,6 @@ from pathlib import Path
 from kimectl.cli.outputs import check_output
 from kimectl.errors import InputError
 from kimectl.plan.file import check_replaceable
-from kimectl.plan.mapped import map_file
-from kimectl.plan.safetensors import read_header
 
 _OTHER_SUFFIXES = (".yaml", ".yml", ".cu", ".cuh", ".ptx", ".cubin", ".npz", ".json", ".lock")
 
@@ -20,14 +18,6 @@ def check_plan_output(output: Path, weights: str | None, inputs: Iterable[Path] 
             f"cannot write {output}: a plan is not a {output.suffix} file; end its name in .kime"
         )
     check_replaceable(output)
-
-
-def holds_weights(plan: Path) -> bool:
-    """By its header alone. A plan that is absent or damaged has none to lose."""
-    try:
-        return any(name.startswith("weights/") for name in read_header(plan, map_file(plan)).tensors)
-    except InputError:
-        return False
 
 
 def _checkpoint_files(weights: str | None) -> list[Path]:

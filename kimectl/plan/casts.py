@@ -75,7 +75,8 @@ class Bands:
 def bands(source: DType, target: DType) -> Bands:
     def first(dtype: DType, holds: Callable[[Array], object]) -> int:
         def test(bits: int) -> bool:
-            return bool(holds(convert(np.array([bits], f"u{source.bytes}").view(source.numpy), dtype)[0]))
+            with np.errstate(invalid="ignore"):
+                return bool(holds(convert(np.array([bits], f"u{source.bytes}").view(source.numpy), dtype)[0]))
 
         return bisect.bisect_left(range((1 << 8 * source.bytes - 1) - 1), True, key=test)
 

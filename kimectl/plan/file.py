@@ -87,6 +87,14 @@ def check_replaceable(path: StrPath) -> None:
         )
 
 
+def holds_weights(path: StrPath) -> bool:
+    """By its header alone. A plan that is absent or damaged has none to lose."""
+    try:
+        return any(name.startswith("weights/") for name in read_header(path, map_file(path)).tensors)
+    except InputError:
+        return False
+
+
 def write_plan(plan: Plan, path: StrPath, last_check: Callable[[], None] = lambda: None) -> None:
     """`last_check` runs just before the new file takes the place of the old, and may still refuse."""
     check_plan(plan)

@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from kimectl.dtypes import Array
-from kimectl.parameters import PATH, expect
+from kimectl.errors import InputError
+from kimectl.parameters import FLAG, PATH, expect
 from kimectl.plan.recipes import LIBRARY, Launch
 from kimectl.sizes import Size, evaluate
 from kimectl.tensors import Tensor, Weight
@@ -147,9 +148,15 @@ class Plan:
 
         return plan_key(self)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the plan file atomically."""
-        from kimectl.plan.file import write_plan
+    def save(self, path: str | os.PathLike[str], *, strip: bool = False) -> None:
+        """Writes the plan file atomically. Only `strip`, which leaves the weights out, drops a file's own."""
+        from kimectl.plan.file import holds_weights, write_plan
 
         expect(PATH, path=path)
-        write_plan(self, path)
+        expect(FLAG, strip=strip)
+        if self.weights and not (self.values or strip) and holds_weights(path):
+            raise InputError(
+                f"cannot write {path}: it holds weights, and this plan has none; "
+                "give the plan its weights, or pass strip=True to drop them"
+            )
+        write_plan(replace(self, values={}) if strip else self, path)

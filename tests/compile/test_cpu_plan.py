@@ -62,6 +62,9 @@ class OnDevice:
     def __dlpack_device__(self):
         return 2, 1
 
+    def __dlpack__(self, **options):
+        raise BufferError
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -135,3 +135,11 @@ def test_bad_usage_writes_nothing(folder, words, message):
     with pytest.raises(InputError, match=message):
         init(*words)
     assert [path.name for path in folder.iterdir()] == ["model.safetensors"]
+
+
+def test_force_does_not_write_through_a_link_to_another_kind_of_file(folder):
+    (folder / "model.safetensors").write_text("weights")
+    (folder / "spec.yaml").symlink_to("model.safetensors")
+    with pytest.raises(InputError, match=r"ends in \.yaml"):
+        init("--force")
+    assert (folder / "model.safetensors").read_text() == "weights"

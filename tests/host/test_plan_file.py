@@ -48,7 +48,7 @@ def test_round_trip(path):
 @pytest.mark.parametrize("kept", [[], ["w"]])
 def test_a_plan_may_hold_only_some_values(path, kept):
     plan = sample_plan()
-    replace(plan, values={name: plan.values[name] for name in kept}).save(path)
+    replace(plan, values={name: plan.values[name] for name in kept}).save(path, strip=not kept)
     assert list(read_plan(path).values) == kept
 
 
@@ -227,3 +227,11 @@ def test_the_key_follows_code_shapes_and_lines():
         replace(plan, spec=plan.spec | {"ops": {"y": "linear(x, w)"}}),
     ]
     assert len({each.key for each in [plan, *changed]}) == 4
+
+
+def test_a_stripped_plan_replaces_a_full_one_only_when_that_is_meant(path):
+    with pytest.raises(InputError, match="strip=True"):
+        sample_plan(stripped=True).save(path)
+    assert not read_plan(path).missing
+    sample_plan().save(path, strip=True)
+    assert not read_plan(path).values
