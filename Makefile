@@ -17,7 +17,7 @@ endif
 unexport PYTHON
 
 KIMECTL := $(PYTHON) -m kimectl
-FIND_GPU := $(PYTHON) -c 'import sys; sys.tracebacklimit = 0; import kimectl.runtime.device as d; d.find_gpu()'
+FIND_GPU := $(PYTHON) -c 'import sys; sys.tracebacklimit = 0; import kimectl.runtime.core.device as d; d.find_gpu()'
 PLAN := build/demo.kime
 # Between them, these tests use every dependency.
 LOWEST_TESTS := $(patsubst %,tests/host/test_%.py,bindings dtypes gate_statistics golden imports manual \

@@ -7,17 +7,17 @@ the other modules are not.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kimectl.errors import CheckError, CompileError, InputError, KimeError, MachineError
+from kimectl.base.errors import CheckError, CompileError, InputError, KimeError, MachineError
 
 if TYPE_CHECKING:
-    from kimectl.api import compile
-    from kimectl.compiler.launch_config import LaunchConfig
+    from kimectl.build.api import compile
     from kimectl.custom.compiled import CompiledKernel, compile_kernel
     from kimectl.custom.loaded import LoadedKernel
     from kimectl.custom.maps import TensorMap, tensor_map
-    from kimectl.loading import load
+    from kimectl.nvrtc.launch_config import LaunchConfig
     from kimectl.plan.model import Memory, Plan
     from kimectl.runtime.loaded import LoadedPlan
+    from kimectl.runtime.loading import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,15 +42,15 @@ __all__ = [
 # Imported on first use, so that a server never pays for the compiler, nor `--help` for either.
 _HOMES = {
     "CompiledKernel": "custom.compiled",
-    "LaunchConfig": "compiler.launch_config",
+    "LaunchConfig": "nvrtc.launch_config",
     "LoadedKernel": "custom.loaded",
     "LoadedPlan": "runtime.loaded",
     "Memory": "plan.model",
     "Plan": "plan.model",
     "TensorMap": "custom.maps",
-    "compile": "api",
+    "compile": "build.api",
     "compile_kernel": "custom.compiled",
-    "load": "loading",
+    "load": "runtime.loading",
     "tensor_map": "custom.maps",
 }
 

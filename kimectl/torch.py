@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from kimectl.errors import InputError
-from kimectl.files import StrPath
-from kimectl.loading import load
-from kimectl.parameters import BY_NAME, expect
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath
+from kimectl.base.parameters import BY_NAME, expect
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
+from kimectl.runtime.loading import load
 from kimectl.runtime.request import ADDRESS_ALIGNMENT
 
 __all__ = ["PlanModule"]

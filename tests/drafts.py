@@ -1,11 +1,11 @@
 """Drafts with the cost models' choices."""
 
-from kimectl.planner.draft import Draft
+from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.planner.lower import lower
-from kimectl.targets import DEFAULT_TARGET
+from kimectl.planner.selection import Selection
 
 
 def drafted(spec, lowering=lower, target=DEFAULT_TARGET):
-    draft = Draft(spec, lowering(spec, target), target)
-    draft.choose_by_model()
-    return draft
+    selection = Selection(spec, lowering(spec, target), target)
+    selection.choose_by_model()
+    return selection

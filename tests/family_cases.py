@@ -1,9 +1,9 @@
 """Tiny specs with ragged edges, among which every family has work."""
 
-from kimectl.bundled import PLANS
+from kimectl.base.bundled import PLANS
 from kimectl.families.table import FAMILIES, Choice
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from tests.documents import typed
@@ -81,12 +81,14 @@ def cases():
     }
 
 
-def offered(draft, site):
+def offered(selection, site):
     """A choice of each family that can do a site's work, even where a better one hides it."""
-    choices = [*draft.ranked(site), *draft.library_choices(site)]
+    choices = [*selection.ranked(site), *selection.library_choices(site)]
     if not any(stored.quantization for stored in site.task.operands.values()):
         for name, family in FAMILIES.items():
-            candidates = [] if name == "cublaslt" else family.candidates(site.task, site.dims, draft.target)
+            candidates = (
+                [] if name == "cublaslt" else family.candidates(site.task, site.dims, selection.target)
+            )
             choices += [
                 Choice(name, settings) for _, settings in sorted(candidates, key=lambda each: each[0])[:1]
             ]
@@ -94,11 +96,11 @@ def offered(draft, site):
 
 
 def assignments(target):
-    """(group, draft, site, choice) for each family, at the first site that it can do."""
+    """(group, selection, site, choice) for each family, at the first site that it can do."""
     found = {}
     for group, specs in cases().items():
-        for draft in (Draft(spec, lower(spec, target), target) for spec in specs):
-            for site in draft.sites:
-                for choice in offered(draft, site):
-                    found.setdefault(choice.family, (group, draft, site, choice))
+        for selection in (Selection(spec, lower(spec, target), target) for spec in specs):
+            for site in selection.sites:
+                for choice in offered(selection, site):
+                    found.setdefault(choice.family, (group, selection, site, choice))
     return found

@@ -1,11 +1,11 @@
 """Specs whose products cuBLASLt can do whole, and their plans with that choice made."""
 
-from kimectl.bench.once import with_random_weights
+from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
-from kimectl.targets import DEFAULT_TARGET
+from kimectl.verify.once import with_random_weights
 
 
 def product(line, dtype="bf16", weights=None, **inputs):
@@ -32,16 +32,16 @@ PRODUCTS = {
 
 def draft_of(document, target=DEFAULT_TARGET):
     spec = check_spec({"cublaslt": True, "dims": {"m": [70]}, **document}, "library")
-    return Draft(spec, lower(spec, target), target)
+    return Selection(spec, lower(spec, target), target)
 
 
 def library_plan(document, target=DEFAULT_TARGET, rank=0):
     """With random weights, and the library wherever it is a candidate."""
-    draft = draft_of(document, target)
-    for site in draft.sites:
-        for choice in draft.library_choices(site)[rank:][:1]:
-            draft.choose(site, choice, *draft.build([(site, choice)]))
-    draft.choose_by_model()
-    plan = assemble_plan(draft.spec, [draft], {})
+    selection = draft_of(document, target)
+    for site in selection.sites:
+        for choice in selection.library_choices(site)[rank:][:1]:
+            selection.choose(site, choice, *selection.build([(site, choice)]))
+    selection.choose_by_model()
+    plan = assemble_plan(selection.spec, [selection], {})
     assert any(step.launch.library for step in plan.programs[0].buckets[0].steps)
     return with_random_weights(plan)

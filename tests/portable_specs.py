@@ -1,10 +1,10 @@
 """Specs of one product each, which between them use every part of the portable family on awkward sizes."""
 
+from kimectl.base.targets import TARGETS
 from kimectl.families.table import ranked_choices
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
-from kimectl.targets import TARGETS
 from tests.documents import typed
 
 RESIDUAL = "gelu(linear(x, w) + bias) * scale + r"
@@ -78,17 +78,17 @@ CASES = {
 
 
 def drafted(case, arch):
-    """The case's draft, with its tile if the target has room for that, and the site of its product."""
+    """The case's selection, with its tile if the target has room for that, and the site of its product."""
     document, tile = CASES[case]
     spec = check_spec(document, case)
-    draft = Draft(spec, lower(spec, TARGETS[arch]), TARGETS[arch])
-    (site,) = (site for site in draft.sites if site.task.flops)
-    choices = ranked_choices(site.task, site.dims, draft.target)
+    selection = Selection(spec, lower(spec, TARGETS[arch]), TARGETS[arch])
+    (site,) = (site for site in selection.sites if site.task.flops)
+    choices = ranked_choices(site.task, site.dims, selection.target)
     assert {choice.family for choice in choices} == {"portable"}
     fitting = [each for each in choices if (each.settings["tile_m"], each.settings["tile_n"]) == tile]
     # Only with two resident blocks does a kernel load weights before its wait.
     choice = min(fitting or choices, key=lambda each: each.settings["resident"] != 2)
-    (built,) = draft.build([(site, choice)])
+    (built,) = selection.build([(site, choice)])
     assert not isinstance(built, Exception), built
-    draft.choose(site, choice, built)
-    return draft, site
+    selection.choose(site, choice, built)
+    return selection, site

@@ -2,7 +2,7 @@
 
 import math
 
-from kimectl.bench.accuracy import line_tolerance
+from kimectl.verify.tolerance import line_tolerance
 
 
 def output_tolerance(spec, output):

@@ -1,4 +1,4 @@
-// The three kernels from which kimectl/bench/device_reference.py builds every op, in f64.
+// The three kernels from which kimectl/verify/device_ops.py builds every op, in f64.
 //
 // They learn all shapes, strides and types at run time, and share no addressing with a plan's kernels.
 // Every kernel loops over its work, so any number of blocks will do.

@@ -1,5 +1,5 @@
 // Moves rows of a quantised weight between the device's blocks and its small form, or quantises them from
-// a float matrix of any type and strides, to the same bits as kimectl/plan/small_form.py.
+// a float matrix of any type and strides, to the same bits as kimectl/tensorio/quantize.py.
 //
 // TEAM threads share one group of one row. Each of them is a lane of every (TEAM / 4)th span.
 #pragma once

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kimectl.bench.report import Case
-from kimectl.bench.subject import Subject
 from kimectl.plan.model import Plan, Step
+from kimectl.verify.plan_under_test import PlanUnderTest
 
 
-def describe(plan: Plan, subject: Subject, steps: tuple[Step, ...], line: str = "") -> Case:
+def describe(plan: Plan, tested: PlanUnderTest, steps: tuple[Step, ...], line: str = "") -> Case:
     """The case of these steps, not yet timed."""
-    dims = subject.rig.oracle.dims
+    dims = tested.guarded.reference.dims
     return Case(
         plan.name,
         dims,
-        *replace(subject.bucket, steps=steps).work(dims),
+        *replace(tested.bucket, steps=steps).work(dims),
         tuple(step.choice for step in steps),
-        sum(subject.kernels[step.launch.kernel].spill_bytes for step in steps if not step.launch.library),
+        sum(tested.kernels[step.launch.kernel].spill_bytes for step in steps if not step.launch.library),
         (),
         line,
-        quantization_error=None if line else subject.rig.oracle.quantization_error,
+        quantization_error=None if line else tested.guarded.reference.quantization_error,
     )
 
 

@@ -5,11 +5,11 @@ import io
 from collections.abc import Sequence
 from statistics import geometric_mean, median
 
+from kimectl.base.files import StrPath, write_file
+from kimectl.base.sizes import format_dims
+from kimectl.base.text import Table, figure, filled_columns, printable
 from kimectl.bench.report import Case, Report, Timing, derived_fields
-from kimectl.bench.statistics import median_interval
-from kimectl.bench.text import Table, figure, filled_columns, printable
-from kimectl.files import StrPath, write_file
-from kimectl.sizes import format_dims
+from kimectl.measure.statistics import median_interval
 
 CSV_COLUMNS = (
     *("plan", "dims", "line", "side", "median_us", "low_us", "high_us", "latency_us", "joules", "error"),

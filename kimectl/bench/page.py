@@ -5,11 +5,11 @@ from pathlib import Path
 
 import jinja2
 
+from kimectl.base.files import StrPath, write_file
+from kimectl.base.text import figure, printable
 from kimectl.bench import charts
 from kimectl.bench.export import peer_names, ratios, table, timed_cases
 from kimectl.bench.report import Report
-from kimectl.bench.text import figure, printable
-from kimectl.files import StrPath, write_file
 
 COLOURS = 8  # as many as the style sheet has
 

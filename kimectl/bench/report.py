@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from kimectl.bench.statistics import median_interval
-from kimectl.errors import InputError
-from kimectl.files import StrPath, read_file, write_file
-from kimectl.records import from_data, to_data
-from kimectl.sizes import format_dims
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath, read_file, write_file
+from kimectl.base.records import from_data, to_data
+from kimectl.base.sizes import format_dims
+from kimectl.measure.statistics import median_interval
 
 FORMAT = 1
 OURS = "kimectl"

@@ -9,12 +9,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kimectl.errors import MachineError
-from kimectl.files import StrPath
-from kimectl.loading import load
+from kimectl.base.errors import MachineError
+from kimectl.base.files import StrPath
 from kimectl.plan.file import read_plan
-from kimectl.runtime.device import context_of, driver_version, find_gpu
-from kimectl.runtime.programs import program_for
+from kimectl.runtime.core.device import context_of, driver_version, find_gpu
+from kimectl.runtime.core.programs import program_for
+from kimectl.runtime.loading import load
 
 _LOADS = 8
 

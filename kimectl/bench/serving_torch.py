@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from kimectl.bench.host_check import HostCheck
-from kimectl.bench.samples import Distribution, distributions
-from kimectl.errors import CheckError, MachineError
-from kimectl.loading import load
-from kimectl.plan.fitting import stored_shape
+from kimectl.base.errors import CheckError, MachineError
+from kimectl.base.sizes import resolve
+from kimectl.base.tensors import Tensor, Weight
+from kimectl.checkpoints.fitting import stored_shape
+from kimectl.checkpoints.loading import load_values
 from kimectl.plan.model import Plan
-from kimectl.plan.safetensors import read_tensors, write_tensors
-from kimectl.plan.weights import load_values
 from kimectl.runtime.arrays import host_array
-from kimectl.runtime.device import Gpu, context_of, find_gpu
+from kimectl.runtime.core.device import Gpu, context_of, find_gpu
+from kimectl.runtime.core.resources import upload
 from kimectl.runtime.loaded import LoadedPlan
-from kimectl.runtime.resources import upload
-from kimectl.sizes import resolve
+from kimectl.runtime.loading import load
 from kimectl.spec.check import check_spec
-from kimectl.tensors import Tensor, Weight
+from kimectl.tensorio.safetensors import read_tensors, write_tensors
+from kimectl.verify.host_check import HostCheck
+from kimectl.verify.samples import Distribution, distributions
 
 Tensors = dict[str, torch.Tensor]
 Row = tuple[str, float, str, float]

@@ -12,9 +12,9 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from random import Random
 
-from kimectl.dtypes import DType, parse_dtype
-from kimectl.errors import InputError, suggest
-from kimectl.files import read_file
+from kimectl.base.dtypes import DType, parse_dtype
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.files import read_file
 from kimectl.spec.model import Spec
 from kimectl.spec.product import DIRECTIONS, convolution_spec, half_window, product_spec
 

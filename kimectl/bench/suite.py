@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from kimectl.base.worker import Worker, WorkerLost
 from kimectl.bench.report import Case, Report
-from kimectl.bench.runner import COMPILED, Order, Runner
-from kimectl.bench.worker import Worker, WorkerLost
+from kimectl.bench.runner import COMPILED, BenchJob, Runner
 from kimectl.families.task import Dims
 from kimectl.planner.kernels import Progress
 
@@ -15,7 +15,7 @@ def failed(name: str, dims: Dims, failure: str) -> Case:
     return Case(name, dims, 0, 0, (), 0, (), failure=failure)
 
 
-def measure(worker: Worker[Runner], order: Order, verifying_seconds: float = CASE_SECONDS) -> list[Case]:
+def measure(worker: Worker[Runner], order: BenchJob, verifying_seconds: float = CASE_SECONDS) -> list[Case]:
     try:
         case = worker.call(verifying_seconds, Runner.admit, order)
         seconds = COMPILING_SECONDS if COMPILED in order.peers else CASE_SECONDS
@@ -24,7 +24,7 @@ def measure(worker: Worker[Runner], order: Order, verifying_seconds: float = CAS
         return [failed(order.plan.name, order.dims, str(error))]
 
 
-def run_orders(orders: Sequence[Order], device: str, progress: Progress | None = None) -> Report:
+def run_orders(orders: Sequence[BenchJob], device: str, progress: Progress | None = None) -> Report:
     cases: list[Case] = []
     with Worker(Runner, device) as worker:
         ceilings = worker.call(CASE_SECONDS, Runner.ceilings)

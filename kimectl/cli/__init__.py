@@ -6,7 +6,7 @@ Command modules import the rest of kimectl inside their functions, so that `--he
 import sys
 from collections.abc import Callable
 
-from kimectl.errors import KimeError, MachineError
+from kimectl.base.errors import KimeError, MachineError
 
 _INTERRUPTED = 130
 

@@ -18,7 +18,7 @@ class _Command(TyperCommand):
         """Checks the names of files to write as they were typed, before they become paths."""
         rest = super().parse_args(context, list(args))
         if not context.resilient_parsing:  # as it is in a shell's completion
-            from kimectl.files import check_file_name
+            from kimectl.base.files import check_file_name
 
             typed = self.make_parser(context).parse_args(args)[0]
             if len(typed.get("files") or ()) > 1:  # several specs compile into a folder

@@ -58,21 +58,21 @@ def command(
     """Verify plans, then time them beside their peers."""
     from dataclasses import replace
 
+    from kimectl.base.errors import CheckError, InputError, MachineError
+    from kimectl.base.targets import parse_target
     from kimectl.bench.export import write_csv
     from kimectl.bench.page import write_html
     from kimectl.bench.report import Method, write_report
     from kimectl.bench.shapes import SHAPE_SUFFIXES
     from kimectl.bench.suite import run_orders
-    from kimectl.building import Builder
+    from kimectl.build.builder import Builder
     from kimectl.cli.console import warn
     from kimectl.cli.outputs import BENCH_CSV, BENCH_HTML, BENCH_JSON, SERVING_JSON, check_reports
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.report_table import print_report
     from kimectl.cli.workloads import choose_peers, orders_for, read_workloads
-    from kimectl.errors import CheckError, InputError, MachineError
     from kimectl.plan.model import Plan
-    from kimectl.runtime.device import find_gpu
-    from kimectl.targets import parse_target
+    from kimectl.runtime.core.device import find_gpu
 
     if cache not in ("cold", "warm"):
         raise InputError(f"--cache is cold or warm, not '{cache}'")
@@ -113,13 +113,13 @@ def command(
 def _serve(path: Path, tune: bool, no_lock: bool, device: str, json: Path | None) -> None:
     import tempfile
 
-    from kimectl.building import Builder
+    from kimectl.build.builder import Builder
     from kimectl.cli.console import warn
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.serving import report_serving
     from kimectl.cli.workloads import plan_of, read_workloads
     from kimectl.plan.model import Plan
-    from kimectl.runtime.device import find_gpu
+    from kimectl.runtime.core.device import find_gpu
 
     (workload,) = read_workloads([path], [], "bf16", [], no_lock=no_lock)
     gpu = find_gpu(device)

@@ -9,21 +9,21 @@ import typer
 from kimectl.cli.console import format_bytes
 
 
-class Action(StrEnum):
+class CacheAction(StrEnum):
     show = "show"
     clear = "clear"
 
 
 def command(
-    action: Annotated[Action, typer.Argument(help="What to do.")] = Action.show,
+    action: Annotated[CacheAction, typer.Argument(help="What to do.")] = CacheAction.show,
     clear: Annotated[bool, typer.Option("--clear", help="The same as `cache clear`.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show or clear the compile cache. KIMECTL_CACHE moves it, and KIMECTL_CACHE_SIZE limits it."""
-    from kimectl.compiler.cache import open_cache
+    from kimectl.nvrtc.cache import open_cache
 
     cache = open_cache()
-    if clear or action is Action.clear:
+    if clear or action is CacheAction.clear:
         cache.clear()
     sizes = [status.st_size for status in cache.entries().values()]
     if as_json:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
 
 _SPEC_SUFFIXES = (".yaml", ".yml")
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".ptx")
@@ -100,9 +100,9 @@ def command(
     _refuse_other_kind(context, file, suffix in _SPEC_SUFFIXES)
     architectures = [name for word in arch or () for name in word.split(",")]
     if suffix in _SPEC_SUFFIXES:
-        from kimectl.cli.compile_spec import Request, compile_specs
+        from kimectl.cli.compile_spec import CompileOptions, compile_specs
 
-        request = Request(
+        request = CompileOptions(
             architectures=architectures,
             weights=weights,
             strip=strip,
@@ -118,7 +118,7 @@ def command(
         return
 
     from kimectl.cli.compile_kernel import Reporting, compile_kernel
-    from kimectl.compiler.model import Options
+    from kimectl.nvrtc.model import Options
 
     options = Options(
         defines=tuple(map(_define, defines or ())),

@@ -6,15 +6,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from kimectl.base.errors import CheckError, CompileError, InputError
+from kimectl.base.files import write_file
+from kimectl.base.targets import Target, parse_target
 from kimectl.cli.console import print_table, warn
 from kimectl.cli.outputs import CUBIN, PTX, check_output
-from kimectl.compiler.build import compile_many
-from kimectl.compiler.diagnostics import warnings
-from kimectl.compiler.model import Binary, Function, Job, Options, read_source
-from kimectl.compiler.occupancy import occupancy
-from kimectl.errors import CheckError, CompileError, InputError
-from kimectl.files import write_file
-from kimectl.targets import Target, parse_target
+from kimectl.nvrtc.build import compile_many
+from kimectl.nvrtc.diagnostics import warnings
+from kimectl.nvrtc.model import Binary, Function, Job, Options, read_source
+from kimectl.nvrtc.occupancy import occupancy
 
 _DEFAULT_THREADS = 256
 
@@ -35,7 +35,7 @@ def _outputs(file: Path, output: Path | None, architectures: list[str]) -> dict[
         raise InputError(f"cannot write {output}: a kernel compiles to a .cubin or a .ptx file")
     targets = list(dict.fromkeys(map(parse_target, architectures)))
     if not targets:
-        from kimectl.runtime.device import present_target
+        from kimectl.runtime.core.device import present_target
 
         targets = [present_target()]
     if len(targets) == 1:

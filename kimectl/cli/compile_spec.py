@@ -6,16 +6,16 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimectl import api
-from kimectl.building import Builder, LockOption, find_lock, lock_beside
+from kimectl.base.errors import InputError, KimeError
+from kimectl.build import api
+from kimectl.build.builder import Builder, LockOption, find_lock, lock_beside
+from kimectl.checkpoints.loading import load_values
 from kimectl.cli.console import format_bytes, warn
 from kimectl.cli.outputs import check_output
 from kimectl.cli.plan_output import check_plan_output
 from kimectl.cli.progress import progress_bars
 from kimectl.cli.quantized import quantization_lines
-from kimectl.errors import InputError, KimeError
 from kimectl.plan.model import Plan
-from kimectl.plan.weights import load_values
 from kimectl.spec.load import load_spec, parse_overrides
 
 # The spec that this thread is building.
@@ -23,7 +23,7 @@ _building: ContextVar[Path] = ContextVar("building")
 
 
 @dataclass(frozen=True)
-class Request:
+class CompileOptions:
     architectures: list[str]
     weights: str | None
     strip: bool
@@ -41,14 +41,14 @@ class Request:
         return lock_beside(spec) if self.locks_beside else self.lock
 
 
-def _check_outputs(spec: Path, output: Path, request: Request) -> None:
+def _check_outputs(spec: Path, output: Path, request: CompileOptions) -> None:
     lock = request.lock_of(spec)
     check_plan_output(output, request.weights, [spec, Path(lock or lock_beside(spec))])
     if lock and request.tune:
         check_output(Path(lock), ())
 
 
-def _keep_weights(spec: Path, output: Path, request: Request) -> None:
+def _keep_weights(spec: Path, output: Path, request: CompileOptions) -> None:
     from kimectl.plan.file import holds_weights
 
     if request.weights is not None or request.strip or not holds_weights(output):
@@ -77,7 +77,7 @@ def _summary(plan: Plan, output: Path) -> str:
     return "\n".join(lines + quantization_lines(plan, plan.values))
 
 
-def _compile_one(spec: Path, output: Path, request: Request) -> None:
+def _compile_one(spec: Path, output: Path, request: CompileOptions) -> None:
     _check_outputs(spec, output, request)
     _keep_weights(spec, output, request)
     with progress_bars() as progress:
@@ -97,7 +97,7 @@ def _compile_one(spec: Path, output: Path, request: Request) -> None:
     print(_summary(plan, output))
 
 
-def _outputs(specs: list[Path], folder: Path, request: Request) -> dict[Path, Path]:
+def _outputs(specs: list[Path], folder: Path, request: CompileOptions) -> dict[Path, Path]:
     if request.lock:
         raise InputError("a lock file holds one spec's choices; use --locks for the one beside each spec")
     if folder.suffix.lower() == ".kime":
@@ -119,7 +119,7 @@ def _about_spec(message: object) -> str:
     return str(message) if f"{spec}:" in str(message) else f"{spec}: {message}"
 
 
-def _compile_many(outputs: dict[Path, Path], request: Request) -> None:
+def _compile_many(outputs: dict[Path, Path], request: CompileOptions) -> None:
     dims = parse_overrides(request.dims)
 
     def build(spec: Path) -> str | KimeError:
@@ -164,7 +164,7 @@ def _compile_many(outputs: dict[Path, Path], request: Request) -> None:
         raise type(worst)(f"{len(failures)} of {len(outputs)} specs failed: {', '.join(map(str, failures))}")
 
 
-def compile_specs(specs: list[Path], output: Path | None, request: Request) -> None:
+def compile_specs(specs: list[Path], output: Path | None, request: CompileOptions) -> None:
     if bool(request.lock) + request.locks_beside + request.no_lock > 1:
         raise InputError("--lock, --locks and --no-lock exclude each other")
     if request.strip and request.weights is not None:

@@ -22,7 +22,7 @@ class _Output(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            from kimectl.files import file_error
+            from kimectl.base.files import file_error
 
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self.fileno())
@@ -89,7 +89,7 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     from rich import box
     from rich.table import Table
 
-    from kimectl.bench.text import printable
+    from kimectl.base.text import printable
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from kimectl.base.errors import MachineError
 from kimectl.cli.console import print_table
-from kimectl.errors import MachineError
 
 
 def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from kimectl.base.errors import CheckError, InputError
+from kimectl.base.files import read_file, write_file
 from kimectl.bench.figures.groups import GROUPS, choose_groups
 from kimectl.bench.figures.measuring import measure_groups
 from kimectl.bench.figures.plot import ratio_plot
@@ -15,9 +17,7 @@ from kimectl.cli import main
 from kimectl.cli.console import print_table, warn
 from kimectl.cli.outputs import BENCH_JSON, PLOT, check_reports
 from kimectl.cli.report_table import print_remarks
-from kimectl.errors import CheckError, InputError
-from kimectl.files import read_file, write_file
-from kimectl.runtime.device import find_gpu
+from kimectl.runtime.core.device import find_gpu
 
 _LARGEST_PAGE = 1 << 20
 

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from kimectl.base.errors import KimeError, MachineError
+from kimectl.base.libraries import find_library, install_command
+from kimectl.base.targets import DEFAULT_TARGET, TARGETS, best_target
 from kimectl.cli.console import format_bytes
 from kimectl.cli.outputs import check_output
-from kimectl.compiler.cache import open_cache
-from kimectl.compiler.headers import find_headers
-from kimectl.compiler.isolated import Compiler
-from kimectl.compiler.model import Job, Source
-from kimectl.compiler.nvrtc import compile_cuda
-from kimectl.compiler.toolkit import HEADER_PACKAGES, PROGRAM_COMMANDS, HeaderPackage, find_program
-from kimectl.errors import KimeError, MachineError
-from kimectl.libraries import find_library, install_command
-from kimectl.runtime.device import driver_version, list_gpus
-from kimectl.targets import DEFAULT_TARGET, TARGETS, best_target
+from kimectl.nvrtc.cache import open_cache
+from kimectl.nvrtc.cuda import compile_cuda
+from kimectl.nvrtc.headers import find_headers
+from kimectl.nvrtc.isolated import Compiler
+from kimectl.nvrtc.model import Job, Source
+from kimectl.nvrtc.toolkit import HEADER_PACKAGES, PROGRAM_COMMANDS, HeaderPackage, find_program
+from kimectl.runtime.core.device import driver_version, list_gpus
 
 COMPILE = "trial compile"
 _TOOLS = {"nvdisasm": "showing SASS", "ncu": "profile --ncu", "compute-sanitizer": "run --sanitize"}

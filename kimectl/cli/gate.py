@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kimectl.base.errors import InputError, MachineError
 from kimectl.cli.console import print_table, warn
 from kimectl.cli.specs import NoLock
-from kimectl.errors import InputError, MachineError
 
 if TYPE_CHECKING:
-    from kimectl.bench.duel import Conditions, PairSamples
+    from kimectl.gate.duel import Conditions, PairSamples
     from kimectl.gate.sequential import Contest, Rule
     from kimectl.gate.sides import Load
     from kimectl.gate.verdicts import Judgement
@@ -59,9 +59,9 @@ def command(
     Exits with 0 on a pass, 1 on a regression, a wrong result or a vanished case, 2 on bad input or no
     matching case, 3 when undecided, and 4 with no GPU.
     """
-    from kimectl.bench.text import printable
+    from kimectl.base.files import write_file
+    from kimectl.base.text import printable
     from kimectl.cli.outputs import GATE_JSON, GATE_JUNIT, GATE_MARKDOWN, check_reports
-    from kimectl.files import write_file
     from kimectl.gate import outputs
     from kimectl.gate.sequential import Rule
     from kimectl.gate.sides import load_plan
@@ -148,7 +148,7 @@ def _calibrate(base: Path | None, count: int, rule: Rule, load: Load) -> tuple[J
 
 def _measure(contests: Sequence[Contest], seed: int) -> tuple[list[PairSamples], Conditions]:
     from kimectl.gate.gpu import measure
-    from kimectl.runtime.device import find_gpu
+    from kimectl.runtime.core.device import find_gpu
 
     try:
         find_gpu()

@@ -28,8 +28,8 @@ def command(
     import os
     import shlex
 
-    from kimectl.errors import InputError
-    from kimectl.files import write_file
+    from kimectl.base.errors import InputError
+    from kimectl.base.files import write_file
 
     if template is not None and weights is not None:
         raise InputError("give --template or --weights, not both")
@@ -55,8 +55,8 @@ def _from_template(name: str) -> tuple[str, str]:
     import json
     import re
 
-    from kimectl.bundled import PLANS
-    from kimectl.errors import InputError
+    from kimectl.base.bundled import PLANS
+    from kimectl.base.errors import InputError
 
     templates = {path.stem: path for path in sorted(PLANS.rglob("*.yaml"))}
     if not (path := templates.get(name.removesuffix(".yaml"))):
@@ -71,9 +71,9 @@ def _from_template(name: str) -> tuple[str, str]:
 
 
 def _from_checkpoint(path: str, pattern: str) -> tuple[str, str]:
-    from kimectl.cli.starter import draft_spec
-    from kimectl.errors import InputError
-    from kimectl.plan.checkpoint import open_checkpoint
+    from kimectl.base.errors import InputError
+    from kimectl.checkpoints.opening import open_checkpoint
+    from kimectl.checkpoints.starter import draft_spec
 
     if not (draft := draft_spec(open_checkpoint(path), pattern)):
         wanted = f" whose name matches '{pattern}'" if pattern else ""

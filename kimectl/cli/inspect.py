@@ -25,7 +25,7 @@ def command(
     """Verify a plan file, and show its tensors, kernels, buckets and memory."""
     import json
 
-    from kimectl.errors import InputError
+    from kimectl.base.errors import InputError
     from kimectl.plan.file import read_plan
     from kimectl.plan.summary import summarise
 
@@ -38,7 +38,7 @@ def command(
     elif ptx is not None:
         print(_kernel(shown, ptx).ptx.rstrip("\n"))
     elif sass is not None:
-        from kimectl.compiler.disassemble import disassemble
+        from kimectl.nvrtc.disassemble import disassemble
 
         print(disassemble(_kernel(shown, sass).cubin).rstrip("\n"))
     elif as_json:
@@ -51,8 +51,8 @@ def command(
 def _only(plan: "Plan", arch: str) -> "Plan":
     from dataclasses import replace
 
-    from kimectl.errors import InputError
-    from kimectl.targets import parse_target
+    from kimectl.base.errors import InputError
+    from kimectl.base.targets import parse_target
 
     if programs := tuple(program for program in plan.programs if program.arch == parse_target(arch).name):
         return replace(plan, programs=programs)
@@ -61,7 +61,7 @@ def _only(plan: "Plan", arch: str) -> "Plan":
 
 def _kernel(plan: "Plan", name: str) -> "Kernel":
     """The kernel of that name, with or without its hash, in the first program that has it."""
-    from kimectl.errors import InputError, suggest
+    from kimectl.base.errors import InputError, suggest
 
     kernels = {kernel.name: kernel for program in reversed(plan.programs) for kernel in program.kernels}
     kernels = {name: kernel for name, kernel in kernels.items() if not kernel.is_library}
@@ -86,8 +86,8 @@ def _brief(choice: str) -> str:
 
 
 def _print_tables(summary: dict[str, Any]) -> None:
+    from kimectl.base.sizes import format_dims, format_shape
     from kimectl.cli.console import format_bytes, print_table
-    from kimectl.sizes import format_dims, format_shape
 
     state = f"no values for {', '.join(summary['missing'])}" if summary["missing"] else "complete"
     state = "stripped" if summary["stripped"] else state

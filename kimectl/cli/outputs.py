@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimectl.errors import InputError
-from kimectl.files import file_error
+from kimectl.base.errors import InputError
+from kimectl.base.files import file_error
 
 _INPUT_SUFFIXES = (".kime", ".yaml", ".yml", ".lock", ".safetensors", ".npz", ".cu", ".cuh", ".ptx")
 _HEAD_BYTES = 4096

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from kimectl.base.errors import InputError
 from kimectl.cli.outputs import check_output
-from kimectl.errors import InputError
 from kimectl.plan.file import check_replaceable
 
 _OTHER_SUFFIXES = (".yaml", ".yml", ".cu", ".cuh", ".ptx", ".cubin", ".npz", ".json", ".lock")

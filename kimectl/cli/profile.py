@@ -21,19 +21,19 @@ def command(
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
 ) -> None:
     """Verify a plan, then show each launch's time and what bounds it."""
-    from kimectl.bench.counters import add_counters
-    from kimectl.bench.profiler import profile_orders
+    from kimectl.base.errors import CheckError
     from kimectl.bench.report import Method
-    from kimectl.bench.tooling import require_tool
-    from kimectl.bench.trace import write_profile, write_trace
-    from kimectl.building import Builder
+    from kimectl.build.builder import Builder
     from kimectl.cli.console import warn
     from kimectl.cli.outputs import PROFILE_JSON, TRACE_JSON, check_reports
     from kimectl.cli.profile_table import print_profile
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.workloads import orders_for, read_workloads
-    from kimectl.errors import CheckError
-    from kimectl.runtime.device import find_gpu
+    from kimectl.profile.counters import add_counters
+    from kimectl.profile.profiler import profile_orders
+    from kimectl.profile.trace import write_profile, write_trace
+    from kimectl.runtime.core.device import find_gpu
+    from kimectl.verify.tooling import require_tool
 
     writers = [(path, write) for path, write in ((json, write_profile), (trace, write_trace)) if path]
     check_reports([(json, PROFILE_JSON), (trace, TRACE_JSON)], [file])

@@ -1,9 +1,9 @@
 """A profile on the terminal, in tables narrow enough that no number folds."""
 
-from kimectl.bench.breakdown import CaseProfile, LaunchProfile, Profile
-from kimectl.bench.counters import METRICS
-from kimectl.bench.text import figure, printable
+from kimectl.base.text import figure, printable
 from kimectl.cli.console import format_bytes, print_table
+from kimectl.profile.breakdown import CaseProfile, LaunchProfile, Profile
+from kimectl.profile.counters import METRICS
 
 
 def print_profile(profile: Profile) -> None:

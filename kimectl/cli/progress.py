@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from kimectl.bench.text import printable
+from kimectl.base.text import printable
 from kimectl.cli.console import console, escaped_output
 
 

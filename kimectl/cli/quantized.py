@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from kimectl.plan.model import Plan
-from kimectl.plan.values import quantization_error
+from kimectl.tensorio.values import quantization_error
 
 
 def quantization_lines(plan: Plan, names: Container[str]) -> list[str]:

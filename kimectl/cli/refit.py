@@ -30,14 +30,14 @@ def command(
     from contextlib import nullcontext
     from dataclasses import replace
 
+    from kimectl.base.errors import InputError
+    from kimectl.base.files import taking_turns
+    from kimectl.checkpoints.refit import refit, with_dims
     from kimectl.cli.console import warn
     from kimectl.cli.plan_output import check_plan_output
     from kimectl.cli.quantized import quantization_lines
     from kimectl.cli.sizes import parse_sizes
-    from kimectl.errors import InputError
-    from kimectl.files import taking_turns
     from kimectl.plan.file import check_replaceable, read_plan, write_plan
-    from kimectl.plan.refit import refit, with_dims
 
     if strip == (weights is not None) or (strip and (partial or prefix)):
         raise InputError("give either --weights PATH, with or without --partial and --prefix, or --strip")

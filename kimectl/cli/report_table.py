@@ -1,8 +1,8 @@
 """A bench report on the terminal."""
 
+from kimectl.base.text import figure, printable
 from kimectl.bench.export import ratios, table
 from kimectl.bench.report import Report
-from kimectl.bench.text import figure, printable
 from kimectl.cli.console import console, print_table
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kimectl.base.errors import CheckError, InputError
 from kimectl.cli.specs import NoLock, compile_stripped, is_spec
-from kimectl.errors import CheckError, InputError
 
 if TYPE_CHECKING:
-    from kimectl.bench.once import Run
+    from kimectl.verify.once import Run
 
 
 def command(
@@ -53,11 +53,11 @@ def command(
     no_lock: NoLock = False,
 ) -> None:
     """Run a plan once."""
-    from kimectl.bench.once import run_once
     from kimectl.cli.quantized import quantization_lines
     from kimectl.cli.sizes import parse_sizes
     from kimectl.plan.file import read_plan
-    from kimectl.plan.safetensors import write_tensors
+    from kimectl.tensorio.safetensors import write_tensors
+    from kimectl.verify.once import run_once
 
     if inputs and dims:
         raise InputError("--set sizes random inputs, so it cannot go with --inputs")
@@ -72,7 +72,7 @@ def command(
         if output:
             _check_destination(output, file, [path for path in (plan, inputs, expect) if path])
         if sanitize and (check or not read_plan(file).missing):  # otherwise the run is refused below
-            from kimectl.bench import sanitizer
+            from kimectl.verify import sanitizer
 
             sanitizer.sanitize(file, inputs, device, sizes)
             print("memcheck found no errors")
@@ -104,7 +104,7 @@ def _plan_file(path: Path, device: str, no_lock: bool, random_weights: bool) -> 
         return
     import tempfile
 
-    from kimectl.runtime.device import find_gpu
+    from kimectl.runtime.core.device import find_gpu
 
     plan = compile_stripped(path, None if device == "cpu" else find_gpu(device).target.name, no_lock)
     if plan.missing and not random_weights:
@@ -121,7 +121,7 @@ def _check_destination(output: Path, plan: Path, read: list[Path]) -> None:
     """A checkpoint is a safetensors file too, so an existing file may hold only this plan's outputs."""
     from kimectl.cli.outputs import check_output
     from kimectl.plan.file import read_plan
-    from kimectl.plan.safetensors import open_tensors
+    from kimectl.tensorio.safetensors import open_tensors
 
     if output.suffix.lower() in (".npy", ".npz", ".pt", ".json", ".csv", ".kime", ".yaml", ".yml"):
         raise InputError(
@@ -143,9 +143,9 @@ def _check_destination(output: Path, plan: Path, read: list[Path]) -> None:
 
 
 def _print_outputs(run: Run, plan: Path, random_inputs: bool) -> None:
+    from kimectl.base.dtypes import find_dtype
+    from kimectl.base.sizes import format_shape
     from kimectl.cli.console import print_table
-    from kimectl.dtypes import find_dtype
-    from kimectl.sizes import format_shape
 
     title = f"{plan}: ran "
     title += "the NumPy reference on the CPU" if run.device == "cpu" else f"its kernels on {run.device}"

@@ -5,11 +5,11 @@ from pathlib import Path
 
 
 def report_serving(plan_path: Path, json_path: Path | None, device: str = "cuda") -> None:
+    from kimectl.base.files import write_file
+    from kimectl.base.records import to_data
+    from kimectl.base.sizes import format_dims
     from kimectl.bench.serving import measure_serving
     from kimectl.cli.console import format_bytes, print_table
-    from kimectl.files import write_file
-    from kimectl.records import to_data
-    from kimectl.sizes import format_dims
 
     serving = measure_serving(plan_path, device)
     title = (

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
 
 
 def parse_sizes(words: Iterable[str]) -> dict[str, int]:

@@ -18,6 +18,6 @@ def is_spec(path: Path) -> bool:
 
 
 def compile_stripped(spec: Path, arch: str | None, no_lock: bool) -> "Plan":
-    from kimectl import api
+    from kimectl.build import api
 
     return api.compile(spec, arch=arch, lock=False if no_lock else None, warn=warn)

@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kimectl.base.dtypes import parse_dtype
+from kimectl.base.errors import InputError, MachineError, suggest
 from kimectl.bench.peers.patterns import needs_torch
 from kimectl.bench.report import CUBLASLT, Method
-from kimectl.bench.runner import COMPILED, EAGER, Order
+from kimectl.bench.runner import COMPILED, EAGER, BenchJob
 from kimectl.bench.shapes import SHAPE_SUFFIXES, read_shapes
-from kimectl.building import Builder, LockFile, find_lock
+from kimectl.build.builder import Builder, LockFile, find_lock
 from kimectl.cli.console import warn
 from kimectl.cli.sizes import parse_product, parse_sizes
 from kimectl.cli.specs import is_spec
-from kimectl.dtypes import parse_dtype
-from kimectl.errors import InputError, MachineError, suggest
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan
-from kimectl.runtime import cublaslt
-from kimectl.runtime.device import Gpu, find_gpu
-from kimectl.runtime.programs import program_for
+from kimectl.runtime.core import cublaslt
+from kimectl.runtime.core.device import Gpu, find_gpu
+from kimectl.runtime.core.programs import program_for
 from kimectl.runtime.request import find_bucket
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
@@ -118,7 +118,7 @@ def plan_of(workload: Workload, builder: Builder) -> Plan:
 
 def orders_for(
     workloads: Sequence[Workload], builder: Builder, gpu: Gpu, peers: tuple[str, ...], method: Method
-) -> list[Order]:
+) -> list[BenchJob]:
     """One for each bucket, but where `--set` gives a dim's size."""
     orders = []
     for workload in workloads:
@@ -126,7 +126,7 @@ def orders_for(
         buckets = program_for(plan, gpu).buckets
         cases = {str(dims): dims for bucket in buckets for dims in [{**bucket.dims, **workload.sizes}]}
         orders += [
-            Order(replace(plan, values={}), dims, path if plan.values else None, peers, method)
+            BenchJob(replace(plan, values={}), dims, path if plan.values else None, peers, method)
             for dims in cases.values()
         ]
     return orders

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kimectl.compiler.signature import Kind, Parameter
+from kimectl.base.errors import InputError
 from kimectl.custom.maps import TensorMap
-from kimectl.errors import InputError
+from kimectl.nvrtc.signature import Kind, Parameter
 from kimectl.runtime.arrays import device_of
-from kimectl.runtime.binding import MapLayout, scalar_bytes
+from kimectl.runtime.core.binding import MapLayout, scalar_bytes
 from kimectl.runtime.view import View
 
 _MAP = Parameter("untyped", 128)

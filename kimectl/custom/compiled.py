@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from kimectl.compiler.build import compile_source
-from kimectl.compiler.launch_config import LaunchConfig, changed, check_launch
-from kimectl.compiler.model import Function, Job, Options, Source, read_source
-from kimectl.compiler.signature import Signature, read_signature
+from kimectl.base.errors import InputError, MachineError, suggest
+from kimectl.base.files import StrPath
+from kimectl.base.parameters import ARCH, BY_NAME, FLAG, PATH, TEXT, WHOLE, Kind, expect
+from kimectl.base.targets import TARGETS, parse_target
 from kimectl.custom.arguments import bind_values
 from kimectl.custom.loaded import LoadedKernel
-from kimectl.errors import InputError, MachineError, suggest
-from kimectl.files import StrPath
-from kimectl.parameters import ARCH, BY_NAME, FLAG, PATH, TEXT, WHOLE, Kind, expect
-from kimectl.runtime.device import find_gpu, present_target
-from kimectl.targets import TARGETS, parse_target
+from kimectl.nvrtc.build import compile_source
+from kimectl.nvrtc.launch_config import LaunchConfig, changed, check_launch
+from kimectl.nvrtc.model import Function, Job, Options, Source, read_source
+from kimectl.nvrtc.signature import Signature, read_signature
+from kimectl.runtime.core.device import find_gpu, present_target
 
 _CONFIG = Kind("a kimectl.LaunchConfig", lambda value: isinstance(value, LaunchConfig))
 _OPTIONS = {

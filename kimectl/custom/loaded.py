@@ -5,19 +5,19 @@ import math
 import weakref
 from typing import Any, Self
 
-from kimectl.compiler.launch_config import LaunchConfig, changed, check_launch
-from kimectl.compiler.model import Function
-from kimectl.compiler.signature import Signature
+from kimectl.base.errors import InputError
 from kimectl.custom.arguments import OnDevice, bind_values, check_device, pointer_bytes
-from kimectl.errors import InputError
+from kimectl.nvrtc.launch_config import LaunchConfig, changed, check_launch
+from kimectl.nvrtc.model import Function
+from kimectl.nvrtc.signature import Signature
 from kimectl.runtime.arrays import OTHER, device_view, library_of
-from kimectl.runtime.captures import CallerGraphs
-from kimectl.runtime.device import Context, Gpu, context_of
-from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.launch import Module, configure
-from kimectl.runtime.resources import synchronize
+from kimectl.runtime.core.captures import CallerGraphs
+from kimectl.runtime.core.device import Context, Gpu, context_of
+from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.launch import Module, configure
+from kimectl.runtime.core.resources import synchronize
+from kimectl.runtime.core.tensor_maps import encode_map
 from kimectl.runtime.streams import Loans, ambient_stream, is_capturing, stream_handle
-from kimectl.runtime.tensor_maps import encode_map
 
 
 class LoadedKernel:

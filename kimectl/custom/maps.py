@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from kimectl.compiler.launch_config import Sides, counts
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import format_shape, round_up
+from kimectl.nvrtc.launch_config import Sides, counts
 from kimectl.runtime.arrays import device_of, device_view, library_of
-from kimectl.runtime.binding import MapLayout
+from kimectl.runtime.core.binding import MapLayout
 from kimectl.runtime.view import View
-from kimectl.sizes import format_shape, round_up
 
 _ALIGNMENT = 16
 _BOX_BYTES = 227 << 10

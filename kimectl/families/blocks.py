@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from kimectl.dtypes import DType
-from kimectl.sizes import Size, combine, product
-from kimectl.tensors import Quantization
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, combine, product
+from kimectl.base.tensors import Quantization
 
 BLOCK_ROWS, BLOCK_COLUMNS = 64, 128
 

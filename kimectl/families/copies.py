@@ -2,26 +2,26 @@
 
 import math
 
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_epilogue
+from kimectl.base.sizes import ceil_div, combine, product
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_epilogue
+from kimectl.families.codegen.source import KernelSource
 from kimectl.families.stored import ALIGNMENT, TILE_COLUMNS
-from kimectl.families.task import Recipe, Task
+from kimectl.families.task import KernelJob, Task
 from kimectl.families.window import filter_columns, geometry
 from kimectl.ops.node import CHANNELS_LAST
-from kimectl.plan.recipes import Pointer
-from kimectl.sizes import ceil_div, combine, product
-from kimectl.targets import Target
+from kimectl.plan.launch import Pointer
 
 _THREADS = 256
 _TILE_ELEMENTS = 4096
 
 
-def space_to_depth_recipe(task: Task, target: Target) -> Recipe:
+def space_to_depth_recipe(task: Task, target: Target) -> KernelJob:
     """The image is a tensor, perhaps under `channels_last` and then a cast. There is no epilogue."""
     (node,), (x,), output = task.anchors, task.operands.values(), task.output
     shape, planar = geometry(node), any(each.op == CHANNELS_LAST for each in node.walk())
     run = shape.filters if shape.filters <= (32 if planar else 16) else ALIGNMENT
-    entry = Entry(
+    entry = KernelSource(
         node.op,
         "portable/space_to_depth.cuh",
         Element=x.dtype,
@@ -40,10 +40,10 @@ def space_to_depth_recipe(task: Task, target: Target) -> Recipe:
     )
 
 
-def repack_filter_recipe(task: Task, target: Target) -> Recipe:
+def repack_filter_recipe(task: Task, target: Target) -> KernelJob:
     (node,), (w,) = task.anchors, task.operands.values()
     tiles, rows, _ = map(int, node.shape)
-    entry = Entry(
+    entry = KernelSource(
         node.op,
         "portable/repack_filter.cuh",
         Element=w.dtype,
@@ -59,12 +59,12 @@ def repack_filter_recipe(task: Task, target: Target) -> Recipe:
     return entry.finish(f"repack_filter({source}, {copy})", target, blocks, _THREADS)
 
 
-def channels_last_recipe(task: Task, target: Target) -> Recipe:
+def channels_last_recipe(task: Task, target: Target) -> KernelJob:
     x = task.operands[task.anchors[0].args[0].name]
     channels, pixels = x.shape[1], product(x.shape[2:])
     columns = next((side for side in (8, 16, 32) if isinstance(channels, int) and channels <= side), 64)
     rows = min(_TILE_ELEMENTS // columns, _THREADS)
-    entry = Entry(
+    entry = KernelSource(
         CHANNELS_LAST,
         "portable/channels_last.cuh",
         Element=x.dtype,

@@ -1,13 +1,13 @@
 """cuBLASLt, for the products that it can do whole. Only a spec that allows it has these candidates."""
 
-from kimectl.compiler.model import Job, Source
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import combine, product
+from kimectl.base.targets import Target
 from kimectl.families.stored import Stored
-from kimectl.families.task import Dims, Family, Recipe, Settings, Task
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.nvrtc.model import Job, Source
 from kimectl.ops.node import TENSOR
-from kimectl.plan.recipes import LIBRARY, Launch, LibraryCall, Matrix, Pointer, Product
-from kimectl.sizes import combine, product
-from kimectl.targets import Target
+from kimectl.plan.launch import LIBRARY, Launch, LibraryCall, Matrix, Pointer, Product
 
 _RANKS = 6
 # For each type of operand, the types of output.
@@ -72,7 +72,7 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     return [(rank, {"rank": rank}) for rank in range(_RANKS if usable else 0)]
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
     found = _describe(task)
     assert found
     described, tensors = found
@@ -83,7 +83,7 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
         tuple(Pointer(each.name) for each in tensors),
         library=LibraryCall(described, settings["rank"]),
     )
-    return Recipe(Job(Source("", LIBRARY), target), LIBRARY, launch)
+    return KernelJob(Job(Source("", LIBRARY), target), LIBRARY, launch)
 
 
 CUBLASLT = Family("cublaslt", _candidates, _recipe)

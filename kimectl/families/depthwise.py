@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from kimectl.dtypes import DType
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_epilogue
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, product, round_up
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_epilogue
+from kimectl.families.codegen.source import KernelSource
 from kimectl.families.stored import ACCESS_BYTES
-from kimectl.families.task import Recipe, Task, fixed_family
+from kimectl.families.task import KernelJob, Task, fixed_family
 from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, Geometry, geometry, part_pixels
-from kimectl.plan.recipes import Pointer
-from kimectl.sizes import MULTIPROCESSORS, ceil_div, combine, product, round_up
-from kimectl.targets import Target
+from kimectl.plan.launch import Pointer
 
 _THREADS, _RESIDENT = 256, 2
 _MOST_READ = 16  # channels of a group
@@ -69,10 +69,10 @@ def _can_do(task: Task) -> bool:
     return task.op in CONVOLUTIONS and task.real is DType.F32 and _sharing(task) is not None
 
 
-def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple[Entry, str]:
+def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple[KernelSource, str]:
     """An entry, and its first two arguments."""
     first, (second,) = task.factors
-    entry = Entry(
+    entry = KernelSource(
         "depthwise",
         header,
         Element=first.dtype,
@@ -87,7 +87,7 @@ def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple
     return entry, ", ".join(entry.parameter("const Element*", Pointer(each.name)) for each in (first, second))
 
 
-def _parts_recipe(task: Task, shape: Geometry, sharing: _Sharing, target: Target) -> Recipe:
+def _parts_recipe(task: Task, shape: Geometry, sharing: _Sharing, target: Target) -> KernelJob:
     entry, operands = _entry(task, "portable/depthwise_parts.cuh", shape, sharing)
     taps, parts, pixels = math.prod(shape.window.taps), int(task.output.shape[0]), task.factors[1][0].rows
     most = max(1, min(_MOST_TAP_RUN, _MOST_SUMS // (sharing.step * sharing.run)))
@@ -102,7 +102,7 @@ def _parts_recipe(task: Task, shape: Geometry, sharing: _Sharing, target: Target
     return entry.finish(call, target, blocks, _THREADS, _RESIDENT)
 
 
-def _recipe(task: Task, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> KernelJob:
     shape, sharing = geometry(task.anchors[0]), _sharing(task)
     assert sharing
     if task.op == WGRAD_PARTS:

@@ -2,22 +2,22 @@
 
 import math
 
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_epilogue
-from kimectl.families.task import Recipe, Task, fixed_family
+from kimectl.base.sizes import Size, combine, product
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_epilogue
+from kimectl.families.codegen.source import KernelSource
+from kimectl.families.task import KernelJob, Task, fixed_family
 from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, geometry, image_strides, part_pixels
-from kimectl.plan.recipes import Pointer
-from kimectl.sizes import Size, combine, product
-from kimectl.targets import Target
+from kimectl.plan.launch import Pointer
 
 _THREADS, _TILE_ELEMENTS = 256, 4096
 
 
-def _recipe(task: Task, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> KernelJob:
     first, (second,) = task.factors
     shape, output = geometry(task.anchors[0]), task.output
     groups = shape.window.groups
-    entry = Entry(
+    entry = KernelSource(
         "direct",
         "portable/direct.cuh",
         Element=first.dtype,

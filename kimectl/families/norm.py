@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_formula
+from kimectl.base.sizes import ceil_div, combine, evaluate
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_formula
+from kimectl.families.codegen.source import KernelSource
 from kimectl.families.stored import ALIGNMENT
-from kimectl.families.task import Dims, Family, Recipe, Settings, Task
-from kimectl.sizes import ceil_div, combine, evaluate
-from kimectl.targets import Target
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 
 _ROW_THREADS = (32, 64, 128, 256, 512)
 _LEAST_THREADS = 128
@@ -30,11 +30,11 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     ]
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
     (anchor,), row_threads = task.anchors, settings["row_threads"]
     x, gamma, *beta, epsilon = anchor.args
     columns, threads = evaluate(task.output.columns, {}), max(row_threads, _LEAST_THREADS)
-    entry = Entry(
+    entry = KernelSource(
         "norm",
         "portable/norm.cuh",
         COLUMNS=columns,

@@ -3,16 +3,16 @@
 import math
 from dataclasses import replace
 
-from kimectl.dtypes import DType
-from kimectl.families.entry import Entry
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, combine, evaluate, product
+from kimectl.base.targets import Target
+from kimectl.base.tensors import GROUP_MULTIPLE
+from kimectl.families.codegen.source import KernelSource
 from kimectl.families.quantized import blocks_argument, blocks_of
 from kimectl.families.stored import ACCESS_BYTES, Stored
-from kimectl.families.task import Recipe
+from kimectl.families.task import KernelJob
 from kimectl.plan import transfer
-from kimectl.plan.recipes import Integer, Launch, Pointer
-from kimectl.sizes import Size, combine, evaluate, product
-from kimectl.targets import Target
-from kimectl.tensors import GROUP_MULTIPLE
+from kimectl.plan.launch import Integer, Launch, Pointer
 
 _THREADS = 256
 _UNPACK = 2  # the kernel's mode after PACK and CHECK
@@ -34,7 +34,7 @@ def _layout(weight: Stored, run: int) -> tuple[str, tuple[Size, ...], Size]:
     return "pack_filter", (shape[0], channels, taps, shape[-1]), combine("*", filters, runs)
 
 
-def _logical(entry: Entry) -> str:
+def _logical(entry: KernelSource) -> str:
     arguments = (
         entry.parameter("void*", Pointer(transfer.LOGICAL)),
         entry.integer(transfer.DTYPE),
@@ -44,7 +44,9 @@ def _logical(entry: Entry) -> str:
     return ", ".join(arguments)
 
 
-def _finish(entry: Entry, start: str, sizes: tuple[Size, ...], threads: Size, target: Target) -> Recipe:
+def _finish(
+    entry: KernelSource, start: str, sizes: tuple[Size, ...], threads: Size, target: Target
+) -> KernelJob:
     """`start` is the call up to the weight. Its `sizes` follow, and then which rows to move."""
     rest = ", ".join(map(entry.integer, (*sizes, transfer.FIRST, transfer.COUNT, transfer.CHECK)))
     call = f"{start}, {rest}, {entry.parameter('int*', Pointer(transfer.FLAG))})"
@@ -52,12 +54,12 @@ def _finish(entry: Entry, start: str, sizes: tuple[Size, ...], threads: Size, ta
     return replace(recipe, launch=replace(recipe.launch, overlap=False))
 
 
-def _quantizing_recipe(weight: Stored, target: Target) -> Recipe:
+def _quantizing_recipe(weight: Stored, target: Target) -> KernelJob:
     blocks = blocks_of(weight)
     small = blocks.quantization
     # Four threads for each span of a group, within one warp.
     team = 4 * max(spans for spans in (1, 2, 4, 8) if spans * GROUP_MULTIPLE <= small.group)
-    entry = Entry(
+    entry = KernelSource(
         "quantize",
         "portable/quantize.cuh",
         Element=weight.dtype,
@@ -74,11 +76,11 @@ def _quantizing_recipe(weight: Stored, target: Target) -> Recipe:
     return _finish(entry, start, (weight.columns,), threads, target)
 
 
-def pack_recipe(weight: Stored, target: Target) -> Recipe:
+def pack_recipe(weight: Stored, target: Target) -> KernelJob:
     if weight.quantization:
         return _quantizing_recipe(weight, target)
     run = ACCESS_BYTES // weight.dtype.bytes
-    entry = Entry(
+    entry = KernelSource(
         "pack",
         "portable/pack.cuh",
         Element=weight.dtype,

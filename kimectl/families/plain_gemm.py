@@ -1,14 +1,14 @@
 """Products on the ordinary cores: the reference, and the last resort where there is no faster family."""
 
-from kimectl.dtypes import DType
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_epilogue
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, combine, product
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_epilogue
+from kimectl.families.codegen.source import KernelSource
 from kimectl.families.stored import TILE_BYTES, Stored
-from kimectl.families.task import PRODUCTS, Recipe, Task, fixed_family
+from kimectl.families.task import PRODUCTS, KernelJob, Task, fixed_family
 from kimectl.ops.node import SCALE_BLOCK
-from kimectl.plan.recipes import Pointer
-from kimectl.sizes import Size, combine, product
-from kimectl.targets import Target
+from kimectl.plan.launch import Pointer
 
 _TILE, _THREADS = 128, 256
 
@@ -25,13 +25,13 @@ def _sizes(stored: Stored, batched: bool, transposed: bool, axes: int) -> tuple[
     return (pitch, block, step, columns, rows) if transposed else (pitch, block, step, rows, columns)
 
 
-def _recipe(task: Task, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> KernelJob:
     x, ws = task.factors
     extras = [Pointer(node.name) for node in task.anchors[0].args[2:]]
     is_matmul, scaled = task.op == "matmul", task.op == "scaled_linear"
     groups = {"grouped_linear": ws[0].shape[0], "ragged_linear": len(ws)}.get(task.op, 0)
     width = _TILE // len(task.anchors)
-    entry = Entry(
+    entry = KernelSource(
         "plain",
         "portable/plain_gemm.cuh",
         Sum=task.real if x.dtype.is_float else DType.F64,

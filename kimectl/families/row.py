@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 
-from kimectl.dtypes import DType
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_formula
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, ceil_div, combine, evaluate, product, round_up
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_formula
+from kimectl.families.codegen.source import KernelSource
 from kimectl.families.stored import ALIGNMENT, Stored
-from kimectl.families.task import Dims, Family, Recipe, Settings, Task
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.ops.table import REDUCTIONS
-from kimectl.sizes import Size, ceil_div, combine, evaluate, product, round_up
-from kimectl.targets import Target
 
 _ROW_THREADS = tuple(1 << power for power in range(11))
 _LEAST_THREADS = 128
@@ -60,11 +60,11 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     return sorted(scored, key=lambda entry: entry[0])[: 1 if task.invariant else None]
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
     (anchor,), row_threads, elements = task.anchors, settings["row_threads"], settings["elements"]
     (x,), threads = anchor.args, max(row_threads, _LEAST_THREADS)
     rows, columns = product(x.shape[:-1]), x.shape[-1]
-    entry = Entry(
+    entry = KernelSource(
         anchor.op,
         "portable/row.cuh",
         ROW_THREADS=row_threads,

@@ -2,15 +2,15 @@
 
 import math
 
-from kimectl.dtypes import DType
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_epilogue
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, ceil_div, combine, evaluate, product, round_up
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_epilogue
+from kimectl.families.codegen.source import KernelSource
 from kimectl.families.stored import ACCESS_BYTES, ALIGNMENT, Stored
-from kimectl.families.task import Recipe, Task
+from kimectl.families.task import KernelJob, Task
 from kimectl.families.window import filter_columns
-from kimectl.plan.recipes import Pointer
-from kimectl.sizes import Size, ceil_div, combine, evaluate, product, round_up
-from kimectl.targets import Target
+from kimectl.plan.launch import Pointer
 
 _IN_FLIGHT = 8  # loads of a thread
 _MOST_THREADS, _MOST_SLICES = 512, 64
@@ -18,22 +18,22 @@ _MOST_VECTOR_TAPS = 128
 _LONGEST_F32_SLICE = 1024
 
 
-def mean_recipe(task: Task, target: Target) -> Recipe:
+def mean_recipe(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
     x, first, last = task.operands[node.args[0].name], node.axes[0], node.axes[-1] + 1
     count, inner = evaluate(product(x.shape[first:last]), {}), product(x.shape[last:])
     run = math.gcd(inner, ALIGNMENT, ACCESS_BYTES // x.dtype.bytes) if isinstance(inner, int) else 1
-    entry = Entry(node.op, "portable/slices.cuh", TERMS_ADJOIN=inner == 1)
+    entry = KernelSource(node.op, "portable/slices.cuh", TERMS_ADJOIN=inner == 1)
     return _finish(entry, task, target, "Mean", x, count, inner, run, 8)
 
 
-def sum_parts_recipe(task: Task, target: Target) -> Recipe:
+def sum_parts_recipe(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
     parts = task.operands[node.args[0].name]
     count, filters, columns = map(int, parts.shape)
     channels, taps = int(node.shape[1]), math.prod(map(int, node.shape[2:]))
     run = 1 if node.window or taps > _MOST_VECTOR_TAPS else math.gcd(channels, 4)
-    entry = Entry(node.op, "portable/slices.cuh", TERMS_ADJOIN=False)
+    entry = KernelSource(node.op, "portable/slices.cuh", TERMS_ADJOIN=False)
     entry.declarations.append(filter_columns(node.shape, node.window, columns))
     # A block takes all taps of its channels, and of enough of them to read whole lines if it can.
     places = 32 if run == 1 else taps * (8 if taps <= 32 else 2)
@@ -41,7 +41,7 @@ def sum_parts_recipe(task: Task, target: Target) -> Recipe:
 
 
 def _finish(
-    entry: Entry,
+    entry: KernelSource,
     task: Task,
     target: Target,
     kind: str,
@@ -50,7 +50,7 @@ def _finish(
     pitch: Size,
     run: int,
     place_step: int,
-) -> Recipe:
+) -> KernelJob:
     """The order of the sum depends on no bucketed size."""
     slices = min(ceil_div(count, _IN_FLIGHT), _MOST_THREADS // place_step, _MOST_SLICES)
     places = place_step * max(1, (128 if slices > 1 else 256) // (slices * place_step))

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape, Size, combine, product, round_up
+from kimectl.base.tensors import Quantization
 from kimectl.families.blocks import Blocks
 from kimectl.ops.node import TENSOR, Node
-from kimectl.sizes import Shape, Size, combine, product, round_up
-from kimectl.tensors import Quantization
 
 # TMA needs rows that start on multiples of this many bytes, and no access is wider.
 ACCESS_BYTES = 16

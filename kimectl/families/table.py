@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kimectl.base.targets import Target
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.depthwise import DEPTHWISE
 from kimectl.families.direct import DIRECT
@@ -13,10 +14,9 @@ from kimectl.families.quantized import EXPAND
 from kimectl.families.row import ROW
 from kimectl.families.sm90.decode import DECODE
 from kimectl.families.sm90.gemm import STREAM, TILE
-from kimectl.families.task import Dims, Recipe, Settings, Task
+from kimectl.families.task import Dims, KernelJob, Settings, Task
 from kimectl.families.transpose import TRANSPOSER
 from kimectl.families.user import USER
-from kimectl.targets import Target
 
 # A tier is asked only if those before it have no candidate.
 _TIERS = (
@@ -27,7 +27,7 @@ _TIERS = (
 # The only families that can read a quantised weight.
 _DECODERS = (DECODE, EXPAND)
 LAST_RESORTS = [family.name for family in _TIERS[-1]]
-# cuBLASLt is in no tier: a draft adds its choices where the spec allows them.
+# cuBLASLt is in no tier: a selection adds its choices where the spec allows them.
 FAMILIES = {family.name: family for tier in (*_TIERS, _DECODERS, (CUBLASLT,)) for family in tier}
 
 
@@ -39,7 +39,7 @@ class Choice:
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.settings.items())])
 
-    def recipe(self, task: Task, target: Target) -> Recipe:
+    def recipe(self, task: Task, target: Target) -> KernelJob:
         return FAMILIES[self.family].recipe(task, self.settings, target)
 
     def variants(self, task: Task, dims: Dims) -> list["Choice"]:

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from kimectl.compiler.model import Job
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, combine, product
+from kimectl.base.targets import Target
 from kimectl.families.stored import Stored
 from kimectl.families.window import WGRAD_PARTS
+from kimectl.nvrtc.model import Job
 from kimectl.ops.node import TRANSPOSE, Node
 from kimectl.ops.table import is_integral
-from kimectl.plan.recipes import Launch
-from kimectl.sizes import Size, combine, product
+from kimectl.plan.launch import Launch
 from kimectl.spec.model import UserKernel
-from kimectl.targets import Target
 
 Dims = Mapping[str, int]
 Settings = Mapping[str, int]
@@ -126,7 +126,7 @@ def _total(sizes: Iterable[Size]) -> Size:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelJob:
     """A kernel to compile, and how to launch it."""
 
     job: Job
@@ -143,13 +143,13 @@ class Family:
     name: str
     # Settings with their predicted microseconds; none if the family cannot do the task on this target.
     candidates: Callable[[Task, Dims, Target], list[tuple[float, Settings]]]
-    recipe: Callable[[Task, Settings, Target], Recipe]
+    recipe: Callable[[Task, Settings, Target], KernelJob]
     # Small changes that tuning tries on the best candidates.
     variants: Callable[[Task, Dims, Settings], list[Settings]] = _no_variants
 
 
 def fixed_family(
-    name: str, can_do: Callable[[Task], bool], recipe: Callable[[Task, Target], Recipe]
+    name: str, can_do: Callable[[Task], bool], recipe: Callable[[Task, Target], KernelJob]
 ) -> Family:
     """A family with no settings, and so with one candidate for each task that it can do."""
     return Family(

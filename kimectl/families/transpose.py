@@ -1,21 +1,21 @@
 """A copy with the last two axes swapped, for the transposes that no product reads in place."""
 
-from kimectl.families.entry import Entry
-from kimectl.families.formula import add_epilogue
-from kimectl.families.task import Recipe, Task, fixed_family
+from kimectl.base.sizes import combine, product
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import add_epilogue
+from kimectl.families.codegen.source import KernelSource
+from kimectl.families.task import KernelJob, Task, fixed_family
 from kimectl.ops.node import TRANSPOSE
-from kimectl.plan.recipes import Pointer
-from kimectl.sizes import combine, product
-from kimectl.targets import Target
+from kimectl.plan.launch import Pointer
 
 _TILE, _THREADS = 64, 256
 
 
-def _recipe(task: Task, target: Target) -> Recipe:
+def _recipe(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
     x = task.operands[node.args[0].name]
     *batch, columns, rows = node.shape
-    entry = Entry(
+    entry = KernelSource(
         "transpose",
         "portable/transpose.cuh",
         Element=x.dtype,

@@ -3,13 +3,13 @@
 import hashlib
 import itertools
 
-from kimectl.compiler.model import Job, Options, read_source
-from kimectl.errors import InputError
-from kimectl.families.task import Dims, Family, Recipe, Settings, Task
-from kimectl.plan.recipes import Argument, Integer, Launch, Pointer, Real
-from kimectl.sizes import Size, evaluate, format_dims, format_shape, resolve, substitute
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import Size, evaluate, format_dims, format_shape, resolve, substitute
+from kimectl.base.targets import Target
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.nvrtc.model import Job, Options, read_source
+from kimectl.plan.launch import Argument, Integer, Launch, Pointer, Real
 from kimectl.spec.model import KernelArgument, UserKernel
-from kimectl.targets import Target
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
@@ -64,7 +64,7 @@ def _check_grid(kernel: UserKernel, dims: Dims, settings: Settings) -> None:
             raise InputError(f"{where}, which clusters of {format_shape(cluster)} do not divide; round it up")
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
+def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
     kernel = task.kernel
     assert kernel
     buffers = dict(zip(kernel.inputs, (argument.name for argument in task.value.args), strict=True))
@@ -99,7 +99,7 @@ def _recipe(task: Task, settings: Settings, target: Target) -> Recipe:
         substitute(kernel.shared_bytes, settings),
         sizes(kernel.cluster),
     )
-    return Recipe(job, kernel.function, launch)
+    return KernelJob(job, kernel.function, launch)
 
 
 USER = Family("user", _candidates, _recipe)

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from kimectl.base.sizes import Shape, Size, ceil_div, combine, product, round_up
 from kimectl.families.stored import ALIGNMENT, Stored
 from kimectl.ops.node import Node, Window
-from kimectl.sizes import Shape, Size, ceil_div, combine, product, round_up
 
 FORWARD = ("conv1d", "conv2d", "conv3d")
 # Ops that only the planner makes. The first three are copies, which have no epilogue.

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.files import read_file
 from kimectl.bench.report import Case
-from kimectl.errors import InputError, suggest
-from kimectl.files import read_file
-from kimectl.gate.matching import Match
+from kimectl.gate.matching import Pairing
 from kimectl.gate.verdicts import Check, Footprint
 from kimectl.spec.document import parse_yaml
 from kimectl.spec.entry import Entry, read_entries
@@ -48,7 +48,7 @@ def excesses(budgets: Sequence[Budget], plan: str, dims: Mapping[str, int], used
     ]
 
 
-def refuse_idle(budgets: Sequence[Budget], cases: Sequence[Match | Check | Case]) -> None:
+def refuse_idle(budgets: Sequence[Budget], cases: Sequence[Pairing | Check | Case]) -> None:
     """A budget with a misspelt name would otherwise pass for ever."""
     for budget in budgets:
         if not any(budget.covers(case.plan, case.dims) for case in cases):

@@ -22,12 +22,12 @@ LEAST_CAUGHT = 0.95
 def calibrate(plans: Mapping[str, Plan], count: int, rule: Rule, measure: Measure) -> Judgement:
     """`count` self-comparisons, and some with NEW slower by twice the margin, all in the same processes."""
     cases = [Contest(match.plan, match.dims, match.new, match.new) for match in match_plans(plans, plans)[0]]
-    slowed = [replace(case, handicap=2 * rule.margin) for case in cases]
+    slowed = [replace(case, extra_calls=2 * rule.margin) for case in cases]
     contests = [*islice(cycle(cases), count), *islice(cycle(slowed), math.ceil(count * SLOWER_SHARE))]
     # Each is judged as in one gate of these plans. Correcting for all the repeats would hide false alarms.
     found, conditions = race(contests, rule, measure, questions=len(cases))
     checks = [
-        replace(check, kind=f"{'slowed' if contest.handicap else 'self'} {number}")
+        replace(check, kind=f"{'slowed' if contest.extra_calls else 'self'} {number}")
         for number, (contest, (check,)) in enumerate(zip(contests, found, strict=True), 1)
     ]
     return Judgement("calibration", rule.margin, tuple(checks), describe(conditions), tuple(conditions))

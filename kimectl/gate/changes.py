@@ -7,9 +7,9 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import Any
 
+from kimectl.base.sizes import OPERATORS, format_shape
+from kimectl.plan.launch import Integer, Launch, Pointer, Real, TensorMap
 from kimectl.plan.model import Bucket, Plan, Program
-from kimectl.plan.recipes import Integer, Launch, Pointer, Real, TensorMap
-from kimectl.sizes import OPERATORS, format_shape
 
 
 @dataclass(frozen=True)

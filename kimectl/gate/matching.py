@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import format_shape, resolve
+from kimectl.base.tensors import Tensor, Weight
 from kimectl.bench.report import case_label
-from kimectl.errors import InputError
 from kimectl.gate.verdicts import VANISHED, Check, Verdict
 from kimectl.plan.model import Plan
-from kimectl.sizes import format_shape, resolve
-from kimectl.tensors import Tensor, Weight
 
 Key = tuple[str, frozenset[tuple[str, int]]]
 
 
 @dataclass(frozen=True)
-class Match:
+class Pairing:
     """A case of NEW, and BASE's plan if that has the case too."""
 
     plan: str
@@ -27,7 +27,7 @@ def case_key(plan: str, dims: Mapping[str, int]) -> Key:
     return plan, frozenset(dims.items())
 
 
-def match_plans(base: Mapping[str, Plan], new: Mapping[str, Plan]) -> tuple[list[Match], list[Check]]:
+def match_plans(base: Mapping[str, Plan], new: Mapping[str, Plan]) -> tuple[list[Pairing], list[Check]]:
     """The cases to judge, and the failed checks of those that vanished or changed their meaning."""
     before, after = _cases(base), _cases(new)
     matches, failed = [], []
@@ -38,7 +38,7 @@ def match_plans(base: Mapping[str, Plan], new: Mapping[str, Plan]) -> tuple[list
         elif key in before and (difference := _difference(base[name], new[name], dims)):
             failed.append(Check(name, dims, "case", Verdict.INCOMPARABLE, difference))
         else:
-            matches.append(Match(name, dims, base[name] if key in before else None, new[name]))
+            matches.append(Pairing(name, dims, base[name] if key in before else None, new[name]))
     if not any(match.base for match in matches):
         raise no_match(failed, [case_label(match.plan, match.dims) for match in matches])
     return matches, failed

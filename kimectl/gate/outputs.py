@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict
 from xml.etree import ElementTree
 
-from kimectl.bench.text import Table, figure, filled_columns, markdown_lines, printable
+from kimectl.base.text import Table, figure, filled_columns, markdown_lines, printable
 from kimectl.gate.verdicts import Check, Judgement, Verdict
 
 FORMAT = 1

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from kimectl.base.errors import InputError
 from kimectl.bench.report import CUBLASLT, Case, Report, Timing
-from kimectl.errors import InputError
 from kimectl.gate.budgets import Budget, floor_for, refuse_idle
 from kimectl.gate.matching import Key, case_key, no_match
 from kimectl.gate.statistics import decide, explain, over_rounds

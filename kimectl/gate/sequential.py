@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kimectl.base.errors import InputError
 from kimectl.bench.report import CUBLASLT
-from kimectl.errors import InputError
 from kimectl.gate.statistics import decide, explain, over_processes
 from kimectl.gate.verdicts import ADDED, Check, Verdict
 from kimectl.plan.model import Plan
 
 if TYPE_CHECKING:
-    from kimectl.bench.duel import Conditions, PairSamples
+    from kimectl.gate.duel import Conditions, PairSamples
 
 # Even, so that each placement of the sides is seen equally often. Where a side lands in a fast or a slow
 # mode by chance, four processes would all agree on a false difference once in 256 cases; six, once in 4,096.
@@ -29,7 +29,7 @@ class Contest:
     base: Plan | None
     new: Plan
     floor: float | None = None  # the least speed, as a multiple of cuBLASLt's
-    handicap: float = 0.0  # the share of extra work that NEW is made to do
+    extra_calls: float = 0.0  # the share of extra work that NEW is made to do
 
     @property
     def kinds(self) -> list[str]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from kimectl.errors import InputError
-from kimectl.files import file_error
+from kimectl.base.errors import InputError
+from kimectl.base.files import file_error
+from kimectl.base.targets import parse_target
 from kimectl.plan.model import Plan
-from kimectl.targets import parse_target
 
 SPECS = (".yaml", ".yml")
 
@@ -85,6 +85,6 @@ def load_plan(path: Path, arch: str | None, use_lock: bool, warn: Callable[[str]
                 raise InputError(f"{path} has no code for {target.name}, only for {', '.join(held)}")
         return plan
     # Comparing built plans needs no compiler.
-    from kimectl import api
+    from kimectl.build import api
 
     return api.compile(path, arch=arch, lock=None if use_lock else False, warn=warn)

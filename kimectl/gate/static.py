@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
 from kimectl.gate.budgets import MEASURES, Budget, excesses, refuse_idle
 from kimectl.gate.changes import Behaviour, behaviour_of, list_changes, renamed_tensors
-from kimectl.gate.matching import Match, match_plans
+from kimectl.gate.matching import Pairing, match_plans
 from kimectl.gate.verdicts import ADDED, VANISHED, Check, Footprint, Judgement, Verdict
 from kimectl.plan.model import Kernel, Plan, Step
 
@@ -39,7 +39,7 @@ def judge_static(base: Mapping[str, Plan], new: Mapping[str, Plan], budgets: Seq
     return Judgement("static", None, (*checks, *failed), tuple(notes))
 
 
-def check_budgets(match: Match, budgets: Sequence[Budget]) -> list[Check]:
+def check_budgets(match: Pairing, budgets: Sequence[Budget]) -> list[Check]:
     """NEW against the limits that cover it, for each of its architectures."""
     if not any(budget.limits and budget.covers(match.plan, match.dims) for budget in budgets):
         return []
@@ -54,7 +54,7 @@ def check_budgets(match: Match, budgets: Sequence[Budget]) -> list[Check]:
     return checks
 
 
-def _compare(match: Match, budgets: Sequence[Budget]) -> list[Check]:
+def _compare(match: Pairing, budgets: Sequence[Budget]) -> list[Check]:
     renamed = renamed_tensors(match.base, match.new) if match.base else {}
     before = _measure(match.base, match.dims, {}) if match.base else {}
     after = _measure(match.new, match.dims, renamed)

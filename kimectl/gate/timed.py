@@ -13,7 +13,7 @@ from kimectl.gate.verdicts import Judgement
 from kimectl.plan.model import Plan
 
 if TYPE_CHECKING:
-    from kimectl.bench.duel import Conditions
+    from kimectl.gate.duel import Conditions
 
 
 def judge_timed(

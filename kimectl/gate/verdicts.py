@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kimectl.bench.report import case_label
 
 if TYPE_CHECKING:
-    from kimectl.bench.duel import Conditions
+    from kimectl.gate.duel import Conditions
 
 
 class Verdict(StrEnum):

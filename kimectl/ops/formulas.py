@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from kimectl.dtypes import Array
+from kimectl.base.dtypes import Array
 
 # How many elements of a stored tensor are widened to float64 at a time.
 BLOCK_ELEMENTS = 1 << 22

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import Shape, ceil_div, format_shape
 from kimectl.ops.node import Node, Window
 from kimectl.ops.shapes import describe
-from kimectl.sizes import Shape, ceil_div, format_shape
 
 # An option as it is written: one number for all axes, or one for each.
 Option = int | tuple[int, ...]

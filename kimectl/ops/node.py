@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from kimectl.dtypes import DType
-from kimectl.sizes import Shape
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape
 
 # The three kinds of node that are no row of the table of ops.
 TENSOR = "tensor"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kimectl.dtypes import Array
+from kimectl.base.dtypes import Array
 from kimectl.ops.formulas import BLOCK_ELEMENTS
 from kimectl.ops.node import SCALE_BLOCK
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kimectl.dtypes import Array
-from kimectl.errors import InputError
+from kimectl.base.dtypes import Array
+from kimectl.base.errors import InputError
 from kimectl.ops.formulas import transpose
 from kimectl.ops.node import NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.ops.rounding import round_to

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kimectl.dtypes import Array, DType, round_to_odd
+from kimectl.base.dtypes import Array, DType, round_to_odd
 from kimectl.ops.formulas import BLOCK_ELEMENTS
 
 

@@ -3,9 +3,9 @@
 import math
 from itertools import zip_longest
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import Shape, ceil_div, format_shape
 from kimectl.ops.node import CHANNELS_LAST, SCALE_BLOCK, TRANSPOSE, Node
-from kimectl.sizes import Shape, ceil_div, format_shape
 
 # A kernel keeps every group's end in shared memory, and has parameters for each matrix of a list.
 MOST_GROUPS = 1024

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from kimectl.dtypes import Array
+from kimectl.base.dtypes import Array
 from kimectl.ops import formulas, geometry, products, shapes, windows
 from kimectl.ops.node import CHANNELS_LAST, KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kimectl.dtypes import Array
+from kimectl.base.dtypes import Array
+from kimectl.base.sizes import ceil_div, resolve
 from kimectl.ops.node import Node, Window
-from kimectl.sizes import ceil_div, resolve
 
 Region = tuple[slice, ...]
 

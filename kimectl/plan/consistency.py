@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
+from kimectl.base.targets import TARGETS
+from kimectl.plan.launch import LIBRARY
 from kimectl.plan.model import Plan
-from kimectl.plan.recipes import LIBRARY
-from kimectl.targets import TARGETS
 
 
 def check_plan(plan: Plan) -> None:

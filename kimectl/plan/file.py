@@ -11,16 +11,22 @@ from functools import cached_property
 from typing import Any
 
 from kimectl import __version__
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.files import StrPath, path_text, replacing
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath, path_text, replacing
+from kimectl.base.records import from_data, to_data
 from kimectl.plan.consistency import check_plan
-from kimectl.plan.formats import Format, identify
-from kimectl.plan.mapped import MappedFile, Stored, as_bytes, fetch, map_file
 from kimectl.plan.model import Kernel, Plan, Program, Values
-from kimectl.plan.safetensors import Header, encode_header, read_header
-from kimectl.plan.values import ArrayValues, check_unchanged, quantization_error, row_chunks, values_sha256
-from kimectl.records import from_data, to_data
+from kimectl.tensorio.formats import Format, identify
+from kimectl.tensorio.mapped import LazyTensor, MappedFile, as_bytes, fetch, map_file
+from kimectl.tensorio.safetensors import Header, encode_header, read_header
+from kimectl.tensorio.values import (
+    ArrayValues,
+    check_unchanged,
+    quantization_error,
+    row_chunks,
+    values_sha256,
+)
 
 FORMAT = 1
 TEXTS = ("source", "ptx")
@@ -224,7 +230,7 @@ def _with_texts(program: Program, code: Mapping[str, bytes]) -> Program:
 
 
 def _values(
-    plan: Plan, data: MappedFile, tensors: Mapping[str, Stored], manifest: _Manifest
+    plan: Plan, data: MappedFile, tensors: Mapping[str, LazyTensor], manifest: _Manifest
 ) -> dict[str, Values]:
     if not tensors:
         return {}

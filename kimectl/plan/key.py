@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kimectl.plan.config import section
+from kimectl.base.records import to_data
+from kimectl.checkpoints.config import section
 from kimectl.plan.model import Plan
-from kimectl.records import to_data
 
 
 def plan_key(plan: Plan) -> str:

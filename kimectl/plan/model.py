@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from kimectl.dtypes import Array
-from kimectl.errors import InputError
-from kimectl.parameters import FLAG, PATH, expect
-from kimectl.plan.recipes import LIBRARY, Launch
-from kimectl.sizes import Size, evaluate
-from kimectl.tensors import Tensor, Weight
+from kimectl.base.dtypes import Array
+from kimectl.base.errors import InputError
+from kimectl.base.parameters import FLAG, PATH, expect
+from kimectl.base.sizes import Size, evaluate
+from kimectl.base.tensors import Tensor, Weight
+from kimectl.plan.launch import LIBRARY, Launch
 
 
 @dataclass(frozen=True)

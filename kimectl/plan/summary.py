@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from kimectl.base.records import to_data
+from kimectl.base.sizes import MULTIPROCESSORS, evaluate, resolve, round_up
+from kimectl.base.targets import TARGETS
+from kimectl.base.tensors import Tensor, Weight
 from kimectl.plan.file import FORMAT
 from kimectl.plan.model import Bucket, Kernel, Memory, Plan, Program
-from kimectl.plan.values import quantization_error, values_sha256
-from kimectl.records import to_data
-from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve, round_up
-from kimectl.targets import TARGETS
-from kimectl.tensors import Tensor, Weight
+from kimectl.tensorio.values import quantization_error, values_sha256
 
 _ALIGNMENT = 256
 

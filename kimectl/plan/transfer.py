@@ -1,6 +1,6 @@
 """The names through which the runtime drives a slot's `pack` and `unpack` launches. Stored plans use them."""
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 
 # Buffers: rows of the logical tensor on the device, and an i32 that CHECK sets if a value overflows.
 LOGICAL = "$logical"

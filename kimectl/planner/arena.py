@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
+from kimectl.base.sizes import evaluate, round_up
 from kimectl.families.task import Dims, Task
 from kimectl.plan.model import Buffer
-from kimectl.sizes import evaluate, round_up
 
 BUFFER_ALIGNMENT = 256
 

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kimectl.dtypes import DType
-from kimectl.families.formula import formula_operands
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape, Size
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import formula_operands
 from kimectl.families.quantized import DEQUANTIZE
 from kimectl.families.stored import Stored
 from kimectl.families.table import ranked_choices
@@ -13,9 +15,7 @@ from kimectl.families.task import Task
 from kimectl.ops.node import KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import OPS, REDUCTIONS, is_integral
 from kimectl.planner import products, windows
-from kimectl.sizes import Shape, Size
 from kimectl.spec.model import Spec
-from kimectl.targets import Target
 
 
 def _kind(node: Node) -> str:

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kimectl.compiler.build import compile_many
-from kimectl.compiler.launch_config import LaunchConfig, check_launch
-from kimectl.compiler.model import Binary
-from kimectl.compiler.signature import Kind, read_signature
-from kimectl.errors import InputError
-from kimectl.families.task import Dims, Recipe
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import MULTIPROCESSORS, evaluate, resolve
+from kimectl.families.task import Dims, KernelJob
+from kimectl.nvrtc.build import compile_many
+from kimectl.nvrtc.launch_config import LaunchConfig, check_launch
+from kimectl.nvrtc.model import Binary
+from kimectl.nvrtc.signature import Kind, read_signature
+from kimectl.plan.launch import LIBRARY, Argument, Integer, Launch, Real, argument_bytes
 from kimectl.plan.model import Kernel
-from kimectl.plan.recipes import LIBRARY, Argument, Integer, Launch, Real, argument_bytes
-from kimectl.sizes import MULTIPROCESSORS, evaluate, resolve
 
 Progress = Callable[[str, int, int], None]
 
@@ -24,11 +24,11 @@ class Built:
     kernel: Kernel
     launch: Launch
     # Bytes spilt, plus one if the compiler had to serialise wgmma. Only 0 runs at full speed.
-    handicap: int
+    spill_penalty: int
 
 
 def build(
-    requests: Sequence[tuple[Recipe, Dims]], progress: Progress | None = None
+    requests: Sequence[tuple[KernelJob, Dims]], progress: Progress | None = None
 ) -> list[Built | InputError]:
     jobs = [recipe.job for recipe, _ in requests if not recipe.launch.library]
     finished = iter(range(1, len(jobs) + 1))
@@ -47,7 +47,7 @@ def build(
     return results
 
 
-def build_all(requests: Sequence[tuple[Recipe, Dims]]) -> list[Built]:
+def build_all(requests: Sequence[tuple[KernelJob, Dims]]) -> list[Built]:
     results = build(requests)
     for result in results:
         if isinstance(result, InputError):
@@ -59,7 +59,7 @@ def _kind(argument: Argument) -> Kind:
     return "float" if isinstance(argument, Integer | Real) and argument.ctype.startswith("f") else "integer"
 
 
-def _built(recipe: Recipe, dims: Dims, binary: Binary) -> Built:
+def _built(recipe: KernelJob, dims: Dims, binary: Binary) -> Built:
     function, launch, target = binary.function(recipe.function), recipe.launch, recipe.job.target
     given = tuple(map(argument_bytes, launch.arguments))
     if given != function.parameter_bytes:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from kimectl.base.targets import Target
 from kimectl.ops.node import TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import OPS
 from kimectl.planner import products, windows
 from kimectl.spec.model import Spec
-from kimectl.targets import Target
 
 
 def _wishes(spec: Spec, target: Target, node: Node, wanted: str = "dense") -> Iterator[tuple[str, str]]:

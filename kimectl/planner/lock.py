@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath, read_file, write_file
+from kimectl.base.records import from_data, to_data
 from kimectl.families.table import Choice
-from kimectl.files import StrPath, read_file, write_file
-from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built
-from kimectl.records import from_data, to_data
+from kimectl.planner.selection import Selection, Site
 
 FORMAT = 1
 _LARGEST_FILE = 16 << 20
@@ -39,8 +39,8 @@ def _place(entry: Locked) -> tuple[str, str, str]:
     return entry.arch, entry.task, entry.bucket
 
 
-def _place_of(draft: Draft, site: Site) -> tuple[str, str, str]:
-    return draft.target.name, site.signature, site.bucket
+def _place_of(selection: Selection, site: Site) -> tuple[str, str, str]:
+    return selection.target.name, site.signature, site.bucket
 
 
 def _fingerprint(built: Built) -> str:
@@ -61,37 +61,39 @@ class Lock:
                     "delete one"
                 )
 
-    def apply(self, draft: Draft, warn: Callable[[str], None]) -> None:
+    def apply(self, selection: Selection, warn: Callable[[str], None]) -> None:
         """Makes the recorded choices, and reports each entry that is stale or missing."""
-        sites = {_place_of(draft, site): site for site in draft.sites}
+        sites = {_place_of(selection, site): site for site in selection.sites}
         usable: list[tuple[Site, Choice]] = []
         for place, entry in self._entries.items():
-            if entry.arch != draft.target.name:
+            if entry.arch != selection.target.name:
                 continue
             site = sites.get(place)
-            if site and (choice := _offered(draft, site, entry.choice)):
+            if site and (choice := _offered(selection, site, entry.choice)):
                 usable.append((site, choice))
             else:
                 cause = (
                     "its choice is no longer a candidate" if site else "the spec has no such work any more"
                 )
                 warn(f"{self.path}: the entry for line '{entry.line}' at {entry.bucket} is stale: {cause}")
-        for (site, choice), built in zip(usable, draft.build(usable), strict=True):
+        for (site, choice), built in zip(usable, selection.build(usable), strict=True):
             if isinstance(built, InputError):
                 raise type(built)(
                     f"{self.path}: the choice for {site}, `{choice}`, cannot be built; mend the kernel, or "
                     f"delete that entry and tune again: {built}"
                 )
-            draft.choose(site, choice, built, tuned=True)
-            if _fingerprint(built) != self._entries[_place_of(draft, site)].cubin:
+            selection.choose(site, choice, built, tuned=True)
+            if _fingerprint(built) != self._entries[_place_of(selection, site)].cubin:
                 warn(f"{self.path}: the entry for {site} is stale: its code has changed since it was tuned")
 
-    def begin(self, draft: Draft) -> list[Site]:
+    def begin(self, selection: Selection) -> list[Site]:
         """The sites to tune: all, or those that an interrupted run left. Entries for no site are dropped."""
-        places = {_place_of(draft, site): site for site in draft.sites}
-        own = {place: entry for place, entry in self._entries.items() if entry.arch == draft.target.name}
+        places = {_place_of(selection, site): site for site in selection.sites}
+        own = {place: entry for place, entry in self._entries.items() if entry.arch == selection.target.name}
         kept = {
-            place: entry for place, entry in own.items() if place in places and places[place] in draft.tuned
+            place: entry
+            for place, entry in own.items()
+            if place in places and places[place] in selection.tuned
         }
         finished = len(kept) == len(places) and not any(entry.pending for entry in kept.values())
         self._entries = {place: entry for place, entry in self._entries.items() if place not in own}
@@ -100,18 +102,18 @@ class Lock:
         }
         return [site for place, site in places.items() if place not in kept or self._entries[place].pending]
 
-    def record(self, draft: Draft, site: Site, gpu: str) -> None:
+    def record(self, selection: Selection, site: Site, gpu: str) -> None:
         """Writes the file anew with this site's choice, so that no finished work is ever lost."""
-        choice, cubin = str(draft.choices[site]), _fingerprint(draft.built[site])
-        entry = Locked(draft.target.name, site.task.line, site.bucket, site.signature, gpu, choice, cubin)
+        choice, cubin = str(selection.choices[site]), _fingerprint(selection.built[site])
+        entry = Locked(selection.target.name, site.task.line, site.bucket, site.signature, gpu, choice, cubin)
         self._entries[_place(entry)] = entry
-        order = {_place_of(draft, each): index for index, each in enumerate(draft.sites)}
+        order = {_place_of(selection, each): index for index, each in enumerate(selection.sites)}
         entries = sorted(self._entries.values(), key=lambda each: (each.arch, order.get(_place(each), 0)))
         lines = ",\n".join(f"  {json.dumps(to_data(each, terse=True))}" for each in entries)
         write_file(self.path, f'{{"format": {FORMAT}, "choices": [\n{lines}\n]}}\n')
 
 
-def _offered(draft: Draft, site: Site, text: str) -> Choice | None:
+def _offered(selection: Selection, site: Site, text: str) -> Choice | None:
     """Only a choice that tuning could have made is taken, since any other might not be sound."""
     words = set(text.split())
 
@@ -119,7 +121,7 @@ def _offered(draft: Draft, site: Site, text: str) -> Choice | None:
         return len(words.intersection(str(choice).split()))
 
     # Each tuning run may vary the last one's winner, so a choice can be several variants from its candidate.
-    for choice in sorted(draft.ranked(site), key=likeness, reverse=True):
+    for choice in sorted(selection.ranked(site), key=likeness, reverse=True):
         while (nearer := max((choice, *choice.variants(site.task, site.dims)), key=likeness)) is not choice:
             choice = nearer
         if str(choice) == text:

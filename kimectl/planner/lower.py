@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.targets import DEFAULT_TARGET, Target
 from kimectl.families.quantized import DEQUANTIZE
 from kimectl.families.stored import Stored
 from kimectl.families.task import Task
@@ -11,7 +12,6 @@ from kimectl.planner import products
 from kimectl.planner.fusion import Fusion
 from kimectl.planner.layouts import weight_layouts
 from kimectl.spec.model import Spec
-from kimectl.targets import DEFAULT_TARGET, Target
 
 
 @dataclass(frozen=True)

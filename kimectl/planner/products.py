@@ -6,14 +6,14 @@ Every factor of an anchor is a stored tensor whose rows start on 16 bytes. Only 
 import math
 from dataclasses import replace
 
-from kimectl.families.sm90.shape import HOPPER
+from kimectl.base.sizes import resolve
+from kimectl.base.targets import Target
+from kimectl.families.sm90.config import HOPPER
 from kimectl.families.stored import Stored
 from kimectl.ops.node import KERNEL, TENSOR, TRANSPOSE, Node
 from kimectl.planner.store import Store
-from kimectl.sizes import resolve
 from kimectl.spec.model import Spec
 from kimectl.spec.rewrites import transposed
-from kimectl.targets import Target
 
 
 def factors(product: Node) -> tuple[Node, ...]:

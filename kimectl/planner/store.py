@@ -2,11 +2,11 @@
 
 from typing import Protocol
 
+from kimectl.base.sizes import Shape, Size
+from kimectl.base.targets import Target
 from kimectl.families.stored import Stored
 from kimectl.ops.node import Node
-from kimectl.sizes import Shape, Size
 from kimectl.spec.model import Spec
-from kimectl.targets import Target
 
 
 class Store(Protocol):

@@ -8,11 +8,11 @@ channels: 7x7 taps of 3 channels at stride 2 become 4x4 taps of 16, and then 4x1
 import math
 from dataclasses import dataclass, replace
 
+from kimectl.base.sizes import ceil_div, product, round_up
 from kimectl.families.stored import ALIGNMENT, TILE_COLUMNS
 from kimectl.families.window import PAD_CHANNELS, SPACE_TO_DEPTH, Geometry
 from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node, Window
 from kimectl.planner.store import Store
-from kimectl.sizes import ceil_div, product, round_up
 
 _FEW_CHANNELS = 32
 

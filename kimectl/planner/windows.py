@@ -3,7 +3,9 @@
 import math
 from dataclasses import replace
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape, ceil_div, evaluate, product, round_up
+from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.families.stored import ALIGNMENT, TILE_COLUMNS
 from kimectl.families.window import (
     FORWARD,
@@ -19,8 +21,6 @@ from kimectl.families.window import (
 from kimectl.ops.node import TENSOR, Node, Window
 from kimectl.planner.store import Store
 from kimectl.planner.strips import Strips, aligned_image, strips_for, strips_image
-from kimectl.sizes import Shape, ceil_div, evaluate, product, round_up
-from kimectl.targets import DEFAULT_TARGET
 
 # A repacked weight up to this size is kept. A larger one is repacked by each call, and so is held only once.
 _LARGEST_FOLD_BYTES = 1 << 20

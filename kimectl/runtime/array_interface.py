@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from kimectl.dtypes import find_dtype
-from kimectl.runtime.device import context_of, find_gpu
-from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.resources import synchronize
+from kimectl.base.dtypes import find_dtype
+from kimectl.runtime.core.device import context_of, find_gpu
+from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.resources import synchronize
 from kimectl.runtime.view import View
 
 

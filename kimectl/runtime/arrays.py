@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from kimectl.dtypes import Array, DType, find_dtype
-from kimectl.errors import InputError, KimeError
+from kimectl.base.dtypes import Array, DType, find_dtype
+from kimectl.base.errors import InputError, KimeError
 from kimectl.runtime.array_interface import interface_device, interface_view
 from kimectl.runtime.dlpack import dlpack_device, dlpack_view
 from kimectl.runtime.view import View
 
 
-class Library:
+class ArrayLibrary:
     """Any library with DLPack or the CUDA array interface. Its streams are unknown, so calls wait."""
 
     knows_streams = False
@@ -46,7 +46,7 @@ class Library:
         return namespace.empty(shape, dtype=getattr(namespace, dtype.numpy.name), device=like.device)
 
 
-class Torch(Library):
+class Torch(ArrayLibrary):
     knows_streams = True
 
     def stream(self, device: int) -> int:
@@ -70,7 +70,7 @@ class Torch(Library):
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.numpy.name))
 
 
-class Cupy(Library):
+class Cupy(ArrayLibrary):
     knows_streams = True
 
     def stream(self, device: int) -> int:
@@ -89,7 +89,7 @@ class Cupy(Library):
             return sys.modules["cupy"].empty(shape, dtype.numpy)
 
 
-TORCH, CUPY, OTHER = Torch(), Cupy(), Library()
+TORCH, CUPY, OTHER = Torch(), Cupy(), ArrayLibrary()
 
 
 def _dtype(name: str) -> DType | str:
@@ -100,7 +100,7 @@ def _is(array: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(array, getattr(sys.modules[module], name))
 
 
-def library_of(array: Any) -> Library:
+def library_of(array: Any) -> ArrayLibrary:
     return TORCH if _is(array, "torch", "Tensor") else CUPY if _is(array, "cupy", "ndarray") else OTHER
 
 
@@ -150,7 +150,7 @@ def _reading(array: Any, label: str) -> Iterator[None]:
         raise InputError(f"{label} is a {type(array).__name__} that cannot be read: {cause}") from None
 
 
-def device_view(array: Any, leader: Library, stream: int, label: str) -> View:
+def device_view(array: Any, leader: ArrayLibrary, stream: int, label: str) -> View:
     """`stream` is the leader's. An array of another library goes through DLPack, which orders the two."""
     with _reading(array, label):
         view = (leader if library_of(array) is leader else OTHER).view(array, stream)

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.plan.model import Plan
-from kimectl.runtime.arrays import Library, device_of
-from kimectl.runtime.engine import Work
+from kimectl.runtime.arrays import ArrayLibrary, device_of
+from kimectl.runtime.core.engine import BoundCall
 from kimectl.runtime.request import check_placement, resolve_request
 from kimectl.runtime.view import View
 
@@ -17,7 +17,7 @@ from kimectl.runtime.view import View
 class Call:
     """A call whose arrays passed every check."""
 
-    work: Work
+    work: BoundCall
     new: tuple[tuple[str, tuple[int, ...], DType], ...]  # the outputs to allocate
     empty: bool
     waits: bool  # some array's library cannot be ordered after the stream
@@ -33,7 +33,11 @@ def check_device(label: str, array: Any, ordinal: int) -> None:
 
 
 def checked_call(
-    plan: Plan, arrays: Mapping[str, Any], views: Mapping[str, View], out: Collection[str], library: Library
+    plan: Plan,
+    arrays: Mapping[str, Any],
+    views: Mapping[str, View],
+    out: Collection[str],
+    library: ArrayLibrary,
 ) -> Call:
     """The arrays are on the plan's GPU, and those named in `out` are outputs."""
     request = resolve_request(plan, views)
@@ -43,7 +47,7 @@ def checked_call(
         (each.name, request.shapes[each.name], each.dtype) for each in plan.outputs if each.name not in out
     )
     return Call(
-        Work(request.bucket, tuple(request.dims.items()), addresses),
+        BoundCall(request.bucket, tuple(request.dims.items()), addresses),
         new,
         all(0 in shape for shape in request.shapes.values()),
         not library.orders(arrays.values()),

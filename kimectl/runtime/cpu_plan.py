@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from kimectl.dtypes import Array
-from kimectl.files import StrPath
+from kimectl.base.dtypes import Array
+from kimectl.base.files import StrPath
+from kimectl.base.sizes import resolve
+from kimectl.base.tensors import Weight
 from kimectl.plan.model import Memory, Plan, Values
-from kimectl.plan.values import check_unchanged, in_memory, whole
 from kimectl.runtime.arrays import TORCH, host_array, library_of
 from kimectl.runtime.loaded import Arrays, LoadedPlan, values_on_host
 from kimectl.runtime.request import find_bucket
-from kimectl.sizes import resolve
-from kimectl.tensors import Weight
+from kimectl.tensorio.values import check_unchanged, in_memory, whole
 
 Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 

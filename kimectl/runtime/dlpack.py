@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.runtime.view import View
 
 _CUDA, _CUDA_MANAGED = 2, 13

@@ -6,23 +6,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kimectl.errors import InputError
-from kimectl.files import StrPath
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath
+from kimectl.base.tensors import Weight
 from kimectl.plan.model import Memory, Plan, Values
-from kimectl.plan.values import check_unchanged, quantization_error
-from kimectl.runtime.arrays import TORCH, Library, device_of, device_view, library_of
+from kimectl.runtime.arrays import TORCH, ArrayLibrary, device_of, device_view, library_of
 from kimectl.runtime.calls import Call, check_device, checked_call
-from kimectl.runtime.device import Gpu, context_of
-from kimectl.runtime.engine import Engine, Work
+from kimectl.runtime.core.device import Gpu, context_of
+from kimectl.runtime.core.engine import BoundCall, Engine
+from kimectl.runtime.core.programs import program_for
+from kimectl.runtime.core.resources import synchronize
+from kimectl.runtime.core.weights import check_on_device
 from kimectl.runtime.host_calls import HostCalls
 from kimectl.runtime.loaded import Arrays, LoadedPlan
-from kimectl.runtime.programs import program_for
 from kimectl.runtime.refitting import ReadBack, checked_refit
 from kimectl.runtime.request import find_bucket
-from kimectl.runtime.resources import synchronize
 from kimectl.runtime.streams import Loans, ambient_stream, is_capturing, stream_handle
-from kimectl.runtime.weights import check_on_device
-from kimectl.tensors import Weight
+from kimectl.tensorio.values import check_unchanged, quantization_error
 
 _MOST_CALLS = 1024
 
@@ -84,7 +84,7 @@ class GpuPlan(LoadedPlan):
             self._calls[key] = call
         return self._run(call, library, inputs, out, stream)
 
-    def _run(self, call: Call, library: Library, inputs: Arrays, out: Arrays, stream: Any) -> Any:
+    def _run(self, call: Call, library: ArrayLibrary, inputs: Arrays, out: Arrays, stream: Any) -> Any:
         self._loans.settle(self._engine.context)
         home = library.stream(self._ordinal)
         if stream is None or (handle := stream_handle(stream)) == home:
@@ -98,14 +98,14 @@ class GpuPlan(LoadedPlan):
             arrays += out.values()
         return self._result(out)
 
-    def _launch(self, call: Call, library: Library, inputs: Arrays, out: Arrays, stream: int) -> Arrays:
+    def _launch(self, call: Call, library: ArrayLibrary, inputs: Arrays, out: Arrays, stream: int) -> Arrays:
         """Gives all the outputs."""
         work, engine = call.work, self._engine
         if call.new:
             like = next(iter({**inputs, **out}.values()))
             made = {name: library.empty(like, shape, dtype) for name, shape, dtype in call.new}
             addresses = tuple((name, library.address(array, stream)) for name, array in made.items())
-            work, out = Work(work.bucket, work.dims, work.addresses + addresses), {**out, **made}
+            work, out = BoundCall(work.bucket, work.dims, work.addresses + addresses), {**out, **made}
         if not call.empty and (call.waits or not engine.replay(work, stream)):
             with engine.context, engine.lock:
                 self._require_ready()

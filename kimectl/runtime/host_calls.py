@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from kimectl.dtypes import Array
-from kimectl.runtime.engine import Engine, Work
+from kimectl.base.dtypes import Array
+from kimectl.base.tensors import Tensor
+from kimectl.runtime.core.engine import BoundCall, Engine
 from kimectl.runtime.request import Request
 from kimectl.runtime.staging import Staging
-from kimectl.tensors import Tensor
 
 
 class HostCalls:
@@ -34,7 +34,7 @@ class HostCalls:
         engine = self._engine
         with engine.context, self._borrow(request.bucket, require_open) as staging:
             staging.send(inputs)
-            work = Work(request.bucket, tuple(request.dims.items()), staging.addresses)
+            work = BoundCall(request.bucket, tuple(request.dims.items()), staging.addresses)
             with engine.lock:
                 require_open()
                 engine.run(work, int(staging.stream.handle))
@@ -44,7 +44,7 @@ class HostCalls:
         sizes = tuple({**self._engine.program.buckets[bucket].dims, **dims}.items())
         with self._borrow(bucket, require_open) as staging:
             self._engine.prepare(bucket, int(staging.stream.handle))
-            self._engine.build_graph(Work(bucket, sizes, staging.addresses), int(staging.stream.handle))
+            self._engine.build_graph(BoundCall(bucket, sizes, staging.addresses), int(staging.stream.handle))
 
     def close(self) -> None:
         """A call in another thread still owns its staging, which is freed when that call ends."""

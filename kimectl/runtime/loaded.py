@@ -9,19 +9,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from kimectl.dtypes import Array
-from kimectl.errors import InputError
-from kimectl.files import StrPath
-from kimectl.parameters import BY_NAME, FLAG, TEXT, expect
-from kimectl.plan.checkpoint import Checkpoint
-from kimectl.plan.mapped import Stored
-from kimectl.plan.matching import Match
+from kimectl.base.dtypes import Array
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath
+from kimectl.base.parameters import BY_NAME, FLAG, TEXT, expect
+from kimectl.base.tensors import Tensor, Weight
+from kimectl.checkpoints.loading import host_values, load_values, matched_values
+from kimectl.checkpoints.match import Match
+from kimectl.checkpoints.opening import Checkpoint
+from kimectl.checkpoints.refit import check_renamed, with_dims
 from kimectl.plan.model import Memory, Plan, Values
-from kimectl.plan.refit import check_renamed, with_dims
-from kimectl.plan.weights import host_values, load_values, matched_values
 from kimectl.runtime.arrays import CUPY, TORCH, device_of, host_array, host_view, is_immutable, library_of
 from kimectl.runtime.request import Request, check_names, resolve_request
-from kimectl.tensors import Tensor, Weight
+from kimectl.tensorio.mapped import LazyTensor
 
 Arrays = Mapping[str, Any]
 
@@ -186,12 +186,12 @@ class LoadedPlan(ABC):
         return {tensor.name: outputs[tensor.name] for tensor in self.outputs}
 
 
-class _HostCopies(Mapping[str, Stored]):
+class _HostCopies(Mapping[str, LazyTensor]):
     """A dict's tensors. Only those that are looked at leave their device."""
 
     def __init__(self, tensors: Arrays) -> None:
         self._tensors = tensors
-        self._copies: dict[str, Stored] = {}
+        self._copies: dict[str, LazyTensor] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -202,13 +202,13 @@ class _HostCopies(Mapping[str, Stored]):
     def __contains__(self, key: object) -> bool:
         return key in self._tensors
 
-    def __getitem__(self, key: str) -> Stored:
+    def __getitem__(self, key: str) -> LazyTensor:
         if key not in self._copies:
             tensor = self._tensors[key]
             if device_of(tensor) is not None:
                 library = library_of(tensor)
                 tensor = tensor.cpu() if library is TORCH else tensor.get() if library is CUPY else tensor
-            self._copies[key] = Stored.of(host_array(tensor, repr(key)))
+            self._copies[key] = LazyTensor.of(host_array(tensor, repr(key)))
         return self._copies[key]
 
 

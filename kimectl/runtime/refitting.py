@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kimectl.dtypes import Array
+from kimectl.base.dtypes import Array
+from kimectl.base.tensors import Weight
 from kimectl.plan.model import Values
 from kimectl.runtime.arrays import device_of, device_view, library_of
 from kimectl.runtime.calls import check_device
-from kimectl.runtime.engine import Engine
+from kimectl.runtime.core.engine import Engine
+from kimectl.runtime.core.weights import DeviceValues, device_values
 from kimectl.runtime.loaded import values_on_host
 from kimectl.runtime.streams import ambient_stream, stream_handle
 from kimectl.runtime.view import View
-from kimectl.runtime.weights import DeviceValues, device_values
-from kimectl.tensors import Weight
 
 
 @dataclass(frozen=True)

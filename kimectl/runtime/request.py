@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
 
-from kimectl.errors import InputError, suggest
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.sizes import format_dims, format_shape
+from kimectl.base.tensors import Tensor
 from kimectl.plan.model import Bucket, Plan
 from kimectl.runtime.view import View
-from kimectl.sizes import format_dims, format_shape
-from kimectl.tensors import Tensor
 
 ADDRESS_ALIGNMENT = 16
 

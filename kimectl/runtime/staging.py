@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from kimectl.dtypes import Array
-from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.resources import DeviceMemory, PinnedMemory, Stream, upload
-from kimectl.sizes import round_up
-from kimectl.tensors import Tensor
+from kimectl.base.dtypes import Array
+from kimectl.base.sizes import round_up
+from kimectl.base.tensors import Tensor
+from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.resources import DeviceMemory, PinnedMemory, Stream, upload
 
 
 class Staging:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
 from kimectl.runtime.arrays import TORCH
-from kimectl.runtime.device import Context
-from kimectl.runtime.driver import check, cuda
-from kimectl.runtime.resources import Event
+from kimectl.runtime.core.device import Context
+from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.resources import Event
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # 0 is the first of them too
 

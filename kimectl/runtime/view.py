@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Mapping
 from functools import partial, reduce
 
-from kimectl.errors import InputError, suggest
-from kimectl.sizes import Size, combine, evaluate, resolve
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.sizes import Size, combine, evaluate, resolve
 from kimectl.spec.entry import Entry
 from kimectl.spec.syntax import parse_expression, quote
 

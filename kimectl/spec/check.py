@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from kimectl.dtypes import DType
-from kimectl.errors import suggest
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import suggest
+from kimectl.base.tensors import Tensor
 from kimectl.ops.node import TENSOR, Node
 from kimectl.spec import limits
 from kimectl.spec.declarations import (
@@ -24,7 +25,6 @@ from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Line, Spec
 from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import parse_expression
-from kimectl.tensors import Tensor
 
 SWITCHES = ("batch_invariant", "cublaslt")
 SPEC_KEYS = ("name", "dtype", "dims", "inputs", "weights", "kernels", "ops", "outputs", *SWITCHES)

@@ -6,16 +6,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kimectl.dtypes import DType
-from kimectl.errors import suggest
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import suggest
+from kimectl.base.sizes import Shape, format_shape, resolve
+from kimectl.base.tensors import INDEX, PLACEHOLDER, SCHEMES, Quantization, Tensor, Weight, default_group
 from kimectl.ops.geometry import channels_last
 from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node
-from kimectl.sizes import Shape, format_shape, resolve
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
 from kimectl.spec.entry import Entry
 from kimectl.spec.syntax import quote
-from kimectl.tensors import INDEX, PLACEHOLDER, SCHEMES, Quantization, Tensor, Weight, default_group
 
 TENSOR_KEYS = ("shape", "dtype")
 INPUT_KEYS = (*TENSOR_KEYS, "layout")

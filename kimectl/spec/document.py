@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
 from kimectl.spec import limits
 from kimectl.spec.entry import NumberedDict, NumberedList
 

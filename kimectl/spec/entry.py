@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError, suggest
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError, suggest
 from kimectl.spec import limits
 from kimectl.spec.spellings import read_dtype
 

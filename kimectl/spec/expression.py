@@ -5,18 +5,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import format_shape
 from kimectl.ops.geometry import named_padding
 from kimectl.ops.node import KERNEL, NUMBER, TRANSPOSE, Node
 from kimectl.ops.reference import evaluate
 from kimectl.ops.table import CONVOLUTIONS, INTERNAL, OPS, REDUCTIONS, Op
-from kimectl.sizes import format_shape
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import read_option
 from kimectl.spec.operands import store, with_stored_operands
 from kimectl.spec.rewrites import rewrite, transposed
-from kimectl.spec.scope import Scope, Signature
+from kimectl.spec.scope import KernelDeclaration, Scope
 from kimectl.spec.spellings import not_allowed, plain_form, read_dtype, unknown_function
 from kimectl.spec.syntax import bind, blaming, choose, quote, too_deep
 
@@ -56,7 +56,9 @@ def count_terms(root: Node, terms: int = 0) -> int:
     return terms
 
 
-def check_reference(kernel: Signature, arguments: tuple[Node, ...], numbers: Mapping[str, int]) -> Node:
+def check_reference(
+    kernel: KernelDeclaration, arguments: tuple[Node, ...], numbers: Mapping[str, int]
+) -> Node:
     scope = Scope(dict(zip(kernel.inputs, arguments, strict=True)), numbers)
     reference, _ = check_line(kernel.reference, scope, kernel.output.dtype)
     if reference.shape != kernel.output.shape:
@@ -214,7 +216,7 @@ class _Checker:
             tf32 = choose(bound, "precision", ("f32", "tf32")) == "tf32"
         return self.apply(op, tuple(map(self.node, operands)), tree, tf32)
 
-    def kernel(self, kernel: Signature, tree: ast.Call) -> Node:
+    def kernel(self, kernel: KernelDeclaration, tree: ast.Call) -> Node:
         bound = bind(tree, kernel.name, list(kernel.inputs), ())
         arguments = []
         for name, declared in kernel.inputs.items():

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.ops.table import CONVOLUTIONS, INTEGER_OPS
 from kimectl.spec.expression import named_type
 from kimectl.spec.scope import Scope

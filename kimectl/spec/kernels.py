@@ -7,20 +7,20 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from kimectl.dtypes import DType
-from kimectl.errors import suggest
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import suggest
+from kimectl.base.sizes import Size
+from kimectl.base.tensors import Tensor
 from kimectl.ops.node import NUMBER, TENSOR, Node
 from kimectl.ops.table import OPS
-from kimectl.sizes import Size
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
 from kimectl.spec.declarations import Dims, check_usable, read_tensor
 from kimectl.spec.entry import Entry
 from kimectl.spec.expression import check_line, check_reference
 from kimectl.spec.model import KernelArgument, UserKernel
-from kimectl.spec.scope import Scope, Signature
+from kimectl.spec.scope import KernelDeclaration, Scope
 from kimectl.spec.syntax import parse_expression, quote
-from kimectl.tensors import Tensor
 
 REQUIRED_KEYS = ("source", "function", "inputs", "output", "arguments", "grid", "block", "reference")
 KERNEL_KEYS = (*REQUIRED_KEYS, "cluster", "shared", "defines", "tune", "constraints")
@@ -36,7 +36,7 @@ SCALAR_TYPES = (*_INTEGERS, "f32", "f64")
 _FUNCTION = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *+-]*>)? *(\([\w:<>, *&()\[\]-]*\))?", re.ASCII)
 
 
-def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[UserKernel, Signature]:
+def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[UserKernel, KernelDeclaration]:
     if check_usable(entry, entry.key) in OPS:
         raise entry.error(f"'{entry.key}' is a built-in function; give the kernel another name")
     fields = entry.fields(KERNEL_KEYS, REQUIRED_KEYS)
@@ -80,7 +80,7 @@ def relative_source(entry: Entry, folder: Path) -> str:
     return (folder / source).name if os.path.isabs(source) else source
 
 
-def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType) -> Signature:
+def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType) -> KernelDeclaration:
     section, reference = fields["inputs"], fields["reference"]
     shaped = isinstance(section.value, dict)
     inputs: dict[str, Tensor | None] = {}
@@ -94,7 +94,7 @@ def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType)
     output = read_tensor(fields["output"], dims, dtype)
     text = reference.text("an expression")
     with reference.blamed():
-        signature = Signature(name, inputs, output, parse_expression(text), reference.place)
+        signature = KernelDeclaration(name, inputs, output, parse_expression(text), reference.place)
         if shaped:
             nodes = (Node(TENSOR, (), each.shape, each.dtype, each.name) for each in inputs.values() if each)
             check_reference(signature, tuple(nodes), dims.fixed)
@@ -144,7 +144,7 @@ def _constraint(entry: Entry, names: Names) -> Size:
     return size
 
 
-def _argument(entry: Entry, signature: Signature, names: Names) -> KernelArgument:
+def _argument(entry: Entry, signature: KernelDeclaration, names: Names) -> KernelArgument:
     ctype = "i32"
     if isinstance(entry.value, dict):
         if len(entry.value) != 1:

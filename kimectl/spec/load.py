@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from kimectl.errors import InputError, suggest
-from kimectl.files import StrPath, read_file
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.files import StrPath, read_file
 from kimectl.spec import limits
 from kimectl.spec.check import check_entries
 from kimectl.spec.document import parse_yaml

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size
+from kimectl.base.tensors import Tensor, Weight
 from kimectl.ops.node import TENSOR, Node
-from kimectl.sizes import Size
-from kimectl.tensors import Tensor, Weight
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.ops.node import CHANNELS_LAST, KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.ops.shapes import describe
 from kimectl.spec.rewrites import transposed

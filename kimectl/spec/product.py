@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.spec.check import check_spec
 from kimectl.spec.model import Spec
 

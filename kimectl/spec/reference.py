@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from kimectl.dtypes import Array
+from kimectl.base.dtypes import Array
 from kimectl.ops.node import TENSOR
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to

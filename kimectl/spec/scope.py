@@ -5,13 +5,13 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from kimectl.errors import InputError, suggest
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.tensors import Tensor
 from kimectl.ops.node import Node
-from kimectl.tensors import Tensor
 
 
 @dataclass(frozen=True)
-class Signature:
+class KernelDeclaration:
     """A user's kernel as the lines that call it see it."""
 
     name: str
@@ -25,7 +25,7 @@ class Signature:
 class Scope:
     tensors: Mapping[str, Node]
     numbers: Mapping[str, int]  # the fixed dims
-    kernels: Mapping[str, Signature] = field(default_factory=dict)
+    kernels: Mapping[str, KernelDeclaration] = field(default_factory=dict)
     lines: Collection[str] = ()  # every line's name, also of those still to come
 
     def look_up(self, name: str) -> Node | float:

@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Container, Iterable
 
-from kimectl.dtypes import DType, parse_dtype
-from kimectl.errors import InputError, suggest
+from kimectl.base.dtypes import DType, parse_dtype
+from kimectl.base.errors import InputError, suggest
 from kimectl.spec.syntax import bind, choose, is_none, quote
 
 _TAKE_A_BIAS = ("linear", "conv1d", "conv2d", "conv3d")

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from kimectl.errors import InputError, suggest
+from kimectl.base.errors import InputError, suggest
 from kimectl.spec import limits
 
 # As in `cast(x, "f16")`, where the quotes change nothing.

@@ -2,13 +2,13 @@
 
 import pytest
 
-from kimectl.bench.device_arrays import reference_job
-from kimectl.compiler.build import compile_source
-from kimectl.compiler.model import Job, Source
-from kimectl.dtypes import DType
-from kimectl.plan.casts import bands
-from kimectl.runtime.census import census_ptx
-from kimectl.targets import TARGETS
+from kimectl.base.dtypes import DType
+from kimectl.base.targets import TARGETS
+from kimectl.nvrtc.build import compile_source
+from kimectl.nvrtc.model import Job, Source
+from kimectl.runtime.core.census import census_ptx
+from kimectl.tensorio.casts import bands
+from kimectl.verify.device_arrays import reference_job
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])

@@ -8,15 +8,15 @@ import pytest
 import yaml
 
 from kimectl import InputError, MachineError
-from kimectl.bench.cluster.executor import check_lock
-from kimectl.bench.cluster.jobs import Compiling, Tuning
-from kimectl.bench.cluster.members import Member, check_gpus, check_versions, choose_models, versions
-from kimectl.bench.cluster.parcels import pack
-from kimectl.bench.tuning.tuner import setting_for
+from kimectl.base.targets import TARGETS
+from kimectl.build.cluster.executor import check_lock
+from kimectl.build.cluster.jobs import Compiling, Tuning
+from kimectl.build.cluster.source_bundle import pack
+from kimectl.build.cluster.workers import Member, check_gpus, check_versions, choose_models, versions
 from kimectl.planner.lock import Lock
-from kimectl.runtime.device import Gpu
+from kimectl.runtime.core.device import Gpu
 from kimectl.spec.load import load_spec
-from kimectl.targets import TARGETS
+from kimectl.tune.tuner import setting_for
 from tests.drafts import drafted
 
 SPEC = {
@@ -72,23 +72,23 @@ def draft_of(path):
     return drafted(load_spec(path), target=SM_90A)
 
 
-def compiling(draft):
-    site = draft.sites[0]
-    recipe = draft.choices[site].recipe(site.task, draft.target)
+def compiling(selection):
+    site = selection.sites[0]
+    recipe = selection.choices[site].recipe(site.task, selection.target)
     return Compiling(pack(recipe.job), [(recipe, site.dims)])
 
 
 def test_jobs_need_none_of_the_senders_files(user_spec, tmp_path):
-    draft = draft_of(user_spec)
-    sites = draft.chains[1]
-    draft.tuned.add(sites[1])
-    candidates = draft.build((sites[0], choice) for choice in draft.ranked(sites[0]))
-    settings = [replace(setting_for(draft, site), spec=None) for site in sites]
-    sent = pickle.dumps((compiling(draft), Tuning.of(draft, sites)))
+    selection = draft_of(user_spec)
+    sites = selection.chains[1]
+    selection.tuned.add(sites[1])
+    candidates = selection.build((sites[0], choice) for choice in selection.ranked(sites[0]))
+    settings = [replace(setting_for(selection, site), spec=None) for site in sites]
+    sent = pickle.dumps((compiling(selection), Tuning.of(selection, sites)))
     shutil.rmtree(tmp_path / "project")
 
     compile_job, tuning_job = pickle.loads(sent)
-    assert compile_job() == [draft.built[draft.sites[0]]]
+    assert compile_job() == [selection.built[selection.sites[0]]]
     far, wanted = tuning_job.restore(str(tmp_path / "worker"))
     assert wanted == sites and far.tuned == {sites[1]}
     assert far.build((wanted[0], choice) for choice in far.ranked(wanted[0])) == candidates
@@ -121,8 +121,8 @@ def test_each_target_is_tuned_on_one_model():
 
 
 def test_a_lock_does_not_mix_models(write_spec, tmp_path):
-    draft, lock = draft_of(write_spec(**SPEC)), tmp_path / "spec.lock"
-    Lock(lock, must_exist=False).record(draft, draft.sites[0], "H100")
+    selection, lock = draft_of(write_spec(**SPEC)), tmp_path / "spec.lock"
+    Lock(lock, must_exist=False).record(selection, selection.sites[0], "H100")
     check_lock(lock, SM_90A, "H100")
     check_lock(lock, SM_80, "A100")
     with pytest.raises(InputError, match="choices from the H100, and the cluster would tune on the H200"):

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 import kimectl
-from kimectl.bundled import KERNELS
-from kimectl.compiler.build import compile_source
-from kimectl.compiler.cache import Cache, open_cache
-from kimectl.compiler.model import Job, Options, Source
-from kimectl.errors import CompileError, InputError
-from kimectl.libraries import Library, find_library
-from kimectl.targets import DEFAULT_TARGET, TARGETS
+from kimectl.base.bundled import KERNELS
+from kimectl.base.errors import CompileError, InputError
+from kimectl.base.libraries import Library, find_library
+from kimectl.base.targets import DEFAULT_TARGET, TARGETS
+from kimectl.nvrtc.build import compile_source
+from kimectl.nvrtc.cache import Cache, open_cache
+from kimectl.nvrtc.model import Job, Options, Source
 
 KERNEL = "\n__global__ void k(int* p) { *p = VALUE; }\n"
 PLAIN = Job(Source(f"#define VALUE 1{KERNEL}"), DEFAULT_TARGET)
@@ -40,8 +40,8 @@ def identities(cache):
 
 
 def start_python(script, *arguments, **keywords):
-    imports = "from kimectl.compiler.build import *; from kimectl.compiler.model import *; import sys\n"
-    imports += "from kimectl.targets import DEFAULT_TARGET\n"
+    imports = "from kimectl.nvrtc.build import *; from kimectl.nvrtc.model import *; import sys\n"
+    imports += "from kimectl.base.targets import DEFAULT_TARGET\n"
     command = [sys.executable, "-c", imports + script, *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **keywords)
 

@@ -3,7 +3,7 @@ import pytest
 
 import kimectl
 from kimectl import InputError
-from kimectl.bench.once import random_inputs, with_random_weights
+from kimectl.verify.once import random_inputs, with_random_weights
 
 W = np.arange(24, dtype=np.float16).reshape(3, 8) / 8
 X = np.arange(40, dtype=np.float16).reshape(5, 8) % 7

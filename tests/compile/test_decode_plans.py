@@ -2,11 +2,11 @@
 
 import pytest
 
-from kimectl.planner.draft import Draft
+from kimectl.base.targets import TARGETS
+from kimectl.base.tensors import SCHEMES
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.load import load_spec
-from kimectl.targets import TARGETS
-from kimectl.tensors import SCHEMES
 
 GATED = "silu(linear(x, w)) * linear(x, v) + r"
 
@@ -22,28 +22,28 @@ def draft_of(write_spec, scheme, buckets, k, group, **more):
             **more,
         )
     )
-    return Draft(spec, lower(spec), TARGETS["sm_90a"])
+    return Selection(spec, lower(spec), TARGETS["sm_90a"])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_gated_pair_is_one_launch_that_neither_spills_nor_serialises(write_spec, scheme):
-    draft = draft_of(write_spec, scheme, [4, 2000], 2048, 32)
-    draft.choose_by_model()
-    assert [(draft.choices[site].family, draft.built[site].handicap) for site in draft.sites] == [
-        ("decode", 0)
-    ] * 2
+    selection = draft_of(write_spec, scheme, [4, 2000], 2048, 32)
+    selection.choose_by_model()
+    assert [
+        (selection.choices[site].family, selection.built[site].spill_penalty) for site in selection.sites
+    ] == [("decode", 0)] * 2
 
 
 @pytest.mark.parametrize("blocks", [1, 6, 7, 40])
 def test_no_stage_reaches_past_the_weight(write_spec, blocks):
-    draft = draft_of(write_spec, "int4", [1, 16, 100], 128 * blocks - 32, 32)
-    for site in draft.sites:
-        ranked = draft.ranked(site)
+    selection = draft_of(write_spec, "int4", [1, 16, 100], 128 * blocks - 32, 32)
+    for site in selection.sites:
+        ranked = selection.ranked(site)
         for choice in ranked + [each for best in ranked[:5] for each in best.variants(site.task, site.dims)]:
             steps, rest = divmod(blocks, choice.settings["depth"])
             assert rest == 0 and steps >= choice.settings["split"], choice
 
 
 def test_batch_invariance_rules_out_splits(write_spec):
-    draft = draft_of(write_spec, "int4", [1, 64, 4096], 4096, 128, batch_invariant=True)
-    assert {choice.settings["split"] for site in draft.sites for choice in draft.ranked(site)} == {1}
+    selection = draft_of(write_spec, "int4", [1, 64, 4096], 4096, 128, batch_invariant=True)
+    assert {choice.settings["split"] for site in selection.sites for choice in selection.ranked(site)} == {1}

@@ -20,8 +20,8 @@ import kimectl
 from kimectl.bench.report import write_report
 from kimectl.cli import main
 from kimectl.cli.app import app
-from kimectl.plan.safetensors import write_tensors
-from kimectl.runtime.device import list_gpus
+from kimectl.runtime.core.device import list_gpus
+from kimectl.tensorio.safetensors import write_tensors
 from tests.host.synthetic_reports import case, report
 from tests.host.test_manual import PAGES, ROOT
 

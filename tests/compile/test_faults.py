@@ -79,15 +79,15 @@ def test_a_full_disk_or_a_kill_in_tuning_leaves_the_choices_recorded_before(fold
     (folder / "spec.yaml").write_text(SPEC.replace("{y: x * w}", "{h: x * w, y: relu(h)}"))
     script = f"""
 import os, kimectl
-from tests.compile.test_lock import Lock, new_draft
-draft, lock = new_draft("spec.yaml"), Lock("spec.lock", must_exist=False)
-draft.choose_by_model()
-first, second = lock.begin(draft)
-lock.record(draft, first, "a GPU")
+from tests.compile.test_lock import Lock, new_selection
+selection, lock = new_selection("spec.yaml"), Lock("spec.lock", must_exist=False)
+selection.choose_by_model()
+first, second = lock.begin(selection)
+lock.record(selection, first, "a GPU")
 signal.signal(signal.SIGXFSZ, signal.{on_excess})
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("spec.lock") + 20,) * 2)
-from kimectl.cli import main; main(lambda: lock.record(draft, second, "a GPU"))"""
+from kimectl.cli import main; main(lambda: lock.record(selection, second, "a GPU"))"""
     done = python(script, folder=folder)
     assert done.returncode == status, done.stderr
     assert [entry["line"] for entry in json.loads((folder / "spec.lock").read_text())["choices"]] == ["h"]
@@ -105,7 +105,7 @@ def test_every_limit_of_a_spec_is_refused_under_a_memory_cap(folder):
     for index, (content, _) in enumerate(EXCESSES.values()):
         (folder / f"{index}.yaml").write_text(content)
     script = """
-import kimectl, kimectl.api
+import kimectl, kimectl.build.api
 held = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (held + (128 << 20),) * 2)
 for path in sys.argv[1:]:

@@ -13,17 +13,17 @@ from pathlib import Path
 import pytest
 
 import kimectl
-from kimectl.compiler import link
-from kimectl.compiler.build import compile_many, compile_source
-from kimectl.compiler.flags import changes_compiler
-from kimectl.compiler.headers import find_headers
-from kimectl.compiler.isolated import Compiler
-from kimectl.compiler.model import Job, Source
-from kimectl.compiler.nvrtc import compile_cuda
-from kimectl.errors import CompileError, MachineError
-from kimectl.families.entry import OPTIONS
-from kimectl.libraries import find_library
-from kimectl.targets import DEFAULT_TARGET
+from kimectl.base.errors import CompileError, MachineError
+from kimectl.base.libraries import find_library
+from kimectl.base.targets import DEFAULT_TARGET
+from kimectl.families.codegen.source import OPTIONS
+from kimectl.nvrtc import link
+from kimectl.nvrtc.build import compile_many, compile_source
+from kimectl.nvrtc.cuda import compile_cuda
+from kimectl.nvrtc.flags import changes_compiler
+from kimectl.nvrtc.headers import find_headers
+from kimectl.nvrtc.isolated import Compiler
+from kimectl.nvrtc.model import Job, Source
 
 PLAIN = Job(Source("#include <stdint.h>\n__global__ void k(float* x) { *x = sinf(*x); }"), DEFAULT_TARGET)
 ENDLESS = Source(
@@ -98,14 +98,14 @@ def test_what_other_code_has_opened_and_compiled_changes_no_cubin(write_spec, tm
 def test_a_debug_compile_does_not_change_later_ones(write_spec, tmp_path):
     script = """
 import os, sys
-from kimectl.compiler.build import compile_many
-from kimectl.compiler.model import Job, Options
+from kimectl.nvrtc.build import compile_many
+from kimectl.nvrtc.model import Job, Options
 from tests.compile.test_isolation import PLAIN
-from tests.compile.test_lock import new_draft
+from tests.compile.test_lock import new_selection
 
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # one compiler takes all the jobs
-draft = new_draft(sys.argv[1])
-job = draft.ranked(draft.sites[0])[0].recipe(draft.sites[0].task, draft.target).job
+selection = new_selection(sys.argv[1])
+job = selection.ranked(selection.sites[0])[0].recipe(selection.sites[0].task, selection.target).job
 options = Options(debug=True), Options(flags=("--device-debug",)), Options(flags=("-Ofc=max",))
 *earlier, last = compile_many([*(Job(PLAIN.source, job.target, each) for each in options), job])
 print(*(", debug" in binary.ptx for binary in earlier), last.cubin == compile_many([job])[0].cubin)

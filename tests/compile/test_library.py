@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.bench.once import random_inputs
-from kimectl.bench.tuning.tuner import shortlist
+from kimectl.base.sizes import evaluate, resolve
 from kimectl.plan.file import read_plan
-from kimectl.plan.recipes import WORKSPACE, WORKSPACE_BYTES
-from kimectl.plan.values import whole
+from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES
 from kimectl.planner.lock import Lock
-from kimectl.sizes import evaluate, resolve
 from kimectl.spec.check import check_spec
+from kimectl.tensorio.values import whole
+from kimectl.tune.tuner import shortlist
+from kimectl.verify.once import random_inputs
+from kimectl.verify.tolerance import compare_arrays
 from tests.library_plans import LAYER, PRODUCTS, draft_of, library_plan, product
 from tests.tolerances import output_tolerance
 
@@ -68,16 +68,18 @@ def test_the_described_product_is_the_line(name):
     ids=str,
 )
 def test_it_is_no_candidate_unless_it_is_allowed_and_can_do_all(changes):
-    draft = draft_of(PRODUCTS["bias"] | changes | {"dtype": "bf16"})
-    assert not any(choice.family == "cublaslt" for site in draft.sites for choice in draft.ranked(site))
+    selection = draft_of(PRODUCTS["bias"] | changes | {"dtype": "bf16"})
+    assert not any(
+        choice.family == "cublaslt" for site in selection.sites for choice in selection.ranked(site)
+    )
 
 
 def test_no_cost_model_chooses_it():
-    draft = draft_of(PRODUCTS["plain"])
-    draft.choose_by_model()
-    (site,) = draft.sites
-    assert draft.choices[site].family != "cublaslt"
-    assert all(choice in shortlist(draft.ranked(site)) for choice in draft.library_choices(site))
+    selection = draft_of(PRODUCTS["plain"])
+    selection.choose_by_model()
+    (site,) = selection.sites
+    assert selection.choices[site].family != "cublaslt"
+    assert all(choice in shortlist(selection.ranked(site)) for choice in selection.library_choices(site))
 
 
 def test_untuned_it_does_each_launch_that_it_can_do_whole(write_spec):
@@ -96,11 +98,11 @@ def test_untuned_it_does_each_launch_that_it_can_do_whole(write_spec):
 
 def test_a_lock_records_its_rank_and_inspect_shows_where_it_won(write_spec, tmp_path, cli):
     document = PRODUCTS["padded"] | {"cublaslt": True, "dims": {"m": [4, 70]}}
-    draft, lock = draft_of(document), Lock(tmp_path / "spec.lock", must_exist=False)
-    site = draft.chains[1][-1]
-    choice = draft.library_choices(site)[2]
-    draft.choose(site, choice, *draft.build([(site, choice)]))
-    lock.record(draft, site, "a GPU")
+    selection, lock = draft_of(document), Lock(tmp_path / "spec.lock", must_exist=False)
+    site = selection.chains[1][-1]
+    choice = selection.library_choices(site)[2]
+    selection.choose(site, choice, *selection.build([(site, choice)]))
+    lock.record(selection, site, "a GPU")
 
     plan = kimectl.compile(write_spec(**document), arch="sm_90a", lock=lock.path, warn=lambda message: None)
     plan.save(tmp_path / "spec.kime")
@@ -125,5 +127,5 @@ def test_a_lock_records_its_rank_and_inspect_shows_where_it_won(write_spec, tmp_
 
 
 def test_loading_the_runtime_does_not_open_the_library():
-    script = "import kimectl.loading; assert 'cublas' not in open('/proc/self/maps').read()"
+    script = "import kimectl.runtime.loading; assert 'cublas' not in open('/proc/self/maps').read()"
     subprocess.run([sys.executable, "-c", script], check=True)

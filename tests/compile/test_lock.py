@@ -4,18 +4,18 @@ from dataclasses import replace
 import pytest
 
 import kimectl
-from kimectl.building import Builder, LocalExecutor, find_lock
+from kimectl.base.targets import DEFAULT_TARGET
+from kimectl.base.tensors import Quantization
+from kimectl.build.builder import Builder, LocalExecutor, find_lock
 from kimectl.cli.workloads import plan_of, read_workloads
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import read_tensors
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lock import Lock, _offered
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.planner.signature import signature
 from kimectl.spec.load import load_spec
-from kimectl.targets import DEFAULT_TARGET
-from kimectl.tensors import Quantization
+from kimectl.tensorio.safetensors import read_tensors
 
 SPEC = """
 dtype: bf16
@@ -26,9 +26,9 @@ ops: {h: "linear(x, w)", y: "rms_norm(h, g)"}
 """
 
 
-def new_draft(path):
+def new_selection(path):
     spec = load_spec(path)
-    return Draft(spec, lower(spec), DEFAULT_TARGET)
+    return Selection(spec, lower(spec), DEFAULT_TARGET)
 
 
 @pytest.fixture
@@ -37,20 +37,20 @@ def spec(write_spec):
 
 
 @pytest.fixture
-def draft(spec):
+def selection(spec):
     """Choices that the model would not make, so that a rebuild shows whether it read them."""
-    draft = new_draft(spec)
-    wanted = [(site, draft.ranked(site)[-1]) for site in draft.sites]
-    for (site, choice), built in zip(wanted, draft.build(wanted), strict=True):
-        draft.choose(site, choice, built, tuned=True)
-    return draft
+    selection = new_selection(spec)
+    wanted = [(site, selection.ranked(site)[-1]) for site in selection.sites]
+    for (site, choice), built in zip(wanted, selection.build(wanted), strict=True):
+        selection.choose(site, choice, built, tuned=True)
+    return selection
 
 
 @pytest.fixture
-def lock(draft, tmp_path):
+def lock(selection, tmp_path):
     lock = Lock(tmp_path / "spec.lock", must_exist=False)
-    for site in draft.sites:
-        lock.record(draft, site, "H100")
+    for site in selection.sites:
+        lock.record(selection, site, "H100")
     return lock.path
 
 
@@ -65,21 +65,21 @@ def edit(lock, change):
     lock.write_text(json.dumps(data))
 
 
-def test_a_lock_rebuilds_the_same_cubins_from_an_empty_cache(spec, draft, lock, cli, tmp_path):
+def test_a_lock_rebuilds_the_same_cubins_from_an_empty_cache(spec, selection, lock, cli, tmp_path):
     before = lock.read_bytes()
     done = cli("compile", spec, "--lock", lock, "--arch", "sm_90a", KIMECTL_CACHE=str(tmp_path / "empty"))
     assert (done.returncode, done.stderr, lock.read_bytes()) == (0, "", before)
-    assemble_plan(draft.spec, [draft], {}).save(tmp_path / "direct.kime")
+    assemble_plan(selection.spec, [selection], {}).save(tmp_path / "direct.kime")
     assert (tmp_path / "spec.kime").read_bytes() == (tmp_path / "direct.kime").read_bytes()
     assert (
         kimectl.load(tmp_path / "spec.kime", "cpu").key
         != kimectl.compile(spec, arch="sm_90a", lock=False).key
     )
-    assert len(before.splitlines()) == len(draft.sites) + 2
+    assert len(before.splitlines()) == len(selection.sites) + 2
 
 
-def test_every_command_builds_the_same_code_from_a_spec(spec, draft, lock, cli, tmp_path):
-    before, locked = lock.read_bytes(), assemble_plan(draft.spec, [draft], {}).key
+def test_every_command_builds_the_same_code_from_a_spec(spec, selection, lock, cli, tmp_path):
+    before, locked = lock.read_bytes(), assemble_plan(selection.spec, [selection], {}).key
     unlocked = rebuild(spec, False)[0].key
     assert rebuild(spec, None)[0].key == locked != unlocked
     for option, key in (((), locked), (("--no-lock",), unlocked)):
@@ -117,8 +117,8 @@ class KeepingTuner(LocalExecutor):
     def gpu_for(self, target, lock):
         return "another GPU" if target == DEFAULT_TARGET else None
 
-    def tune(self, draft, sites):
-        draft.tuned.update(sites)
+    def tune(self, selection, sites):
+        selection.tuned.update(sites)
         return iter(sites)
 
 
@@ -141,15 +141,15 @@ def test_a_lock_survives_an_editor_and_renamed_lines(spec, lock):
 
 
 def test_every_choice_that_tuning_can_reach_is_taken_back(write_spec):
-    draft = new_draft(
+    selection = new_selection(
         write_spec(SPEC.replace("512", "8192").replace("[256, k], g: [256]", "[4096, k], g: [4096]"))
     )
-    for site in draft.sites:
-        for choice in draft.ranked(site)[::25]:
+    for site in selection.sites:
+        for choice in selection.ranked(site)[::25]:
             variants = choice.variants(site.task, site.dims)
             twice = [each for variant in variants[-1:] for each in variant.variants(site.task, site.dims)]
             for each in (choice, *variants, *twice):
-                assert _offered(draft, site, str(each)) == each
+                assert _offered(selection, site, str(each)) == each
 
 
 @pytest.mark.parametrize(
@@ -205,21 +205,21 @@ def test_two_choices_for_one_place_are_refused(spec, lock):
 def test_an_interrupted_run_resumes_and_a_finished_one_starts_over(spec, tmp_path):
     def tune(count):
         """How many sites were left, in a run that is stopped after `count` of them."""
-        lock, draft = Lock(tmp_path / "spec.lock", must_exist=False), new_draft(spec)
-        lock.apply(draft, pytest.fail)
-        draft.choose_by_model()
-        sites = lock.begin(draft)
+        lock, selection = Lock(tmp_path / "spec.lock", must_exist=False), new_selection(spec)
+        lock.apply(selection, pytest.fail)
+        selection.choose_by_model()
+        sites = lock.begin(selection)
         for site in sites[:count]:
-            lock.record(draft, site, "H100")
+            lock.record(selection, site, "H100")
         return len(sites)
 
     assert [tune(count) for count in (1, 2, 9, 3, 9, 0)] == [4, 3, 1, 4, 1, 4]
 
 
-def test_entries_for_other_architectures_are_kept(draft, lock):
+def test_entries_for_other_architectures_are_kept(selection, lock):
     edit(lock, lambda entries: entries.append(entries[0] | {"arch": "sm_80"}))
     again = Lock(lock, must_exist=True)
-    again.record(draft, again.begin(draft)[0], "H100")
+    again.record(selection, again.begin(selection)[0], "H100")
     assert [entry["arch"] for entry in json.loads(lock.read_text())["choices"]] == ["sm_80"] + ["sm_90a"] * 4
 
 
@@ -229,7 +229,7 @@ def test_a_missing_lock_says_how_to_make_it(spec, tmp_path):
 
 
 def test_a_signature_tells_apart_all_that_changes_a_kernel(spec):
-    task = new_draft(spec).sites[0].task
+    task = new_selection(spec).sites[0].task
 
     def with_w(**changes):
         return replace(task, operands={**task.operands, "w": replace(task.operands["w"], **changes)})

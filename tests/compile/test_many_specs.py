@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.plan.safetensors import write_tensors
+from kimectl.tensorio.safetensors import write_tensors
 
 SPEC = {"inputs": {"x": [4, 64]}, "ops": {"y": "relu(x)"}}
 

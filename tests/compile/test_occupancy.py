@@ -1,7 +1,7 @@
 import pytest
 
-from kimectl.compiler.occupancy import occupancy
-from kimectl.targets import TARGETS
+from kimectl.base.targets import TARGETS
+from kimectl.nvrtc.occupancy import occupancy
 
 
 @pytest.mark.parametrize(

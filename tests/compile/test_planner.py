@@ -5,19 +5,19 @@ import struct
 import pytest
 
 import kimectl
-from kimectl.bundled import PLANS
-from kimectl.dtypes import DType
+from kimectl.base.bundled import PLANS
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import MULTIPROCESSORS, resolve
+from kimectl.base.targets import DEFAULT_TARGET, TARGETS
 from kimectl.families.table import Choice
 from kimectl.ops.table import OPS
 from kimectl.plan.consistency import check_plan
-from kimectl.plan.recipes import argument_bytes
+from kimectl.plan.launch import argument_bytes
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower, lower_exactly
-from kimectl.runtime.binding import Reference, bind_arguments, buffer_addresses, scalar_bytes
-from kimectl.sizes import MULTIPROCESSORS, resolve
+from kimectl.planner.selection import Selection
+from kimectl.runtime.core.binding import Reference, bind_arguments, buffer_addresses, scalar_bytes
 from kimectl.spec.load import load_spec
-from kimectl.targets import DEFAULT_TARGET, TARGETS
 from tests.drafts import drafted
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
 
@@ -98,12 +98,12 @@ def test_every_candidate_obeys_the_limits_of_tma(write_spec, m, n, k):
     spec = load_spec(
         write_spec(dims={"m": [m]}, inputs={"x": ["m", k]}, weights={"w": [n, k]}, ops={"y": "linear(x, w)"})
     )
-    draft = Draft(spec, lower(spec), DEFAULT_TARGET)
-    site = draft.sites[-1]
-    for choice in draft.ranked(site):
+    selection = Selection(spec, lower(spec), DEFAULT_TARGET)
+    site = selection.sites[-1]
+    for choice in selection.ranked(site):
         launch = choice.recipe(site.task, DEFAULT_TARGET).launch
         for rows in (1, m):
-            stored = draft.lowered.tensors
+            stored = selection.lowered.tensors
             room = {name: resolve([each.bytes], {"m": rows})[0] for name, each in stored.items()}
             check_launch(launch, {"m": rows, MULTIPROCESSORS: 132}, room)
         assert math.prod(resolve(launch.grid, {"m": 0, MULTIPROCESSORS: 132})) == 0
@@ -181,9 +181,9 @@ def test_a_long_spec_writes_each_source_once_and_launches_it_on_each_lines_tenso
     ops = {f"h{index + 1}": f"linear(h{index}, {'uv'[index % 2]}) + h0" for index in range(2000)}
     weights = {"u": [64, 64], "v": [64, 64]}
     spec = load_spec(write_spec(dims={"t": [4]}, inputs={"h0": ["t", 64]}, weights=weights, ops=ops))
-    draft, written, recipe = drafted(spec), [], Choice.recipe
+    selection, written, recipe = drafted(spec), [], Choice.recipe
     monkeypatch.setattr(Choice, "recipe", lambda *arguments: written.append(1) or recipe(*arguments))
-    (bucket,) = assemble_plan(spec, [draft], {}).programs[0].buckets
-    assert len(written) == len(draft.sites) == 2
-    for site, step in list(zip(draft.chains[0], bucket.steps, strict=True))[::333]:
-        assert step.launch == draft.choices[site].recipe(site.task, DEFAULT_TARGET).launch
+    (bucket,) = assemble_plan(spec, [selection], {}).programs[0].buckets
+    assert len(written) == len(selection.sites) == 2
+    for site, step in list(zip(selection.chains[0], bucket.steps, strict=True))[::333]:
+        assert step.launch == selection.choices[site].recipe(site.task, DEFAULT_TARGET).launch

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from kimectl.compiler.disassemble import disassemble
+from kimectl.base.sizes import evaluate
+from kimectl.base.targets import TARGETS
 from kimectl.families.table import ranked_choices
+from kimectl.nvrtc.disassemble import disassemble
 from kimectl.planner.lower import lower
-from kimectl.sizes import evaluate
 from kimectl.spec.check import check_spec
-from kimectl.targets import TARGETS
 from tests.portable_specs import CASES, convolution, drafted, linear
 
 PORTABLE_TARGETS = [name for name in TARGETS if not name.endswith("a")]
@@ -40,8 +40,8 @@ def families(task, dims, arch):
     ],
 )
 def test_it_compiles_to_the_right_instruction_without_spilling(arch, case, instruction):
-    draft, site = drafted(case, arch)
-    kernel = draft.built[site].kernel
+    selection, site = drafted(case, arch)
+    kernel = selection.built[site].kernel
     sass = disassemble(kernel.cubin)
     assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
     assert instruction in sass

@@ -2,10 +2,10 @@
 
 import pytest
 
+from kimectl.base.targets import DEFAULT_TARGET, TARGETS
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower, lower_exactly
-from kimectl.targets import DEFAULT_TARGET, TARGETS
+from kimectl.planner.selection import Selection
 from tests.compile.test_planner import check_launches
 from tests.drafts import drafted
 from tests.host.product_specs import CASES
@@ -22,15 +22,15 @@ ONE_OF_EACH_KIND = (
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_product_compiles_to_sound_launches(name):
-    draft = drafted(CASES[name].spec, lower, DEFAULT_TARGET)
-    check_launches(assemble_plan(draft.spec, [draft], {}), most_sizes=4)
+    selection = drafted(CASES[name].spec, lower, DEFAULT_TARGET)
+    check_launches(assemble_plan(selection.spec, [selection], {}), most_sizes=4)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 def test_the_reference_is_the_plain_family_and_does_not_spill(name):
-    draft = drafted(CASES[name].spec, lower_exactly, DEFAULT_TARGET)
-    last = draft.chains[0][-1]
-    assert (draft.choices[last].family, draft.built[last].handicap) == ("plain", 0)
+    selection = drafted(CASES[name].spec, lower_exactly, DEFAULT_TARGET)
+    last = selection.chains[0][-1]
+    assert (selection.choices[last].family, selection.built[last].spill_penalty) == ("plain", 0)
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -38,13 +38,13 @@ def test_every_target_has_a_family_for_every_product(arch):
     target = TARGETS[arch]
     for name, case in CASES.items():
         if target.has_fp8 or "fp8" not in name.lower():
-            draft = Draft(case.spec, lower(case.spec, target), target)
-            assert all(draft.ranked(site) for site in draft.sites), name
+            selection = Selection(case.spec, lower(case.spec, target), target)
+            assert all(selection.ranked(site) for site in selection.sites), name
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_every_kind_of_product_compiles_for_the_oldest_and_newest_targets(arch):
     target = TARGETS[arch]
     for name in (name for name in ONE_OF_EACH_KIND if target.has_fp8 or not name.startswith("fp8")):
-        draft = drafted(CASES[name].spec, lower, target)
-        check_launches(assemble_plan(draft.spec, [draft], {}), most_sizes=2)
+        selection = drafted(CASES[name].spec, lower, target)
+        check_launches(assemble_plan(selection.spec, [selection], {}), most_sizes=2)

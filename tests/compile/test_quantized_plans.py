@@ -6,9 +6,9 @@ import pytest
 import kimectl
 from kimectl import InputError
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import read_tensors, write_tensors
-from kimectl.plan.small_form import dequantize, error_of, quantize, squares
-from kimectl.plan.values import quantization_error
+from kimectl.tensorio.quantize import dequantize, error_of, quantize, squares
+from kimectl.tensorio.safetensors import read_tensors, write_tensors
+from kimectl.tensorio.values import quantization_error
 from tests.host.quantized_samples import checkpoint, quantized
 
 WEIGHT = quantized("int4", 64, (128, 128), source="l.weight")

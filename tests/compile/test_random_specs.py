@@ -2,13 +2,13 @@
 
 import pytest
 
+from kimectl.base.sizes import MULTIPROCESSORS
+from kimectl.base.targets import TARGETS
 from kimectl.families.table import FAMILIES, ranked_choices
 from kimectl.ops.table import OPS
 from kimectl.planner.lower import lower, lower_exactly
-from kimectl.runtime.binding import bind_arguments
-from kimectl.sizes import MULTIPROCESSORS
+from kimectl.runtime.core.binding import bind_arguments
 from kimectl.spec.check import check_spec
-from kimectl.targets import TARGETS
 from tests.family_cases import assignments
 from tests.random_specs import random_spec
 

@@ -5,9 +5,9 @@ from dataclasses import fields, replace
 import pytest
 
 import kimectl
-from kimectl.bundled import PLANS
+from kimectl.base.bundled import PLANS
 from kimectl.gate.static import judge_static
-from kimectl.plan.recipes import Integer, Launch, LibraryCall, Matrix, Product, Real, TensorMap, Traversal
+from kimectl.plan.launch import Integer, Launch, LibraryCall, Matrix, Product, Real, TensorMap, Traversal
 from tests.host.sample_plans import sample_plan
 
 SPEC = """

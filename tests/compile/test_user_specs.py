@@ -5,14 +5,14 @@ import pytest
 
 import kimectl
 from kimectl import InputError
-from kimectl.bundled import PLANS
-from kimectl.compiler.toolkit import header_folders
-from kimectl.planner.draft import Draft
+from kimectl.base.bundled import PLANS
+from kimectl.base.targets import TARGETS
+from kimectl.nvrtc.toolkit import header_folders
 from kimectl.planner.kernels import Built
 from kimectl.planner.lock import Lock
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.load import load_spec
-from kimectl.targets import TARGETS
 
 SOURCE = """#include "factor.cuh"
 namespace mine {
@@ -137,11 +137,11 @@ def test_an_invariant_spec_has_one_choice_for_all_buckets(spec):
 
 def test_a_lock_replays_a_choice_and_notices_a_changed_header(spec, tmp_path):
     checked, path = load_spec(spec()), tmp_path / "spec.lock"
-    draft, lock = Draft(checked, lower(checked), TARGETS["sm_90a"]), Lock(path, must_exist=False)
-    for site in draft.sites:
-        last = draft.ranked(site)[-1]
-        draft.choose(site, last, *draft.build([(site, last)]))
-        lock.record(draft, site, "H100")
+    selection, lock = Selection(checked, lower(checked), TARGETS["sm_90a"]), Lock(path, must_exist=False)
+    for site in selection.sites:
+        last = selection.ranked(site)[-1]
+        selection.choose(site, last, *selection.build([(site, last)]))
+        lock.record(selection, site, "H100")
     assert len(json.loads(path.read_text())["choices"]) == 2
     warnings = []
     plan = kimectl.compile(spec(), arch="sm_90a", lock=path, warn=warnings.append)
@@ -181,9 +181,9 @@ def test_a_wrong_declaration_names_its_place_and_cause(spec, changes, message):
 @pytest.mark.parametrize(("name", "candidates"), [("rms-norm", 6), ("swiglu", 2), ("scaled-add", 4)])
 def test_every_candidate_of_an_example_builds_and_moves_whole_vectors(name, candidates):
     checked = load_spec(PLANS / f"custom-{name}.yaml")
-    draft = Draft(checked, lower(checked), TARGETS["sm_90a"])
-    site = draft.sites[-1]
-    results = draft.build((site, choice) for choice in draft.ranked(site))
+    selection = Selection(checked, lower(checked), TARGETS["sm_90a"])
+    site = selection.sites[-1]
+    results = selection.build((site, choice) for choice in selection.ranked(site))
     assert len(results) == candidates
     for built in results:
         assert isinstance(built, Built), built

@@ -5,13 +5,13 @@ import random
 import numpy as np
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
+from kimectl.verify.once import random_inputs, with_random_weights
+from kimectl.verify.tolerance import compare_arrays
 from tests.tolerances import output_tolerance
 
 # Settings that a kernel reads at run time, of which it is enough to try none and some.
@@ -63,16 +63,16 @@ def covering(choices, beside=()):
 def assert_every_kind_is_right(path, gpu, m):
     """For a spec of one launch, whose dim `m` has this one bucket."""
     spec = load_spec(path)
-    draft = Draft(spec, lower(spec), gpu.target)
-    draft.choose_by_model()
-    plan = with_random_weights(assemble_plan(spec, [draft], {}))
+    selection = Selection(spec, lower(spec), gpu.target)
+    selection.choose_by_model()
+    plan = with_random_weights(assemble_plan(spec, [selection], {}))
     cases = [expected(plan, {"m": size}) for size in (m, m // 3)]
-    (site,), wrong = draft.sites, {}
-    choices = covering(draft.ranked(site))
+    (site,), wrong = selection.sites, {}
+    choices = covering(selection.ranked(site))
     choices += covering(
         [each for choice in choices for each in choice.variants(site.task, site.dims)], choices
     )
-    for choice, built in zip(choices, draft.build((site, choice) for choice in choices), strict=True):
-        draft.choose(site, choice, built)
-        wrong[str(choice)] = faults(assemble_plan(spec, [draft], plan.values), cases)
+    for choice, built in zip(choices, selection.build((site, choice) for choice in choices), strict=True):
+        selection.choose(site, choice, built)
+        wrong[str(choice)] = faults(assemble_plan(spec, [selection], plan.values), cases)
     assert {choice: found for choice, found in wrong.items() if found} == {}

@@ -1,7 +1,7 @@
 import pytest
 
 from kimectl import MachineError
-from kimectl.runtime.device import find_gpu
+from kimectl.runtime.core.device import find_gpu
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,14 +1,14 @@
 """Running products on chosen values, on the plain family, and after a refit."""
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.bench.once import random_inputs, with_random_weights
-from kimectl.bench.samples import distributions, random_array
 from kimectl.families.table import Choice
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower, lower_exactly
+from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
+from kimectl.verify.once import random_inputs, with_random_weights
+from kimectl.verify.samples import distributions, random_array
+from kimectl.verify.tolerance import compare_arrays
 from tests.gpu.checks import assert_right
 from tests.tolerances import output_tolerance
 
@@ -39,9 +39,11 @@ def assert_plain_is_right(case, target):
     """As the last resort, on the layouts of the faster families, and as the reference in f64."""
     spec = case.spec
     for lowering in (lower, lower_exactly):
-        draft = Draft(spec, lowering(spec, target), target)
-        last = [site for site in draft.sites if site.task.output.name == "y"]
-        for site, built in zip(last, draft.build((site, Choice("plain", {})) for site in last), strict=True):
-            draft.choose(site, Choice("plain", {}), built)
-        draft.choose_by_model()
-        assert_right(assemble_plan(spec, [draft], {}), *case.sizes)
+        selection = Selection(spec, lowering(spec, target), target)
+        last = [site for site in selection.sites if site.task.output.name == "y"]
+        for site, built in zip(
+            last, selection.build((site, Choice("plain", {})) for site in last), strict=True
+        ):
+            selection.choose(site, Choice("plain", {}), built)
+        selection.choose_by_model()
+        assert_right(assemble_plan(spec, [selection], {}), *case.sizes)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.plan.fitting import stored_shape
+from kimectl.checkpoints.fitting import stored_shape
 from kimectl.spec.check import check_spec
+from kimectl.verify.tolerance import compare_arrays
 from tests.tolerances import output_tolerance
 
 # Three launches with values in the arena. One weight has a source, and one is stored transposed.

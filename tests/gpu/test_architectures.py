@@ -3,12 +3,12 @@
 import pytest
 
 import kimectl
-from kimectl.bench.oracle import Oracle
-from kimectl.bench.station import Station
-from kimectl.bench.subject import Subject
-from kimectl.runtime.programs import program_for
+from kimectl.base.targets import TARGETS
+from kimectl.runtime.core.programs import program_for
 from kimectl.spec.check import check_spec
-from kimectl.targets import TARGETS
+from kimectl.verify.plan_under_test import PlanUnderTest
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tools import DeviceTools
 from tests.gpu.serving_plans import MIXED, assert_right, captured, compiled, inputs, on_gpu, poisoned, weights
 
 SPEC = MIXED.replace("[8, 128, 2048]", "[128]")
@@ -38,8 +38,8 @@ def test_ptx_serves_calls_graphs_refits_and_the_benchmark(older, tmp_path):
     with kimectl.load(tmp_path / "saved.kime") as saved:
         assert saved.key == older.key
         assert_right(SPEC, saved(given), given, weights(SPEC, 1))
-    oracle = Oracle(Station(), check_spec(older.spec, older.name), {"tokens": 128})
-    assert Subject(older, oracle, 0).verify().fault == ""
+    reference = DeviceReference(DeviceTools(), check_spec(older.spec, older.name), {"tokens": 128})
+    assert PlanUnderTest(older, reference, 0).verify().fault == ""
 
 
 def test_run_checks_such_a_plan(older, tmp_path, cli):

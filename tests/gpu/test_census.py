@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from kimectl import InputError
-from kimectl.dtypes import DType
-from kimectl.plan.casts import bands
-from kimectl.runtime.census import enqueue_census
-from kimectl.runtime.device import context_of
-from kimectl.runtime.resources import DeviceMemory, download, set_bytes, upload
+from kimectl.base.dtypes import DType
+from kimectl.runtime.core.census import enqueue_census
+from kimectl.runtime.core.device import context_of
+from kimectl.runtime.core.resources import DeviceMemory, download, set_bytes, upload
+from kimectl.tensorio.casts import bands
 from tests.gpu.serving_plans import MLP, assert_right, inputs, on_gpu, weights
 
 pytest_plugins = ["tests.gpu.serving_fixtures"]

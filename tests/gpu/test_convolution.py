@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.once import random_inputs, with_random_weights
-from kimectl.bench.oracle import Oracle
-from kimectl.bench.station import Station
-from kimectl.bench.subject import Subject
 from kimectl.families.table import LAST_RESORTS
 from kimectl.families.window import CONVOLUTIONS
 from kimectl.plan.file import read_plan
-from kimectl.plan.values import whole
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
+from kimectl.tensorio.values import whole
+from kimectl.verify.once import random_inputs, with_random_weights
+from kimectl.verify.plan_under_test import PlanUnderTest
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tools import DeviceTools
 from tests.gpu.checks import assert_right, covering, expected, faults
 from tests.gpu.convolutions import GEOMETRIES, NETWORK, SIDE_LINES, convolution, random_convolution
 from tests.tolerances import output_tolerance
@@ -66,16 +66,16 @@ def test_an_empty_batch_has_a_weight_gradient_of_zero(compile_spec, name):
 @pytest.mark.parametrize("name", CONFIGURED)
 def test_every_kind_of_configuration_is_right(write_spec, gpu, name):
     spec = load_spec(write_spec(**CONFIGURED[name]))
-    draft = Draft(spec, lower(spec), gpu.target)
-    draft.choose_by_model()
-    plan, batch = with_random_weights(assemble_plan(spec, [draft], {})), spec.buckets[0]["n"]
+    selection = Selection(spec, lower(spec), gpu.target)
+    selection.choose_by_model()
+    plan, batch = with_random_weights(assemble_plan(spec, [selection], {})), spec.buckets[0]["n"]
     cases = [expected(plan, {"n": size}) for size in (batch, batch // 3)]
-    (site,), wrong = [site for site in draft.sites if site.task.op in CONVOLUTIONS], {}
-    assert gpu.target.name != "sm_90a" or draft.choices[site].family not in LAST_RESORTS
-    choices = covering(draft.ranked(site))
-    for choice, built in zip(choices, draft.build((site, choice) for choice in choices), strict=True):
-        draft.choose(site, choice, built)
-        wrong[str(choice)] = faults(assemble_plan(spec, [draft], plan.values), cases)
+    (site,), wrong = [site for site in selection.sites if site.task.op in CONVOLUTIONS], {}
+    assert gpu.target.name != "sm_90a" or selection.choices[site].family not in LAST_RESORTS
+    choices = covering(selection.ranked(site))
+    for choice, built in zip(choices, selection.build((site, choice) for choice in choices), strict=True):
+        selection.choose(site, choice, built)
+        wrong[str(choice)] = faults(assemble_plan(spec, [selection], plan.values), cases)
     assert {choice: found for choice, found in wrong.items() if found} == {}
 
 
@@ -114,6 +114,6 @@ def test_filters_and_folded_batch_norms_follow_a_refit_and_are_saved(compile_spe
 def test_the_benchmark_verifies_it(compile_spec, name):
     plan = compile_spec(**GEOMETRIES.get(name, NETWORK))
     spec = check_spec(plan.spec, plan.name)
-    verdict = Subject(plan, Oracle(Station(), spec, {"n": 5}), rotation_bytes=0).verify()
+    verdict = PlanUnderTest(plan, DeviceReference(DeviceTools(), spec, {"n": 5}), rotation_bytes=0).verify()
     assert verdict.fault == ""
     assert verdict.error < max(output_tolerance(spec, output.name) for output in spec.outputs)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.once import with_random_weights
+from kimectl.checkpoints.loading import host_values
 from kimectl.families.table import Choice
-from kimectl.plan.values import whole
-from kimectl.plan.weights import host_values
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
 from kimectl.spec.load import load_spec
+from kimectl.tensorio.values import whole
+from kimectl.verify.once import with_random_weights
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.test_products import GATED, PLAIN, RESIDUAL, product
 
@@ -81,11 +81,11 @@ def test_a_pair_of_different_kinds_is_right(compile_spec):
 @pytest.mark.parametrize(("shortcut", "depth"), [(0, 2), (1, 1), (1, 2)])
 def test_int4_is_exact_on_both_sides_of_the_shortcuts_limit(write_spec, gpu, shortcut, depth):
     spec = load_spec(write_spec(**quantized(PLAIN, [16], 256, 512, "int4", 128)))
-    draft = Draft(spec, lower(spec), gpu.target)
-    (site,) = draft.sites
+    selection = Selection(spec, lower(spec), gpu.target)
+    (site,) = selection.sites
     settings = {"tile_m": 16, "split": 2, "resident": 1, "shortcut": shortcut, "depth": depth}
-    choice = Choice("decode", {**draft.ranked(site)[0].settings, **settings})
-    draft.choose(site, choice, *draft.build([(site, choice)]))
+    choice = Choice("decode", {**selection.ranked(site)[0].settings, **settings})
+    selection.choose(site, choice, *selection.build([(site, choice)]))
 
     # A warp decodes 16 rows of a group. Here the groups' scales are tiny, large, near 1/32, and mixed.
     random = np.random.default_rng(0)
@@ -98,7 +98,7 @@ def test_int4_is_exact_on_both_sides_of_the_shortcuts_limit(write_spec, gpu, sho
     values = {each.name: host_values(each, np.zeros(each.shape, given.dtype)) for each in spec.weights}
     values["w"] = host_values(weight, given)
     others = {"r": np.zeros((16, 256), given.dtype), "scale": np.zeros((16, 1), np.float32)}
-    with kimectl.load(assemble_plan(spec, [draft], values)) as loaded:
+    with kimectl.load(assemble_plan(spec, [selection], values)) as loaded:
         found = [loaded(x=x, **others) for x in np.eye(512).astype(given.dtype).reshape(-1, 16, 512)]
     expected = whole(weight, values["w"]).astype(np.float32)
     np.testing.assert_array_equal(np.concatenate(found).T.astype(np.float32), expected)

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import kimectl
-from kimectl.bench.once import with_random_weights
+from kimectl.base.processes import child_environment
 from kimectl.planner.lock import read_entries
-from kimectl.processes import child_environment
+from kimectl.verify.once import with_random_weights
 from tests.gpu.serving_plans import (
     MIXED,
     MLP,

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.bench.once import with_random_weights
-from kimectl.sizes import resolve
+from kimectl.base.sizes import resolve
 from kimectl.spec.check import check_spec
+from kimectl.verify.once import with_random_weights
+from kimectl.verify.tolerance import compare_arrays
 from tests.documents import typed
 from tests.gpu.checks import expected
 from tests.tolerances import output_tolerance

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.bench.once import random_inputs
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.ops.rounding import round_to
+from kimectl.verify.once import random_inputs
+from kimectl.verify.tolerance import compare_arrays
 from tests.documents import typed
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.product_checks import assert_plain_is_right, assert_refits, both

@@ -1,7 +1,7 @@
 import math
 
-from kimectl.bench.duel import Pair, duel
-from kimectl.bench.once import with_random_weights
+from kimectl.gate.duel import Pair, duel
+from kimectl.verify.once import with_random_weights
 from tests.gpu.doubling import doubling_plan
 
 
@@ -18,7 +18,7 @@ def test_a_duel_times_the_right_pairs_and_blames_the_side_at_fault(compile_spec,
     plan, renamed = with_random_weights(product("x", "w", "y")), product("a", "b", "c")
     right, wrong, trap = (doubling_plan(tmp_path, body) for body in ("right", "wrong", "trap"))
     pairs = [
-        Pair(plan, plan, {"tokens": 16}, floors=False, handicap=0.06),
+        Pair(plan, plan, {"tokens": 16}, floors=False, extra_calls=0.06),
         Pair(right, trap, {}, floors=False),
         Pair(wrong, right, {}, floors=False),
         Pair(plan, renamed, {"tokens": 16}, floors=True),

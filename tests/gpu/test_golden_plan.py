@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.plan.safetensors import read_tensors
+from kimectl.tensorio.safetensors import read_tensors
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

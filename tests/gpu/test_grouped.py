@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.once import random_inputs, with_random_weights
+from kimectl.verify.once import random_inputs, with_random_weights
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.product_checks import assert_plain_is_right, assert_refits, both, fault
 from tests.gpu.serving_plans import captured, on_gpu, on_host

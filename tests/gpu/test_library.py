@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.once import random_inputs
-from kimectl.bench.oracle import Oracle
-from kimectl.bench.station import Station
-from kimectl.bench.subject import Subject
-from kimectl.plan.recipes import WORKSPACE_BYTES
-from kimectl.plan.values import whole
+from kimectl.plan.launch import WORKSPACE_BYTES
 from kimectl.spec.check import check_spec
+from kimectl.tensorio.values import whole
+from kimectl.verify.once import random_inputs
+from kimectl.verify.plan_under_test import PlanUnderTest
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tools import DeviceTools
 from tests.gpu.checks import assert_right
 from tests.gpu.serving_plans import captured, on_gpu, on_host
 from tests.library_plans import PRODUCTS, library_plan
@@ -70,11 +70,13 @@ def test_it_takes_tensors_that_are_aligned_to_only_16_bytes(gpu):
 
 def test_the_benchmark_verifies_and_replays_it_inside_its_guard_bands(gpu):
     plan = library_plan(CHAIN, gpu.target)
-    subject = Subject(plan, Oracle(Station(), check_spec(plan.spec, plan.name), {"m": 70}), 0)
-    assert subject.verify().fault == ""
-    replay = subject.replay()
+    tested = PlanUnderTest(
+        plan, DeviceReference(DeviceTools(), check_spec(plan.spec, plan.name), {"m": 70}), 0
+    )
+    assert tested.verify().fault == ""
+    replay = tested.replay()
     replay.launch()
-    assert subject.rig.judge(subject.tolerances).fault == ""
+    assert tested.guarded.judge(tested.tolerances).fault == ""
 
 
 def test_it_competes_in_tuning(write_spec):

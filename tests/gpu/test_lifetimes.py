@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import kimectl
-from kimectl.runtime.driver import check, cuda
+from kimectl.runtime.core.driver import check, cuda
 from tests.gpu.serving_plans import (
     MIXED,
     MLP,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kimectl.bench.once import random_inputs
+from kimectl.verify.once import random_inputs
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.product_checks import assert_plain_is_right, assert_refits, both, fault
 from tests.host.product_specs import MATMULS, document, matmul

@@ -2,12 +2,12 @@
 
 import pytest
 
-from kimectl.bench.once import random_inputs
-from kimectl.bench.sanitizer import judge, memcheck
 from kimectl.families.table import FAMILIES
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Draft
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection
+from kimectl.verify.once import random_inputs
+from kimectl.verify.sanitizer import judge, memcheck
 from tests.family_cases import assignments, cases
 
 
@@ -16,16 +16,18 @@ def plans(group, target):
     wanted = [(spec, None, None) for spec in cases()[group]]
     assigned = assignments(target)
     assert assigned.keys() == FAMILIES.keys()
-    wanted += [(draft.spec, site, choice) for own, draft, site, choice in assigned.values() if own == group]
+    wanted += [
+        (selection.spec, site, choice) for own, selection, site, choice in assigned.values() if own == group
+    ]
     found = {}
     for spec, site, choice in wanted:
-        draft = Draft(spec, lower(spec, target), target)
+        selection = Selection(spec, lower(spec, target), target)
         if choice:
-            (built,) = draft.build([(site, choice)])
+            (built,) = selection.build([(site, choice)])
             assert not isinstance(built, Exception), f"{choice}: {built}"
-            draft.choose(site, choice, built)
-        draft.choose_by_model()
-        plan = assemble_plan(spec, [draft], {})
+            selection.choose(site, choice, built)
+        selection.choose_by_model()
+        plan = assemble_plan(spec, [selection], {})
         found[plan.key] = plan
     return found.values()
 

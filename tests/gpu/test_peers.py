@@ -2,10 +2,10 @@
 
 import pytest
 
-from kimectl.bench.oracle import Oracle
 from kimectl.bench.peers.cublaslt import CublasLtPeer
-from kimectl.bench.station import Station
 from kimectl.spec.check import check_spec
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tools import DeviceTools
 
 FP8 = {"x": ("fp8_e4m3", 64, 512), "w": ("fp8_e4m3", 256, 512)}
 INT8 = {"x": ("i8", 64, 256), "w": ("i8", 128, 256)}
@@ -30,45 +30,47 @@ WHOLE = ("fp8 rows", "fp8 tensors", "int8", "tf32", "batched", "to f32")
 
 
 @pytest.fixture(scope="module")
-def station():
-    return Station()
+def tools():
+    return DeviceTools()
 
 
-def oracle_of(station, name):
+def oracle_of(tools, name):
     line, dtype, tensors = CASES[name]
     document = {"dtype": dtype, "inputs": {}, "weights": {}, "ops": {"y": line}}
     for key, (element, *shape) in tensors.items():
         document["weights" if key in ("w", "u", "v") else "inputs"][key] = {"shape": shape, "dtype": element}
-    return Oracle(station, check_spec({key: value for key, value in document.items() if value}, name), {})
+    return DeviceReference(
+        tools, check_spec({key: value for key, value in document.items() if value}, name), {}
+    )
 
 
-def assert_replays(station, side):
+def assert_replays(tools, side):
     side.replay.launch()
-    station.stream.synchronize()
+    tools.stream.synchronize()
     assert side.error < 0.02 and side.failures == ()
 
 
 @pytest.mark.parametrize("name", [*WHOLE, "fp8 blocks", "gelu"])
-def test_cublaslt(station, name):
-    peer = CublasLtPeer(station)
-    side = peer.side(oracle_of(station, name), 1)
+def test_cublaslt(tools, name):
+    peer = CublasLtPeer(tools)
+    side = peer.side(oracle_of(tools, name), 1)
     assert side.note == ("" if name in WHOLE else "products only")
-    assert_replays(station, side)
+    assert_replays(tools, side)
 
 
-def test_cublaslt_takes_a_quantised_weight_dequantised(station):
+def test_cublaslt_takes_a_quantised_weight_dequantised(tools):
     weights = {"w": {"shape": [128, 256], "quantize": "int4", "group": 128}}
     document = {"dtype": "bf16", "inputs": {"x": [16, 256]}, "weights": weights, "ops": {"y": "linear(x, w)"}}
-    oracle, peer = Oracle(station, check_spec(document, "int4"), {}), CublasLtPeer(station)
-    assert 0.08 < oracle.quantization_error < 0.15
-    assert_replays(station, peer.side(oracle, 1))
+    reference, peer = DeviceReference(tools, check_spec(document, "int4"), {}), CublasLtPeer(tools)
+    assert 0.08 < reference.quantization_error < 0.15
+    assert_replays(tools, peer.side(reference, 1))
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_torch(station, name, monkeypatch):
+def test_torch(tools, name, monkeypatch):
     import torch
 
     from kimectl.bench.peers.pytorch import TorchPeer
 
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)  # to have it restored
-    assert_replays(station, TorchPeer(station, compiled=False).side(oracle_of(station, name), 1))
+    assert_replays(tools, TorchPeer(tools, compiled=False).side(oracle_of(tools, name), 1))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.planner.assemble import assemble_plan
+from kimectl.verify.once import random_inputs, with_random_weights
 from tests.gpu.checks import assert_right
 from tests.portable_specs import CASES, GATED, drafted, linear
 
@@ -19,10 +19,12 @@ def arch(gpu):
 def test_each_form_is_right(gpu, arch, case):
     if case in ("fp8", "block scales") and not gpu.target.has_fp8:
         pytest.skip(f"{arch} lacks FP8")
-    draft, site = drafted(case, arch)
-    draft.choose_by_model()
+    selection, site = drafted(case, arch)
+    selection.choose_by_model()
     largest = site.dims["m"]
-    assert_right(assemble_plan(draft.spec, [draft], {}), *({"m": m} for m in (largest, largest // 3, 0)))
+    assert_right(
+        assemble_plan(selection.spec, [selection], {}), *({"m": m} for m in (largest, largest // 3, 0))
+    )
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("f32", 2e-6), ("f64", 1e-14)])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kimectl.bench.counters import METRICS
+from kimectl.profile.counters import METRICS
 from tests.gpu.doubling import doubling_plan
 
 # Few rows and a long sum call for a split product, and many rows for large tiles.

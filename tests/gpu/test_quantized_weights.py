@@ -5,10 +5,10 @@ import pytest
 
 import kimectl
 from kimectl import InputError
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.small_form import dequantize, quantize, split
+from kimectl.tensorio.quantize import dequantize, quantize, split
+from kimectl.tensorio.safetensors import write_tensors
 from tests.gpu.serving_plans import captured, compiled
 from tests.host.quantized_samples import awkward, checkpoint, quantized
 

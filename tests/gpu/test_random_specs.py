@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, tolerance
-from kimectl.bench.by_lines import bind_bucket
-from kimectl.bench.once import random_inputs, with_random_weights
+from kimectl.base.sizes import resolve
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
-from kimectl.plan.values import whole
 from kimectl.planner.lower import lower
-from kimectl.runtime.device import context_of
-from kimectl.runtime.resources import DeviceMemory, Stream, download, set_bytes
-from kimectl.sizes import resolve
+from kimectl.runtime.core.device import context_of
+from kimectl.runtime.core.resources import DeviceMemory, Stream, download, set_bytes
 from kimectl.spec.check import check_spec
+from kimectl.tensorio.values import whole
+from kimectl.verify.by_lines import bind_bucket
+from kimectl.verify.once import random_inputs, with_random_weights
+from kimectl.verify.tolerance import compare_arrays, tolerance
 from tests.random_specs import KINDS, random_spec
 
 SEEDS = int(os.environ.get("KIMECTL_TEST_SEEDS", 3 * len(KINDS)))

@@ -10,8 +10,8 @@ import pytest
 import kimectl
 from kimectl import InputError
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.values import whole
+from kimectl.tensorio.safetensors import write_tensors
+from kimectl.tensorio.values import whole
 from tests.gpu.serving_plans import (
     MLP,
     assert_right,

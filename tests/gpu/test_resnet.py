@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 import kimectl
-from kimectl.bundled import PLANS
+from kimectl.base.bundled import PLANS
 
 
 def checkpoint():

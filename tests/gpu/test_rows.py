@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from tests.gpu.checks import assert_right
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import kimectl
 from kimectl import InputError, LaunchConfig
-from kimectl.runtime.device import context_of
+from kimectl.runtime.core.device import context_of
 
 SOURCE = r"""
 struct alignas(64) Map { char bytes[128]; };

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.bench.once import random_inputs, with_random_weights
-from kimectl.bundled import PLANS
+from kimectl.base.bundled import PLANS
 from kimectl.spec.check import check_spec
+from kimectl.verify.once import random_inputs, with_random_weights
+from kimectl.verify.tolerance import compare_arrays
 from tests.tolerances import output_tolerance
 
 FLAWED = """

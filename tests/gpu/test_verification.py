@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kimectl.bench.accuracy import compare_arrays, line_tolerance
-from kimectl.bench.oracle import Oracle
-from kimectl.bench.station import Station
-from kimectl.bench.subject import Subject
+from kimectl.base.sizes import resolve
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
-from kimectl.plan.recipes import Pointer
+from kimectl.plan.launch import Pointer
 from kimectl.planner import windows
-from kimectl.runtime.resources import download, upload
-from kimectl.sizes import resolve
+from kimectl.runtime.core.resources import download, upload
 from kimectl.spec.check import check_spec
+from kimectl.verify.plan_under_test import PlanUnderTest
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tolerance import compare_arrays, line_tolerance
+from kimectl.verify.tools import DeviceTools
 from tests.deep_specs import MUTATIONS, deep_document, mutated_plan
 from tests.family_cases import cases
 from tests.host.awkward_specs import AWKWARD, spec_of
@@ -23,23 +23,23 @@ from tests.random_specs import KINDS, random_spec
 
 
 @pytest.fixture(scope="module")
-def station():
-    return Station()
+def tools():
+    return DeviceTools()
 
 
-def values_of(oracle):
+def values_of(reference):
     values = {}
-    for name, stored in oracle.tensors.items():
-        values[name] = np.empty(resolve(stored.shape, oracle.dims), stored.dtype.numpy)
-        download(values[name], oracle.addresses[name], oracle.station.stream.handle)
+    for name, stored in reference.tensors.items():
+        values[name] = np.empty(resolve(stored.shape, reference.dims), stored.dtype.numpy)
+        download(values[name], reference.addresses[name], reference.tools.stream.handle)
     return values
 
 
-def disagreements(station, spec, dims):
+def disagreements(tools, spec, dims):
     """Both compute in f64, so only a rare tie can differ."""
-    oracle = Oracle(station, spec, dims)
-    values = values_of(oracle)
-    for name, line in oracle.lines.items():
+    reference = DeviceReference(tools, spec, dims)
+    values = values_of(reference)
+    for name, line in reference.lines.items():
         wanted = round_to(evaluate(line.value, values), line.tensor.dtype).astype(np.float64)
         near = np.isclose(values[name].astype(np.float64), wanted, rtol=1e-6, atol=1e-9, equal_nan=True)
         if (~near).sum() > 0.01 * near.size or (
@@ -48,25 +48,27 @@ def disagreements(station, spec, dims):
             yield f"'{name}' of {spec.document} at {dims}"
 
 
-def test_the_reference_on_the_device_agrees_with_numpy(station):
+def test_the_reference_on_the_device_agrees_with_numpy(tools):
     specs = [spec for group in cases().values() for spec in group] + [
         spec_of(ops) for ops, _ in AWKWARD.values()
     ]
     calls = [(spec, spec.buckets[0]) for spec in specs]
     for document, sizes in map(random_spec, range(10 * len(KINDS))):
         calls += [(check_spec(document, "random"), dims) for dims in sizes if 0 not in dims.values()][:1]
-    assert [each for spec, dims in calls for each in disagreements(station, spec, dims)] == []
+    assert [each for spec, dims in calls for each in disagreements(tools, spec, dims)] == []
 
 
-def subject_of(station, plan, dims):
-    return Subject(plan, Oracle(station, check_spec(plan.spec, plan.name), dims), rotation_bytes=0)
+def subject_of(tools, plan, dims):
+    return PlanUnderTest(
+        plan, DeviceReference(tools, check_spec(plan.spec, plan.name), dims), rotation_bytes=0
+    )
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
-def test_one_wrong_line_of_a_deep_plan_is_named(station, write_spec, cli, tmp_path, mutation):
+def test_one_wrong_line_of_a_deep_plan_is_named(tools, write_spec, cli, tmp_path, mutation):
     line, wrong = MUTATIONS[mutation]
     plan = mutated_plan(write_spec, line, wrong)
-    assert subject_of(station, plan, {"t": 16}).verify().fault.startswith(f"line '{line}' is wrong")
+    assert subject_of(tools, plan, {"t": 16}).verify().fault.startswith(f"line '{line}' is wrong")
     plan.save(tmp_path / "wrong.kime")
     done = cli("run", "wrong.kime", "--check")
     assert done.returncode == 1 and f"line '{line}' is wrong" in done.stderr
@@ -80,7 +82,7 @@ def test_every_command_that_times_refuses_a_deep_plan_with_a_wrong_line(write_sp
     assert done.returncode == 1 and f"line '{line}' is wrong" in done.stdout + done.stderr
 
 
-def test_a_launch_that_reads_another_layers_weight_is_named(station, compile_spec):
+def test_a_launch_that_reads_another_layers_weight_is_named(tools, compile_spec):
     plan = compile_spec(**deep_document())
     (program,) = plan.programs
 
@@ -90,24 +92,24 @@ def test_a_launch_that_reads_another_layers_weight_is_named(station, compile_spe
 
     bucket = replace(program.buckets[0], steps=tuple(map(redirected, program.buckets[0].steps)))
     wrong = replace(plan, programs=(replace(program, buckets=(bucket,)),))
-    assert subject_of(station, wrong, {"t": 16}).verify().fault.startswith("line 'x10' is wrong")
+    assert subject_of(tools, wrong, {"t": 16}).verify().fault.startswith("line 'x10' is wrong")
 
 
 def test_a_right_deep_plan_passes_and_its_output_is_held_to_the_measured_drift(
-    station, compile_spec, cli, tmp_path
+    tools, compile_spec, cli, tmp_path
 ):
     plan = compile_spec(**deep_document())
-    subject = subject_of(station, plan, {"t": 16})
-    assert subject.verify().fault == ""
-    output = values_of(subject.rig.oracle)["x32"]
+    tested = subject_of(tools, plan, {"t": 16})
+    assert tested.verify().fault == ""
+    output = values_of(tested.guarded.reference)["x32"]
     off = (output.astype(np.float32) * 1.12).astype(output.dtype)
-    upload(subject.rig.rotation[0]["x32"], off, station.stream.handle)
-    assert "'x32' is wrong" in subject.rig.judge(subject.tolerances).fault
+    upload(tested.guarded.rotation[0]["x32"], off, tools.stream.handle)
+    assert "'x32' is wrong" in tested.guarded.judge(tested.tolerances).fault
     plan.save(tmp_path / "right.kime")
     assert "the check passed" in cli("run", "right.kime", "--check").stdout
 
 
-def test_a_wrong_fold_does_not_reach_the_reference(station, compile_spec, monkeypatch):
+def test_a_wrong_fold_does_not_reach_the_reference(tools, compile_spec, monkeypatch):
     def without_the_mean(store, node, rewrite=windows.rewrite):
         if node.op == "batch_norm":
             node = replace(node, args=(node.args[0], node.args[4], *node.args[2:]))
@@ -118,10 +120,10 @@ def test_a_wrong_fold_does_not_reach_the_reference(station, compile_spec, monkey
     plan = compile_spec(
         inputs={"x": [8, 64]}, weights=weights, ops={"y": "batch_norm(x, mean, var, gamma, beta)"}
     )
-    assert subject_of(station, plan, {}).verify().fault.startswith("'y' is wrong")
+    assert subject_of(tools, plan, {}).verify().fault.startswith("'y' is wrong")
 
 
-def test_masked_scores_and_rounded_codes_may_be_inner_lines(station, compile_spec):
+def test_masked_scores_and_rounded_codes_may_be_inner_lines(tools, compile_spec):
     ops = {
         "masked": "x - exp(clamp(x - 1, min=0) * 1e30)",
         "p": "softmax(masked)",
@@ -130,6 +132,6 @@ def test_masked_scores_and_rounded_codes_may_be_inner_lines(station, compile_spe
         "y": "q * s",
     }
     plan = compile_spec(inputs={"x": [2048, 256]}, ops=ops)
-    subject = subject_of(station, plan, {})
-    assert np.isinf(values_of(subject.rig.oracle)["masked"].astype(np.float32)).any()
-    assert subject.verify().fault == ""
+    tested = subject_of(tools, plan, {})
+    assert np.isinf(values_of(tested.guarded.reference)["masked"].astype(np.float32)).any()
+    assert tested.verify().fault == ""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kimectl.dtypes import DType
-from kimectl.tensors import SCHEMES, Quantization, Weight
+from kimectl.base.dtypes import DType
+from kimectl.base.tensors import SCHEMES, Quantization, Weight
 
 
 def quantized(scheme, group, shape=(6, 256), dtype=DType.BF16, source="w", transpose=False):

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from kimectl.dtypes import DType
-from kimectl.plan.fitting import stored_shape
+from kimectl.base.dtypes import DType
+from kimectl.base.tensors import Tensor, Weight
+from kimectl.checkpoints.fitting import stored_shape
+from kimectl.checkpoints.loading import host_values
+from kimectl.plan.launch import Integer, Launch, Pointer, Real, TensorMap
 from kimectl.plan.model import Bucket, Buffer, Kernel, Plan, Program, Slot, Step
-from kimectl.plan.recipes import Integer, Launch, Pointer, Real, TensorMap
-from kimectl.plan.values import whole
-from kimectl.plan.weights import host_values
-from kimectl.tensors import Tensor, Weight
+from kimectl.tensorio.values import whole
 
 
 def sample_weights(layer=0):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from kimectl.bench.accuracy import compare_arrays, line_tolerance
-from kimectl.bench.samples import distributions, random_array
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference
+from kimectl.verify.samples import distributions, random_array
+from kimectl.verify.tolerance import compare_arrays, line_tolerance
 from tests.host.awkward_specs import spec_of
 
 REFERENCE = np.random.default_rng(0).standard_normal(1 << 18)

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.plan.checkpoint import open_checkpoint
-from kimectl.plan.safetensors import read_tensors, write_tensors
-from kimectl.plan.weights import load_values
-from kimectl.tensors import Weight
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.tensors import Weight
+from kimectl.checkpoints.loading import load_values
+from kimectl.checkpoints.opening import open_checkpoint
+from kimectl.tensorio.safetensors import read_tensors, write_tensors
 from tests.host.sample_plans import as_lists, sample_plan, sample_tensors, sample_weights, stored_values
 
 INDEX = "model.safetensors.index.json"
@@ -232,7 +232,7 @@ def test_a_plan_gives_its_weights_to_its_own_layer_alone(tmp_path):
     values = load_values(plain, tmp_path / "a.kime")
     replace(sample_plan(), weights=plain, values=values).save(tmp_path / "plain.kime")
     assert loaded(tmp_path / "plain.kime", layer=3) == as_lists(sample_tensors(layer=3))
-    sample_plan(stripped=True).save(tmp_path / "a.kime")
+    sample_plan(stripped=True).save(tmp_path / "a.kime", strip=True)
     with pytest.raises(InputError, match="stripped plan"):
         loaded(tmp_path / "a.kime")
 

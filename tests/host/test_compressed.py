@@ -4,13 +4,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.values import quantization_error, whole
-from kimectl.plan.weights import load_values
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.tensors import Weight
+from kimectl.checkpoints.loading import load_values
 from kimectl.runtime.loaded import match_dict, sort_given
-from kimectl.tensors import Weight
+from kimectl.tensorio.safetensors import write_tensors
+from kimectl.tensorio.values import quantization_error, whole
 from tests.host.quantized_samples import bits, checkpoint, packed, quantized
 
 INT4 = quantized("int4", 128, source="l.weight")

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from kimectl.base.bundled import PLANS
+from kimectl.base.dtypes import DType
 from kimectl.bench.peers.cublaslt_products import bare_products, spec_of, whole_call
-from kimectl.bench.samples import distributions, random_array
-from kimectl.bundled import PLANS
-from kimectl.dtypes import DType
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
+from kimectl.verify.samples import distributions, random_array
 
 
 def read(matrix, batch, array):

@@ -3,7 +3,7 @@ import statistics
 import numpy as np
 import pytest
 
-from kimectl.bench.tuning.drift import shuffled_rounds, steadied
+from kimectl.tune.drift import shuffled_rounds, steadied
 
 
 def test_each_round_holds_each_entrant_once():

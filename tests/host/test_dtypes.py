@@ -1,7 +1,7 @@
 import ml_dtypes
 import pytest
 
-from kimectl.dtypes import DType, parse_dtype
+from kimectl.base.dtypes import DType, parse_dtype
 
 
 @pytest.mark.parametrize("dtype", DType)

@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
+from kimectl.base.errors import InputError
 from kimectl.bench.figures.groups import GROUPS, has_size
-from kimectl.bench.figures.sharing import Turns
+from kimectl.bench.figures.sharing import GpuLock
 from kimectl.bench.figures.tables import summary_table
 from kimectl.bench.report import write_report
 from kimectl.bench.shapes import random_products
 from kimectl.cli.figures import app
-from kimectl.errors import InputError
 from tests.host.synthetic_reports import case, report, timing
 
 
@@ -98,7 +98,7 @@ def test_bad_input_is_refused(tmp_path):
 
 
 def test_turns_are_shared_but_never_with_one_that_is_alone():
-    turns, inside, both = Turns(), [], threading.Barrier(2, timeout=60)
+    turns, inside, both = GpuLock(), [], threading.Barrier(2, timeout=60)
 
     def meet(_):
         with turns.shared():

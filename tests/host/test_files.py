@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from kimectl.errors import InputError
-from kimectl.files import replacing, write_file
+from kimectl.base.errors import InputError
+from kimectl.base.files import replacing, write_file
 
 KILLED = """
 import os, signal, sys
-from kimectl.files import replacing
+from kimectl.base.files import replacing
 
 with replacing(sys.argv[1]) as file:
     file.write(b"half")

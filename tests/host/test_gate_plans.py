@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.gate.budgets import read_budgets
 from kimectl.gate.sequential import Rule
 from kimectl.gate.static import judge_static

@@ -145,7 +145,7 @@ def test_calibration_shares_processes_and_meets_its_targets_in_usual_noise():
         (lambda *_: steady(new=110.0), "no false regression"),
         (lambda *_: steady(), "at least 95% of slowdowns caught"),
         (
-            lambda contest, _: steady(new=103 + 100 * contest.handicap),
+            lambda contest, _: steady(new=103 + 100 * contest.extra_calls),
             "at most 10% of self-comparisons undecided",
         ),
     ],

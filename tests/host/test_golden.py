@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 import kimectl
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import read_tensors
 from kimectl.plan.transfer import DTYPE_CODES, SMALL_FORM
+from kimectl.tensorio.safetensors import read_tensors
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

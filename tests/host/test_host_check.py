@@ -5,13 +5,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import kimectl
-from kimectl.bench.accuracy import compare_arrays, line_tolerance
-from kimectl.bench.host_check import HostCheck
-from kimectl.bench.once import random_inputs, with_random_weights
 from kimectl.plan.model import Bucket, Plan, Program
-from kimectl.plan.values import whole
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import reference_lines
+from kimectl.tensorio.values import whole
+from kimectl.verify.host_check import HostCheck
+from kimectl.verify.once import random_inputs, with_random_weights
+from kimectl.verify.tolerance import compare_arrays, line_tolerance
 from tests.deep_specs import MUTATIONS, deep_document
 
 

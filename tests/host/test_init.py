@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from kimectl.bundled import PLANS
+from kimectl.base.bundled import PLANS
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.checkpoints.loading import load_values
 from kimectl.cli.app import app
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.weights import load_values
 from kimectl.spec.load import load_spec
+from kimectl.tensorio.safetensors import write_tensors
 
 
 @pytest.fixture(autouse=True)

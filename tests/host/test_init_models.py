@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from kimectl.base.errors import InputError
 from kimectl.cli.app import app
-from kimectl.errors import InputError
 from kimectl.spec.load import load_spec
 from tests.host.sample_plans import plan_of
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
 from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec

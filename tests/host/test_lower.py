@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from kimectl.bench.accuracy import compare_arrays
-from kimectl.bench.samples import distributions, random_array
-from kimectl.bundled import PLANS
+from kimectl.base.bundled import PLANS
+from kimectl.base.sizes import evaluate as size_of
+from kimectl.base.sizes import resolve
 from kimectl.families.quantized import DEQUANTIZE
 from kimectl.families.task import PRODUCTS
 from kimectl.families.window import PAD_CHANNELS, SPACE_TO_DEPTH, WGRAD_PARTS
@@ -16,10 +16,10 @@ from kimectl.ops.table import OPS, REDUCTIONS
 from kimectl.planner.arena import extent, place_buffers
 from kimectl.planner.lower import lower, lower_exactly
 from kimectl.planner.signature import signature
-from kimectl.sizes import evaluate as size_of
-from kimectl.sizes import resolve
 from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
+from kimectl.verify.samples import distributions, random_array
+from kimectl.verify.tolerance import compare_arrays
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
 from tests.tolerances import output_tolerance
 

@@ -1,10 +1,10 @@
 import pytest
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import evaluate
+from kimectl.base.targets import TARGETS
 from kimectl.families.quantized import DEQUANTIZE
 from kimectl.planner.lower import lower, lower_exactly
-from kimectl.sizes import evaluate
-from kimectl.targets import TARGETS
 from tests.documents import typed
 from tests.host.product_specs import (
     CASES,

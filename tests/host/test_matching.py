@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 import kimectl
 from kimectl import InputError
 from kimectl.plan.file import read_plan
-from kimectl.plan.values import whole
 from kimectl.spec.check import check_spec
+from kimectl.tensorio.values import whole
 from tests.host.sample_plans import plan_of
 
 FC = {"w": "fc.weight", "b": "fc.bias"}

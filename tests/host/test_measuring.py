@@ -9,22 +9,22 @@ from random import Random
 
 import pytest
 
-from kimectl.bench.breakdown import CaseProfile, Profile, Rates, apportion, bound_of, break_down
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import CheckError, MachineError
 from kimectl.bench.cases import split_lines
-from kimectl.bench.counters import read_counters
-from kimectl.bench.interleave import SLICES, block_order, laps, slice_calls
 from kimectl.bench.report import Ceilings, Environment
-from kimectl.bench.sanitizer import judge
-from kimectl.bench.sensors import Conditions, worst_conditions
-from kimectl.bench.tooling import Watched, require_tool
-from kimectl.bench.trace import write_profile, write_trace
 from kimectl.cli.profile_table import print_profile
-from kimectl.compiler.toolkit import find_program
-from kimectl.dtypes import DType
-from kimectl.errors import CheckError, MachineError
+from kimectl.gate.interleave import SLICES, block_order, laps, slice_calls
+from kimectl.measure.sensors import Conditions, worst_conditions
+from kimectl.nvrtc.toolkit import find_program
 from kimectl.plan.file import read_plan
+from kimectl.plan.launch import Launch, LibraryCall, Matrix, Pointer, Product
 from kimectl.plan.model import Step
-from kimectl.plan.recipes import Launch, LibraryCall, Matrix, Pointer, Product
+from kimectl.profile.breakdown import CaseProfile, Profile, Rates, apportion, bound_of, break_down
+from kimectl.profile.counters import read_counters
+from kimectl.profile.trace import write_profile, write_trace
+from kimectl.verify.sanitizer import judge
+from kimectl.verify.tooling import Watched, require_tool
 from tests.host.sample_plans import sample_plan
 
 CEILINGS = Ceilings(500.0, 2.0)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.cli.app import app
 from kimectl.cli.workloads import read_workloads
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.plan.safetensors import write_tensors
+from kimectl.tensorio.safetensors import write_tensors
 from tests.host.sample_plans import sample_plan
 
 SPEC = "dtype: bf16\ninputs: {x: [4, 8]}\nops: {y: x + 1}\n"

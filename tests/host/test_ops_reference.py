@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
 from kimectl.ops.table import INTERNAL, OPS

@@ -8,8 +8,8 @@ import kimectl
 from kimectl import InputError
 from kimectl.cli.app import app
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import write_tensors
 from kimectl.spec.load import load_spec
+from kimectl.tensorio.safetensors import write_tensors
 from tests.host.sample_plans import plan_of
 
 SPEC = """

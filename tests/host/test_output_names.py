@@ -8,21 +8,21 @@ import pytest
 from typer.testing import CliRunner
 
 import kimectl
-from kimectl.bench.breakdown import Profile
+from kimectl.base.errors import InputError
+from kimectl.base.files import write_file
+from kimectl.base.records import to_data
 from kimectl.bench.export import write_csv
 from kimectl.bench.figures.plot import ratio_plot
 from kimectl.bench.page import write_html
 from kimectl.bench.report import write_report
 from kimectl.bench.serving import Serving
-from kimectl.bench.trace import write_profile, write_trace
 from kimectl.cli import outputs
 from kimectl.cli.app import app
-from kimectl.errors import InputError
-from kimectl.files import write_file
 from kimectl.gate.outputs import as_json, as_junit, as_markdown
 from kimectl.gate.verdicts import Check, Judgement, Verdict
-from kimectl.plan.safetensors import write_tensors
-from kimectl.records import to_data
+from kimectl.profile.breakdown import Profile
+from kimectl.profile.trace import write_profile, write_trace
+from kimectl.tensorio.safetensors import write_tensors
 from tests.conftest import ROOT
 from tests.host.sample_plans import sample_plan, sample_tensors
 from tests.host.synthetic_reports import golden

@@ -7,10 +7,10 @@ from html import escape, unescape
 
 import pytest
 
+from kimectl.base.text import printable
 from kimectl.bench.charts import WIDTH, ratios_by_size, roofline
 from kimectl.bench.page import write_html
 from kimectl.bench.report import OURS
-from kimectl.bench.text import printable
 from tests.host.synthetic_reports import HOSTILE, case, golden, report, timing
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

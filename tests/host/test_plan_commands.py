@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.cli.app import app
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import write_tensors
+from kimectl.tensorio.safetensors import write_tensors
 from tests.host.sample_plans import as_lists, sample_plan, sample_tensors, stored_values
 
 
@@ -76,7 +76,7 @@ def test_a_refused_command_changes_no_file(folder, line, message):
 
 def test_refit_imports_no_compiler_or_driver():
     script = (
-        "import sys; from kimectl.plan.refit import refit; from kimectl.plan.file import read_plan;"
+        "import sys; from kimectl.checkpoints.refit import refit; from kimectl.plan.file import read_plan;"
         "refit(read_plan('a.kime'), 'new.safetensors').save('a.kime'); print(*sys.modules)"
     )
     modules = subprocess.run(

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
 from kimectl.plan.file import read_plan
-from kimectl.plan.safetensors import write_tensors
 from kimectl.plan.summary import summarise
 from kimectl.spec.load import load_spec
+from kimectl.tensorio.safetensors import write_tensors
 from tests.host.sample_plans import as_lists, sample_plan, sample_tensors, stored_values
 
 

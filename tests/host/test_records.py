@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.plan.recipes import Integer, Launch, Pointer, Real, TensorMap
-from kimectl.records import from_data, to_data
-from kimectl.sizes import Size
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.records import from_data, to_data
+from kimectl.base.sizes import Size
+from kimectl.plan.launch import Integer, Launch, Pointer, Real, TensorMap
 
 ROWS = ("cdiv", ("*", ("+", "tokens", 1), 2), 128)
 ARGUMENTS = (

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kimectl.base.errors import InputError
+from kimectl.base.text import figure
 from kimectl.bench.export import write_csv
 from kimectl.bench.report import Case, Timing, read_report, write_report
-from kimectl.bench.statistics import median_interval
-from kimectl.bench.text import figure
 from kimectl.cli.report_table import print_report
-from kimectl.errors import InputError
+from kimectl.measure.statistics import median_interval
 from tests.host.synthetic_reports import HOSTILE, case, golden, report
 
 GOLDEN = Path(__file__).parent.parent / "golden/synthetic-report.json"

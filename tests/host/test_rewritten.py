@@ -10,14 +10,14 @@ from safetensors.numpy import save
 
 import kimectl
 from kimectl import InputError
+from kimectl.base.files import taking_turns
+from kimectl.checkpoints.loading import load_values
+from kimectl.checkpoints.refit import refit
 from kimectl.cli import refit as refit_command
-from kimectl.files import taking_turns
 from kimectl.plan.file import read_plan, write_plan
-from kimectl.plan.refit import refit
-from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.values import whole
-from kimectl.plan.weights import load_values
 from kimectl.spec.check import check_spec
+from kimectl.tensorio.safetensors import write_tensors
+from kimectl.tensorio.values import whole
 from tests.host.sample_plans import plan_of
 
 SHAPE = (256, 256)  # large enough to stay in the file until it is wanted

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.bench.once import random_inputs
+from kimectl.verify.once import random_inputs
 from tests.documents import typed
 from tests.host.test_host_check import codeless
 

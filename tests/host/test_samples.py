@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kimectl.bench.samples import distributions, random_array
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference
+from kimectl.verify.samples import distributions, random_array
 from tests.documents import typed
 
 DIMS = {"m": 96, "k": 512}

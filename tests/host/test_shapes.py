@@ -2,9 +2,9 @@
 
 import pytest
 
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.bench.shapes import read_shapes
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
 
 CONVOLUTION = "batch,side,channels,filters,taps,stride"
 

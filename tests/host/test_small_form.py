@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.plan.small_form import dequantize, quantize, split
-from kimectl.plan.values import quantization_error, whole
-from kimectl.plan.weights import host_values
-from kimectl.tensors import SCHEMES
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.tensors import SCHEMES
+from kimectl.checkpoints.loading import host_values
+from kimectl.tensorio.quantize import dequantize, quantize, split
+from kimectl.tensorio.values import quantization_error, whole
 from tests.host.quantized_samples import awkward, bits, quantized
 
 KINDS = list(itertools.product(SCHEMES, (DType.F16, DType.BF16)))

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from kimectl.bundled import PLANS
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.bundled import PLANS
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.tensors import Weight
 from kimectl.ops.node import NUMBER, TENSOR
 from kimectl.spec import check, declarations, kernels, limits
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
-from kimectl.tensors import Weight
 
 BASE = {
     "dtype": "bf16",

@@ -7,8 +7,8 @@ import re
 import numpy as np
 import pytest
 
-from kimectl.errors import KimeError
-from kimectl.sizes import ceil_div, evaluate
+from kimectl.base.errors import KimeError
+from kimectl.base.sizes import ceil_div, evaluate
 from kimectl.spec.arithmetic import read_size
 from kimectl.spec.check import check_spec
 from kimectl.spec.entry import Entry

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from kimectl import InputError
+from kimectl.base.targets import TARGETS
 from kimectl.families.table import ranked_choices
 from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference
-from kimectl.targets import TARGETS
 
 SHAPES = {
     "x": [3, 8],

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import evaluate
 from kimectl.ops.node import KERNEL
-from kimectl.sizes import evaluate
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.model import KernelArgument

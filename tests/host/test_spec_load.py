@@ -2,10 +2,10 @@
 
 import pytest
 
-from kimectl.errors import InputError
+from kimectl.base.errors import InputError
+from kimectl.base.tensors import Quantization
 from kimectl.spec import limits
 from kimectl.spec.load import load_spec, parse_overrides
-from kimectl.tensors import Quantization
 
 CLEAN = """\
 dtype: bf16

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kimectl import InputError
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.ops.rounding import round_to
 from kimectl.spec.check import check_spec
 from kimectl.spec.reference import run_reference

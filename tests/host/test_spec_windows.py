@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kimectl.bench.samples import distributions, random_array
-from kimectl.bundled import PLANS
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
+from kimectl.base.bundled import PLANS
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
 from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node, Window
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
+from kimectl.verify.samples import distributions, random_array
 
 BASE = {
     "dtype": "f16",

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from kimectl import InputError
-from kimectl.dtypes import DType
-from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.values import quantization_error, whole
-from kimectl.plan.weights import load_values
+from kimectl.base.dtypes import DType
+from kimectl.base.tensors import Quantization, Weight
+from kimectl.checkpoints.loading import load_values
 from kimectl.spec.check import check_spec
-from kimectl.tensors import Quantization, Weight
+from kimectl.tensorio.safetensors import write_tensors
+from kimectl.tensorio.values import quantization_error, whole
 
 WEIGHT = Weight("w", (12, 5, 64), DType.F16, "experts.*.weight")
 STACK = (np.random.default_rng(0).normal(size=WEIGHT.shape).T * np.arange(1, 13)).T.astype(np.float32)

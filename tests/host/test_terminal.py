@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 from kimectl.cli import main
-from kimectl.plan.safetensors import write_tensors
+from kimectl.tensorio.safetensors import write_tensors
 from tests.conftest import ROOT
 from tests.host.sample_plans import sample_plan, sample_tensors
 

@@ -5,12 +5,12 @@ import fcntl
 import numpy as np
 import pytest
 
-from kimectl.bench.samples import distributions, random_array
-from kimectl.bundled import PLANS
+from kimectl.base.bundled import PLANS
 from kimectl.ops.table import CONVOLUTIONS, OPS
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.reference import run_reference
+from kimectl.verify.samples import distributions, random_array
 from tests.documents import typed
 
 torch = pytest.importorskip("torch")

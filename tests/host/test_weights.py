@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kimectl.dtypes import DType
-from kimectl.errors import InputError
-from kimectl.plan.safetensors import write_tensors
-from kimectl.plan.values import row_chunks, whole
-from kimectl.plan.weights import host_values, load_values
-from kimectl.tensors import Weight
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.tensors import Weight
+from kimectl.checkpoints.loading import host_values, load_values
+from kimectl.tensorio.safetensors import write_tensors
+from kimectl.tensorio.values import row_chunks, whole
 from tests.host.sample_plans import sample_tensors, sample_weights
 
 FLOATS = [dtype for dtype in DType if dtype.is_float]

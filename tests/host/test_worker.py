@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kimectl import CheckError, InputError, MachineError
-from kimectl.bench.worker import Worker, WorkerLost
+from kimectl.base.worker import Worker, WorkerLost
 
 ROOT = Path(__file__).parents[2]
 
@@ -121,7 +121,7 @@ def test_a_worker_whose_reply_nobody_reads_ends_quietly():
     ours, theirs = Pipe()
     ours.send((int, ()))
     ours.close()
-    command = [sys.executable, "-c", f"from kimectl.bench.worker import serve; serve({theirs.fileno()})"]
+    command = [sys.executable, "-c", f"from kimectl.base.worker import serve; serve({theirs.fileno()})"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "pass_fds": [theirs.fileno()]}
     with theirs, subprocess.Popen(command, cwd=ROOT, **pipes) as worker:
         assert (worker.wait(60), worker.stderr.read()) == (0, b"")

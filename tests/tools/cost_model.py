@@ -17,29 +17,29 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from kimectl.bench.figures import groups
-from kimectl.bench.tuning import tuner
-from kimectl.bench.tuning.contest import Contest
 from kimectl.cli import figures
+from kimectl.families.sm90.config import CHOSEN, Config, Traits
 from kimectl.families.sm90.cost import H100, Machine, microseconds
-from kimectl.families.sm90.gemm import problem_of, work_of
-from kimectl.families.sm90.shape import CHOSEN, Form, Shape
+from kimectl.families.sm90.gemm import mapping_of, problem_of
 from kimectl.families.sm90.space import Problem
 from kimectl.planner.lower import lower
+from kimectl.tune import tuner
+from kimectl.tune.candidates import CandidatePool
 
 
 def measure(path, *arguments):
     tasks = {}
 
-    class Recorded(Contest):
+    class Recorded(CandidatePool):
         def race(self, numbers, rounds, milliseconds=0):
             samples, setting = super().race(numbers, rounds, milliseconds), self._setting
             if setting.spec.name not in tasks:
                 tasks[setting.spec.name] = {task.output.name: task for task in lower(setting.spec).tasks}
             task = tasks[setting.spec.name][setting.output]
-            work = work_of(task)
+            mapping = mapping_of(task)
             record = {
                 "name": f"{setting.spec.name} {task.line} {dict(setting.dims)}",
-                "problem": work and asdict(problem_of(task, work, setting.dims)),
+                "problem": mapping and asdict(problem_of(task, mapping, setting.dims)),
                 "alone": not (setting.before or setting.after),
                 "times": [
                     (*astuple(self.entrants[number][0]), statistics.median(times))
@@ -50,7 +50,7 @@ def measure(path, *arguments):
                 file.write(json.dumps(record) + "\n")
             return samples
 
-    tuner.Contest, tuner._CANDIDATES, groups._SEED = Recorded, 44, 1
+    tuner.CandidatePool, tuner._CANDIDATES, groups._SEED = Recorded, 44, 1
     figures.app(["measure", *arguments])
 
 
@@ -61,18 +61,18 @@ def read_cases(path):
         for record in map(json.loads, file):
             ours = [entry for entry in record["times"] if entry[0] in ("tile", "stream")]
             if ours:
-                form = Form(**record["problem"]["form"])
-                problem = Problem(**{**record["problem"], "form": form})
+                traits = Traits(**record["problem"]["form"])
+                problem = Problem(**{**record["problem"], "form": traits})
                 times = cases.setdefault((record["name"], problem, record["alone"]), {})
                 raced = {
-                    Shape(form, family == "stream", *map(settings.get, CHOSEN)): time
+                    Config(traits, family == "stream", *map(settings.get, CHOSEN)): time
                     for family, settings, time in reversed(ours)
                 }
                 # Clocks differ from race to race. Those who ran in an earlier one show by how much.
                 drift = statistics.median(
                     [raced[each] / times[each] for each in raced if each in times] or [1]
                 )
-                times |= {shape: time / drift for shape, time in raced.items() if shape not in times}
+                times |= {config: time / drift for config, time in raced.items() if config not in times}
     return [(*key, list(times), np.array(list(times.values()))) for key, times in cases.items()]
 
 
@@ -81,8 +81,8 @@ def fit(path):
 
     def predictions(logs):
         machine = Machine(*np.exp(logs).tolist())
-        for _, problem, alone, shapes, times in cases:
-            predicted = np.array([microseconds(problem, each, machine) for each in shapes])
+        for _, problem, alone, configs, times in cases:
+            predicted = np.array([microseconds(problem, each, machine) for each in configs])
             # Neighbours add about the same time to every candidate.
             yield predicted + (0 if alone else max(0, np.median(times - predicted))), times
 

@@ -10,16 +10,16 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from queue import PriorityQueue
 
-from kimectl.bench.tuning.tuner import shortlist
-from kimectl.bench.worker import Worker
-from kimectl.errors import InputError, KimeError
+from kimectl.base.errors import InputError, KimeError
+from kimectl.base.targets import Target
+from kimectl.base.worker import Worker
 from kimectl.families.table import Choice
 from kimectl.families.task import Dims, Task
-from kimectl.planner.draft import Draft, Site
 from kimectl.planner.kernels import Built, Progress, build
 from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection, Site
 from kimectl.spec.model import Spec
-from kimectl.targets import Target
+from kimectl.tune.tuner import shortlist
 
 Outcome = Future[Built | InputError]
 Request = tuple[Task, Dims, Choice, Target]
@@ -59,7 +59,7 @@ class Compilers:
                     outcome.set_result(InputError(str(error)))
 
 
-class PooledDraft(Draft):
+class PooledSelection(Selection):
     def __init__(self, spec: Spec, target: Target, compilers: Compilers) -> None:
         super().__init__(spec, lower(spec, target), target)
         self._compilers = compilers

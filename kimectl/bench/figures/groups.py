@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from kimectl.base.bundled import PLANS
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError, suggest
 from kimectl.bench.report import CUBLASLT, Case
 from kimectl.bench.runner import COMPILED, EAGER, UNSCALED
 from kimectl.bench.shapes import random_products, read_shapes
-from kimectl.bundled import PLANS
-from kimectl.dtypes import DType
-from kimectl.errors import InputError, suggest
 from kimectl.families.task import Dims
 from kimectl.spec.load import load_spec
 from kimectl.spec.model import Spec

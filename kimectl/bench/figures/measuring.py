@@ -7,21 +7,21 @@ from dataclasses import replace
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
+from kimectl.base.errors import KimeError
+from kimectl.base.targets import TARGETS, Target
+from kimectl.base.worker import Worker
 from kimectl.bench.figures.groups import Group, has_size
-from kimectl.bench.figures.sharing import SharingWorker, Turns
-from kimectl.bench.figures.workshop import Made, Workshop
+from kimectl.bench.figures.sharing import GpuLock, SharingWorker
+from kimectl.bench.figures.workshop import Made, SuiteBuilder
 from kimectl.bench.peers.side import first_line
 from kimectl.bench.report import Case, Method, Report
-from kimectl.bench.runner import COMPILED, Order, Runner
+from kimectl.bench.runner import COMPILED, BenchJob, Runner
 from kimectl.bench.suite import CASE_SECONDS, COMPILING_SECONDS, failed, measure
-from kimectl.bench.worker import Worker
-from kimectl.errors import KimeError
-from kimectl.runtime.device import Gpu
+from kimectl.runtime.core.device import Gpu
 from kimectl.spec.model import Spec
-from kimectl.targets import TARGETS, Target
 
 # An order with the notes for its case, or a case that failed before it got so far.
-Entry = tuple[Order, tuple[str, ...]] | Case
+Entry = tuple[BenchJob, tuple[str, ...]] | Case
 
 _PLANS_AT_ONCE = 16
 _VERIFYING_SECONDS = 20.0
@@ -31,11 +31,11 @@ def measure_groups(
     groups: Sequence[Group], gpu: Gpu, locks: Path, tune: bool, warn: Callable[[str], None]
 ) -> Iterator[tuple[Group, Report]]:
     """Each group's report as soon as it is done. Those with torch.compile come last, and together."""
-    turns, device = Turns(), f"cuda:{gpu.ordinal}"
+    turns, device = GpuLock(), f"cuda:{gpu.ordinal}"
     first, last = ([each for each in groups if (COMPILED in each.peers) == late] for late in (False, True))
     specs = {group.name: group.specs() for group in groups}
     with ExitStack() as cleanup:
-        workshop = Workshop(gpu, turns, locks, tune, warn, cleanup)
+        workshop = SuiteBuilder(gpu, turns, locks, tune, warn, cleanup)
         pool = cleanup.enter_context(ThreadPool(_PLANS_AT_ONCE))
         making: dict[tuple[str, Target], AsyncResult[Made]] = {}
         for group in first + last:
@@ -76,7 +76,9 @@ def _entries(group: Group, spec: Spec, making: "AsyncResult[Made]") -> list[Entr
         made = making.get()
     except Exception as error:  # whatever it is, the other plans are still measured
         return [failed(spec.name, dims, f"it did not build: {first_line(error)}") for dims in buckets]
-    return [(Order(made.plan, dims, peers=group.peers, untuned=made.untuned), made.notes) for dims in buckets]
+    return [
+        (BenchJob(made.plan, dims, peers=group.peers, untuned=made.untuned), made.notes) for dims in buckets
+    ]
 
 
 def _case(worker: Worker[Runner], entry: Entry) -> Case:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Concatenate
 
+from kimectl.base.worker import Arguments, Result, Served, Worker, WorkerLost
 from kimectl.bench.runner import Runner
-from kimectl.bench.tuning.trials import Trials
-from kimectl.bench.worker import Arguments, Result, Served, Worker, WorkerLost
+from kimectl.tune.worker import TuningWorker
 
-_UNTIMED = (Trials.open, Trials.admit, Runner.admit, Runner.rehearse, Runner.environment)
+_UNTIMED = (TuningWorker.open, TuningWorker.admit, Runner.admit, Runner.rehearse, Runner.environment)
 
 
-class Turns:
+class GpuLock:
     """A lock for readers and writers. One that waits to be alone lets nobody new in."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Turns:
 class SharingWorker(Worker[Served]):
     """Each call waits for its turn. `on_loss` hears of a fault or a hang before the caller does."""
 
-    def __init__(self, turns: Turns, factory: Callable[..., Served], *arguments: object) -> None:
+    def __init__(self, turns: GpuLock, factory: Callable[..., Served], *arguments: object) -> None:
         super().__init__(factory, *arguments)
         self._turns = turns
         self.on_loss: Callable[[WorkerLost], None] = lambda error: None

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from statistics import geometric_mean
 
+from kimectl.base.sizes import format_dims
+from kimectl.base.text import Table, figure, filled_columns, markdown_lines, printable
 from kimectl.bench.export import timed_cases
 from kimectl.bench.figures.groups import GROUPS, Goal, Group, has_size
 from kimectl.bench.report import Case, Report, Timing
-from kimectl.bench.text import Table, figure, filled_columns, markdown_lines, printable
-from kimectl.sizes import format_dims
 
 Stress = Callable[[str], str]
 

@@ -12,23 +12,23 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import SimpleQueue
 
-from kimectl.bench.figures.compilers import Compilers, PooledDraft
+from kimectl.base.errors import CheckError
+from kimectl.base.targets import Target
+from kimectl.base.worker import WorkerLost
+from kimectl.bench.figures.compilers import Compilers, PooledSelection
 from kimectl.bench.figures.groups import Group, has_size
-from kimectl.bench.figures.sharing import SharingWorker, Turns
-from kimectl.bench.oracle import scratch_choices
+from kimectl.bench.figures.sharing import GpuLock, SharingWorker
 from kimectl.bench.peers.side import first_line
-from kimectl.bench.tuning.trials import Trials
-from kimectl.bench.tuning.tuner import Tuner
-from kimectl.bench.worker import WorkerLost
-from kimectl.errors import CheckError
 from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.draft import Site
 from kimectl.planner.lock import Lock
 from kimectl.planner.lower import lower_exactly
-from kimectl.runtime.device import Gpu
+from kimectl.planner.selection import Site
+from kimectl.runtime.core.device import Gpu
 from kimectl.spec.model import Spec
-from kimectl.targets import Target
+from kimectl.tune.tuner import Tuner
+from kimectl.tune.worker import TuningWorker
+from kimectl.verify.reference import scratch_choices
 
 _MOST_TUNERS, _TUNER_BYTES = 5, 12 << 30
 _SPARE_CORES = 2  # for the threads that feed the GPU
@@ -43,18 +43,24 @@ class Made:
     notes: tuple[str, ...]
 
 
-class Workshop:
+class SuiteBuilder:
     """`make` may be called from many threads. `cleanup` ends the processes."""
 
     def __init__(
-        self, gpu: Gpu, turns: Turns, locks: Path, tune: bool, warn: Callable[[str], None], cleanup: ExitStack
+        self,
+        gpu: Gpu,
+        turns: GpuLock,
+        locks: Path,
+        tune: bool,
+        warn: Callable[[str], None],
+        cleanup: ExitStack,
     ) -> None:
         self._gpu, self._locks, self._tunes, self._warn = gpu, locks, tune, warn
         self._compilers = Compilers(max(1, len(os.sched_getaffinity(0)) - _SPARE_CORES))
         cleanup.callback(self._compilers.close)
-        self._tuners: SimpleQueue[SharingWorker[Trials]] = SimpleQueue()
+        self._tuners: SimpleQueue[SharingWorker[TuningWorker]] = SimpleQueue()
         for _ in range(max(1, min(_MOST_TUNERS, gpu.memory_bytes // _TUNER_BYTES))):
-            self._tuners.put(cleanup.enter_context(SharingWorker(turns, Trials, f"cuda:{gpu.ordinal}")))
+            self._tuners.put(cleanup.enter_context(SharingWorker(turns, TuningWorker, f"cuda:{gpu.ordinal}")))
         self._losses: Counter[str] = Counter()
         self._recording = threading.Lock()
 
@@ -65,31 +71,35 @@ class Workshop:
             self._compilers.submit((task, spec.buckets[-1], choice, self._gpu.target), urgent=True)
             for task, choice in scratch_choices(reference, spec.buckets[-1], self._gpu.target)
         ]
-        draft, untuned = PooledDraft(spec, target, self._compilers), None
+        selection, untuned = PooledSelection(spec, target, self._compilers), None
         lock = Lock(self._locks / target.name / f"{spec.name}.lock", must_exist=False)
-        lock.apply(draft, self._warn)
-        draft.choose_by_model()
+        lock.apply(selection, self._warn)
+        selection.choose_by_model()
         if group.untuned:
-            guess = PooledDraft(spec, target, self._compilers)
+            guess = PooledSelection(spec, target, self._compilers)
             guess.choose_by_model()
             untuned = assemble_plan(spec, [guess], {})
         wait(references)
 
-        sites = [site for site in draft.sites if site not in draft.tuned and has_size(site.dims, group.sizes)]
+        sites = [
+            site
+            for site in selection.sites
+            if site not in selection.tuned and has_size(site.dims, group.sizes)
+        ]
         notes = ["not tuned"] if sites else []
         if sites and self._tunes:
-            lock.begin(draft)
+            lock.begin(selection)
             buckets = [[site for site in sites if site.dims == dims] for dims in spec.buckets]
             with ThreadPool(len(buckets)) as pool:
-                notes = list(filter(None, pool.map(partial(self._tune, group, draft, lock), buckets)))
-        return Made(assemble_plan(spec, [draft], {}), untuned, tuple(dict.fromkeys(notes)))
+                notes = list(filter(None, pool.map(partial(self._tune, group, selection, lock), buckets)))
+        return Made(assemble_plan(spec, [selection], {}), untuned, tuple(dict.fromkeys(notes)))
 
-    def _tune(self, group: Group, draft: PooledDraft, lock: Lock, sites: Sequence[Site]) -> str:
+    def _tune(self, group: Group, selection: PooledSelection, lock: Lock, sites: Sequence[Site]) -> str:
         """Why it stopped early, if it did."""
 
         def record(site: Site) -> None:
             with self._recording:
-                lock.record(draft, site, self._gpu.name)
+                lock.record(selection, site, self._gpu.name)
 
         def count_loss(error: WorkerLost | None = None) -> None:
             self._losses[group.name] += error is not None
@@ -99,20 +109,20 @@ class Workshop:
         contested = [
             site
             for site in sites
-            if len(draft.ranked(site)) > 1 or draft.choices[site].variants(site.task, site.dims)
+            if len(selection.ranked(site)) > 1 or selection.choices[site].variants(site.task, site.dims)
         ]
         for site in set(sites) - set(contested):
-            draft.choose(site, draft.choices[site], draft.built[site], tuned=True)
+            selection.choose(site, selection.choices[site], selection.built[site], tuned=True)
             record(site)
         if not contested:
             return ""
-        draft.compile_shortlists(contested)
+        selection.compile_shortlists(contested)
         worker = self._tuners.get()
         try:
             count_loss()
             worker.on_loss = count_loss
-            for site in Tuner(worker, lambda text: self._warn(f"{draft.spec.name}: {text}")).tune(
-                draft, contested
+            for site in Tuner(worker, lambda text: self._warn(f"{selection.spec.name}: {text}")).tune(
+                selection, contested
             ):
                 record(site)
         except Exception as error:  # the cost model's choices can still be measured

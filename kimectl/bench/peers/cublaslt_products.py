@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import evaluate, resolve
 from kimectl.bench.peers.patterns import match_scaled, pair_in
-from kimectl.dtypes import DType
 from kimectl.families.task import Dims
 from kimectl.ops.node import TENSOR, TRANSPOSE, Node
-from kimectl.plan.recipes import Matrix, Product
-from kimectl.sizes import evaluate, resolve
+from kimectl.plan.launch import Matrix, Product
 from kimectl.spec.check import check_spec
 from kimectl.spec.model import Line, Spec
 
 
 @dataclass(frozen=True)
-class Call:
+class NamedProduct:
     """A product on the tensors of these names."""
 
     product: Product
@@ -25,7 +25,7 @@ class Call:
     vectors: bool = False  # whether those have a value for each row and for each column
 
 
-def whole_call(spec: Spec, dims: Dims) -> Call | None:
+def whole_call(spec: Spec, dims: Dims) -> NamedProduct | None:
     """The one call that does all of the spec, if there is one."""
     line = spec.lines[0]
     value = line.value.args[0] if line.value.op == "cast" else line.value
@@ -37,7 +37,7 @@ def whole_call(spec: Spec, dims: Dims) -> Call | None:
     product = _product(node, line, dims)
     if a.op != TENSOR or b.op != TENSOR or product.y.dtype is not line.tensor.dtype:
         return None
-    call = Call(product, a.name, b.name, line.tensor.name)
+    call = NamedProduct(product, a.name, b.name, line.tensor.name)
     if not scaled:
         return call
     return replace(call, scales=(scaled.x_scale.name, scaled.w_scale.name), vectors=not scaled.is_single)

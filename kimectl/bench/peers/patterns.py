@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.ops.node import GROUPED, TENSOR, Node
 from kimectl.ops.table import CONVOLUTIONS
 from kimectl.spec.model import Spec

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from kimectl.bench.accuracy import foreign_tolerance
-from kimectl.bench.oracle import Oracle
+from kimectl.base.errors import MachineError
+from kimectl.base.files import StrPath
+from kimectl.base.sizes import evaluate, resolve
 from kimectl.bench.peers.patterns import nodes
 from kimectl.bench.peers.side import Side, fastest, first_line
 from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, stacked_pairs, torch_model
 from kimectl.bench.peers.torch_products import torch_dtype
-from kimectl.bench.rig import Addresses, Rig
-from kimectl.bench.station import Station
-from kimectl.bench.timing import Replay, rough_microseconds
-from kimectl.errors import MachineError
-from kimectl.files import StrPath
+from kimectl.measure.timing import Replay, rough_microseconds
 from kimectl.planner.lower import lower
-from kimectl.sizes import evaluate, resolve
+from kimectl.verify.buffers import Addresses, GuardedBuffers
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tolerance import foreign_tolerance
+from kimectl.verify.tools import DeviceTools
 
 _COMPILING_THREADS = 4
 
@@ -44,77 +44,81 @@ def autotune_in_turns(lock: StrPath) -> None:
 
 
 class TorchPeer:
-    def __init__(self, station: Station, compiled: bool) -> None:
+    def __init__(self, tools: DeviceTools, compiled: bool) -> None:
         if not torch.cuda.is_available():
             raise MachineError(
                 f"this PyTorch ({torch.__version__}) cannot use the GPU; install a CUDA 13 build"
             )
-        torch.cuda.set_device(station.gpu.ordinal)
+        torch.cuda.set_device(tools.gpu.ordinal)
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.benchmark_limit = 0  # every engine, not the first ten
         # cuDNN would otherwise run an f32 convolution at a lower precision than the spec asks for.
         torch.backends.cudnn.allow_tf32 = False
-        self._station, self._compiles, self.version = station, compiled, str(torch.__version__)
+        self._tools, self._compiles, self.version = tools, compiled, str(torch.__version__)
         self._compiled: tuple[object, Model] | None = None  # the last case, and its model
-        self._stream = torch.cuda.ExternalStream(int(station.stream.handle))
+        self._stream = torch.cuda.ExternalStream(int(tools.stream.handle))
 
-    def side(self, oracle: Oracle, rotation_bytes: int, apart: bool = False) -> Side:
+    def side(self, reference: DeviceReference, rotation_bytes: int, apart: bool = False) -> Side:
         """The fastest way to write the spec that gives a right result."""
-        spec = oracle.spec
+        spec = reference.spec
         given = [each.name for each in spec.inputs] + [each.name for each in spec.weights]
-        rig = Rig(oracle, given, rotation_bytes, apart=apart)
-        tasks = lower(spec, self._station.gpu.target).tasks
-        flops = sum(evaluate(task.flops, oracle.dims) for task in tasks)
-        calls = rig.calls(rough_microseconds(flops, sum(evaluate(task.bytes, oracle.dims) for task in tasks)))
+        guarded = GuardedBuffers(reference, given, rotation_bytes, apart=apart)
+        tasks = lower(spec, self._tools.gpu.target).tasks
+        flops = sum(evaluate(task.flops, reference.dims) for task in tasks)
+        calls = guarded.calls(
+            rough_microseconds(flops, sum(evaluate(task.bytes, reference.dims) for task in tasks))
+        )
         torch.backends.cuda.matmul.allow_tf32 = any(node.tf32 for node in nodes(spec))
         torch.cuda.empty_cache()
         sides, failures = [], []
         with torch.cuda.stream(self._stream), torch.no_grad():
-            rotation = [_tensors(oracle, addresses) for addresses in rig.rotation]
-            for model in self._models(oracle):
+            rotation = [_tensors(reference, addresses) for addresses in guarded.rotation]
+            for model in self._models(reference):
                 # The libraries lack a fused call for some sizes and types. The other spellings still race.
                 try:
-                    error = self._error(oracle, model(rotation[0]))
-                    sides.append(Side(self._replay(model, rotation, len(calls), rig), error))
+                    error = self._error(reference, model(rotation[0]))
+                    sides.append(Side(self._replay(model, rotation, len(calls), guarded), error))
                 except (RuntimeError, MachineError) as failure:
                     failures.append(first_line(failure))
         if not sides:
             raise MachineError(failures[0])
-        best = sides[fastest(self._station, [side.replay for side in sides])]
+        best = sides[fastest(self._tools, [side.replay for side in sides])]
         return replace(best, failures=tuple(dict.fromkeys(failures)))
 
-    def _models(self, oracle: Oracle) -> list[Model]:
+    def _models(self, reference: DeviceReference) -> list[Model]:
         if not self._compiles:
-            return [torch_model(oracle.spec, *spelling) for spelling in spellings(oracle.spec)]
-        case = oracle.spec.document, oracle.dims
+            return [torch_model(reference.spec, *spelling) for spelling in spellings(reference.spec)]
+        case = reference.spec.document, reference.dims
         if not self._compiled or self._compiled[0] != case:
             torch.compiler.reset()
             # Inductor turns products of one row into sums, and can fuse an unstacked pair into one kernel.
-            pairs = stacked_pairs(oracle.spec).values()
-            stack = any(math.prod(resolve(first.shape[:-1], oracle.dims)) > 1 for first, _ in pairs)
-            model = torch_model(oracle.spec, stack, fuse=False)
+            pairs = stacked_pairs(reference.spec).values()
+            stack = any(math.prod(resolve(first.shape[:-1], reference.dims)) > 1 for first, _ in pairs)
+            model = torch_model(reference.spec, stack, fuse=False)
             self._compiled = case, torch.compile(model, mode="max-autotune-no-cudagraphs", dynamic=False)
         return [self._compiled[1]]
 
-    def _error(self, oracle: Oracle, results: Tensors) -> float:
+    def _error(self, reference: DeviceReference, results: Tensors) -> float:
         errors = []
         for name, result in results.items():
             dense = result.contiguous()
-            allowed = foreign_tolerance(oracle.spec, oracle.lines[name])
-            found = oracle.compare_output(name, dense.data_ptr(), allowed, foreign=True)
+            allowed = foreign_tolerance(reference.spec, reference.lines[name])
+            found = reference.compare_output(name, dense.data_ptr(), allowed, foreign=True)
             if found.fault:
                 raise MachineError(f"its '{name}' {found.fault}")
             errors.append(found.error)
         return max(errors)
 
-    def _replay(self, model: Model, rotation: list[dict[str, Any]], calls: int, rig: Rig) -> Replay:
+    def _replay(
+        self, model: Model, rotation: list[dict[str, Any]], calls: int, guarded: GuardedBuffers
+    ) -> Replay:
         graph = torch.cuda.CUDAGraph()
         self._stream.synchronize()
         graph.capture_begin(capture_error_mode="relaxed")
         try:
             for call in range(calls):
                 model(rotation[call % len(rotation)])
-                rig.end_call()
+                guarded.end_call()
         finally:
             graph.capture_end()
 
@@ -122,19 +126,19 @@ class TorchPeer:
             with torch.cuda.stream(self._stream):
                 graph.replay()
 
-        return Replay(launch, calls, keep=(rig, rotation))
+        return Replay(launch, calls, keep=(guarded, rotation))
 
 
-def _tensors(oracle: Oracle, addresses: Addresses) -> dict[str, Any]:
+def _tensors(reference: DeviceReference, addresses: Addresses) -> dict[str, Any]:
     tensors = {}
-    for name in addresses.keys() & oracle.tensors.keys():
-        stored = oracle.tensors[name]
+    for name in addresses.keys() & reference.tensors.keys():
+        stored = reference.tensors[name]
         interface = {
-            "shape": (oracle.sizes[name],),
+            "shape": (reference.sizes[name],),
             "typestr": "|u1",
             "data": (addresses[name], False),
             "version": 2,
         }
         raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
-        tensors[name] = raw.view(torch_dtype(stored.dtype)).view(resolve(stored.shape, oracle.dims))
-    return prepared(oracle.spec, tensors)
+        tensors[name] = raw.view(torch_dtype(stored.dtype)).view(resolve(stored.shape, reference.dims))
+    return prepared(reference.spec, tensors)

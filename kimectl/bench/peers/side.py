@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kimectl.bench.station import Station
-from kimectl.bench.timing import Replay, Timer, ranking
+from kimectl.measure.timing import Replay, Timer, ranking
+from kimectl.verify.tools import DeviceTools
 
 _FINALISTS = 3
 
@@ -24,9 +24,9 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
-def fastest(station: Station, replays: Sequence[Replay]) -> int:
+def fastest(tools: DeviceTools, replays: Sequence[Replay]) -> int:
     """The index of a peer's best alternative: a short race of all, then a longer one of the leaders."""
-    timer, field = Timer(station), dict(enumerate(replays))
+    timer, field = Timer(tools), dict(enumerate(replays))
     for keep, rounds, milliseconds in ((_FINALISTS, 2, 0), (1, 4, 4)):
         if len(field) > keep:
             field = {index: field[index] for index in ranking(timer.race(field, rounds, milliseconds))[:keep]}

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from kimectl.base.dtypes import DType
 from kimectl.bench.peers import torch_products as products
 from kimectl.bench.peers.patterns import match_scaled
 from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.bench.peers.torch_windows import window_function
-from kimectl.dtypes import DType
 from kimectl.ops.node import TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import OPS
 

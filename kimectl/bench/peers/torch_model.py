@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from kimectl.base.dtypes import DType
 from kimectl.bench.peers.layers import layers, match_layer
 from kimectl.bench.peers.patterns import nodes, pair_in
 from kimectl.bench.peers.torch_calls import ONE, converter, fused_call, plain_call, stack_of
 from kimectl.bench.peers.torch_products import in_columns, padded_stack
 from kimectl.bench.peers.torch_windows import fold, layer_function
-from kimectl.dtypes import DType
 from kimectl.ops.node import NUMBER, TENSOR, TRANSPOSE, Node
 from kimectl.spec.model import Spec
 

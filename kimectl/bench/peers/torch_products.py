@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from kimectl.dtypes import DType
-from kimectl.sizes import round_up
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import round_up
 
 
 def torch_dtype(dtype: DType) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from kimectl.base.sizes import resolve
 from kimectl.bench.peers.layers import Layer, is_forward
 from kimectl.ops.node import CHANNELS_LAST, Node
-from kimectl.sizes import resolve
 
 
 def fold(layer: Layer, tensors: Mapping[str, Any]) -> dict[str, Any]:

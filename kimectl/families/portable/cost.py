@@ -1,11 +1,11 @@
 """A model of the portable kernel's time, from the rates of the hardware. It ranks, and is not fitted."""
 
+from kimectl.base.sizes import ceil_div
+from kimectl.base.targets import Target
 from kimectl.families.costs import late_share, smooth_max
+from kimectl.families.portable.config import Config
 from kimectl.families.portable.problem import Extents, Problem
-from kimectl.families.portable.shape import Shape
 from kimectl.families.stored import TILE_BYTES
-from kimectl.sizes import ceil_div
-from kimectl.targets import Target
 
 _CYCLES_A_MICROSECOND = 1700
 # For one multiprocessor, in a cycle.
@@ -18,38 +18,38 @@ _COPY_ISSUE = 10  # for one copy of one warp
 _SHARPNESS = 4
 
 
-def _step_cycles(problem: Problem, shape: Shape, together: int) -> float:
+def _step_cycles(problem: Problem, config: Config, together: int) -> float:
     """For one step of each of the blocks that run together on a multiprocessor."""
-    warps, stage = shape.threads // 32, shape.stage_bytes(problem)
-    terms = shape.tile_m * problem.products * shape.tile_n * TILE_BYTES / problem.element_bytes
+    warps, stage = config.threads // 32, config.stage_bytes(problem)
+    terms = config.tile_m * problem.products * config.tile_n * TILE_BYTES / problem.element_bytes
     rate = _MMA_BYTES / problem.element_bytes if problem.core == "mma" else _FMA_RATE
     # A scheduler with one warp idles whenever that warp waits, and one with none always does.
     busy = min(1, together * warps / 4) * (1 if together * warps >= 8 else 0.85)
-    reads = warps * sum(shape.warp_lines(problem)) * TILE_BYTES * (1 if problem.core == "mma" else 2)
-    copies = stage / min(problem.x.access, problem.w.access) / shape.threads
+    reads = warps * sum(config.warp_lines(problem)) * TILE_BYTES * (1 if problem.core == "mma" else 2)
+    copies = stage / min(problem.x.access, problem.w.access) / config.threads
     return smooth_max(
         _SHARPNESS,
         together * terms / rate / busy,
         together * (reads + stage) / _SHARED_BYTES,
         together * stage / _INTAKE_BYTES,
-        _LOAD_LATENCY / (shape.stages - 1.5),
+        _LOAD_LATENCY / (config.stages - 1.5),
         _LEAST_STEP + _COPY_ISSUE * copies,
     )
 
 
-def microseconds(problem: Problem, extents: Extents, shape: Shape, target: Target) -> float:
-    blocks = extents.batch * ceil_div(extents.m, shape.tile_m) * ceil_div(extents.n, shape.tile_n)
+def microseconds(problem: Problem, extents: Extents, config: Config, target: Target) -> float:
+    blocks = extents.batch * ceil_div(extents.m, config.tile_m) * ceil_div(extents.n, config.tile_n)
     waves = ceil_div(blocks, target.multiprocessors)
-    rounds, rest = divmod(waves, shape.resident)
-    loop = rounds * _step_cycles(problem, shape, shape.resident)
-    loop += _step_cycles(problem, shape, rest) if rest else 0
-    if waves == 1 and shape.resident > 1 and target.overlaps_launches:
+    rounds, rest = divmod(waves, config.resident)
+    loop = rounds * _step_cycles(problem, config, config.resident)
+    loop += _step_cycles(problem, config, rest) if rest else 0
+    if waves == 1 and config.resident > 1 and target.overlaps_launches:
         # Blocks that start beside the previous launch's sometimes share a multiprocessor, while others idle.
-        loop += 0.3 * blocks / target.multiprocessors * (_step_cycles(problem, shape, 2) - loop)
+        loop += 0.3 * blocks / target.multiprocessors * (_step_cycles(problem, config, 2) - loop)
     # A block's start and its epilogue hide behind its neighbours' main loops.
-    ends = _START + min(shape.tile_m, extents.m) * problem.products * shape.tile_n / _OUTPUTS
-    exposed = ends * (1 + (waves - 1) / shape.resident**2)
-    slots = target.multiprocessors * shape.resident * target.overlaps_launches
+    ends = _START + min(config.tile_m, extents.m) * problem.products * config.tile_n / _OUTPUTS
+    exposed = ends * (1 + (waves - 1) / config.resident**2)
+    slots = target.multiprocessors * config.resident * target.overlaps_launches
     memory = extents.bytes / (_MEMORY_BYTES * target.multiprocessors) + ends
     cycles = smooth_max(_SHARPNESS, loop * extents.steps + exposed, memory) + _START * late_share(
         blocks, slots

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, ceil_div, evaluate, product
+from kimectl.base.targets import Target
 from kimectl.families.stored import ACCESS_BYTES, TILE_BYTES, Stored
 from kimectl.families.task import Dims, Task
 from kimectl.families.window import FORWARD, geometry
-from kimectl.sizes import Size, ceil_div, evaluate, product
-from kimectl.targets import Target
 
 _LEAST_ACCESS_BYTES = 4  # of an asynchronous copy
 _PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "matmul")

@@ -2,27 +2,27 @@
 
 import math
 
-from kimectl.families.entry import Entry
+from kimectl.base.sizes import Size, ceil_div, combine
+from kimectl.families.codegen.source import KernelSource
+from kimectl.families.sm90.config import ROW_BYTES, Config
+from kimectl.families.sm90.mapping import GemmMapping, Wiring, at_least_one, matrix_map, tail_rows
 from kimectl.families.sm90.products import squares, weights
-from kimectl.families.sm90.shape import ROW_BYTES, Shape
-from kimectl.families.sm90.work import Wiring, Work, at_least_one, matrix_map, tail_rows
 from kimectl.families.stored import TILE_COLUMNS, Stored
 from kimectl.families.task import Task
 from kimectl.families.window import FORWARD, WGRAD_PARTS, Geometry, geometry, image_strides, tma_can_walk
-from kimectl.plan.recipes import TensorMap, Traversal
-from kimectl.sizes import Size, ceil_div, combine
+from kimectl.plan.launch import TensorMap, Traversal
 
 _MOST_PHASES = 512
 
 
-def _image_map(entry: Entry, x: Stored, walk: Traversal, pixels: Size) -> str:
+def _image_map(entry: KernelSource, x: Stored, walk: Traversal, pixels: Size) -> str:
     extents = tuple(map(at_least_one, x.shape[::-1]))
     strides = tuple(combine("*", stride, 2) for stride in image_strides(x)[::-1])
     return entry.tensor_map(TensorMap(x.name, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk))
 
 
-def _tailed(entry: Entry, x: Stored, walk: Traversal, rows: Size, shape: Shape) -> str:
-    return f"{{{', '.join(_image_map(entry, x, walk, pixels) for pixels in tail_rows(rows, shape))}}}"
+def _tailed(entry: KernelSource, x: Stored, walk: Traversal, rows: Size, config: Config) -> str:
+    return f"{{{', '.join(_image_map(entry, x, walk, pixels) for pixels in tail_rows(rows, config))}}}"
 
 
 def _windows(image: Geometry) -> Traversal:
@@ -30,25 +30,25 @@ def _windows(image: Geometry) -> Traversal:
     return Traversal(lower[::-1], upper[::-1], image.window.stride[::-1])
 
 
-def _declare(entry: Entry, image: Geometry, header: str) -> None:
+def _declare(entry: KernelSource, image: Geometry, header: str) -> None:
     entry.include(header)
     entry.declarations.append(image.declaration)
     entry.define(AXES=len(image.sizes), CHANNELS=image.channels, FILTERS=image.filters)
 
 
-def _forward(task: Task, image: Geometry) -> Work | None:
+def _forward(task: Task, image: Geometry) -> GemmMapping | None:
     x, (w,) = task.factors
     rows, steps = task.output.rows, combine("cdiv", w.columns, TILE_COLUMNS)
 
-    def wire(entry: Entry, shape: Shape) -> Wiring:
+    def wire(entry: KernelSource, config: Config) -> Wiring:
         _declare(entry, image, "sm90/im2col.cuh")
-        windows = f"Windows{{{_tailed(entry, x, _windows(image), rows, shape)}}}"
-        return Wiring(windows, weights(entry, [w], shape), f"Single{{{entry.integer(steps)}}}")
+        windows = f"Windows{{{_tailed(entry, x, _windows(image), rows, config)}}}"
+        return Wiring(windows, weights(entry, [w], config), f"Single{{{entry.integer(steps)}}}")
 
-    return Work(rows, steps, wire) if image.fits_tma and w.layout == "filter" else None
+    return GemmMapping(rows, steps, wire) if image.fits_tma and w.layout == "filter" else None
 
 
-def _data_gradient(task: Task, image: Geometry) -> Work | None:
+def _data_gradient(task: Task, image: Geometry) -> GemmMapping | None:
     """kernels/sm90/dgrad.cuh explains the phases."""
     (dy, (w,)), window = task.factors, image.window
     axes = list(zip(window.stride, window.padding, image.reach, strict=True))
@@ -64,23 +64,25 @@ def _data_gradient(task: Task, image: Geometry) -> Work | None:
     rows = combine("*", dy.shape[0], math.prod(positions))
     walk = Traversal(least[::-1], upper[::-1], (1,) * len(axes))
 
-    def wire(entry: Entry, shape: Shape) -> Wiring:
+    def wire(entry: KernelSource, config: Config) -> Wiring:
         _declare(entry, image, "sm90/dgrad.cuh")
         start = ", ".join(map(str, (0,) * (4 - len(least)) + least))
-        filters = entry.tensor_map(matrix_map(w, 64, depth=shape.tile_n // shape.cluster_m // 64))
-        gradients = f"Gradients{{{_tailed(entry, dy, walk, rows, shape)}, {{{start}}}}}"
+        filters = entry.tensor_map(matrix_map(w, 64, depth=config.tile_n // config.cluster_m // 64))
+        gradients = f"Gradients{{{_tailed(entry, dy, walk, rows, config)}, {{{start}}}}}"
         return Wiring(gradients, f"FilterSquares{{{filters}}}", "Phases{}")
 
     steps = ceil_div(math.prod(window.taps) * ceil_div(image.filters, TILE_COLUMNS), phases)
-    return Work(rows, steps, wire, phases, scattered=phases > 1, may_idle=phases > 1, w_transposed=True)
+    return GemmMapping(
+        rows, steps, wire, phases, scattered=phases > 1, may_idle=phases > 1, w_transposed=True
+    )
 
 
-def _weight_gradient(task: Task, image: Geometry) -> Work | None:
+def _weight_gradient(task: Task, image: Geometry) -> GemmMapping | None:
     x, (dy,) = task.factors
     parts, filters, _ = task.output.shape
     steps = combine("cdiv", dy.rows, TILE_COLUMNS)
 
-    def wire(entry: Entry, shape: Shape) -> Wiring:
+    def wire(entry: KernelSource, config: Config) -> Wiring:
         _declare(entry, image, "sm90/im2col.cuh")
         windows = f"WindowSquares{{{_image_map(entry, x, _windows(image), 64)}}}"
         return Wiring(
@@ -90,10 +92,10 @@ def _weight_gradient(task: Task, image: Geometry) -> Work | None:
     if not (image.fits_tma and dy.is_aligned):
         return None
     share = combine("cdiv", steps, parts)
-    return Work(filters, share, wire, parts, may_idle=True, x_transposed=True, w_transposed=True)
+    return GemmMapping(filters, share, wire, parts, may_idle=True, x_transposed=True, w_transposed=True)
 
 
-def convolution_work(task: Task) -> Work | None:
+def convolution_mapping(task: Task) -> GemmMapping | None:
     image, x = geometry(task.anchors[0]), task.factors[0]
     if x.dtype.bytes != 2 or not x.is_aligned or image.window.groups > 1:
         return None

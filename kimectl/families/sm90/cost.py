@@ -6,11 +6,11 @@ with the start and the tail that the next launch cannot hide.
 
 from dataclasses import dataclass
 
+from kimectl.base.sizes import ceil_div
 from kimectl.families.costs import late_share, smooth_max
+from kimectl.families.sm90.config import HOPPER, ROW_BYTES, Config
 from kimectl.families.sm90.settings import takes_turns
-from kimectl.families.sm90.shape import HOPPER, ROW_BYTES, Shape
 from kimectl.families.sm90.space import FEW_ROWS, Problem
-from kimectl.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -73,27 +73,27 @@ def _usable_multiprocessors(cluster: int) -> int:
 
 
 class _Estimate:
-    def __init__(self, problem: Problem, shape: Shape, machine: Machine) -> None:
-        self.problem, self.shape, self.machine = problem, shape, machine
-        down, across = problem.tiles(shape)
-        self.blocks, self.usable = down * across * shape.split, _usable_multiprocessors(shape.cluster)
-        self.waves, self.slots = ceil_div(self.blocks, self.usable), self.usable * shape.resident
+    def __init__(self, problem: Problem, config: Config, machine: Machine) -> None:
+        self.problem, self.shape, self.machine = problem, config, machine
+        down, across = problem.tiles(config)
+        self.blocks, self.usable = down * across * config.split, _usable_multiprocessors(config.cluster)
+        self.waves, self.slots = ceil_div(self.blocks, self.usable), self.usable * config.resident
         self.late = late_share(self.blocks, self.slots)
         # Blocks that can share a multiprocessor sometimes do, while others idle.
-        self.piled = shape.resident > 1 and not takes_turns(problem, shape)
-        self.rows = min(shape.tile_m, problem.m)
+        self.piled = config.resident > 1 and not takes_turns(problem, config)
+        self.rows = min(config.tile_m, problem.m)
         self.x_bytes = self.rows * ROW_BYTES * (1 + machine.gathered_cost * problem.gathered)
-        self.w_bytes = problem.form.products * shape.w_bytes
-        self.slabs = 2 * shape.sums * shape.team // shape.width
+        self.w_bytes = problem.traits.products * config.w_bytes
+        self.slabs = 2 * config.sums * config.team // config.width
 
     def step_cycles(self) -> float:
-        problem, shape, machine = self.problem, self.shape, self.machine
+        problem, config, machine = self.problem, self.shape, self.machine
         # A narrow wgmma waits for shared memory, which gives 128 bytes a cycle, not for the tensor cores.
-        multiply = 4 * self.slabs * max(shape.width / 2, 16 + shape.width / 4)
+        multiply = 4 * self.slabs * max(config.width / 2, 16 + config.width / 4)
         least = machine.least_step_cycles
-        if problem.form.promoted:
-            least += (multiply / shape.team + machine.promotion_cycles * shape.sums) / shape.resident
-        waiting = machine.load_latency * machine.cycles_rate / (shape.stages - 1)
+        if problem.traits.promoted:
+            least += (multiply / config.team + machine.promotion_cycles * config.sums) / config.resident
+        waiting = machine.load_latency * machine.cycles_rate / (config.stages - 1)
         # Two multiprocessors share a path from L2.
         sharing = min(1, max(0, 2 * self.blocks / self.usable - 1))
         intake = (self.x_bytes + self.w_bytes) / machine.intake_bytes_a_cycle
@@ -102,84 +102,86 @@ class _Estimate:
         row = machine.row_cycles + machine.straddling_cycles * (problem.row_alignment < ROW_BYTES)
         row += machine.unaligned_cycles * (problem.row_alignment < 32)
         issue = (
-            self.rows / shape.cluster_n * row
-            + self.w_bytes / ROW_BYTES / shape.cluster_m * machine.row_cycles
+            self.rows / config.cluster_n * row
+            + self.w_bytes / ROW_BYTES / config.cluster_m * machine.row_cycles
         )
         return smooth_max(machine.sharpness, multiply, intake, issue, waiting, least)
 
     def epilogue(self) -> tuple[float, float, float]:
         """A tile's writing, its arithmetic, and the adding of a split's sums."""
-        problem, shape, machine = self.problem, self.shape, self.machine
-        outputs = shape.tile_m * shape.tile_n / shape.split
-        write = problem.form.output_bytes / (machine.staged_rate if shape.staged else machine.direct_rate)
-        write *= machine.swapped_write if shape.swapped else 1 + machine.narrow_piece * (64 / shape.piece - 1)
-        write += problem.operand_bytes / (machine.staged_rate if shape.fetched else machine.direct_rate)
-        sent = 4 * problem.form.products * outputs * (shape.split - 1)
+        problem, config, machine = self.problem, self.shape, self.machine
+        outputs = config.tile_m * config.tile_n / config.split
+        write = problem.traits.output_bytes / (machine.staged_rate if config.staged else machine.direct_rate)
+        write *= (
+            machine.swapped_write if config.swapped else 1 + machine.narrow_piece * (64 / config.piece - 1)
+        )
+        write += problem.operand_bytes / (machine.staged_rate if config.fetched else machine.direct_rate)
+        sent = 4 * problem.traits.products * outputs * (config.split - 1)
         return (
-            write * outputs * self.rows / shape.tile_m,
+            write * outputs * self.rows / config.tile_m,
             outputs * problem.operations / 128 / machine.cycles_rate,
             sent / machine.split_rate,
         )
 
     def ends(self) -> float:
-        problem, shape, machine = self.problem, self.shape, self.machine
+        problem, config, machine = self.problem, self.shape, self.machine
         write, math, combine = self.epilogue()
         late = self.late * (machine.late_start + machine.late_rows * (problem.group_rows > FEW_ROWS))
         burst = (
             problem.count
             * problem.m
             * problem.n
-            * problem.form.output_bytes
+            * problem.traits.output_bytes
             / self.waves
             / machine.burst_rate
         )
-        start = machine.start + late + machine.cluster_start * (shape.cluster > 1)
-        return start + (write + math) * (1 + shape.pingpong) + combine + burst
+        start = machine.start + late + machine.cluster_start * (config.cluster > 1)
+        return start + (write + math) * (1 + config.pingpong) + combine + burst
 
     def tiles(self) -> float:
         """On the busiest multiprocessor."""
-        shape, machine, waves, share = self.shape, self.machine, self.waves, self.blocks / self.usable
-        crowding = machine.crowding * (1 + machine.cluster_crowding * (shape.cluster > 1))
+        config, machine, waves, share = self.shape, self.machine, self.waves, self.blocks / self.usable
+        crowding = machine.crowding * (1 + machine.cluster_crowding * (config.cluster > 1))
         # Under the power limit, the others speed up while some idle.
         load = (
             waves
             + crowding * self.piled * min(1, share)
             - min(machine.idle_relief, 1) * (waves - share) * (waves > 1)
         )
-        load *= 1 + machine.shared_tile_cost * (waves > 1 and not shape.pingpong)
+        load *= 1 + machine.shared_tile_cost * (waves > 1 and not config.pingpong)
         # Moving bytes takes power, for which the clock gives way.
-        moving = (self.x_bytes / shape.cluster_n + self.w_bytes / shape.cluster_m) / machine.l2_rate
-        moving += self.slabs * (64 + shape.width) * ROW_BYTES / machine.shared_rate
+        moving = (self.x_bytes / config.cluster_n + self.w_bytes / config.cluster_m) / machine.l2_rate
+        moving += self.slabs * (64 + config.width) * ROW_BYTES / machine.shared_rate
         write, math, combine = self.epilogue()
-        if shape.pingpong:
+        if config.pingpong:
             between = machine.pingpong_share * (write + math)
-        elif shape.resident > 1:
+        elif config.resident > 1:
             between = machine.hidden_share * (write + math + combine)
         else:
-            between = write * (machine.hidden_share if shape.deferred_units else 1) + math + combine
-            between += machine.tile_start if shape.persistent else machine.late_start
+            between = write * (machine.hidden_share if config.deferred_units else 1) + math + combine
+            between += machine.tile_start if config.persistent else machine.late_start
         step = load * self.step_cycles() / machine.cycles_rate + self.blocks * moving
-        return ceil_div(self.problem.steps, shape.split) * step + (waves - 1) * between
+        return ceil_div(self.problem.steps, config.split) * step + (waves - 1) * between
 
     def memory(self) -> float:
-        problem, shape, machine, waves = self.problem, self.shape, self.machine, self.waves
-        row_tiles = problem.row_tiles(shape)
+        problem, config, machine, waves = self.problem, self.shape, self.machine, self.waves
+        row_tiles = problem.row_tiles(config)
         weights = problem.w_bytes * min(1, row_tiles)
         moving = (weights + problem.memory_bytes) / machine.memory_rate
         # Tiles that read one w drift apart, the more so over several waves.
-        sharers = min(1, max(0, row_tiles - shape.cluster_m))
+        sharers = min(1, max(0, row_tiles - config.cluster_m))
         moving *= 1 + sharers * (machine.shared_w_cost + machine.drifting_w_cost * (waves > 1))
         # Launches that take a little over half the GPU stream far more slowly than those just under half.
         filled = self.blocks / self.slots
         moving *= 1 + machine.scattered_memory * (filled >= 0.5) * max(0, 1 - filled) ** 2
         readers = self.blocks / max(1, row_tiles)
-        waiting = weights / (min(readers, self.slots) * shape.stages * self.w_bytes) * machine.memory_latency
-        readers = min(self.usable, readers / (1 + machine.piling * self.piled * (shape.resident - 1)))
+        waiting = weights / (min(readers, self.slots) * config.stages * self.w_bytes) * machine.memory_latency
+        readers = min(self.usable, readers / (1 + machine.piling * self.piled * (config.resident - 1)))
         return moving + waiting + weights / readers / machine.streaming_rate
 
 
-def microseconds(problem: Problem, shape: Shape, machine: Machine = H100) -> float:
-    estimate = _Estimate(problem, shape, machine)
+def microseconds(problem: Problem, config: Config, machine: Machine = H100) -> float:
+    estimate = _Estimate(problem, config, machine)
     ends = estimate.ends()
     memory = estimate.memory() + ends * machine.idle_memory + machine.late_memory * estimate.late
     # A block holds its place from its launch on, so tiny launches follow no faster than places come free.

@@ -5,11 +5,11 @@ Decoding bounds it sooner than memory does, so what matters most is the busiest 
 
 from dataclasses import dataclass
 
+from kimectl.base.sizes import ceil_div
 from kimectl.families.blocks import BLOCK_COLUMNS
 from kimectl.families.costs import late_share, smooth_max
-from kimectl.families.sm90.decode_space import DecodeShape
+from kimectl.families.sm90.decode_space import DecodeConfig
 from kimectl.families.sm90.space import Problem
-from kimectl.sizes import ceil_div
 
 # A warp's instructions for one wgmma's operand, as counted in SASS.
 _INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}
@@ -20,7 +20,7 @@ _GROUPS = (18, 18, 18, 18, 18, 18, 16, 8)
 
 
 @dataclass(frozen=True)
-class Machine:
+class DecodeMachine:
     """In microseconds and bytes. Fitted to the tuner's races of int4 weights with no shortcut."""
 
     # One wgmma with its decoding, where enough warps hide each other's waits.
@@ -40,36 +40,36 @@ class Machine:
     sharpness: float = 9.46
 
 
-H100 = Machine()
+H100 = DecodeMachine()
 
 
-def decode_microseconds(problem: Problem, shape: DecodeShape, machine: Machine = H100) -> float:
-    down, across = problem.tiles(shape)
-    blocks = down * across * shape.split
-    usable = sum(size - size % shape.cluster for size in _GROUPS)
-    slots = usable * shape.resident
+def decode_microseconds(problem: Problem, config: DecodeConfig, machine: DecodeMachine = H100) -> float:
+    down, across = problem.tiles(config)
+    blocks = down * across * config.split
+    usable = sum(size - size % config.cluster for size in _GROUPS)
+    slots = usable * config.resident
     waves, last = ceil_div(blocks, slots), (blocks - 1) % slots + 1
     # A launch takes the slots that the last one left, which may well be several of one multiprocessor.
     even = ceil_div(last, usable)
-    together = even + machine.stacking * (min(shape.resident, last) - even)
+    together = even + machine.stacking * (min(config.resident, last) - even)
 
-    slices = ceil_div(problem.steps // shape.depth, shape.split) * shape.depth * BLOCK_COLUMNS // 16
+    slices = ceil_div(problem.steps // config.depth, config.split) * config.depth * BLOCK_COLUMNS // 16
     instructions = (
-        _SHORTCUT_INSTRUCTIONS if shape.shortcut else _INSTRUCTIONS[shape.blocks.quantization.scheme]
+        _SHORTCUT_INSTRUCTIONS if config.shortcut else _INSTRUCTIONS[config.blocks.quantization.scheme]
     )
-    wgmma = smooth_max(machine.overlap, instructions * machine.instruction, shape.width * machine.token)
-    waits = machine.lone_wgmma + machine.lone_burst / (shape.burst * shape.slabs)
+    wgmma = smooth_max(machine.overlap, instructions * machine.instruction, config.width * machine.token)
+    waits = machine.lone_wgmma + machine.lone_burst / (config.burst * config.slabs)
 
     def wave(sharing: float) -> float:
-        return slices * shape.slabs * (sharing * shape.warpgroups * wgmma + waits)
+        return slices * config.slabs * (sharing * config.warpgroups * wgmma + waits)
 
-    outputs = min(shape.tile_m, problem.m) * shape.tile_n / shape.split
-    tail = outputs * (shape.form.output_bytes + problem.operand_bytes) / machine.write_rate
-    sent = 4 * shape.form.products * shape.tile_m * shape.tile_n * (shape.split - 1) / shape.split
+    outputs = min(config.tile_m, problem.m) * config.tile_n / config.split
+    tail = outputs * (config.traits.output_bytes + problem.operand_bytes) / machine.write_rate
+    sent = 4 * config.traits.products * config.tile_m * config.tile_n * (config.split - 1) / config.split
     tail += sent / machine.split_rate
-    x_bytes = min(shape.tile_m, problem.m) * 16 * shape.blocks.dtype.bytes / shape.cluster_n
+    x_bytes = min(config.tile_m, problem.m) * 16 * config.blocks.dtype.bytes / config.cluster_n
     l2 = (blocks * slices * x_bytes + down * problem.w_bytes) / machine.l2_rate
-    busy = (waves - 1) * (wave(shape.resident) + machine.wave + tail) + wave(together) + l2
+    busy = (waves - 1) * (wave(config.resident) + machine.wave + tail) + wave(together) + l2
     memory = (problem.w_bytes + problem.memory_bytes) / _MEMORY_RATE
     late = late_share(blocks, slots)
     return smooth_max(machine.sharpness, busy, memory) + machine.start + machine.late_start * late + tail

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from kimectl.dtypes import DType
+from kimectl.base.dtypes import DType
 from kimectl.families.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
-from kimectl.families.sm90.shape import Form, Shape
+from kimectl.families.sm90.config import Config, Traits
 from kimectl.families.sm90.space import FEW_ROWS, Problem, is_useful
 
 _SPLITS = range(2, 9)
@@ -24,7 +24,7 @@ _INTERLEAVING_REGISTERS = 20  # more, where a long burst serves several slabs
 
 
 @dataclass(frozen=True)
-class DecodeShape(Shape):
+class DecodeConfig(Config):
     blocks: Blocks = field(kw_only=True)
     depth: int = 1  # of a stage, in blocks
     burst: int = 1  # the slices of 16 that are decoded together
@@ -32,7 +32,7 @@ class DecodeShape(Shape):
 
     @property
     def slabs(self) -> int:
-        return self.form.products * self.stack
+        return self.traits.products * self.stack
 
     @property
     def x_bytes(self) -> int:
@@ -61,21 +61,23 @@ def _has_shortcut(blocks: Blocks) -> bool:
     )
 
 
-def _bursts(shape: DecodeShape) -> list[DecodeShape]:
+def _bursts(config: DecodeConfig) -> list[DecodeConfig]:
     """The longest first."""
-    shapes = (replace(shape, burst=burst) for burst in _BURSTS if burst * shape.slabs in _OPERAND_REGISTERS)
-    return [each for each in shapes if each.feasible]
+    configs = (
+        replace(config, burst=burst) for burst in _BURSTS if burst * config.slabs in _OPERAND_REGISTERS
+    )
+    return [each for each in configs if each.feasible]
 
 
 @cache
-def _shapes(form: Form, blocks: Blocks, tile_m: int) -> list[DecodeShape]:
-    staged = form.stageable and tile_m >= 48
-    stores = [(1, fetched) for fetched in range(1 + form.fetchable)] if staged else [(0, 0)]
+def _shapes(traits: Traits, blocks: Blocks, tile_m: int) -> list[DecodeConfig]:
+    staged = traits.stageable and tile_m >= 48
+    stores = [(1, fetched) for fetched in range(1 + traits.fetchable)] if staged else [(0, 0)]
     # While weights stream, the next launch should start beside this one.
     residents = (2, 3, 4) if tile_m <= 16 else (1, 2)
-    shapes = (
-        DecodeShape(
-            form, True, tile_m, *team, 0, split, 1, across, persistent, resident, *store, blocks=blocks
+    configs = (
+        DecodeConfig(
+            traits, True, tile_m, *team, 0, split, 1, across, persistent, resident, *store, blocks=blocks
         )
         for team, (split, across, persistent), resident, store in itertools.product(
             _TEAMS, _CLUSTERS, residents, stores
@@ -84,40 +86,44 @@ def _shapes(form: Form, blocks: Blocks, tile_m: int) -> list[DecodeShape]:
     )
     # Wider tiles hide the decoding behind the tensor cores.
     shortcut = int(_has_shortcut(blocks) and tile_m <= 64)
-    return [each for shape in shapes for each in _bursts(replace(shape, shortcut=shortcut))[:1]]
+    return [each for config in configs for each in _bursts(replace(config, shortcut=shortcut))[:1]]
 
 
-def at_depth(problem: Problem, shape: DecodeShape) -> Problem:
+def at_depth(problem: Problem, config: DecodeConfig) -> Problem:
     """`problem` counts K in blocks, and the result in this shape's stages."""
-    return replace(problem, steps=problem.steps // shape.depth)
+    return replace(problem, steps=problem.steps // config.depth)
 
 
-def _suits(problem: Problem, shape: DecodeShape) -> bool:
-    if problem.steps % shape.depth or not shape.feasible:
+def _suits(problem: Problem, config: DecodeConfig) -> bool:
+    if problem.steps % config.depth or not config.feasible:
         return False
     # The largest tiles have room to stage their outputs only where a block takes one of them.
-    lone = shape.tile_m > FEW_ROWS and shape.split == 1 and not shape.persistent
-    forms = (shape, replace(shape, persistent=1)) if lone else (shape,)
-    return any(is_useful(at_depth(problem, shape), each) for each in forms)
+    lone = config.tile_m > FEW_ROWS and config.split == 1 and not config.persistent
+    forms = (config, replace(config, persistent=1)) if lone else (config,)
+    return any(is_useful(at_depth(problem, config), each) for each in forms)
 
 
-def decode_shapes(problem: Problem, blocks: Blocks) -> Iterator[DecodeShape]:
+def decode_configs(problem: Problem, blocks: Blocks) -> Iterator[DecodeConfig]:
     """For few rows, the token tiles are the smallest that cover them in one or two."""
     heights = {
         min((tile for tile in _TOKEN_TILES if tile * parts >= problem.m), default=0) for parts in (1, 2)
     }
     for height in _TOKEN_TILES:
         if height in heights or (problem.m > FEW_ROWS and height >= 64):
-            yield from (shape for shape in _shapes(problem.form, blocks, height) if _suits(problem, shape))
+            yield from (
+                config for config in _shapes(problem.traits, blocks, height) if _suits(problem, config)
+            )
 
 
-def neighbours(problem: Problem, shape: DecodeShape) -> list[DecodeShape]:
+def neighbours(problem: Problem, config: DecodeConfig) -> list[DecodeConfig]:
     """Those that differ in one setting that the model judges poorly."""
-    shapes = [replace(shape, depth=depth) for depth in (1, 2)]
-    shapes += [replace(shape, shortcut=each) for each in range(1 + _has_shortcut(shape.blocks))]
-    shapes += [replace(shape, resident=each) for each in (shape.resident - 1, shape.resident + 1) if each]
-    shapes += [
-        replace(shape, split=split) for split in _SPLITS if shape.split > 1 and abs(split - shape.split) <= 2
+    configs = [replace(config, depth=depth) for depth in (1, 2)]
+    configs += [replace(config, shortcut=each) for each in range(1 + _has_shortcut(config.blocks))]
+    configs += [replace(config, resident=each) for each in (config.resident - 1, config.resident + 1) if each]
+    configs += [
+        replace(config, split=split)
+        for split in _SPLITS
+        if config.split > 1 and abs(split - config.split) <= 2
     ]
-    shapes = [each for changed in shapes if changed != shape for each in _bursts(changed)[:1]]
-    return [each for each in shapes + _bursts(shape)[:2] if each != shape and _suits(problem, each)]
+    configs = [each for changed in configs if changed != config for each in _bursts(changed)[:1]]
+    return [each for each in configs + _bursts(config)[:2] if each != config and _suits(problem, each)]

@@ -1,15 +1,15 @@
 """The wgmma instruction. It names each of its registers, so it cannot be written once for all widths."""
 
-from kimectl.dtypes import DType
-from kimectl.families.sm90.shape import Shape
+from kimectl.base.dtypes import DType
+from kimectl.families.sm90.config import Config
 
 _PTX_TYPES = {DType.F32: "tf32", DType.E4M3: "e4m3", DType.E5M2: "e5m2", DType.I8: "s8"}
 
 
-def wgmma(x: DType, w: DType, shape: Shape, in_registers: bool = False) -> str:
+def wgmma(x: DType, w: DType, config: Config, in_registers: bool = False) -> str:
     """A function whose slab is a descriptor of shared memory, or else `in_registers`."""
-    count, form = shape.width // 2, shape.form
-    sides = [(x, form.x_transposed), (w, form.w_transposed)][:: -1 if shape.swapped else 1]
+    count, traits = config.width // 2, config.traits
+    sides = [(x, traits.x_transposed), (w, traits.w_transposed)][:: -1 if config.swapped else 1]
     sums = [f'"+{"f" if x.is_float else "r"}"(sums[{index}])' for index in range(count)]
     slab = [f'"r"(slab[{index}])' for index in range(4)] if in_registers else ['"l"(slab)']
     *names, wide, keep = (f"%{index}" for index in range(count + len(slab) + 2))
@@ -22,7 +22,7 @@ def wgmma(x: DType, w: DType, shape: Shape, in_registers: bool = False) -> str:
     return f"""\
 DEVICE void wgmma(Sum (&sums)[{count}], {parameter}, u64 wide, bool accumulate) {{
   asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, {keep}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{shape.width}k{32 // x.bytes}.{types}"
+               "wgmma.mma_async.sync.aligned.m64n{config.width}k{32 // x.bytes}.{types}"
                " {{{", ".join(names[:count])}}}, {slab_names}, {wide}, keep{options}; }}"
                : {", ".join(sums)} : {", ".join(slab)}, "l"(wide), "r"(u32(accumulate)));
 }}"""

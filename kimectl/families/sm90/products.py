@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kimectl.families.entry import Entry
-from kimectl.families.sm90.shape import Shape
-from kimectl.families.sm90.work import Wiring, Work, matrix_map, tail_rows
+from kimectl.base.sizes import Size, combine, product
+from kimectl.families.codegen.source import KernelSource
+from kimectl.families.sm90.config import Config
+from kimectl.families.sm90.mapping import GemmMapping, Wiring, matrix_map, tail_rows
 from kimectl.families.stored import Stored
 from kimectl.families.task import Task
-from kimectl.plan.recipes import Pointer
-from kimectl.sizes import Size, combine, product
+from kimectl.plan.launch import Pointer
 
 _KEPT_BYTES = 2 << 20
 
@@ -18,12 +18,12 @@ def _steps(depth: Size, x: Stored) -> Size:
     return combine("cdiv", depth, x.tile_columns)
 
 
-def _rows(entry: Entry, x: Stored, shape: Shape, rows: Size, batched: bool = False) -> str:
-    maps = (entry.tensor_map(matrix_map(x, box, rows=rows)) for box in tail_rows(rows, shape))
+def _rows(entry: KernelSource, x: Stored, config: Config, rows: Size, batched: bool = False) -> str:
+    maps = (entry.tensor_map(matrix_map(x, box, rows=rows)) for box in tail_rows(rows, config))
     return f"Rows{{{{{', '.join(maps)}}}, {int(batched)}}}"
 
 
-def _matrix(entry: Entry, stored: Stored, box_rows: int, own_rows: Size | None = None) -> str:
+def _matrix(entry: KernelSource, stored: Stored, box_rows: int, own_rows: Size | None = None) -> str:
     """With `own_rows`, each group has so many rows of it."""
     tensor_map = entry.tensor_map(matrix_map(stored, box_rows, rows=own_rows))
     stride = "0" if own_rows is None else entry.integer(own_rows) if stored.is_packed else "1"
@@ -35,34 +35,34 @@ def _boxes(is_w: bool, matrices: Sequence[Sequence[str]], *more: str) -> str:
     return f"Boxes<{str(is_w).lower()}, {len(matrices[0])}>{{{', '.join([f'{{{lists}}}', *more])}}}"
 
 
-def _group_rows(entry: Entry, x: Stored, matrices: Sequence[str]) -> str:
+def _group_rows(entry: KernelSource, x: Stored, matrices: Sequence[str]) -> str:
     """A large x would push the output out of L2. A small one is better kept, since groups' boxes overlap."""
     return _boxes(False, [matrices], f"{entry.integer(combine('<', _KEPT_BYTES, x.bytes))} != 0")
 
 
-def weights(entry: Entry, ws: Sequence[Stored], shape: Shape, own_rows: Size | None = None) -> str:
-    return _boxes(True, [[_matrix(entry, w, shape.tile_n // shape.cluster_m, own_rows)] for w in ws])
+def weights(entry: KernelSource, ws: Sequence[Stored], config: Config, own_rows: Size | None = None) -> str:
+    return _boxes(True, [[_matrix(entry, w, config.tile_n // config.cluster_m, own_rows)] for w in ws])
 
 
-def squares(entry: Entry, stored: Stored, is_w: bool, batched: bool = False) -> str:
+def squares(entry: KernelSource, stored: Stored, is_w: bool, batched: bool = False) -> str:
     tensor_map = entry.tensor_map(
         matrix_map(stored, stored.tile_columns, rows=stored.shape[-2] if batched else None)
     )
     return f"Squares<{str(is_w).lower()}>{{{tensor_map}, {int(batched)}}}"
 
 
-def _linear(task: Task) -> Work:
+def _linear(task: Task) -> GemmMapping:
     x, ws = task.factors
     steps = _steps(ws[0].columns, x)
 
-    def wire(entry: Entry, shape: Shape) -> Wiring:
-        operands = _rows(entry, x, shape, x.rows), weights(entry, ws, shape)
+    def wire(entry: KernelSource, config: Config) -> Wiring:
+        operands = _rows(entry, x, config, x.rows), weights(entry, ws, config)
         return Wiring(*operands, f"Single{{{entry.integer(steps)}}}")
 
-    return Work(x.rows, steps, wire)
+    return GemmMapping(x.rows, steps, wire)
 
 
-def _matmul(task: Task) -> Work:
+def _matmul(task: Task) -> GemmMapping:
     (a, (b,)), (a_turned, b_turned) = task.factors, task.transposed
     a_batched, b_batched = len(a.shape) > 2, len(b.shape) > 2
     # With one b, a batch of a is one tall matrix.
@@ -73,15 +73,15 @@ def _matmul(task: Task) -> Work:
     depth = task.anchors[0].args[0].shape[-1]
     steps = _steps(depth, a)
 
-    def wire(entry: Entry, shape: Shape) -> Wiring:
+    def wire(entry: KernelSource, config: Config) -> Wiring:
         own = a_batched and series
-        x = squares(entry, a, False, own) if a_turned else _rows(entry, a, shape, rows, own)
+        x = squares(entry, a, False, own) if a_turned else _rows(entry, a, config, rows, own)
         own_rows = b.shape[-2] if b_batched else None
-        w = weights(entry, [b], shape, own_rows) if b_turned else squares(entry, b, True, b_batched)
+        w = weights(entry, [b], config, own_rows) if b_turned else squares(entry, b, True, b_batched)
         sizes = ", ".join(map(entry.integer, (steps, count) if series else (steps,)))
         return Wiring(x, w, f"{'Batch' if series else 'Single'}{{{sizes}}}")
 
-    return Work(
+    return GemmMapping(
         rows,
         steps,
         wire,
@@ -93,39 +93,41 @@ def _matmul(task: Task) -> Work:
     )
 
 
-def _groups(entry: Entry, task: Task, shape: Shape, count: int, sizes: Sequence[tuple[Size, Size]]) -> str:
+def _groups(
+    entry: KernelSource, task: Task, config: Config, count: int, sizes: Sequence[tuple[Size, Size]]
+) -> str:
     ends = entry.parameter("const i32*", Pointer(task.anchors[0].args[-1].name))
-    across = combine("cdiv", task.output.columns, shape.tile_n * shape.cluster_n)
+    across = combine("cdiv", task.output.columns, config.tile_n * config.cluster_n)
     listed = ", ".join(f"{{{entry.integer(steps)}, {entry.integer(columns)}}}" for steps, columns in sizes)
     members = f"{ends}, {entry.integer(task.output.rows)}, {entry.integer(across)}, {{{listed}}}"
     return f"Groups<{count}, {len(sizes)}>{{{members}}}"
 
 
-def _grouped_linear(task: Task) -> Work:
+def _grouped_linear(task: Task) -> GemmMapping:
     x, ws = task.factors
     count, columns, steps = int(ws[0].shape[0]), ws[0].shape[1], _steps(x.columns, x)
 
-    def wire(entry: Entry, shape: Shape) -> Wiring:
-        rows = _group_rows(entry, x, [_matrix(entry, x, shape.tile_m // shape.cluster_n)])
-        schedule = _groups(entry, task, shape, count, [(steps, 2**31 - 1)])
-        return Wiring(rows, weights(entry, ws, shape, columns), schedule)
+    def wire(entry: KernelSource, config: Config) -> Wiring:
+        rows = _group_rows(entry, x, [_matrix(entry, x, config.tile_m // config.cluster_n)])
+        schedule = _groups(entry, task, config, count, [(steps, 2**31 - 1)])
+        return Wiring(rows, weights(entry, ws, config, columns), schedule)
 
-    return Work(x.rows, steps, wire, groups=count, may_idle=True)
+    return GemmMapping(x.rows, steps, wire, groups=count, may_idle=True)
 
 
-def _ragged_linear(task: Task) -> Work:
+def _ragged_linear(task: Task) -> GemmMapping:
     x, ws = task.factors
     sizes = [(_steps(w.columns, x), w.rows) for w in ws]
 
-    def wire(entry: Entry, shape: Shape) -> Wiring:
+    def wire(entry: KernelSource, config: Config) -> Wiring:
         # Each group sees x through a map that ends at its own K, so what lies beyond reads as zeros.
-        whole = matrix_map(x, shape.tile_m // shape.cluster_n)
+        whole = matrix_map(x, config.tile_m // config.cluster_n)
         maps = [entry.tensor_map(replace(whole, extents=(w.columns, *whole.extents[1:]))) for w in ws]
         rows = _group_rows(entry, x, [f"{{&{each}, false, 0}}" for each in maps])
-        matrices = _boxes(True, [[_matrix(entry, w, shape.tile_n) for w in ws]])
-        return Wiring(rows, matrices, _groups(entry, task, shape, len(ws), sizes))
+        matrices = _boxes(True, [[_matrix(entry, w, config.tile_n) for w in ws]])
+        return Wiring(rows, matrices, _groups(entry, task, config, len(ws), sizes))
 
-    return Work(x.rows, _steps(x.columns, x), wire, groups=len(ws), may_idle=True)
+    return GemmMapping(x.rows, _steps(x.columns, x), wire, groups=len(ws), may_idle=True)
 
 
 _OPS = {
@@ -137,7 +139,7 @@ _OPS = {
 }
 
 
-def product_work(task: Task) -> Work | None:
+def product_mapping(task: Task) -> GemmMapping | None:
     x, ws = task.factors
     if x.dtype.bytes > 2 and not task.anchors[0].tf32:
         return None

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
 
-from kimectl.families.sm90.shape import HOPPER, Form, Shape
-from kimectl.sizes import ceil_div
+from kimectl.base.sizes import ceil_div
+from kimectl.families.sm90.config import HOPPER, Config, Traits
 
 _SPLITS = (2, 3, 4, 6, 8)
 _WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
@@ -28,7 +28,7 @@ FEW_ROWS = 128
 class Problem:
     """A product at one bucket, reduced to what its speed depends on."""
 
-    form: Form
+    traits: Traits
     m: int  # of one matrix of a series, or of all groups together
     n: int
     steps: int
@@ -45,18 +45,18 @@ class Problem:
 
     @property
     def group_rows(self) -> float:
-        return self.m / (self.form.groups or 1)
+        return self.m / (self.traits.groups or 1)
 
-    def row_tiles(self, shape: Shape) -> float:
+    def row_tiles(self, config: Config) -> float:
         """Of one matrix, in whole clusters; of a group, their mean when rows are routed at random."""
-        if not self.form.groups:
-            return ceil_div(self.m, shape.tile_m * shape.cluster_m) * shape.cluster_m
-        return _routed_tiles(self.group_rows, shape.tile_m)
+        if not self.traits.groups:
+            return ceil_div(self.m, config.tile_m * config.cluster_m) * config.cluster_m
+        return _routed_tiles(self.group_rows, config.tile_m)
 
-    def tiles(self, shape: Shape) -> tuple[int, int]:
+    def tiles(self, config: Config) -> tuple[int, int]:
         """Down all the matrices, and across."""
-        down = math.ceil(self.row_tiles(shape) * (self.form.groups or self.count))
-        return down, ceil_div(self.n, shape.tile_n * shape.cluster_n) * shape.cluster_n
+        down = math.ceil(self.row_tiles(config) * (self.traits.groups or self.count))
+        return down, ceil_div(self.n, config.tile_n * config.cluster_n) * config.cluster_n
 
 
 @cache
@@ -68,79 +68,81 @@ def _routed_tiles(mean: float, tile: int) -> float:
     return 1 - math.exp(-mean) + sum(1 - rows.cdf(edge + 0.5) for edge in further)
 
 
-def _stores(form: Form, swapped: bool, width: int) -> Iterable[tuple[int, int]]:
+def _stores(traits: Traits, swapped: bool, width: int) -> Iterable[tuple[int, int]]:
     """(staged, fetched)"""
-    direct = [(0, 0)] if not form.stageable or (swapped and width <= FEW_ROWS) else []
-    staging = form.stageable and not (swapped and width < 48)
-    return direct + [(1, fetched) for fetched in range(1 + form.fetchable) if staging]
+    direct = [(0, 0)] if not traits.stageable or (swapped and width <= FEW_ROWS) else []
+    staging = traits.stageable and not (swapped and width < 48)
+    return direct + [(1, fetched) for fetched in range(1 + traits.fetchable) if staging]
 
 
-def _suits(shape: Shape) -> bool:
-    form = shape.form
-    if shape.pingpong and (not shape.persistent or shape.resident > 1 or form.promoted):
+def _suits(config: Config) -> bool:
+    traits = config.traits
+    if config.pingpong and (not config.persistent or config.resident > 1 or traits.promoted):
         return False
-    if form.groups and (not shape.persistent or shape.cluster_m > 1):
+    if traits.groups and (not config.persistent or config.cluster_m > 1):
         return False
-    if form.gathers and (form.x_transposed, form.w_transposed) != (not shape.swapped, shape.swapped):
+    if traits.gathers and (traits.x_transposed, traits.w_transposed) != (not config.swapped, config.swapped):
         return False
-    if form.block_scaled and 128 % shape.tile_n:
+    if traits.block_scaled and 128 % config.tile_n:
         return False
-    if shape.cluster_m * shape.cluster_n > 2 and shape.resident > 1:
+    if config.cluster_m * config.cluster_n > 2 and config.resident > 1:
         return False
-    if shape.resident > 2 and not (shape.swapped and shape.tile_m <= FEW_ROWS):
+    if config.resident > 2 and not (config.swapped and config.tile_m <= FEW_ROWS):
         return False
-    x_rows, w_rows = shape.tile_m / shape.cluster_n, shape.tile_n / shape.cluster_m
-    return not (x_rows % (64 if form.x_transposed else 8) or w_rows % (64 if form.w_transposed else 8))
+    x_rows, w_rows = config.tile_m / config.cluster_n, config.tile_n / config.cluster_m
+    return not (x_rows % (64 if traits.x_transposed else 8) or w_rows % (64 if traits.w_transposed else 8))
 
 
 @cache
-def _shapes(form: Form, swapped: bool) -> list[Shape]:
-    shapes = (
-        Shape(form, swapped, rows, columns, warpgroups, pingpong, *cluster, resident, *store)
+def _shapes(traits: Traits, swapped: bool) -> list[Config]:
+    configs = (
+        Config(traits, swapped, rows, columns, warpgroups, pingpong, *cluster, resident, *store)
         for (tall, warpgroups, pingpong), width, cluster, resident in itertools.product(
             _TEAMS, (8, *_WIDTHS) if swapped else _WIDTHS, _CLUSTERS, (1, 2, 3)
         )
         for rows, columns in [(width, tall) if swapped else (tall, width)]
-        for store in _stores(form, swapped, width)
+        for store in _stores(traits, swapped, width)
     )
-    return [shape for shape in shapes if _suits(shape) and shape.feasible]
+    return [config for config in configs if _suits(config) and config.feasible]
 
 
 def _heights(problem: Problem) -> set[int]:
     """The token tiles worth swapping for. For few rows, the smallest that cover them in 1 to 4."""
-    if problem.form.groups or problem.m > 2 * FEW_ROWS:
+    if problem.traits.groups or problem.m > 2 * FEW_ROWS:
         return {tile for tile in (8, *_WIDTHS) if problem.group_rows / 4 <= tile or tile >= 48}
-    fitting = [tile for tile in (8, *_WIDTHS) if not problem.form.x_transposed or tile % 64 == 0]
+    fitting = [tile for tile in (8, *_WIDTHS) if not problem.traits.x_transposed or tile % 64 == 0]
     return {min(tile for tile in fitting if tile * parts >= problem.m) for parts in (1, 2, 3, 4)}
 
 
-def is_useful(problem: Problem, shape: Shape) -> bool:
-    down, across = problem.tiles(shape)
+def is_useful(problem: Problem, config: Config) -> bool:
+    down, across = problem.tiles(config)
     # Neither a whole warpgroup nor a whole block of a cluster should have nothing to do.
-    least_rows, least_columns = (9, 64) if shape.swapped else (33, 9)
+    least_rows, least_columns = (9, 64) if config.swapped else (33, 9)
     least_rows, least_columns = (
         33 if transposed else least
         for transposed, least in (
-            (problem.form.x_transposed, least_rows),
-            (problem.form.w_transposed, least_columns),
+            (problem.traits.x_transposed, least_rows),
+            (problem.traits.w_transposed, least_columns),
         )
     )
-    rows = 2 * problem.group_rows + 8 if problem.form.groups else problem.m
-    if shape.tile_m * shape.cluster_m >= 2 * max(rows, least_rows):
+    rows = 2 * problem.group_rows + 8 if problem.traits.groups else problem.m
+    if config.tile_m * config.cluster_m >= 2 * max(rows, least_rows):
         return False
-    if shape.tile_n * shape.cluster_n >= 2 * max(problem.n, least_columns):
+    if config.tile_n * config.cluster_n >= 2 * max(problem.n, least_columns):
         return False
-    if shape.split > 1:
-        room = HOPPER.multiprocessors * (4 if shape.swapped and problem.m <= 256 else shape.resident)
-        return problem.may_split and problem.steps >= 2 * shape.split and down * across * shape.split <= room
-    if shape.cluster > 2:
+    if config.split > 1:
+        room = HOPPER.multiprocessors * (4 if config.swapped and problem.m <= 256 else config.resident)
+        return (
+            problem.may_split and problem.steps >= 2 * config.split and down * across * config.split <= room
+        )
+    if config.cluster > 2:
         return down * across <= HOPPER.multiprocessors
-    several_waves = down * across > HOPPER.multiprocessors * shape.resident
-    return bool(problem.form.groups) or shape.persistent == several_waves
+    several_waves = down * across > HOPPER.multiprocessors * config.resident
+    return bool(problem.traits.groups) or config.persistent == several_waves
 
 
-def shapes_for(problem: Problem, swapped: bool) -> Iterator[Shape]:
+def configs_for(problem: Problem, swapped: bool) -> Iterator[Config]:
     heights = _heights(problem)
-    for shape in _shapes(problem.form, swapped):
-        if (not swapped or shape.tile_m in heights) and is_useful(problem, shape):
-            yield shape
+    for config in _shapes(problem.traits, swapped):
+        if (not swapped or config.tile_m in heights) and is_useful(problem, config):
+            yield config

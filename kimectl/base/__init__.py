@@ -1,0 +1,1 @@
+"""What every other part uses: types, sizes, targets, files and processes."""

@@ -1,1 +1,0 @@
-"""Compile and tuning jobs on a Dask cluster."""

@@ -1,1 +1,0 @@
-"""Choosing kernels by measuring them."""

@@ -1,0 +1,1 @@
+"""From a spec to a plan, here or on a cluster."""

@@ -1,0 +1,47 @@
+"""`kimectl.compile`."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from kimectl.base.files import StrPath
+from kimectl.base.parameters import ARCH, BY_NAME, FLAG, FUNCTION, PATH, TEXT, expect
+from kimectl.build.builder import Builder, LockOption, find_lock
+from kimectl.checkpoints.loading import load_values
+from kimectl.plan.model import Plan
+from kimectl.planner.kernels import Progress
+from kimectl.spec.load import load_spec
+
+
+def compile(
+    spec: StrPath,
+    *,
+    weights: StrPath | None = None,
+    arch: str | Sequence[str] | None = None,
+    dims: Mapping[str, object] | None = None,
+    tune: bool = False,
+    lock: LockOption = None,
+    cluster: str | None = None,
+    gpu: str | Sequence[str] | None = None,
+    progress: Progress | None = None,
+    warn: Callable[[str], None] = warnings.warn,
+) -> Plan:
+    """Builds the plan of a YAML spec. With no `weights` it is stripped.
+
+    `dims` overrides the spec's dims, and `tune` measures candidates on the GPU. Tuned choices are read from
+    the .lock file beside the spec, unless `lock` is False or names a file. Tuning writes only a file that
+    `lock` names. `cluster` is the address of a Dask scheduler that takes the compile and tuning jobs, and
+    `gpu` names its GPU models to tune on. `progress` is called with a stage's name, the count done and the
+    total.
+    """
+    expect(PATH.or_none(), weights=weights, lock=None if lock is False else lock)
+    expect(ARCH.or_several().or_none(), arch=arch)
+    expect(BY_NAME.or_none(), dims=dims)
+    expect(FLAG, tune=tune)
+    expect(TEXT.or_none(), cluster=cluster)
+    expect(TEXT.or_several().or_none(), gpu=gpu)
+    expect(FUNCTION.or_none(), progress=progress)
+    expect(FUNCTION, warn=warn)
+    checked = load_spec(spec, dims)
+    values = {} if weights is None else load_values(checked.weights, weights)
+    with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:
+        return builder.build(checked, values, find_lock(spec, lock, overridden=bool(dims)))

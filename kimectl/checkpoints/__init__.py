@@ -1,0 +1,1 @@
+"""Finding a plan's weights in a checkpoint."""

@@ -1,0 +1,91 @@
+"""From the tensors that a match found to weights' values, checked before anything changes."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kimectl.base.dtypes import Array
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath
+from kimectl.base.sizes import format_shape
+from kimectl.base.tensors import Weight
+from kimectl.checkpoints.compressed import compressed_values, is_compressed
+from kimectl.checkpoints.fitting import fitted_values, label, stored_shape
+from kimectl.checkpoints.match import Match, Part
+from kimectl.checkpoints.opening import Checkpoint, PlanTensor, open_checkpoint
+from kimectl.plan.model import Values
+from kimectl.tensorio.mapped import LazyTensor
+from kimectl.tensorio.values import CheckpointValues, StackedValues, check_unchanged
+
+
+def load_values(
+    weights: Sequence[Weight], path: StrPath, partial: bool = False, prefix: str = ""
+) -> dict[str, Values]:
+    """The values that a checkpoint holds for `weights`, by their names. Its files stay open."""
+    checkpoint = open_checkpoint(path, weights)
+    match = Match(weights, checkpoint, prefix)
+    match.require(partial)
+    try:
+        checked = matched_values(match, match.parts)
+    except InputError:
+        for file in checkpoint.files():  # half of a new file can fail any check
+            file.check()
+        raise
+    files = checkpoint.files()
+    values: dict[str, Values] = {
+        weight.name: CheckpointValues(each, files) for weight, each in checked.items()
+    }
+    check_unchanged(values.values())
+    return values
+
+
+def matched_values(match: Match, weights: Iterable[Weight]) -> dict[Weight, Values]:
+    values, faults = {}, []
+    for weight in weights:
+        parts = match.parts[weight]
+        try:
+            layers = [_part_values(part, match.checkpoint) for part in parts]
+            values[weight] = layers[0] if parts[0].weight == weight else StackedValues(weight, layers)
+        except InputError as error:
+            faults.append(match.checkpoint.blame(str(error)))
+    if faults:
+        raise InputError("\n".join(dict.fromkeys(faults)))
+    return values
+
+
+def _part_values(part: Part, checkpoint: Checkpoint) -> Values:
+    weight, tensors = part.weight, {key: checkpoint.tensors[key] for key in part.keys}
+    if weight.quantization and is_compressed(part.key, tensors):
+        try:
+            return compressed_values(weight, part.key, tensors, checkpoint.config)
+        except InputError as error:
+            raise InputError(f"{label(weight)} {error}") from None
+    stored = tensors[part.key]
+    if not (isinstance(stored, PlanTensor) and stored.weight.quantization):
+        return fitted_values(weight, stored)
+    if (stored.shape, stored.dtype, stored.weight.quantization) != (
+        weight.shape,
+        weight.dtype,
+        weight.quantization,
+    ):
+        raise InputError(
+            f"{label(weight)} is {_form(weight)}, but that plan holds it as {_form(stored.weight)}; "
+            "use the checkpoint that the plan was made from"
+        )
+    return stored.values
+
+
+def _form(weight: Weight) -> str:
+    return f"{format_shape(weight.shape)} {weight.dtype} ({weight.quantization or 'not quantised'})"
+
+
+def host_values(weight: Weight, value: Array | bytes | bytearray | memoryview) -> Values:
+    """Checked values over `value`, which is not copied. Raw bytes are of the weight's own dtype."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        raw, size = memoryview(value), math.prod(weight.shape) * weight.dtype.bytes
+        if raw.nbytes != size:
+            raise InputError(f"{label(weight)} takes {size:,} bytes, not {raw.nbytes:,}")
+        value = np.frombuffer(raw if raw.c_contiguous else bytes(raw), weight.dtype.numpy)
+        value = value.reshape(stored_shape(weight))
+    return fitted_values(weight, LazyTensor.of(np.asarray(value)))

@@ -1,0 +1,96 @@
+"""Replacing a plan's weights with no GPU and no compiler."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.files import StrPath
+from kimectl.base.tensors import PLACEHOLDER
+from kimectl.checkpoints.config import section
+from kimectl.checkpoints.loading import load_values
+from kimectl.plan.model import Plan
+
+_LARGEST_DIM = 2**31 - 1
+_USERS = {"dims": "dim", "inputs": "input", "weights": "weight", "ops": "line", "kernels": "kernel"}
+# The fields of tensors and kernels that hold no arithmetic.
+_TEXTS = ("from", "ignore", "dtype", "layout", "quantize", "transpose", "source", "function")
+
+
+def refit(
+    plan: Plan,
+    path: StrPath,
+    partial: bool = False,
+    *,
+    prefix: str = "",
+    dims: Mapping[str, Any] | None = None,
+) -> Plan:
+    """`plan` with the checkpoint's values. If `partial`, weights that it lacks stay as they are."""
+    new = with_dims(plan, dims or {})
+    values = load_values(new.weights, path, partial, prefix)
+    check_renamed(plan, new, plan.values.keys() - values.keys())
+    return replace(new, values={**plan.values, **values})
+
+
+def with_dims(plan: Plan, dims: Mapping[str, Any]) -> Plan:
+    """The plan with other values for dims that only choose tensors, such as a layer's number."""
+    if not dims:
+        return plan
+    entries, known = section(plan.spec, "weights"), section(plan.spec, "dims")
+    templates = {name: str(section(entries, name).get("from") or "").strip() for name in entries}
+    sizes = dict(known)
+    for dim, size in dims.items():
+        if dim not in known:
+            raise InputError(f"the plan has no dim {dim!r}{suggest(dim, known)}")
+        if user := _user(plan.spec, dim):
+            raise InputError(f"a refit cannot set '{dim}', which {user} uses; compile again with --set")
+        if not any(dim in _placeholders(template) for template in templates.values()):
+            raise InputError(f"setting '{dim}' would change nothing: no `from:` name has {{{dim}}}")
+        if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) <= _LARGEST_DIM:
+            raise InputError(f"the dim '{dim}' takes a whole number from 0 to {_LARGEST_DIM}, not {size!r}")
+        sizes[dim] = int(size)
+    weights = []
+    for weight in plan.weights:
+        template = templates.get(weight.name, "")
+        if dims.keys() & _placeholders(template):
+            for dim in _placeholders(template):
+                if not isinstance(sizes.get(dim), int):
+                    raise InputError(f"the dim '{dim}' is computed from others; set it too, or compile again")
+            weight = replace(weight, source=PLACEHOLDER.sub(lambda dim: str(sizes[dim[1].strip()]), template))
+        weights.append(weight)
+    return replace(plan, spec={**plan.spec, "dims": sizes}, weights=tuple(weights))
+
+
+def check_renamed(old: Plan, new: Plan, kept: Collection[str]) -> None:
+    """Refuses to keep one layer's values under another layer's name."""
+    for before, after in zip(old.weights, new.weights, strict=True):
+        if before.source != after.source and before.name in kept:
+            raise InputError(
+                f"'{after.source}' is not given, so the weight '{before.name}' would keep the values of "
+                f"'{before.source}'; a refit that sets a dim must replace every weight whose name has it"
+            )
+
+
+def _placeholders(template: str) -> list[str]:
+    return [name.strip() for name in PLACEHOLDER.findall(template)]
+
+
+def _user(document: Mapping[str, Any], dim: str) -> str | None:
+    """The first thing other than a `from:` name that mentions the dim."""
+    for part, noun in _USERS.items():
+        for name, entry in section(document, part).items():
+            if isinstance(entry, Mapping):
+                entry = [value for key, value in entry.items() if key not in _TEXTS]
+            if any(dim in re.findall(r"\w+", text) for text in _texts(entry)):
+                return f"the {noun} '{name}'"
+    return None
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)

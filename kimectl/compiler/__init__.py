@@ -1,1 +1,0 @@
-"""NVRTC and nvJitLink, their headers, the disk cache and resource reports."""

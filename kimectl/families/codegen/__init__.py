@@ -1,0 +1,1 @@
+"""Writing the CUDA source of a task."""

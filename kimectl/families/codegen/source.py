@@ -1,0 +1,76 @@
+"""A generated source: constants, declarations, and an entry point that matches the launch's arguments."""
+
+import hashlib
+
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size
+from kimectl.base.targets import Target
+from kimectl.families.stored import ALIGNMENT
+from kimectl.families.task import KernelJob, Task
+from kimectl.nvrtc.model import Job, Options, Source
+from kimectl.plan.launch import Argument, Integer, Launch, Pointer, TensorMap
+
+# Left to itself the compiler fuses multiplications and additions differently from kernel to kernel,
+# and a row's bits would depend on its bucket. The second flag lets generic lambdas compile.
+OPTIONS = Options(flags=("--fmad=false", "--device-as-default-execution-space"))
+
+
+class KernelSource:
+    def __init__(self, family: str, *headers: str, **constants: int | float | DType) -> None:
+        self._family, self._headers = family, list(headers)
+        self._parameters: list[tuple[str, Argument]] = []
+        self.declarations: list[str] = []
+        self.define(**constants)
+
+    def define(self, **constants: int | float | DType) -> None:
+        for name, value in constants.items():
+            if isinstance(value, DType):
+                self.declarations.append(f"using {name} = {value};")
+            else:
+                ctype = {bool: "bool", int: "int", float: "f64"}[type(value)]
+                self.declarations.append(f"constexpr {ctype} {name} = {str(value).lower()};")
+
+    def include(self, header: str) -> None:
+        self._headers.append(header)
+
+    def parameter(self, ctype: str, argument: Argument) -> str:
+        """Adds a kernel parameter, and returns its name."""
+        self._parameters.append((ctype, argument))
+        return f"p{len(self._parameters) - 1}"
+
+    def integer(self, size: Size, ctype: str = "i32") -> str:
+        return self.parameter(ctype, Integer(size, ctype))
+
+    def tensor_map(self, tensor_map: TensorMap) -> str:
+        return self.parameter("const __grid_constant__ TensorMap", tensor_map)
+
+    def result(self, task: Task, real: DType | None = None) -> str:
+        """Defines what common/result.cuh needs, and returns the task's Result."""
+        output = task.output
+        # A run may end in a padded row's padding.
+        alignment = ALIGNMENT if output.layout == "padded" else output.alignment
+        self.define(Real=real or task.real, Output=output.dtype, OUTPUT_ALIGNMENT=alignment)
+        data = self.parameter("Output*", Pointer(output.name))
+        sizes = ", ".join(map(self.integer, (output.rows, output.columns, output.pitch)))
+        return f"Result{{{data}, {sizes}}}"
+
+    def finish(self, call: str, target: Target, blocks: Size, threads: int, resident: int = 1) -> KernelJob:
+        """The recipe of a kernel whose body is `call`, with registers for `resident` blocks at once."""
+        self.declarations.insert(0, f"constexpr int THREADS = {threads};")
+        parameters = ", ".join(f"{ctype} p{index}" for index, (ctype, _) in enumerate(self._parameters))
+        lines = [
+            '#include "common/math.cuh"',
+            '#include "common/vector.cuh"',
+            *self.declarations,
+            *(f'#include "{header}"' for header in self._headers),
+            f'extern "C" __global__ void __launch_bounds__(THREADS, {resident}) ENTRY({parameters}) {{',
+            f"  {call};",
+            "}\n",
+        ]
+        text = "\n".join(lines)
+        name = f"{self._family}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+        arguments = tuple(argument for _, argument in self._parameters)
+        launch = Launch(name, (blocks, 1, 1), (threads, 1, 1), arguments, overlap=target.overlaps_launches)
+        return KernelJob(
+            Job(Source(text.replace("ENTRY", name), f"{name}.cu"), target, OPTIONS), name, launch
+        )

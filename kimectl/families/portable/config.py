@@ -1,0 +1,99 @@
+"""The configurations of kernels/portable/gemm/gemm.cuh, and the resources that follow from each."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from kimectl.base.sizes import ceil_div
+from kimectl.base.targets import Target
+from kimectl.families.portable.problem import Operand, Problem
+from kimectl.families.stored import TILE_BYTES
+from kimectl.nvrtc.occupancy import register_limit, shared_limit
+
+# A tile's rows, its columns over all products, and the warps down and across.
+_TILES = (
+    *((16, 16, 1, 2), (16, 32, 1, 4), (16, 48, 1, 6), (16, 64, 1, 4), (16, 128, 1, 4)),
+    *((32, 32, 2, 2), (32, 48, 2, 2), (32, 64, 1, 4), (32, 128, 1, 4)),
+    *((64, 16, 4, 1), (64, 32, 2, 2), (64, 48, 2, 2), (64, 64, 2, 2), (64, 64, 2, 4), (64, 96, 2, 2)),
+    *((64, 128, 2, 2), (64, 128, 2, 4), (64, 256, 1, 8)),
+    *((128, 32, 4, 1), (128, 64, 2, 2), (128, 64, 4, 2), (128, 96, 2, 2), (128, 96, 4, 2)),
+    *((128, 128, 2, 2), (128, 128, 2, 4), (128, 192, 2, 4), (128, 256, 2, 4)),
+    *((256, 64, 4, 2), (256, 128, 4, 2)),
+)
+# There, the assembler turns an FP8 instruction into conversions and f16 ones.
+_WIDENING_FP8 = ((9, 0), (10, 0))
+_MOST_RESIDENT = 3
+_LEAST_STAGES, _MOST_STAGES = 3, 16
+_OTHER_REGISTERS = 44  # that a thread needs for addresses and counters
+
+
+@dataclass(frozen=True)
+class Config:
+    tile_m: int
+    tile_n: int
+    warps_m: int
+    warps_n: int
+    stages: int
+    resident: int  # blocks that fit a multiprocessor
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    @property
+    def register_limit(self) -> int:
+        return register_limit(self.threads, self.resident)
+
+    def stage_bytes(self, problem: Problem) -> int:
+        return (self.tile_m + problem.products * self.tile_n) * TILE_BYTES
+
+    def warp_lines(self, problem: Problem) -> tuple[int, int]:
+        """The rows of x and of all w that one warp multiplies."""
+        return self.tile_m // self.warps_m, problem.products * self.tile_n // self.warps_n
+
+    def shared_bytes(self, problem: Problem) -> int:
+        staging = self.tile_m * (problem.products * self.tile_n + 8) * problem.sum_bytes
+        return max(self.stages * self.stage_bytes(problem), staging)
+
+    def registers(self, problem: Problem, target: Target) -> int:
+        """An estimate for a thread. The compiler has the last word: a kernel that spills is passed over."""
+        rows, columns = self.warp_lines(problem)
+        sums = rows * columns // 32 * problem.sum_bytes // 4 * (1 + problem.fp8)
+        fragments = rows + 2 * columns if problem.core == "fma" else (rows + columns) // 2
+        windows = 4 * ceil_div(self.tile_m * TILE_BYTES // problem.x.access, self.threads) * problem.gathers
+        scales = rows // 4 * problem.scaled
+        widened = (rows + columns) * (problem.fp8 and target.capability in _WIDENING_FP8)
+        return sums + fragments + windows + scales + widened + _OTHER_REGISTERS
+
+
+def _can_copy(operand: Operand, rows: int, element_bytes: int, threads: int) -> bool:
+    """Whether a panel's line is a power of two of bytes, which the threads share evenly."""
+    line = rows * element_bytes if operand.transposed else TILE_BYTES
+    return line.bit_count() == 1 and threads % (line // operand.access) == 0
+
+
+def _fits(problem: Problem, config: Config, target: Target, room: int) -> bool:
+    return (
+        config.tile_n % (8 * config.warps_n) == 0
+        and (not problem.scaled or config.tile_n.bit_count() == 1)  # so that a warp has one scale of w
+        and config.stages >= _LEAST_STAGES
+        and config.shared_bytes(problem) <= room
+        and config.registers(problem, target) <= config.register_limit
+        and _can_copy(problem.x, config.tile_m, problem.element_bytes, config.threads)
+        and _can_copy(problem.w, config.tile_n, problem.element_bytes, config.threads)
+    )
+
+
+@cache
+def configs(problem: Problem, target: Target, steps: int) -> list[Config]:
+    """Each tile with as many stages as fit, and as `steps` can use."""
+    found = []
+    for resident in range(1, _MOST_RESIDENT + 1):
+        room = shared_limit(target, resident)
+        for rows, width, warps_m, warps_n in _TILES:
+            columns = width // problem.products
+            useful = max(_LEAST_STAGES, min(_MOST_STAGES, steps + 1))
+            stages = min(useful, room // ((rows + width) * TILE_BYTES))
+            config = Config(rows, columns, warps_m, min(warps_n, columns // 8), stages, resident)
+            if _fits(problem, config, target, room):
+                found.append(config)
+    return found

@@ -1,0 +1,105 @@
+"""Timing graphs of successive calls with device events."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.resources import Event, Graph
+from kimectl.verify.tools import DeviceTools
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Round figures for a recent GPU. They only size graphs and samples.
+_FLOPS_A_MICROSECOND, _BYTES_A_MICROSECOND = 7e8, 3e6
+_TICKS = 128
+_LEAST_MICROSECONDS = 0.01  # reports hold positive times only
+
+
+def rough_microseconds(flops: int, moved: int) -> float:
+    return max(flops / _FLOPS_A_MICROSECOND, moved / _BYTES_A_MICROSECOND) + 2
+
+
+@dataclass(frozen=True)
+class Replay:
+    """`launch` puts `calls` calls in the tools' stream."""
+
+    launch: Callable[[], None]
+    calls: int
+    keep: object = None  # owns the memory that they use
+
+
+def graph_replay(tools: DeviceTools, enqueue: Callable[[], None], calls: int, keep: object = None) -> Replay:
+    graph = Graph.capture(tools.stream, enqueue)
+    return Replay(lambda: graph.launch(tools.stream.handle), calls, keep)
+
+
+class Timer:
+    def __init__(self, tools: DeviceTools) -> None:
+        self._tools, self._stream = tools, tools.stream.handle
+        self._events: list[Event] = []
+
+    def series(
+        self, turns: Sequence[tuple[Replay, int]], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[float]:
+        """Microseconds a call in each turn of so many replays. After an untimed one, the GPU never idles."""
+        self._events += [Event(timing=True) for _ in range(len(self._events), len(turns) + 1)]
+        turns[0][0].launch()
+        self._events[0].record(self._stream)
+        for (replay, repeats), event in zip(turns, self._events[1:], strict=False):
+            for _ in range(repeats):
+                replay.launch()
+            event.record(self._stream)
+        meanwhile()
+        self._events[len(turns)].synchronize()
+        return [
+            check(cuda.cuEventElapsedTime(start.handle, end.handle)) * 1e3 / (repeats * replay.calls)
+            for (replay, repeats), (start, end) in zip(turns, itertools.pairwise(self._events), strict=False)
+        ]
+
+    def sample(self, replay: Replay, repeats: int) -> float:
+        return self.series([(replay, repeats)])[0]
+
+    def repeats(self, replay: Replay, milliseconds: float) -> int:
+        """How many replays fill a sample of this length."""
+        return max(1, round(milliseconds * 1e3 / max(self.sample(replay, 1) * replay.calls, 1)))
+
+    def race(
+        self, replays: Mapping[Key, Replay], rounds: int, milliseconds: float = 0
+    ) -> dict[Key, list[float]]:
+        """A sample of each in every round. With no length given, a sample is one replay.
+
+        They take turns, forwards and then back, so that all see the same clocks. A first round is
+        discarded: it runs on a GPU that has not yet warmed to the work.
+        """
+        repeats = {
+            key: self.repeats(replay, milliseconds) if milliseconds else 1 for key, replay in replays.items()
+        }
+        order = [key for turn in range(rounds + 1) for key in list(replays)[:: -1 if turn % 2 else 1]]
+        samples: dict[Key, list[float]] = {key: [] for key in replays}
+        for key, time in zip(
+            order, self.series([(replays[key], repeats[key]) for key in order]), strict=True
+        ):
+            samples[key].append(time)
+        return {key: times[1:] for key, times in samples.items()}
+
+    def race_apart(
+        self, replays: Mapping[str, Replay], rounds: int, milliseconds: float
+    ) -> dict[str, list[float]]:
+        """For replays with a tick after each call. Ticks alone race too, and their time is taken off."""
+
+        def ticks() -> None:
+            for _ in range(_TICKS):
+                self._tools.tick()
+
+        field: dict[str | None, Replay] = {None: graph_replay(self._tools, ticks, _TICKS)}
+        samples = self.race(field | dict(replays.items()), rounds, milliseconds)
+        tick = statistics.median(samples[None])
+        return {name: [max(time - tick, _LEAST_MICROSECONDS) for time in samples[name]] for name in replays}
+
+
+def ranking(samples: Mapping[Key, Sequence[float]]) -> list[Key]:
+    """The fastest first, by medians."""
+    return sorted(samples, key=lambda key: statistics.median(samples[key]))

@@ -1,0 +1,1 @@
+"""Compiling CUDA and PTX, through NVRTC and nvJitLink."""

@@ -1,0 +1,154 @@
+"""Compiling jobs, through the cache."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import astuple, replace
+
+from kimectl.base.errors import CompileError, MachineError
+from kimectl.base.libraries import find_library
+from kimectl.nvrtc import cuda as nvrtc
+from kimectl.nvrtc import link
+from kimectl.nvrtc.cache import open_cache
+from kimectl.nvrtc.flags import changes_compiler, check_ptx_options, is_cacheable
+from kimectl.nvrtc.headers import Headers, find_headers, possible_names, search_path, source_folder
+from kimectl.nvrtc.isolated import Compiler
+from kimectl.nvrtc.model import Binary, Function, Job
+from kimectl.nvrtc.resources import read_functions
+
+# Raise it when the same job would give another entry: a new flag, field or layout.
+_ENTRY_FORMAT = 4
+
+
+def _key(job: Job, headers: Headers) -> str:
+    source, options = job.source, job.options
+    libraries = [] if source.is_ptx else ["nvrtc"]
+    if source.is_ptx or options.link_time_optimization:
+        libraries.append("nvJitLink")
+    parts = (
+        (_ENTRY_FORMAT, [find_library(name).version for name in libraries], job.target.name),
+        (source.text, source.name, headers.digest, vars(options) | {"include_dirs": None}),
+        [source_folder(job), *search_path(job), *headers.paths.values()] if options.keeps_paths else None,
+    )
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _pack(binary: Binary, macro_names: tuple[str, ...], digest: str) -> bytes:
+    head = json.dumps([macro_names, digest, binary.log, [*map(astuple, binary.functions)]])
+    return b"\0".join((head.encode(), binary.ptx.encode(), binary.cubin))
+
+
+def _unpack(job: Job, entry: bytes) -> Binary | None:
+    """None if a header that only a macro names, and that the key therefore misses, has changed."""
+    head, ptx, cubin = entry.split(b"\0", 2)
+    macro_names, digest, log, rows = json.loads(head)
+    if macro_names and find_headers(job, macro_names).digest != digest:
+        return None
+    functions = (Function(*row) for row in rows)
+    return Binary(
+        cubin,
+        ptx.decode(),
+        log,
+        tuple(replace(function, parameter_bytes=tuple(function.parameter_bytes)) for function in functions),
+    )
+
+
+def _check_source(job: Job) -> None:
+    text = job.source.text
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise CompileError(
+            f"{job.source.name}:{line}: a NUL character; is the file binary, or saved as UTF-16?"
+        )
+    if job.source.is_ptx:
+        check_ptx_options(job)
+
+
+def _build(compiler: Compiler, job: Job, headers: Headers) -> tuple[Binary, bytes | None]:
+    """The binary, and its cache entry unless it is unknown what went into it."""
+    if job.source.is_ptx:
+        cubin, log = link.assemble(compiler, job, job.source.text)
+        binary = Binary(cubin, job.source.text, log, read_functions(job.source.text, log, job.target, {}))
+        return binary, _pack(binary, (), headers.digest)
+    read = nvrtc.list_headers_read(compiler, job, headers) if headers.by_macro else []
+    macro_names = possible_names(job, read, headers) if read else ()
+    expanded = find_headers(job, macro_names) if macro_names else headers
+    binary = nvrtc.compile_cuda(compiler, job, expanded)
+    # A header may have been saved during the compile.
+    before = {(): headers.digest, macro_names: expanded.digest}
+    steady = all(find_headers(job, names).digest == digest for names, digest in before.items())
+    return binary, _pack(binary, macro_names, expanded.digest) if steady and read is not None else None
+
+
+def _compile(compiler: Compiler, job: Job) -> Binary:
+    _check_source(job)
+    cache, headers = open_cache(), find_headers(job)
+    key = _key(job, headers)
+    if (entry := cache.read(key)) and (binary := _unpack(job, entry)):
+        return binary
+    try:
+        binary, entry = _build(compiler, job, headers)
+    except MachineError as error:
+        compiler.stop()
+        raise MachineError(f"cannot compile {job.source.name}: {error}") from None
+    finally:
+        if changes_compiler(job.options):
+            compiler.stop()
+    if not binary.functions:
+        advice = (
+            "define a __global__ function, or name a template's instance, as in --instance 'scale<float>'"
+        )
+        raise CompileError(
+            f"{job.source.name} has no kernel: {'declare a .entry' if job.source.is_ptx else advice}"
+        )
+    if entry and is_cacheable(job.options):
+        cache.write(key, entry)
+    return binary
+
+
+def compile_source(job: Job) -> Binary:
+    with Compiler() as compiler:
+        return _compile(compiler, job)
+
+
+def compile_many(jobs: Iterable[Job], done: Callable[[], None] | None = None) -> list[Binary | CompileError]:
+    """Results in the order of `jobs`. `done` is called once for each, in the caller's thread.
+
+    A fault of the machine is no job's result: it ends them all.
+    """
+    ordered = list(jobs)
+    counts = Counter(ordered)
+    results: dict[Job, Binary | CompileError] = {}
+    compilers = [Compiler() for _ in os.sched_getaffinity(0)]
+    idle = compilers.copy()
+
+    def work(job: Job) -> Binary | CompileError:
+        compiler = idle.pop()
+        try:
+            return _compile(compiler, job)
+        except CompileError as error:
+            return error
+        finally:
+            idle.append(compiler)
+
+    pool = ThreadPoolExecutor(len(compilers), "kimectl-compile")
+    try:
+        try:
+            futures = {pool.submit(work, job): job for job in counts}
+        except RuntimeError as error:  # no thread could be started
+            raise MachineError(f"cannot start the compiler: {error}") from None
+        for future in as_completed(futures):
+            results[futures[future]] = future.result()
+            if done:
+                for _ in range(counts[futures[future]]):
+                    done()
+    finally:
+        for compiler in compilers:
+            compiler.cancel()
+        pool.shutdown(cancel_futures=True)
+        for compiler in compilers:
+            compiler.stop()
+    return [results[job] for job in ordered]

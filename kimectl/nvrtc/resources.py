@@ -1,0 +1,121 @@
+"""Each kernel's name, signature and resources, read from its PTX and from ptxas's log."""
+
+import ctypes
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from kimectl.base.targets import Target
+from kimectl.nvrtc.model import Function
+from kimectl.nvrtc.occupancy import RESERVED_SHARED_BYTES
+
+_COMMENT_OR_STRING = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?((?:\.pragma\s*;|[^{;])*)\{")
+_INTEGER = r"0[xX][0-9a-fA-F]+|\d+"
+
+
+def bare_code(ptx: str) -> str:
+    """Without its comments and strings."""
+    return _COMMENT_OR_STRING.sub(" ", ptx)
+
+
+def _demangle(symbol: str) -> str:
+    """The signature, such as `void scale<float>(float*)`. An `extern "C"` symbol is its own."""
+    if not symbol.startswith("_Z"):
+        return symbol
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    address = demangle(symbol.encode(), None, None, None)
+    if not address:
+        return symbol
+    signature = ctypes.string_at(address).decode()
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    return signature.replace("(anonymous namespace)::", "").removeprefix("void ")
+
+
+def _without_parameters(signature: str) -> str:
+    depth = 0
+    for position in reversed(range(len(signature))):
+        depth += {")": 1, "(": -1}.get(signature[position], 0)
+        if depth == 0:
+            return signature[:position] if signature.endswith(")") else signature
+    return signature
+
+
+def _integers(text: str) -> list[int]:
+    return [
+        int(word, 16 if "x" in word.lower() else 8 if word[0] == "0" else 10)
+        for word in re.findall(_INTEGER, text)
+    ]
+
+
+def _parameter_bytes(declaration: str) -> int:
+    scalar = re.search(r"\.[busf](\d+)\b", declaration)
+    # Texture, sampler and surface references have no width, and are passed as 64-bit handles.
+    width = int(scalar[1]) // 8 if scalar else 8
+    return width * math.prod(_integers(declaration.partition("[")[2]))
+
+
+def _count(pattern: str, text: str) -> int:
+    return sum(map(int, re.findall(pattern, text)))
+
+
+def _spills(ptx: str, log: str) -> dict[str, int]:
+    """By function, the bytes that it and all that it calls spill."""
+    reports = re.findall(r"Function properties for (\S+)\n(.*)", log)
+    own = {symbol: _count(r"(\d+) bytes spill", line) for symbol, line in reports}
+    if not any(own.values()):
+        return {}
+    bodies = (re.findall(r"[\w$%]+", body) for body in re.split(r"\.(?:entry|func)\b", ptx)[1:])
+    mentions = ([word for word in words if word in own] for words in bodies)
+    calls: dict[str, set[str]] = {symbol: {symbol} for symbol in own}
+    for named in filter(None, mentions):
+        calls[named[0]].update(named)
+    for callee in own:
+        for reached in calls.values():
+            if callee in reached:
+                reached |= calls[callee]
+    return {symbol: sum(own[callee] for callee in reached) for symbol, reached in calls.items()}
+
+
+def _usage(symbol: str, log: str, target: Target) -> tuple[int, int, int]:
+    """Registers, stack and shared memory. The linker's figures, where it ran, take in called functions."""
+    linked = re.search(rf"Function properties for '{re.escape(symbol)}':\n(.*)", log)
+    if linked:
+        report, stack = linked[1], _count(r"(\d+) stack", linked[1])
+    else:
+        report = log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compile time")[0]
+        stack = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|cumulative)", report)), default=0)
+    # On sm_90 alone, the linker counts the driver's own part of shared memory.
+    reserved = RESERVED_SHARED_BYTES if linked and target.capability == (9, 0) else 0
+    shared = max(_count(r"(\d+) bytes smem", report) - reserved, 0)
+    return _count(r"[Uu]sed (\d+) registers", report), stack, shared
+
+
+def read_functions(ptx: str, log: str, target: Target, instances: Mapping[str, str]) -> tuple[Function, ...]:
+    """`instances` gives, by symbol, the names of template instances as they were asked for."""
+    code = bare_code(ptx)
+    entries, spills = _ENTRY.findall(code), _spills(code, log)
+    signatures = {symbol: _demangle(symbol) for symbol, _, _ in entries}
+    uses = Counter(map(_without_parameters, signatures.values()))
+    functions = []
+    for symbol, parameters, directives in entries:
+        name = _without_parameters(signatures[symbol])
+        registers, stack, shared = _usage(symbol, log, target)
+        bounds = re.search(r"\.(?:maxntid|reqntid)([^.]*)", directives)
+        functions.append(
+            Function(
+                name=instances.get(symbol, name if uses[name] == 1 else signatures[symbol]),
+                symbol=symbol,
+                registers=registers,
+                spill_bytes=spills.get(symbol, 0),
+                stack_bytes=stack,
+                shared_bytes=shared,
+                parameter_bytes=tuple(
+                    _parameter_bytes(part) for part in parameters.split(",") if part.strip()
+                ),
+                max_threads=math.prod(_integers(bounds[1])) if bounds else None,
+            )
+        )
+    return tuple(functions)

@@ -1,0 +1,119 @@
+"""A launch as data. The runtime turns its arguments into bytes, given buffers' addresses and dims' values."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size
+
+# The name of the one kernel that has no code, and stands for the library.
+LIBRARY = "cuBLASLt"
+# The buffer in scratch that a bucket's library calls share.
+WORKSPACE, WORKSPACE_BYTES = "$workspace", 32 << 20
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of an input, an output, a weight or one of the bucket's buffers."""
+
+    kind: ClassVar = "Pointer"
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Integer:
+    kind: ClassVar = "Integer"
+    size: Size
+    ctype: str = "i32"  # i32, u32, i64 or u64
+
+
+@dataclass(frozen=True)
+class Real:
+    kind: ClassVar = "Real"
+    number: float
+    ctype: str = "f32"  # f32 or f64
+
+
+@dataclass(frozen=True)
+class Traversal:
+    """How an im2col map walks its image, an entry for each spatial axis, innermost first."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor. Axes run innermost first; `strides` are in bytes and omit the innermost."""
+
+    kind: ClassVar = "TensorMap"
+    over: str
+    element_bytes: int
+    extents: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    box: tuple[Size, ...]
+    swizzle: int  # 0, 32, 64 or 128 bytes
+    im2col: Traversal | None = None  # with one, `box` is (channels, pixels)
+    tf32: bool = False  # loads round its f32 elements to tf32
+
+
+Argument = Pointer | Integer | Real | TensorMap
+
+
+def argument_bytes(argument: Argument) -> int:
+    if isinstance(argument, Integer | Real):
+        return int(argument.ctype[1:]) // 8
+    return 8 if isinstance(argument, Pointer) else 128
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Row-major, as it lies in memory. `pitch` and `stride` count elements between rows and batches."""
+
+    dtype: DType
+    rows: Size
+    columns: Size
+    pitch: Size
+    stride: Size = 0
+    transposed: bool = False  # the product uses its transpose
+
+
+@dataclass(frozen=True)
+class Product:
+    """`y = relu(a b + bias)`, with a bias of y's type along its rows."""
+
+    a: Matrix
+    b: Matrix
+    y: Matrix
+    batch: Size = 1
+    tf32: bool = False
+    bias: bool = False
+    relu: bool = False
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A product by cuBLASLt. Its launch's arguments point to a, b, y and any bias."""
+
+    product: Product
+    rank: int  # among the algorithms that the library's heuristic offers at the call's own sizes
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch, or one call of the library in its place. It is skipped when its grid is empty."""
+
+    kernel: str  # the name of one of the program's kernels
+    grid: tuple[Size, Size, Size]
+    block: tuple[Size, Size, Size]
+    arguments: tuple[Argument, ...]
+    shared_bytes: Size = 0  # dynamic
+    cluster: tuple[Size, Size, Size] = (1, 1, 1)
+    overlap: bool = False  # may start before the previous kernel ends, and waits for it by itself
+    library: LibraryCall | None = None
+
+    @property
+    def buffers(self) -> list[str]:
+        pointers = [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
+        return pointers + [argument.over for argument in self.arguments if isinstance(argument, TensorMap)]

@@ -1,0 +1,130 @@
+"""A program in the making: a spec's tasks for one target, and the choice made so far for each."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import format_dims
+from kimectl.base.targets import Target
+from kimectl.families.cublaslt import CUBLASLT
+from kimectl.families.table import Choice, ranked_choices
+from kimectl.families.task import Dims, Task
+from kimectl.plan.launch import Argument, Launch, Pointer, TensorMap
+from kimectl.planner.kernels import Built, Progress, build
+from kimectl.planner.lower import Lowered
+from kimectl.planner.signature import signature
+from kimectl.spec.model import Spec
+
+# How far down the ranking to look for a kernel that does not spill, in each round of compiling.
+_ROUNDS = ((0, 1), (1, 3), (3, 9), (9, 25))
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a choice is made: a task at a bucket. Tasks that differ only in names share their sites."""
+
+    signature: str
+    bucket: str
+    task: Task = field(compare=False)
+    dims: Dims = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"line '{self.task.line}' at {self.bucket}"
+
+
+def _moved(old: Task, launch: Launch, new: Task) -> Launch:
+    """`old`'s launch on the tensors of `new`, which has the same signature."""
+    names = dict(zip((old.output.name, *old.operands), (new.output.name, *new.operands), strict=True))
+
+    def moved(argument: Argument) -> Argument:
+        if isinstance(argument, Pointer):
+            return Pointer(names[argument.buffer])
+        return replace(argument, over=names[argument.over]) if isinstance(argument, TensorMap) else argument
+
+    return replace(launch, arguments=tuple(map(moved, launch.arguments)))
+
+
+def _check_fp8(spec: Spec, lowered: Lowered, target: Target) -> None:
+    """Any GPU can read FP8, but rounding to it is an instruction, which storing a weight uses too."""
+    if target.has_fp8:
+        return
+    rounded = [(f"{spec.name}: the weight '{weight.name}'", weight.dtype) for weight in spec.weights]
+    for task in (task for task in lowered.tasks if not task.kernel):
+        dtypes = (task.output.dtype, *(node.dtype for node in task.value.walk() if node.op == "cast"))
+        rounded += [(f"{task.place}: the line '{task.line}'", dtype) for dtype in dtypes]
+    for what, dtype in rounded:
+        if dtype.is_fp8:
+            raise InputError(f"{what} needs {dtype}, which {target.name} lacks; FP8 needs sm_89 or later")
+
+
+class Selection:
+    def __init__(self, spec: Spec, lowered: Lowered, target: Target) -> None:
+        _check_fp8(spec, lowered, target)
+        self.spec, self.lowered, self.target = spec, lowered, target
+        signatures = [signature(task) for task in lowered.tasks]
+        # For each bucket, each task's site.
+        self.chains = [
+            [
+                Site(each, format_dims(dims), task, dims)
+                for each, task in zip(signatures, lowered.tasks, strict=True)
+            ]
+            for dims in spec.buckets
+        ]
+        self.sites = list(dict.fromkeys(site for chain in self.chains for site in chain))
+        self.choices: dict[Site, Choice] = {}
+        self.built: dict[Site, Built] = {}
+        self.tuned: set[Site] = set()
+        # One task's launch for each site. Renaming its buffers is far quicker than writing a source again.
+        self._launches: dict[Site, tuple[Task, Launch]] = {}
+
+    def ranked(self, site: Site) -> list[Choice]:
+        """Our candidates by the cost models, and then the library's."""
+        return ranked_choices(site.task, site.dims, self.target) + self.library_choices(site)
+
+    def library_choices(self, site: Site) -> list[Choice]:
+        """Only tuning or a lock makes one of these, since no model knows their speed."""
+        offered = CUBLASLT.candidates(site.task, site.dims, self.target) if self.spec.cublaslt else []
+        return [Choice(CUBLASLT.name, settings) for _, settings in offered]
+
+    def build(
+        self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
+    ) -> list[Built | InputError]:
+        return build(
+            [(choice.recipe(site.task, self.target), site.dims) for site, choice in wanted], progress
+        )
+
+    def choose(self, site: Site, choice: Choice, built: Built, tuned: bool = False) -> None:
+        self.choices[site], self.built[site] = choice, built
+        self._launches.pop(site, None)
+        if tuned:
+            self.tuned.add(site)
+
+    def step(self, site: Site) -> Built:
+        """The chosen kernel, launched on this site's own tensors."""
+        if site not in self._launches:
+            self._launches[site] = site.task, self.choices[site].recipe(site.task, self.target).launch
+        return replace(self.built[site], launch=_moved(*self._launches[site], site.task))
+
+    def choose_by_model(self, progress: Progress | None = None) -> None:
+        """Gives each site that has no choice its best-ranked one that compiles without spilling."""
+        open_sites: Mapping[Site, list[Choice]] = {
+            site: ranked_choices(site.task, site.dims, self.target)
+            for site in self.sites
+            if site not in self.choices
+        }
+        errors: dict[Site, InputError] = {}
+        for start, stop in _ROUNDS:
+            wanted = [(site, choice) for site, ranked in open_sites.items() for choice in ranked[start:stop]]
+            for (site, choice), built in zip(wanted, self.build(wanted, progress), strict=True):
+                if isinstance(built, InputError):
+                    errors.setdefault(site, built)
+                elif site not in self.built or built.spill_penalty < self.built[site].spill_penalty:
+                    self.choose(site, choice, built)
+            open_sites = {
+                site: ranked
+                for site, ranked in open_sites.items()
+                if site not in self.built or self.built[site].spill_penalty
+            }
+        for site, error in errors.items():
+            if site not in self.built:
+                raise type(error)(f"{site.task.place}: {site}: {error}")

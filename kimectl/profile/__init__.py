@@ -1,0 +1,1 @@
+"""Dividing a call's time among its launches."""

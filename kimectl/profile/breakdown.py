@@ -1,0 +1,157 @@
+"""A profile: each launch's part of a call's time, and what bounds it. Nothing here needs a GPU."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from kimectl.base.sizes import MULTIPROCESSORS, resolve
+from kimectl.base.targets import TARGETS
+from kimectl.bench.report import Ceilings, Environment, case_label
+from kimectl.families.task import Dims
+from kimectl.measure.statistics import median_interval
+from kimectl.nvrtc.occupancy import Occupancy, occupancy
+from kimectl.plan.model import Program, Step
+from kimectl.runtime.request import find_bucket
+
+_NEAR_CEILING = 0.5
+_SHORT_MICROSECONDS = 5
+
+
+@dataclass(frozen=True)
+class Rates:
+    tflops: float
+    terabytes_per_second: float
+    compute_share: float  # of the ceilings
+    memory_share: float
+
+
+@dataclass(frozen=True)
+class LaunchProfile:
+    line: str
+    kernel: str
+    choice: str
+    flops: int
+    bytes: int
+    microseconds: float  # what it adds to a call
+    interval_us: tuple[float, float]
+    share: float
+    rates: Rates | None  # None where its time is lost in the noise
+    blocks: int
+    threads: int
+    registers: int
+    shared_bytes: int
+    occupancy: float  # the share of a multiprocessor's warps that its blocks could take
+    occupancy_limit: str
+    multiprocessors: int  # that its grid can fill
+    waves: float
+    bound: str
+    counters: Mapping[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CaseProfile:
+    plan: str
+    dims: Mapping[str, int]
+    microseconds: float = 0.0
+    launches: tuple[LaunchProfile, ...] = ()
+    failure: str = ""  # why it was not timed
+
+    @property
+    def label(self) -> str:
+        return case_label(self.plan, self.dims)
+
+
+@dataclass(frozen=True)
+class Profile:
+    environment: Environment
+    ceilings: Ceilings
+    cases: tuple[CaseProfile, ...]
+
+
+def running_steps(program: Program, dims: Dims, multiprocessors: int) -> list[Step]:
+    """The steps of a call, without those whose grids are empty."""
+    sizes = {**dims, MULTIPROCESSORS: multiprocessors}
+    steps = program.buckets[find_bucket(program.buckets, dims)].steps
+    return [step for step in steps if math.prod(resolve(step.launch.grid, sizes))]
+
+
+def apportion(prefixes: Sequence[Sequence[float]]) -> list[tuple[float, tuple[float, float]]]:
+    """Each launch's time and its interval. `prefixes[k]` has a sample a round, of a call and k more launches.
+
+    The times add up to the whole. Where noise makes a longer prefix seem shorter, its last launch gets 0.
+    """
+    ends = [median(_differences(samples, prefixes[0])) for samples in prefixes]
+    ends = [min(end, max(ends[-1], 0)) for end in itertools.accumulate(ends, max)]
+    return [
+        (ends[index + 1] - ends[index], median_interval(_differences(longer, shorter)))
+        for index, (shorter, longer) in enumerate(itertools.pairwise(prefixes))
+    ]
+
+
+def _differences(longer: Sequence[float], shorter: Sequence[float]) -> list[float]:
+    return [after - before for after, before in zip(longer, shorter, strict=True)]
+
+
+def bound_of(microseconds: float, rates: Rates | None, filled: float) -> str:
+    """`filled` is the share of the multiprocessors that get a block."""
+    if rates is None:
+        return "unresolved"
+    if max(rates.compute_share, rates.memory_share) >= _NEAR_CEILING:
+        return "compute" if rates.compute_share > rates.memory_share else "memory"
+    if microseconds < _SHORT_MICROSECONDS:
+        return "launch"
+    return "grid" if filled <= 0.5 else "latency"
+
+
+def break_down(
+    program: Program,
+    dims: Dims,
+    prefixes: Sequence[Sequence[float]],
+    multiprocessors: int,
+    ceilings: Ceilings,
+) -> tuple[LaunchProfile, ...]:
+    sizes, times = {**dims, MULTIPROCESSORS: multiprocessors}, apportion(prefixes)
+    kernels, total = {kernel.name: kernel for kernel in program.kernels}, sum(time for time, _ in times)
+    launches = []
+    for step, (time, interval) in zip(running_steps(program, dims, multiprocessors), times, strict=True):
+        kernel = kernels[step.launch.kernel]
+        flops, moved = resolve((step.flops, step.bytes), dims)
+        blocks, threads = (
+            math.prod(resolve(sides, sizes)) for sides in (step.launch.grid, step.launch.block)
+        )
+        resident = occupancy(TARGETS[program.arch], kernel.registers, threads, kernel.shared_bytes)
+        filled, rates = min(blocks, multiprocessors), None
+        spread = filled / multiprocessors
+        if step.launch.library:  # which chooses its own grid
+            blocks = threads = filled = 0
+            spread, resident = 1, Occupancy(0, 0, 0, "library")
+        if time > 0 and interval[0] > 0:
+            tflops, terabytes = flops / time / 1e6, moved / time / 1e6
+            rates = Rates(
+                tflops, terabytes, tflops / ceilings.tflops, terabytes / ceilings.terabytes_per_second
+            )
+        launches.append(
+            LaunchProfile(
+                line=step.line,
+                kernel=kernel.name,
+                choice=step.choice,
+                flops=flops,
+                bytes=moved,
+                microseconds=time,
+                interval_us=interval,
+                share=time / total if total else 0.0,
+                rates=rates,
+                blocks=blocks,
+                threads=threads,
+                registers=kernel.registers,
+                shared_bytes=kernel.shared_bytes,
+                occupancy=resident.fraction,
+                occupancy_limit=resident.limit,
+                multiprocessors=filled,
+                waves=blocks / (multiprocessors * max(resident.blocks, 1)),
+                bound=bound_of(time, rates, spread),
+            )
+        )
+    return tuple(launches)

@@ -1,0 +1,76 @@
+"""Timing each launch where it runs, among its neighbours.
+
+Launches overlap, and an event between two would part them. So each prefix of the chain gets a graph, and a
+launch's time is what it adds to the prefix before it. A whole call runs ahead of every prefix: it leaves L2
+and the power draw as they are in use, and its own time cancels in the differences.
+"""
+
+from collections.abc import Sequence
+
+from kimectl.base.errors import InputError
+from kimectl.base.worker import Worker, WorkerLost
+from kimectl.bench.report import Ceilings
+from kimectl.bench.runner import BenchJob, Runner
+from kimectl.measure.timing import Replay, graph_replay
+from kimectl.plan.launch import Launch
+from kimectl.planner.kernels import Progress
+from kimectl.profile.breakdown import CaseProfile, Profile, break_down, running_steps
+from kimectl.runtime.core.device import Gpu
+from kimectl.runtime.core.programs import program_for
+from kimectl.verify.plan_under_test import PlanUnderTest
+
+# The graphs together grow with the square of the launches.
+MOST_LAUNCHES = 128
+_GRAPH_LAUNCHES = 2048
+_ROUNDS, _SAMPLE_MILLISECONDS = 20, 3
+_CASE_SECONDS = 300.0
+
+
+def profile_orders(orders: Sequence[BenchJob], gpu: Gpu, progress: Progress | None = None) -> Profile:
+    for order in orders:
+        steps = running_steps(program_for(order.plan, gpu), order.dims, gpu.multiprocessors)
+        if len(steps) > MOST_LAUNCHES:
+            raise InputError(
+                f"{order.plan.name} has {len(steps)} launches a call, and profile takes at most "
+                f"{MOST_LAUNCHES}; time its lines with `kimectl bench --lines`"
+            )
+    cases = []
+    with Worker(Runner, f"cuda:{gpu.ordinal}") as worker:
+        ceilings = worker.call(_CASE_SECONDS, Runner.ceilings)
+        environment = worker.call(_CASE_SECONDS, Runner.environment)
+        for done, order in enumerate(orders):
+            if progress:
+                progress("profiling", done, len(orders))
+            try:
+                cases.append(worker.call(_CASE_SECONDS, _profile, order, ceilings))
+            except WorkerLost as error:
+                cases.append(CaseProfile(order.plan.name, order.dims, failure=str(error)))
+    return Profile(environment, ceilings, tuple(cases))
+
+
+def _profile(runner: Runner, order: BenchJob, ceilings: Ceilings) -> CaseProfile:
+    # Whole calls get every second set of operands, and those alone must outgrow L2.
+    gpu = runner.tools.gpu
+    tested = runner.set_up(order, 2 * order.rotation_on(gpu))
+    if fault := tested.verify().fault:
+        return CaseProfile(order.plan.name, order.dims, failure=fault)
+    program = program_for(order.plan, gpu)
+    chain = [step.launch for step in running_steps(program, order.dims, gpu.multiprocessors)]
+    replays = {length: _prefix_replay(tested, chain, length) for length in range(len(chain) + 1)}
+    samples = runner.timer.race(replays, _ROUNDS, _SAMPLE_MILLISECONDS)
+    launches = break_down(program, order.dims, list(samples.values()), gpu.multiprocessors, ceilings)
+    return CaseProfile(order.plan.name, order.dims, sum(each.microseconds for each in launches), launches)
+
+
+def _prefix_replay(tested: PlanUnderTest, chain: Sequence[Launch], length: int) -> Replay:
+    """Each of its calls is the whole chain, and then the first `length` launches on the next operands."""
+    guarded = tested.guarded
+    calls, prefix = guarded.calls(tested.microseconds), guarded.launching(chain[:length])
+    turns = list(zip(calls[::2], calls[1::2], strict=False))[: _GRAPH_LAUNCHES // (2 * len(chain))]
+
+    def enqueue() -> None:
+        for first, second in turns:
+            tested.enqueue(first)
+            prefix(tested.addresses(second))
+
+    return graph_replay(guarded.reference.tools, enqueue, len(turns))

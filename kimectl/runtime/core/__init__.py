@@ -1,0 +1,1 @@
+"""Running a program on a GPU. It knows addresses and sizes, and no array library."""

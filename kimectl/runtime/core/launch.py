@@ -1,0 +1,162 @@
+"""Loaded kernels, and launches of them."""
+
+import ctypes
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from kimectl.base.sizes import MULTIPROCESSORS, evaluate, resolve
+from kimectl.plan.launch import Launch
+from kimectl.plan.model import Kernel
+from kimectl.runtime.core.binding import Reference, bind_arguments
+from kimectl.runtime.core.cublaslt import current_handle
+from kimectl.runtime.core.device import Gpu
+from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.library import LibraryLauncher
+from kimectl.runtime.core.resources import Resource
+from kimectl.runtime.core.tensor_maps import MAP_BYTES, encode_map
+
+# Of a launch's configuration and a graph's kernel node.
+_SHARED_FIELDS = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
+
+
+def configure(
+    grid: Sequence[int],
+    block: Sequence[int],
+    cluster: Sequence[int],
+    shared_bytes: int,
+    overlap: bool = False,
+) -> Any:
+    """A CUlaunchConfig that lacks only its stream."""
+    attributes = []
+    if overlap:
+        attributes.append(early := cuda.CUlaunchAttribute())
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if math.prod(cluster) > 1:
+        attributes.append(grouped := cuda.CUlaunchAttribute())
+        grouped.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sides = grouped.value.clusterDim
+        sides.x, sides.y, sides.z = cluster
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, attributes, len(attributes)
+    return config
+
+
+class Module(Resource):
+    """A cubin or PTX in the current context, and one function of it, which may use `shared_bytes` in all."""
+
+    def __init__(self, cubin: bytes, symbol: str, shared_bytes: int) -> None:
+        super().__init__(check(cuda.cuModuleLoadData(cubin)), cuda.cuModuleUnload)
+        self.function = check(cuda.cuModuleGetFunction(self.handle, symbol.encode()))
+        static = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        dynamic = shared_bytes - check(cuda.cuFuncGetAttribute(static, self.function))
+        self.set("MAX_DYNAMIC_SHARED_SIZE_BYTES", max(dynamic, 0))
+
+    def set(self, attribute: str, value: int) -> None:
+        check(
+            cuda.cuFuncSetAttribute(
+                self.function, getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}"), value
+            )
+        )
+
+
+class Launcher:
+    """A launch at fixed sizes. It rewrites only the arguments whose buffers have moved since its last use."""
+
+    def __init__(self, module: Module, launch: Launch, sizes: Mapping[str, int]) -> None:
+        self._module = module
+        grid = resolve(launch.grid, sizes)
+        self._config = None
+        if not math.prod(grid):
+            return
+        block, cluster = resolve(launch.block, sizes), resolve(launch.cluster, sizes)
+        self._config = configure(grid, block, cluster, evaluate(launch.shared_bytes, sizes), launch.overlap)
+        self._cluster, self._overlap = cluster, launch.overlap
+        if launch.overlap:
+            # Two kernels share a multiprocessor only under the same division of L1 and shared memory.
+            module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
+        arguments = bind_arguments(launch, sizes)
+        self._cells = [
+            ctypes.create_string_buffer(each if isinstance(each, bytes) else b"", MAP_BYTES)
+            for each in arguments
+        ]
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._cells))
+        self._references = [
+            (index, each) for index, each in enumerate(arguments) if isinstance(each, Reference)
+        ]
+        self._addresses = [-1] * len(arguments)
+
+    def __call__(self, addresses: Mapping[str, int], stream: Any) -> None:
+        if self._config is not None:
+            self._config.hStream = stream
+            check(cuda.cuLaunchKernelEx(self._config, self._module.function, self._arguments(addresses), 0))
+
+    def append_to(self, graph: Any, previous: Any, addresses: Mapping[str, int]) -> Any:
+        """Adds the launch to a CUgraph after the node `previous`, if any, and returns the last node."""
+        if self._config is None:
+            return previous
+        parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = self._module.function, self._arguments(addresses)
+        for name in _SHARED_FIELDS:
+            setattr(parameters, name, getattr(self._config, name))
+        node = check(cuda.cuGraphAddKernelNode(graph, None, 0, parameters))
+        if math.prod(self._cluster) > 1:
+            value = cuda.CUkernelNodeAttrValue()
+            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = self._cluster
+            check(
+                cuda.cuGraphKernelNodeSetAttribute(
+                    node, cuda.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value
+                )
+            )
+        if previous is not None:
+            edge = cuda.CUgraphEdgeData()
+            if self._overlap:
+                edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            check(cuda.cuGraphAddDependencies(graph, [previous], [node], [edge], 1))
+        return node
+
+    def _arguments(self, addresses: Mapping[str, int]) -> int:
+        for index, reference in self._references:
+            if (address := addresses[reference.buffer]) != self._addresses[index]:
+                layout = reference.layout
+                self._cells[index].raw = (
+                    encode_map(layout, address) if layout else address.to_bytes(8, "little")
+                )
+                self._addresses[index] = address
+        return ctypes.addressof(self._pointers)
+
+
+AnyLauncher = Launcher | LibraryLauncher
+
+
+class ModuleTable:
+    """Kernels loaded into the current context, by name."""
+
+    def __init__(self, gpu: Gpu, kernels: Iterable[Kernel] = ()) -> None:
+        self._sizes = {MULTIPROCESSORS: gpu.multiprocessors}
+        self.modules: dict[str, Module] = {}
+        self._kernels: dict[str, Kernel] = {}
+        for kernel in kernels:
+            self.add(kernel)
+
+    def add(self, kernel: Kernel) -> None:
+        """A name may come again: with another spec's code, or with another bucket's shared memory."""
+        known = self._kernels.get(kernel.name)
+        if kernel.is_library:
+            current_handle()  # so that a missing library shows now, and not in the first call
+        elif not known or known.cubin != kernel.cubin or known.shared_bytes < kernel.shared_bytes:
+            self._kernels[kernel.name] = kernel
+            self.modules[kernel.name] = Module(kernel.cubin, kernel.function, kernel.shared_bytes)
+
+    def launcher(self, launch: Launch, sizes: Mapping[str, int]) -> AnyLauncher:
+        if launch.library:
+            return LibraryLauncher(launch, sizes)
+        return Launcher(self.modules[launch.kernel], launch, {**sizes, **self._sizes})
+
+    def close(self) -> None:
+        for module in self.modules.values():
+            module.close()

@@ -1,0 +1,139 @@
+"""Memory, streams, events and graphs. Each is released by `close`, or when it is dropped."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from kimectl.base.dtypes import Array
+from kimectl.base.errors import MachineError
+from kimectl.runtime.core.driver import beside_capture, check, cuda
+
+
+def _release(process: int, context: Any, destroy: Callable[[Any], object], handle: Any) -> None:
+    if os.getpid() != process:  # a forked child owns nothing on the GPU
+        return
+    # Statuses are ignored: after a fault nothing can be released, and that error was already raised.
+    cuda.cuCtxPushCurrent(context)
+    with beside_capture():
+        destroy(handle)
+    cuda.cuCtxPopCurrent()
+
+
+class Resource:
+    """A handle of the current context."""
+
+    def __init__(self, handle: Any, destroy: Callable[[Any], object]) -> None:
+        self.handle = handle
+        self._finalizer = weakref.finalize(
+            self, _release, os.getpid(), check(cuda.cuCtxGetCurrent()), destroy, handle
+        )
+        self._finalizer.atexit = False
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class DeviceMemory(Resource):
+    def __init__(self, size: int, purpose: str) -> None:
+        with beside_capture():
+            result = cuda.cuMemAlloc(size) if size else (0, 0)
+            if result[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                free, _ = check(cuda.cuMemGetInfo())
+                raise MachineError(
+                    f"out of GPU memory for {purpose}: {size:,} bytes needed, {free:,} bytes free"
+                )
+        self.address, self.bytes = int(check(result)), size
+        super().__init__(self.address, cuda.cuMemFree)
+
+
+class PinnedMemory(Resource):
+    def __init__(self, size: int) -> None:
+        with beside_capture():
+            result = cuda.cuMemHostAlloc(size, 0)
+        if result[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MachineError(f"out of pinned host memory for staging: {size:,} bytes needed")
+        self.address = int(check(result))
+        self.array: Array = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
+        super().__init__(self.address, cuda.cuMemFreeHost)
+
+
+class Stream(Resource):
+    def __init__(self) -> None:
+        super().__init__(
+            check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)), cuda.cuStreamDestroy
+        )
+
+    def synchronize(self) -> None:
+        synchronize(self.handle)
+
+
+class Event(Resource):
+    def __init__(self, timing: bool = False) -> None:
+        flags = 0 if timing else cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        super().__init__(check(cuda.cuEventCreate(flags)), cuda.cuEventDestroy)
+
+    def record(self, stream: Any) -> None:
+        check(cuda.cuEventRecord(self.handle, stream))
+
+    def hold(self, stream: Any) -> None:
+        """Makes later work in `stream` wait for the last `record`."""
+        check(cuda.cuStreamWaitEvent(stream, self.handle, 0))
+
+    def synchronize(self) -> None:
+        check(cuda.cuEventSynchronize(self.handle))
+
+    def has_ended(self) -> bool:
+        """Whether the work before the last `record` has, be it by a fault."""
+        return bool(cuda.cuEventQuery(self.handle)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY)
+
+
+class Graph(Resource):
+    """A CUgraph, which it takes over, made ready to replay in any stream."""
+
+    def __init__(self, description: Resource) -> None:
+        with description, beside_capture():
+            super().__init__(check(cuda.cuGraphInstantiate(description.handle, 0)), cuda.cuGraphExecDestroy)
+
+    @classmethod
+    def capture(cls, stream: Stream, enqueue: Callable[[], None]) -> Self:
+        """All that `enqueue` puts in `stream`. Meanwhile no other thread may synchronise the device."""
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with beside_capture():
+            check(cuda.cuStreamBeginCapture(stream.handle, relaxed))
+            try:
+                enqueue()
+            finally:
+                ended = cuda.cuStreamEndCapture(stream.handle)
+        return cls(Resource(check(ended), cuda.cuGraphDestroy))
+
+    def launch(self, stream: Any) -> None:
+        check(cuda.cuGraphLaunch(self.handle, stream))
+
+
+def synchronize(stream: Any) -> None:
+    check(cuda.cuStreamSynchronize(stream))
+
+
+def upload(address: int, array: Array, stream: Any) -> None:
+    """Copies a C-contiguous array. Unless it is pinned, it may be changed as soon as this returns."""
+    check(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
+
+
+def download(array: Array, address: int, stream: Any) -> None:
+    """Fills a C-contiguous array, once all earlier work in `stream` has ended."""
+    check(cuda.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
+    synchronize(stream)
+
+
+def set_bytes(address: int, value: int, size: int, stream: Any) -> None:
+    check(cuda.cuMemsetD8Async(address, value, size, stream))

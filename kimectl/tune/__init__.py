@@ -1,0 +1,1 @@
+"""Finding each launch's fastest configuration."""

@@ -1,0 +1,1 @@
+"""Checking a plan's results against a reference."""

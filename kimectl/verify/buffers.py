@@ -1,0 +1,178 @@
+"""Buffers on which one side of a measurement is verified and timed."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from kimectl.base.sizes import ceil_div, round_up
+from kimectl.measure.timing import Replay, graph_replay
+from kimectl.plan import transfer
+from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch
+from kimectl.plan.model import Fold, Slot
+from kimectl.runtime.core.launch import ModuleTable
+from kimectl.runtime.core.resources import DeviceMemory
+from kimectl.runtime.core.weights import Packer
+from kimectl.verify.by_lines import POISON
+from kimectl.verify.reference import DeviceReference
+
+Addresses = Mapping[str, int]
+# Puts one call in the tools' stream.
+Enqueue = Callable[[Addresses], None]
+
+_GUARD_BYTES = 64 << 10
+_MOST_COPIES = 128
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    error: float
+    fault: str = ""
+    strayed: bool = False  # it wrote where it should not, and may have spoilt more than the guards show
+
+
+class GuardedBuffers:
+    """The reference's tensors in `names`, each between guard bands.
+
+    Inputs, weights and folds have enough copies to fill `rotation_bytes`, so that no call finds them in L2.
+    Weights that have a slot are packed by `code`, which also computes `folds`.
+    `extra` gives the sizes of further buffers. With `apart`, a tick follows each call that is timed.
+    """
+
+    def __init__(
+        self,
+        reference: DeviceReference,
+        names: Collection[str],
+        rotation_bytes: int,
+        code: ModuleTable | None = None,
+        slots: Sequence[Slot] = (),
+        extra: Mapping[str, int] | None = None,
+        folds: Sequence[Fold] = (),
+        apart: bool = False,
+    ) -> None:
+        self.reference, self._tools, self._apart = reference, reference.tools, apart
+        self._code = code or reference.tools.code
+        packed = {slot.weight: slot for slot in slots if slot.weight in names}
+        self._sizes = {
+            name: packed[name].bytes if name in packed else reference.sizes[name] for name in names
+        }
+        self._given = [name for name in names if reference.tensors[name].role in ("input", "weight", "fold")]
+        self._sizes |= {fold.name: fold.bytes for fold in folds}
+        self._given += [fold.name for fold in folds]
+        given_bytes = sum(self._sizes[name] for name in self._given)
+        copies = min(_MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
+        self._period = max(copies, 2) if rotation_bytes and self._given else 1
+        self._sizes |= {transfer.FLAG: 4, **(extra or {})}
+        if reference.spec.cublaslt:
+            self._sizes[WORKSPACE] = WORKSPACE_BYTES
+
+        # There is a second copy even when none rotates, to show whether a kernel changed the first.
+        places = [(0, name) for name in self._sizes]
+        places += [(copy, name) for copy in range(1, max(self._period, 2)) for name in self._given]
+        spans = [
+            round_up(self._sizes[name], 1024) + (0 if copy else 2 * _GUARD_BYTES) for copy, name in places
+        ]
+        self._memory = DeviceMemory(sum(spans), "the benchmark's buffers")
+        self._tools.set_bytes(self._memory.address, POISON, self._memory.bytes)
+        self._sets: list[dict[str, int]] = [{}]
+        address = self._memory.address
+        for (copy, name), span in zip(places, spans, strict=True):
+            if copy == len(self._sets):
+                self._sets.append(dict(self._sets[0]))
+            self._sets[copy][name] = address + (0 if copy else _GUARD_BYTES)
+            address += span
+        self._load(names, packed, folds)
+
+    def _load(self, names: Collection[str], packed: Mapping[str, Slot], folds: Sequence[Fold]) -> None:
+        tools, first = self._tools, self._sets[0]
+        sources = {weight: each for weight, each in self.reference.sources.items() if weight.name in packed}
+        Packer(self._code, packed.values()).write(sources, first, tools.stream.handle)
+        self._restore([name for name in names if name not in packed])
+        self.launching([fold.launch for fold in folds])(first)
+        for addresses in self._sets[1:]:
+            for name in self._given:
+                tools.copy(addresses[name], first[name], self._sizes[name])
+
+    def _restore(self, names: Collection[str]) -> None:
+        for name in names:
+            self._tools.copy(self._sets[0][name], self.reference.addresses[name], self._sizes[name])
+
+    @property
+    def rotation(self) -> list[dict[str, int]]:
+        """The addresses for successive calls."""
+        return self._sets[: self._period]
+
+    def launching(self, launches: Sequence[Launch]) -> Enqueue:
+        launchers = [self._code.launcher(launch, self.reference.dims) for launch in launches]
+
+        def enqueue(addresses: Addresses) -> None:
+            for launcher in launchers:
+                launcher(addresses, self._tools.stream.handle)
+
+        return enqueue
+
+    def verify(
+        self, enqueue: Enqueue, tolerances: Mapping[str, float], reads: Collection[str] | None = None
+    ) -> CheckResult:
+        """Runs one call on poisoned outputs, named in `tolerances`.
+
+        With `reads` it is a part of a plan, which is given the reference's values of these tensors.
+        """
+        computed = [name for name in reads or () if name not in self._given]
+
+        def attempt(initial: int | None) -> CheckResult:
+            for name in tolerances if initial is not None else ():
+                self._tools.set_bytes(self._sets[0][name], initial or 0, self._sizes[name])
+            enqueue(self._sets[0])
+            return self.judge(tolerances, whole=reads is None)
+
+        self._restore(computed)
+        verdict = attempt(POISON)
+        if damage := self._damage(computed):
+            return CheckResult(verdict.error, damage, strayed=True)
+        # It is right on zeros, and a second call spoils that result.
+        if verdict.fault and not attempt(0).fault and attempt(None).fault:
+            return CheckResult(
+                verdict.error, "accumulates into its output: it is right only if that starts as zeros"
+            )
+        return verdict
+
+    def judge(self, tolerances: Mapping[str, float], whole: bool = True) -> CheckResult:
+        """Compares the outputs as they now are. After timing, this shows a race between overlapping calls."""
+        compare = self.reference.compare_output if whole else self.reference.compare
+        comparisons = {
+            name: compare(name, self._sets[0][name], allowed) for name, allowed in tolerances.items()
+        }
+        faults = [f"'{name}' {each.fault}" for name, each in comparisons.items() if each.fault]
+        return CheckResult(max(each.error for each in comparisons.values()), "; ".join(faults))
+
+    def _damage(self, computed: Collection[str]) -> str:
+        """What a call wrote that it should not have."""
+        tools, first, sizes = self._tools, self._sets[0], self._sizes
+        guards = [
+            (first[name] + offset, 0, _GUARD_BYTES)
+            for name in sizes
+            for offset in (-_GUARD_BYTES, sizes[name])
+        ]
+        operands = [(first[name], self._sets[1][name], sizes[name]) for name in self._given]
+        operands += [(first[name], self.reference.addresses[name], sizes[name]) for name in computed]
+        if not tools.differ(guards + operands):
+            return ""
+        return "writes out of bounds" if tools.differ(guards) else "writes to its inputs"
+
+    def calls(self, microseconds: float) -> list[dict[str, int]]:
+        """Whole rotations: 32 calls or more, unless fewer of this length fill two milliseconds."""
+        return self.rotation * ceil_div(max(2, min(32, int(2000 / max(microseconds, 1)))), self._period)
+
+    def end_call(self) -> None:
+        if self._apart:
+            self._tools.tick()
+
+    def replay(self, enqueue: Enqueue, microseconds: float) -> Replay:
+        """A graph of successive calls, of about `microseconds` each."""
+        calls = self.calls(microseconds)
+
+        def enqueue_all() -> None:
+            for addresses in calls:
+                enqueue(addresses)
+                self.end_call()
+
+        return graph_replay(self._tools, enqueue_all, len(calls), keep=self)

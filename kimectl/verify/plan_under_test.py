@@ -1,0 +1,82 @@
+"""One bucket of a plan, set up in guarded buffers exactly as the runtime would run it."""
+
+from dataclasses import replace
+
+from kimectl.measure.timing import Replay, rough_microseconds
+from kimectl.plan.model import Plan
+from kimectl.runtime.core.binding import buffer_addresses
+from kimectl.runtime.core.launch import ModuleTable
+from kimectl.runtime.core.programs import program_for
+from kimectl.runtime.request import find_bucket
+from kimectl.verify.buffers import Addresses, CheckResult, GuardedBuffers
+from kimectl.verify.by_lines import BoundBucket
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tolerance import line_tolerance
+
+_ARENA, _SCRATCH = "$arena", "$scratch"
+
+
+class PlanUnderTest:
+    """The reference is of the plan's own spec, and gives the sizes."""
+
+    def __init__(
+        self, plan: Plan, reference: DeviceReference, rotation_bytes: int, apart: bool = False
+    ) -> None:
+        gpu, spec = reference.tools.gpu, reference.spec
+        program = program_for(plan, gpu)
+        self.bucket = program.buckets[find_bucket(program.buckets, reference.dims)]
+        steps = self.bucket.steps
+        used = {step.launch.kernel for step in steps} | {slot.pack.kernel for slot in program.slots}
+        used |= {fold.launch.kernel for fold in program.folds}
+        self.kernels = {kernel.name: kernel for kernel in program.kernels if kernel.name in used}
+        self.flops, self.bytes = self.bucket.work(reference.dims)
+        self.tolerances = {
+            output.name: line_tolerance(reference.lines[output.name]) for output in spec.outputs
+        }
+        self.names = [
+            *(each.name for each in plan.inputs),
+            *(each.name for each in plan.weights),
+            *self.tolerances,
+        ]
+        self.code = ModuleTable(gpu, self.kernels.values())
+        extra = {_ARENA: self.bucket.arena_bytes, _SCRATCH: self.bucket.scratch_bytes}
+        self.guarded = GuardedBuffers(
+            reference, self.names, rotation_bytes, self.code, program.slots, extra, program.folds, apart
+        )
+        self._buffers = buffer_addresses(
+            self.bucket, self.guarded.rotation[0][_ARENA], self.guarded.rotation[0][_SCRATCH]
+        )
+        self._launch_all = self.guarded.launching([step.launch for step in steps])
+
+    @property
+    def microseconds(self) -> float:
+        """A rough guess at a call's length."""
+        return rough_microseconds(self.flops, self.bytes)
+
+    def addresses(self, rotated: Addresses) -> Addresses:
+        """All that its launches need, given one set of the buffers' rotation."""
+        return {**rotated, **self._buffers}
+
+    def enqueue(self, rotated: Addresses) -> None:
+        self._launch_all(self.addresses(rotated))
+
+    def verify(self) -> CheckResult:
+        """The whole call, and then each line on the reference's inputs, where no error can hide or spread."""
+        whole = self.guarded.verify(self.enqueue, self.tolerances)
+        if whole.strayed or len(self.guarded.reference.lines) == 1:
+            return whole
+        return replace(whole, fault=self._wrong_line() or whole.fault)
+
+    def _wrong_line(self) -> str:
+        reference, addresses = self.guarded.reference, self.addresses(self.guarded.rotation[0])
+        tools = reference.tools
+        bound = BoundBucket(self.bucket, self.code, reference.dims, addresses, tools.stream)
+        for name, line in reference.lines.items():
+            fault = bound.run_line(line.tensor)
+            if fault := fault or reference.compare(name, addresses[name], line_tolerance(line)).fault:
+                return f"line '{name}' {fault}"
+            tools.copy(addresses[name], reference.addresses[name], reference.sizes[name])
+        return ""
+
+    def replay(self) -> Replay:
+        return self.guarded.replay(self.enqueue, self.microseconds)
