@@ -10,13 +10,13 @@ from typing import Literal, Protocol, Self, TypeVar
 from kimectl.base.errors import InputError, MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.targets import Target, best_target, parse_target
-from kimectl.families.table import LAST_RESORTS
+from kimectl.families.table import LAST_RESORTS, Choice
 from kimectl.plan.model import Plan, Values
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.kernels import Progress
+from kimectl.planner.kernels import Built, Progress
 from kimectl.planner.lock import Lock
-from kimectl.planner.lower import Lowered, lower
-from kimectl.planner.selection import Selection, Site
+from kimectl.planner.lower import lower
+from kimectl.planner.selection import Selection, Site, compile_locally
 from kimectl.runtime.core.device import find_gpu, present_target
 from kimectl.spec.model import Spec
 
@@ -53,8 +53,10 @@ class Executor(Protocol):
 
     targets: list[Target]
 
-    def selection(self, spec: Spec, lowered: Lowered, target: Target) -> Selection:
-        """A selection that compiles there."""
+    def compile(
+        self, wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
+    ) -> list[Built | InputError]:
+        """Each choice's kernel, or the reason why it has none."""
 
     def gpu_for(self, target: Target, lock: StrPath | None) -> str | None:
         """The GPU model that is to tune this target and add to `lock`, if any is."""
@@ -98,8 +100,10 @@ class LocalExecutor:
             worker = self._cleanup.enter_context(Worker(TuningWorker, f"cuda:{self._gpu.ordinal}"))
             self._tuner = Tuner(worker, warn, progress)
 
-    def selection(self, spec: Spec, lowered: Lowered, target: Target) -> Selection:
-        return Selection(spec, lowered, target)
+    def compile(
+        self, wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
+    ) -> list[Built | InputError]:
+        return compile_locally(wanted, target, progress)
 
     def gpu_for(self, target: Target, lock: StrPath | None) -> str | None:
         return self._gpu.name if self._gpu and target == self._tuned_target else None
@@ -147,7 +151,8 @@ class Builder:
     ) -> Plan:
         named = Lock(lock.path, must_exist=not self.tunes) if lock and lock.named else None
         selections = [
-            self.executor.selection(spec, lower(spec, target), target) for target in self.executor.targets
+            Selection(spec, lower(spec, target), target, self.executor.compile)
+            for target in self.executor.targets
         ]
         for selection in selections:
             gpu = self.executor.gpu_for(selection.target, named.path if named else None)

@@ -1,6 +1,6 @@
 """A program in the making: a spec's tasks for one target, and the choice made so far for each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kimectl.base.errors import InputError
@@ -32,6 +32,16 @@ class Site:
         return f"line '{self.task.line}' at {self.bucket}"
 
 
+# Gives each choice's kernel, or the reason why it has none, in the order asked.
+Compile = Callable[[Sequence[tuple[Site, Choice]], Target, Progress | None], list[Built | InputError]]
+
+
+def compile_locally(
+    wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
+) -> list[Built | InputError]:
+    return build([(choice.recipe(site.task, target), site.dims) for site, choice in wanted], progress)
+
+
 def _moved(old: Task, launch: Launch, new: Task) -> Launch:
     """`old`'s launch on the tensors of `new`, which has the same signature."""
     names = dict(zip((old.output.name, *old.operands), (new.output.name, *new.operands), strict=True))
@@ -58,8 +68,11 @@ def _check_fp8(spec: Spec, lowered: Lowered, target: Target) -> None:
 
 
 class Selection:
-    def __init__(self, spec: Spec, lowered: Lowered, target: Target) -> None:
+    def __init__(
+        self, spec: Spec, lowered: Lowered, target: Target, compile: Compile = compile_locally
+    ) -> None:
         _check_fp8(spec, lowered, target)
+        self._compile = compile
         self.spec, self.lowered, self.target = spec, lowered, target
         signatures = [signature(task) for task in lowered.tasks]
         # For each bucket, each task's site.
@@ -89,9 +102,7 @@ class Selection:
     def build(
         self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
     ) -> list[Built | InputError]:
-        return build(
-            [(choice.recipe(site.task, self.target), site.dims) for site, choice in wanted], progress
-        )
+        return self._compile(list(wanted), self.target, progress)
 
     def choose(self, site: Site, choice: Choice, built: Built, tuned: bool = False) -> None:
         self.choices[site], self.built[site] = choice, built

@@ -5,7 +5,7 @@ Threads would not do: writing a source and reading its result is Python, and tho
 
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from queue import PriorityQueue
@@ -16,9 +16,7 @@ from kimectl.base.worker import Worker
 from kimectl.families.table import Choice
 from kimectl.families.task import Dims, Task
 from kimectl.planner.kernels import Built, Progress, build
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection, Site
-from kimectl.spec.model import Spec
 from kimectl.tune.tuner import shortlist
 
 Outcome = Future[Built | InputError]
@@ -59,31 +57,32 @@ class Compilers:
                     outcome.set_result(InputError(str(error)))
 
 
-class PooledSelection(Selection):
-    def __init__(self, spec: Spec, target: Target, compilers: Compilers) -> None:
-        super().__init__(spec, lower(spec, target), target)
+class PooledCompile:
+    """One selection's compile function. It remembers what it was asked to compile ahead."""
+
+    def __init__(self, compilers: Compilers) -> None:
         self._compilers = compilers
         self._early: dict[tuple[Site, str], Outcome] = {}
 
-    def compile_shortlists(self, sites: Sequence[Site]) -> None:
+    def compile_shortlists(self, selection: Selection, sites: Sequence[Site]) -> None:
         outcomes = {
-            (site, str(choice)): self._submit(site, choice, urgent=False)
+            (site, str(choice)): self._submit(site, choice, selection.target, urgent=False)
             for site in sites
-            for choice in shortlist(self.ranked(site))
+            for choice in shortlist(selection.ranked(site))
         }
         wait(outcomes.values())
         self._early |= outcomes
 
-    def build(
-        self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
+    def __call__(
+        self, wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
     ) -> list[Built | InputError]:
         outcomes = [
             self._early.pop(key)
             if (key := (site, str(choice))) in self._early
-            else self._submit(site, choice, urgent=True)
+            else self._submit(site, choice, target, urgent=True)
             for site, choice in wanted
         ]
         return [outcome.result() for outcome in outcomes]
 
-    def _submit(self, site: Site, choice: Choice, urgent: bool) -> Outcome:
-        return self._compilers.submit((site.task, site.dims, choice, self.target), urgent)
+    def _submit(self, site: Site, choice: Choice, target: Target, urgent: bool) -> Outcome:
+        return self._compilers.submit((site.task, site.dims, choice, target), urgent)

@@ -15,15 +15,15 @@ from queue import SimpleQueue
 from kimectl.base.errors import CheckError
 from kimectl.base.targets import Target
 from kimectl.base.worker import WorkerLost
-from kimectl.bench.figures.compilers import Compilers, PooledSelection
+from kimectl.bench.figures.compilers import Compilers, PooledCompile
 from kimectl.bench.figures.groups import Group, has_size
 from kimectl.bench.figures.sharing import GpuLock, SharingWorker
 from kimectl.bench.peers.side import first_line
 from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.lock import Lock
-from kimectl.planner.lower import lower_exactly
-from kimectl.planner.selection import Site
+from kimectl.planner.lower import lower, lower_exactly
+from kimectl.planner.selection import Selection, Site
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.model import Spec
 from kimectl.tune.tuner import Tuner
@@ -71,12 +71,13 @@ class SuiteBuilder:
             self._compilers.submit((task, spec.buckets[-1], choice, self._gpu.target), urgent=True)
             for task, choice in scratch_choices(reference, spec.buckets[-1], self._gpu.target)
         ]
-        selection, untuned = PooledSelection(spec, target, self._compilers), None
+        lowered, pooled = lower(spec, target), PooledCompile(self._compilers)
+        selection, untuned = Selection(spec, lowered, target, pooled), None
         lock = Lock(self._locks / target.name / f"{spec.name}.lock", must_exist=False)
         lock.apply(selection, self._warn)
         selection.choose_by_model()
         if group.untuned:
-            guess = PooledSelection(spec, target, self._compilers)
+            guess = Selection(spec, lowered, target, pooled)
             guess.choose_by_model()
             untuned = assemble_plan(spec, [guess], {})
         wait(references)
@@ -91,10 +92,14 @@ class SuiteBuilder:
             lock.begin(selection)
             buckets = [[site for site in sites if site.dims == dims] for dims in spec.buckets]
             with ThreadPool(len(buckets)) as pool:
-                notes = list(filter(None, pool.map(partial(self._tune, group, selection, lock), buckets)))
+                notes = list(
+                    filter(None, pool.map(partial(self._tune, group, selection, pooled, lock), buckets))
+                )
         return Made(assemble_plan(spec, [selection], {}), untuned, tuple(dict.fromkeys(notes)))
 
-    def _tune(self, group: Group, selection: PooledSelection, lock: Lock, sites: Sequence[Site]) -> str:
+    def _tune(
+        self, group: Group, selection: Selection, pooled: PooledCompile, lock: Lock, sites: Sequence[Site]
+    ) -> str:
         """Why it stopped early, if it did."""
 
         def record(site: Site) -> None:
@@ -116,7 +121,7 @@ class SuiteBuilder:
             record(site)
         if not contested:
             return ""
-        selection.compile_shortlists(contested)
+        pooled.compile_shortlists(selection, contested)
         worker = self._tuners.get()
         try:
             count_loss()

@@ -17,10 +17,8 @@ from kimectl.families.table import Choice
 from kimectl.nvrtc.model import Job
 from kimectl.planner.kernels import Built, Progress
 from kimectl.planner.lock import read_entries
-from kimectl.planner.lower import Lowered
 from kimectl.planner.selection import Selection, Site
 from kimectl.runtime.core.device import present_target
-from kimectl.spec.model import Spec
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -36,27 +34,6 @@ def check_lock(lock: StrPath, target: Target, model: str) -> None:
                 f"{lock} has {target.name} choices from the {entry.gpu}, and the cluster would "
                 f"tune on the {model}; keep a lock for each model, or delete this one"
             )
-
-
-class _ClusterDraft(Selection):
-    def __init__(self, spec: Spec, lowered: Lowered, target: Target, connection: Connection) -> None:
-        super().__init__(spec, lowered, target)
-        self._connection = connection
-
-    def build(
-        self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
-    ) -> list[Built | InputError]:
-        requests = [(choice.recipe(site.task, self.target), site.dims) for site, choice in wanted]
-        places: dict[Job, list[int]] = defaultdict(list)
-        for index, (recipe, _) in enumerate(requests):
-            places[recipe.job].append(index)
-        jobs = {job: Compiling(pack(job), [requests[index] for index in places[job]]) for job in places}
-        results: dict[int, Built | InputError] = {}
-        for job, built in self._connection.run(jobs):
-            results.update(zip(places[job], built, strict=True))
-            if progress:
-                progress("compiling", len(results), len(requests))
-        return [results[index] for index in range(len(requests))]
 
 
 class ClusterExecutor:
@@ -79,8 +56,20 @@ class ClusterExecutor:
             raise
         self.targets = targets or list(self._models) or [present_target()]
 
-    def selection(self, spec: Spec, lowered: Lowered, target: Target) -> Selection:
-        return _ClusterDraft(spec, lowered, target, self._connection)
+    def compile(
+        self, wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
+    ) -> list[Built | InputError]:
+        requests = [(choice.recipe(site.task, target), site.dims) for site, choice in wanted]
+        places: dict[Job, list[int]] = defaultdict(list)
+        for index, (recipe, _) in enumerate(requests):
+            places[recipe.job].append(index)
+        jobs = {job: Compiling(pack(job), [requests[index] for index in places[job]]) for job in places}
+        results: dict[int, Built | InputError] = {}
+        for job, built in self._connection.run(jobs):
+            results.update(zip(places[job], built, strict=True))
+            if progress:
+                progress("compiling", len(results), len(requests))
+        return [results[index] for index in range(len(requests))]
 
     def gpu_for(self, target: Target, lock: StrPath | None) -> str | None:
         model = self._models.get(target)
