@@ -57,12 +57,12 @@ test-gpu: require-gpu $(call installed,dev cublas test-gpu)
 	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) -m "not alone"
 	$(PYTHON) -m pytest tests/gpu -m alone
 
-# `make figures ONLY="conv fp8"` measures only those groups.
+# `make figures ONLY="conv fp8"` measures only those groups, and `RESUME=1` skips those that are done.
 figures: require-gpu $(call installed,cublas test-gpu)
-	$(PYTHON) -m kimectl.cli.figures measure $(FIGURES) $(ONLY)
+	$(PYTHON) -m tests.perf.figures measure $(FIGURES) $(ONLY) $(if $(RESUME),--resume)
 
 figure-tables: $(call installed,base)
-	$(PYTHON) -m kimectl.cli.figures publish $(FIGURES) --page docs/performance.md --plot docs/ratios.svg
+	$(PYTHON) -m tests.perf.figures publish $(FIGURES) --page docs/performance.md --plot docs/ratios.svg
 
 require-gpu: $(call installed,base)
 	@$(FIND_GPU)

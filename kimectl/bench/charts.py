@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kimectl.bench.report import Case, Ceilings
+from kimectl.bench.report import Case
+from kimectl.measure.method import Ceilings
 
 WIDTH = 960
 ROW_HEIGHT = 22

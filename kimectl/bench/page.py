@@ -14,9 +14,9 @@ from kimectl.bench.report import Report
 COLOURS = 8  # as many as the style sheet has
 
 
-def render(template: str, **values: object) -> str:
+def render(template: Path, **values: object) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        loader=jinja2.FileSystemLoader(template.parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
@@ -24,7 +24,7 @@ def render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters["figure"] = figure
-    return environment.get_template(template).render(**values)
+    return environment.get_template(template.name).render(**values)
 
 
 def write_html(report: Report, path: StrPath) -> None:
@@ -32,7 +32,7 @@ def write_html(report: Report, path: StrPath) -> None:
     plans = list(dict.fromkeys(case.plan for case in cases.values()))
     columns, rows = table(report)
     page = render(
-        "report.html",
+        Path(__file__).parent / "templates" / "report.html",
         report=report,
         method=asdict(report.method),
         cases=cases,

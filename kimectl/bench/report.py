@@ -10,13 +10,13 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath, read_file, write_file
 from kimectl.base.records import from_data, to_data
 from kimectl.base.sizes import format_dims
+from kimectl.measure.method import Ceilings, Method
 from kimectl.measure.statistics import median_interval
 
 FORMAT = 1
 OURS = "kimectl"
 CUBLASLT = "cuBLASLt"
 LARGEST_FILE = 64 << 20
-_STREAMING_INTENSITY = 300  # FLOPs a byte, below which memory bounds a call
 
 
 @dataclass(frozen=True)
@@ -26,34 +26,6 @@ class Environment:
     multiprocessors: int
     versions: Mapping[str, str]  # of the driver, kimectl and each peer's library
     date: str
-
-
-@dataclass(frozen=True)
-class Method:
-    """How samples were taken. Reports compare only where this is equal."""
-
-    cache: str = "cold"  # cold: operands rotate through `rotation_bytes`; warm: one set is reused
-    rounds: int = 9
-    sample_ms: float = 10.0
-    rotation_bytes: int = 200_000_000
-    # Weights that are read once leave L2 first, but the few megabytes prefetched of each copy do not. With
-    # few copies those would all survive a rotation, and a product bound by memory would gain up to 5%.
-    streaming_rotation_bytes: int = 1_000_000_000
-    apart_rotation_bytes: int = 800_000_000  # the least for calls that are timed apart
-
-    def rotation_for(self, flops: int, moved: int, *, apart: bool = False) -> int:
-        if self.cache != "cold":
-            return 0
-        usual = self.streaming_rotation_bytes if flops < _STREAMING_INTENSITY * moved else self.rotation_bytes
-        return max(usual, self.apart_rotation_bytes) if apart else usual
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    """The best rates measured on this GPU in the same run."""
-
-    tflops: float
-    terabytes_per_second: float
 
 
 @dataclass(frozen=True)
@@ -93,7 +65,7 @@ class Case:
     notes: tuple[str, ...] = ()  # such as why a peer is missing
     # ||dequantised - given|| / ||given|| of its worst weight. A timing's error is against dequantised ones.
     quantization_error: float | None = None
-    untuned: Timing | None = None  # of the cost model's choices, in the same race
+    untuned: Timing | None = None  # in some stored reports: of the cost model's choices, in the same race
 
     @property
     def label(self) -> str:

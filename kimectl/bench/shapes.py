@@ -3,14 +3,12 @@
 import codecs
 import csv
 import io
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import islice, zip_longest
 from pathlib import Path
-from random import Random
 
 from kimectl.base.dtypes import DType, parse_dtype
 from kimectl.base.errors import InputError, suggest
@@ -195,20 +193,3 @@ def _spec(
     options = {name: sizes.get(name, value) for name, value in usual.items()}
     suffix += "".join(f"-{name}{value}" for name, value in options.items() if value != usual[name])
     return convolution_spec([sizes[name] for name in kind], direction, operands, suffix=suffix, **options)
-
-
-def random_products(seed: int, count: int = 30) -> list[tuple[int, int, int]]:
-    """Log-uniform M from 1 to 8192, and N and K from 256 to 32768.
-
-    In a third of them neither N nor K is a multiple of 64, and in a third of those neither is one of 8.
-    """
-    random = Random(seed)
-
-    def draw(low: int, high: int, step: int, avoided: int = 0) -> int:
-        while True:
-            size = step * round(math.exp(random.uniform(math.log(low), math.log(high))) / step)
-            if not avoided or size % avoided:
-                return size
-
-    rules = [(64, 0) if index % 3 else (8, 64) if index % 9 else (1, 8) for index in range(1, count + 1)]
-    return sorted((draw(1, 8192, 1), draw(256, 32768, *rule), draw(256, 32768, *rule)) for rule in rules)

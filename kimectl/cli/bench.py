@@ -62,15 +62,16 @@ def command(
     from kimectl.base.targets import parse_target
     from kimectl.bench.export import write_csv
     from kimectl.bench.page import write_html
-    from kimectl.bench.report import Method, write_report
+    from kimectl.bench.report import write_report
+    from kimectl.bench.runner import run_jobs
     from kimectl.bench.shapes import SHAPE_SUFFIXES
-    from kimectl.bench.suite import run_orders
     from kimectl.build.builder import Builder
     from kimectl.cli.console import warn
     from kimectl.cli.outputs import BENCH_CSV, BENCH_HTML, BENCH_JSON, SERVING_JSON, check_reports
     from kimectl.cli.progress import progress_bars
     from kimectl.cli.report_table import print_report
-    from kimectl.cli.workloads import choose_peers, orders_for, read_workloads
+    from kimectl.cli.workloads import choose_peers, jobs_for, read_workloads
+    from kimectl.measure.method import Method
     from kimectl.plan.model import Plan
     from kimectl.runtime.core.device import find_gpu
 
@@ -98,9 +99,9 @@ def command(
         raise MachineError(f"{target.name} code does not run on the {gpu.name}, which is {gpu.arch}")
     with progress_bars() as progress:
         with Builder(warn, progress, (target or gpu.target).name, tune, device) as builder:
-            orders = orders_for(workloads, builder, gpu, peers, Method(cache))
-        orders = [replace(order, lines=lines, energy=energy) for order in orders]
-        report = run_orders(orders, f"cuda:{gpu.ordinal}", progress)
+            jobs = jobs_for(workloads, builder, gpu, peers, Method(cache))
+        jobs = [replace(job, lines=lines, energy=energy) for job in jobs]
+        report = run_jobs(jobs, f"cuda:{gpu.ordinal}", progress)
     print_report(report)
     if energy and any(timing.joules is None for case in report.cases for timing in case.timings):
         warn(f"NVML gave no energy readings for the {gpu.name}")

@@ -22,15 +22,15 @@ def command(
 ) -> None:
     """Verify a plan, then show each launch's time and what bounds it."""
     from kimectl.base.errors import CheckError
-    from kimectl.bench.report import Method
     from kimectl.build.builder import Builder
     from kimectl.cli.console import warn
     from kimectl.cli.outputs import PROFILE_JSON, TRACE_JSON, check_reports
     from kimectl.cli.profile_table import print_profile
     from kimectl.cli.progress import progress_bars
-    from kimectl.cli.workloads import orders_for, read_workloads
+    from kimectl.cli.workloads import jobs_for, read_workloads
+    from kimectl.measure.method import Method
     from kimectl.profile.counters import add_counters
-    from kimectl.profile.profiler import profile_orders
+    from kimectl.profile.profiler import profile_jobs
     from kimectl.profile.trace import write_profile, write_trace
     from kimectl.runtime.core.device import find_gpu
     from kimectl.verify.tooling import require_tool
@@ -43,11 +43,11 @@ def command(
         require_tool("ncu")
     with progress_bars() as progress:
         with Builder(warn, progress, gpu.target.name) as builder:
-            orders = orders_for(workloads, builder, gpu, (), Method())
-        profile = profile_orders(orders, gpu, progress)
+            jobs = jobs_for(workloads, builder, gpu, (), Method())
+        profile = profile_jobs(jobs, gpu, progress)
     try:
         if ncu:
-            profile = add_counters(profile, orders, f"cuda:{gpu.ordinal}")
+            profile = add_counters(profile, jobs, f"cuda:{gpu.ordinal}")
     finally:  # the times stand without the counters
         print_profile(profile)
         for path, write in writers:

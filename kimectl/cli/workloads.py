@@ -8,13 +8,14 @@ from pathlib import Path
 from kimectl.base.dtypes import parse_dtype
 from kimectl.base.errors import InputError, MachineError, suggest
 from kimectl.bench.peers.patterns import needs_torch
-from kimectl.bench.report import CUBLASLT, Method
+from kimectl.bench.report import CUBLASLT
 from kimectl.bench.runner import COMPILED, EAGER, BenchJob
 from kimectl.bench.shapes import SHAPE_SUFFIXES, read_shapes
 from kimectl.build.builder import Builder, LockFile, find_lock
 from kimectl.cli.console import warn
 from kimectl.cli.sizes import parse_product, parse_sizes
 from kimectl.cli.specs import is_spec
+from kimectl.measure.method import Method
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan
 from kimectl.runtime.core import cublaslt
@@ -116,7 +117,7 @@ def plan_of(workload: Workload, builder: Builder) -> Plan:
     return builder.build(workload.source, lock=workload.lock)
 
 
-def orders_for(
+def jobs_for(
     workloads: Sequence[Workload], builder: Builder, gpu: Gpu, peers: tuple[str, ...], method: Method
 ) -> list[BenchJob]:
     """One for each bucket, but where `--set` gives a dim's size."""

@@ -6,9 +6,10 @@ from random import Random
 
 from kimectl.base.errors import MachineError
 from kimectl.bench.peers.cublaslt import CublasLtPeer
-from kimectl.bench.report import CUBLASLT, Method
+from kimectl.bench.report import CUBLASLT
 from kimectl.families.task import Dims
 from kimectl.gate.interleave import SLICES, block_order, laps, slice_calls
+from kimectl.measure.method import Method
 from kimectl.measure.sensors import Conditions, Sensors
 from kimectl.measure.timing import Replay, Timer, graph_replay
 from kimectl.plan.model import Plan

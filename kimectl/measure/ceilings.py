@@ -2,7 +2,7 @@
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import CheckError
-from kimectl.bench.report import Ceilings
+from kimectl.measure.method import Ceilings
 from kimectl.measure.timing import Replay, Timer
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.lower import lower

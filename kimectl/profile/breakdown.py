@@ -8,8 +8,9 @@ from statistics import median
 
 from kimectl.base.sizes import MULTIPROCESSORS, resolve
 from kimectl.base.targets import TARGETS
-from kimectl.bench.report import Ceilings, Environment, case_label
+from kimectl.bench.report import Environment, case_label
 from kimectl.families.task import Dims
+from kimectl.measure.method import Ceilings
 from kimectl.measure.statistics import median_interval
 from kimectl.nvrtc.occupancy import Occupancy, occupancy
 from kimectl.plan.model import Program, Step

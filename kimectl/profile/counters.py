@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kimectl.base.errors import MachineError
-from kimectl.bench.runner import BenchJob, Runner
+from kimectl.bench.runner import BenchJob, BenchWorker
 from kimectl.profile.breakdown import Profile
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.verify.tooling import Watched, call_under
@@ -65,12 +65,12 @@ def read_counters(watched: Watched, launches: int) -> list[dict[str, float | Non
 
 
 def _launch_each(orders: Sequence[BenchJob], device: str) -> None:
-    runner = Runner(device)
+    runner = BenchWorker(device)
     for order in orders:
         _launch(runner, order)
 
 
-def _launch(runner: Runner, order: BenchJob) -> None:
+def _launch(runner: BenchWorker, order: BenchJob) -> None:
     tested = runner.set_up(order, rotation_bytes=0)
     runner.tools.stream.synchronize()
     check(cuda.cuProfilerStart())

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from kimectl.base.errors import InputError
 from kimectl.base.worker import Worker, WorkerLost
-from kimectl.bench.report import Ceilings
-from kimectl.bench.runner import BenchJob, Runner
+from kimectl.bench.runner import BenchJob, BenchWorker
+from kimectl.measure.method import Ceilings
 from kimectl.measure.timing import Replay, graph_replay
 from kimectl.plan.launch import Launch
 from kimectl.planner.kernels import Progress
@@ -26,40 +26,40 @@ _ROUNDS, _SAMPLE_MILLISECONDS = 20, 3
 _CASE_SECONDS = 300.0
 
 
-def profile_orders(orders: Sequence[BenchJob], gpu: Gpu, progress: Progress | None = None) -> Profile:
-    for order in orders:
-        steps = running_steps(program_for(order.plan, gpu), order.dims, gpu.multiprocessors)
+def profile_jobs(jobs: Sequence[BenchJob], gpu: Gpu, progress: Progress | None = None) -> Profile:
+    for job in jobs:
+        steps = running_steps(program_for(job.plan, gpu), job.dims, gpu.multiprocessors)
         if len(steps) > MOST_LAUNCHES:
             raise InputError(
-                f"{order.plan.name} has {len(steps)} launches a call, and profile takes at most "
+                f"{job.plan.name} has {len(steps)} launches a call, and profile takes at most "
                 f"{MOST_LAUNCHES}; time its lines with `kimectl bench --lines`"
             )
     cases = []
-    with Worker(Runner, f"cuda:{gpu.ordinal}") as worker:
-        ceilings = worker.call(_CASE_SECONDS, Runner.ceilings)
-        environment = worker.call(_CASE_SECONDS, Runner.environment)
-        for done, order in enumerate(orders):
+    with Worker(BenchWorker, f"cuda:{gpu.ordinal}") as worker:
+        ceilings = worker.call(_CASE_SECONDS, BenchWorker.ceilings)
+        environment = worker.call(_CASE_SECONDS, BenchWorker.environment)
+        for done, job in enumerate(jobs):
             if progress:
-                progress("profiling", done, len(orders))
+                progress("profiling", done, len(jobs))
             try:
-                cases.append(worker.call(_CASE_SECONDS, _profile, order, ceilings))
+                cases.append(worker.call(_CASE_SECONDS, _profile, job, ceilings))
             except WorkerLost as error:
-                cases.append(CaseProfile(order.plan.name, order.dims, failure=str(error)))
+                cases.append(CaseProfile(job.plan.name, job.dims, failure=str(error)))
     return Profile(environment, ceilings, tuple(cases))
 
 
-def _profile(runner: Runner, order: BenchJob, ceilings: Ceilings) -> CaseProfile:
+def _profile(runner: BenchWorker, job: BenchJob, ceilings: Ceilings) -> CaseProfile:
     # Whole calls get every second set of operands, and those alone must outgrow L2.
     gpu = runner.tools.gpu
-    tested = runner.set_up(order, 2 * order.rotation_on(gpu))
+    tested = runner.set_up(job, 2 * job.rotation_on(gpu))
     if fault := tested.verify().fault:
-        return CaseProfile(order.plan.name, order.dims, failure=fault)
-    program = program_for(order.plan, gpu)
-    chain = [step.launch for step in running_steps(program, order.dims, gpu.multiprocessors)]
+        return CaseProfile(job.plan.name, job.dims, failure=fault)
+    program = program_for(job.plan, gpu)
+    chain = [step.launch for step in running_steps(program, job.dims, gpu.multiprocessors)]
     replays = {length: _prefix_replay(tested, chain, length) for length in range(len(chain) + 1)}
     samples = runner.timer.race(replays, _ROUNDS, _SAMPLE_MILLISECONDS)
-    launches = break_down(program, order.dims, list(samples.values()), gpu.multiprocessors, ceilings)
-    return CaseProfile(order.plan.name, order.dims, sum(each.microseconds for each in launches), launches)
+    launches = break_down(program, job.dims, list(samples.values()), gpu.multiprocessors, ceilings)
+    return CaseProfile(job.plan.name, job.dims, sum(each.microseconds for each in launches), launches)
 
 
 def _prefix_replay(tested: PlanUnderTest, chain: Sequence[Launch], length: int) -> Replay:

@@ -9,8 +9,8 @@ from typing import TypeVar
 from kimectl.base.errors import CheckError, InputError
 from kimectl.base.sizes import evaluate, resolve
 from kimectl.base.worker import Worker
-from kimectl.bench.report import Method
 from kimectl.families.table import Choice
+from kimectl.measure.method import Method
 from kimectl.measure.timing import ranking, rough_microseconds
 from kimectl.planner.assemble import weight_slots
 from kimectl.planner.kernels import Built, Progress

@@ -1,6 +1,7 @@
 """Bench reports of made-up numbers."""
 
-from kimectl.bench.report import CUBLASLT, OURS, Case, Ceilings, Environment, Method, Report, Timing
+from kimectl.bench.report import CUBLASLT, OURS, Case, Environment, Report, Timing
+from kimectl.measure.method import Ceilings, Method
 
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> | [a](b) *c* `d` @e &amp; \x1b[2J\n# f'
 

@@ -9,12 +9,13 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from kimectl.bench.report import OURS, Method, Timing, write_report
+from kimectl.bench.report import OURS, Timing, write_report
 from kimectl.cli import main
 from kimectl.gate import outputs
 from kimectl.gate.sequential import Rule
 from kimectl.gate.timed import judge_timed
 from kimectl.gate.verdicts import Check, Judgement, Verdict
+from kimectl.measure.method import Method
 from tests.host.synthetic_duels import measuring, plan, steady
 from tests.host.synthetic_reports import HOSTILE, case, report
 

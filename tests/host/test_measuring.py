@@ -12,9 +12,10 @@ import pytest
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import CheckError, MachineError
 from kimectl.bench.cases import split_lines
-from kimectl.bench.report import Ceilings, Environment
+from kimectl.bench.report import Environment
 from kimectl.cli.profile_table import print_profile
 from kimectl.gate.interleave import SLICES, block_order, laps, slice_calls
+from kimectl.measure.method import Ceilings
 from kimectl.measure.sensors import Conditions, worst_conditions
 from kimectl.nvrtc.toolkit import find_program
 from kimectl.plan.file import read_plan

@@ -12,7 +12,6 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import write_file
 from kimectl.base.records import to_data
 from kimectl.bench.export import write_csv
-from kimectl.bench.figures.plot import ratio_plot
 from kimectl.bench.page import write_html
 from kimectl.bench.report import write_report
 from kimectl.bench.serving import Serving
@@ -112,7 +111,6 @@ def test_each_kind_of_report_replaces_its_own_kind_only(tmp_path):
         outputs.GATE_JSON: partial(write_file, content=as_json(judgement)),
         outputs.GATE_JUNIT: partial(write_file, content=as_junit(judgement)),
         outputs.GATE_MARKDOWN: partial(write_file, content=as_markdown(judgement)),
-        outputs.PLOT: partial(write_file, content=ratio_plot({"gemm-small": bench})),
     }
     for kind, write in writers.items():
         write(tmp_path / "report")

@@ -177,7 +177,7 @@ def test_inductor_holds_the_lock_while_it_times_even_when_timings_nest(tmp_path,
     from torch._inductor import config
     from torch._inductor.runtime.benchmarking import benchmarker
 
-    from kimectl.bench.peers.pytorch import autotune_in_turns
+    from tests.perf.worker import autotune_in_turns
 
     def is_held():
         with open(tmp_path / "lock") as file:

@@ -10,7 +10,7 @@ from kimectl.base.errors import MachineError
 from kimectl.base.sizes import resolve
 from kimectl.bench.peers.cublaslt_products import NamedProduct, bare_products, spec_of, whole_call
 from kimectl.bench.peers.patterns import needs_torch
-from kimectl.bench.peers.side import Side, fastest
+from kimectl.bench.peers.side import Implementation, fastest
 from kimectl.measure.timing import graph_replay, rough_microseconds
 from kimectl.runtime.core import cublaslt
 from kimectl.runtime.core.resources import DeviceMemory
@@ -40,7 +40,9 @@ class CublasLtPeer:
         self._tools, self._bare, self.version = tools, bare, cublaslt.version()
         self._workspace = DeviceMemory(_WORKSPACE_BYTES, "cuBLASLt's workspace")
 
-    def side(self, reference: DeviceReference, rotation_bytes: int, apart: bool = False) -> Side | None:
+    def side(
+        self, reference: DeviceReference, rotation_bytes: int, apart: bool = False
+    ) -> Implementation | None:
         if needs_torch(reference.spec):
             return None  # a part of its products would be no peer for the whole
         if not self._bare and (call := whole_call(reference.spec, reference.dims)):
@@ -61,7 +63,7 @@ class CublasLtPeer:
         }
         return self._in_turn([best[product] for product in products], "products only") if products else None
 
-    def _in_turn(self, chosen: Sequence[_Best], note: str) -> Side:
+    def _in_turn(self, chosen: Sequence[_Best], note: str) -> Implementation:
         microseconds = sum(each.microseconds for each in chosen)
         calls = max(len(each.guarded.calls(microseconds)) for each in chosen)
 
@@ -74,7 +76,7 @@ class CublasLtPeer:
                 chosen[-1].guarded.end_call()
 
         replay = graph_replay(self._tools, enqueue_all, calls, keep=chosen)
-        return Side(replay, math.hypot(*(each.error for each in chosen)), note)
+        return Implementation(replay, math.hypot(*(each.error for each in chosen)), note)
 
     def _best(
         self, call: NamedProduct, reference: DeviceReference, rotation_bytes: int, apart: bool

@@ -13,7 +13,7 @@ from kimectl.base.errors import MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.sizes import evaluate, resolve
 from kimectl.bench.peers.patterns import nodes
-from kimectl.bench.peers.side import Side, fastest, first_line
+from kimectl.bench.peers.side import Implementation, fastest, first_line
 from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, stacked_pairs, torch_model
 from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.measure.timing import Replay, rough_microseconds
@@ -58,7 +58,7 @@ class TorchPeer:
         self._compiled: tuple[object, Model] | None = None  # the last case, and its model
         self._stream = torch.cuda.ExternalStream(int(tools.stream.handle))
 
-    def side(self, reference: DeviceReference, rotation_bytes: int, apart: bool = False) -> Side:
+    def side(self, reference: DeviceReference, rotation_bytes: int, apart: bool = False) -> Implementation:
         """The fastest way to write the spec that gives a right result."""
         spec = reference.spec
         given = [each.name for each in spec.inputs] + [each.name for each in spec.weights]
@@ -77,7 +77,7 @@ class TorchPeer:
                 # The libraries lack a fused call for some sizes and types. The other spellings still race.
                 try:
                     error = self._error(reference, model(rotation[0]))
-                    sides.append(Side(self._replay(model, rotation, len(calls), guarded), error))
+                    sides.append(Implementation(self._replay(model, rotation, len(calls), guarded), error))
                 except (RuntimeError, MachineError) as failure:
                     failures.append(first_line(failure))
         if not sides:

@@ -10,7 +10,7 @@ _FINALISTS = 3
 
 
 @dataclass(frozen=True)
-class Side:
+class Implementation:
     """A verified way to do a case's work."""
 
     replay: Replay

@@ -15,7 +15,7 @@ from kimectl.families.sm90.space import FEW_ROWS, Problem
 
 @dataclass(frozen=True)
 class Machine:
-    """In bytes and microseconds, unless named otherwise. tests/tools/cost_model.py fits them."""
+    """In bytes and microseconds, unless named otherwise. tests/perf/cost_model.py fits them."""
 
     # A step.
     cycles_rate: float = 1_700

@@ -1,6 +1,7 @@
-"""`python -m kimectl.cli.figures`: measures the published figures, and writes them into the manual."""
+"""`python -m tests.perf.figures`: measures the published figures, and writes them into the manual."""
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -8,25 +9,36 @@ import typer
 
 from kimectl.base.errors import CheckError, InputError
 from kimectl.base.files import read_file, write_file
-from kimectl.bench.figures.groups import GROUPS, choose_groups
-from kimectl.bench.figures.measuring import measure_groups
-from kimectl.bench.figures.plot import ratio_plot
-from kimectl.bench.figures.tables import case_table, fill_page, markdown_blocks, summary_table
-from kimectl.bench.report import read_report, write_report
+from kimectl.bench.report import Report, read_report, write_report
 from kimectl.cli import main
 from kimectl.cli.console import print_table, warn
-from kimectl.cli.outputs import BENCH_JSON, PLOT, check_reports
+from kimectl.cli.outputs import BENCH_JSON, FileKind, check_reports
 from kimectl.cli.report_table import print_remarks
 from kimectl.runtime.core.device import find_gpu
+from tests.perf.groups import GROUPS, choose_groups
+from tests.perf.measuring import measure_groups
+from tests.perf.plot import ratio_plot
+from tests.perf.tables import case_table, fill_page, markdown_blocks, summary_table
 
 _LARGEST_PAGE = 1 << 20
+PLOT = FileKind("a plot of kimectl's", rb"\s*<svg.*time over kimectl's")
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, add_completion=False
 )
 Folder = Annotated[
-    Path, typer.Argument(metavar="FOLDER", help="Holds a report for each group, and lock files.")
+    Path,
+    typer.Argument(metavar="FOLDER", help="Holds a report for each group, lock files and the tuner's races."),
 ]
+
+
+def _stored(folder: Path, names: Iterable[str]) -> dict[str, Report]:
+    return {name: read_report(path) for name in names if (path := folder / f"{name}.json").exists()}
+
+
+def _finished(folder: Path, names: Iterable[str]) -> dict[str, Report]:
+    stored = _stored(folder, names)
+    return {name: report for name, report in stored.items() if not any(case.failure for case in report.cases)}
 
 
 @app.command()
@@ -37,17 +49,22 @@ def measure(
         typer.Argument(metavar="GROUP...", help=f"Of {', '.join(GROUPS)}. The default is all."),
     ] = None,
     tune: Annotated[bool, typer.Option(help="Tune what the folder's lock files lack.")] = True,
+    resume: Annotated[
+        bool, typer.Option(help="Skip the groups whose reports are there, with no failure.")
+    ] = False,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
 ) -> None:
     """Tune, verify and time groups of cases beside their peers."""
-    start, groups, reports = time.monotonic(), choose_groups(names or []), {}
+    start, groups = time.monotonic(), choose_groups(names or [])
     check_reports([(folder / f"{group.name}.json", BENCH_JSON) for group in groups], [])
-    for group, report in measure_groups(groups, find_gpu(device), folder / "locks", tune, warn):
-        write_report(report, folder / f"{group.name}.json")
-        reports[group.name] = report
-        print_table(f"{group.name}, after {time.monotonic() - start:.0f} s", *case_table(report))
-        print_remarks(report)
-    print_table("summary", *summary_table(reports))
+    reports = _finished(folder, [group.name for group in groups]) if resume else {}
+    if remaining := [group for group in groups if group.name not in reports]:
+        for group, report in measure_groups(remaining, find_gpu(device), folder, tune, warn):
+            write_report(report, folder / f"{group.name}.json")
+            reports[group.name] = report
+            print_table(f"{group.name}, after {time.monotonic() - start:.0f} s", *case_table(report))
+            print_remarks(report)
+    print_table("summary", *summary_table({group.name: reports[group.name] for group in groups}))
     if failed := [case for report in reports.values() for case in report.cases if case.failure]:
         raise CheckError(f"{len(failed)} cases failed; the first, {failed[0].label}: {failed[0].failure}")
 
@@ -59,7 +76,7 @@ def publish(
     plot: Annotated[Path, typer.Option(help="The SVG file to write.")],
 ) -> None:
     """Turn a folder's reports into tables and a plot. It needs no GPU."""
-    reports = {name: read_report(path) for name in GROUPS if (path := folder / f"{name}.json").exists()}
+    reports = _stored(folder, GROUPS)
     if not reports:
         raise InputError(f"{folder} has no group's report; run `make figures` first")
     check_reports([(plot, PLOT)], [page])

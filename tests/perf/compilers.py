@@ -15,6 +15,7 @@ from kimectl.base.targets import Target
 from kimectl.base.worker import Worker
 from kimectl.families.table import Choice
 from kimectl.families.task import Dims, Task
+from kimectl.plan.launch import Launch
 from kimectl.planner.kernels import Built, Progress, build
 from kimectl.planner.selection import Selection, Site
 from kimectl.tune.tuner import shortlist
@@ -58,10 +59,11 @@ class Compilers:
 
 
 class PooledCompile:
-    """One selection's compile function. It remembers what it was asked to compile ahead."""
+    """One selection's compile function. `choices` tells which choice each launch that it built is of."""
 
     def __init__(self, compilers: Compilers) -> None:
         self._compilers = compilers
+        self.choices: dict[tuple[Site, Launch], Choice] = {}
         self._early: dict[tuple[Site, str], Outcome] = {}
 
     def compile_shortlists(self, selection: Selection, sites: Sequence[Site]) -> None:
@@ -82,7 +84,11 @@ class PooledCompile:
             else self._submit(site, choice, target, urgent=True)
             for site, choice in wanted
         ]
-        return [outcome.result() for outcome in outcomes]
+        results = [outcome.result() for outcome in outcomes]
+        for (site, choice), built in zip(wanted, results, strict=True):
+            if isinstance(built, Built):
+                self.choices.setdefault((site, built.launch), choice)
+        return results
 
     def _submit(self, site: Site, choice: Choice, target: Target, urgent: bool) -> Outcome:
         return self._compilers.submit((site.task, site.dims, choice, target), urgent)

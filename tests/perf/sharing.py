@@ -1,15 +1,22 @@
 """One GPU among several workers: any number may verify at once, but one that times has it alone."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Concatenate
+from typing import Any, Concatenate
 
 from kimectl.base.worker import Arguments, Result, Served, Worker, WorkerLost
-from kimectl.bench.runner import Runner
 from kimectl.tune.worker import TuningWorker
+from tests.perf.worker import FiguresWorker
 
-_UNTIMED = (TuningWorker.open, TuningWorker.admit, Runner.admit, Runner.rehearse, Runner.environment)
+_UNTIMED = (
+    TuningWorker.open,
+    TuningWorker.admit,
+    FiguresWorker.admit,
+    FiguresWorker.set_untuned,
+    FiguresWorker.rehearse,
+    FiguresWorker.environment,
+)
 
 
 class GpuLock:
@@ -38,11 +45,15 @@ class GpuLock:
 
 
 class SharingWorker(Worker[Served]):
-    """Each call waits for its turn. `on_loss` hears of a fault or a hang before the caller does."""
+    """Each call waits for its turn.
+
+    Before the caller does, `on_result` hears of each answer, and `on_loss` of a fault or a hang.
+    """
 
     def __init__(self, turns: GpuLock, factory: Callable[..., Served], *arguments: object) -> None:
         super().__init__(factory, *arguments)
         self._turns = turns
+        self.on_result: Callable[[object, Sequence[Any], Any], None] = lambda method, arguments, result: None
         self.on_loss: Callable[[WorkerLost], None] = lambda error: None
 
     def call(
@@ -57,8 +68,10 @@ class SharingWorker(Worker[Served]):
         )
         try:
             # Importing a library takes many seconds, and no kernel runs meanwhile.
-            with nullcontext() if method == Runner.load else turn:
-                return super().call(seconds, method, *arguments, **keywords)
+            with nullcontext() if method == FiguresWorker.load else turn:
+                result = super().call(seconds, method, *arguments, **keywords)
         except WorkerLost as error:
             self.on_loss(error)
             raise
+        self.on_result(method, arguments, result)
+        return result

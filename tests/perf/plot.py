@@ -1,13 +1,15 @@
 """Every case's ratio in one picture, a row for each group."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import geometric_mean
 
 from kimectl.bench.charts import Axis
-from kimectl.bench.figures.groups import GROUPS
 from kimectl.bench.page import render
 from kimectl.bench.report import Report
+from tests.perf.groups import GROUPS
 
+_TEMPLATE = Path(__file__).with_name("ratios.svg.jinja")
 _WIDTH, _LEFT, _RIGHT = 880, 290, 800
 _TICKS = (0.01, 0.03, 0.1, 0.25, 0.5, 0.7, 1, 1.2, 1.5, 2, 3, 4, 6, 10, 30, 100)
 
@@ -30,4 +32,4 @@ def ratio_plot(reports: Mapping[str, Report]) -> str:
     low, high = min(every) / 1.05, max(every) * 1.05
     axis = Axis(low, high, _LEFT, _RIGHT, [tick for tick in _TICKS if low <= tick <= high])
     gpus = ", ".join(dict.fromkeys(report.environment.gpu for report in reports.values()))
-    return render("figures.svg", axis=axis, rows=rows, gpus=gpus, width=_WIDTH)
+    return render(_TEMPLATE, axis=axis, rows=rows, gpus=gpus, width=_WIDTH)

@@ -7,10 +7,11 @@ from statistics import geometric_mean
 from kimectl.base.sizes import format_dims
 from kimectl.base.text import Table, figure, filled_columns, markdown_lines, printable
 from kimectl.bench.export import timed_cases
-from kimectl.bench.figures.groups import GROUPS, Goal, Group, has_size
 from kimectl.bench.report import Case, Report, Timing
+from tests.perf.groups import GROUPS, has_size
 
 Stress = Callable[[str], str]
+Ratios = tuple[float | None, float | None]  # back to back, and apart
 
 
 def case_name(case: Case) -> str:
@@ -51,52 +52,39 @@ def case_table(report: Report, stress: Stress = str) -> Table:
 
 
 def summary_table(reports: Mapping[str, Report], stress: Stress = str) -> Table:
-    rows = [
-        _score(GROUPS[name], goal, report, stress)
-        for name, report in reports.items()
-        for goal in GROUPS[name].goals
-    ]
-    return [
-        "group",
-        ">cases",
-        ">geometric mean",
-        ">worst",
-        ">mean apart",
-        ">worst apart",
-        "goal",
-        "verdict",
-    ], rows
+    rows = []
+    for name, report in reports.items():
+        group = GROUPS[name]
+        for tokens in group.token_rows or ((),):
+            label = f"{name}, {' and '.join(map(str, tokens))} tokens" if tokens else name
+            cases = [case for case in report.cases if has_size(case.dims, tokens)]
+            ratios = [(case.ratio, case.ratio_apart) for case in cases]
+            rows.append([label, *_summarised(ratios, stress)])
+        if group.held_out:
+            speeds = [_untuned_speed(case) for case in report.cases]
+            rows.append([f"{name}, untuned speed over tuned", *_summarised(speeds, str)])
+    return ["group", ">cases", ">geometric mean", ">worst", ">mean apart", ">worst apart"], rows
 
 
-def _score(group: Group, goal: Goal, report: Report, stress: Stress) -> list[str]:
-    cases = [case for case in report.cases if has_size(case.dims, goal.sizes)]
-    values = [value for case in cases if case.timings and (value := goal.figure(case)) is not None]
-    mean, worst = (geometric_mean(values), min(values)) if values else (None, None)
-    apart = [case.ratio_apart for case in cases if goal.is_ratio and case.ratio_apart]
-    mean_apart, worst_apart = (
-        (geometric_mean(apart), min(apart)) if len(apart) == len(values) > 0 else (None, None)
-    )
-    bounds = [
-        (name, least, value)
-        for name, least, value in (("mean", goal.mean, mean), ("worst", goal.worst, worst))
-        if least
-    ]
-    if not values or len(values) < len(cases):
-        verdict = stress("incomplete")
-    elif any(value and value < least for _, least, value in bounds):
-        verdict = stress("missed")
-    else:
-        verdict = "met" if bounds else ""
-    return [
-        f"{group.name}, {goal.label}" if goal.label else group.name,
-        str(len(cases)) if len(values) == len(cases) else f"{len(values)} of {len(cases)}",
-        *(
-            _shown(value, stress if goal.is_ratio else str)
-            for value in (mean, worst, mean_apart, worst_apart)
-        ),
-        ", ".join(f"{name} {least:.2f}" for name, least, _ in bounds),
-        verdict,
-    ]
+def _untuned_speed(case: Case) -> Ratios:
+    if not case.untuned:
+        return None, None
+    tuned_apart, untuned_apart = case.timings[0].median_apart, case.untuned.median_apart
+    apart = tuned_apart / untuned_apart if tuned_apart and untuned_apart else None
+    return case.timings[0].median / case.untuned.median, apart
+
+
+def _summarised(cases: Sequence[Ratios], stress: Stress) -> list[str]:
+    """The count, and the mean and the worst each way. Apart, they are shown only for the same cases."""
+    together = [ratio for ratio, _ in cases if ratio]
+    apart = [ratio for _, ratio in cases if ratio]
+    cells = [str(len(cases)) if len(together) == len(cases) else f"{len(together)} of {len(cases)}"]
+    for ratios in (together, apart):
+        if ratios and len(ratios) == len(together):
+            cells += [_shown(geometric_mean(ratios), stress), _shown(min(ratios), stress)]
+        else:
+            cells += ["", ""]
+    return cells
 
 
 def _bold(text: str) -> str:
@@ -109,10 +97,13 @@ def markdown_blocks(reports: Mapping[str, Report]) -> dict[str, str]:
     for name, report in reports.items():
         remarks: dict[str, list[str]] = {}
         for case in report.cases:
-            for remark in (*case.notes, *[f"{_bold('Failed')}: {case.failure}"] * bool(case.failure)):
+            failures = [f"{_bold('Failed')}: {case.failure}"] if case.failure else []
+            for remark in (*case.notes, *failures):
                 remarks.setdefault(printable(remark), []).append(case_name(case))
         listed = [f"- {', '.join(cases)}: {remark}" for remark, cases in remarks.items()]
-        blocks[name] = markdown_lines(*case_table(report, _bold)) + [""] * bool(listed) + listed
+        blocks[name] = markdown_lines(*case_table(report, _bold))
+        if listed:
+            blocks[name] += ["", *listed]
     return {name: "\n".join(lines) for name, lines in blocks.items()}
 
 

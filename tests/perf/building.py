@@ -15,9 +15,6 @@ from queue import SimpleQueue
 from kimectl.base.errors import CheckError
 from kimectl.base.targets import Target
 from kimectl.base.worker import WorkerLost
-from kimectl.bench.figures.compilers import Compilers, PooledCompile
-from kimectl.bench.figures.groups import Group, has_size
-from kimectl.bench.figures.sharing import GpuLock, SharingWorker
 from kimectl.bench.peers.side import first_line
 from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
@@ -29,6 +26,10 @@ from kimectl.spec.model import Spec
 from kimectl.tune.tuner import Tuner
 from kimectl.tune.worker import TuningWorker
 from kimectl.verify.reference import scratch_choices
+from tests.perf.compilers import Compilers, PooledCompile
+from tests.perf.groups import Group, has_size
+from tests.perf.races import RACES, RaceFile, RaceRecorder
+from tests.perf.sharing import GpuLock, SharingWorker
 
 _MOST_TUNERS, _TUNER_BYTES = 5, 12 << 30
 _SPARE_CORES = 2  # for the threads that feed the GPU
@@ -37,7 +38,7 @@ _MOST_LOSSES = 4
 
 
 @dataclass(frozen=True)
-class Made:
+class BuiltPlans:
     plan: Plan
     untuned: Plan | None
     notes: tuple[str, ...]
@@ -50,12 +51,13 @@ class SuiteBuilder:
         self,
         gpu: Gpu,
         turns: GpuLock,
-        locks: Path,
+        folder: Path,
         tune: bool,
         warn: Callable[[str], None],
         cleanup: ExitStack,
     ) -> None:
-        self._gpu, self._locks, self._tunes, self._warn = gpu, locks, tune, warn
+        self._gpu, self._locks, self._tunes, self._warn = gpu, folder / "locks", tune, warn
+        self._races = RaceFile(folder / RACES)
         self._compilers = Compilers(max(1, len(os.sched_getaffinity(0)) - _SPARE_CORES))
         cleanup.callback(self._compilers.close)
         self._tuners: SimpleQueue[SharingWorker[TuningWorker]] = SimpleQueue()
@@ -64,7 +66,7 @@ class SuiteBuilder:
         self._losses: Counter[str] = Counter()
         self._recording = threading.Lock()
 
-    def make(self, group: Group, spec: Spec, target: Target) -> Made:
+    def make(self, group: Group, spec: Spec, target: Target) -> BuiltPlans:
         reference = lower_exactly(spec, self._gpu.target)
         # So that no worker compiles them in its turn on the GPU.
         references = [
@@ -76,7 +78,7 @@ class SuiteBuilder:
         lock = Lock(self._locks / target.name / f"{spec.name}.lock", must_exist=False)
         lock.apply(selection, self._warn)
         selection.choose_by_model()
-        if group.untuned:
+        if group.held_out:
             guess = Selection(spec, lowered, target, pooled)
             guess.choose_by_model()
             untuned = assemble_plan(spec, [guess], {})
@@ -95,7 +97,7 @@ class SuiteBuilder:
                 notes = list(
                     filter(None, pool.map(partial(self._tune, group, selection, pooled, lock), buckets))
                 )
-        return Made(assemble_plan(spec, [selection], {}), untuned, tuple(dict.fromkeys(notes)))
+        return BuiltPlans(assemble_plan(spec, [selection], {}), untuned, tuple(dict.fromkeys(notes)))
 
     def _tune(
         self, group: Group, selection: Selection, pooled: PooledCompile, lock: Lock, sites: Sequence[Site]
@@ -107,7 +109,8 @@ class SuiteBuilder:
                 lock.record(selection, site, self._gpu.name)
 
         def count_loss(error: WorkerLost | None = None) -> None:
-            self._losses[group.name] += error is not None
+            if error:
+                self._losses[group.name] += 1
             if self._losses[group.name] >= _MOST_LOSSES:
                 raise CheckError(f"{_MOST_LOSSES} of this group's candidates faulted or hung; {error or ''}")
 
@@ -122,13 +125,16 @@ class SuiteBuilder:
         if not contested:
             return ""
         pooled.compile_shortlists(selection, contested)
-        worker = self._tuners.get()
+        worker, recorder = self._tuners.get(), RaceRecorder(selection.spec.name, pooled.choices)
         try:
             count_loss()
-            worker.on_loss = count_loss
+            worker.on_loss, worker.on_result = count_loss, recorder.hear
             for site in Tuner(worker, lambda text: self._warn(f"{selection.spec.name}: {text}")).tune(
                 selection, contested
             ):
+                # The races go first, since a site that is in the lock is never raced again.
+                if (races := recorder.finish(site)) and not group.held_out:
+                    self._races.add(races)
                 record(site)
         except Exception as error:  # the cost model's choices can still be measured
             return f"tuning stopped: {first_line(error)}"

@@ -1,1 +1,0 @@
-"""All the published figures, from one run that keeps the GPU and the cores busy together."""
