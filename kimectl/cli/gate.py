@@ -16,10 +16,10 @@ from kimectl.cli.console import print_table, warn
 from kimectl.cli.specs import NoLock
 
 if TYPE_CHECKING:
-    from kimectl.gate.duel import Conditions, PairSamples
-    from kimectl.gate.sequential import Contest, Rule
     from kimectl.gate.sides import Load
+    from kimectl.gate.timed import Comparison, PairSamples, StoppingRule
     from kimectl.gate.verdicts import Judgement
+    from kimectl.measure.sensors import Conditions
 
 
 def command(
@@ -63,12 +63,12 @@ def command(
     from kimectl.base.text import printable
     from kimectl.cli.outputs import GATE_JSON, GATE_JUNIT, GATE_MARKDOWN, check_reports
     from kimectl.gate import outputs
-    from kimectl.gate.sequential import Rule
     from kimectl.gate.sides import load_plan
+    from kimectl.gate.timed import StoppingRule
 
     inputs = [path for path in (base, new, budgets) if path]
     check_reports([(json, GATE_JSON), (junit, GATE_JUNIT), (markdown, GATE_MARKDOWN)], inputs)
-    rule = Rule(_percent("--max-slowdown", max_slowdown), max_processes)
+    rule = StoppingRule(_percent("--max-slowdown", max_slowdown), max_processes)
     load = partial(load_plan, arch=arch, use_lock=not no_lock, warn=warn)
 
     if calibrate:
@@ -100,7 +100,13 @@ def _percent(option: str, text: str) -> float:
 
 
 def _judge(
-    base: Path, new: Path, rule: Rule, static: bool, budgets_path: Path | None, load: Load, noise: float
+    base: Path,
+    new: Path,
+    rule: StoppingRule,
+    static: bool,
+    budgets_path: Path | None,
+    load: Load,
+    noise: float,
 ) -> Judgement:
     from kimectl.bench.report import read_report
     from kimectl.gate.budgets import read_budgets
@@ -124,7 +130,7 @@ def _judge(
     )
 
 
-def _calibrate(base: Path | None, count: int, rule: Rule, load: Load) -> tuple[Judgement, int]:
+def _calibrate(base: Path | None, count: int, rule: StoppingRule, load: Load) -> tuple[Judgement, int]:
     from kimectl.gate.calibrate import PRODUCTS, calibrate, missed_targets, tally
     from kimectl.gate.sides import kind_of, list_folder
     from kimectl.gate.verdicts import Verdict
@@ -146,14 +152,14 @@ def _calibrate(base: Path | None, count: int, rule: Rule, load: Load) -> tuple[J
     return judgement, 1 if missed else 0
 
 
-def _measure(contests: Sequence[Contest], seed: int) -> tuple[list[PairSamples], Conditions]:
-    from kimectl.gate.gpu import measure
+def _measure(comparisons: Sequence[Comparison], seed: int) -> tuple[list[PairSamples], Conditions]:
+    from kimectl.gate.paired_timing import time_pairs
     from kimectl.runtime.core.device import find_gpu
 
     try:
         find_gpu()
     except MachineError as error:
         raise MachineError(f"{error}; `kimectl gate BASE NEW --static` needs none") from None
-    measured = measure(contests, seed)
-    print(f"process {seed + 1}: cases measured: {len(contests)}", file=sys.stderr)
+    measured = time_pairs(comparisons, seed)
+    print(f"process {seed + 1}: cases measured: {len(comparisons)}", file=sys.stderr)
     return measured

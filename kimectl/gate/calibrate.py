@@ -8,8 +8,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from kimectl.gate.matching import match_plans
-from kimectl.gate.sequential import Contest, Measure, Rule, race
-from kimectl.gate.timed import describe
+from kimectl.gate.timed import Comparison, Measure, StoppingRule, describe, race
 from kimectl.gate.verdicts import Judgement, Verdict
 from kimectl.plan.model import Plan
 
@@ -19,16 +18,18 @@ MOST_UNDECIDED = 0.10
 LEAST_CAUGHT = 0.95
 
 
-def calibrate(plans: Mapping[str, Plan], count: int, rule: Rule, measure: Measure) -> Judgement:
+def calibrate(plans: Mapping[str, Plan], count: int, rule: StoppingRule, measure: Measure) -> Judgement:
     """`count` self-comparisons, and some with NEW slower by twice the margin, all in the same processes."""
-    cases = [Contest(match.plan, match.dims, match.new, match.new) for match in match_plans(plans, plans)[0]]
+    cases = [
+        Comparison(match.plan, match.dims, match.new, match.new) for match in match_plans(plans, plans)[0]
+    ]
     slowed = [replace(case, extra_calls=2 * rule.margin) for case in cases]
-    contests = [*islice(cycle(cases), count), *islice(cycle(slowed), math.ceil(count * SLOWER_SHARE))]
+    comparisons = [*islice(cycle(cases), count), *islice(cycle(slowed), math.ceil(count * SLOWER_SHARE))]
     # Each is judged as in one gate of these plans. Correcting for all the repeats would hide false alarms.
-    found, conditions = race(contests, rule, measure, questions=len(cases))
+    found, conditions = race(comparisons, rule, measure, questions=len(cases))
     checks = [
-        replace(check, kind=f"{'slowed' if contest.extra_calls else 'self'} {number}")
-        for number, (contest, (check,)) in enumerate(zip(contests, found, strict=True), 1)
+        replace(check, kind=f"{'slowed' if comparison.extra_calls else 'self'} {number}")
+        for number, (comparison, (check,)) in enumerate(zip(comparisons, found, strict=True), 1)
     ]
     return Judgement("calibration", rule.margin, tuple(checks), describe(conditions), tuple(conditions))
 

@@ -23,7 +23,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Action:
+class LaunchFacts:
     """A launch of a call, or a fold that one reads."""
 
     label: str
@@ -32,13 +32,13 @@ class Action:
 
 
 @dataclass(frozen=True)
-class Behaviour:
-    actions: tuple[Action, ...]
+class BucketFacts:
+    launches: tuple[LaunchFacts, ...]
     places: tuple[tuple[int, int, bool], ...]  # of the buffers between launches, in the order of first use
 
     @property
     def sha256(self) -> str:
-        meanings = [{name: fact.meaning for name, fact in each.facts.items()} for each in self.actions]
+        meanings = [{name: fact.meaning for name, fact in each.facts.items()} for each in self.launches]
         return hashlib.sha256(repr((meanings, self.places)).encode()).hexdigest()
 
 
@@ -52,7 +52,7 @@ def renamed_tensors(base: Plan, new: Plan) -> dict[str, str]:
     return names
 
 
-def behaviour_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str, str]) -> Behaviour:
+def facts_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str, str]) -> BucketFacts:
     """Values between launches and folds are known by number, and weights by their names in a checkpoint."""
     kernels = {kernel.name: f"{kernel.sha256} {kernel.function}" for kernel in program.kernels}
     roles = {each.name: ("input", each) for each in plan.inputs}
@@ -61,7 +61,7 @@ def behaviour_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[
     slots = {slot.weight: slot for slot in program.slots}
     folds = {fold.name: fold for fold in program.folds}
     numbers: dict[str, int] = {}
-    actions: list[Action] = []
+    launches: list[LaunchFacts] = []
 
     def tensor_facts(subject: str, name: str) -> Iterator[tuple[str, Fact]]:
         if name in roles:
@@ -80,7 +80,7 @@ def behaviour_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[
             if name not in numbers:
                 numbers[name] = len(numbers)
                 if name in folds:
-                    actions.append(Action(f"fold {name}", "", launch_facts(folds[name].launch)))
+                    launches.append(LaunchFacts(f"fold {name}", "", launch_facts(folds[name].launch)))
             yield subject, Fact(name, f"value {numbers[name]}")
 
     def packing(launch: Launch, weight: str) -> Fact:
@@ -97,9 +97,9 @@ def behaviour_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[
         return facts
 
     for step in bucket.steps:
-        actions.append(Action(f"line {step.line}", step.choice, launch_facts(step.launch)))
+        launches.append(LaunchFacts(f"line {step.line}", step.choice, launch_facts(step.launch)))
     buffers = sorted(bucket.buffers, key=lambda each: numbers.get(each.name, len(numbers)))
-    return Behaviour(tuple(actions), tuple((each.offset, each.bytes, each.scratch) for each in buffers))
+    return BucketFacts(tuple(launches), tuple((each.offset, each.bytes, each.scratch) for each in buffers))
 
 
 def _launch_parts(launch: Launch) -> Iterator[tuple[str, object]]:
@@ -137,15 +137,15 @@ def _text(value: object) -> str:
     return format_shape(map(_text, value))
 
 
-def list_changes(base: Behaviour, new: Behaviour) -> list[str]:
+def list_changes(base: BucketFacts, new: BucketFacts) -> list[str]:
     """In words, launch by launch. It is empty only if the two do the same."""
     if base.sha256 == new.sha256:
         return []
     changes = []
-    old, fresh = ([action.label for action in side.actions] for side in (base, new))
+    old, fresh = ([launch.label for launch in side.launches] for side in (base, new))
     matcher = SequenceMatcher(None, old, fresh, autojunk=False)
     for _, start, stop, new_start, new_stop in matcher.get_opcodes():
-        for before, after in zip_longest(base.actions[start:stop], new.actions[new_start:new_stop]):
+        for before, after in zip_longest(base.launches[start:stop], new.launches[new_start:new_stop]):
             if before is None:
                 changes.append(f"{after.label}: a launch is added")
             elif after is None:
@@ -157,7 +157,7 @@ def list_changes(base: Behaviour, new: Behaviour) -> list[str]:
     return changes or ["values pass between other launches"]
 
 
-def _compare(before: Action, after: Action) -> Iterator[str]:
+def _compare(before: LaunchFacts, after: LaunchFacts) -> Iterator[str]:
     changes: dict[str, str] = {}
     absent = Fact("none")
     for name in {**before.facts, **after.facts}:

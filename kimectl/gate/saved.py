@@ -7,8 +7,8 @@ from kimectl.base.errors import InputError
 from kimectl.bench.report import CUBLASLT, Case, Report, Timing
 from kimectl.gate.budgets import Budget, floor_for, refuse_idle
 from kimectl.gate.matching import Key, case_key, no_match
-from kimectl.gate.statistics import decide, explain, over_rounds
-from kimectl.gate.verdicts import ADDED, VANISHED, Check, Judgement, Verdict
+from kimectl.gate.verdicts import ADDED, VANISHED, Check, Judgement, Verdict, decide, explain
+from kimectl.measure.statistics import over_rounds
 
 
 def judge_reports(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kimectl.base.errors import InputError
 from kimectl.gate.budgets import MEASURES, Budget, excesses, refuse_idle
-from kimectl.gate.changes import Behaviour, behaviour_of, list_changes, renamed_tensors
+from kimectl.gate.changes import BucketFacts, facts_of, list_changes, renamed_tensors
 from kimectl.gate.matching import Pairing, match_plans
 from kimectl.gate.verdicts import ADDED, VANISHED, Check, Footprint, Judgement, Verdict
 from kimectl.plan.model import Kernel, Plan, Step
@@ -20,7 +20,7 @@ _CHANGES_SHOWN = 4
 class _Measured:
     footprint: Footprint
     code: Code
-    behaviour: Behaviour
+    behaviour: BucketFacts
 
 
 def judge_static(base: Mapping[str, Plan], new: Mapping[str, Plan], budgets: Sequence[Budget]) -> Judgement:
@@ -94,7 +94,7 @@ def _measure(plan: Plan, dims: Mapping[str, int], renamed: Mapping[str, str]) ->
         for bucket in (bucket for bucket in program.buckets if bucket.dims == dims):
             code = [(step, kernels[step.launch.kernel]) for step in bucket.steps]
             used = {kernel.name: kernel for _, kernel in code}.values()
-            behaviour = behaviour_of(plan, program, bucket, renamed)
+            behaviour = facts_of(plan, program, bucket, renamed)
             footprint = Footprint(
                 code=behaviour.sha256,
                 launches=len(code),

@@ -9,9 +9,10 @@ from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from kimectl.bench.report import case_label
+from kimectl.measure.statistics import Estimate
 
 if TYPE_CHECKING:
-    from kimectl.gate.duel import Conditions
+    from kimectl.measure.sensors import Conditions
 
 
 class Verdict(StrEnum):
@@ -27,20 +28,6 @@ class Verdict(StrEnum):
     @property
     def exit_status(self) -> int:
         return {Verdict.PASS: 0, Verdict.UNDECIDED: 3}.get(self, 1)
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """NEW's time over its rival's, with a confidence interval."""
-
-    new_us: float
-    rival_us: float
-    ratio: float
-    low: float
-    high: float
-    limit: float  # the largest ratio that is acceptable
-    detectable: float  # the smallest ratio that an interval this wide would have called a regression
-    processes: int
 
 
 @dataclass(frozen=True)
@@ -97,3 +84,27 @@ class Judgement:
 
 VANISHED = "BASE has this case and NEW does not"
 ADDED = "only NEW has this case"
+
+
+def decide(estimate: Estimate) -> Verdict:
+    if estimate.high < estimate.limit:
+        return Verdict.PASS
+    return Verdict.REGRESSION if estimate.low > estimate.limit else Verdict.UNDECIDED
+
+
+def explain(estimate: Estimate, kind: str) -> str:
+    """The reason for `decide`'s verdict on a check of time or of a floor."""
+    verdict = decide(estimate)
+    if kind == "floor":
+        return (
+            f"{1 / estimate.ratio:.3f} times cuBLASLt's speed ({1 / estimate.high:.3f} to "
+            f"{1 / estimate.low:.3f}); the floor is {1 / estimate.limit:.3g}"
+        )
+    if verdict is Verdict.PASS:
+        return ""
+    if verdict is Verdict.REGRESSION:
+        return f"at least {estimate.low - 1:.1%} slower"
+    # With an interval this wide, two equal sides would not have passed either.
+    noisy = estimate.high / estimate.ratio >= estimate.limit
+    cause = "the noise is larger than the margin" if noisy else "the change is too near the margin"
+    return f"{cause}; the smallest slowdown that this run could have seen is {estimate.detectable - 1:.1%}"

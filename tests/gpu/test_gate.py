@@ -1,11 +1,12 @@
 import math
 
-from kimectl.gate.duel import Pair, duel
+from kimectl.gate.paired_timing import time_pairs
+from kimectl.gate.timed import Comparison
 from kimectl.verify.once import with_random_weights
 from tests.gpu.doubling import doubling_plan
 
 
-def test_a_duel_times_the_right_pairs_and_blames_the_side_at_fault(compile_spec, tmp_path, gpu):
+def test_paired_timing_times_the_right_pairs_and_blames_the_side_at_fault(compile_spec, tmp_path, gpu):
     def product(x, w, y):
         return compile_spec(
             name="product",
@@ -18,12 +19,12 @@ def test_a_duel_times_the_right_pairs_and_blames_the_side_at_fault(compile_spec,
     plan, renamed = with_random_weights(product("x", "w", "y")), product("a", "b", "c")
     right, wrong, trap = (doubling_plan(tmp_path, body) for body in ("right", "wrong", "trap"))
     pairs = [
-        Pair(plan, plan, {"tokens": 16}, floors=False, extra_calls=0.06),
-        Pair(right, trap, {}, floors=False),
-        Pair(wrong, right, {}, floors=False),
-        Pair(plan, renamed, {"tokens": 16}, floors=True),
+        Comparison("same", {"tokens": 16}, plan, plan, extra_calls=0.06),
+        Comparison("faulted", {}, right, trap),
+        Comparison("wrong base", {}, wrong, right),
+        Comparison("floored", {"tokens": 16}, plan, renamed, floor=1.0),
     ]
-    (same, faulted, wrong_base, floored), conditions = duel(pairs, seed=1)
+    (same, faulted, wrong_base, floored), conditions = time_pairs(pairs, seed=1)
 
     assert faulted.failure.startswith("NEW: a kernel faulted") and faulted.new == ()
     assert wrong_base.failure.startswith("BASE: 'y' is wrong") and wrong_base.base == ()

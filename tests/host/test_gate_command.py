@@ -12,11 +12,10 @@ from markdown_it import MarkdownIt
 from kimectl.bench.report import OURS, Timing, write_report
 from kimectl.cli import main
 from kimectl.gate import outputs
-from kimectl.gate.sequential import Rule
-from kimectl.gate.timed import judge_timed
+from kimectl.gate.timed import StoppingRule, judge_timed
 from kimectl.gate.verdicts import Check, Judgement, Verdict
 from kimectl.measure.method import Method
-from tests.host.synthetic_duels import measuring, plan, steady
+from tests.host.synthetic_pairs import measuring, plan, steady
 from tests.host.synthetic_reports import HOSTILE, case, report
 
 
@@ -159,8 +158,8 @@ def test_bad_usage(gate, arguments, message):
 
 
 def test_json_holds_raw_samples_and_junit_counts_undecided_as_an_error():
-    measure = measuring(lambda contest, _: steady(new=103.0 if contest.dims["tokens"] == 1 else 90.0))
-    judgement = judge_timed({"mlp": plan()}, {"mlp": plan()}, (), Rule(0.03), measure)
+    measure = measuring(lambda comparison, _: steady(new=103.0 if comparison.dims["tokens"] == 1 else 90.0))
+    judgement = judge_timed({"mlp": plan()}, {"mlp": plan()}, (), StoppingRule(0.03), measure)
     document = json.loads(outputs.as_json(judgement))
     assert (document["format"], document["verdict"], len(document["conditions"])) == (1, "undecided", 16)
     assert document["checks"][1]["samples"] == {"new": [[90.0] * 3] * 6, "base": [[100.0] * 3] * 6}

@@ -7,11 +7,10 @@ import pytest
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.gate.budgets import read_budgets
-from kimectl.gate.sequential import Rule
 from kimectl.gate.static import judge_static
-from kimectl.gate.timed import judge_timed
+from kimectl.gate.timed import StoppingRule, judge_timed
 from kimectl.gate.verdicts import Verdict
-from tests.host.synthetic_duels import Samples, Seen, measuring, plan, steady
+from tests.host.synthetic_pairs import Samples, Seen, measuring, plan, steady
 
 
 @pytest.fixture
@@ -28,7 +27,9 @@ def static(base, new, budgets=()):
 
 
 def timed(base, new, budgets=(), draw=lambda *_: steady(), **seen):
-    return judge_timed({"mlp": base}, {"mlp": new}, budgets, Rule(0.03), measuring(draw, Seen(**seen)))
+    return judge_timed(
+        {"mlp": base}, {"mlp": new}, budgets, StoppingRule(0.03), measuring(draw, Seen(**seen))
+    )
 
 
 def test_changes_are_listed_and_pass():
@@ -71,8 +72,8 @@ def test_a_vanished_case_fails_and_an_added_one_passes(judge):
 
 
 def test_an_added_case_is_verified():
-    def draw(contest, _):
-        return steady() if contest.base else Samples(failure="wrong")
+    def draw(comparison, _):
+        return steady() if comparison.base else Samples(failure="wrong")
 
     assert timed(plan(sizes=(1,)), plan(), draw=draw).counts == {Verdict.WRONG: 1, Verdict.PASS: 1}
 

@@ -8,9 +8,9 @@ from statistics import geometric_mean, median
 import numpy as np
 import pytest
 
-from kimectl.gate.sequential import Contest, Rule, race
+from kimectl.gate.timed import Comparison, StoppingRule, race
 from kimectl.gate.verdicts import Verdict
-from tests.host.synthetic_duels import Samples, measuring, plan
+from tests.host.synthetic_pairs import Samples, measuring, plan
 
 CHECKS = json.loads((Path(__file__).parents[1] / "golden/h100-calibration.json").read_text())["checks"]
 CASES = sorted({check["case"] for check in CHECKS})
@@ -35,9 +35,9 @@ def swapped(samples):
 
 def judge(count, draw, margin=0.03):
     """`draw(comparison, process)` gives the samples. Each is judged as in one gate of the recorded cases."""
-    contests = [Contest("p", {"index": index}, PLAN, PLAN) for index in range(count)]
-    measure = measuring(lambda contest, process: draw(contest.dims["index"], process))
-    return [check for (check,) in race(contests, Rule(margin), measure, questions=len(CASES))[0]]
+    comparisons = [Comparison("p", {"index": index}, PLAN, PLAN) for index in range(count)]
+    measure = measuring(lambda comparison, process: draw(comparison.dims["index"], process))
+    return [check for (check,) in race(comparisons, StoppingRule(margin), measure, questions=len(CASES))[0]]
 
 
 def verdicts(checks):

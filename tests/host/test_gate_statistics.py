@@ -7,22 +7,22 @@ import pytest
 from scipy import stats
 
 from kimectl.gate.calibrate import calibrate, missed_targets, tally
-from kimectl.gate.sequential import Contest, Rule, race
-from kimectl.gate.statistics import over_processes
+from kimectl.gate.timed import Comparison, StoppingRule, race
 from kimectl.gate.verdicts import Verdict
-from tests.host.synthetic_duels import Samples, measuring, noisy, plan, steady
+from kimectl.measure.statistics import over_processes
+from tests.host.synthetic_pairs import Samples, measuring, noisy, plan, steady
 
 PLAN = plan()
-RULE = Rule(0.03)
+RULE = StoppingRule(0.03)
 
 
-def contests(count, **fields):
-    return [Contest("p", {"tokens": index}, PLAN, PLAN, **fields) for index in range(count)]
+def comparisons(count, **fields):
+    return [Comparison("p", {"tokens": index}, PLAN, PLAN, **fields) for index in range(count)]
 
 
 def verdicts(measure):
     """Of 400 cases, judged as in gates of five."""
-    return Counter(check.verdict for (check,) in race(contests(400), RULE, measure, questions=5)[0])
+    return Counter(check.verdict for (check,) in race(comparisons(400), RULE, measure, questions=5)[0])
 
 
 def together(random):
@@ -67,7 +67,7 @@ def test_modes_that_move_each_side_alone_give_no_false_verdict():
 )
 def test_four_processes_that_agree_by_chance_do_not_decide(first, later, verdict):
     ((check,),), _ = race(
-        contests(1), RULE, measuring(lambda _, seed: steady(new=first if seed < 4 else later))
+        comparisons(1), RULE, measuring(lambda _, seed: steady(new=first if seed < 4 else later))
     )
     assert check.verdict is not verdict
 
@@ -81,19 +81,19 @@ def test_the_interval_is_students_with_the_risk_shared():
 
 def test_more_cases_and_more_looks_widen_the_interval():
     def high(count, rule):
-        return race(contests(count), rule, measuring(lambda *_: steady()))[0][0][0].estimate.high
+        return race(comparisons(count), rule, measuring(lambda *_: steady()))[0][0][0].estimate.high
 
-    assert 1 < high(1, Rule(0.03, 6)) < high(1, RULE) < high(20, RULE)
+    assert 1 < high(1, StoppingRule(0.03, 6)) < high(1, RULE) < high(20, RULE)
 
 
 def test_only_open_cases_are_measured_again_and_the_rule_ends():
     asked = []
 
-    def draw(contest, seed):
-        asked.append((contest.dims["tokens"], seed))
-        return steady(new=[50.0, 103.0, 100 + 20 * (-1) ** seed][contest.dims["tokens"]])
+    def draw(comparison, seed):
+        asked.append((comparison.dims["tokens"], seed))
+        return steady(new=[50.0, 103.0, 100 + 20 * (-1) ** seed][comparison.dims["tokens"]])
 
-    ((fast,), (near,), (loud,)), conditions = race(contests(3), RULE, measuring(draw))
+    ((fast,), (near,), (loud,)), conditions = race(comparisons(3), RULE, measuring(draw))
     assert [[seed for case, seed in asked if case == index] for index in (0, 1)] == [
         [*range(6)],
         [*range(16)],
@@ -109,7 +109,7 @@ def test_only_open_cases_are_measured_again_and_the_rule_ends():
 
 def test_a_wrong_result_in_any_process_ends_the_case():
     measure = measuring(lambda _, seed: Samples(failure="y is wrong") if seed == 5 else steady(new=50.0))
-    ((check,),), conditions = race(contests(1), RULE, measure)
+    ((check,),), conditions = race(comparisons(1), RULE, measure)
     assert (check.verdict, check.reason, len(conditions)) == (Verdict.WRONG, "y is wrong", 6)
 
 
@@ -117,7 +117,8 @@ def test_a_wrong_result_in_any_process_ends_the_case():
 def test_unusable_samples_never_pass(blocks):
     for samples in (Samples(blocks, (1.0,)), Samples((1.0,), blocks)):
         assert (
-            race(contests(1), RULE, measuring(lambda *_, s=samples: s))[0][0][0].verdict is Verdict.UNDECIDED
+            race(comparisons(1), RULE, measuring(lambda *_, s=samples: s))[0][0][0].verdict
+            is Verdict.UNDECIDED
         )
 
 
@@ -125,7 +126,7 @@ def test_unusable_samples_never_pass(blocks):
     ("floor", "verdict"), [(1.0, Verdict.PASS), (1.1, Verdict.UNDECIDED), (1.2, Verdict.REGRESSION)]
 )
 def test_a_floor_is_judged_beside_the_time(floor, verdict):
-    ((time, held),), _ = race(contests(1, floor=floor), RULE, measuring(lambda *_: steady(cublaslt=110.0)))
+    ((time, held),), _ = race(comparisons(1, floor=floor), RULE, measuring(lambda *_: steady(cublaslt=110.0)))
     assert (time.verdict, time.estimate.processes, held.verdict) == (Verdict.PASS, 6, verdict)
     assert held.reason.startswith("1.100 times cuBLASLt")
 
@@ -145,7 +146,7 @@ def test_calibration_shares_processes_and_meets_its_targets_in_usual_noise():
         (lambda *_: steady(new=110.0), "no false regression"),
         (lambda *_: steady(), "at least 95% of slowdowns caught"),
         (
-            lambda contest, _: steady(new=103 + 100 * contest.extra_calls),
+            lambda comparison, _: steady(new=103 + 100 * comparison.extra_calls),
             "at most 10% of self-comparisons undecided",
         ),
     ],

@@ -1,4 +1,4 @@
-"""The steps of profile, bench and the duel that need no GPU, on made-up numbers."""
+"""The steps of profile, bench and paired timing that need no GPU, on made-up numbers."""
 
 import json
 import pickle
@@ -14,7 +14,7 @@ from kimectl.base.errors import CheckError, MachineError
 from kimectl.bench.cases import split_lines
 from kimectl.bench.report import Environment
 from kimectl.cli.profile_table import print_profile
-from kimectl.gate.interleave import SLICES, block_order, laps, slice_calls
+from kimectl.gate.paired_timing import SLICES, block_order, laps, slice_calls
 from kimectl.measure.method import Ceilings
 from kimectl.measure.sensors import Conditions, worst_conditions
 from kimectl.nvrtc.toolkit import find_program

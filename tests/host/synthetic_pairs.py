@@ -29,18 +29,20 @@ def steady(base=100.0, new=100.0, cublaslt=100.0):
 
 
 def measuring(draw, seen=Seen()):
-    """A `measure` whose samples are `draw(contest, seed)`."""
-    return lambda contests, seed: ([draw(contest, seed) for contest in contests], seen)
+    """A `measure` whose samples are `draw(comparison, seed)`."""
+    return lambda comparisons, seed: ([draw(comparison, seed) for comparison in comparisons], seen)
 
 
 def noisy(seed, spread, slowdown=0.0, modes=lambda random: (0, 0)):
     """`spread` is that of a process's log ratio. `modes` says which sides land 13% slower in a process."""
     random = np.random.default_rng(seed)
 
-    def draw(contest, process):
+    def draw(comparison, process):
         base, new = 100 * 1.13 ** np.array(modes(random))
         # The sides swap places with the seed's parity, and one place is 0.3% faster.
-        new *= (1 + slowdown + contest.extra_calls) * np.exp(random.normal(0.003 * (-1) ** process, spread))
+        new *= (1 + slowdown + comparison.extra_calls) * np.exp(
+            random.normal(0.003 * (-1) ** process, spread)
+        )
         return Samples(*(tuple((side * random.normal(1, 0.003, 5)).tolist()) for side in (base, new)))
 
     return measuring(draw)

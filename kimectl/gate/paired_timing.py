@@ -1,0 +1,193 @@
+"""Pairs of plans, verified and then timed in turns, in one fresh process.
+
+A block, which gives one sample of a side, is `SLICES` graphs with the other sides' graphs between them.
+Under a power limit the clocks drift by more in a block than the gate's margin, and slices share that drift.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from random import Random
+
+from kimectl.base.errors import MachineError
+from kimectl.base.sizes import ceil_div, round_up
+from kimectl.base.worker import Worker, WorkerLost
+from kimectl.bench.peers.cublaslt import CublasLtPeer
+from kimectl.bench.report import CUBLASLT
+from kimectl.families.task import Dims
+from kimectl.gate.timed import Comparison, PairSamples
+from kimectl.measure.method import Method
+from kimectl.measure.sensors import Conditions, Sensors, worst_conditions
+from kimectl.measure.timing import Replay, Timer, graph_replay
+from kimectl.plan.model import Plan
+from kimectl.runtime.core.device import find_gpu
+from kimectl.spec.check import check_spec
+from kimectl.verify.plan_under_test import PlanUnderTest
+from kimectl.verify.reference import DeviceReference
+from kimectl.verify.tools import DeviceTools
+
+BASE, NEW = "BASE", "NEW"
+Samples = dict[str, list[float]]
+SLICES = 10
+
+_SLICE_MICROSECONDS, _SLICE_CALLS = 400, 32
+# Calls this long can reach the power limit. Their clocks wander, so they are timed for longer.
+_HEAVY_MICROSECONDS = 50
+_LIGHT_MILLISECONDS, _HEAVY_MILLISECONDS, _SETTLING_MILLISECONDS = 30, 100, 200
+_LEAST_BLOCKS = 3
+_STEP_SECONDS = 120.0
+
+
+def slice_calls(least: int, extra_calls: float) -> tuple[int, list[int]]:
+    """The calls that each slice counts, and those that each runs, which in a block are `extra_calls` more."""
+    share = Fraction(extra_calls).limit_denominator(10_000)
+    counted = round_up(least, share.denominator // math.gcd(share.denominator, SLICES))
+    return counted, _even_parts(int(SLICES * counted * (1 + share)), SLICES)
+
+
+def laps(calls: int, period: int) -> list[int]:
+    """Each call's place in a rotation. The laps are of one length, since a short one would be found in L2."""
+    return [place for length in _even_parts(calls, ceil_div(calls, period)) for place in range(length)]
+
+
+def block_order(sides: Sequence[str], random: Random) -> list[tuple[str, int]]:
+    """One block of each side, as (side, slice): in random order and back, which cancels a steady drift."""
+    order = []
+    for index in range(0, SLICES, 2):
+        turn = random.sample(sides, len(sides))
+        order += [(side, index) for side in turn] + [(side, index + 1) for side in reversed(turn)]
+    return order
+
+
+def _even_parts(total: int, parts: int) -> list[int]:
+    return [total * (index + 1) // parts - total * index // parts for index in range(parts)]
+
+
+class PairedTimingWorker:
+    def __init__(self, device: str, seed: int) -> None:
+        self._tools, self._random = DeviceTools(device), Random(seed)
+        self._sensors = Sensors(self._tools.gpu)
+        self._references: list[DeviceReference] = []
+        self._plans: dict[str, PlanUnderTest] = {}
+        self._timer = Timer(self._tools)
+        self._cublaslt: CublasLtPeer | None = None
+        self._settled_heavy: bool | None = None
+
+    def clear(self) -> None:
+        """Frees the last pair."""
+        self._plans = {}
+
+    def admit(self, side: str, plan: Plan, dims: Dims) -> str:
+        """Loads a side onto buffers of its own, and says what is wrong with it, if anything."""
+        self._plans[side] = PlanUnderTest(plan, self._reference(plan, dims), Method().rotation_bytes)
+        return self._plans[side].verify().fault
+
+    def _reference(self, plan: Plan, dims: Dims) -> DeviceReference:
+        spec = check_spec(plan.spec, plan.name)
+        if kept := [
+            each for each in self._references if (each.spec.document, each.dims) == (spec.document, dims)
+        ]:
+            return kept[0]
+        self._references = [tested.guarded.reference for tested in self._plans.values()]
+        self._references.append(DeviceReference(self._tools, spec, dims))
+        return self._references[-1]
+
+    def race(self, extra_calls: float, with_cublaslt: bool) -> tuple[Samples, Conditions]:
+        """Microseconds a counted call, for each side and block, and the GPU's state meanwhile."""
+        least = max(
+            max(len(each.guarded.rotation), min(_SLICE_CALLS, int(_SLICE_MICROSECONDS / each.microseconds)))
+            for each in self._plans.values()
+        )
+        counted, lengths = slice_calls(least, extra_calls)
+        sides = {
+            side: self._slices(tested, counted, lengths if side == NEW else [counted] * SLICES)
+            for side, tested in self._plans.items()
+        }
+        if with_cublaslt:
+            self._cublaslt = self._cublaslt or CublasLtPeer(self._tools)
+            with suppress(MachineError):  # the gate reports a floor that has no samples
+                if peer := self._cublaslt.side(self._plans[NEW].guarded.reference, Method().rotation_bytes):
+                    sides[CUBLASLT] = [peer.replay] * SLICES
+
+        first = self._sample(sides, 1)
+        milliseconds = sum(first[side][0] * slices[0].calls for side, slices in sides.items()) * SLICES / 1e3
+        heavy = first[NEW][0] >= _HEAVY_MICROSECONDS
+        if heavy != self._settled_heavy:
+            self._sample(sides, max(1, round(_SETTLING_MILLISECONDS / milliseconds)))
+            self._settled_heavy = heavy
+        budget = _HEAVY_MILLISECONDS if heavy else _LIGHT_MILLISECONDS
+        blocks, seen = max(_LEAST_BLOCKS, round(budget / milliseconds) - 1), list[Conditions]()
+        return self._sample(sides, blocks, lambda: seen.append(self._sensors.conditions())), seen[0]
+
+    def _slices(self, tested: PlanUnderTest, counted: int, lengths: Sequence[int]) -> list[Replay]:
+        rotation = tested.guarded.rotation
+
+        def replay(length: int) -> Replay:
+            def enqueue() -> None:
+                for place in laps(length, len(rotation)):
+                    tested.enqueue(rotation[place])
+
+            return graph_replay(self._tools, enqueue, counted)
+
+        replays = {length: replay(length) for length in set(lengths)}
+        return [replays[length] for length in lengths]
+
+    def _sample(
+        self, sides: Mapping[str, Sequence[Replay]], blocks: int, meanwhile: Callable[[], None] = lambda: None
+    ) -> Samples:
+        """`meanwhile` is called while the GPU is still at work."""
+        turns = [(block, *turn) for block in range(blocks) for turn in block_order(list(sides), self._random)]
+        for slices in sides.values():  # untimed, so that no side starts cold
+            slices[-1].launch()
+        times = self._timer.series([(sides[side][index], 1) for _, side, index in turns], meanwhile)
+        samples = {side: [0.0] * blocks for side in sides}
+        for (block, side, _), microseconds in zip(turns, times, strict=True):
+            samples[side][block] += microseconds / SLICES
+        return samples
+
+
+def time_pairs(pairs: Sequence[Comparison], seed: int) -> tuple[list[PairSamples], Conditions]:
+    """Both sides run on seeded random weights, and a pair with no BASE has NEW on both.
+
+    An even seed loads NEW first, and an odd one BASE. After a fault, the other pairs get a new process.
+    """
+    gpu = find_gpu()
+    results: dict[int, PairSamples] = {}
+    readings = []
+    # Pairs of one spec and size run together, and share their reference.
+    order = sorted(range(len(pairs)), key=lambda index: (pairs[index].new.name, *pairs[index].dims.items()))
+    with Worker(PairedTimingWorker, f"cuda:{gpu.ordinal}", seed) as worker:
+        for index in order:
+            pair = pairs[index]
+            if failure := _admit(worker, pair, seed):
+                results[index] = PairSamples((), (), failure=failure)
+                continue
+            try:
+                samples, seen = worker.call(
+                    _STEP_SECONDS, PairedTimingWorker.race, pair.extra_calls, pair.floor is not None
+                )
+            except WorkerLost as error:
+                results[index] = PairSamples((), (), failure=f"while both sides were timed: {error}")
+                continue
+            base, new, cublaslt = (tuple(samples.get(side, ())) for side in (BASE, NEW, CUBLASLT))
+            results[index] = PairSamples(base, new, cublaslt)
+            readings.append(seen)
+    return [results[index] for index in range(len(pairs))], worst_conditions(gpu.name, readings)
+
+
+def _admit(worker: Worker[PairedTimingWorker], pair: Comparison, seed: int) -> str:
+    """The first fault, and whose it is. With the last pair freed, the order of loading sets the placement."""
+    worker.call(_STEP_SECONDS, PairedTimingWorker.clear)
+    sides = [(NEW, pair.new), (BASE, pair.base or pair.new)]
+    for side, plan in reversed(sides) if seed % 2 else sides:
+        try:
+            fault = worker.call(
+                _STEP_SECONDS, PairedTimingWorker.admit, side, replace(plan, values={}), pair.dims
+            )
+        except WorkerLost as error:
+            fault = str(error)
+        if fault:
+            return f"{side}: {fault}"
+    return ""
