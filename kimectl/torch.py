@@ -11,10 +11,10 @@ import torch
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import BY_NAME, expect
+from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
 from kimectl.runtime.loading import load
-from kimectl.runtime.request import ADDRESS_ALIGNMENT
 
 __all__ = ["PlanModule"]
 

@@ -1,6 +1,6 @@
 """Tiny specs with ragged edges, among which every family has work."""
 
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 from kimectl.families.table import FAMILIES, Choice
 from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection

@@ -1,4 +1,4 @@
-"""Reading small files, and writing files so that a failure leaves the old one whole."""
+"""Finding our bundled files, reading small ones, and writing so that a failure leaves the old one whole."""
 
 import errno
 import fcntl
@@ -17,6 +17,13 @@ from kimectl.base.errors import InputError, KimeError, MachineError
 StrPath = str | os.PathLike[str]
 
 _LOCKING_SECONDS = 60
+
+# The CUDA sources and specs lie inside the installed package, or beside it in a checkout.
+_PACKAGE = Path(__file__).resolve().parents[1]
+_ROOT = _PACKAGE.parent if (_PACKAGE.parent / "kernels/sm90/gemm.cuh").exists() else _PACKAGE / "data"
+
+KERNELS = _ROOT / "kernels"
+PLANS = _ROOT / "plans"
 
 
 def file_error(action: str, path: StrPath, error: OSError) -> KimeError:

@@ -67,6 +67,12 @@ def from_data(cls: type[Record], data: Any, *, strict: bool = False) -> Record:
         raise InputError("the data is nested too deeply") from None
 
 
+def section(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """The mapping under a key of unchecked data, or else an empty one."""
+    found = parent.get(key)
+    return found if isinstance(found, dict) else {}
+
+
 @cache
 def _fields(cls: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     hints = get_type_hints(cls, localns={"Size": _Operand})

@@ -8,8 +8,8 @@ from typing import Protocol, TypeVar
 from kimectl import __version__
 from kimectl.base.errors import CheckError, InputError
 from kimectl.base.files import StrPath
+from kimectl.base.processes import Worker, WorkerLost
 from kimectl.base.targets import TARGETS
-from kimectl.base.worker import Worker, WorkerLost
 from kimectl.bench.cases import LineSteps, describe, split_lines
 from kimectl.bench.peers.side import Implementation, first_line
 from kimectl.bench.report import CUBLASLT, OURS, Case, Environment, Report, Timing
@@ -20,12 +20,12 @@ from kimectl.measure.method import Ceilings, Method
 from kimectl.measure.sensors import Sensors
 from kimectl.measure.timing import Timer, rough_microseconds
 from kimectl.plan.file import read_plan
-from kimectl.plan.model import Plan, Values
+from kimectl.plan.model import Plan
 from kimectl.planner.kernels import Progress
-from kimectl.runtime.core.device import Gpu, driver_version
-from kimectl.runtime.core.programs import program_for
-from kimectl.runtime.request import find_bucket
+from kimectl.runtime.call import find_bucket
+from kimectl.runtime.core.device import Gpu, driver_version, program_for
 from kimectl.spec.check import check_spec
+from kimectl.tensorio.values import Values
 from kimectl.verify.buffers import Enqueue, GuardedBuffers
 from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference

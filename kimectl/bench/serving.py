@@ -1,22 +1,20 @@
 """What a plan costs a server besides its kernels: calls on the host, refits and loading."""
 
 import importlib.util
-import multiprocessing
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kimectl.base.errors import MachineError
 from kimectl.base.files import StrPath
+from kimectl.base.processes import call_in_child
 from kimectl.plan.file import read_plan
-from kimectl.runtime.core.device import context_of, driver_version, find_gpu
-from kimectl.runtime.core.programs import program_for
+from kimectl.runtime.core.device import context_of, driver_version, find_gpu, program_for
 from kimectl.runtime.loading import load
 
-_LOADS = 8
+_LOADS, _LOADING_SECONDS = 8, 600.0
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,10 @@ def measure_serving(plan_path: StrPath, device: str = "cuda") -> Serving:
         raise MachineError("the serving benchmark needs torch; install it with `pip install torch`")
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         plan.save(stripped := Path(folder, "stripped.kime"))
-        # Only a new process has a first load. It runs while torch is imported, which takes longer.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            loads = pool.submit(_time_loads, stripped, gpu.ordinal)
-            from kimectl.bench.serving_torch import time_calls_and_refits
+        # Only a new process has a first load.
+        first, *later = call_in_child(_LOADING_SECONDS, _time_loads, stripped, gpu.ordinal)
+        from kimectl.bench.serving_torch import time_calls_and_refits
 
-            first, *later = loads.result()
         timed = time_calls_and_refits(plan, gpu, Path(folder, "weights.safetensors"))
     costs = (
         *(Cost(*row) for row in timed),

@@ -15,9 +15,8 @@ from kimectl.base.tensors import Tensor, Weight
 from kimectl.checkpoints.fitting import stored_shape
 from kimectl.checkpoints.loading import load_values
 from kimectl.plan.model import Plan
-from kimectl.runtime.arrays import host_array
+from kimectl.runtime.arrays import host_array, upload
 from kimectl.runtime.core.device import Gpu, context_of, find_gpu
-from kimectl.runtime.core.resources import upload
 from kimectl.runtime.loaded import LoadedPlan
 from kimectl.runtime.loading import load
 from kimectl.spec.check import check_spec

@@ -11,7 +11,7 @@ from kimectl.base.errors import InputError, MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.targets import Target, best_target, parse_target
 from kimectl.families.table import LAST_RESORTS, Choice
-from kimectl.plan.model import Plan, Values
+from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.kernels import Built, Progress
 from kimectl.planner.lock import Lock
@@ -19,6 +19,7 @@ from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection, Site, compile_locally
 from kimectl.runtime.core.device import find_gpu, present_target
 from kimectl.spec.model import Spec
+from kimectl.tensorio.values import Values
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -89,7 +90,7 @@ class LocalExecutor:
         self.targets = targets or [self._gpu.target if self._gpu else present_target()]
         self._tuned_target = self._gpu and best_target(self._gpu.capability, self.targets)
         if self._gpu:
-            from kimectl.base.worker import Worker
+            from kimectl.base.processes import Worker
             from kimectl.tune.tuner import Tuner
             from kimectl.tune.worker import TuningWorker
 

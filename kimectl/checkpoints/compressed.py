@@ -14,7 +14,7 @@ from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import ceil_div, format_shape
 from kimectl.base.tensors import GROUP_MULTIPLE, Quantization, Weight
-from kimectl.checkpoints.config import Config
+from kimectl.checkpoints.config import ModelConfig
 from kimectl.tensorio.casts import convert
 from kimectl.tensorio.mapped import LazyTensor, fetch, take_rows
 from kimectl.tensorio.quantize import dequantize, join
@@ -88,7 +88,7 @@ def is_compressed(key: str, tensors: Mapping[str, LazyTensor]) -> bool:
 
 
 def compressed_values(
-    weight: Weight, key: str, tensors: Mapping[str, LazyTensor], config: Config
+    weight: Weight, key: str, tensors: Mapping[str, LazyTensor], config: ModelConfig
 ) -> CompressedValues:
     """Checked values. An error's text continues a sentence that starts with the weight."""
     small = weight.quantization
@@ -142,7 +142,7 @@ def _codes(weight: Weight, small: Quantization, key: str, tensors: Mapping[str, 
 
 
 def _tiling(
-    weight: Weight, name: str, shape: tuple[int, ...], config: Config
+    weight: Weight, name: str, shape: tuple[int, ...], config: ModelConfig
 ) -> tuple[tuple[int, int, int], tuple[int, int]]:
     *stack, rows, columns = weight.shape
     if math.prod(shape) == 1:

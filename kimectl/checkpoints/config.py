@@ -9,6 +9,7 @@ from typing import Any
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import read_file
+from kimectl.base.records import section
 
 Section = Mapping[str, Any]
 
@@ -16,12 +17,7 @@ _LARGEST_FILE = 64 << 20
 _LANGUAGE_HEADS = ("ForCausalLM", "ForMaskedLM", "ForConditionalGeneration", "LMHeadModel")
 
 
-def section(parent: Section, key: str) -> Section:
-    found = parent.get(key)
-    return found if isinstance(found, dict) else {}
-
-
-class Config:
+class ModelConfig:
     """The file is read when a question needs it. An absent one says nothing."""
 
     def __init__(self, path: Path | None = None) -> None:

@@ -11,10 +11,9 @@ from kimectl.base.errors import InputError
 from kimectl.base.sizes import format_shape
 from kimectl.base.tensors import Weight
 from kimectl.checkpoints.compressed import SCALES
-from kimectl.plan.model import Values
 from kimectl.tensorio.casts import Census, bands
 from kimectl.tensorio.mapped import LazyTensor
-from kimectl.tensorio.values import ArrayValues, QuantizedValues
+from kimectl.tensorio.values import ArrayValues, QuantizedValues, Values
 
 
 def fitted_values(weight: Weight, stored: LazyTensor) -> Values:

@@ -14,9 +14,8 @@ from kimectl.checkpoints.compressed import compressed_values, is_compressed
 from kimectl.checkpoints.fitting import fitted_values, label, stored_shape
 from kimectl.checkpoints.match import Match, Part
 from kimectl.checkpoints.opening import Checkpoint, PlanTensor, open_checkpoint
-from kimectl.plan.model import Values
 from kimectl.tensorio.mapped import LazyTensor
-from kimectl.tensorio.values import CheckpointValues, StackedValues, check_unchanged
+from kimectl.tensorio.values import CheckpointValues, StackedValues, Values, check_unchanged
 
 
 def load_values(

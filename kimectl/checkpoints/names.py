@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from kimectl.checkpoints.config import Config
+from kimectl.checkpoints.config import ModelConfig
 
 # torch.compile, activation checkpointing and FSDP put these before the names of the module that they wrap.
 _TOOLS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -57,7 +57,7 @@ def without_numbers(name: str) -> str:
     return re.sub(r"(?<![^.])[0-9]+(?![^.])", "0", name)
 
 
-def wraps_model(prefix: str, config: Config) -> bool:
+def wraps_model(prefix: str, config: ModelConfig) -> bool:
     """Whether a prefix says nothing of which part of a model is meant."""
     return not (without_wrappers(prefix) and without_wrappers(prefix, config.model_type))
 
@@ -68,7 +68,7 @@ def other_spelling(name: str) -> str | None:
     return layer + dot + _OTHER_LEAVES[leaf] if leaf in _OTHER_LEAVES else None
 
 
-def tied_name(name: str, names: Iterable[str], config: Config) -> str | None:
+def tied_name(name: str, names: Iterable[str], config: ModelConfig) -> str | None:
     """The one tensor that a model's head and its embedding share, if it is stored under the other's name."""
     if not (name.endswith(_TIED_ENDS) and config.ties_embeddings):
         return None

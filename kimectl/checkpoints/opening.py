@@ -14,13 +14,13 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath, file_error, path_text
 from kimectl.base.records import from_data
 from kimectl.base.tensors import Weight
-from kimectl.checkpoints.config import Config
+from kimectl.checkpoints.config import ModelConfig
 from kimectl.plan.file import read_plan
-from kimectl.plan.model import Plan, Values
+from kimectl.plan.model import Plan
 from kimectl.tensorio.formats import Format, identify
 from kimectl.tensorio.mapped import LazyTensor, MappedFile, Stamp, map_file, stamp
 from kimectl.tensorio.safetensors import Header, read_header, tensors_header
-from kimectl.tensorio.values import ArrayValues, whole
+from kimectl.tensorio.values import ArrayValues, Values, whole
 
 MERGING_ADVICE = "merge it into its base with PEFT's merge_and_unload(), and use that model's weights"
 
@@ -35,7 +35,7 @@ _MOST_INDEX_BYTES = 100_000_000
 class Checkpoint:
     tensors: Mapping[str, LazyTensor]
     path: Path | None = None  # None for a caller's dict
-    config: Config = field(default_factory=Config)
+    config: ModelConfig = field(default_factory=ModelConfig)
     # What the tensors that were taken so far depend on.
     files: Callable[[], tuple[MappedFile | Stamp, ...]] = tuple
 
@@ -66,7 +66,7 @@ def open_checkpoint(path: StrPath, weights: Sequence[Weight] = ()) -> Checkpoint
         )
     if os.path.isdir(path):
         return replace(_open_folder(path, weights), path=path)
-    data, config = map_file(path), Config(path.with_name("config.json"))
+    data, config = map_file(path), ModelConfig(path.with_name("config.json"))
     match identify(path, data):
         case Format.SAFETENSORS:
             return Checkpoint(_with_aliases(read_header(path, data)), path, config, lambda: (data,))
@@ -119,7 +119,7 @@ def _open_plan(path: Path, plan: Plan, weights: Sequence[Weight]) -> Checkpoint:
     sources, tensors = {weight.source for weight in held}, {}
     for weight, values in held.items():
         stored = PlanTensor(
-            weight.shape, weight.dtype, _loader(weight, values), True, weight=weight, values=values
+            weight.shape, weight.dtype, _loader(weight, values), logical=True, weight=weight, values=values
         )
         tensors[weight.source] = stored
         # Under another `from:`, a weight of the same name is another layer's.
@@ -198,7 +198,7 @@ def _merge(folder: Path, files: list[str]) -> Checkpoint:
             raise InputError(f"{folder} holds '{min(repeated)}' both in {file} and in another file; name one")
         tensors |= shard
     snapshot = _snapshot(mapped, (data.opened for data in mapped))
-    return Checkpoint(tensors, folder, Config(folder / "config.json"), lambda: snapshot)
+    return Checkpoint(tensors, folder, ModelConfig(folder / "config.json"), lambda: snapshot)
 
 
 @dataclass(frozen=True)

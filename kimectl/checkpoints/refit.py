@@ -8,8 +8,8 @@ from typing import Any
 
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.files import StrPath
+from kimectl.base.records import section
 from kimectl.base.tensors import PLACEHOLDER
-from kimectl.checkpoints.config import section
 from kimectl.checkpoints.loading import load_values
 from kimectl.plan.model import Plan
 

@@ -13,8 +13,8 @@ from kimectl.cli.console import print_table, warn
 from kimectl.cli.outputs import CUBIN, PTX, check_output
 from kimectl.nvrtc.build import compile_many
 from kimectl.nvrtc.diagnostics import warnings
+from kimectl.nvrtc.limits import occupancy
 from kimectl.nvrtc.model import Binary, Function, Job, Options, read_source
-from kimectl.nvrtc.occupancy import occupancy
 
 _DEFAULT_THREADS = 256
 

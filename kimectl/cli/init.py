@@ -55,8 +55,8 @@ def _from_template(name: str) -> tuple[str, str]:
     import json
     import re
 
-    from kimectl.base.bundled import PLANS
     from kimectl.base.errors import InputError
+    from kimectl.base.files import PLANS
 
     templates = {path.stem: path for path in sorted(PLANS.rglob("*.yaml"))}
     if not (path := templates.get(name.removesuffix(".yaml"))):

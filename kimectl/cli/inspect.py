@@ -38,7 +38,7 @@ def command(
     elif ptx is not None:
         print(_kernel(shown, ptx).ptx.rstrip("\n"))
     elif sass is not None:
-        from kimectl.nvrtc.disassemble import disassemble
+        from kimectl.nvrtc.toolkit import disassemble
 
         print(disassemble(_kernel(shown, sass).cubin).rstrip("\n"))
     elif as_json:

@@ -18,10 +18,9 @@ from kimectl.cli.specs import is_spec
 from kimectl.measure.method import Method
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan
+from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core import cublaslt
-from kimectl.runtime.core.device import Gpu, find_gpu
-from kimectl.runtime.core.programs import program_for
-from kimectl.runtime.request import find_bucket
+from kimectl.runtime.core.device import Gpu, find_gpu, program_for
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.model import Spec

@@ -9,10 +9,9 @@ import numpy as np
 
 from kimectl.base.errors import InputError
 from kimectl.custom.maps import TensorMap
-from kimectl.nvrtc.signature import Kind, Parameter
-from kimectl.runtime.arrays import device_of
+from kimectl.nvrtc.resources import Kind, Parameter
+from kimectl.runtime.arrays import View, device_of
 from kimectl.runtime.core.binding import MapLayout, scalar_bytes
-from kimectl.runtime.view import View
 
 _MAP = Parameter("untyped", 128)
 

@@ -16,7 +16,7 @@ from kimectl.custom.loaded import LoadedKernel
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.launch_config import LaunchConfig, changed, check_launch
 from kimectl.nvrtc.model import Function, Job, Options, Source, read_source
-from kimectl.nvrtc.signature import Signature, read_signature
+from kimectl.nvrtc.resources import Signature, read_signature
 from kimectl.runtime.core.device import find_gpu, present_target
 
 _CONFIG = Kind("a kimectl.LaunchConfig", lambda value: isinstance(value, LaunchConfig))

@@ -9,15 +9,15 @@ from kimectl.base.errors import InputError
 from kimectl.custom.arguments import OnDevice, bind_values, check_device, pointer_bytes
 from kimectl.nvrtc.launch_config import LaunchConfig, changed, check_launch
 from kimectl.nvrtc.model import Function
-from kimectl.nvrtc.signature import Signature
+from kimectl.nvrtc.resources import Signature
 from kimectl.runtime.arrays import OTHER, device_view, library_of
+from kimectl.runtime.core.binding import encode_map
 from kimectl.runtime.core.captures import CallerGraphs
 from kimectl.runtime.core.device import Context, Gpu, context_of
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.runtime.core.launch import Module, configure
-from kimectl.runtime.core.resources import synchronize
-from kimectl.runtime.core.tensor_maps import encode_map
-from kimectl.runtime.streams import Loans, ambient_stream, is_capturing, stream_handle
+from kimectl.runtime.core.resources import is_capturing, synchronize
+from kimectl.runtime.streams import Loans, ambient_stream, stream_handle
 
 
 class LoadedKernel:
@@ -35,7 +35,7 @@ class LoadedKernel:
         with self._context:
             # All shared memory is allowed now, so that other libraries can launch it with any amount.
             self._module: Module | None = Module(cubin, resources.symbol, gpu.target.block_shared_bytes)
-        self._graphs, self._loans = CallerGraphs[None](), Loans()
+        self._graphs, self._loans = CallerGraphs[None](), Loans(self._context)
         self._finalizer = weakref.finalize(
             self, _close, self._context, self._module, self._graphs, self._loans
         )
@@ -80,8 +80,8 @@ class LoadedKernel:
 
         launch = configure(config.grid, config.block, config.cluster, config.shared_bytes)
         launch.hStream = stream
-        self._loans.settle(self._context)
-        with self._loans.lend(self._context, home if leader.knows_streams else stream, stream, views):
+        self._loans.settle()
+        with self._loans.lend(home if leader.knows_streams else stream, stream, views):
             if is_capturing(stream):
                 self._graphs.take_ended()
                 self._graphs.hold(stream, None, lambda: None)
@@ -113,5 +113,5 @@ class LoadedKernel:
 
 def _close(context: Context, module: Module, graphs: CallerGraphs[None], loans: Loans) -> None:
     if not context.is_inherited:
-        loans.settle(context, wait=True)
+        loans.settle(wait=True)
         graphs.close(module.close)

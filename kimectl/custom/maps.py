@@ -8,9 +8,8 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import format_shape, round_up
 from kimectl.nvrtc.launch_config import Sides, counts
-from kimectl.runtime.arrays import device_of, device_view, library_of
+from kimectl.runtime.arrays import View, device_of, device_view, library_of
 from kimectl.runtime.core.binding import MapLayout
-from kimectl.runtime.view import View
 
 _ALIGNMENT = 16
 _BOX_BYTES = 227 << 10

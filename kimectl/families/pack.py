@@ -11,7 +11,7 @@ from kimectl.families.codegen.source import KernelSource
 from kimectl.families.quantized import blocks_argument, blocks_of
 from kimectl.families.stored import ACCESS_BYTES, Stored
 from kimectl.families.task import KernelJob
-from kimectl.plan import transfer
+from kimectl.plan import wire
 from kimectl.plan.launch import Integer, Launch, Pointer
 
 _THREADS = 256
@@ -28,18 +28,18 @@ def _layout(weight: Stored, run: int) -> tuple[str, tuple[Size, ...], Size]:
     """The device function, its sizes, and its threads."""
     shape, runs = weight.shape, combine("cdiv", weight.pitch, run)
     if weight.layout not in ("tiled", "filter") or len(shape) == 2:
-        return "pack", (weight.rows, weight.columns, weight.pitch), combine("*", transfer.COUNT, runs)
+        return "pack", (weight.rows, weight.columns, weight.pitch), combine("*", wire.COUNT, runs)
     channels, taps = (shape[1], product(shape[2:])) if weight.layout == "filter" else (weight.columns, 1)
-    filters = combine("+", combine("cdiv", transfer.COUNT, product(shape[1:-1])), 1)
+    filters = combine("+", combine("cdiv", wire.COUNT, product(shape[1:-1])), 1)
     return "pack_filter", (shape[0], channels, taps, shape[-1]), combine("*", filters, runs)
 
 
 def _logical(entry: KernelSource) -> str:
     arguments = (
-        entry.parameter("void*", Pointer(transfer.LOGICAL)),
-        entry.integer(transfer.DTYPE),
-        entry.integer(transfer.ROW_STRIDE, "i64"),
-        entry.integer(transfer.COLUMN_STRIDE, "i64"),
+        entry.parameter("void*", Pointer(wire.LOGICAL)),
+        entry.integer(wire.DTYPE),
+        entry.integer(wire.ROW_STRIDE, "i64"),
+        entry.integer(wire.COLUMN_STRIDE, "i64"),
     )
     return ", ".join(arguments)
 
@@ -48,8 +48,8 @@ def _finish(
     entry: KernelSource, start: str, sizes: tuple[Size, ...], threads: Size, target: Target
 ) -> KernelJob:
     """`start` is the call up to the weight. Its `sizes` follow, and then which rows to move."""
-    rest = ", ".join(map(entry.integer, (*sizes, transfer.FIRST, transfer.COUNT, transfer.CHECK)))
-    call = f"{start}, {rest}, {entry.parameter('int*', Pointer(transfer.FLAG))})"
+    rest = ", ".join(map(entry.integer, (*sizes, wire.FIRST, wire.COUNT, wire.CHECK)))
+    call = f"{start}, {rest}, {entry.parameter('int*', Pointer(wire.FLAG))})"
     recipe = entry.finish(call, target, combine("cdiv", threads, _THREADS), _THREADS)
     return replace(recipe, launch=replace(recipe.launch, overlap=False))
 
@@ -63,8 +63,8 @@ def _quantizing_recipe(weight: Stored, target: Target) -> KernelJob:
         "quantize",
         "portable/quantize.cuh",
         Element=weight.dtype,
-        DTYPE=transfer.DTYPE_CODES[weight.dtype],
-        SMALL_FORM=transfer.SMALL_FORM,
+        DTYPE=wire.DTYPE_CODES[weight.dtype],
+        SMALL_FORM=wire.SMALL_FORM,
         GROUP=small.group,
         TEAM=team,
         LARGEST_CODE=small.largest,
@@ -72,7 +72,7 @@ def _quantizing_recipe(weight: Stored, target: Target) -> KernelJob:
         **blocks.constants,
     )
     start = f"transfer({_logical(entry)}, {blocks_argument(entry, weight)}"
-    threads = product((evaluate(weight.columns, {}) // small.group * team, transfer.COUNT))
+    threads = product((evaluate(weight.columns, {}) // small.group * team, wire.COUNT))
     return _finish(entry, start, (weight.columns,), threads, target)
 
 
@@ -84,7 +84,7 @@ def pack_recipe(weight: Stored, target: Target) -> KernelJob:
         "pack",
         "portable/pack.cuh",
         Element=weight.dtype,
-        DTYPE=transfer.DTYPE_CODES[weight.dtype],
+        DTYPE=wire.DTYPE_CODES[weight.dtype],
         OVERFLOW_AT=_overflow_at(weight.dtype),
         RUN=run,
         BLOCK=weight.tile_columns,
@@ -96,7 +96,7 @@ def pack_recipe(weight: Stored, target: Target) -> KernelJob:
 
 
 def unpack_launch(pack: Launch) -> Launch:
-    mode = Integer(transfer.CHECK)
+    mode = Integer(wire.CHECK)
     return replace(
         pack, arguments=tuple(Integer(_UNPACK) if each == mode else each for each in pack.arguments)
     )

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from kimectl.base.sizes import OPERATORS, format_shape
-from kimectl.plan.launch import Integer, Launch, Pointer, Real, TensorMap
+from kimectl.plan.launch import Integer, Launch, MapArgument, Pointer, Real
 from kimectl.plan.model import Bucket, Plan, Program
 
 
@@ -105,7 +105,7 @@ def facts_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str,
 def _launch_parts(launch: Launch) -> Iterator[tuple[str, object]]:
     """All but its kernel. A tensor map's tensor is given as a pointer."""
     for number, argument in enumerate(launch.arguments, 1):
-        if isinstance(argument, TensorMap):
+        if isinstance(argument, MapArgument):
             yield f"argument {number}", Pointer(argument.over)
             yield from _parts(argument, f"argument {number}'s ", skip=("over",))
         else:

@@ -12,8 +12,8 @@ from fractions import Fraction
 from random import Random
 
 from kimectl.base.errors import MachineError
+from kimectl.base.processes import Worker, WorkerLost
 from kimectl.base.sizes import ceil_div, round_up
-from kimectl.base.worker import Worker, WorkerLost
 from kimectl.bench.peers.cublaslt import CublasLtPeer
 from kimectl.bench.report import CUBLASLT
 from kimectl.families.task import Dims

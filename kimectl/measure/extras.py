@@ -8,7 +8,7 @@ from functools import partial
 
 from kimectl.measure.sensors import Sensors
 from kimectl.measure.timing import Replay, Timer
-from kimectl.runtime.core.resources import Graph
+from kimectl.runtime.core.resources import CudaGraph
 from kimectl.verify.buffers import Enqueue, GuardedBuffers
 
 _LATENCY_CALLS = 7
@@ -19,7 +19,8 @@ def latencies(guarded: GuardedBuffers, enqueue: Enqueue, replay: Replay) -> tupl
     """Microseconds on the host's clock, from launching one call's graph on an idle GPU to seeing it end."""
     stream = guarded.reference.tools.stream
     graphs = [
-        Graph.capture(stream, partial(enqueue, addresses)) for addresses in guarded.rotation[:_LATENCY_CALLS]
+        CudaGraph.capture(stream, partial(enqueue, addresses))
+        for addresses in guarded.rotation[:_LATENCY_CALLS]
     ]
     for graph in graphs:  # a graph's first launch also uploads it
         graph.launch(stream.handle)

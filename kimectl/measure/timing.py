@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kimectl.runtime.core.driver import check, cuda
-from kimectl.runtime.core.resources import Event, Graph
+from kimectl.runtime.core.resources import CudaGraph, Event
 from kimectl.verify.tools import DeviceTools
 
 Key = TypeVar("Key", bound=Hashable)
@@ -32,7 +32,7 @@ class Replay:
 
 
 def graph_replay(tools: DeviceTools, enqueue: Callable[[], None], calls: int, keep: object = None) -> Replay:
-    graph = Graph.capture(tools.stream, enqueue)
+    graph = CudaGraph.capture(tools.stream, enqueue)
     return Replay(lambda: graph.launch(tools.stream.handle), calls, keep)
 
 

@@ -72,7 +72,8 @@ def compile_error(name: str, log: str) -> CompileError:
     # Warnings come in source order, and must not push the first error out of sight.
     first = next((index for index, line in enumerate(lines) if re.search(r"\berror\b *:", line)), 0)
     shown, hidden = lines[first : first + _MOST_LINES], len(lines) - first - _MOST_LINES
-    shown += [f"... and {hidden} more lines"] * (hidden > 0)
+    if hidden > 0:
+        shown.append(f"... and {hidden} more lines")
     return CompileError("\n".join([f"cannot compile {name}", *shown, _hint(log)]).strip())
 
 

@@ -45,7 +45,8 @@ def nvrtc_flags(job: Job) -> list[str]:
 def link_flags(job: Job) -> list[str]:
     options = job.options
     flags = [f"-arch={job.target.name}", "-no-cache", "-verbose", *_assembler_flags(options)]
-    flags += ["-g"] * options.debug
+    if options.debug:
+        flags.append("-g")
     if not job.source.is_ptx:
         return [*flags, *(flag for flag in options.flags if flag.startswith("-Xptxas="))]
     return [*flags, *options.flags]

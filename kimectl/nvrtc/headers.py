@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from kimectl.base.bundled import KERNELS
 from kimectl.base.errors import LACKS, MachineError
+from kimectl.base.files import KERNELS
 from kimectl.nvrtc.flags import pre_included
 from kimectl.nvrtc.model import Job
 from kimectl.nvrtc.toolkit import header_folders
@@ -132,7 +132,8 @@ def find_headers(job: Job, macro_names: Sequence[str] = ()) -> Headers:
         digest.update(scan.digest if scan else b"absent")
         if path and scan:
             pending += scan.includes
-            with_bom += [path] * scan.has_bom
+            if scan.has_bom:
+                with_bom.append(path)
             if scan.includes_by_macro and (folder := _folder_of(path)) not in macro_folders:
                 macro_folders.add(folder)
                 if not path.startswith(header_folders()):

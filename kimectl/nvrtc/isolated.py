@@ -8,7 +8,6 @@ import marshal
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -16,6 +15,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from kimectl.base.errors import MachineError
+from kimectl.base.processes import start_python
 from kimectl.nvrtc import native
 
 Arguments = TypeVarTuple("Arguments")
@@ -54,13 +54,12 @@ class Compiler:
             if self._cancelled:
                 raise CancelledError
             try:
-                self.process = self.process or subprocess.Popen(
-                    [sys.executable, "-B", "-P", "-S", native.__file__],
+                self.process = self.process or start_python(
+                    ["-B", "-S", native.__file__],
+                    {name: os.environ[name] for name in _INHERITED if name in os.environ},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
-                    env={name: os.environ[name] for name in _INHERITED if name in os.environ},
-                    start_new_session=True,  # what Ctrl-C means is the caller's affair
                 )
             except OSError as error:
                 raise MachineError(f"cannot start the compiler: {error}") from None

@@ -11,7 +11,7 @@ from kimectl.base.sizes import format_shape
 from kimectl.base.targets import Target
 from kimectl.nvrtc.limits import check_configuration
 from kimectl.nvrtc.model import Function
-from kimectl.nvrtc.signature import Signature, Triple
+from kimectl.nvrtc.resources import Signature, Triple
 
 Sides = int | Iterable[int]
 

@@ -1,14 +1,17 @@
-"""Finds NVIDIA's header packages and programs, in wheels or in a system toolkit."""
+"""NVIDIA's header packages and programs, in wheels or in a system toolkit."""
 
-import importlib.util
 import os
 import re
 import shutil
+import subprocess
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from kimectl.base.errors import InputError, MachineError
+from kimectl.base.files import file_error
 from kimectl.base.libraries import install_command
 
 
@@ -36,9 +39,11 @@ def _cccl_folders() -> list[Path]:
 
 
 def _cutlass_folders() -> list[Path]:
-    package = importlib.util.find_spec("cutlass_library")
-    roots = [Path(root, "source") for root in (package and package.submodule_search_locations) or ()]
-    folders = (root / part for root in roots for part in ("include", "tools/util/include"))
+    folders = (
+        place
+        for found in _toolkit_folders("cutlass")
+        for place in (found, found.parent / "tools/util/include")
+    )
     return [folder for folder in folders if folder.is_dir()]
 
 
@@ -85,11 +90,26 @@ PROGRAM_COMMANDS = {
 
 
 def find_program(name: str) -> str | None:
-    """One of NVIDIA's tools, from a wheel, the toolkit or PATH."""
+    """One of NVIDIA's tools. pathfinder looks in wheels and toolkits, but never on PATH."""
     from cuda import pathfinder
 
-    found = (
-        pathfinder.find_nvidia_binary_utility(name) if name in pathfinder.SUPPORTED_BINARY_UTILITIES else None
-    )
-    found = found or shutil.which(name) or shutil.which(name, path="/usr/local/cuda/bin")
+    folders = os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"])
+    found = pathfinder.find_nvidia_binary_utility(name) or shutil.which(name, path=folders)
     return os.path.abspath(found) if found else None
+
+
+def disassemble(cubin: bytes) -> str:
+    """The SASS."""
+    program = find_program("nvdisasm")
+    if not program:
+        raise MachineError(f"showing SASS needs nvdisasm; install it with: {PROGRAM_COMMANDS['nvdisasm']}")
+    try:
+        with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
+            Path(folder, "kernel.cubin").write_bytes(cubin)
+            command = [program, "--print-code", "kernel.cubin"]
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise file_error("run", program, error) from None
+    if result.returncode:
+        raise InputError(f"{program} cannot read the cubin: {result.stderr.strip()}")
+    return result.stdout

@@ -1,1 +1,1 @@
-"""The Plan's data, its file, checkpoints and offline refit."""
+"""A plan's data and its file."""

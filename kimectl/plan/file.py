@@ -5,7 +5,8 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,13 +16,15 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath, path_text, replacing
 from kimectl.base.records import from_data, to_data
-from kimectl.plan.consistency import check_plan
-from kimectl.plan.model import Kernel, Plan, Program, Values
+from kimectl.base.targets import TARGETS
+from kimectl.plan.launch import LIBRARY
+from kimectl.plan.model import Kernel, Plan, Program
 from kimectl.tensorio.formats import Format, identify
 from kimectl.tensorio.mapped import LazyTensor, MappedFile, as_bytes, fetch, map_file
 from kimectl.tensorio.safetensors import Header, encode_header, read_header
 from kimectl.tensorio.values import (
     ArrayValues,
+    Values,
     check_unchanged,
     quantization_error,
     row_chunks,
@@ -256,3 +259,39 @@ def _verify(name: str, sha256: str, manifest: _Manifest) -> str:
     if sha256 != manifest.sha256.get(name):
         raise InputError(f"the tensor '{name}' fails its checksum")
     return sha256
+
+
+def check_plan(plan: Plan) -> None:
+    """Refuses a plan whose parts do not refer to each other."""
+    weights = _unique("weights", (weight.name for weight in plan.weights))
+    for weight in plan.weights:
+        if min(weight.shape, default=0) < 0 or (weight.transpose and len(weight.shape) != 2):
+            raise InputError(f"the weight '{weight.name}' has an impossible shape")
+        if fault := weight.quantization_fault:
+            raise InputError(f"the weight '{weight.name}' is impossible: {fault}")
+    if not _unique("programs", (program.arch for program in plan.programs)):
+        raise InputError("the plan has no program")
+    for program in plan.programs:
+        if program.arch not in TARGETS:
+            raise InputError(f"the architecture '{program.arch}' is unknown")
+        kernels = _unique("kernels", (kernel.name for kernel in program.kernels))
+        launches = [step.launch for bucket in program.buckets for step in bucket.steps]
+        launches += [launch for slot in program.slots for launch in (slot.pack, slot.unpack)]
+        launches += [fold.launch for fold in program.folds]
+        if unknown := {launch.kernel for launch in launches} - kernels:
+            raise InputError(f"a launch names the kernel '{min(unknown)}', which {program.arch} lacks")
+        if any((launch.kernel == LIBRARY) != bool(launch.library) for launch in launches):
+            raise InputError(f"a launch of {program.arch} is half a kernel's and half a library's")
+        if unknown := {slot.weight for slot in program.slots} - weights:
+            raise InputError(f"a slot names the weight '{min(unknown)}', which the plan lacks")
+        for bucket in program.buckets:
+            for tensor in plan.inputs + plan.outputs:
+                if unknown := {size for size in tensor.shape if isinstance(size, str)} - bucket.dims.keys():
+                    raise InputError(f"'{tensor.name}' uses the dim '{min(unknown)}', which a bucket lacks")
+
+
+def _unique(what: str, names: Iterable[str]) -> set[str]:
+    counts = Counter(names)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise InputError(f"two {what} are named '{repeated[0]}'")
+    return set(counts)

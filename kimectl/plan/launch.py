@@ -10,6 +10,8 @@ from kimectl.base.sizes import Size
 LIBRARY = "cuBLASLt"
 # The buffer in scratch that a bucket's library calls share.
 WORKSPACE, WORKSPACE_BYTES = "$workspace", 32 << 20
+# In bytes. Launches count on it of every input and output.
+ADDRESS_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Traversal:
 
 
 @dataclass(frozen=True)
-class TensorMap:
+class MapArgument:
     """A TMA descriptor. Axes run innermost first; `strides` are in bytes and omit the innermost."""
 
     kind: ClassVar = "TensorMap"
@@ -58,7 +60,7 @@ class TensorMap:
     tf32: bool = False  # loads round its f32 elements to tf32
 
 
-Argument = Pointer | Integer | Real | TensorMap
+Argument = Pointer | Integer | Real | MapArgument
 
 
 def argument_bytes(argument: Argument) -> int:
@@ -116,4 +118,4 @@ class Launch:
     @property
     def buffers(self) -> list[str]:
         pointers = [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
-        return pointers + [argument.over for argument in self.arguments if isinstance(argument, TensorMap)]
+        return pointers + [argument.over for argument in self.arguments if isinstance(argument, MapArgument)]

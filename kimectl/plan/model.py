@@ -4,14 +4,14 @@ import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
-from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
 from kimectl.base.parameters import FLAG, PATH, expect
 from kimectl.base.sizes import Size, evaluate
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.plan.launch import LIBRARY, Launch
+from kimectl.tensorio.values import Values
 
 
 @dataclass(frozen=True)
@@ -119,13 +119,6 @@ class Memory:
     scratch: int
 
 
-class Values(Protocol):
-    """A weight's checked values on the host, read a part at a time."""
-
-    def rows(self, start: int, stop: int) -> Array:
-        """These rows as a C-contiguous [stop - start, weight.columns] array of the weight's dtype."""
-
-
 @dataclass(frozen=True)
 class Plan:
     name: str
@@ -144,7 +137,7 @@ class Plan:
     @property
     def key(self) -> str:
         """A hash that leaves out the weights' values and checkpoint names, so that fine-tunes share it."""
-        from kimectl.plan.key import plan_key
+        from kimectl.plan.wire import plan_key
 
         return plan_key(self)
 

@@ -6,13 +6,14 @@ from dataclasses import replace
 from kimectl.base.sizes import evaluate, round_up
 from kimectl.families.pack import pack_recipe, unpack_launch
 from kimectl.families.table import ranked_choices
-from kimectl.plan import transfer
+from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES
-from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Plan, Program, Slot, Step, Values
+from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Plan, Program, Slot, Step
 from kimectl.planner.arena import extent, place_buffers
 from kimectl.planner.kernels import build_all
 from kimectl.planner.selection import Selection, Site
 from kimectl.spec.model import Spec
+from kimectl.tensorio.values import Values
 
 _SLOT_ALIGNMENT = 1024
 
@@ -40,7 +41,7 @@ def weight_slots(selection: Selection, names: Collection[str]) -> tuple[tuple[Sl
     weights = [
         selection.lowered.tensors[weight.name] for weight in selection.spec.weights if weight.name in names
     ]
-    packs = build_all([(pack_recipe(stored, selection.target), {transfer.COUNT: 1}) for stored in weights])
+    packs = build_all([(pack_recipe(stored, selection.target), {wire.COUNT: 1}) for stored in weights])
     slots, offset = [], 0
     for stored, pack in zip(weights, packs, strict=True):
         size = evaluate(stored.bytes, {})

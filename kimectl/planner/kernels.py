@@ -10,7 +10,7 @@ from kimectl.families.task import Dims, KernelJob
 from kimectl.nvrtc.build import compile_many
 from kimectl.nvrtc.launch_config import LaunchConfig, check_launch
 from kimectl.nvrtc.model import Binary
-from kimectl.nvrtc.signature import Kind, read_signature
+from kimectl.nvrtc.resources import Kind, read_signature
 from kimectl.plan.launch import LIBRARY, Argument, Integer, Launch, Real, argument_bytes
 from kimectl.plan.model import Kernel
 

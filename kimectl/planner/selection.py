@@ -9,7 +9,7 @@ from kimectl.base.targets import Target
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
-from kimectl.plan.launch import Argument, Launch, Pointer, TensorMap
+from kimectl.plan.launch import Argument, Launch, MapArgument, Pointer
 from kimectl.planner.kernels import Built, Progress, build
 from kimectl.planner.lower import Lowered
 from kimectl.planner.signature import signature
@@ -49,7 +49,7 @@ def _moved(old: Task, launch: Launch, new: Task) -> Launch:
     def moved(argument: Argument) -> Argument:
         if isinstance(argument, Pointer):
             return Pointer(names[argument.buffer])
-        return replace(argument, over=names[argument.over]) if isinstance(argument, TensorMap) else argument
+        return replace(argument, over=names[argument.over]) if isinstance(argument, MapArgument) else argument
 
     return replace(launch, arguments=tuple(map(moved, launch.arguments)))
 

@@ -12,9 +12,9 @@ from kimectl.bench.report import Environment, case_label
 from kimectl.families.task import Dims
 from kimectl.measure.method import Ceilings
 from kimectl.measure.statistics import median_interval
-from kimectl.nvrtc.occupancy import Occupancy, occupancy
+from kimectl.nvrtc.limits import Occupancy, occupancy
 from kimectl.plan.model import Program, Step
-from kimectl.runtime.request import find_bucket
+from kimectl.runtime.call import find_bucket
 
 _NEAR_CEILING = 0.5
 _SHORT_MICROSECONDS = 5

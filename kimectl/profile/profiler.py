@@ -8,15 +8,14 @@ and the power draw as they are in use, and its own time cancels in the differenc
 from collections.abc import Sequence
 
 from kimectl.base.errors import InputError
-from kimectl.base.worker import Worker, WorkerLost
+from kimectl.base.processes import Worker, WorkerLost
 from kimectl.bench.runner import BenchJob, BenchWorker
 from kimectl.measure.method import Ceilings
 from kimectl.measure.timing import Replay, graph_replay
 from kimectl.plan.launch import Launch
 from kimectl.planner.kernels import Progress
 from kimectl.profile.breakdown import CaseProfile, Profile, break_down, running_steps
-from kimectl.runtime.core.device import Gpu
-from kimectl.runtime.core.programs import program_for
+from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.verify.plan_under_test import PlanUnderTest
 
 # The graphs together grow with the square of the launches.

@@ -1,1 +1,1 @@
-"""Running a plan on a GPU: the driver, memory, binding, graphs and array interop."""
+"""Loading, calling and refitting a plan with the caller's arrays. `core` does the work on the GPU."""

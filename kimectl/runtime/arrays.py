@@ -1,20 +1,163 @@
-"""The array libraries: how to see into their arrays, make new ones and find their streams.
+"""Callers' arrays: how to see into them, make new ones and find their streams.
 
-None is imported here. A caller who passes its arrays has imported it already.
+No library but NumPy is imported here. A caller who passes its arrays has imported it already.
 """
 
+import ctypes
+import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType, find_dtype
 from kimectl.base.errors import InputError, KimeError
-from kimectl.runtime.array_interface import interface_device, interface_view
-from kimectl.runtime.dlpack import dlpack_device, dlpack_view
-from kimectl.runtime.view import View
+from kimectl.runtime.core.device import context_of, find_gpu
+from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.resources import LEGACY_STREAM, copy_to_device, copy_to_host, synchronize
+
+Arrays = Mapping[str, Any]  # of any library, by name
+
+# DLPack's numbers.
+_CUDA, _CUDA_MANAGED = 2, 13
+_VERSION, _VERSIONED = (1, 1), b"dltensor_versioned"
+_READ_ONLY, _COPIED = 1, 2
+# By (type code, bits).
+_DTYPES = {
+    (2, 64): DType.F64,
+    (2, 32): DType.F32,
+    (2, 16): DType.F16,
+    (4, 16): DType.BF16,
+    (10, 8): DType.E4M3,
+    (12, 8): DType.E5M2,
+    (0, 8): DType.I8,
+    (1, 8): DType.U8,
+    (0, 32): DType.I32,
+}
+
+
+@dataclass(frozen=True)
+class View:
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType | str  # a name, for a type that kimectl lacks
+    strides: tuple[int, ...] | None  # in elements; None is dense
+    device: int | None  # None is the host
+    owner: object = None  # keeps the memory alive
+    writable: bool = True  # or else it is read-only, or a copy of the caller's array
+
+    @property
+    def dense_strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    @property
+    def is_dense(self) -> bool:
+        if self.strides is None or 0 in self.shape:
+            return True
+        axes = zip(self.shape, self.strides, self.dense_strides, strict=True)
+        return all(extent == 1 or stride == dense for extent, stride, dense in axes)
+
+    @property
+    def bytes(self) -> int:
+        assert isinstance(self.dtype, DType)
+        return math.prod(self.shape) * self.dtype.bytes
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def dlpack_device(array: Any) -> int | None:
+    kind, ordinal = array.__dlpack_device__()
+    return int(ordinal) if kind in (_CUDA, _CUDA_MANAGED) else None
+
+
+def dlpack_view(array: Any, stream: int) -> View:
+    """The array's library makes `stream` wait until the array is ready. The view owns the capsule."""
+    device = dlpack_device(array)
+    consumer = None if device is None else stream or LEGACY_STREAM  # DLPack forbids 0
+    try:
+        capsule = array.__dlpack__(stream=consumer, max_version=_VERSION)
+    except TypeError:  # the protocol's way to find a library from before versions
+        capsule = array.__dlpack__(stream=consumer)
+    if _capsule_name(capsule) == _VERSIONED:
+        managed = _Versioned.from_address(_capsule_pointer(capsule, _VERSIONED))
+        if managed.major != _VERSION[0]:
+            raise ValueError(f"it speaks DLPack {managed.major}, and kimectl {_VERSION[0]}")
+        tensor, flags = managed.tensor, managed.flags
+    else:
+        tensor, flags = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
+    dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    return View(
+        tensor.data + tensor.byte_offset,
+        tuple(tensor.shape[: tensor.rank]),
+        dtype or str(getattr(array, "dtype", "an unknown type")),
+        tuple(tensor.strides[: tensor.rank]) if tensor.strides else None,
+        device,
+        owner=capsule,
+        writable=not flags & (_READ_ONLY | _COPIED),
+    )
+
+
+def interface_device(array: Any) -> int:
+    """The CUDA array interface names no GPU, so the driver is asked. An empty array has no address."""
+    address, current = array.__cuda_array_interface__["data"][0], find_gpu().ordinal
+    ordinal = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(check(cuda.cuPointerGetAttribute(ordinal, address))) if address else current
+
+
+def interface_view(array: Any) -> View:
+    """It waits for the stream in which the array is still being written, if one is named."""
+    interface, device = array.__cuda_array_interface__, interface_device(array)
+    dtype, (address, read_only) = np.dtype(interface["typestr"]), interface["data"]
+    strides = interface.get("strides")
+    if interface.get("mask") is not None:
+        raise ValueError("it has a mask")
+    if strides and any(stride % dtype.itemsize for stride in strides):
+        raise ValueError("its strides are not whole elements")
+    if stream := interface.get("stream"):
+        with context_of(find_gpu(device)):
+            synchronize(stream)
+    return View(
+        address,
+        tuple(interface["shape"]),
+        (find_dtype(dtype.name) if dtype.isnative else None) or interface["typestr"],
+        tuple(stride // dtype.itemsize for stride in strides) if strides else None,
+        device,
+        owner=array,
+        writable=not read_only,
+    )
 
 
 class ArrayLibrary:
@@ -179,3 +322,14 @@ def host_array(array: Any, label: str) -> Array:
 def host_view(array: Array) -> View:
     dtype = _dtype(array.dtype.name) if array.dtype.isnative else f"big-endian {array.dtype.name}"
     return View(array.ctypes.data, array.shape, dtype, None, None, array)
+
+
+def upload(address: int, array: Array, stream: Any) -> None:
+    """Copies a C-contiguous array. Unless it is pinned, it may be changed as soon as this returns."""
+    copy_to_device(address, array.ctypes.data, array.nbytes, stream)
+
+
+def download(array: Array, address: int, stream: Any) -> None:
+    """Fills a C-contiguous array, once all earlier work in `stream` has ended."""
+    copy_to_host(array.ctypes.data, address, array.nbytes, stream)
+    synchronize(stream)

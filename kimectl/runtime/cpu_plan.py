@@ -12,11 +12,12 @@ from kimectl.base.dtypes import Array
 from kimectl.base.files import StrPath
 from kimectl.base.sizes import resolve
 from kimectl.base.tensors import Weight
-from kimectl.plan.model import Memory, Plan, Values
-from kimectl.runtime.arrays import TORCH, host_array, library_of
-from kimectl.runtime.loaded import Arrays, LoadedPlan, values_on_host
-from kimectl.runtime.request import find_bucket
-from kimectl.tensorio.values import check_unchanged, in_memory, whole
+from kimectl.plan.model import Memory, Plan
+from kimectl.runtime.arrays import TORCH, Arrays, host_array, library_of
+from kimectl.runtime.call import find_bucket
+from kimectl.runtime.loaded import LoadedPlan
+from kimectl.runtime.refit import values_on_host
+from kimectl.tensorio.values import Values, check_unchanged, in_memory, whole
 
 Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 

@@ -4,25 +4,22 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.tensors import Weight
-from kimectl.plan.model import Memory, Plan, Values
-from kimectl.runtime.arrays import TORCH, ArrayLibrary, device_of, device_view, library_of
-from kimectl.runtime.calls import Call, check_device, checked_call
-from kimectl.runtime.core.device import Gpu, context_of
+from kimectl.plan.model import Memory, Plan
+from kimectl.runtime.arrays import TORCH, ArrayLibrary, Arrays, device_of, device_view, library_of
+from kimectl.runtime.call import Call, check_device, checked_call, find_bucket, receive_outputs, send_inputs
+from kimectl.runtime.core.device import Context, Gpu, context_of, program_for
 from kimectl.runtime.core.engine import BoundCall, Engine
-from kimectl.runtime.core.programs import program_for
-from kimectl.runtime.core.resources import synchronize
-from kimectl.runtime.core.weights import check_on_device
-from kimectl.runtime.host_calls import HostCalls
-from kimectl.runtime.loaded import Arrays, LoadedPlan
-from kimectl.runtime.refitting import ReadBack, checked_refit
-from kimectl.runtime.request import find_bucket
-from kimectl.runtime.streams import Loans, ambient_stream, is_capturing, stream_handle
-from kimectl.tensorio.values import check_unchanged, quantization_error
+from kimectl.runtime.core.resources import is_capturing
+from kimectl.runtime.loaded import LoadedPlan
+from kimectl.runtime.refit import ReadBack, as_sources, check_on_device, checked_refit
+from kimectl.runtime.streams import Loans, ambient_stream, stream_handle
+from kimectl.tensorio.values import Values, check_unchanged, quantization_error
 
 _MOST_CALLS = 1024
 
@@ -32,15 +29,14 @@ class GpuPlan(LoadedPlan):
         super().__init__(plan, f"cuda:{gpu.ordinal}")
         program, context = program_for(plan, gpu), context_of(gpu)
         values = {each: plan.values[each.name] for each in plan.weights if each.name in plan.values}
-        with context:
-            self._engine = Engine(program, context)
-            self._engine.load(values)
+        self._engine = Engine(program, self.inputs + self.outputs, context)
+        self._engine.load(as_sources(values))
         check_unchanged(values.values())
-        self._ordinal = gpu.ordinal
+        self._context, self._ordinal = context, gpu.ordinal
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._host, self._loans = HostCalls(self._engine, self.inputs + self.outputs), Loans()
+        self._loans = Loans(context)
         self._errors = {name: quantization_error(values) for name, values in plan.values.items()}
-        self._finalizer = weakref.finalize(self, _close, self._engine, self._host, self._loans)
+        self._finalizer = weakref.finalize(self, _close, context, self._engine, self._loans)
         self._finalizer.atexit = False
         _plans.add(self)
 
@@ -85,13 +81,13 @@ class GpuPlan(LoadedPlan):
         return self._run(call, library, inputs, out, stream)
 
     def _run(self, call: Call, library: ArrayLibrary, inputs: Arrays, out: Arrays, stream: Any) -> Any:
-        self._loans.settle(self._engine.context)
+        self._loans.settle()
         home = library.stream(self._ordinal)
         if stream is None or (handle := stream_handle(stream)) == home:
             return self._result(self._launch(call, library, inputs, out, home))
         arrays = [*inputs.values()]
         with (
-            self._loans.lend(self._engine.context, home if library.knows_streams else handle, handle, arrays),
+            self._loans.lend(home if library.knows_streams else handle, handle, arrays),
             library.working_in(stream if call.new else None),
         ):
             out = self._launch(call, library, inputs, out, handle)
@@ -107,21 +103,17 @@ class GpuPlan(LoadedPlan):
             addresses = tuple((name, library.address(array, stream)) for name, array in made.items())
             work, out = BoundCall(work.bucket, work.dims, work.addresses + addresses), {**out, **made}
         if not call.empty and (call.waits or not engine.replay(work, stream)):
-            with engine.context, engine.lock:
-                self._require_ready()
-                engine.run(work, stream)
+            engine.run(work, stream, self._require_ready)
             if call.waits:
-                self._wait(stream)
+                engine.wait(stream)
         return out
-
-    def _wait(self, stream: int) -> None:
-        with self._engine.context:
-            synchronize(stream)
 
     def _run_on_host(self, inputs: Arrays, out: Arrays) -> Any:
         request, arrays, outputs = self._host_call(inputs, out)
         if any(array.size for array in outputs.values()):
-            self._host.run(request, arrays, outputs, self._require_ready)
+            send, receive = partial(send_inputs, arrays), partial(receive_outputs, outputs)
+            dims = tuple(request.dims.items())
+            self._engine.run_staged(request.bucket, dims, send, receive, self._require_ready)
         return self._result(outputs | dict(out))
 
     def _write(
@@ -129,18 +121,18 @@ class GpuPlan(LoadedPlan):
     ) -> None:
         engine, refit = self._engine, checked_refit(values, given, self._ordinal, stream)
         names = {weight.name for weight in refit.sources}
-        with self._loans.lend(engine.context, refit.home, refit.stream, refit.views):
+        with self._loans.lend(refit.home, refit.stream, refit.views):
             if is_capturing(refit.stream):
                 raise InputError(
                     "a plan cannot be refitted while its stream is being captured; refit between replays"
                 )
             if check:
-                check_on_device(refit.sources, engine.context, refit.stream)
-            with engine.lock:
+                check_on_device(refit.sources, self._context, refit.stream)
+            with engine.refitting() as write:
                 self._require_open()
                 check_unchanged(values.values())
                 try:
-                    engine.refit(refit.sources, refit.stream)
+                    write(as_sources(refit.sources), refit.stream)
                     check_unchanged(values.values())
                 except BaseException:
                     # They are neither old nor new now, so no call may use them.
@@ -152,28 +144,26 @@ class GpuPlan(LoadedPlan):
                     weight.name: quantization_error(each) for weight, each in refit.sources.items()
                 }
         if refit.waits:
-            self._wait(refit.stream)
-        self._loans.settle(engine.context)
+            engine.wait(refit.stream)
+        self._loans.settle()
 
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
         buckets = self._engine.program.buckets
         handle = ambient_stream(self._ordinal) if stream is None else stream_handle(stream)
-        with self._engine.context, self._engine.lock:
-            self._require_open()
-            # The largest first, so that scratch is allocated once.
-            for index in [find_bucket(buckets, dims)] if dims else reversed(range(len(buckets))):
-                if host:
-                    self._host.warm(
-                        index, {name: int(size) for name, size in dims.items()}, self._require_open
-                    )
-                else:
-                    self._engine.prepare(index, handle)
+        self._require_open()
+        # The largest first, so that scratch is allocated once.
+        indices = [find_bucket(buckets, dims)] if dims else reversed(range(len(buckets)))
+        if host:
+            sizes = {name: int(size) for name, size in dims.items()}
+            self._engine.warm_staged(indices, sizes, self._require_open)
+        else:
+            self._engine.warm(indices, handle, self._require_open)
 
     def save(self, path: StrPath) -> None:
-        with self._engine.context, self._engine.lock:
+        with self._engine.reading() as read:
             self._require_open()
             values = {
-                each.name: ReadBack(self._engine, each, self._errors[each.name])
+                each.name: ReadBack(read, each, self._errors[each.name])
                 for each in self.weights
                 if each.name not in self._missing
             }
@@ -181,12 +171,8 @@ class GpuPlan(LoadedPlan):
 
     @property
     def memory(self) -> Memory:
-        self._loans.settle(self._engine.context)
-        with self._engine.context, self._engine.lock:
-            if self._closed:
-                return Memory(0, 0, 0)
-            held = self._engine.memory()
-            return replace(held, plans=held.plans + self._host.device_bytes)
+        self._loans.settle()
+        return self._engine.memory()
 
     def close(self) -> None:
         self._closed = True
@@ -194,12 +180,10 @@ class GpuPlan(LoadedPlan):
         self._finalizer()
 
 
-def _close(engine: Engine, host: HostCalls, loans: Loans) -> None:
-    if not engine.context.is_inherited:
-        with engine.context, engine.lock:
-            engine.close()
-            host.close()
-        loans.settle(engine.context, wait=True)
+def _close(context: Context, engine: Engine, loans: Loans) -> None:
+    if not context.is_inherited:
+        engine.close()
+        loans.settle(wait=True)
 
 
 def _forget_calls() -> None:

@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -14,16 +14,19 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import BY_NAME, FLAG, TEXT, expect
 from kimectl.base.tensors import Tensor, Weight
-from kimectl.checkpoints.loading import host_values, load_values, matched_values
+from kimectl.checkpoints.loading import load_values
 from kimectl.checkpoints.match import Match
-from kimectl.checkpoints.opening import Checkpoint
 from kimectl.checkpoints.refit import check_renamed, with_dims
-from kimectl.plan.model import Memory, Plan, Values
-from kimectl.runtime.arrays import CUPY, TORCH, device_of, host_array, host_view, is_immutable, library_of
-from kimectl.runtime.request import Request, check_names, resolve_request
-from kimectl.tensorio.mapped import LazyTensor
-
-Arrays = Mapping[str, Any]
+from kimectl.plan.model import Memory, Plan
+from kimectl.runtime.arrays import (
+    Arrays,
+    host_array,
+    host_view,
+    is_immutable,
+)
+from kimectl.runtime.call import Request, check_names, resolve_request
+from kimectl.runtime.refit import match_dict, sort_given
+from kimectl.tensorio.values import Values
 
 
 class LoadedPlan(ABC):
@@ -184,50 +187,3 @@ class LoadedPlan(ABC):
         if len(self.outputs) == 1:
             return outputs[self.outputs[0].name]
         return {tensor.name: outputs[tensor.name] for tensor in self.outputs}
-
-
-class _HostCopies(Mapping[str, LazyTensor]):
-    """A dict's tensors. Only those that are looked at leave their device."""
-
-    def __init__(self, tensors: Arrays) -> None:
-        self._tensors = tensors
-        self._copies: dict[str, LazyTensor] = {}
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._tensors
-
-    def __getitem__(self, key: str) -> LazyTensor:
-        if key not in self._copies:
-            tensor = self._tensors[key]
-            if device_of(tensor) is not None:
-                library = library_of(tensor)
-                tensor = tensor.cpu() if library is TORCH else tensor.get() if library is CUPY else tensor
-            self._copies[key] = LazyTensor.of(host_array(tensor, repr(key)))
-        return self._copies[key]
-
-
-def match_dict(weights: Sequence[Weight], tensors: Arrays, prefix: str = "") -> Match:
-    expect(BY_NAME, weights=tensors)
-    return Match(weights, Checkpoint(_HostCopies(tensors)), prefix)
-
-
-def sort_given(match: Match, tensors: Arrays) -> tuple[dict[Weight, Values], dict[Weight, Any]]:
-    """The checked values of the weights that come in several tensors, and the others' unchecked tensors."""
-    given, several = {}, []
-    for weight, (part, *_) in match.parts.items():
-        if part.weight is weight and part.keys == [part.key]:
-            given[weight] = tensors[part.key]
-        else:
-            several.append(weight)
-    return matched_values(match, several), given
-
-
-def values_on_host(weight: Weight, value: Any) -> Values:
-    raw = isinstance(value, bytes | bytearray | memoryview)
-    return host_values(weight, value if raw else host_array(value, f"the weight '{weight.name}'"))

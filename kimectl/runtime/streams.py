@@ -11,10 +11,8 @@ from typing import Any
 from kimectl.base.errors import InputError
 from kimectl.runtime.arrays import TORCH
 from kimectl.runtime.core.device import Context
-from kimectl.runtime.core.driver import check, cuda
-from kimectl.runtime.core.resources import Event
-
-LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # 0 is the first of them too
+from kimectl.runtime.core.driver import cuda
+from kimectl.runtime.core.resources import Event, is_capturing
 
 _NO_HANDLES = (bool, float, str, bytes)  # though `int` takes them
 
@@ -39,25 +37,22 @@ def ambient_stream(device: int) -> int:
     )
 
 
-def is_capturing(stream: int) -> bool:
-    return stream > LEGACY_STREAM and bool(check(cuda.cuStreamIsCapturing(stream)))
-
-
 class Loans:
     """Arrays in use outside their library's stream. It would reuse their memory once they are dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._pending: dict[int, deque[tuple[Event, object]]] = {}  # by stream, the oldest first
         self._lock = threading.RLock()
 
     @contextmanager
-    def lend(self, context: Context, home: int, stream: int, arrays: object) -> Iterator[None]:
+    def lend(self, home: int, stream: int, arrays: object) -> Iterator[None]:
         """Around work in `stream` on `arrays`, whose library works in `home`.
 
         The work comes after all that is now in `home`, and `arrays` is kept alive until it has ended.
         In a capture both are the caller's affair: no event can join it to the outside.
         """
-        with context:
+        with self._context:
             if home == stream or is_capturing(stream) or is_capturing(home):
                 yield
                 return
@@ -71,11 +66,11 @@ class Loans:
                 with self._lock:
                     self._pending.setdefault(stream, deque()).append((event, arrays))
 
-    def settle(self, context: Context, wait: bool = False) -> None:
+    def settle(self, wait: bool = False) -> None:
         """Lets go of the arrays whose work has ended."""
         if not self._pending:
             return
-        with context, self._lock:
+        with self._context, self._lock:
             for stream, loans in list(self._pending.items()):
                 if wait:
                     cuda.cuEventSynchronize(loans[-1][0].handle)

@@ -4,18 +4,25 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from kimectl.base.dtypes import Array
 from kimectl.base.tensors import Weight
-from kimectl.plan.model import Values
 from kimectl.tensorio.casts import convert
 from kimectl.tensorio.mapped import MappedFile, Stamp, as_bytes, fetch, take_rows
 from kimectl.tensorio.quantize import dequantize, error_of, quantize, squares
 
 # Conversions and scans work on blocks that stay in the processor's cache.
 _BLOCK_ELEMENTS = 1 << 18
+
+
+class Values(Protocol):
+    """A weight's checked values on the host, read a part at a time."""
+
+    def rows(self, start: int, stop: int) -> Array:
+        """These rows as a C-contiguous [stop - start, weight.columns] array of the weight's dtype."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kimectl.base.errors import InputError, RefusedError
-from kimectl.base.worker import Worker, WorkerLost
+from kimectl.base.processes import Worker, WorkerLost
 from kimectl.families.table import Choice
 from kimectl.planner.kernels import Built
 from kimectl.tune.worker import TuningContext, TuningWorker

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from kimectl.base.errors import CheckError, InputError
+from kimectl.base.processes import Worker
 from kimectl.base.sizes import evaluate, resolve
-from kimectl.base.worker import Worker
 from kimectl.families.table import Choice
 from kimectl.measure.method import Method
 from kimectl.measure.timing import ranking, rough_microseconds

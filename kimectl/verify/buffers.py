@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from kimectl.base.sizes import ceil_div, round_up
 from kimectl.measure.timing import Replay, graph_replay
-from kimectl.plan import transfer
+from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch
 from kimectl.plan.model import Fold, Slot
 from kimectl.runtime.core.launch import ModuleTable
 from kimectl.runtime.core.resources import DeviceMemory
-from kimectl.runtime.core.weights import Packer
+from kimectl.runtime.refit import ValuePacker
 from kimectl.verify.by_lines import POISON
 from kimectl.verify.reference import DeviceReference
 
@@ -60,7 +60,7 @@ class GuardedBuffers:
         given_bytes = sum(self._sizes[name] for name in self._given)
         copies = min(_MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
         self._period = max(copies, 2) if rotation_bytes and self._given else 1
-        self._sizes |= {transfer.FLAG: 4, **(extra or {})}
+        self._sizes |= {wire.FLAG: 4, **(extra or {})}
         if reference.spec.cublaslt:
             self._sizes[WORKSPACE] = WORKSPACE_BYTES
 
@@ -84,7 +84,7 @@ class GuardedBuffers:
     def _load(self, names: Collection[str], packed: Mapping[str, Slot], folds: Sequence[Fold]) -> None:
         tools, first = self._tools, self._sets[0]
         sources = {weight: each for weight, each in self.reference.sources.items() if weight.name in packed}
-        Packer(self._code, packed.values()).write(sources, first, tools.stream.handle)
+        ValuePacker(self._code, packed.values()).write(sources, first, tools.stream.handle)
         self._restore([name for name in names if name not in packed])
         self.launching([fold.launch for fold in folds])(first)
         for addresses in self._sets[1:]:

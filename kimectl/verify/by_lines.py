@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from kimectl.base.dtypes import Array
 from kimectl.base.tensors import Tensor
-from kimectl.plan import transfer
+from kimectl.plan import wire
 from kimectl.plan.model import Bucket, Plan
-from kimectl.runtime.core.device import Gpu
+from kimectl.runtime.arrays import upload
+from kimectl.runtime.call import find_bucket
+from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.runtime.core.launch import ModuleTable
-from kimectl.runtime.core.programs import program_for
-from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes, upload
-from kimectl.runtime.core.weights import Packer
-from kimectl.runtime.request import find_bucket
+from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes
+from kimectl.runtime.refit import ValuePacker
 
 POISON = 0xFF  # NaN in every float type
 
@@ -59,7 +59,7 @@ def bind_bucket(
     program = program_for(plan, gpu)
     bucket = program.buckets[find_bucket(program.buckets, dims)]
     sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}
-    sizes |= {slot.weight: slot.bytes for slot in program.slots} | {transfer.FLAG: 4}
+    sizes |= {slot.weight: slot.bytes for slot in program.slots} | {wire.FLAG: 4}
     sizes |= {fold.name: fold.bytes for fold in program.folds}
     sizes |= {buffer.name: buffer.bytes for buffer in bucket.buffers}
     addresses = {name: allocate(name, size) for name, size in sizes.items()}
@@ -67,7 +67,7 @@ def bind_bucket(
     for name, array in inputs.items():
         upload(addresses[name], array, stream.handle)
     weights = {weight: plan.values[weight.name] for weight in plan.weights}
-    Packer(code, program.slots, program.folds).write(weights, addresses, stream.handle)
+    ValuePacker(code, program.slots, program.folds).write(weights, addresses, stream.handle)
     return BoundBucket(bucket, code, dims, addresses, stream)
 
 

@@ -16,7 +16,7 @@ from kimectl.families.codegen.source import OPTIONS
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.model import Job, Source
 from kimectl.ops.table import OPS
-from kimectl.plan.transfer import DTYPE_CODES
+from kimectl.plan.wire import DTYPE_CODES
 from kimectl.runtime.core.device import Gpu
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.runtime.core.launch import Module, configure

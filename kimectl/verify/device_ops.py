@@ -14,7 +14,7 @@ from kimectl.base.sizes import resolve
 from kimectl.ops.node import CHANNELS_LAST, NUMBER, SCALE_BLOCK, TENSOR, TRANSPOSE, Node
 from kimectl.ops.table import CONVOLUTIONS, OPS
 from kimectl.ops.windows import taps
-from kimectl.runtime.core.resources import download
+from kimectl.runtime.arrays import download
 from kimectl.verify.device_arrays import DeviceArray, DeviceMath
 
 _ALL = slice(None)

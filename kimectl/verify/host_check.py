@@ -9,10 +9,9 @@ import numpy as np
 from kimectl.base.dtypes import Array, find_dtype
 from kimectl.base.sizes import resolve
 from kimectl.plan.model import Plan
-from kimectl.runtime.arrays import host_view
+from kimectl.runtime.arrays import download, host_view, upload
+from kimectl.runtime.call import resolve_request
 from kimectl.runtime.core.device import Gpu, context_of
-from kimectl.runtime.core.resources import download, upload
-from kimectl.runtime.request import resolve_request
 from kimectl.spec.check import check_spec
 from kimectl.spec.model import Line
 from kimectl.spec.reference import reference_lines, run_reference

@@ -10,9 +10,9 @@ from kimectl.base.sizes import format_shape
 from kimectl.checkpoints.loading import host_values
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
+from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core.device import find_gpu
 from kimectl.runtime.loading import load
-from kimectl.runtime.request import find_bucket
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.safetensors import read_tensors
 from kimectl.tensorio.values import in_memory

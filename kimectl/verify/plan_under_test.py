@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from kimectl.measure.timing import Replay, rough_microseconds
 from kimectl.plan.model import Plan
+from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core.binding import buffer_addresses
+from kimectl.runtime.core.device import program_for
 from kimectl.runtime.core.launch import ModuleTable
-from kimectl.runtime.core.programs import program_for
-from kimectl.runtime.request import find_bucket
 from kimectl.verify.buffers import Addresses, CheckResult, GuardedBuffers
 from kimectl.verify.by_lines import BoundBucket
 from kimectl.verify.reference import DeviceReference

@@ -14,14 +14,14 @@ from kimectl.base.tensors import Tensor, Weight
 from kimectl.families.stored import Stored
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
-from kimectl.plan.model import Values
 from kimectl.planner.kernels import build_all
 from kimectl.planner.lower import Lowered, lower_exactly
-from kimectl.runtime.core.resources import DeviceMemory, download, upload
+from kimectl.runtime.arrays import download, upload
+from kimectl.runtime.core.resources import DeviceMemory
 from kimectl.runtime.core.weights import DeviceValues
 from kimectl.spec.model import Line, Spec
 from kimectl.tensorio.quantize import dequantize
-from kimectl.tensorio.values import ArrayValues, QuantizedValues, quantization_error, row_chunks
+from kimectl.tensorio.values import ArrayValues, QuantizedValues, Values, quantization_error, row_chunks
 from kimectl.verify.device_arrays import DeviceArray
 from kimectl.verify.device_ops import DeviceEvaluator
 from kimectl.verify.samples import Distribution, distributions, random_array, tensor_seed

@@ -13,9 +13,8 @@ from kimectl.base.dtypes import Array
 from kimectl.base.errors import CheckError, InputError, MachineError
 from kimectl.plan.file import read_plan
 from kimectl.runtime.arrays import host_view
-from kimectl.runtime.core.device import Gpu, context_of, find_gpu
-from kimectl.runtime.core.programs import program_for
-from kimectl.runtime.request import check_names, resolve_request
+from kimectl.runtime.call import check_names, resolve_request
+from kimectl.runtime.core.device import Gpu, context_of, find_gpu, program_for
 from kimectl.tensorio.safetensors import read_tensors
 from kimectl.verify.by_lines import Allocations, bind_bucket
 from kimectl.verify.once import random_inputs, with_random_weights
@@ -29,7 +28,7 @@ _OPTIONS = (
 )
 
 # A plan's file, its inputs, and their sizes.
-Call = tuple[Path, Mapping[str, Array], Mapping[str, int]]
+PlanCall = tuple[Path, Mapping[str, Array], Mapping[str, int]]
 
 
 def sanitize(path: Path, inputs: Path | None, device: str, sizes: Mapping[str, int]) -> None:
@@ -49,7 +48,7 @@ def sanitize(path: Path, inputs: Path | None, device: str, sizes: Mapping[str, i
     judge(memcheck([(path.absolute(), copies, dims)], gpu), path)
 
 
-def memcheck(calls: Sequence[Call], gpu: Gpu) -> Watched:
+def memcheck(calls: Sequence[PlanCall], gpu: Gpu) -> Watched:
     return call_under("compute-sanitizer", _OPTIONS, _call_each, calls, gpu.ordinal)
 
 
@@ -67,7 +66,7 @@ def judge(watched: Watched, path: Path) -> None:
         )
 
 
-def _call_each(calls: Sequence[Call], ordinal: int) -> None:
+def _call_each(calls: Sequence[PlanCall], ordinal: int) -> None:
     gpu, memory = find_gpu(ordinal), Allocations()
     with context_of(gpu):
         for path, inputs, dims in calls:

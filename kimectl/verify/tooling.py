@@ -2,7 +2,6 @@
 
 import pickle
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from kimectl.base.errors import KimeError, MachineError
 from kimectl.base.files import file_error
-from kimectl.base.processes import child_environment
+from kimectl.base.processes import child_environment, start_python
 from kimectl.nvrtc.toolkit import PROGRAM_COMMANDS, find_program
 
 # Relative, since the tools expand % in the name of a log.
@@ -40,26 +39,28 @@ def call_under(
 ) -> Watched:
     """The function runs in a folder of its own, so paths among its arguments must be absolute."""
     program = require_tool(tool)
-    target = [sys.executable, "-c", "from kimectl.verify.tooling import serve; serve()"]
     # The tools write numbers in the locale's way.
     environment = child_environment() | {"LC_ALL": "C"}
     try:
         with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
             log, reply = Path(folder, _LOG), Path(folder, _REPLY)
             Path(folder, _JOB).write_bytes(pickle.dumps((function, arguments)))
-            done = subprocess.run(
-                [program, *options, "--log-file", _LOG, *target],
+            with start_python(
+                ["-c", f"from {__name__} import serve; serve()"],
+                environment,
+                under=[program, *options, "--log-file", _LOG],
                 cwd=folder,
-                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-            )
+            ) as process:
+                try:
+                    output = process.communicate()[0].decode(errors="replace")
+                finally:
+                    process.kill()
             report = log.read_text(errors="replace") if log.exists() else ""
             error = pickle.loads(reply.read_bytes()) if reply.exists() else None
-            return Watched(report, done.stdout, reply.exists(), error)
+            return Watched(report, output, finished=reply.exists(), error=error)
     except OSError as error:
         raise file_error("run", program, error) from None
 

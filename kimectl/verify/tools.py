@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kimectl.base.bundled import KERNELS
 from kimectl.base.dtypes import Array, DType
+from kimectl.base.files import KERNELS
 from kimectl.base.sizes import ceil_div, resolve
 from kimectl.families.codegen.source import OPTIONS
 from kimectl.families.stored import Stored
@@ -13,11 +13,12 @@ from kimectl.families.task import Dims
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.model import Job, read_source
 from kimectl.plan.launch import Argument, Integer, Launch, Real
-from kimectl.plan.transfer import DTYPE_CODES
+from kimectl.plan.wire import DTYPE_CODES
+from kimectl.runtime.arrays import download
 from kimectl.runtime.core.device import context_of, find_gpu
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.runtime.core.launch import Launcher, Module, ModuleTable
-from kimectl.runtime.core.resources import DeviceMemory, Stream, download, set_bytes
+from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes
 from kimectl.verify.device_arrays import DeviceMath
 from kimectl.verify.samples import Distribution
 from kimectl.verify.tolerance import OWN_SLACK, Comparison

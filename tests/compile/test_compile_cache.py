@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import kimectl
-from kimectl.base.bundled import KERNELS
 from kimectl.base.errors import CompileError, InputError
+from kimectl.base.files import KERNELS
 from kimectl.base.libraries import Library, find_library
 from kimectl.base.targets import DEFAULT_TARGET, TARGETS
 from kimectl.nvrtc.build import compile_source

@@ -8,8 +8,8 @@ import pytest
 from kimectl.base.errors import CompileError, InputError
 from kimectl.base.targets import DEFAULT_TARGET, TARGETS
 from kimectl.nvrtc.build import compile_many, compile_source
-from kimectl.nvrtc.disassemble import disassemble
 from kimectl.nvrtc.model import Job, Options, Source, read_source
+from kimectl.nvrtc.toolkit import disassemble
 
 DIVIDE = "__global__ void divide(float* y, float* x) { y[threadIdx.x] = x[threadIdx.x] / x[64]; }\n"
 HUNGRY = """

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 import kimectl
-from kimectl.base.worker import Worker
+from kimectl.base.processes import Worker
 from kimectl.families.sm90.cost import H100
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.load import load_spec

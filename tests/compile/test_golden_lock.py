@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import kimectl
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

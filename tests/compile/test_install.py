@@ -43,7 +43,7 @@ def test_an_installed_copy_compiles_and_runs_a_spec(tmp_path, package):
 
     environment = os.environ | {"PYTHONPATH": str(site), "KIMECTL_CACHE": str(tmp_path / "cache")}
     options, command = {"cwd": tmp_path, "env": environment}, site / "bin/kimectl"
-    found = run(sys.executable, "-c", "from kimectl.base.bundled import KERNELS; print(KERNELS)", **options)
+    found = run(sys.executable, "-c", "from kimectl.base.files import KERNELS; print(KERNELS)", **options)
     assert Path(found.strip()).is_relative_to(site)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "kimectl"}
     run(command, "init", "ffn.yaml", "--template", "bert-ffn", **options)

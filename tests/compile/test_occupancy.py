@@ -1,7 +1,7 @@
 import pytest
 
 from kimectl.base.targets import TARGETS
-from kimectl.nvrtc.occupancy import occupancy
+from kimectl.nvrtc.limits import occupancy
 
 
 @pytest.mark.parametrize(

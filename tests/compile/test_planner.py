@@ -5,18 +5,18 @@ import struct
 import pytest
 
 import kimectl
-from kimectl.base.bundled import PLANS
 from kimectl.base.dtypes import DType
+from kimectl.base.files import PLANS
 from kimectl.base.sizes import MULTIPROCESSORS, resolve
 from kimectl.base.targets import DEFAULT_TARGET, TARGETS
 from kimectl.families.table import Choice
 from kimectl.ops.table import OPS
-from kimectl.plan.consistency import check_plan
+from kimectl.plan.file import check_plan
 from kimectl.plan.launch import argument_bytes
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.lower import lower, lower_exactly
 from kimectl.planner.selection import Selection
-from kimectl.runtime.core.binding import Reference, bind_arguments, buffer_addresses, scalar_bytes
+from kimectl.runtime.core.binding import AddressOf, bind_arguments, buffer_addresses, scalar_bytes
 from kimectl.spec.load import load_spec
 from tests.drafts import drafted
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
@@ -51,7 +51,7 @@ def check_launch(launch, sizes, room):
         return
     assert all(side % part == 0 for side, part in zip(grid, cluster, strict=True))
     for argument, bound in zip(launch.arguments, bind_arguments(launch, sizes), strict=True):
-        if not isinstance(bound, Reference):
+        if not isinstance(bound, AddressOf):
             assert len(bound) == argument_bytes(argument)
         elif bound.layout:
             check_tensor_map(bound.layout, room[bound.buffer])

@@ -7,7 +7,7 @@ import pytest
 from kimectl.base.sizes import evaluate
 from kimectl.base.targets import TARGETS
 from kimectl.families.table import ranked_choices
-from kimectl.nvrtc.disassemble import disassemble
+from kimectl.nvrtc.toolkit import disassemble
 from kimectl.planner.lower import lower
 from kimectl.spec.check import check_spec
 from tests.portable_specs import CASES, convolution, drafted, linear

@@ -7,8 +7,7 @@ import pytest
 import kimectl
 from kimectl import InputError, MachineError
 from kimectl.plan.file import read_plan
-from kimectl.runtime.core.device import Gpu
-from kimectl.runtime.core.programs import program_for
+from kimectl.runtime.core.device import Gpu, program_for
 
 NORM = {"inputs": {"x": [4, 64]}, "weights": {"gamma": [64]}, "ops": {"y": "rms_norm(x, gamma)"}}
 

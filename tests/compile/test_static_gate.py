@@ -5,9 +5,9 @@ from dataclasses import fields, replace
 import pytest
 
 import kimectl
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 from kimectl.gate.static import judge_static
-from kimectl.plan.launch import Integer, Launch, LibraryCall, Matrix, Product, Real, TensorMap, Traversal
+from kimectl.plan.launch import Integer, Launch, LibraryCall, MapArgument, Matrix, Product, Real, Traversal
 from tests.host.sample_plans import sample_plan
 
 SPEC = """
@@ -138,7 +138,7 @@ def test_each_field_of_a_launch_is_compared(name):
     assert f"line y: {name.removesuffix('s')}" in launch_reason(**{name: LAUNCH_CHANGES[name]})
 
 
-@pytest.mark.parametrize("name", [field.name for field in fields(TensorMap)])
+@pytest.mark.parametrize("name", [field.name for field in fields(MapArgument)])
 def test_each_field_of_a_tensor_map_is_compared(name):
     first, *rest = LAUNCH.arguments
     assert "line y: argument 1" in launch_reason(

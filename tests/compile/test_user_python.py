@@ -10,8 +10,8 @@ from kimectl import InputError, LaunchConfig
 from kimectl.base.dtypes import DType
 from kimectl.custom.arguments import OnDevice, bind_values, check_device, pointer_bytes
 from kimectl.custom.maps import map_layout
+from kimectl.runtime.arrays import View
 from kimectl.runtime.core.binding import MapLayout
-from kimectl.runtime.view import View
 
 SCALE = "template <class T> __global__ void scale(T* x, T by) { x[threadIdx.x] *= by + SHIFT; }"
 PTX = """.version 8.0

@@ -5,7 +5,7 @@ import pytest
 
 import kimectl
 from kimectl import InputError
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 from kimectl.base.targets import TARGETS
 from kimectl.nvrtc.toolkit import header_folders
 from kimectl.planner.kernels import Built

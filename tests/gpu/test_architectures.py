@@ -4,7 +4,7 @@ import pytest
 
 import kimectl
 from kimectl.base.targets import TARGETS
-from kimectl.runtime.core.programs import program_for
+from kimectl.runtime.core.device import program_for
 from kimectl.spec.check import check_spec
 from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference

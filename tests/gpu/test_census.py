@@ -5,9 +5,10 @@ import pytest
 
 from kimectl import InputError
 from kimectl.base.dtypes import DType
-from kimectl.runtime.core.census import enqueue_census
+from kimectl.runtime.arrays import upload
+from kimectl.runtime.core.census import Scan, count_magnitudes
 from kimectl.runtime.core.device import context_of
-from kimectl.runtime.core.resources import DeviceMemory, download, set_bytes, upload
+from kimectl.runtime.core.resources import DeviceMemory
 from kimectl.tensorio.casts import bands
 from tests.gpu.serving_plans import MLP, assert_right, inputs, on_gpu, weights
 
@@ -29,18 +30,16 @@ def test_the_device_counts_any_bits_as_the_host_does(gpu, view):
         for source, target in (map(DType, pair) for pair in PAIRS):
             bits = np.random.default_rng(0).integers(0, 256, (2500, 1001 * source.bytes), np.uint8)
             whole, cast = bits.view(source.numpy), bands(source, target)
-            part, counts = VIEWS[view](whole), np.empty(len(cast.bounds), np.int64)
-            memory, totals = DeviceMemory(whole.nbytes, "values"), DeviceMemory(counts.nbytes, "counts")
+            part, memory = VIEWS[view](whole), DeviceMemory(whole.nbytes, "values")
             upload(memory.address, whole, 0)
-            set_bytes(totals.address, 0, totals.bytes, 0)
             axes = [
                 (extent, stride // source.bytes)
                 for extent, stride in zip(part.shape, part.strides, strict=True)
             ]
             start = memory.address + part.ctypes.data - whole.ctypes.data
-            enqueue_census(context, start, source, axes, cast.bounds, totals.address, 0)
-            download(counts, totals.address, 0)
-            assert cast.census(dict(zip(cast.bounds, counts.tolist(), strict=True))) == cast.count([part])
+            first = Scan(memory.address, source, [(1, 1), (1, 1)], cast.bounds)
+            counts = count_magnitudes(context, [first, Scan(start, source, axes, cast.bounds)], 0)
+            assert list(map(cast.census, counts)) == [cast.count([whole[:1, :1]]), cast.count([part])]
 
 
 @pytest.mark.parametrize("place", [dict, on_gpu])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 from kimectl.ops.table import OPS
 from tests.gpu.checks import assert_right
 

@@ -11,8 +11,9 @@ from kimectl.base.sizes import resolve
 from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
 from kimectl.planner.lower import lower
+from kimectl.runtime.arrays import download
 from kimectl.runtime.core.device import context_of
-from kimectl.runtime.core.resources import DeviceMemory, Stream, download, set_bytes
+from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.values import whole
 from kimectl.verify.by_lines import bind_bucket

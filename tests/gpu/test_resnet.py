@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 import kimectl
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 
 
 def checkpoint():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 from kimectl.spec.check import check_spec
 from kimectl.verify.once import random_inputs, with_random_weights
 from kimectl.verify.tolerance import compare_arrays

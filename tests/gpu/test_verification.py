@@ -10,7 +10,7 @@ from kimectl.ops.reference import evaluate
 from kimectl.ops.rounding import round_to
 from kimectl.plan.launch import Pointer
 from kimectl.planner import windows
-from kimectl.runtime.core.resources import download, upload
+from kimectl.runtime.arrays import download, upload
 from kimectl.spec.check import check_spec
 from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference

@@ -6,7 +6,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.checkpoints.fitting import stored_shape
 from kimectl.checkpoints.loading import host_values
-from kimectl.plan.launch import Integer, Launch, Pointer, Real, TensorMap
+from kimectl.plan.launch import Integer, Launch, MapArgument, Pointer, Real
 from kimectl.plan.model import Bucket, Buffer, Kernel, Plan, Program, Slot, Step
 from kimectl.tensorio.values import whole
 
@@ -46,7 +46,7 @@ def sample_plan(stripped=False, layer=0):
     )
     copy = Launch("copy", (1, 1, 1), (32, 1, 1), (Pointer("w"),))
     arguments = (
-        TensorMap("x", 2, (5, "tokens"), (16,), (8, 8), 0),
+        MapArgument("x", 2, (5, "tokens"), (16,), (8, 8), 0),
         Pointer("y"),
         Integer("tokens"),
         Real(0.1),

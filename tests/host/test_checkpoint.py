@@ -1,6 +1,7 @@
 import json
 import pickle
 import re
+import tracemalloc
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -180,6 +181,20 @@ def test_npz(tmp_path, save, dtype):
     tensors = {name: np.asfortranarray(array.astype(dtype)) for name, array in sample_tensors().items()}
     save(tmp_path / "w.npz", notes=np.array([{}]), **tensors)
     assert loaded(tmp_path / "w.npz") == as_lists(sample_tensors())
+
+
+def test_an_npz_keeps_only_a_few_of_its_members_in_memory(tmp_path):
+    weights = [Weight(f"w{index}", (512, 512), DType.F32, f"w{index}", False) for index in range(24)]
+    np.savez(
+        tmp_path / "w.npz", **{each.name: np.full(each.shape, i, "f4") for i, each in enumerate(weights)}
+    )
+    tracemalloc.start()
+    try:
+        values = load_values(weights, tmp_path / "w.npz")
+        assert [values[each.name].rows(511, 512)[0, 0] for each in weights] == list(range(24))
+        assert tracemalloc.get_traced_memory()[1] < 12 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -8,7 +8,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.tensors import Weight
 from kimectl.checkpoints.loading import load_values
-from kimectl.runtime.loaded import match_dict, sort_given
+from kimectl.runtime.refit import match_dict, sort_given
 from kimectl.tensorio.safetensors import write_tensors
 from kimectl.tensorio.values import quantization_error, whole
 from tests.host.quantized_samples import bits, checkpoint, packed, quantized

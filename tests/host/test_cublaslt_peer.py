@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kimectl.base.bundled import PLANS
 from kimectl.base.dtypes import DType
+from kimectl.base.files import PLANS
 from kimectl.bench.peers.cublaslt_products import bare_products, spec_of, whole_call
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec

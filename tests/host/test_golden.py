@@ -7,7 +7,7 @@ import numpy as np
 import kimectl
 from kimectl.base.dtypes import DType
 from kimectl.plan.file import read_plan
-from kimectl.plan.transfer import DTYPE_CODES, SMALL_FORM
+from kimectl.plan.wire import DTYPE_CODES, SMALL_FORM
 from kimectl.tensorio.safetensors import read_tensors
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -1,6 +1,7 @@
 """Imports run one way, and the quick paths stay light."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,38 +11,76 @@ import pytest
 import kimectl
 
 PACKAGE = Path(kimectl.__file__).parent
-# What each part may import beside itself and the base, which is every top-level module not named here.
-BELOW = {"ops": set(), "plan": set(), "compiler": set(), "spec": {"ops"}, "runtime": {"plan", "spec"}}
-BELOW["families"] = {"ops", "spec", "plan", "compiler"}
-BELOW["planner"] = {"families", *BELOW["families"]}
-BELOW["loading"] = {"ops", "spec", "plan", "runtime"}
-# These three are one layer: tuning is part of a build, and a benchmark builds what it measures.
-BELOW |= dict.fromkeys(("bench", "building", "api"), frozenset({*BELOW, "bench", "building", "api"}))
-BELOW |= dict.fromkeys(("gate", "torch", "custom"), frozenset(BELOW))
-BELOW["cli"] = set(BELOW)
+# No row imports a row below it. The parts of one row may import each other.
+ROWS = [
+    "base",
+    "tensorio",
+    "ir ops",
+    "spec",
+    "nvrtc",
+    "plan",
+    "checkpoints",
+    "importers",
+    "families",
+    "passes",
+    "planner",
+    "runtime",
+    "verify",
+    "measure",
+    "tune build",
+    "bench profile gate export models",
+    "custom cli torch",
+]
+ROW_OF = {part: index for index, row in enumerate(ROWS) for part in row.split()}
 
 
-def imported_parts(path):
+def imports(path):
+    """Each imported name in full, wherever in the file the import stands."""
     for node in ast.walk(ast.parse(path.read_bytes())):
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        yield from (name.split(".")[1] for name in names if name.startswith("kimectl."))
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_run_one_way():
-    wrong = []
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if not part.startswith("__"):
-            allowed = {part, *BELOW.get(part, ())}
-            wrong += [f"{path}: {other}" for other in imported_parts(path) if other in BELOW.keys() - allowed]
-    assert not wrong
+def files_of(part):
+    return [*(PACKAGE / part).rglob("*.py"), *PACKAGE.glob(f"{part}.py")]
 
 
-def test_every_package_has_its_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= BELOW.keys()
+PARTS = sorted(
+    {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    - {"__init__", "__main__"}
+)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_no_part_imports_a_row_below_its_own(part):
+    assert part in ROW_OF, "give it a row"
+    below = tuple(f"kimectl.{other}." for other, row in ROW_OF.items() if row > ROW_OF[part])
+    assert not [
+        f"{path}: {name}" for path in files_of(part) for name in imports(path) if f"{name}.".startswith(below)
+    ]
+
+
+def test_the_runtimes_core_knows_only_plans_and_the_driver():
+    allowed = ("kimectl.base.", "kimectl.plan.", "kimectl.runtime.core.", "cuda.bindings.")
+    assert not [
+        f"{path}: {name}"
+        for path in files_of("runtime/core")
+        for name in imports(path)
+        if name == "kimectl.base.dtypes.Array"
+        or not (name.startswith(allowed) or name.partition(".")[0] in sys.stdlib_module_names)
+    ]
+
+
+def test_one_module_starts_python():
+    starting = {
+        str(path.relative_to(PACKAGE))
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"sys\.executable|ProcessPoolExecutor|multiprocessing\.get_context", path.read_text())
+    }
+    assert starting == {"base/processes.py"}
 
 
 def test_only_the_command_line_prints():
@@ -61,7 +100,7 @@ def test_only_the_command_line_prints():
         (
             "import kimectl; kimectl.load",
             "kimectl.runtime.gpu_plan",
-            {"typer", "rich", "yaml", "cuda.bindings.nvrtc", "kimectl.compiler", "scipy", "torch"},
+            {"typer", "rich", "yaml", "cuda.bindings.nvrtc", "kimectl.nvrtc", "scipy", "torch"},
         ),
     ],
     ids=["help", "load"],

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from kimectl.base.bundled import PLANS
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
+from kimectl.base.files import PLANS
 from kimectl.checkpoints.loading import load_values
 from kimectl.cli.app import app
 from kimectl.spec.load import load_spec

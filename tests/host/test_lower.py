@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 from kimectl.base.sizes import evaluate as size_of
 from kimectl.base.sizes import resolve
 from kimectl.families.quantized import DEQUANTIZE

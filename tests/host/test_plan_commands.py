@@ -83,7 +83,7 @@ def test_refit_imports_no_compiler_or_driver():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()
     assert "kimectl.plan.file" in modules
-    assert not {"cuda", "kimectl.compiler", "kimectl.runtime", "yaml", "typer", "rich"} & set(modules)
+    assert not {"cuda", "kimectl.nvrtc", "kimectl.runtime", "yaml", "typer", "rich"} & set(modules)
 
 
 def test_inspect_json():

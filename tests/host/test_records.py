@@ -8,14 +8,14 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.records import from_data, to_data
 from kimectl.base.sizes import Size
-from kimectl.plan.launch import Integer, Launch, Pointer, Real, TensorMap
+from kimectl.plan.launch import Integer, Launch, MapArgument, Pointer, Real
 
 ROWS = ("cdiv", ("*", ("+", "tokens", 1), 2), 128)
 ARGUMENTS = (
     Pointer("x"),
     Integer(ROWS, "i64"),
     Real(0.5),
-    TensorMap("w", 2, (64, "tokens"), (128,), (8, 8), 0),
+    MapArgument("w", 2, (64, "tokens"), (128,), (8, 8), 0),
 )
 LAUNCH = Launch("gemm", (ROWS, 1, 1), (128, 1, 1), ARGUMENTS, overlap=True)
 

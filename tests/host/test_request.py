@@ -9,10 +9,8 @@ from kimectl import InputError, Plan
 from kimectl.base.dtypes import DType
 from kimectl.base.tensors import Tensor
 from kimectl.plan.model import Bucket, Program
-from kimectl.runtime.arrays import device_of
-from kimectl.runtime.dlpack import dlpack_view
-from kimectl.runtime.request import check_names, check_placement, resolve_request
-from kimectl.runtime.view import View
+from kimectl.runtime.arrays import View, device_of, dlpack_view
+from kimectl.runtime.call import check_names, check_placement, resolve_request
 
 BUCKETS = tuple(Bucket({"t": t, "s": s}, (), (), 0, 0) for t in (1, 16) for s in (4, 32))
 INPUTS = Tensor("x", ("t", 8), DType.F16), Tensor("mask", ("t", "s"), DType.F16)

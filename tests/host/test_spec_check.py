@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from kimectl.base.bundled import PLANS
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
+from kimectl.base.files import PLANS
 from kimectl.base.tensors import Weight
 from kimectl.ops.node import NUMBER, TENSOR
 from kimectl.spec import check, declarations, kernels, limits

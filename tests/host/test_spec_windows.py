@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kimectl.base.bundled import PLANS
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
+from kimectl.base.files import PLANS
 from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node, Window
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec

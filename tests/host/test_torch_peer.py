@@ -5,7 +5,7 @@ import fcntl
 import numpy as np
 import pytest
 
-from kimectl.base.bundled import PLANS
+from kimectl.base.files import PLANS
 from kimectl.ops.table import CONVOLUTIONS, OPS
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec

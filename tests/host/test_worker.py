@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kimectl import CheckError, InputError, MachineError
-from kimectl.base.worker import Worker, WorkerLost
+from kimectl.base.processes import Worker, WorkerLost, call_in_child
 
 ROOT = Path(__file__).parents[2]
 
@@ -92,6 +92,14 @@ def test_an_object_that_cannot_be_made_fails_every_call():
                 worker.call(60, Counter.add)
 
 
+def test_a_function_is_called_in_a_process_that_ends_with_it():
+    assert call_in_child(60, divmod, 7, 2) == (3, 1)
+    pid = call_in_child(60, os.getpid)
+    assert pid != os.getpid() and not Path(f"/proc/{pid}").exists()
+    with pytest.raises(MachineError, match="ZeroDivisionError"):
+        call_in_child(60, divmod, 7, 0)
+
+
 PARENT = """
 import signal, sys
 from tests.host.test_worker import Counter, Worker
@@ -121,7 +129,7 @@ def test_a_worker_whose_reply_nobody_reads_ends_quietly():
     ours, theirs = Pipe()
     ours.send((int, ()))
     ours.close()
-    command = [sys.executable, "-c", f"from kimectl.base.worker import serve; serve({theirs.fileno()})"]
+    command = [sys.executable, "-c", f"from kimectl.base.processes import serve; serve({theirs.fileno()})"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "pass_fds": [theirs.fileno()]}
     with theirs, subprocess.Popen(command, cwd=ROOT, **pipes) as worker:
         assert (worker.wait(60), worker.stderr.read()) == (0, b"")

@@ -13,8 +13,8 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from kimectl.base.errors import CheckError
+from kimectl.base.processes import WorkerLost
 from kimectl.base.targets import Target
-from kimectl.base.worker import WorkerLost
 from kimectl.bench.peers.side import first_line
 from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan

@@ -11,8 +11,8 @@ from dataclasses import replace
 from queue import PriorityQueue
 
 from kimectl.base.errors import InputError, KimeError
+from kimectl.base.processes import Worker
 from kimectl.base.targets import Target
-from kimectl.base.worker import Worker
 from kimectl.families.table import Choice
 from kimectl.families.task import Dims, Task
 from kimectl.plan.launch import Launch

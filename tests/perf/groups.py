@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from kimectl.base.bundled import PLANS
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError, suggest
+from kimectl.base.files import PLANS
 from kimectl.bench.report import CUBLASLT
 from kimectl.bench.runner import COMPILED, EAGER
 from kimectl.bench.shapes import read_shapes

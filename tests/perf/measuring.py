@@ -8,8 +8,8 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 from kimectl.base.errors import KimeError
+from kimectl.base.processes import Worker
 from kimectl.base.targets import TARGETS, Target
-from kimectl.base.worker import Worker
 from kimectl.bench.peers.side import first_line
 from kimectl.bench.report import Case, Report
 from kimectl.bench.runner import CASE_SECONDS, COMPILED, COMPILING_SECONDS, BenchJob, failed, measure

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Concatenate
 
-from kimectl.base.worker import Arguments, Result, Served, Worker, WorkerLost
+from kimectl.base.processes import Arguments, Result, Served, Worker, WorkerLost
 from kimectl.tune.worker import TuningWorker
 from tests.perf.worker import FiguresWorker
 

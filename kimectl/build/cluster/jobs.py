@@ -84,7 +84,7 @@ class Tuning:
 
     def __call__(self) -> tuple[list[tuple[Choice, Built]], list[str]]:
         """The winners, in the order of `wanted`, and the tuner's warnings."""
-        from kimectl.base.worker import Worker
+        from kimectl.base.processes import Worker
         from kimectl.tune.tuner import Tuner
         from kimectl.tune.worker import TuningWorker
 

@@ -8,7 +8,7 @@ from kimectl.base.targets import Target
 from kimectl.families.stored import ALIGNMENT
 from kimectl.families.task import KernelJob, Task
 from kimectl.nvrtc.model import Job, Options, Source
-from kimectl.plan.launch import Argument, Integer, Launch, Pointer, TensorMap
+from kimectl.plan.launch import Argument, Integer, Launch, MapArgument, Pointer
 
 # Left to itself the compiler fuses multiplications and additions differently from kernel to kernel,
 # and a row's bits would depend on its bucket. The second flag lets generic lambdas compile.
@@ -41,7 +41,7 @@ class KernelSource:
     def integer(self, size: Size, ctype: str = "i32") -> str:
         return self.parameter(ctype, Integer(size, ctype))
 
-    def tensor_map(self, tensor_map: TensorMap) -> str:
+    def tensor_map(self, tensor_map: MapArgument) -> str:
         return self.parameter("const __grid_constant__ TensorMap", tensor_map)
 
     def result(self, task: Task, real: DType | None = None) -> str:

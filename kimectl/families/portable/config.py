@@ -7,7 +7,7 @@ from kimectl.base.sizes import ceil_div
 from kimectl.base.targets import Target
 from kimectl.families.portable.problem import Operand, Problem
 from kimectl.families.stored import TILE_BYTES
-from kimectl.nvrtc.occupancy import register_limit, shared_limit
+from kimectl.nvrtc.limits import register_limit, shared_limit
 
 # A tile's rows, its columns over all products, and the warps down and across.
 _TILES = (

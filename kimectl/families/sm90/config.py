@@ -6,7 +6,7 @@ from functools import cached_property
 
 from kimectl.base.sizes import ceil_div, round_up
 from kimectl.base.targets import TARGETS
-from kimectl.nvrtc.occupancy import register_limit, shared_limit
+from kimectl.nvrtc.limits import register_limit, shared_limit
 
 HOPPER = TARGETS["sm_90a"]
 ROW_BYTES = 128

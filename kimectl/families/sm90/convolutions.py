@@ -10,7 +10,7 @@ from kimectl.families.sm90.products import squares, weights
 from kimectl.families.stored import TILE_COLUMNS, Stored
 from kimectl.families.task import Task
 from kimectl.families.window import FORWARD, WGRAD_PARTS, Geometry, geometry, image_strides, tma_can_walk
-from kimectl.plan.launch import TensorMap, Traversal
+from kimectl.plan.launch import MapArgument, Traversal
 
 _MOST_PHASES = 512
 
@@ -18,7 +18,7 @@ _MOST_PHASES = 512
 def _image_map(entry: KernelSource, x: Stored, walk: Traversal, pixels: Size) -> str:
     extents = tuple(map(at_least_one, x.shape[::-1]))
     strides = tuple(combine("*", stride, 2) for stride in image_strides(x)[::-1])
-    return entry.tensor_map(TensorMap(x.name, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk))
+    return entry.tensor_map(MapArgument(x.name, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk))
 
 
 def _tailed(entry: KernelSource, x: Stored, walk: Traversal, rows: Size, config: Config) -> str:

@@ -8,7 +8,7 @@ from kimectl.base.sizes import Size, combine
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.sm90.config import ROW_BYTES, Config
 from kimectl.families.stored import ACCESS_BYTES, Stored
-from kimectl.plan.launch import TensorMap
+from kimectl.plan.launch import MapArgument
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def tail_rows(rows: Size, config: Config) -> tuple[Size, Size]:
 
 def matrix_map(
     stored: Stored, box_rows: Size, box_columns: int = 0, rows: Size | None = None, depth: int = 1
-) -> TensorMap:
+) -> MapArgument:
     """Over planes of `rows` rows, or over a packed layout's blocks. By default a box is 128 bytes wide."""
     size, columns = stored.dtype.bytes, box_columns or stored.tile_columns
     extents: tuple[Size, ...]
@@ -66,4 +66,4 @@ def matrix_map(
         strides = (pitch, combine("*", rows, pitch))
     swizzle = size * columns if size * columns > 16 else 0
     rounds = stored.dtype is DType.F32 and not box_columns
-    return TensorMap(stored.name, size, extents, strides, (columns, box_rows, depth), swizzle, tf32=rounds)
+    return MapArgument(stored.name, size, extents, strides, (columns, box_rows, depth), swizzle, tf32=rounds)

@@ -1,1 +1,1 @@
-"""Running a program on a GPU. It knows addresses and sizes, and no array library."""
+"""Running a program on a GPU. It takes a plan's data, addresses and handles, and knows no array library."""

@@ -1,15 +1,24 @@
-"""From a launch's recipe to the bytes of its arguments. Nothing here needs a GPU."""
+"""From a launch's recipe to the bytes of its arguments. Only encoding a tensor map needs a GPU."""
 
+import ctypes
+import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import evaluate, resolve
-from kimectl.plan.launch import Integer, Launch, Pointer, Real, TensorMap, Traversal
+from kimectl.plan.launch import Integer, Launch, MapArgument, Pointer, Real, Traversal
 from kimectl.plan.model import Bucket, Program
+from kimectl.runtime.core.device import driver_release
+from kimectl.runtime.core.driver import check, cuda
 
 _FORMATS = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q", "f32": "<f", "f64": "<d"}
+
+MAP_BYTES = 128
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_NOWHERE = 256  # for an empty tensor, which has no address and is never loaded; the driver refuses 0
 
 
 @dataclass(frozen=True)
@@ -26,7 +35,7 @@ class MapLayout:
 
 
 @dataclass(frozen=True)
-class Reference:
+class AddressOf:
     """An argument that holds a buffer's address, plainly or in a tensor map."""
 
     buffer: str
@@ -40,18 +49,18 @@ def scalar_bytes(value: float, ctype: str) -> bytes:
         raise InputError(f"the argument {value} does not fit {ctype}") from None
 
 
-def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Reference]:
+def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | AddressOf]:
     """Each argument's bytes, or what they will be made from once addresses are known."""
-    bound: list[bytes | Reference] = []
+    bound: list[bytes | AddressOf] = []
     for argument in launch.arguments:
         match argument:
             case Pointer(buffer):
-                bound.append(Reference(buffer))
+                bound.append(AddressOf(buffer))
             case Integer(size, ctype):
                 bound.append(scalar_bytes(evaluate(size, sizes), ctype))
             case Real(number, ctype):
                 bound.append(scalar_bytes(number, ctype))
-            case TensorMap(over, element_bytes, extents, strides, box, swizzle, im2col, tf32):
+            case MapArgument(over, element_bytes, extents, strides, box, swizzle, im2col, tf32):
                 layout = MapLayout(
                     element_bytes,
                     resolve(extents, sizes),
@@ -61,7 +70,7 @@ def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Ref
                     im2col,
                     tf32,
                 )
-                bound.append(Reference(over, layout))
+                bound.append(AddressOf(over, layout))
     return bound
 
 
@@ -72,3 +81,35 @@ def weight_addresses(program: Program, base: int) -> dict[str, int]:
 
 def buffer_addresses(bucket: Bucket, arena: int, scratch: int) -> dict[str, int]:
     return {buffer.name: (scratch if buffer.scratch else arena) + buffer.offset for buffer in bucket.buffers}
+
+
+@lru_cache(maxsize=4096)
+def encode_map(layout: MapLayout, address: int) -> bytes:
+    element = "TFLOAT32" if layout.tf32 else _MAP_TYPES[layout.element_bytes]
+    tensor = (
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        len(layout.extents),
+        address or _NOWHERE,
+        [cuda.cuuint64_t(extent) for extent in layout.extents],
+        [cuda.cuuint64_t(stride) for stride in layout.strides or (0,)],
+    )
+    swizzle = f"{layout.swizzle}B" if layout.swizzle else "NONE"
+    modes = (
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if walk := layout.im2col:
+        steps = [cuda.cuuint32_t(step) for step in (1, *walk.steps, 1)]
+        encoded = cuda.cuTensorMapEncodeIm2col(
+            *tensor, list(walk.lower), list(walk.upper), *layout.box, steps, *modes
+        )
+    else:
+        box = [cuda.cuuint32_t(side) for side in layout.box]
+        encoded = cuda.cuTensorMapEncodeTiled(*tensor, box, [cuda.cuuint32_t(1)] * len(box), *modes)
+    content = bytearray(ctypes.string_at(check(encoded).getPtr(), MAP_BYTES))
+    # Drivers up to 13.1 set bit 85, which is unsafe for tensors under 128 KiB. CUTLASS clears it too.
+    if driver_release() <= 13010 and math.prod(layout.extents) * layout.element_bytes < 128 << 10:
+        content[10] &= ~0x20
+    return bytes(content)

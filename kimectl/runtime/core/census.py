@@ -3,16 +3,19 @@
 The runtime has no compiler, so the kernel is PTX, which the driver assembles once and keeps in its cache.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import ceil_div
 from kimectl.plan.launch import Integer, Launch
 from kimectl.runtime.core.device import Context
+from kimectl.runtime.core.driver import check, cuda
 from kimectl.runtime.core.launch import Launcher, Module
+from kimectl.runtime.core.resources import copy_to_host, set_bytes, synchronize
 
 _THREADS, _BATCH = 256, 8  # a thread has a batch of loads in flight
 
@@ -95,16 +98,37 @@ def _module(context: Context, dtype: DType, bounds: tuple[int, ...]) -> Module:
     return Module(census_ptx(dtype, bounds).encode() + b"\0", "census", 0)
 
 
-def enqueue_census(
-    context: Context,
-    address: int,
-    dtype: DType,
-    axes: Sequence[tuple[int, int]],
-    bounds: tuple[int, ...],
-    totals: int,
-    stream: Any,
-) -> None:
-    """Adds a u64 for each bound to `totals`. `axes` are a matrix's two extents, each with its stride."""
+class Scan(NamedTuple):
+    """A matrix on the device, and the magnitudes by which to count its values."""
+
+    address: int
+    dtype: DType
+    axes: Sequence[tuple[int, int]]  # its two extents, each with its stride
+    bounds: tuple[int, ...]
+
+
+def count_magnitudes(context: Context, scans: Sequence[Scan], stream: Any) -> list[dict[int, int]]:
+    """For each scan, the number of values that reach each bound. It waits for `stream`, once."""
+    row = ctypes.c_int64 * max(len(scan.bounds) for scan in scans)
+    counts = (row * len(scans))()
+    size = ctypes.sizeof(counts)
+    with context:
+        # Freeing ordinary memory would wait for every stream.
+        totals = int(check(cuda.cuMemAllocAsync(size, stream)))
+        try:
+            set_bytes(totals, 0, size, stream)
+            for index, scan in enumerate(scans):
+                _enqueue(context, scan, totals + index * ctypes.sizeof(row), stream)
+            copy_to_host(ctypes.addressof(counts), totals, size, stream)
+            synchronize(stream)
+        finally:
+            cuda.cuMemFreeAsync(totals, stream)
+    return [dict(zip(scan.bounds, found, strict=False)) for scan, found in zip(scans, counts, strict=True)]
+
+
+def _enqueue(context: Context, scan: Scan, totals: int, stream: Any) -> None:
+    """Adds a u64 for each bound to `totals`."""
+    address, dtype, axes, bounds = scan
     (columns, across), (rows, down) = sorted(axes, key=lambda axis: abs(axis[1]) if axis[0] > 1 else math.inf)
     if down == columns * across:
         rows, columns = 1, rows * columns
@@ -112,6 +136,5 @@ def enqueue_census(
     blocks = min(ceil_div(columns, _THREADS * _BATCH), most)
     numbers = (address, rows, columns, down * dtype.bytes, across * dtype.bytes, totals)
     grid, arguments = (blocks, min(rows, most // blocks), 1), tuple(Integer(each, "i64") for each in numbers)
-    Launcher(_module(context, dtype, bounds), Launch("census", grid, (_THREADS, 1, 1), arguments), {})(
-        {}, stream
-    )
+    launch = Launch("census", grid, (_THREADS, 1, 1), arguments)
+    Launcher(_module(context, dtype, bounds), launch, {})({}, stream)

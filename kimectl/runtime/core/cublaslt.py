@@ -1,4 +1,4 @@
-"""cuBLASLt's matmul, through ctypes. The library is opened on first use."""
+"""cuBLASLt's matmul through ctypes, and a plan's calls of it. The library is opened on first use."""
 
 import ctypes
 import weakref
@@ -10,8 +10,8 @@ from typing import Any
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import MachineError, RefusedError
 from kimectl.base.libraries import find_library
-from kimectl.base.sizes import evaluate, resolve
-from kimectl.plan.launch import Matrix, Product
+from kimectl.base.sizes import evaluate, format_dims, resolve
+from kimectl.plan.launch import ADDRESS_ALIGNMENT, WORKSPACE, WORKSPACE_BYTES, Launch, Matrix, Product
 from kimectl.runtime.core.driver import beside_capture, check, cuda
 
 TYPES = {
@@ -164,3 +164,27 @@ class Matmul:
         means = (byref(self.algorithms[rank]), c_void_p(workspace), self._room, c_void_p(int(stream)))
         with beside_capture():  # an algorithm's first use loads its code
             _call("Matmul", self._handle, self._description, *factors, *result, *means)
+
+
+class LibraryLauncher:
+    """A call at fixed sizes. Algorithms belong to one version of the library, so a plan holds only a rank."""
+
+    def __init__(self, launch: Launch, sizes: Mapping[str, int]) -> None:
+        assert launch.library
+        self._buffers, self._matmul = launch.buffers, None
+        if not evaluate(launch.grid[0], sizes):
+            return
+        product = launch.library.product
+        self._matmul = Matmul(product, WORKSPACE_BYTES, alignment=ADDRESS_ALIGNMENT, sizes=sizes)
+        if not self._matmul.algorithms:
+            shape = dict(zip("mn", resolve((product.y.rows, product.y.columns), sizes), strict=True))
+            raise RefusedError(
+                f"cuBLASLt {version()} has no algorithm for a {product.a.dtype} product at "
+                f"{format_dims(shape)}; compile the plan without `cublaslt: true`"
+            )
+        self._rank = min(launch.library.rank, len(self._matmul.algorithms) - 1)
+
+    def __call__(self, addresses: Mapping[str, int], stream: Any) -> None:
+        if self._matmul:
+            a, b, y, *bias = (addresses[name] for name in self._buffers)
+            self._matmul(self._rank, a, b, y, addresses[WORKSPACE], stream, *bias)

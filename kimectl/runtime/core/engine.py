@@ -1,30 +1,40 @@
 """One program on one GPU: its weights, and the arenas, scratch and graphs of the streams that run it."""
 
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from kimectl.base.dtypes import Array
 from kimectl.base.errors import KimeError
 from kimectl.base.sizes import round_up
-from kimectl.base.tensors import Weight
-from kimectl.plan import transfer
-from kimectl.plan.model import Memory, Program, Values
+from kimectl.base.tensors import Tensor, Weight
+from kimectl.plan import wire
+from kimectl.plan.model import Memory, Program
 from kimectl.runtime.core.binding import buffer_addresses, weight_addresses
 from kimectl.runtime.core.captures import Captures
 from kimectl.runtime.core.device import Context
 from kimectl.runtime.core.driver import check, cuda
-from kimectl.runtime.core.graphs import Chain, build_chain
-from kimectl.runtime.core.launch import AnyLauncher, ModuleTable
-from kimectl.runtime.core.resources import DeviceMemory, Event, Stream
-from kimectl.runtime.core.weights import DeviceValues, Packer
-from kimectl.runtime.streams import LEGACY_STREAM, PER_THREAD_STREAM, is_capturing
+from kimectl.runtime.core.launch import AnyLauncher, Chain, ModuleTable, build_chain
+from kimectl.runtime.core.resources import (
+    LEGACY_STREAM,
+    PER_THREAD_STREAM,
+    DeviceMemory,
+    Event,
+    Stream,
+    is_capturing,
+    synchronize,
+)
+from kimectl.runtime.core.staging import Staging
+from kimectl.runtime.core.weights import HostBytes, Packer, Sources
 
 _MOST_GRAPHS = 64  # for each stream
 _MOST_SIZES = 512
+
+Admit = Callable[[], None]
+WeightReader = Callable[[Weight, int, int, HostBytes], None]  # fills the bytes with a range of rows
 
 
 class BoundCall(NamedTuple):
@@ -73,22 +83,30 @@ class _Lane:
 
 
 class Engine:
-    """Around each method but `replay`, callers hold `lock` and make `context` current."""
+    """Any thread may call it. It takes its own lock and makes its own context current.
 
-    def __init__(self, program: Program, context: Context) -> None:
-        self.program, self.context, self.lock = program, context, threading.RLock()
-        self._code = code = ModuleTable(context.gpu, program.kernels)
-        self._packer = Packer(code, program.slots, program.folds)
-        flag = round_up(program.weight_bytes, 4)
-        self._weights = DeviceMemory(flag + 4, "the weights")
+    `admit` is called each time that the lock is taken for a caller, and raises to turn that caller away.
+    """
+
+    def __init__(self, program: Program, tensors: Sequence[Tensor], context: Context) -> None:
+        """`tensors` are the plan's inputs and outputs."""
+        self.program, self._tensors = program, tensors
+        self._context, self._lock, self._closed = context, threading.RLock(), False
+        with context:
+            self._code = code = ModuleTable(context.gpu, program.kernels)
+            self._packer = Packer(code, program.slots, program.folds)
+            flag = round_up(program.weight_bytes, 4)
+            self._weights = DeviceMemory(flag + 4, "the weights")
+            self._scratch = DeviceMemory(0, "scratch")
+            self._scratch_released, self._refitted, self._own_stream = Event(), Event(), Stream()
         self._addresses = weight_addresses(program, self._weights.address) | {
-            transfer.FLAG: self._weights.address + flag
+            wire.FLAG: self._weights.address + flag
         }
-        self._scratch = DeviceMemory(0, "scratch")
         self._scratch_lane: _Lane | None = None
-        self._scratch_released, self._refitted, self._own_stream = Event(), Event(), Stream()
         self._lanes: dict[int, _Lane] = {}
         self._captures = Captures()
+        self._stagings: list[Staging] = []
+        self._idle_stagings: defaultdict[int, list[Staging]] = defaultdict(list)  # by bucket
 
         @lru_cache(maxsize=_MOST_SIZES)
         def launchers(bucket: int, dims: tuple[tuple[str, int], ...]) -> list[AnyLauncher]:
@@ -98,11 +116,11 @@ class Engine:
 
     def replay(self, work: BoundCall, stream: int) -> bool:
         """Does what `run` would, if that is only to launch a graph. A server's host time is spent here."""
-        with self.lock:
+        with self._lock:
             lane = self._lanes.get(stream)
             if not (lane and lane.active and (graph := lane.graphs.get(work))):
                 return False
-            if self.program.buckets[work.bucket].scratch_bytes or not self.context.is_current():
+            if self.program.buckets[work.bucket].scratch_bytes or not self._context.is_current():
                 return False
             if is_capturing(stream) or lane.has_changed_hands():
                 return False
@@ -110,7 +128,97 @@ class Engine:
             lane.end_call()
             return True
 
-    def run(self, work: BoundCall, stream: int) -> None:
+    def run(self, work: BoundCall, stream: int, admit: Admit) -> None:
+        with self._context, self._lock:
+            admit()
+            self._run(work, stream)
+
+    def run_staged(
+        self,
+        bucket: int,
+        dims: tuple[tuple[str, int], ...],
+        send: Callable[[Staging], None],
+        receive: Callable[[Staging], None],
+        admit: Admit,
+    ) -> None:
+        """A call on the host's bytes. Each has a Staging to itself, so that threads' copies overlap."""
+        with self._context, self._borrow_staging(bucket, admit) as staging:
+            send(staging)
+            with self._lock:
+                admit()
+                self._run(BoundCall(bucket, dims, staging.addresses), int(staging.stream.handle))
+            receive(staging)
+
+    def wait(self, stream: int) -> None:
+        with self._context:
+            synchronize(stream)
+
+    def warm(self, buckets: Iterable[int], stream: int, admit: Admit) -> None:
+        with self._context, self._lock:
+            admit()
+            for index in buckets:
+                self._prepare(index, stream)
+
+    def warm_staged(self, buckets: Iterable[int], dims: Mapping[str, int], admit: Admit) -> None:
+        """Builds the graph of a staged call at `dims`. A dim that is left out has its bucket's size."""
+        with self._context, self._lock:
+            admit()
+            for index in buckets:
+                sizes = tuple({**self.program.buckets[index].dims, **dims}.items())
+                with self._borrow_staging(index, admit) as staging:
+                    stream = int(staging.stream.handle)
+                    self._prepare(index, stream)
+                    self._build_graph(BoundCall(index, sizes, staging.addresses), stream)
+
+    def load(self, sources: Sources) -> None:
+        """The first weights, before any other thread has the engine."""
+        if sources:
+            with self._context:
+                self._packer.write(sources, self._addresses, self._own_stream.handle)
+
+    @contextmanager
+    def refitting(self) -> Iterator[Callable[[Sources, int], None]]:
+        """Gives what writes weights in a stream. No call starts until the block has ended."""
+        with self._context, self._lock:
+            yield self._refit
+
+    @contextmanager
+    def reading(self) -> Iterator[WeightReader]:
+        """Gives what reads a weight's rows. No refit starts until the block has ended."""
+        with self._context, self._lock:
+            yield self._read
+
+    def memory(self) -> Memory:
+        with self._context, self._lock:
+            if self._closed:
+                return Memory(0, 0, 0)
+            self._captures.collect()
+            captured = self._captures.workspaces
+            plans = sum(arena.bytes for arena in self._arenas()) + sum(each.arena.bytes for each in captured)
+            plans += sum(staging.device.bytes for staging in self._stagings)
+            scratch = self._scratch.bytes + sum(each.scratch.bytes for each in captured)
+            return Memory(self.program.weight_bytes, plans, scratch)
+
+    def close(self) -> None:
+        """Waits for its own work alone: a wait for the whole device would break another thread's capture."""
+        with self._context, self._lock:
+            self._closed = True
+            # A fault has ended all work, and whoever waits for that work is told of it.
+            with suppress(KimeError):
+                self._refitted.synchronize()
+            for lane in self._lanes.values():
+                with suppress(KimeError):
+                    lane.mark().synchronize()
+                lane.graphs.clear()
+            for resource in (*self._arenas(), self._scratch, self._own_stream):
+                resource.close()
+            self._lanes.clear()
+            self._captures.close(self._free_weights_and_code)
+            # A call in another thread still owns its staging, which is freed when that call ends.
+            self._stagings.clear()
+            self._idle_stagings.clear()
+
+    def _run(self, work: BoundCall, stream: int) -> None:
         lane = self._lane(stream)
         bucket = self.program.buckets[work.bucket]
         if is_capturing(stream):
@@ -125,10 +233,10 @@ class Engine:
             self._refitted.hold(lane.stream)
             lane.active = True
         if work.bucket not in lane.arenas:
-            self.prepare(work.bucket, stream)
+            self._prepare(work.bucket, stream)
         if bucket.scratch_bytes and self._scratch_lane is not lane:
             self._scratch_released.hold(lane.stream)
-        if graph := lane.graphs.get(work) or (work in lane.graphs and self.build_graph(work, stream)):
+        if graph := lane.graphs.get(work) or (work in lane.graphs and self._build_graph(work, stream)):
             graph.launch(lane.stream)
         else:
             lane.remember(work, None)
@@ -138,7 +246,7 @@ class Engine:
             self._scratch_lane = lane
         lane.end_call()
 
-    def prepare(self, index: int, stream: int) -> None:
+    def _prepare(self, index: int, stream: int) -> None:
         """Allocates all that eager calls of this bucket in this stream need."""
         lane, bucket = self._lane(stream), self.program.buckets[index]
         if bucket.scratch_bytes > self._scratch.bytes:
@@ -151,18 +259,14 @@ class Engine:
             lane.arenas[index] = DeviceMemory(bucket.arena_bytes, "an arena")
         self._launchers(index, tuple(bucket.dims.items()))
 
-    def build_graph(self, work: BoundCall, stream: int) -> Chain:
+    def _build_graph(self, work: BoundCall, stream: int) -> Chain:
         """For a call whose bucket is prepared."""
         lane = self._lane(stream)
         addresses = self._bind(work, lane.arenas[work.bucket], self._scratch)
         lane.remember(work, graph := build_chain(self._launchers(work.bucket, work.dims), addresses))
         return graph
 
-    def load(self, values: Mapping[Weight, Values]) -> None:
-        if values:
-            self._packer.write(values, self._addresses, self._own_stream.handle)
-
-    def refit(self, sources: Mapping[Weight, Values | DeviceValues], stream: int) -> None:
+    def _refit(self, sources: Sources, stream: int) -> None:
         # Any stream may still be reading the old weights.
         for lane in self._lanes.values():
             if lane.active:
@@ -175,30 +279,24 @@ class Engine:
             for lane in self._lanes.values():
                 lane.active = False
 
-    def read(self, weight: Weight, start: int, stop: int) -> Array:
-        self._refitted.hold(self._own_stream.handle)
-        return self._packer.read(weight, start, stop, self._addresses, self._own_stream.handle)
+    def _read(self, weight: Weight, start: int, stop: int, rows: HostBytes) -> None:
+        with self._context:
+            self._refitted.hold(self._own_stream.handle)
+            self._packer.read(weight, start, stop, rows, self._addresses, self._own_stream.handle)
 
-    def memory(self) -> Memory:
-        self._captures.collect()
-        captured = self._captures.workspaces
-        plans = sum(arena.bytes for arena in self._arenas()) + sum(each.arena.bytes for each in captured)
-        scratch = self._scratch.bytes + sum(each.scratch.bytes for each in captured)
-        return Memory(self.program.weight_bytes, plans, scratch)
-
-    def close(self) -> None:
-        """Waits for its own work alone: a wait for the whole device would break another thread's capture."""
-        # A fault has ended all work, and whoever waits for that work is told of it.
-        with suppress(KimeError):
-            self._refitted.synchronize()
-        for lane in self._lanes.values():
-            with suppress(KimeError):
-                lane.mark().synchronize()
-            lane.graphs.clear()
-        for resource in (*self._arenas(), self._scratch, self._own_stream):
-            resource.close()
-        self._lanes.clear()
-        self._captures.close(self._free_weights_and_code)
+    @contextmanager
+    def _borrow_staging(self, bucket: int, admit: Admit) -> Iterator[Staging]:
+        with self._lock:
+            admit()
+            idle = self._idle_stagings[bucket]
+            if not idle:
+                idle.append(Staging(self._tensors, self.program.buckets[bucket].dims))
+                self._stagings.append(idle[0])
+            staging = idle.pop()
+        try:
+            yield staging
+        finally:
+            idle.append(staging)
 
     def _free_weights_and_code(self) -> None:
         self._weights.close()

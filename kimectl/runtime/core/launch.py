@@ -1,20 +1,23 @@
-"""Loaded kernels, and launches of them."""
+"""Loaded kernels, launches of them, and a call's launches bound to their addresses and ready to replay.
+
+Graphs are built node by node, since a capture would make other threads' synchronisations fail.
+"""
 
 import ctypes
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from kimectl.base.sizes import MULTIPROCESSORS, evaluate, resolve
 from kimectl.plan.launch import Launch
 from kimectl.plan.model import Kernel
-from kimectl.runtime.core.binding import Reference, bind_arguments
-from kimectl.runtime.core.cublaslt import current_handle
+from kimectl.runtime.core.binding import MAP_BYTES, AddressOf, bind_arguments, encode_map
+from kimectl.runtime.core.cublaslt import LibraryLauncher, current_handle
 from kimectl.runtime.core.device import Gpu
 from kimectl.runtime.core.driver import check, cuda
-from kimectl.runtime.core.library import LibraryLauncher
-from kimectl.runtime.core.resources import Resource
-from kimectl.runtime.core.tensor_maps import MAP_BYTES, encode_map
+from kimectl.runtime.core.resources import CudaGraph, Resource
 
 # Of a launch's configuration and a graph's kernel node.
 _SHARED_FIELDS = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
@@ -85,7 +88,7 @@ class Launcher:
         ]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._cells))
         self._references = [
-            (index, each) for index, each in enumerate(arguments) if isinstance(each, Reference)
+            (index, each) for index, each in enumerate(arguments) if isinstance(each, AddressOf)
         ]
         self._addresses = [-1] * len(arguments)
 
@@ -160,3 +163,38 @@ class ModuleTable:
     def close(self) -> None:
         for module in self.modules.values():
             module.close()
+
+
+class MixedGraph:
+    """Graphs of our kernels, and between them the library's calls, which only a capture could record."""
+
+    def __init__(self, launchers: Iterable[AnyLauncher], addresses: Mapping[str, int]) -> None:
+        self._legs: list[Callable[[Any], None]] = []
+        for ours, run in groupby(launchers, _is_kernel):
+            if ours:
+                self._legs.append(_graph(run, addresses).launch)
+            else:
+                self._legs += [partial(call, addresses) for call in run]
+
+    def launch(self, stream: Any) -> None:
+        for leg in self._legs:
+            leg(stream)
+
+
+Chain = CudaGraph | MixedGraph
+
+
+def build_chain(launchers: Sequence[AnyLauncher], addresses: Mapping[str, int]) -> Chain:
+    return (_graph if all(map(_is_kernel, launchers)) else MixedGraph)(launchers, addresses)
+
+
+def _is_kernel(launcher: AnyLauncher) -> bool:
+    return isinstance(launcher, Launcher)
+
+
+def _graph(launchers: Iterable[AnyLauncher], addresses: Mapping[str, int]) -> CudaGraph:
+    description, last = Resource(check(cuda.cuGraphCreate(0)), cuda.cuGraphDestroy), None
+    for launcher in launchers:
+        assert isinstance(launcher, Launcher)
+        last = launcher.append_to(description.handle, last, addresses)
+    return CudaGraph(description)

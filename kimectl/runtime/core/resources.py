@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
-
-from kimectl.base.dtypes import Array
 from kimectl.base.errors import MachineError
 from kimectl.runtime.core.driver import beside_capture, check, cuda
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # 0 is the first of them too
 
 
 def _release(process: int, context: Any, destroy: Callable[[Any], object], handle: Any) -> None:
@@ -63,7 +62,7 @@ class PinnedMemory(Resource):
         if result[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise MachineError(f"out of pinned host memory for staging: {size:,} bytes needed")
         self.address = int(check(result))
-        self.array: Array = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
+        self.content = memoryview((ctypes.c_uint8 * size).from_address(self.address))
         super().__init__(self.address, cuda.cuMemFreeHost)
 
 
@@ -97,7 +96,7 @@ class Event(Resource):
         return bool(cuda.cuEventQuery(self.handle)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY)
 
 
-class Graph(Resource):
+class CudaGraph(Resource):
     """A CUgraph, which it takes over, made ready to replay in any stream."""
 
     def __init__(self, description: Resource) -> None:
@@ -124,15 +123,18 @@ def synchronize(stream: Any) -> None:
     check(cuda.cuStreamSynchronize(stream))
 
 
-def upload(address: int, array: Array, stream: Any) -> None:
-    """Copies a C-contiguous array. Unless it is pinned, it may be changed as soon as this returns."""
-    check(cuda.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
+def is_capturing(stream: int) -> bool:
+    return stream > LEGACY_STREAM and bool(check(cuda.cuStreamIsCapturing(stream)))
 
 
-def download(array: Array, address: int, stream: Any) -> None:
-    """Fills a C-contiguous array, once all earlier work in `stream` has ended."""
-    check(cuda.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
-    synchronize(stream)
+def copy_to_device(address: int, host: int, size: int, stream: Any) -> None:
+    """Unless the host's bytes are pinned, they may be changed as soon as this returns."""
+    check(cuda.cuMemcpyHtoDAsync(address, host, size, stream))
+
+
+def copy_to_host(host: int, address: int, size: int, stream: Any) -> None:
+    """The bytes have arrived once `stream` has been waited for."""
+    check(cuda.cuMemcpyDtoHAsync(host, address, size, stream))
 
 
 def set_bytes(address: int, value: int, size: int, stream: Any) -> None:

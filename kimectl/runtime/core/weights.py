@@ -1,27 +1,16 @@
-"""Moving weights between logical tensors and their layout on the device. Loading and refitting share it."""
+"""Moving weights between rows of bytes and their layout on the device. Loading and refitting share it."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from kimectl.base.dtypes import Array, DType
-from kimectl.base.errors import InputError
+from kimectl.base.dtypes import DType
 from kimectl.base.tensors import Weight
-from kimectl.checkpoints.fitting import check_census, check_tensor, stored_shape
-from kimectl.plan import transfer
+from kimectl.plan import wire
 from kimectl.plan.launch import Launch
-from kimectl.plan.model import Fold, Slot, Values
-from kimectl.runtime.core.census import enqueue_census
-from kimectl.runtime.core.device import Context
-from kimectl.runtime.core.driver import check, cuda
+from kimectl.plan.model import Fold, Slot
 from kimectl.runtime.core.launch import AnyLauncher, ModuleTable
-from kimectl.runtime.core.resources import DeviceMemory, download, set_bytes, synchronize, upload
-from kimectl.runtime.view import View
-from kimectl.tensorio.casts import bands
-from kimectl.tensorio.values import row_chunks
+from kimectl.runtime.core.resources import DeviceMemory, copy_to_device, copy_to_host, set_bytes, synchronize
 
 _MOST_LAUNCHERS = 4096
 
@@ -37,49 +26,26 @@ class DeviceValues:
     small: bool = False  # the bytes of a quantised weight's small form
 
 
+class HostBytes(NamedTuple):
+    address: int
+    size: int
+    owner: object  # keeps the memory alive
+
+
+@dataclass(frozen=True)
+class HostValues:
+    """A weight's values on the host, as dense rows of the tensor that a plan holds."""
+
+    chunks: Sequence[tuple[int, int]]  # ranges of rows that cover the weight, of which none exceeds the first
+    read: Callable[[int, int], HostBytes]
+
+
+Sources = Mapping[Weight, HostValues | DeviceValues]
+
+
 def _held_rows(weight: Weight, address: int) -> DeviceValues:
     """Dense rows, as the host holds them."""
     return DeviceValues(address, weight.held.dtype, weight.held.columns, small=bool(weight.quantization))
-
-
-def device_values(weight: Weight, view: View) -> DeviceValues:
-    check_tensor(weight, view.shape, view.dtype)
-    assert isinstance(view.dtype, DType)
-    if math.prod(view.shape) == 1 < math.prod(weight.shape):  # one scale for a whole tensor
-        return DeviceValues(view.address, view.dtype, 0, 0)
-    if len(view.shape) > 2 or view.shape != stored_shape(weight):
-        if not view.is_dense:
-            raise InputError(f"the weight '{weight.name}' is not contiguous; pass a contiguous copy")
-        return DeviceValues(view.address, view.dtype, weight.columns)
-    strides = (1, 1, *(view.strides or view.dense_strides))[-2:]
-    down, across = strides[::-1] if weight.transpose else strides
-    return DeviceValues(view.address, view.dtype, down, across)
-
-
-def check_on_device(sources: Mapping[Weight, Values | DeviceValues], context: Context, stream: Any) -> None:
-    """Applies the host's rules for values to those that are on the device. It waits for them, once."""
-    floats = {
-        weight: each
-        for weight, each in sources.items()
-        if isinstance(each, DeviceValues) and each.dtype.is_float
-    }
-    casts = {weight: bands(each.dtype, weight.dtype) for weight, each in floats.items()}
-    if not casts:
-        return
-    counts = np.empty((len(casts), max(len(cast.bounds) for cast in casts.values())), np.int64)
-    # Freeing ordinary memory would wait for every stream.
-    totals = int(check(cuda.cuMemAllocAsync(counts.nbytes, stream)))
-    try:
-        set_bytes(totals, 0, counts.nbytes, stream)
-        for index, (weight, cast) in enumerate(casts.items()):
-            values, own = floats[weight], totals + index * counts.strides[0]
-            axes = (weight.rows, values.row_stride), (weight.columns, values.column_stride)
-            enqueue_census(context, values.address, values.dtype, axes, cast.bounds, own, stream)
-        download(counts, totals, stream)
-    finally:
-        cuda.cuMemFreeAsync(totals, stream)
-    for (weight, cast), found in zip(casts.items(), counts.tolist(), strict=True):
-        check_census(weight, cast.source, cast.census(dict(zip(cast.bounds, found, strict=False))))
 
 
 class Packer:
@@ -90,15 +56,9 @@ class Packer:
         self._code, self._slots = code, {slot.weight: slot for slot in slots}
         self._launchers: dict[tuple[int, ...], AnyLauncher] = {}
 
-    def write(
-        self, sources: Mapping[Weight, Values | DeviceValues], addresses: Mapping[str, int], stream: Any
-    ) -> None:
+    def write(self, sources: Sources, addresses: Mapping[str, int], stream: Any) -> None:
         """Enqueues all the writes. With values on the host it also waits for them."""
-        chunks = {
-            weight: list(row_chunks(weight))
-            for weight, each in sources.items()
-            if not isinstance(each, DeviceValues)
-        }
+        chunks = {weight: each.chunks for weight, each in sources.items() if isinstance(each, HostValues)}
         largest = max(
             (weight.bytes // weight.rows * rows[0][1] for weight, rows in chunks.items()), default=0
         )
@@ -110,26 +70,34 @@ class Packer:
                 continue
             assert staging
             for start, stop in chunks[weight]:
-                following = values.rows(start, stop)
+                following = values.read(start, stop)
                 synchronize(stream)  # the last chunk must outlive its copy
                 chunk = following
-                upload(staging.address, chunk, stream)
+                copy_to_device(staging.address, chunk.address, chunk.size, stream)
                 self._run(pack, _held_rows(weight, staging.address), start, stop, addresses, stream)
         for fold in self._folds:
             fold(addresses, stream)
         # A plan's kernels read weights before the kernel ahead has ended, but never overtake a memset.
-        set_bytes(addresses[transfer.FLAG], 0, 4, stream)
+        set_bytes(addresses[wire.FLAG], 0, 4, stream)
         if staging:
             synchronize(stream)
             staging.close()
 
-    def read(self, weight: Weight, start: int, stop: int, addresses: Mapping[str, int], stream: Any) -> Array:
-        rows = np.empty((stop - start, weight.held.columns), weight.held.dtype.numpy)
-        with DeviceMemory(rows.nbytes, "downloading weights") as staging:
+    def read(
+        self,
+        weight: Weight,
+        start: int,
+        stop: int,
+        rows: HostBytes,
+        addresses: Mapping[str, int],
+        stream: Any,
+    ) -> None:
+        """Fills `rows`, and waits for them."""
+        with DeviceMemory(rows.size, "downloading weights") as staging:
             logical = _held_rows(weight, staging.address)
             self._run(self._slots[weight.name].unpack, logical, start, stop, addresses, stream)
-            download(rows, staging.address, stream)
-        return rows
+            copy_to_host(rows.address, staging.address, rows.size, stream)
+            synchronize(stream)
 
     def _run(
         self,
@@ -141,16 +109,16 @@ class Packer:
         stream: Any,
     ) -> None:
         sizes = {
-            transfer.FIRST: start,
-            transfer.COUNT: stop - start,
-            transfer.DTYPE: transfer.SMALL_FORM if values.small else transfer.DTYPE_CODES[values.dtype],
-            transfer.ROW_STRIDE: values.row_stride,
-            transfer.COLUMN_STRIDE: values.column_stride,
-            transfer.CHECK: 0,
+            wire.FIRST: start,
+            wire.COUNT: stop - start,
+            wire.DTYPE: wire.SMALL_FORM if values.small else wire.DTYPE_CODES[values.dtype],
+            wire.ROW_STRIDE: values.row_stride,
+            wire.COLUMN_STRIDE: values.column_stride,
+            wire.CHECK: 0,
         }
         key = (id(launch), *sizes.values())
         if key not in self._launchers:
             if len(self._launchers) >= _MOST_LAUNCHERS:
                 self._launchers.clear()
             self._launchers[key] = self._code.launcher(launch, sizes)
-        self._launchers[key]({**addresses, transfer.LOGICAL: values.address}, stream)
+        self._launchers[key]({**addresses, wire.LOGICAL: values.address}, stream)

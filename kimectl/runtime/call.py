@@ -1,4 +1,4 @@
-"""Checking a call's arrays against a plan, and finding its sizes and bucket. Nothing here needs a GPU."""
+"""Checking a call's arrays against a plan and finding its sizes and bucket, once for all its repeats."""
 
 import json
 import math
@@ -7,14 +7,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
+from typing import Any
 
+import numpy as np
+
+from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.sizes import format_dims, format_shape
 from kimectl.base.tensors import Tensor
+from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Bucket, Plan
-from kimectl.runtime.view import View
-
-ADDRESS_ALIGNMENT = 16
+from kimectl.runtime.arrays import ArrayLibrary, View, device_of
+from kimectl.runtime.core.engine import BoundCall
+from kimectl.runtime.core.staging import Staging
 
 
 @dataclass(frozen=True)
@@ -135,3 +140,60 @@ def check_placement(views: Mapping[str, View], outputs: Collection[str]) -> None
                 raise InputError(
                     f"the output '{name}' overlaps '{other}' in memory; a plan cannot work in place"
                 )
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call whose arrays passed every check."""
+
+    work: BoundCall
+    new: tuple[tuple[str, tuple[int, ...], DType], ...]  # the outputs to allocate
+    empty: bool
+    waits: bool  # some array's library cannot be ordered after the stream
+
+
+def check_device(label: str, array: Any, ordinal: int) -> None:
+    if (device := device_of(array)) != ordinal:
+        place = "is not on a GPU" if device is None else f"is on cuda:{device}"
+        raise InputError(
+            f"{label} {place}, but the plan is on cuda:{ordinal}; "
+            "move it to that device, or pass only NumPy arrays"
+        )
+
+
+def checked_call(
+    plan: Plan,
+    arrays: Mapping[str, Any],
+    views: Mapping[str, View],
+    out: Collection[str],
+    library: ArrayLibrary,
+) -> Call:
+    """The arrays are on the plan's GPU, and those named in `out` are outputs."""
+    request = resolve_request(plan, views)
+    check_placement(views, out)
+    addresses = tuple((name, view.address) for name, view in views.items())
+    new = tuple(
+        (each.name, request.shapes[each.name], each.dtype) for each in plan.outputs if each.name not in out
+    )
+    return Call(
+        BoundCall(request.bucket, tuple(request.dims.items()), addresses),
+        new,
+        empty=all(0 in shape for shape in request.shapes.values()),
+        waits=not library.orders(arrays.values()),
+    )
+
+
+def send_inputs(inputs: Mapping[str, Array], staging: Staging) -> None:
+    for name, array in inputs.items():
+        np.copyto(_pinned(staging, name, array), array)
+        staging.send(name, array.nbytes)
+
+
+def receive_outputs(outputs: Mapping[str, Array], staging: Staging) -> None:
+    staging.receive({name: array.nbytes for name, array in outputs.items()})
+    for name, array in outputs.items():
+        np.copyto(array, _pinned(staging, name, array))
+
+
+def _pinned(staging: Staging, name: str, like: Array) -> Array:
+    return np.ndarray(like.shape, like.dtype, staging.host.content, staging.offsets[name])

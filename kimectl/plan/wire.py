@@ -1,4 +1,8 @@
-"""A plan's key: what plans share when they differ only in their weights."""
+"""What stored plans depend on: the names and codes that their launches use, and their key.
+
+None of it may change. Nor may the field names and `kind`s of the records in model.py and launch.py, which
+files and keys hold as they are spelled. tests/host/test_wire.py pins them.
+"""
 
 import hashlib
 import json
@@ -6,12 +10,41 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kimectl.base.records import to_data
-from kimectl.checkpoints.config import section
+from kimectl.base.dtypes import DType
+from kimectl.base.records import section, to_data
 from kimectl.plan.model import Plan
+
+# The runtime drives a slot's `pack` and `unpack` launches through these names.
+# Buffers: rows of the logical tensor on the device, and an i32 that CHECK sets if a value overflows.
+LOGICAL = "$logical"
+FLAG = "$flag"
+
+# Sizes. LOGICAL holds COUNT rows, from the weight's row FIRST; its strides count elements.
+FIRST = "$first"
+COUNT = "$count"
+ROW_STRIDE = "$row_stride"
+COLUMN_STRIDE = "$column_stride"
+DTYPE = "$dtype"
+CHECK = "$check"  # 0 to write; 1 only looks for overflow
+
+# Stored cubins hold these, as kernels/common/any_type.cuh spells them. A new dtype takes a new code.
+DTYPE_CODES = {
+    DType.F64: 0,
+    DType.F32: 1,
+    DType.F16: 2,
+    DType.BF16: 3,
+    DType.E4M3: 4,
+    DType.E5M2: 5,
+    DType.I8: 6,
+    DType.U8: 7,
+    DType.I32: 8,
+}
+# As DTYPE: LOGICAL holds rows of a quantised weight's small form, and its strides count bytes.
+SMALL_FORM = 100
 
 
 def plan_key(plan: Plan) -> str:
+    """What plans share when they differ only in their weights."""
     weights = tuple(replace(weight, source="", ignore=()) for weight in plan.weights)
     # Terse, so that a field added to the records with a default changes no key.
     fields = to_data(replace(plan, spec=_neutral(plan.spec), weights=weights, values={}), terse=True)
