@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kimectl.cli.specs import NoLock
+from kimectl.cli.arguments import NoLock
 
 
 def command(
@@ -66,10 +66,9 @@ def command(
     from kimectl.bench.runner import run_jobs
     from kimectl.bench.shapes import SHAPE_SUFFIXES
     from kimectl.build.builder import Builder
-    from kimectl.cli.console import warn
+    from kimectl.cli.console import progress_bars, warn
     from kimectl.cli.outputs import BENCH_CSV, BENCH_HTML, BENCH_JSON, SERVING_JSON, check_reports
-    from kimectl.cli.progress import progress_bars
-    from kimectl.cli.report_table import print_report
+    from kimectl.cli.tables import print_report
     from kimectl.cli.workloads import choose_peers, jobs_for, read_workloads
     from kimectl.measure.method import Method
     from kimectl.plan.model import Plan
@@ -115,9 +114,7 @@ def _serve(path: Path, tune: bool, no_lock: bool, device: str, json: Path | None
     import tempfile
 
     from kimectl.build.builder import Builder
-    from kimectl.cli.console import warn
-    from kimectl.cli.progress import progress_bars
-    from kimectl.cli.serving import report_serving
+    from kimectl.cli.console import progress_bars, warn
     from kimectl.cli.workloads import plan_of, read_workloads
     from kimectl.plan.model import Plan
     from kimectl.runtime.core.device import find_gpu
@@ -125,10 +122,35 @@ def _serve(path: Path, tune: bool, no_lock: bool, device: str, json: Path | None
     (workload,) = read_workloads([path], [], "bf16", [], no_lock=no_lock)
     gpu = find_gpu(device)
     if isinstance(workload.source, Plan):
-        report_serving(path, json, device)
+        _report_serving(path, json, device)
         return
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         compiled = Path(folder, path.with_suffix(".kime").name)
         with progress_bars() as progress, Builder(warn, progress, gpu.target.name, tune, device) as builder:
             plan_of(workload, builder).save(compiled)
-        report_serving(compiled, json, device)
+        _report_serving(compiled, json, device)
+
+
+def _report_serving(plan_path: Path, json_path: Path | None, device: str) -> None:
+    import json
+
+    from kimectl.base.files import write_file
+    from kimectl.base.records import to_data
+    from kimectl.base.sizes import format_dims
+    from kimectl.bench.serving import measure_serving
+    from kimectl.cli.console import format_bytes, print_table
+
+    serving = measure_serving(plan_path, device)
+    title = (
+        f"{serving.plan} on {serving.gpu}: {serving.launches} launches at {format_dims(serving.dims)}, "
+        f"{format_bytes(serving.weight_bytes)} of weights; a call's cost is the host's time"
+    )
+    rows = []
+    for cost in serving.costs:
+        baseline = ("", "")
+        if cost.baseline_us:
+            baseline = f"{cost.baseline_us:,.1f}", f"{cost.us / cost.baseline_us:.2f}"
+        rows.append((cost.name, f"{cost.us:,.1f}", cost.baseline, *baseline))
+    print_table(title, ("cost", ">µs", "baseline", ">its µs", ">times the baseline"), rows)
+    if json_path:
+        write_file(json_path, json.dumps(to_data(serving), indent=1) + "\n")

@@ -10,11 +10,9 @@ from kimectl.base.errors import InputError, KimeError
 from kimectl.build import api
 from kimectl.build.builder import Builder, LockOption, find_lock, lock_beside
 from kimectl.checkpoints.loading import load_values
-from kimectl.cli.console import format_bytes, warn
+from kimectl.cli.console import format_bytes, progress_bars, warn
 from kimectl.cli.outputs import check_output
-from kimectl.cli.plan_output import check_plan_output
-from kimectl.cli.progress import progress_bars
-from kimectl.cli.quantized import quantization_lines
+from kimectl.cli.plans import check_plan_output, quantization_lines
 from kimectl.plan.model import Plan
 from kimectl.spec.load import load_spec, parse_overrides
 
@@ -61,7 +59,7 @@ def _keep_weights(spec: Path, output: Path, request: CompileOptions) -> None:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _summary(plan: Plan, output: Path) -> str:

@@ -6,7 +6,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
@@ -101,6 +101,32 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     out = console()
     out.print(printable(title), style="bold")
     out.print(table, "")
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """One bar a stage, on a terminal only."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+    from kimectl.base.text import printable
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    stages: dict[str, TaskID] = {}
+    bars = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    # Live bars put streams of their own in place, which pass control characters on.
+    with bars, escaped_output():
+
+        def advance(stage: str, done: int, total: int) -> None:
+            if stage not in stages:
+                stages[stage] = bars.add_task(printable(stage))
+            bars.update(stages[stage], completed=done, total=total)
+
+        yield advance
 
 
 def format_bytes(count: int) -> str:

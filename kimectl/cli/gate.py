@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kimectl.base.errors import InputError, MachineError
+from kimectl.cli.arguments import NoLock
 from kimectl.cli.console import print_table, warn
-from kimectl.cli.specs import NoLock
 
 if TYPE_CHECKING:
     from kimectl.gate.sides import Load

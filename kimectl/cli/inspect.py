@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kimectl.cli.specs import NoLock, compile_stripped, is_spec
+from kimectl.cli.arguments import NoLock, compile_stripped, is_spec
 
 if TYPE_CHECKING:
     from kimectl.plan.model import Kernel, Plan
@@ -106,7 +106,7 @@ def _print_tables(summary: dict[str, Any]) -> None:
         (
             *(each["name"], format_shape(each["shape"]), each["dtype"], format_bytes(each["bytes"])),
             each["layout"],
-            each["source"] + " (transposed)" * each["transpose"],
+            f"{each['source']} (transposed)" if each["transpose"] else each["source"],
             (each["sha256"] or "no values")[:12],
         )
         for each in summary["weights"]

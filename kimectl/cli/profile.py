@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kimectl.cli.specs import NoLock
+from kimectl.cli.arguments import NoLock
 
 
 def command(
@@ -23,15 +23,14 @@ def command(
     """Verify a plan, then show each launch's time and what bounds it."""
     from kimectl.base.errors import CheckError
     from kimectl.build.builder import Builder
-    from kimectl.cli.console import warn
+    from kimectl.cli.console import progress_bars, warn
     from kimectl.cli.outputs import PROFILE_JSON, TRACE_JSON, check_reports
-    from kimectl.cli.profile_table import print_profile
-    from kimectl.cli.progress import progress_bars
+    from kimectl.cli.tables import print_profile
     from kimectl.cli.workloads import jobs_for, read_workloads
     from kimectl.measure.method import Method
+    from kimectl.profile.breakdown import write_profile, write_trace
     from kimectl.profile.counters import add_counters
     from kimectl.profile.profiler import profile_jobs
-    from kimectl.profile.trace import write_profile, write_trace
     from kimectl.runtime.core.device import find_gpu
     from kimectl.verify.tooling import require_tool
 

@@ -33,10 +33,9 @@ def command(
     from kimectl.base.errors import InputError
     from kimectl.base.files import taking_turns
     from kimectl.checkpoints.refit import refit, with_dims
+    from kimectl.cli.arguments import parse_sizes
     from kimectl.cli.console import warn
-    from kimectl.cli.plan_output import check_plan_output
-    from kimectl.cli.quantized import quantization_lines
-    from kimectl.cli.sizes import parse_sizes
+    from kimectl.cli.plans import check_plan_output, quantization_lines
     from kimectl.plan.file import check_replaceable, read_plan, write_plan
 
     if strip == (weights is not None) or (strip and (partial or prefix)):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kimectl.base.errors import CheckError, InputError
-from kimectl.cli.specs import NoLock, compile_stripped, is_spec
+from kimectl.cli.arguments import NoLock, compile_stripped, is_spec
 
 if TYPE_CHECKING:
     from kimectl.verify.once import Run
@@ -53,8 +53,8 @@ def command(
     no_lock: NoLock = False,
 ) -> None:
     """Run a plan once."""
-    from kimectl.cli.quantized import quantization_lines
-    from kimectl.cli.sizes import parse_sizes
+    from kimectl.cli.arguments import parse_sizes
+    from kimectl.cli.plans import quantization_lines
     from kimectl.plan.file import read_plan
     from kimectl.tensorio.safetensors import write_tensors
     from kimectl.verify.once import run_once

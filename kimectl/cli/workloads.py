@@ -12,9 +12,8 @@ from kimectl.bench.report import CUBLASLT
 from kimectl.bench.runner import COMPILED, EAGER, BenchJob
 from kimectl.bench.shapes import SHAPE_SUFFIXES, read_shapes
 from kimectl.build.builder import Builder, LockFile, find_lock
+from kimectl.cli.arguments import is_spec, parse_product, parse_sizes
 from kimectl.cli.console import warn
-from kimectl.cli.sizes import parse_product, parse_sizes
-from kimectl.cli.specs import is_spec
 from kimectl.measure.method import Method
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan

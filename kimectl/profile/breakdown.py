@@ -1,11 +1,14 @@
-"""A profile: each launch's part of a call's time, and what bounds it. Nothing here needs a GPU."""
+"""A profile: each launch's part of a call's time, what bounds it, and its files. Nothing here needs a GPU."""
 
 import itertools
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from kimectl.base.files import StrPath, write_file
+from kimectl.base.records import to_data
 from kimectl.base.sizes import MULTIPROCESSORS, resolve
 from kimectl.base.targets import TARGETS
 from kimectl.bench.report import Environment, case_label
@@ -16,6 +19,7 @@ from kimectl.nvrtc.limits import Occupancy, occupancy
 from kimectl.plan.model import Program, Step
 from kimectl.runtime.call import find_bucket
 
+FORMAT = 1
 _NEAR_CEILING = 0.5
 _SHORT_MICROSECONDS = 5
 
@@ -156,3 +160,27 @@ def break_down(
             )
         )
     return tuple(launches)
+
+
+def write_profile(profile: Profile, path: StrPath) -> None:
+    write_file(path, json.dumps({"format": FORMAT, **to_data(profile)}, indent=1) + "\n")
+
+
+def write_trace(profile: Profile, path: StrPath) -> None:
+    """In the Trace Event format that Perfetto opens: a track a case, with its launches end to end."""
+    events: list[dict[str, object]] = [
+        {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": profile.environment.gpu}}
+    ]
+    # Perfetto takes a thread that has its process's number for the main one.
+    for track, case in enumerate(profile.cases, 2):
+        place, start = {"pid": 1, "tid": track}, 0.0
+        events.append({"ph": "M", **place, "name": "thread_name", "args": {"name": case.label}})
+        for launch in case.launches:
+            # Perfetto drops a slice that starts before its neighbour's end, once both are rounded to ns.
+            span = {"ts": round(start, 3), "dur": max(0.0, round(launch.microseconds - 0.002, 3))}
+            name = f"{launch.line}: {launch.kernel}"
+            events.append(
+                {"ph": "X", **place, **span, "cat": "launch", "name": name, "args": to_data(launch)}
+            )
+            start += launch.microseconds
+    write_file(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": events}) + "\n")

@@ -10,9 +10,9 @@ import yaml
 from kimectl import InputError, MachineError
 from kimectl.base.targets import TARGETS
 from kimectl.build.cluster.executor import check_lock
-from kimectl.build.cluster.jobs import Compiling, Tuning
+from kimectl.build.cluster.jobs import RemoteCompile, RemoteTuning
 from kimectl.build.cluster.source_bundle import pack
-from kimectl.build.cluster.workers import Member, check_gpus, check_versions, choose_models, versions
+from kimectl.build.cluster.workers import WorkerInfo, check_gpus, check_versions, choose_models, versions
 from kimectl.planner.lock import Lock
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.load import load_spec
@@ -75,7 +75,7 @@ def draft_of(path):
 def compiling(selection):
     site = selection.sites[0]
     recipe = selection.choices[site].recipe(site.task, selection.target)
-    return Compiling(pack(recipe.job), [(recipe, site.dims)])
+    return RemoteCompile(pack(recipe.job), [(recipe, site.dims)])
 
 
 def test_jobs_need_none_of_the_senders_files(user_spec, tmp_path):
@@ -84,7 +84,7 @@ def test_jobs_need_none_of_the_senders_files(user_spec, tmp_path):
     selection.tuned.add(sites[1])
     candidates = selection.build((sites[0], choice) for choice in selection.ranked(sites[0]))
     settings = [replace(setting_for(selection, site), spec=None) for site in sites]
-    sent = pickle.dumps((compiling(selection), Tuning.of(selection, sites)))
+    sent = pickle.dumps((compiling(selection), RemoteTuning.of(selection, sites)))
     shutil.rmtree(tmp_path / "project")
 
     compile_job, tuning_job = pickle.loads(sent)
@@ -130,11 +130,11 @@ def test_a_lock_does_not_mix_models(write_spec, tmp_path):
 
 
 def test_a_gpu_has_one_job_at_a_time():
-    check_gpus([Member("a", "one", 1, H100), Member("b", "two", 1, H100), Member("c", "one", 0)])
+    check_gpus([WorkerInfo("a", "one", 1, H100), WorkerInfo("b", "two", 1, H100), WorkerInfo("c", "one", 0)])
     with pytest.raises(MachineError, match="a and b share a GPU"):
-        check_gpus([Member("a", "one", 1, H100), Member("b", "one", 1, H100)])
+        check_gpus([WorkerInfo("a", "one", 1, H100), WorkerInfo("b", "one", 1, H100)])
     with pytest.raises(MachineError, match="a declares GPU=8"):
-        check_gpus([Member("a", "one", 8, H100)])
+        check_gpus([WorkerInfo("a", "one", 8, H100)])
 
 
 def test_another_nvrtc_is_refused_by_name():

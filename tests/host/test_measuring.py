@@ -13,7 +13,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import CheckError, MachineError
 from kimectl.bench.cases import split_lines
 from kimectl.bench.report import Environment
-from kimectl.cli.profile_table import print_profile
+from kimectl.cli.tables import print_profile
 from kimectl.gate.paired_timing import SLICES, block_order, laps, slice_calls
 from kimectl.measure.method import Ceilings
 from kimectl.measure.sensors import Conditions, worst_conditions
@@ -21,9 +21,17 @@ from kimectl.nvrtc.toolkit import find_program
 from kimectl.plan.file import read_plan
 from kimectl.plan.launch import Launch, LibraryCall, Matrix, Pointer, Product
 from kimectl.plan.model import Step
-from kimectl.profile.breakdown import CaseProfile, Profile, Rates, apportion, bound_of, break_down
+from kimectl.profile.breakdown import (
+    CaseProfile,
+    Profile,
+    Rates,
+    apportion,
+    bound_of,
+    break_down,
+    write_profile,
+    write_trace,
+)
 from kimectl.profile.counters import read_counters
-from kimectl.profile.trace import write_profile, write_trace
 from kimectl.verify.sanitizer import judge
 from kimectl.verify.tooling import Watched, require_tool
 from tests.host.sample_plans import sample_plan

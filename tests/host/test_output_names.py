@@ -19,8 +19,7 @@ from kimectl.cli import outputs
 from kimectl.cli.app import app
 from kimectl.gate.outputs import as_json, as_junit, as_markdown
 from kimectl.gate.verdicts import Check, Judgement, Verdict
-from kimectl.profile.breakdown import Profile
-from kimectl.profile.trace import write_profile, write_trace
+from kimectl.profile.breakdown import Profile, write_profile, write_trace
 from kimectl.tensorio.safetensors import write_tensors
 from tests.conftest import ROOT
 from tests.host.sample_plans import sample_plan, sample_tensors

@@ -8,8 +8,7 @@ from html import escape, unescape
 import pytest
 
 from kimectl.base.text import printable
-from kimectl.bench.charts import WIDTH, ratios_by_size, roofline
-from kimectl.bench.page import write_html
+from kimectl.bench.page import WIDTH, ratios_by_size, roofline, write_html
 from kimectl.bench.report import OURS
 from tests.host.synthetic_reports import HOSTILE, case, golden, report, timing
 

@@ -10,7 +10,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.text import figure
 from kimectl.bench.export import write_csv
 from kimectl.bench.report import Case, Timing, read_report, write_report
-from kimectl.cli.report_table import print_report
+from kimectl.cli.tables import print_report
 from kimectl.measure.statistics import median_interval
 from tests.host.synthetic_reports import HOSTILE, case, golden, report
 

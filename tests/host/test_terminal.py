@@ -60,7 +60,7 @@ def test_a_terminal_gets_our_styles_and_bars_but_no_control_character_of_a_name(
     script = f"""
 from kimectl.cli import main
 from kimectl.cli.console import print_table, warn
-from kimectl.cli.progress import progress_bars
+from kimectl.cli.console import progress_bars
 
 def program():
     with progress_bars() as progress:

@@ -13,7 +13,7 @@ from kimectl.bench.report import Report, read_report, write_report
 from kimectl.cli import main
 from kimectl.cli.console import print_table, warn
 from kimectl.cli.outputs import BENCH_JSON, FileKind, check_reports
-from kimectl.cli.report_table import print_remarks
+from kimectl.cli.tables import print_remarks
 from kimectl.runtime.core.device import find_gpu
 from tests.perf.groups import GROUPS, choose_groups
 from tests.perf.measuring import measure_groups

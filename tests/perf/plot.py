@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from statistics import geometric_mean
 
-from kimectl.bench.charts import Axis
-from kimectl.bench.page import render
+from kimectl.bench.page import Axis, render
 from kimectl.bench.report import Report
 from tests.perf.groups import GROUPS
 

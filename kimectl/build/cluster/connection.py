@@ -11,7 +11,7 @@ from kimectl.base.errors import InputError, KimeError, MachineError
 from kimectl.build.cluster.workers import (
     ONE_WORKER_A_GPU,
     RESOURCE,
-    Member,
+    WorkerInfo,
     check_gpus,
     check_versions,
     versions,
@@ -45,7 +45,7 @@ class Connection:
                 "a cluster needs Dask; install it with: pip install 'kimectl[cluster]'"
             ) from None
         self._address, self._tunes = address, tunes
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, WorkerInfo] = {}
         self._patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         try:
             distributed.comm.addressing.get_address_host_port(address, strict=False)
@@ -58,7 +58,7 @@ class Connection:
     def close(self) -> None:
         self._client.close()
 
-    def members(self, gpu: bool = False, model: str | None = None) -> dict[str, Member]:
+    def members(self, gpu: bool = False, model: str | None = None) -> dict[str, WorkerInfo]:
         """The fitting workers, by address. It waits a while for the first, which may be starting again."""
         deadline = time.monotonic() + self._patience
         while True:
@@ -109,7 +109,7 @@ class Connection:
             # `scheduler_info` would answer from memory once the scheduler is gone.
             return dict(self._client.sync(self._client.scheduler.identity, n_workers=-1)["workers"])
 
-    def _survey(self) -> dict[str, Member]:
+    def _survey(self) -> dict[str, WorkerInfo]:
         present = self._present()
         new = {address: each for address, each in present.items() if address not in self._members}
         slots = {address: each["resources"].get(RESOURCE, 0) for address, each in new.items()}
@@ -120,7 +120,7 @@ class Connection:
         gpus = self._ask(find_gpu, asked)
         for address in installed.keys() - (asked.keys() - gpus.keys()):
             each = new[address]
-            self._members[address] = Member(
+            self._members[address] = WorkerInfo(
                 str(each["name"]), each["host"], slots[address], gpus.get(address)
             )
         members = {address: self._members[address] for address in present if address in self._members}

@@ -10,7 +10,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.targets import Target
 from kimectl.build.cluster.connection import Connection
-from kimectl.build.cluster.jobs import Compiling, Tuning
+from kimectl.build.cluster.jobs import RemoteCompile, RemoteTuning
 from kimectl.build.cluster.source_bundle import pack
 from kimectl.build.cluster.workers import choose_models
 from kimectl.families.table import Choice
@@ -63,7 +63,7 @@ class ClusterExecutor:
         places: dict[Job, list[int]] = defaultdict(list)
         for index, (recipe, _) in enumerate(requests):
             places[recipe.job].append(index)
-        jobs = {job: Compiling(pack(job), [requests[index] for index in places[job]]) for job in places}
+        jobs = {job: RemoteCompile(pack(job), [requests[index] for index in places[job]]) for job in places}
         results: dict[int, Built | InputError] = {}
         for job, built in self._connection.run(jobs):
             results.update(zip(places[job], built, strict=True))
@@ -81,7 +81,7 @@ class ClusterExecutor:
         buckets: dict[str, list[Site]] = defaultdict(list)
         for site in sites:
             buckets[site.bucket].append(site)
-        jobs = {bucket: Tuning.of(selection, own) for bucket, own in buckets.items()}
+        jobs = {bucket: RemoteTuning.of(selection, own) for bucket, own in buckets.items()}
         done = 0
         if self._progress:
             self._progress("tuning", done, len(sites))

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from kimectl.base.errors import InputError
 from kimectl.base.targets import Target
-from kimectl.build.cluster.source_bundle import Parcel, pack, unpack
+from kimectl.build.cluster.source_bundle import SourceBundle, pack, unpack
 from kimectl.families.table import Choice
 from kimectl.families.task import Dims, KernelJob
 from kimectl.planner.kernels import Built, build
@@ -18,15 +18,15 @@ from kimectl.spec.model import Spec
 
 
 @dataclass(frozen=True)
-class Compiling:
+class RemoteCompile:
     """One kernel, checked against each launch that wants it."""
 
-    parcel: Parcel
+    bundle: SourceBundle
     requests: Sequence[tuple[KernelJob, Dims]]
 
     def __call__(self) -> list[Built | InputError]:
         with TemporaryDirectory(prefix="kimectl-") as root:
-            job = unpack(self.parcel, root)
+            job = unpack(self.bundle, root)
             results = build([(replace(recipe, job=job), dims) for recipe, dims in self.requests])
         return [
             type(each)(str(each).replace(root, "")) if isinstance(each, InputError) else each
@@ -39,11 +39,11 @@ class _Chosen:
     choice: Choice
     built: Built
     tuned: bool
-    parcel: Parcel
+    bundle: SourceBundle
 
 
 @dataclass(frozen=True)
-class Tuning:
+class RemoteTuning:
     """One bucket's sites. A site is timed among its neighbours, which are all in its own bucket."""
 
     spec: Spec
@@ -53,7 +53,7 @@ class Tuning:
     wanted: Sequence[str]
 
     @classmethod
-    def of(cls, selection: Selection, sites: Sequence[Site]) -> "Tuning":
+    def of(cls, selection: Selection, sites: Sequence[Site]) -> "RemoteTuning":
         chosen = {
             site.signature: _Chosen(
                 choice,
@@ -72,7 +72,7 @@ class Tuning:
         """The sender's selection for this bucket, with users' sources under `root`, and its sites."""
         kernels = dict(self.spec.kernels)
         for site in Selection(self.spec, lower(self.spec, self.target), self.target).chains[0]:
-            source = unpack(self.chosen[site.signature].parcel, root).source
+            source = unpack(self.chosen[site.signature].bundle, root).source
             if (kernel := site.task.kernel) and source.folder:
                 kernels[kernel.name] = replace(kernel, source=Path(source.folder, source.name))
         spec = replace(self.spec, kernels=kernels)

@@ -15,15 +15,15 @@ _MACRO_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILI
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SourceBundle:
     job: Job
     files: Mapping[str, bytes]  # a user's own, by absolute path
     digest: str  # of every header, with those that a worker has installed
 
 
-def pack(job: Job) -> Parcel:
+def pack(job: Job) -> SourceBundle:
     if not job.source.folder:
-        return Parcel(job, {}, find_headers(job).digest)
+        return SourceBundle(job, {}, find_headers(job).digest)
     folder = os.path.realpath(job.source.folder)
     job = replace(job, source=replace(job.source, folder=Path(folder)))
     headers = find_headers(job)
@@ -44,17 +44,17 @@ def pack(job: Job) -> Parcel:
                 f"{path}: a macro names an #include, so that header cannot be sent to the cluster; "
                 "spell out its name, or compile without --cluster"
             )
-    return Parcel(job, files, headers.digest)
+    return SourceBundle(job, files, headers.digest)
 
 
-def unpack(parcel: Parcel, root: str) -> Job:
+def unpack(bundle: SourceBundle, root: str) -> Job:
     """The job, reading copies of its files under `root`."""
-    job = parcel.job
-    for path, content in parcel.files.items():
+    job = bundle.job
+    for path, content in bundle.files.items():
         write_file(root + path, content)
     if job.source.folder:
         job = replace(job, source=replace(job.source, folder=Path(f"{root}{job.source.folder}")))
-    if find_headers(job).digest != parcel.digest:
+    if find_headers(job).digest != bundle.digest:
         raise MachineError(
             f"{job.source.name} would read other headers there than here; include your own by relative "
             "paths, and install the same kimectl, CUDA headers and CUTLASS on every machine"

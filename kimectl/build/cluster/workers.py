@@ -16,7 +16,7 @@ ONE_WORKER_A_GPU = (
 
 
 @dataclass(frozen=True)
-class Member:
+class WorkerInfo:
     name: str
     host: str
     gpu_slots: float  # how much of the resource it declares
@@ -41,9 +41,9 @@ def check_versions(name: str, theirs: Mapping[str, str]) -> None:
             )
 
 
-def check_gpus(members: Collection[Member]) -> None:
+def check_gpus(members: Collection[WorkerInfo]) -> None:
     """Two jobs on one GPU would time each other."""
-    owners: dict[tuple[str, str], Member] = {}
+    owners: dict[tuple[str, str], WorkerInfo] = {}
     for member in members:
         if not member.gpu:
             continue
