@@ -1,7 +1,7 @@
 """What stored plans depend on: the names and codes that their launches use, and their key.
 
 None of it may change. Nor may the field names and `kind`s of the records in model.py and launch.py, which
-files and keys hold as they are spelled. tests/host/test_wire.py pins them.
+files and keys hold as they are spelled. A test pins them.
 """
 
 import hashlib

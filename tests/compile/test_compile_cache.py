@@ -232,7 +232,9 @@ def test_the_size_limit_is_read_as_people_write_it(monkeypatch):
 
 
 def test_a_missing_header_package_hurts_only_the_sources_that_include_it():
-    script = """sys.modules["cutlass_library"] = None
+    script = """from cuda import pathfinder
+find = pathfinder.find_nvidia_header_directory
+pathfinder.find_nvidia_header_directory = lambda name: None if name == "cutlass" else find(name)
 print(compile_source(Job(Source("__global__ void k() {}"), DEFAULT_TARGET)))
 try:
     compile_many([Job(Source("#include <cute/tensor.hpp>"), DEFAULT_TARGET)])

@@ -10,6 +10,7 @@ import pytest
 
 from kimectl import CheckError, InputError, MachineError
 from kimectl.base.processes import Worker, WorkerLost, call_in_child
+from kimectl.verify import tooling
 
 ROOT = Path(__file__).parents[2]
 
@@ -98,6 +99,16 @@ def test_a_function_is_called_in_a_process_that_ends_with_it():
     assert pid != os.getpid() and not Path(f"/proc/{pid}").exists()
     with pytest.raises(MachineError, match="ZeroDivisionError"):
         call_in_child(60, divmod, 7, 0)
+
+
+def test_a_function_runs_under_a_tool_whose_log_comes_back(tmp_path, monkeypatch):
+    tool = tmp_path / "tool"
+    tool.write_text('#!/bin/sh\necho "$1" > "$3"\nshift 3\nexec "$@"\n')
+    tool.chmod(0o755)
+    monkeypatch.setattr(tooling, "require_tool", lambda name: str(tool))
+    watched = tooling.call_under("tool", ["--option"], print, "printed")
+    assert watched == tooling.Watched("--option\n", "printed\n", finished=True, error=None)
+    assert str(tooling.call_under("tool", ["--option"], Counter, -1).error) == "cannot start"
 
 
 PARENT = """
