@@ -4,3 +4,5 @@
   max_launches: 3
 - plan: bert-ffn
   max_launches: 3
+- plan: llama3-8b-qkv
+  max_launches: 2

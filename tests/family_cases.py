@@ -2,7 +2,7 @@
 
 from kimectl.base.files import PLANS
 from kimectl.families.table import FAMILIES, Choice
-from kimectl.planner.lower import lower
+from kimectl.passes.pipeline import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
@@ -84,7 +84,7 @@ def cases():
 def offered(selection, site):
     """A choice of each family that can do a site's work, even where a better one hides it."""
     choices = [*selection.ranked(site), *selection.library_choices(site)]
-    if not any(stored.quantization for stored in site.task.operands.values()):
+    if not any(stored.quantization for stored in site.task.operands):
         for name, family in FAMILIES.items():
             candidates = (
                 [] if name == "cublaslt" else family.candidates(site.task, site.dims, selection.target)

@@ -1,8 +1,8 @@
 """Specs whose products cuBLASLt can do whole, and their plans with that choice made."""
 
 from kimectl.base.targets import DEFAULT_TARGET
+from kimectl.passes.pipeline import lower
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.verify.once import with_random_weights

@@ -2,7 +2,7 @@
 
 from kimectl.base.targets import TARGETS
 from kimectl.families.table import ranked_choices
-from kimectl.planner.lower import lower
+from kimectl.passes.pipeline import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from tests.documents import typed
@@ -77,7 +77,7 @@ CASES = {
 }
 
 
-def drafted(case, arch):
+def selected(case, arch):
     """The case's selection, with its tile if the target has room for that, and the site of its product."""
     document, tile = CASES[case]
     spec = check_spec(document, case)

@@ -6,4 +6,4 @@ from kimectl.verify.tolerance import line_tolerance
 
 
 def output_tolerance(spec, output):
-    return math.hypot(*map(line_tolerance, spec.lines_behind([output])))
+    return math.hypot(*map(line_tolerance, spec.graph.behind([output])))

@@ -1,6 +1,9 @@
-// Elements whose type is known only at run time, by its code in kimectl/plan/transfer.py.
+// Elements whose type is known only at run time, by its code in kimectl/plan/wire.py.
 #pragma once
 #include "common/types.cuh"
+
+// What a launch does with a weight's rows.
+enum Mode { PACK, CHECK, UNPACK };
 
 // Calls `visit` with a value of the type.
 template <class Visit> DEVICE auto with_type(int dtype, Visit visit) {

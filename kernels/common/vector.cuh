@@ -108,3 +108,25 @@ template <class T, class Real, int COUNT> DEVICE Vector<T, COUNT> narrow_run(con
   }
   return run;
 }
+
+// Indexing by a run-time number would put the array in local memory.
+template <class T, int COUNT> DEVICE T pick(const T (&options)[COUNT], int index) {
+  T picked = options[0];
+#pragma unroll
+  for (int i = 1; i < COUNT; i++)
+    if (i == index) picked = options[i];
+  return picked;
+}
+
+// Each lane's value joined with those of all the lanes before it.
+template <class Join> DEVICE int warp_scan(int value, u32 lane, Join join) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0u, value, distance);
+    if (lane >= distance) value = join(earlier, value);
+  }
+  return value;
+}
+
+// Whether a maximum takes `a` over `b`. NaN wins.
+template <class T> DEVICE bool exceeds(T a, T b) { return a > b || a != a; }

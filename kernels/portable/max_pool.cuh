@@ -30,7 +30,7 @@ struct MaxPool {
 #pragma unroll
       for (int i = 0; i < RUN; i++) {
         const auto value = widen(second[i]);
-        most.put(i, value > widen(first[i]) || value != value ? second[i] : first[i]);
+        most.put(i, exceeds(value, widen(first[i])) ? second[i] : first[i]);
       }
     }
     return most;

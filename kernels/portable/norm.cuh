@@ -12,7 +12,17 @@ constexpr int RUNS = ceil_div(COLUMNS, RUN * ROW_THREADS);
 constexpr bool RAGGED = COLUMNS % (RUN * ROW_THREADS) != 0;
 constexpr int UNROLLED = HELD ? RUNS : 1;
 
-DEVICE void norm(const Result& result, const Prologue& prologue, const Epilogue& epilogue) {
+// A second output, which takes the prologue's values.
+template <class T, int ALIGNMENT> struct Saved {
+  T* data;
+
+  DEVICE void store(int row, int column, const Real (&values)[RUN]) const {
+    store_run<ALIGNMENT>(data + i64(row) * COLUMNS, column, COLUMNS, narrow_run<T>(values));
+  }
+};
+
+template <class... Saves>
+DEVICE void norm(const Result& result, const Prologue& prologue, const Epilogue& epilogue, const Saves&... saved) {
   allow_next_kernel();
   const int row = blockIdx.x * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
   const int source_row = min(row, result.rows - 1);  // spare threads still take part in the barriers
@@ -54,5 +64,6 @@ DEVICE void norm(const Result& result, const Prologue& prologue, const Epilogue&
 #pragma unroll
     for (int i = 0; i < RUN; i++) values[i] = Epilogue::apply(operands[slot], i, (held[slot][i] - mean) * scale);
     result.store(row, column(run), narrow_run<Output>(values));
+    if (row < result.rows) (saved.store(row, column(run), held[slot]), ...);
   });
 }

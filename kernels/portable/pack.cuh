@@ -6,8 +6,6 @@
 #include "common/any_type.cuh"
 #include "common/vector.cuh"
 
-enum Mode { PACK, CHECK, UNPACK };
-
 struct Logical {
   void* data;
   int dtype;

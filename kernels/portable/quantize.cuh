@@ -6,7 +6,6 @@
 #include "common/any_type.cuh"
 #include "common/blocks.cuh"
 
-enum Mode { PACK, CHECK, UNPACK };
 constexpr u32 SMALL_FORM_FLIP = CODE_BITS == 8 ? CODE_BIAS : 0;  // its int8 is two's complement
 
 // `value` is within the codes' range.

@@ -12,7 +12,7 @@
 DEVICE Real lowest() { return __uint_as_float(0xFF800000); }
 
 // NaN wins.
-DEVICE f64 larger(f64 a, f64 b) { return a > b || a != a ? a : b; }
+DEVICE f64 larger(f64 a, f64 b) { return exceeds(a, b) ? a : b; }
 DEVICE f32 larger(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

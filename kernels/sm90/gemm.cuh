@@ -1,6 +1,6 @@
 // x times w transposed on Hopper's tensor cores, for one or two w, with the line's epilogue fused in.
 // Its parameters are the operands (matrices.cuh, im2col.cuh, dgrad.cuh), the schedule (grid.cuh, groups.cuh)
-// and the main loop (mainloop.cuh, promoted.cuh, gathered.cuh, decode.cuh).
+// and the main loop (mainloop.cuh, promoted.cuh, gathered.cuh, decode.cuh). siblings.cuh gives it several outputs.
 //
 // Warps. The first WARPGROUPS warpgroups are consumers: they multiply and write. They share each tile or,
 // with PINGPONG, take tiles in turns, so that one's epilogue hides behind the other's main loop. One
@@ -26,12 +26,12 @@ constexpr int PRODUCER_REGISTERS = WARPGROUPS == 3 ? 32 : 40, CONSUMER_REGISTERS
 constexpr int FIRST_NAMED_BARRIER = 1;  // __syncthreads has 0
 constexpr int QUIET_STEP = 4;           // by then the last tile's first stores have left the staging buffers
 
-template <class Schedule, class Multiply>
+template <class Schedule, class Multiply, class Destinations>
 DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const Multiply& multiply, int warp,
-                    const Destination& destination, const Epilogue& epilogue) {
+                    const Destinations& destinations, const Epilogue& epilogues) {
   const int warpgroup = warp / 4, member = PINGPONG ? 0 : warpgroup;
   const Split split{u32(cluster_rank()), u32(warp)};
-  Staging<Schedule> staging{destination, schedule, shared.staging(warp), shared.fetched(warp)};
+  Staging<Schedule, Destinations> staging{destinations, schedule, shared.staging(warp), shared.fetched(warp)};
   Cursor cursor;
   u32 index = share.first;
   const auto tile_at_index = [&] { return schedule.tile(min(index, schedule.end - 1)); };
@@ -45,6 +45,8 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
 
   while (index < schedule.end) {
     const Tile tile = next, origin = warp_part(tile, member, warp);
+    const Destination& destination = destinations.of(tile.group);
+    const Epilogue& epilogue = destinations.epilogue_of(epilogues, tile.group);
     Writer<Schedule> writer(destination.result, epilogue, schedule, split, origin);
     const bool first = !PERSISTENT || index == share.first, fetches_now = first || PINGPONG || tile.steps < 3;
     if (FETCHED && fetches_now) staging.fetch(origin, split);
@@ -74,8 +76,8 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
   if constexpr (STAGED) staging.finish();
 }
 
-template <class Loader, class Schedule, class Multiply>
-DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multiply, const Destination& destination,
+template <class Loader, class Schedule, class Multiply, class Destinations>
+DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multiply, const Destinations& destinations,
                  const Epilogue& epilogue) {
   extern __shared__ __align__(1024) u8 memory[];
   const Shared shared{u32(__cvta_generic_to_shared(memory))};
@@ -94,10 +96,7 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
     if (loads_x && elect()) loader.approach_x(first, schedule.column_tiles);
     if (loads_w && elect()) loader.approach_w(first);
   }
-  if (STAGED && warp == 1 && elect()) {
-    destination.map->prefetch_descriptor();
-    if constexpr (FETCHED) destination.fetched_map->prefetch_descriptor();
-  }
+  if (STAGED && warp == 1 && elect()) destinations.prefetch_descriptors();
   if (const int lane = threadIdx.x; warp == 0) {
     if (lane < STAGES) shared.filled(lane).initialise(PRODUCERS), shared.drained(lane).initialise(TEAM * MULTICAST);
     if (FETCHED && lane < CONSUMER_WARPS) shared.fetched(lane).initialise(1);
@@ -126,6 +125,6 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
     }
   } else {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-    consume(shared, schedule, share, multiply, warp, destination, epilogue);
+    consume(shared, schedule, share, multiply, warp, destinations, epilogue);
   }
 }

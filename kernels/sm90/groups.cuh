@@ -4,16 +4,8 @@
 // the last end make one more group, whose product is zero.
 #pragma once
 #include "common/overlap.cuh"
+#include "common/vector.cuh"
 #include "sm90/tile.cuh"
-
-// Indexing by a run-time number would put the array in local memory.
-template <class T, int COUNT> DEVICE T pick(const T (&options)[COUNT], int index) {
-  T picked = options[0];
-#pragma unroll
-  for (int i = 1; i < COUNT; i++)
-    if (i == index) picked = options[i];
-  return picked;
-}
 
 struct GroupSize { int steps, columns; };
 
@@ -33,15 +25,6 @@ template <int COUNT, int SIZES> struct Groups {
     return before;
   }
 
-  template <class Join> DEVICE static int scan(int value, Join join) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(~0u, value, distance);
-      if (threadIdx.x >= distance) value = join(earlier, value);
-    }
-    return value;
-  }
-
   DEVICE void tabulate(Shared shared) {
     constexpr int ROUNDS = ceil_div(COUNT + 2, 32);
     table = shared.table();
@@ -55,9 +38,9 @@ template <int COUNT, int SIZES> struct Groups {
       }
 #pragma unroll
       for (int round = 0; round < ROUNDS; round++) {
-        const int stop = scan(max(rows_before, min(given[round], rows)), [](int a, int b) { return max(a, b); });
+        const int stop = warp_scan(max(rows_before, min(given[round], rows)), threadIdx.x, [](int a, int b) { return max(a, b); });
         const int previous = __shfl_up_sync(~0u, stop, 1), start = threadIdx.x ? previous : rows_before;
-        const int tiles = tiles_before + scan(ceil_div(stop - start, TILE_M), [](int a, int b) { return a + b; });
+        const int tiles = tiles_before + warp_scan(ceil_div(stop - start, TILE_M), threadIdx.x, [](int a, int b) { return a + b; });
         if (const int group = round * 32 + threadIdx.x; group < COUNT + 2)
           asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(table + 8 * group), "r"(stop), "r"(tiles) : "memory");
         rows_before = __shfl_sync(~0u, stop, 31);

@@ -81,23 +81,25 @@ template <bool IS_W, int CHOICES = 1> struct Boxes {
 template <bool IS_W> struct Squares {
   using Side = Boxes<IS_W>;
   static constexpr int SIDE = IS_W ? W_ROWS : X_ROWS;
-  const TensorMap& map;
+  const TensorMap* map;
   int group_stride;
+
+  DEVICE Squares(const TensorMap& map, int group_stride) : map(&map), group_stride(group_stride) {}
 
   DEVICE Corner corner(const Tile& tile, int step, int at) const {
     return {Side::row(tile) + at, step * ROW_DEPTH, tile.group * group_stride};
   }
 
-  DEVICE void prefetch_descriptors() const { map.prefetch_descriptor(); }
+  DEVICE void prefetch_descriptors() const { map->prefetch_descriptor(); }
   DEVICE int bytes(const Tile&) const { return Side::BYTES; }
   DEVICE void prefetch(const Tile& tile, int step) const {
 #pragma unroll
-    for (int at = 0; at < SIDE; at += ROW_DEPTH) map.prefetch(corner(tile, step, at));
+    for (int at = 0; at < SIDE; at += ROW_DEPTH) map->prefetch(corner(tile, step, at));
   }
   DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
     static_assert(SIDE % ROW_DEPTH == 0 && Side::COUNT == 1);
 #pragma unroll
     for (int at = 0; at < SIDE; at += ROW_DEPTH)
-      map.load<IS_W ? CLUSTER_M : CLUSTER_N>(corner(tile, step, at), destination + (Side::part() + at) * ROW_BYTES, landed);
+      map->load<IS_W ? CLUSTER_M : CLUSTER_N>(corner(tile, step, at), destination + (Side::part() + at) * ROW_BYTES, landed);
   }
 };

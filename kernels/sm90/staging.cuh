@@ -35,10 +35,18 @@ struct Destination {
   const TensorMap *map, *fetched_map;  // if STAGED, and if FETCHED
   int pace;                            // nanoseconds between bursts, lest they hold up the next tile's loads
   bool evict;                          // the output is too large to be found in L2 later
+
+  // As in siblings.cuh, where a tile's group chooses among several.
+  DEVICE const Destination& of(int) const { return *this; }
+  DEVICE const Epilogue& epilogue_of(const Epilogue& epilogue, int) const { return epilogue; }
+  DEVICE void prefetch_descriptors() const {
+    map->prefetch_descriptor();
+    if constexpr (FETCHED) fetched_map->prefetch_descriptor();
+  }
 };
 
-template <class Schedule> struct Staging {
-  const Destination& destination;
+template <class Schedule, class Destinations> struct Staging {
+  const Destinations& destinations;
   const Schedule& schedule;
   u32 base;
   Barrier fetched;
@@ -62,6 +70,7 @@ template <class Schedule> struct Staging {
 
   // `origin` is that of the warp's part of the tile.
   DEVICE void fetch(const Tile& origin, Split split) const {
+    const Destination& destination = destinations.of(origin.group);
     __syncwarp();
     if (elect()) {
       await_store_sources<0>();
@@ -134,6 +143,7 @@ template <class Schedule> struct Staging {
       for (int unit = first_unit; unit < first_unit + BURST_UNITS; unit += PIECE_UNITS)
         if (unit < UNITS) visit(origin + unit_place(unit), buffer(unit));
     };
+    const Destination& destination = destinations.of(origin.group);
     const auto boxed = [&](Place at) { return schedule.boxed(origin, at.row + PIECE_ROWS); };
     fence_for_tma();
     __syncwarp();
@@ -144,14 +154,14 @@ template <class Schedule> struct Staging {
       commit_stores();
     }
     each_piece([&](Place at, u32 source) {
-      if (!boxed(at)) scatter(origin, at, source);
+      if (!boxed(at)) scatter(destination, origin, at, source);
     });
     if (paced && first_unit + BURST_UNITS < UNITS) __nanosleep(destination.pace);
     if (!WHOLE) offset = (offset + BURST * PIECE_BYTES) % WARP_STAGING_BYTES;
   }
 
   // Copies a piece out row by row, 16 bytes a lane.
-  DEVICE void scatter(const Tile& origin, Place corner, u32 source) const {
+  DEVICE void scatter(const Destination& destination, const Tile& origin, Place corner, u32 source) const {
     constexpr int COUNT = 16 / sizeof(Output);
 #pragma unroll
     for (int start = 0; start < PIECE_BYTES; start += 32 * 16) {

@@ -39,7 +39,7 @@ template <class Schedule> struct Writer {
     for (int run = 0; run < 4; run++) both[unit][run] = load<BY_BOTH, RAGGED>(run_place(unit, run));
   }
 
-  DEVICE void write(Sums& sums, Staging<Schedule>& staging) {
+  template <class Destinations> DEVICE void write(Sums& sums, Staging<Schedule, Destinations>& staging) {
     if constexpr (FETCHED) staging.await_fetch();
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
@@ -60,7 +60,7 @@ template <class Schedule> struct Writer {
 #pragma unroll
         for (int i = 0; i < RUN; i++) {
           const int within = run * RUN + i, output = unit * 4 * RUN + within;
-          values[within] = Epilogue::apply(operands, i, sums.at(0, output), sums.at(PRODUCTS - 1, output), widen(fetched[within]));
+          values[within] = epilogue.apply(operands, i, sums.at(0, output), sums.at(PRODUCTS - 1, output), widen(fetched[within]));
         }
       }
       const Unit rounded = narrow_run<Output>(values);

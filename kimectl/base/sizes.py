@@ -57,6 +57,11 @@ def product(factors: Iterable[Size]) -> Size:
     return reduce(lambda left, right: combine("*", left, right), factors, one)
 
 
+def total(terms: Iterable[Size]) -> Size:
+    first, *rest = [*terms] or [0]
+    return reduce(lambda left, right: combine("+", left, right), rest, first)
+
+
 def substitute(size: Size, values: Mapping[str, int]) -> Size:
     """`size` with the names in `values` replaced, and the others left."""
     if isinstance(size, int):

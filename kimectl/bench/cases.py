@@ -1,11 +1,12 @@
 """A bucket's steps as the cases that `bench` times: the whole plan, and each line alone."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kimectl.bench.report import Case
-from kimectl.plan.model import Plan, Step
+from kimectl.plan.launch import WORKSPACE
+from kimectl.plan.model import Bucket, Fold, Plan, Step
 from kimectl.verify.plan_under_test import PlanUnderTest
 
 
@@ -26,16 +27,49 @@ def describe(plan: Plan, tested: PlanUnderTest, steps: tuple[Step, ...], line: s
 
 @dataclass(frozen=True)
 class LineSteps:
+    """The launches of one line, or of several that share a launch, and all that they need to run alone."""
+
     name: str
     steps: tuple[Step, ...]
-    buffers: tuple[str, ...]
-    inherited: tuple[str, ...]  # the buffers that earlier lines use too, so that this one only reads them
+    stored: tuple[str, ...]  # the lines that they write
+    known: frozenset[str]  # the lines that earlier ones wrote
+    prelude: tuple[Step, ...]  # earlier steps, which write scratch values that these read
+    folds: tuple[Fold, ...]
+    tensors: tuple[str, ...]  # inputs, weights and lines
+    scratch: Mapping[str, int]  # each buffer's bytes
 
 
-def split_lines(steps: tuple[Step, ...]) -> Iterator[LineSteps]:
-    earlier: set[str] = set()
-    for line, group in itertools.groupby(steps, key=lambda step: step.line):
-        own = tuple(group)
-        buffers = tuple(dict.fromkeys(name for step in own for name in step.launch.buffers))
-        yield LineSteps(line, own, buffers, tuple(name for name in buffers if name in earlier))
-        earlier.update(buffers)
+def split_lines(bucket: Bucket, lines: Collection[str], folds: Sequence[Fold]) -> Iterator[LineSteps]:
+    scratch = {
+        each.name: each.bytes for each in bucket.buffers if each.name not in lines and each.name != WORKSPACE
+    }
+    constant = {fold.name for fold in folds}
+    # The first step that names a buffer is the one that writes it.
+    writers = {
+        name: index for index, step in reversed(list(enumerate(bucket.steps))) for name in step.launch.buffers
+    }
+    stored_lines = [name for name in lines if name in writers and name not in constant]
+    start = 0
+    for label, group in itertools.groupby(bucket.steps, key=lambda step: step.line):
+        steps = tuple(group)
+        names, prelude = dict.fromkeys(name for step in steps for name in step.launch.buffers), list[Step]()
+        for index in reversed(range(start)):
+            if any(writers[name] == index for name in names if name in scratch):
+                prelude.insert(0, bucket.steps[index])
+                names |= dict.fromkeys(bucket.steps[index].launch.buffers)
+        needed: list[Fold] = []
+        for fold in reversed(folds):
+            if fold.name in names:
+                needed.insert(0, fold)
+                names |= dict.fromkeys(fold.launch.buffers)
+        yield LineSteps(
+            label,
+            steps,
+            tuple(name for name in stored_lines if start <= writers[name] < start + len(steps)),
+            frozenset(name for name in stored_lines if writers[name] < start),
+            tuple(prelude),
+            tuple(needed),
+            tuple(name for name in names if name not in scratch and name not in constant),
+            {name: size for name, size in scratch.items() if name in names},
+        )
+        start += len(steps)

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 from kimectl import __version__
-from kimectl.base.errors import CheckError, InputError
+from kimectl.base.errors import CheckError
 from kimectl.base.files import StrPath
 from kimectl.base.processes import Worker, WorkerLost
-from kimectl.base.targets import TARGETS
 from kimectl.bench.cases import LineSteps, describe, split_lines
 from kimectl.bench.peers.side import Implementation, first_line
 from kimectl.bench.report import CUBLASLT, OURS, Case, Environment, Report, Timing
@@ -18,7 +17,7 @@ from kimectl.measure.ceilings import measure_ceilings
 from kimectl.measure.extras import joules, latencies
 from kimectl.measure.method import Ceilings, Method
 from kimectl.measure.sensors import Sensors
-from kimectl.measure.timing import Timer, rough_microseconds
+from kimectl.measure.timing import Timer, calls_replay, plan_replay, rough_microseconds
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
 from kimectl.planner.kernels import Progress
@@ -99,7 +98,7 @@ class BenchWorker:
         case, verdict = describe(job.plan, tested, tested.bucket.steps), tested.verify()
         if verdict.fault:
             return replace(case, failure=verdict.fault)
-        ours = Implementation(tested.replay(), verdict.error)
+        ours = Implementation(plan_replay(tested), verdict.error)
         # Here, a fault that shows only between calls is still known to be ours.
         ours.replay.launch()
         self.tools.stream.synchronize()
@@ -121,7 +120,7 @@ class BenchWorker:
 
         rotation_bytes = job.rotation_on(self.tools.gpu, apart=True)
         tested = PlanUnderTest(job.plan, reference, rotation_bytes, apart=True)
-        replays = {OURS: tested.replay()}
+        replays = {OURS: plan_replay(tested)}
         peers = self._peer_sides(
             job, [name for name in job.peers if name in timings], reference, notes, apart=True
         )
@@ -152,27 +151,27 @@ class BenchWorker:
         return sides
 
     def _measure_lines(self, job: BenchJob, tested: PlanUnderTest) -> list[Case]:
-        tested.guarded.reference.add_scratch(TARGETS[program_for(job.plan, self.tools.gpu).arch])
-        return [self._measure_line(job, tested, line) for line in split_lines(tested.bucket.steps)]
+        lines = split_lines(tested.bucket, tested.guarded.reference.lines.keys(), tested.program.folds)
+        return [self._measure_line(job, tested, line) for line in lines]
 
     def _measure_line(self, job: BenchJob, tested: PlanUnderTest, line: LineSteps) -> Case:
         """A line alone, on the reference's values of the earlier lines."""
         reference, case = tested.guarded.reference, describe(job.plan, tested, line.steps, line.name)
-        if not set(line.buffers) <= reference.tensors.keys():
-            raise InputError(
-                f"{job.plan.name}: another version of kimectl cut line '{line.name}' into other launches; "
-                f"compile the plan again to use --lines"
-            )
-        slots = program_for(job.plan, self.tools.gpu).slots
-        guarded = GuardedBuffers(reference, line.buffers, job.rotation_on(self.tools.gpu), tested.code, slots)
+        rotation_bytes, slots = job.rotation_on(self.tools.gpu), tested.program.slots
+        guarded = GuardedBuffers(
+            reference, line.tensors, rotation_bytes, tested.code, slots, line.scratch, line.folds
+        )
         enqueue = guarded.launching([step.launch for step in line.steps])
         verdict = guarded.verify(
-            enqueue, {line.name: line_tolerance(reference.lines[line.name])}, line.inherited
+            guarded.launching([step.launch for step in line.prelude + line.steps]),
+            {name: line_tolerance(reference.lines[name]) for name in line.stored},
+            reads=[name for name in line.tensors if name not in line.stored],
+            known=line.known,
         )
         if verdict.fault:
             return replace(case, failure=verdict.fault)
         side = Implementation(
-            guarded.replay(enqueue, rough_microseconds(case.flops, case.bytes)), verdict.error
+            calls_replay(guarded, enqueue, rough_microseconds(case.flops, case.bytes)), verdict.error
         )
         return replace(case, timings=self._time(job, {OURS: side}, guarded, enqueue))
 

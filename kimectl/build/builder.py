@@ -11,11 +11,11 @@ from kimectl.base.errors import InputError, MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.targets import Target, best_target, parse_target
 from kimectl.families.table import LAST_RESORTS, Choice
+from kimectl.passes.pipeline import lower
 from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.kernels import Built, Progress
 from kimectl.planner.lock import Lock
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection, Site, compile_locally
 from kimectl.runtime.core.device import find_gpu, present_target
 from kimectl.spec.model import Spec

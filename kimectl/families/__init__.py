@@ -1,1 +1,1 @@
-"""Ways to compute an op on a target: candidates, cost model, source and launch recipe."""
+"""Ways to compute an op on a target: candidates, cost model, source and launch job."""

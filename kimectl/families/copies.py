@@ -6,23 +6,23 @@ from kimectl.base.sizes import ceil_div, combine, product
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.stored import ALIGNMENT, TILE_COLUMNS
 from kimectl.families.task import KernelJob, Task
 from kimectl.families.window import filter_columns, geometry
-from kimectl.ops.node import CHANNELS_LAST
+from kimectl.ir import ops
+from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS
 from kimectl.plan.launch import Pointer
 
 _THREADS = 256
 _TILE_ELEMENTS = 4096
 
 
-def space_to_depth_recipe(task: Task, target: Target) -> KernelJob:
+def space_to_depth_kernel(task: Task, target: Target) -> KernelJob:
     """The image is a tensor, perhaps under `channels_last` and then a cast. There is no epilogue."""
-    (node,), (x,), output = task.anchors, task.operands.values(), task.output
-    shape, planar = geometry(node), any(each.op == CHANNELS_LAST for each in node.walk())
+    (node,), (x,), output = task.anchors, task.operands, task.output
+    shape, planar = geometry(node), any(each.op is ops.CHANNELS_LAST for each in node.walk())
     run = shape.filters if shape.filters <= (32 if planar else 16) else ALIGNMENT
-    entry = KernelSource(
-        node.op,
+    code = KernelSource(
+        node.op.name,
         "portable/space_to_depth.cuh",
         Element=x.dtype,
         Output=output.dtype,
@@ -31,20 +31,20 @@ def space_to_depth_recipe(task: Task, target: Target) -> KernelJob:
         RUN=run,
         PLANAR=planar,
     )
-    entry.declarations.append(shape.declaration)
-    source = entry.parameter("const Element*", Pointer(x.name))
-    copy = entry.parameter("Output*", Pointer(output.name))
+    code.declarations.append(shape.declaration)
+    source = code.parameter("const Element*", Pointer(x.buffer))
+    copy = code.parameter("Output*", Pointer(output.buffer))
     blocks = combine("cdiv", combine("*", output.rows, shape.filters // run), _THREADS)
-    return entry.finish(
-        f"space_to_depth({source}, {copy}, {entry.integer(output.rows)})", target, blocks, _THREADS
+    return code.finish(
+        f"space_to_depth({source}, {copy}, {code.integer(output.rows)})", target, blocks, _THREADS
     )
 
 
-def repack_filter_recipe(task: Task, target: Target) -> KernelJob:
-    (node,), (w,) = task.anchors, task.operands.values()
+def repack_filter_kernel(task: Task, target: Target) -> KernelJob:
+    (node,), (w,) = task.anchors, task.operands
     tiles, rows, _ = map(int, node.shape)
-    entry = KernelSource(
-        node.op,
+    code = KernelSource(
+        node.op.name,
         "portable/repack_filter.cuh",
         Element=w.dtype,
         FILTERS=int(w.shape[0]),
@@ -52,20 +52,20 @@ def repack_filter_recipe(task: Task, target: Target) -> KernelJob:
         RUN=ALIGNMENT,
         PACKED_TAPS=1 if node.window else math.prod(map(int, w.shape[2:])),
     )
-    entry.declarations.append(filter_columns(w.shape, node.window, tiles * TILE_COLUMNS))
-    source = entry.parameter("const Element*", Pointer(w.name))
-    copy = entry.parameter("Element*", Pointer(task.output.name))
+    code.declarations.append(filter_columns(w.shape, node.window, tiles * TILE_COLUMNS))
+    source = code.parameter("const Element*", Pointer(w.buffer))
+    copy = code.parameter("Element*", Pointer(task.output.buffer))
     blocks = ceil_div(tiles * rows * TILE_COLUMNS // ALIGNMENT, _THREADS)
-    return entry.finish(f"repack_filter({source}, {copy})", target, blocks, _THREADS)
+    return code.finish(f"repack_filter({source}, {copy})", target, blocks, _THREADS)
 
 
-def channels_last_recipe(task: Task, target: Target) -> KernelJob:
-    x = task.operands[task.anchors[0].args[0].name]
+def channels_last_kernel(task: Task, target: Target) -> KernelJob:
+    x = task.anchors[0].args[0].operand
     channels, pixels = x.shape[1], product(x.shape[2:])
     columns = next((side for side in (8, 16, 32) if isinstance(channels, int) and channels <= side), 64)
     rows = min(_TILE_ELEMENTS // columns, _THREADS)
-    entry = KernelSource(
-        CHANNELS_LAST,
+    code = KernelSource(
+        ops.CHANNELS_LAST.name,
         "portable/channels_last.cuh",
         Element=x.dtype,
         TILE_ROWS=rows,
@@ -73,7 +73,7 @@ def channels_last_recipe(task: Task, target: Target) -> KernelJob:
         RUN=ALIGNMENT,
         PIXEL_RUN=math.gcd(pixels, ALIGNMENT) if isinstance(pixels, int) else 1,
     )
-    source = f"{entry.parameter('const Element*', Pointer(x.name))}, {entry.integer(pixels, 'u32')}"
-    call = f"channels_last({source}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    source = f"{code.parameter('const Element*', Pointer(x.buffer))}, {code.integer(pixels, 'u32')}"
+    call = f"channels_last({source}, {code.result(task)}, {add_epilogue(code, task)})"
     blocks = combine("*", combine("cdiv", task.output.rows, rows), combine("cdiv", channels, columns))
-    return entry.finish(call, target, blocks, _THREADS)
+    return code.finish(call, target, blocks, _THREADS)

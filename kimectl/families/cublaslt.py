@@ -3,10 +3,10 @@
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import combine, product
 from kimectl.base.targets import Target
-from kimectl.families.stored import Stored
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.ir import ops
+from kimectl.ir.operand import Operand
 from kimectl.nvrtc.model import Job, Source
-from kimectl.ops.node import TENSOR
 from kimectl.plan.launch import LIBRARY, Launch, LibraryCall, Matrix, Pointer, Product
 
 _RANKS = 6
@@ -19,27 +19,32 @@ _OUTPUTS = {
 }
 
 
-def _matrix(stored: Stored, batched: bool, transposed: bool = False) -> Matrix:
-    rows = stored.shape[-2] if batched else stored.rows
-    stride = combine("*", rows, stored.pitch) if batched and len(stored.shape) > 2 else 0
-    return Matrix(stored.dtype, rows, stored.columns, stored.pitch, stride, transposed)
+def _matrix(operand: Operand, batched: bool, transposed: bool = False) -> Matrix:
+    rows = operand.shape[-2] if batched else operand.rows
+    stride = combine("*", rows, operand.pitch) if batched and len(operand.shape) > 2 else 0
+    return Matrix(operand.dtype, rows, operand.columns, operand.pitch, stride, transposed)
 
 
-def _epilogue(task: Task) -> tuple[list[Stored], bool] | None:
+def _epilogue(task: Task) -> tuple[list[Operand], bool] | None:
     """The bias, if there is one, and whether a ReLU follows. None if the line holds anything else."""
-    anchor, relu = task.anchors[0], task.value.op == "relu"
+    anchor, relu = task.anchors[0], task.value.op is ops.RELU
     value = task.value.args[0] if relu else task.value
     if value == anchor:
         return [], relu
     rest = [each for each in value.args if each != anchor]
-    if value.op == "add" and len(rest) == 1 and rest[0].op == TENSOR and rest[0].shape == anchor.shape[-1:]:
-        return [task.operands[rest[0].name]], relu
+    if (
+        value.op is ops.ADD
+        and len(rest) == 1
+        and rest[0].op is ops.TENSOR
+        and rest[0].shape == anchor.shape[-1:]
+    ):
+        return [rest[0].operand], relu
     return None
 
 
-def _describe(task: Task) -> tuple[Product, list[Stored]] | None:
+def _describe(task: Task) -> tuple[Product, list[Operand]] | None:
     """The task as one product, and its a, b, y and bias."""
-    if task.op not in ("linear", "matmul") or len(task.anchors) > 1 or not (epilogue := _epilogue(task)):
+    if task.op not in (ops.LINEAR, ops.MATMUL) or len(task.anchors) > 1 or not (epilogue := _epilogue(task)):
         return None
     anchor, y, (bias, relu) = task.anchors[0], task.output, epilogue
     (a, (b,)), (flip_a, flip_b) = task.factors, task.transposed
@@ -48,7 +53,7 @@ def _describe(task: Task) -> tuple[Product, list[Stored]] | None:
         a.dtype == b.dtype and y.dtype in _OUTPUTS.get(a.dtype, ()),
         all(each.layout in ("dense", "padded") for each in (a, b)),
         all(each.layout == "dense" and each.dtype == y.dtype for each in (y, *bias)),
-        not (batched and task.op == "linear"),  # a filter
+        not (batched and task.op is ops.LINEAR),  # a filter
         isinstance(anchor.args[0].shape[-1], int),  # a bucketed K may be 0
         not (bias or relu) or (y.dtype == a.dtype != DType.F64 and not batched),
     )
@@ -56,7 +61,7 @@ def _describe(task: Task) -> tuple[Product, list[Stored]] | None:
         return None
     described = Product(
         _matrix(a, batched, flip_a),
-        _matrix(b, batched, flip_b != (task.op == "linear")),
+        _matrix(b, batched, flip_b != (task.op is ops.LINEAR)),
         _matrix(y, batched),
         product(y.shape[:-2]) if batched else 1,
         anchor.tf32,
@@ -72,7 +77,7 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     return [(rank, {"rank": rank}) for rank in range(_RANKS if usable else 0)]
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     found = _describe(task)
     assert found
     described, tensors = found
@@ -80,10 +85,10 @@ def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
         LIBRARY,
         (combine("min", product(task.output.shape), 1), 1, 1),
         (1, 1, 1),
-        tuple(Pointer(each.name) for each in tensors),
+        tuple(Pointer(each.buffer) for each in tensors),
         library=LibraryCall(described, settings["rank"]),
     )
     return KernelJob(Job(Source("", LIBRARY), target), LIBRARY, launch)
 
 
-CUBLASLT = Family("cublaslt", _candidates, _recipe)
+CUBLASLT = Family("cublaslt", _candidates, _kernel)

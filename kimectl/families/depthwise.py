@@ -8,9 +8,11 @@ from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, product, roun
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.stored import ACCESS_BYTES
 from kimectl.families.task import KernelJob, Task, fixed_family
-from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, Geometry, geometry, part_pixels
+from kimectl.families.window import Geometry, geometry
+from kimectl.ir import ops
+from kimectl.ir.geometry import part_pixels
+from kimectl.ir.operand import ACCESS_BYTES
 from kimectl.plan.launch import Pointer
 
 _THREADS, _RESIDENT = 256, 2
@@ -48,7 +50,7 @@ def _vectors(groups: int, read: int, written: int, widest: int) -> tuple[int, in
 
 def _sharing(task: Task) -> _Sharing | None:
     shape, element = geometry(task.anchors[0]), task.factors[0].dtype
-    window, backward = shape.window, task.op.endswith("_dgrad")
+    window, backward = shape.window, isinstance(task.op, ops.DataGradient)
     read, written = shape.channels // window.groups, shape.filters // window.groups
     read, written = (written, read) if backward else (read, written)
     if window.groups == 1 or read > _MOST_READ or element.bytes < 2:
@@ -56,7 +58,7 @@ def _sharing(task: Task) -> _Sharing | None:
     run, width = _vectors(window.groups, read, written, ACCESS_BYTES // element.bytes)
     runs, lanes = window.groups * written // run, min(_SLICE // run, 32)
     pixels = round_up(_STRIP_PIXELS, window.stride[-1]) if backward else _STRIP_PIXELS
-    if task.op != WGRAD_PARTS:
+    if task.op is not ops.WGRAD_PARTS:
         lanes = min(lanes, _FILTER_BYTES // (4 * run * read * math.prod(window.taps)))
         span = shape.reach[-1] + pixels * (1 if backward else window.stride[-1])
         if not lanes or pixels > _MOST_STRIP_PIXELS or span > _LONGEST_SPAN:
@@ -66,13 +68,13 @@ def _sharing(task: Task) -> _Sharing | None:
 
 
 def _can_do(task: Task) -> bool:
-    return task.op in CONVOLUTIONS and task.real is DType.F32 and _sharing(task) is not None
+    return isinstance(task.op, ops.Convolution) and task.real is DType.F32 and _sharing(task) is not None
 
 
 def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple[KernelSource, str]:
     """An entry, and its first two arguments."""
     first, (second,) = task.factors
-    entry = KernelSource(
+    code = KernelSource(
         "depthwise",
         header,
         Element=first.dtype,
@@ -83,40 +85,40 @@ def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple
         WIDTH=sharing.width,
         LANES=sharing.lanes,
     )
-    entry.declarations.append(shape.declaration)
-    return entry, ", ".join(entry.parameter("const Element*", Pointer(each.name)) for each in (first, second))
+    code.declarations.append(shape.declaration)
+    return code, ", ".join(code.parameter("const Element*", Pointer(each.buffer)) for each in (first, second))
 
 
-def _parts_recipe(task: Task, shape: Geometry, sharing: _Sharing, target: Target) -> KernelJob:
-    entry, operands = _entry(task, "portable/depthwise_parts.cuh", shape, sharing)
+def _parts_kernel(task: Task, shape: Geometry, sharing: _Sharing, target: Target) -> KernelJob:
+    code, operands = _entry(task, "portable/depthwise_parts.cuh", shape, sharing)
     taps, parts, pixels = math.prod(shape.window.taps), int(task.output.shape[0]), task.factors[1][0].rows
     most = max(1, min(_MOST_TAP_RUN, _MOST_SUMS // (sharing.step * sharing.run)))
     line = taps if taps <= most else shape.window.taps[-1]
     tap_run = ceil_div(line, ceil_div(line, most))
-    entry.define(TAP_RUN=tap_run)
-    sizes = ", ".join(entry.integer(size, "i64") for size in (pixels, part_pixels(pixels, parts)))
-    call = f"depthwise_parts({operands}, {sizes}, {entry.parameter('f32*', Pointer(task.output.name))})"
+    code.define(TAP_RUN=tap_run)
+    sizes = ", ".join(code.integer(size, "i64") for size in (pixels, part_pixels(pixels, parts)))
+    call = f"depthwise_parts({operands}, {sizes}, {code.parameter('f32*', Pointer(task.output.buffer))})"
     blocks = (
         parts * sharing.slices * (sharing.read // sharing.step) * (taps // line) * ceil_div(line, tap_run)
     )
-    return entry.finish(call, target, blocks, _THREADS, _RESIDENT)
+    return code.finish(call, target, blocks, _THREADS, _RESIDENT)
 
 
-def _recipe(task: Task, target: Target) -> KernelJob:
+def _kernel(task: Task, target: Target) -> KernelJob:
     shape, sharing = geometry(task.anchors[0]), _sharing(task)
     assert sharing
-    if task.op == WGRAD_PARTS:
-        return _parts_recipe(task, shape, sharing, target)
-    entry, operands = _entry(task, "portable/depthwise.cuh", shape, sharing)
+    if task.op is ops.WGRAD_PARTS:
+        return _parts_kernel(task, shape, sharing, target)
+    code, operands = _entry(task, "portable/depthwise.cuh", shape, sharing)
     constant = task.factors[1][0].role == "weight"
-    entry.define(BACKWARD=task.op.endswith("_dgrad"), PIXELS=sharing.pixels, W_CONSTANT=constant)
-    call = f"depthwise({operands}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    code.define(BACKWARD=isinstance(task.op, ops.DataGradient), PIXELS=sharing.pixels, W_CONSTANT=constant)
+    call = f"depthwise({operands}, {code.result(task)}, {add_epilogue(code, task)})"
     *lines, width, _ = task.output.shape
     strips = product((*lines, combine("cdiv", width, sharing.pixels)))
     # A block stays for several strips, since it has first to load its filters.
     enough = combine("cdiv", combine("*", MULTIPROCESSORS, _RESIDENT), sharing.slices)
     blocks = combine("min", combine("cdiv", strips, _THREADS // sharing.lanes), enough)
-    return entry.finish(call, target, combine("*", blocks, sharing.slices), _THREADS, _RESIDENT)
+    return code.finish(call, target, combine("*", blocks, sharing.slices), _THREADS, _RESIDENT)
 
 
-DEPTHWISE = fixed_family("depthwise", _can_do, _recipe)
+DEPTHWISE = fixed_family("depthwise", _can_do, _kernel)

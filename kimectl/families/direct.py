@@ -7,44 +7,46 @@ from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.task import KernelJob, Task, fixed_family
-from kimectl.families.window import CONVOLUTIONS, WGRAD_PARTS, geometry, image_strides, part_pixels
+from kimectl.families.window import geometry, image_strides
+from kimectl.ir import ops
+from kimectl.ir.geometry import part_pixels
 from kimectl.plan.launch import Pointer
 
 _THREADS, _TILE_ELEMENTS = 256, 4096
 
 
-def _recipe(task: Task, target: Target) -> KernelJob:
+def _kernel(task: Task, target: Target) -> KernelJob:
     first, (second,) = task.factors
     shape, output = geometry(task.anchors[0]), task.output
     groups = shape.window.groups
-    entry = KernelSource(
+    code = KernelSource(
         "direct",
         "portable/direct.cuh",
         Element=first.dtype,
         # An image's channels may be padded past its filter's.
-        GROUP_CHANNELS=shape.channels // groups if task.op == WGRAD_PARTS else int(second.shape[1]),
+        GROUP_CHANNELS=shape.channels // groups if task.op is ops.WGRAD_PARTS else int(second.shape[1]),
         FILTERS=shape.filters,
         GROUPS=groups,
         TILED=second.layout == "filter",
     )
     line, pixel = image_strides(first)[-2:]
-    entry.declarations += [shape.declaration, f"constexpr i64 LINE_PITCH = {line}, PIXEL_PITCH = {pixel};"]
-    members = [entry.parameter("const Element*", Pointer(stored.name)) for stored in (first, second)]
+    code.declarations += [shape.declaration, f"constexpr i64 LINE_PITCH = {line}, PIXEL_PITCH = {pixel};"]
+    members = [code.parameter("const Element*", Pointer(operand.buffer)) for operand in (first, second)]
     rows: Size
-    if task.op == WGRAD_PARTS:
+    if task.op is ops.WGRAD_PARTS:
         parts, rows, columns = int(output.shape[0]), shape.filters // groups, int(output.shape[-1])
         kind = f"WeightGradient<{columns // math.prod(shape.window.taps)}>"
-        members += [entry.integer(size, "i64") for size in (second.rows, part_pixels(second.rows, parts))]
+        members += [code.integer(size, "i64") for size in (second.rows, part_pixels(second.rows, parts))]
     else:
         parts, rows, columns = 1, output.rows, int(output.shape[-1]) // groups
-        kind = "DataGradient" if task.op.endswith("_dgrad") else "Forward"
-        members.append(entry.integer(rows))
+        kind = "DataGradient" if isinstance(task.op, ops.DataGradient) else "Forward"
+        members.append(code.integer(rows))
     tile_columns = 16 if columns <= 16 else 32 if columns <= 32 else 64
     tile_rows = _TILE_ELEMENTS // tile_columns
-    entry.define(TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns)
-    call = f"direct({kind}{{{', '.join(members)}}}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    code.define(TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns)
+    call = f"direct({kind}{{{', '.join(members)}}}, {code.result(task)}, {add_epilogue(code, task)})"
     tiles = (combine("cdiv", rows, tile_rows), combine("cdiv", columns, tile_columns))
-    return entry.finish(call, target, product((parts * groups, *tiles)), _THREADS)
+    return code.finish(call, target, product((parts * groups, *tiles)), _THREADS)
 
 
-DIRECT = fixed_family("direct", lambda task: task.op in CONVOLUTIONS, _recipe)
+DIRECT = fixed_family("direct", lambda task: isinstance(task.op, ops.Convolution), _kernel)

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from kimectl.base.sizes import ceil_div, combine, evaluate
 from kimectl.base.targets import Target
-from kimectl.families.codegen.epilogue import add_formula
+from kimectl.families.codegen.epilogue import Formula, add_formula
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.stored import ALIGNMENT
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.ir import ops
+from kimectl.ir.operand import ALIGNMENT
+from kimectl.plan.launch import Pointer
 
 _ROW_THREADS = (32, 64, 128, 256, 512)
 _LEAST_THREADS = 128
@@ -15,7 +17,7 @@ _MOST_HELD_RUNS = 4
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if task.op not in ("rms_norm", "layer_norm"):
+    if not isinstance(task.op, ops.Norm):
         return []
     runs = ceil_div(evaluate(task.output.columns, dims), ALIGNMENT)
     fitting = [threads for threads in _ROW_THREADS if runs / _MOST_HELD_RUNS <= threads < max(2 * runs, 64)]
@@ -30,11 +32,11 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     ]
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     (anchor,), row_threads = task.anchors, settings["row_threads"]
     x, gamma, *beta, epsilon = anchor.args
     columns, threads = evaluate(task.output.columns, {}), max(row_threads, _LEAST_THREADS)
-    entry = KernelSource(
+    code = KernelSource(
         "norm",
         "portable/norm.cuh",
         COLUMNS=columns,
@@ -44,15 +46,20 @@ def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
         CENTRED=bool(beta),
         EPSILON=float(epsilon.value),
     )
-    normalised = replace(anchor, op="normalised", args=())
-    scaled = replace(anchor, op="mul", args=(normalised, gamma))
-    affine = replace(anchor, op="add", args=(scaled, *beta)) if beta else scaled
-    result, prologue = entry.result(task), add_formula(entry, "Prologue", task, x, {})
-    epilogue = add_formula(
-        entry, "Epilogue", task, task.value.substitute({anchor: affine}), {normalised: "first"}
-    )
+    normalised = anchor.with_args()  # stands for the row before gamma and beta
+    scaled = replace(anchor, op=ops.MUL, args=(normalised, gamma))
+    affine = replace(anchor, op=ops.ADD, args=(scaled, *beta)) if beta else scaled
+    value, shape = task.value.substitute({anchor: affine}), task.output.shape
+    arguments = [
+        code.result(task),
+        add_formula(code, "Prologue", Formula(x, shape)),
+        add_formula(code, "Epilogue", Formula(value, shape, {normalised: "first"})),
+    ]
+    for saved in task.outputs[1:]:
+        data = code.parameter(f"{saved.dtype}*", Pointer(saved.buffer))
+        arguments.append(f"Saved<{saved.dtype}, {saved.alignment}>{{{data}}}")
     blocks = combine("cdiv", task.output.rows, threads // row_threads)
-    return entry.finish(f"norm({result}, {prologue}, {epilogue})", target, blocks, threads)
+    return code.finish(f"norm({', '.join(arguments)})", target, blocks, threads)
 
 
-NORM = Family("norm", _candidates, _recipe)
+NORM = Family("norm", _candidates, _kernel)

@@ -8,9 +8,9 @@ from kimectl.base.sizes import Size, combine, evaluate, product
 from kimectl.base.targets import Target
 from kimectl.base.tensors import GROUP_MULTIPLE
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.quantized import blocks_argument, blocks_of
-from kimectl.families.stored import ACCESS_BYTES, Stored
+from kimectl.families.quantized import blocks_argument
 from kimectl.families.task import KernelJob
+from kimectl.ir.operand import ACCESS_BYTES, Operand
 from kimectl.plan import wire
 from kimectl.plan.launch import Integer, Launch, Pointer
 
@@ -24,7 +24,7 @@ def _overflow_at(dtype: DType) -> float:
     return dtype.largest if dtype is DType.F64 else dtype.largest + half_step
 
 
-def _layout(weight: Stored, run: int) -> tuple[str, tuple[Size, ...], Size]:
+def _layout(weight: Operand, run: int) -> tuple[str, tuple[Size, ...], Size]:
     """The device function, its sizes, and its threads."""
     shape, runs = weight.shape, combine("cdiv", weight.pitch, run)
     if weight.layout not in ("tiled", "filter") or len(shape) == 2:
@@ -34,32 +34,32 @@ def _layout(weight: Stored, run: int) -> tuple[str, tuple[Size, ...], Size]:
     return "pack_filter", (shape[0], channels, taps, shape[-1]), combine("*", filters, runs)
 
 
-def _logical(entry: KernelSource) -> str:
+def _logical(code: KernelSource) -> str:
     arguments = (
-        entry.parameter("void*", Pointer(wire.LOGICAL)),
-        entry.integer(wire.DTYPE),
-        entry.integer(wire.ROW_STRIDE, "i64"),
-        entry.integer(wire.COLUMN_STRIDE, "i64"),
+        code.parameter("void*", Pointer(wire.LOGICAL)),
+        code.integer(wire.DTYPE),
+        code.integer(wire.ROW_STRIDE, "i64"),
+        code.integer(wire.COLUMN_STRIDE, "i64"),
     )
     return ", ".join(arguments)
 
 
 def _finish(
-    entry: KernelSource, start: str, sizes: tuple[Size, ...], threads: Size, target: Target
+    code: KernelSource, start: str, sizes: tuple[Size, ...], threads: Size, target: Target
 ) -> KernelJob:
     """`start` is the call up to the weight. Its `sizes` follow, and then which rows to move."""
-    rest = ", ".join(map(entry.integer, (*sizes, wire.FIRST, wire.COUNT, wire.CHECK)))
-    call = f"{start}, {rest}, {entry.parameter('int*', Pointer(wire.FLAG))})"
-    recipe = entry.finish(call, target, combine("cdiv", threads, _THREADS), _THREADS)
-    return replace(recipe, launch=replace(recipe.launch, overlap=False))
+    rest = ", ".join(map(code.integer, (*sizes, wire.FIRST, wire.COUNT, wire.CHECK)))
+    call = f"{start}, {rest}, {code.parameter('int*', Pointer(wire.FLAG))})"
+    job = code.finish(call, target, combine("cdiv", threads, _THREADS), _THREADS)
+    return replace(job, launch=replace(job.launch, overlap=False))
 
 
-def _quantizing_recipe(weight: Stored, target: Target) -> KernelJob:
-    blocks = blocks_of(weight)
+def _quantizing_kernel(weight: Operand, target: Target) -> KernelJob:
+    blocks = weight.blocks
     small = blocks.quantization
     # Four threads for each span of a group, within one warp.
     team = 4 * max(spans for spans in (1, 2, 4, 8) if spans * GROUP_MULTIPLE <= small.group)
-    entry = KernelSource(
+    code = KernelSource(
         "quantize",
         "portable/quantize.cuh",
         Element=weight.dtype,
@@ -71,16 +71,16 @@ def _quantizing_recipe(weight: Stored, target: Target) -> KernelJob:
         CEILING=small.ceiling(weight.dtype),
         **blocks.constants,
     )
-    start = f"transfer({_logical(entry)}, {blocks_argument(entry, weight)}"
+    start = f"transfer({_logical(code)}, {blocks_argument(code, weight)}"
     threads = product((evaluate(weight.columns, {}) // small.group * team, wire.COUNT))
-    return _finish(entry, start, (weight.columns,), threads, target)
+    return _finish(code, start, (weight.columns,), threads, target)
 
 
-def pack_recipe(weight: Stored, target: Target) -> KernelJob:
+def pack_kernel(weight: Operand, target: Target) -> KernelJob:
     if weight.quantization:
-        return _quantizing_recipe(weight, target)
+        return _quantizing_kernel(weight, target)
     run = ACCESS_BYTES // weight.dtype.bytes
-    entry = KernelSource(
+    code = KernelSource(
         "pack",
         "portable/pack.cuh",
         Element=weight.dtype,
@@ -91,8 +91,8 @@ def pack_recipe(weight: Stored, target: Target) -> KernelJob:
         TILED=weight.is_packed,
     )
     function, layout, threads = _layout(weight, run)
-    start = f"{function}(Logical{{{_logical(entry)}}}, {entry.parameter('Element*', Pointer(weight.name))}"
-    return _finish(entry, start, layout, threads, target)
+    start = f"{function}(Logical{{{_logical(code)}}}, {code.parameter('Element*', Pointer(weight.buffer))}"
+    return _finish(code, start, layout, threads, target)
 
 
 def unpack_launch(pack: Launch) -> Launch:

@@ -1,32 +1,25 @@
 """A quantised weight as a kernel's argument, and the family that expands it to dense on any GPU."""
 
 from kimectl.base.targets import Target
-from kimectl.families.blocks import Blocks
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.pointwise import pointwise_recipe
-from kimectl.families.stored import ALIGNMENT, Stored
+from kimectl.families.pointwise import pointwise_kernel
 from kimectl.families.task import KernelJob, Task, fixed_family
+from kimectl.ir import ops
+from kimectl.ir.operand import ALIGNMENT, Operand
 from kimectl.plan.launch import Pointer
 
-DEQUANTIZE = "dequantize"
+
+def blocks_argument(code: KernelSource, weight: Operand) -> str:
+    return f"Blocks{{{code.parameter('u8*', Pointer(weight.buffer))}, {code.integer(weight.rows)}}}"
 
 
-def blocks_of(weight: Stored) -> Blocks:
-    assert weight.quantization
-    return Blocks(weight.quantization, weight.dtype)
-
-
-def blocks_argument(entry: KernelSource, weight: Stored) -> str:
-    return f"Blocks{{{entry.parameter('u8*', Pointer(weight.name))}, {entry.integer(weight.rows)}}}"
-
-
-def _recipe(task: Task, target: Target) -> KernelJob:
-    weight = task.operands[task.anchors[0].args[0].name]
-    entry = KernelSource(
-        DEQUANTIZE, "portable/dequantize.cuh", Element=weight.dtype, **blocks_of(weight).constants
+def _kernel(task: Task, target: Target) -> KernelJob:
+    weight = task.anchors[0].args[0].operand
+    code = KernelSource(
+        "dequantize", "portable/dequantize.cuh", Element=weight.dtype, **weight.blocks.constants
     )
-    anchor = f"Dequantized{{{blocks_argument(entry, weight)}}}"
-    return pointwise_recipe(entry, task, target, ALIGNMENT, anchor)
+    anchor = f"Dequantized{{{blocks_argument(code, weight)}}}"
+    return pointwise_kernel(code, task, target, ALIGNMENT, anchor)
 
 
-EXPAND = fixed_family(DEQUANTIZE, lambda task: task.op == DEQUANTIZE, _recipe)
+EXPAND = fixed_family("dequantize", lambda task: task.op is ops.DEQUANTIZE, _kernel)

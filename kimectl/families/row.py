@@ -1,16 +1,15 @@
 """`softmax`, `sum`, `amax` and `mean` along the last axis, with the elementwise work around them."""
 
 import math
-from dataclasses import replace
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, ceil_div, combine, evaluate, product, round_up
 from kimectl.base.targets import Target
-from kimectl.families.codegen.epilogue import add_formula
+from kimectl.families.codegen.epilogue import Formula, add_formula
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.stored import ALIGNMENT, Stored
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
-from kimectl.ops.table import REDUCTIONS
+from kimectl.ir import ops
+from kimectl.ir.operand import ALIGNMENT, Operand
 
 _ROW_THREADS = tuple(1 << power for power in range(11))
 _LEAST_THREADS = 128
@@ -20,7 +19,7 @@ _CHUNK_ELEMENTS = 16
 _COALESCED = 32
 
 
-class _Aligned(Stored):
+class _Aligned(Operand):
     """A tensor with a bucketed last axis, at the sizes that are multiples of ALIGNMENT."""
 
     @property
@@ -37,7 +36,7 @@ def _settings(row_threads: int, elements: int, held: bool) -> Settings:
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if task.op != "softmax" and task.op not in REDUCTIONS:
+    if task.op is not ops.SOFTMAX and not isinstance(task.op, ops.Reduction):
         return []
     *leading, last = task.anchors[0].args[0].shape
     if task.invariant and isinstance(last, str):
@@ -57,44 +56,43 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
         elif elements > most and threads >= _LEAST_THREADS:
             cost = 8 + abs(math.log2(threads / (512 if busy else 1024)))
             scored.append((cost, _settings(threads, _CHUNK_ELEMENTS, False)))
-    return sorted(scored, key=lambda entry: entry[0])[: 1 if task.invariant else None]
+    return sorted(scored, key=lambda each: each[0])[: 1 if task.invariant else None]
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     (anchor,), row_threads, elements = task.anchors, settings["row_threads"], settings["elements"]
     (x,), threads = anchor.args, max(row_threads, _LEAST_THREADS)
     rows, columns = product(x.shape[:-1]), x.shape[-1]
-    entry = KernelSource(
-        anchor.op,
+    code = KernelSource(
+        anchor.op.name,
         "portable/row.cuh",
         ROW_THREADS=row_threads,
         ELEMENTS=elements,
         HELD=bool(settings["held"]),
         RAGGED=isinstance(columns, str) or columns % (elements * row_threads) != 0,
         EACH=task.output.shape == x.shape,
-        SOFTMAX=anchor.op == "softmax",
-        MAXIMUM=anchor.op == "amax",
-        MEAN=anchor.op == "row_mean",
+        SOFTMAX=anchor.op is ops.SOFTMAX,
+        MAXIMUM=anchor.op is ops.AMAX,
+        MEAN=anchor.op is ops.ROW_MEAN,
     )
-    length = entry.integer(columns) if isinstance(columns, str) else columns
-    sizes = f"{entry.result(task)}, {entry.integer(rows)}, {length}"
+    length = code.integer(columns) if isinstance(columns, str) else columns
+    sizes = f"{code.result(task)}, {code.integer(rows)}, {length}"
 
     def in_runs(run: int, task: Task) -> str:
-        source = replace(task, output=replace(task.output, shape=x.shape))
-        prologue = add_formula(entry, f"Prologue{run}", source, x, {})
-        epilogue = add_formula(entry, f"Epilogue{run}", task, task.value, {anchor: "first"})
+        (own,) = task.anchors
+        prologue = add_formula(code, f"Prologue{run}", Formula(own.args[0], x.shape))
+        epilogue = add_formula(code, f"Epilogue{run}", Formula(task.value, task.output.shape, {own: "first"}))
         return f"along_row<{run}>({sizes}, {prologue}, {epilogue})"
 
     if isinstance(columns, int):
         call = in_runs(_run(columns), task)
     else:
-        operands = {name: _Aligned(**vars(stored)) for name, stored in task.operands.items()}
-        wide = in_runs(ALIGNMENT, replace(task, operands=operands))
+        wide = in_runs(ALIGNMENT, task.with_operands(lambda operand: _Aligned(**vars(operand))))
         call = f"{length} % {ALIGNMENT} ? {in_runs(1, task)} : {wide}"
     blocks = combine(
         "*", combine("cdiv", rows, threads // row_threads), combine("min", task.output.columns, 1)
     )
-    return entry.finish(call, target, blocks, threads)
+    return code.finish(call, target, blocks, threads)
 
 
-ROW = Family("row", _candidates, _recipe)
+ROW = Family("row", _candidates, _kernel)

@@ -7,9 +7,9 @@ from kimectl.base.sizes import Size, ceil_div, combine, evaluate, product, round
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.stored import ACCESS_BYTES, ALIGNMENT, Stored
 from kimectl.families.task import KernelJob, Task
 from kimectl.families.window import filter_columns
+from kimectl.ir.operand import ACCESS_BYTES, ALIGNMENT, Operand
 from kimectl.plan.launch import Pointer
 
 _IN_FLIGHT = 8  # loads of a thread
@@ -18,34 +18,34 @@ _MOST_VECTOR_TAPS = 128
 _LONGEST_F32_SLICE = 1024
 
 
-def mean_recipe(task: Task, target: Target) -> KernelJob:
+def mean_kernel(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
-    x, first, last = task.operands[node.args[0].name], node.axes[0], node.axes[-1] + 1
+    x, first, last = node.args[0].operand, node.axes[0], node.axes[-1] + 1
     count, inner = evaluate(product(x.shape[first:last]), {}), product(x.shape[last:])
     run = math.gcd(inner, ALIGNMENT, ACCESS_BYTES // x.dtype.bytes) if isinstance(inner, int) else 1
-    entry = KernelSource(node.op, "portable/slices.cuh", TERMS_ADJOIN=inner == 1)
-    return _finish(entry, task, target, "Mean", x, count, inner, run, 8)
+    code = KernelSource(node.op.name, "portable/slices.cuh", TERMS_ADJOIN=inner == 1)
+    return _finish(code, task, target, "Mean", x, count, inner, run, 8)
 
 
-def sum_parts_recipe(task: Task, target: Target) -> KernelJob:
+def sum_parts_kernel(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
-    parts = task.operands[node.args[0].name]
+    parts = node.args[0].operand
     count, filters, columns = map(int, parts.shape)
     channels, taps = int(node.shape[1]), math.prod(map(int, node.shape[2:]))
     run = 1 if node.window or taps > _MOST_VECTOR_TAPS else math.gcd(channels, 4)
-    entry = KernelSource(node.op, "portable/slices.cuh", TERMS_ADJOIN=False)
-    entry.declarations.append(filter_columns(node.shape, node.window, columns))
+    code = KernelSource(node.op.name, "portable/slices.cuh", TERMS_ADJOIN=False)
+    code.declarations.append(filter_columns(node.shape, node.window, columns))
     # A block takes all taps of its channels, and of enough of them to read whole lines if it can.
     places = 32 if run == 1 else taps * (8 if taps <= 32 else 2)
-    return _finish(entry, task, target, "Parts<Columns>", parts, count, filters * columns, run, places)
+    return _finish(code, task, target, "Parts<Columns>", parts, count, filters * columns, run, places)
 
 
 def _finish(
-    entry: KernelSource,
+    code: KernelSource,
     task: Task,
     target: Target,
     kind: str,
-    terms: Stored,
+    terms: Operand,
     count: int,
     pitch: Size,
     run: int,
@@ -54,7 +54,7 @@ def _finish(
     """The order of the sum depends on no bucketed size."""
     slices = min(ceil_div(count, _IN_FLIGHT), _MOST_THREADS // place_step, _MOST_SLICES)
     places = place_step * max(1, (128 if slices > 1 else 256) // (slices * place_step))
-    entry.define(
+    code.define(
         Element=terms.dtype,
         Sum=DType.F64 if count > slices * _LONGEST_F32_SLICE else task.real,
         RUN=run,
@@ -62,8 +62,8 @@ def _finish(
         PLACES=places,
         DENSE=task.output.layout == "dense",
     )
-    entry.declarations.append(f"constexpr i64 COUNT = {count};")
-    members = f"{entry.parameter('const Element*', Pointer(terms.name))}, {entry.integer(pitch, 'i64')}"
-    call = f"sum_slices({kind}{{{members}}}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    code.declarations.append(f"constexpr i64 COUNT = {count};")
+    members = f"{code.parameter('const Element*', Pointer(terms.buffer))}, {code.integer(pitch, 'i64')}"
+    call = f"sum_slices({kind}{{{members}}}, {code.result(task)}, {add_epilogue(code, task)})"
     blocks = combine("cdiv", product(task.output.shape), places * run)
-    return entry.finish(call, target, blocks, round_up(slices * places, 32))
+    return code.finish(call, target, blocks, round_up(slices * places, 32))

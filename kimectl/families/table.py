@@ -14,7 +14,7 @@ from kimectl.families.quantized import EXPAND
 from kimectl.families.row import ROW
 from kimectl.families.sm90.decode import DECODE
 from kimectl.families.sm90.gemm import STREAM, TILE
-from kimectl.families.task import Dims, KernelJob, Settings, Task
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.families.transpose import TRANSPOSER
 from kimectl.families.user import USER
 
@@ -39,8 +39,8 @@ class Choice:
     def __str__(self) -> str:
         return " ".join([self.family, *(f"{name}={value}" for name, value in self.settings.items())])
 
-    def recipe(self, task: Task, target: Target) -> KernelJob:
-        return FAMILIES[self.family].recipe(task, self.settings, target)
+    def kernel(self, task: Task, target: Target) -> KernelJob:
+        return FAMILIES[self.family].kernel(task, self.settings, target)
 
     def variants(self, task: Task, dims: Dims) -> list["Choice"]:
         return [
@@ -51,11 +51,20 @@ class Choice:
 def ranked_choices(task: Task, dims: Dims, target: Target) -> list[Choice]:
     """The best first, by the cost models."""
     scored: list[tuple[float, str, Settings]] = []
-    quantized = any(stored.quantization for stored in task.operands.values())
-    for tier in (_DECODERS,) if quantized else _TIERS:
+    for tier in _tiers_for(task):
         scored = scored or [
             (cost, family.name, settings)
             for family in tier
             for cost, settings in family.candidates(task, dims, target)
         ]
     return [Choice(family, settings) for _, family, settings in sorted(scored, key=lambda entry: entry[0])]
+
+
+def speed_tier(task: Task, dims: Dims, target: Target) -> int:
+    """0 if one of the fastest families accepts it, more for the slower ones, and the most if none does."""
+    accepting = (any(family.candidates(task, dims, target) for family in tier) for tier in _tiers_for(task))
+    return next((index for index, accepts in enumerate(accepting) if accepts), len(_TIERS))
+
+
+def _tiers_for(task: Task) -> tuple[tuple[Family, ...], ...]:
+    return (_DECODERS,) if any(operand.quantization for operand in task.operands) else _TIERS

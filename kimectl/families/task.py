@@ -1,53 +1,69 @@
-"""A task is the work of one launch; a family turns it into candidates, and a candidate into a recipe."""
+"""A task is the work of one launch; a family turns it into candidates, and a candidate into a kernel."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Size, combine, product
+from kimectl.base.sizes import Size, combine, total
 from kimectl.base.targets import Target
-from kimectl.families.stored import Stored
-from kimectl.families.window import WGRAD_PARTS
+from kimectl.ir import ops
+from kimectl.ir.graph import Definition
+from kimectl.ir.node import Node, Op, is_integral
+from kimectl.ir.operand import Operand
 from kimectl.nvrtc.model import Job
-from kimectl.ops.node import TRANSPOSE, Node
-from kimectl.ops.table import is_integral
 from kimectl.plan.launch import Launch
-from kimectl.spec.model import UserKernel
+from kimectl.spec.model import Spec, UserKernel
 
 Dims = Mapping[str, int]
 Settings = Mapping[str, int]
 
-PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "ragged_linear", "matmul")
+
+def heavy_nodes(value: Node) -> list[Node]:
+    """The ops that are not elementwise, and that only elementwise ones separate from `value`."""
+    if isinstance(value.op, ops.Elementwise):
+        return list(dict.fromkeys(node for argument in value.args for node in heavy_nodes(argument)))
+    return [] if value.op in (ops.TENSOR, ops.NUMBER) else [value]
 
 
 @dataclass(frozen=True)
-class Task:
-    """`output = value`, where all of `value` is elementwise but for its anchors.
+class Task(Definition):
+    """A definition that is all elementwise but for its anchors.
 
-    The anchors are one product or two of the same x, or one other op, or none.
+    With one output, the anchors are one op, two products of the same x, or none. With several, either each
+    output has its own product of the same x, or the first is a norm and the second is what that normalises.
     """
 
-    line: str
-    place: str
-    value: Node
-    anchors: tuple[Node, ...]
-    output: Stored
-    operands: Mapping[str, Stored]
     invariant: bool = False  # a row's bits must not depend on the bucket
     exact: bool = False  # compute in f64, as a reference
     kernel: UserKernel | None = None
 
-    @property
-    def op(self) -> str:
-        return self.anchors[0].op if self.anchors else ""
+    @staticmethod
+    def of(definition: Definition, spec: Spec) -> "Task":
+        kernel = spec.kernels[definition.value.name] if definition.value.call else None
+        head = definition.outputs, definition.values, definition.line, definition.place, definition.fused
+        return Task(*head, invariant=spec.batch_invariant, kernel=kernel)
 
     @property
+    def definition(self) -> Definition:
+        return Definition(self.outputs, self.values, self.line, self.place, self.fused)
+
+    @cached_property
+    def anchors(self) -> tuple[Node, ...]:
+        return tuple(node for value in self.values for node in heavy_nodes(value))
+
+    @property
+    def op(self) -> Op | None:
+        return self.anchors[0].op if self.anchors else None
+
+    @cached_property
     def real(self) -> DType:
         """The type of its arithmetic. f64 holds every i32, which matters where integers are read or made."""
+        if len(self.outputs) > 1:
+            return max((part.real for part in self.parts), key=lambda dtype: dtype.bytes)
         nodes = list(_values(self.value))
-        types = {node.dtype for node in nodes if node.op not in PRODUCTS or node.dtype.is_float}
-        rounded = (self.output.dtype, *(node.dtype for node in nodes if node.op == "cast"))
+        types = {node.dtype for node in nodes if node.dtype.is_float or not isinstance(node.op, ops.Product)}
+        rounded = (self.output.dtype, *(node.dtype for node in nodes if node.op is ops.CAST))
         sums_integers = any(node.dtype is DType.I32 for node in self.anchors)
         keeps_sums = sums_integers and not all(dtype.is_float and dtype.bytes < 8 for dtype in rounded)
         counts = self.output.dtype in (DType.I32, DType.F64) and is_integral(self.value)
@@ -55,54 +71,35 @@ class Task:
         return DType.F64 if wide or self.exact else DType.F32
 
     @property
-    def factors(self) -> tuple[Stored, tuple[Stored, ...]]:
-        """The first operand of its products or its convolution, and each one's second, as they are stored.
-
-        A ragged product has a second operand for each group.
-        """
-        first, *rest = self.anchors[0].args
-        seconds = rest[:-1] if self.op == "ragged_linear" else [anchor.args[1] for anchor in self.anchors]
-        x, *ws = (
-            self.operands[(node.args[0] if node.op == TRANSPOSE else node).name] for node in (first, *seconds)
-        )
+    def factors(self) -> tuple[Operand, tuple[Operand, ...]]:
+        """The x of its products or its convolution, and each w, as they are stored."""
+        seconds = (w for anchor in self.anchors for w in ops.factors(anchor)[1:])
+        x, *ws = (node.operands[0] for node in (self.anchors[0].args[0], *seconds))
         return x, tuple(ws)
 
     @property
     def transposed(self) -> tuple[bool, bool]:
         """Whether each operand of its product is the transpose of what is stored."""
         first, second = self.anchors[0].args[:2]
-        return first.op == TRANSPOSE, second.op == TRANSPOSE
+        return first.op is ops.TRANSPOSE, second.op is ops.TRANSPOSE
 
     @property
     def flops(self) -> Size:
-        """Of products and convolutions alone, as is the custom. Groups are taken to be of equal size."""
-        if self.op not in (*PRODUCTS, WGRAD_PARTS) and not self.op.startswith("conv"):
-            return 0
-        node = self.anchors[0]
-        first, second = (argument.shape for argument in node.args[:2])
-        if self.op == "ragged_linear":
-            ws = self.factors[1]
-            mean = combine("//", _total(product(w.shape) for w in ws), len(ws))
-            return product((2, first[0], mean))
-        if self.op == WGRAD_PARTS:
-            assert node.window
-            return product((2, *second, *node.window.taps, int(first[-1]) // node.window.groups))
-        if self.op in ("matmul", "grouped_linear"):
-            return product((2 * len(self.anchors), *node.shape, first[-1]))
-        forms = {"dgrad": (first, second), "wgrad": (second, node.shape)}
-        y, w = forms.get(self.op.partition("_")[2], (node.shape, second))
-        return product((2 * len(self.anchors), *y, *w[1:]))
+        return total(anchor.op.flops(anchor) for anchor in self.anchors)
 
     @property
     def bytes(self) -> Size:
         """The least that it moves. Of experts, it counts those that rows routed at random would read."""
-        sizes = {stored.name: stored.least_bytes for stored in (self.output, *self.operands.values())}
-        if self.op == "grouped_linear":
+        sizes = {each.buffer: each.least_bytes for each in (*self.outputs, *self.operands)}
+        if self.op is ops.GROUPED_LINEAR:
             x, ws = self.factors
             for w in ws:
                 touched = _touched(int(w.shape[0]), x.rows)
-                sizes[w.name] = combine("*", touched, combine("//", w.least_bytes, w.shape[0]))
-        return _total(sizes.values())
+                sizes[w.buffer] = combine("*", touched, combine("//", w.least_bytes, w.shape[0]))
+        return total(sizes.values())
+
+    def with_operands(self, change: Callable[[Operand], Operand]) -> "Task":
+        return replace(self, values=tuple(value.with_operands(change) for value in self.values))
 
 
 def _touched(experts: int, rows: Size) -> Size:
@@ -116,13 +113,8 @@ def _touched(experts: int, rows: Size) -> Size:
 def _values(node: Node) -> Iterator[Node]:
     """`node` and all below it, but for the ends of groups, which are indices."""
     yield node
-    for argument in node.args[:-1] if node.op in ("grouped_linear", "ragged_linear") else node.args:
+    for argument in node.args[:-1] if isinstance(node.op, ops.Grouped) else node.args:
         yield from _values(argument)
-
-
-def _total(sizes: Iterable[Size]) -> Size:
-    zero: Size = 0
-    return reduce(partial(combine, "+"), sizes, zero)
 
 
 @dataclass(frozen=True)
@@ -143,17 +135,17 @@ class Family:
     name: str
     # Settings with their predicted microseconds; none if the family cannot do the task on this target.
     candidates: Callable[[Task, Dims, Target], list[tuple[float, Settings]]]
-    recipe: Callable[[Task, Settings, Target], KernelJob]
+    kernel: Callable[[Task, Settings, Target], KernelJob]
     # Small changes that tuning tries on the best candidates.
     variants: Callable[[Task, Dims, Settings], list[Settings]] = _no_variants
 
 
 def fixed_family(
-    name: str, can_do: Callable[[Task], bool], recipe: Callable[[Task, Target], KernelJob]
+    name: str, can_do: Callable[[Task], bool], kernel: Callable[[Task, Target], KernelJob]
 ) -> Family:
-    """A family with no settings, and so with one candidate for each task that it can do."""
+    """A family with no settings, and so with one candidate for each task of one output that it can do."""
     return Family(
         name,
-        lambda task, dims, target: [(0.0, {})] if can_do(task) else [],
-        lambda task, settings, target: recipe(task, target),
+        lambda task, dims, target: [(0.0, {})] if len(task.outputs) == 1 and can_do(task) else [],
+        lambda task, settings, target: kernel(task, target),
     )

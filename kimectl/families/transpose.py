@@ -5,17 +5,17 @@ from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.task import KernelJob, Task, fixed_family
-from kimectl.ops.node import TRANSPOSE
+from kimectl.ir import ops
 from kimectl.plan.launch import Pointer
 
 _TILE, _THREADS = 64, 256
 
 
-def _recipe(task: Task, target: Target) -> KernelJob:
+def _kernel(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
-    x = task.operands[node.args[0].name]
+    x = node.args[0].operand
     *batch, columns, rows = node.shape
-    entry = KernelSource(
+    code = KernelSource(
         "transpose",
         "portable/transpose.cuh",
         Element=x.dtype,
@@ -23,10 +23,10 @@ def _recipe(task: Task, target: Target) -> KernelJob:
         TILE=_TILE,
         VERBATIM=task.value == node and x.dtype is task.output.dtype,
     )
-    source = entry.parameter("const Element*", Pointer(x.name)), entry.integer(rows), entry.integer(columns)
-    call = f"transpose({', '.join(source)}, {entry.result(task)}, {add_epilogue(entry, task)})"
+    source = code.parameter("const Element*", Pointer(x.buffer)), code.integer(rows), code.integer(columns)
+    call = f"transpose({', '.join(source)}, {code.result(task)}, {add_epilogue(code, task)})"
     blocks = product((*batch, combine("cdiv", rows, _TILE), combine("cdiv", columns, _TILE)))
-    return entry.finish(call, target, blocks, _THREADS)
+    return code.finish(call, target, blocks, _THREADS)
 
 
-TRANSPOSER = fixed_family("transpose", lambda task: task.op == TRANSPOSE, _recipe)
+TRANSPOSER = fixed_family("transpose", lambda task: task.op is ops.TRANSPOSE, _kernel)

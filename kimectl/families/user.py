@@ -64,11 +64,11 @@ def _check_grid(kernel: UserKernel, dims: Dims, settings: Settings) -> None:
             raise InputError(f"{where}, which clusters of {format_shape(cluster)} do not divide; round it up")
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     kernel = task.kernel
     assert kernel
     buffers = dict(zip(kernel.inputs, (argument.name for argument in task.value.args), strict=True))
-    buffers["out"] = task.output.name
+    buffers["out"] = task.name
 
     def sizes(triple: tuple[Size, Size, Size]) -> tuple[Size, Size, Size]:
         x, y, z = (substitute(size, settings) for size in triple)
@@ -102,4 +102,4 @@ def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
     return KernelJob(job, kernel.function, launch)
 
 
-USER = Family("user", _candidates, _recipe)
+USER = Family("user", _candidates, _kernel)

@@ -20,7 +20,7 @@ from kimectl.families.task import Dims
 from kimectl.gate.timed import Comparison, PairSamples
 from kimectl.measure.method import Method
 from kimectl.measure.sensors import Conditions, Sensors, worst_conditions
-from kimectl.measure.timing import Replay, Timer, graph_replay
+from kimectl.measure.timing import Replay, Timer, graph_replay, rough_microseconds
 from kimectl.plan.model import Plan
 from kimectl.runtime.core.device import find_gpu
 from kimectl.spec.check import check_spec
@@ -97,7 +97,10 @@ class PairedTimingWorker:
     def race(self, extra_calls: float, with_cublaslt: bool) -> tuple[Samples, Conditions]:
         """Microseconds a counted call, for each side and block, and the GPU's state meanwhile."""
         least = max(
-            max(len(each.guarded.rotation), min(_SLICE_CALLS, int(_SLICE_MICROSECONDS / each.microseconds)))
+            max(
+                len(each.guarded.rotation),
+                min(_SLICE_CALLS, int(_SLICE_MICROSECONDS / rough_microseconds(each.flops, each.bytes))),
+            )
             for each in self._plans.values()
         )
         counted, lengths = slice_calls(least, extra_calls)

@@ -3,9 +3,9 @@
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import CheckError
 from kimectl.measure.method import Ceilings
-from kimectl.measure.timing import Replay, Timer
+from kimectl.measure.timing import Replay, Timer, plan_replay
+from kimectl.passes.pipeline import lower
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection
 from kimectl.runtime.core.resources import DeviceMemory
 from kimectl.spec.product import product_spec
@@ -35,6 +35,6 @@ def measure_ceilings(tools: DeviceTools) -> Ceilings:
     )
     if fault := tested.verify().fault:
         raise CheckError(f"the product that measures the ceiling: {fault}")
-    multiplying = tested.replay()
+    multiplying = plan_replay(tested)
     microseconds = min(timer.sample(multiplying, 1) for _ in range(3))
     return Ceilings(tested.flops / microseconds / 1e6, size / read_microseconds / 1e6)

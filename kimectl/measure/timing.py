@@ -6,8 +6,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from kimectl.base.sizes import ceil_div
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.runtime.core.resources import CudaGraph, Event
+from kimectl.verify.buffers import Enqueue, GuardedBuffers
+from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.tools import DeviceTools
 
 Key = TypeVar("Key", bound=Hashable)
@@ -34,6 +37,28 @@ class Replay:
 def graph_replay(tools: DeviceTools, enqueue: Callable[[], None], calls: int, keep: object = None) -> Replay:
     graph = CudaGraph.capture(tools.stream, enqueue)
     return Replay(lambda: graph.launch(tools.stream.handle), calls, keep)
+
+
+def rotating_calls(guarded: GuardedBuffers, microseconds: float) -> list[dict[str, int]]:
+    """Addresses for whole rotations: 32 calls or more, unless fewer of this length fill two milliseconds."""
+    wanted = max(2, min(32, int(2000 / max(microseconds, 1))))
+    return guarded.rotation * ceil_div(wanted, len(guarded.rotation))
+
+
+def calls_replay(guarded: GuardedBuffers, enqueue: Enqueue, microseconds: float) -> Replay:
+    """A graph of successive calls, of about `microseconds` each."""
+    calls = rotating_calls(guarded, microseconds)
+
+    def enqueue_all() -> None:
+        for addresses in calls:
+            enqueue(addresses)
+            guarded.end_call()
+
+    return graph_replay(guarded.reference.tools, enqueue_all, len(calls), keep=guarded)
+
+
+def plan_replay(tested: PlanUnderTest) -> Replay:
+    return calls_replay(tested.guarded, tested.enqueue, rough_microseconds(tested.flops, tested.bytes))
 
 
 class Timer:
@@ -74,16 +99,20 @@ class Timer:
         They take turns, forwards and then back, so that all see the same clocks. A first round is
         discarded: it runs on a GPU that has not yet warmed to the work.
         """
-        repeats = {
-            key: self.repeats(replay, milliseconds) if milliseconds else 1 for key, replay in replays.items()
-        }
         order = [key for turn in range(rounds + 1) for key in list(replays)[:: -1 if turn % 2 else 1]]
         samples: dict[Key, list[float]] = {key: [] for key in replays}
-        for key, time in zip(
-            order, self.series([(replays[key], repeats[key]) for key in order]), strict=True
-        ):
+        for key, time in zip(order, self.in_order(replays, order, milliseconds), strict=True):
             samples[key].append(time)
         return {key: times[1:] for key, times in samples.items()}
+
+    def in_order(
+        self, replays: Mapping[Key, Replay], order: Sequence[Key], milliseconds: float
+    ) -> list[float]:
+        """A sample of about this length for each key in `order`."""
+        repeats = {
+            key: self.repeats(each, milliseconds) if milliseconds else 1 for key, each in replays.items()
+        }
+        return self.series([(replays[key], repeats[key]) for key in order])
 
     def race_apart(
         self, replays: Mapping[str, Replay], rounds: int, milliseconds: float

@@ -11,23 +11,21 @@ BUFFER_ALIGNMENT = 256
 
 def place_buffers(tasks: Sequence[Task], outputs: Collection[str], dims: Dims) -> tuple[Buffer, ...]:
     """Each takes the lowest gap that is free when it is written; a launch never writes what it reads."""
-    last_read = {name: index for index, task in enumerate(tasks) for name in task.operands}
+    last_read = {name: index for index, task in enumerate(tasks) for name in task.reads}
     placed: list[Buffer] = []
     live: list[Buffer] = []
     for index, task in enumerate(tasks):
-        if task.output.name in outputs:
-            continue
-        size, scratch = (
-            round_up(evaluate(task.output.bytes, dims), BUFFER_ALIGNMENT),
-            task.output.role == "scratch",
-        )
-        live = [buffer for buffer in live if last_read.get(buffer.name, 0) >= index]
-        offset = 0
-        for other in sorted(live, key=lambda buffer: buffer.offset):
-            if other.scratch == scratch and other.offset < offset + size:
-                offset = other.offset + other.bytes
-        placed.append(Buffer(task.output.name, offset, size, scratch))
-        live.append(placed[-1])
+        live = [buffer for buffer in live if last_read[buffer.name] >= index]
+        for output in task.outputs:
+            if output.buffer in outputs:
+                continue
+            size, scratch = round_up(evaluate(output.bytes, dims), BUFFER_ALIGNMENT), output.role == "scratch"
+            offset = 0
+            for other in sorted(live, key=lambda buffer: buffer.offset):
+                if other.scratch == scratch and other.offset < offset + size:
+                    offset = other.offset + other.bytes
+            placed.append(Buffer(output.buffer, offset, size, scratch))
+            live.append(placed[-1])
     return tuple(placed)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from kimectl.base.sizes import evaluate, round_up
-from kimectl.families.pack import pack_recipe, unpack_launch
+from kimectl.families.pack import pack_kernel, unpack_launch
 from kimectl.families.table import ranked_choices
 from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES
@@ -24,7 +24,7 @@ def assemble_plan(spec: Spec, selections: Sequence[Selection], values: Mapping[s
 
 
 def assemble_program(selection: Selection) -> Program:
-    slots, packers = weight_slots(selection, selection.lowered.tensors)
+    slots, packers = weight_slots(selection, selection.lowered.graph.buffers)
     folds, folders = _folds(selection, max((slot.offset + slot.bytes for slot in slots), default=0))
     # A user's kernel may ask for more shared memory at one bucket than at another.
     kernels = sorted(
@@ -38,25 +38,25 @@ def assemble_program(selection: Selection) -> Program:
 
 def weight_slots(selection: Selection, names: Collection[str]) -> tuple[tuple[Slot, ...], list[Kernel]]:
     """Slots for the weights among `names`, and the kernels that pack them."""
-    weights = [
-        selection.lowered.tensors[weight.name] for weight in selection.spec.weights if weight.name in names
-    ]
-    packs = build_all([(pack_recipe(stored, selection.target), {wire.COUNT: 1}) for stored in weights])
+    weights = [weight for weight in selection.lowered.graph.weights if weight.buffer in names]
+    packs = build_all([(pack_kernel(weight, selection.target), {wire.COUNT: 1}) for weight in weights])
     slots, offset = [], 0
-    for stored, pack in zip(weights, packs, strict=True):
-        size = evaluate(stored.bytes, {})
-        slots.append(Slot(stored.name, stored.layout, offset, size, pack.launch, unpack_launch(pack.launch)))
+    for weight, pack in zip(weights, packs, strict=True):
+        size = evaluate(weight.bytes, {})
+        slots.append(
+            Slot(weight.buffer, weight.layout, offset, size, pack.launch, unpack_launch(pack.launch))
+        )
         offset = round_up(offset + size, _SLOT_ALIGNMENT)
     return tuple(slots), [pack.kernel for pack in packs]
 
 
 def _folds(selection: Selection, start: int) -> tuple[tuple[Fold, ...], list[Kernel]]:
     tasks, target, folds = selection.lowered.folds, selection.target, []
-    builds = build_all([(ranked_choices(task, {}, target)[0].recipe(task, target), {}) for task in tasks])
+    builds = build_all([(ranked_choices(task, {}, target)[0].kernel(task, target), {}) for task in tasks])
     for task, built in zip(tasks, builds, strict=True):
         offset, size = round_up(start, _SLOT_ALIGNMENT), evaluate(task.output.bytes, {})
         # A kernel that overlaps may read weights early, and the one before a fold is still writing them.
-        folds.append(Fold(task.output.name, offset, size, replace(built.launch, overlap=False)))
+        folds.append(Fold(task.name, offset, size, replace(built.launch, overlap=False)))
         start = offset + size
     return tuple(folds), [built.kernel for built in builds]
 

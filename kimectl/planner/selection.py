@@ -9,9 +9,10 @@ from kimectl.base.targets import Target
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
+from kimectl.ir import ops
+from kimectl.passes.pipeline import Lowered
 from kimectl.plan.launch import Argument, Launch, MapArgument, Pointer
 from kimectl.planner.kernels import Built, Progress, build
-from kimectl.planner.lower import Lowered
 from kimectl.planner.signature import signature
 from kimectl.spec.model import Spec
 
@@ -39,12 +40,12 @@ Compile = Callable[[Sequence[tuple[Site, Choice]], Target, Progress | None], lis
 def compile_locally(
     wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
 ) -> list[Built | InputError]:
-    return build([(choice.recipe(site.task, target), site.dims) for site, choice in wanted], progress)
+    return build([(choice.kernel(site.task, target), site.dims) for site, choice in wanted], progress)
 
 
 def _moved(old: Task, launch: Launch, new: Task) -> Launch:
     """`old`'s launch on the tensors of `new`, which has the same signature."""
-    names = dict(zip((old.output.name, *old.operands), (new.output.name, *new.operands), strict=True))
+    names = dict(zip(old.writes + old.reads, new.writes + new.reads, strict=True))
 
     def moved(argument: Argument) -> Argument:
         if isinstance(argument, Pointer):
@@ -59,8 +60,9 @@ def _check_fp8(spec: Spec, lowered: Lowered, target: Target) -> None:
     if target.has_fp8:
         return
     rounded = [(f"{spec.name}: the weight '{weight.name}'", weight.dtype) for weight in spec.weights]
-    for task in (task for task in lowered.tasks if not task.kernel):
-        dtypes = (task.output.dtype, *(node.dtype for node in task.value.walk() if node.op == "cast"))
+    for task in (task for task in lowered.folds + lowered.tasks if not task.kernel):
+        casts = (node for value in task.values for node in value.walk() if node.op is ops.CAST)
+        dtypes = [*(output.dtype for output in task.outputs), *(node.dtype for node in casts)]
         rounded += [(f"{task.place}: the line '{task.line}'", dtype) for dtype in dtypes]
     for what, dtype in rounded:
         if dtype.is_fp8:
@@ -113,7 +115,7 @@ class Selection:
     def step(self, site: Site) -> Built:
         """The chosen kernel, launched on this site's own tensors."""
         if site not in self._launches:
-            self._launches[site] = site.task, self.choices[site].recipe(site.task, self.target).launch
+            self._launches[site] = site.task, self.choices[site].kernel(site.task, self.target).launch
         return replace(self.built[site], launch=_moved(*self._launches[site], site.task))
 
     def choose_by_model(self, progress: Progress | None = None) -> None:

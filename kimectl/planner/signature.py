@@ -1,37 +1,43 @@
-"""What makes two tasks the same to a kernel, whatever their tensors are called."""
+"""What makes two tasks the same to a kernel, whatever their tensors are called.
+
+Lock files store the hash, so the text under it is a format. Every word is spelled out here, or is an op's
+name, a dtype, a role or a layout. Something new must add nothing to the text of a task that lacks it.
+"""
 
 import hashlib
-from dataclasses import fields
 
-from kimectl.families.stored import Stored
 from kimectl.families.task import Task
-from kimectl.ops.node import TENSOR, Node
-
-
-def _further(record: Node | Stored | Task, *covered: str) -> str:
-    """Its fields that are not `covered` and not at their defaults, so that a new one counts by itself."""
-    values = ((each, getattr(record, each.name)) for each in fields(record) if each.name not in covered)
-    return "".join(f" {each.name}={value!r}" for each, value in values if value != each.default)
+from kimectl.ir.node import Node
+from kimectl.ir.operand import Operand
 
 
 def signature(task: Task) -> str:
-    """A hash of all that matters to a task's kernel. Lock files store it."""
-    numbers = {name: index for index, name in enumerate(task.operands)}
+    numbers = {name: index for index, name in enumerate(task.reads)}
 
     def text(node: Node) -> str:
-        label: object = numbers[node.name] if node.op == TENSOR else node.name or node.value
-        label = node.window or node.axes or label
-        rest = _further(node, "op", "args", "shape", "dtype", "name", "value", "reference", "window", "axes")
-        return f"{node.op}:{label}:{node.dtype}{rest}({','.join(map(text, node.args))})"
+        label = numbers[node.name] if node.source else _attributes(node)
+        precision = " tf32=True" if node.tf32 else ""
+        return f"{node.op.name}:{label}:{node.dtype}{precision}({','.join(map(text, node.args))})"
 
-    tensors = [
-        (
-            stored.shape,
-            str(stored.dtype),
-            stored.layout + _further(stored, "name", "shape", "dtype", "role", "layout"),
-            stored.role if stored.role in ("input", "weight", "fold") else "",
+    operands = ", ".join(map(_operand, (*task.outputs, *task.operands)))
+    whole = f"({';'.join(map(text, task.values))!r}, [{operands}], {task.invariant})"
+    return hashlib.sha256(whole.encode()).hexdigest()[:12]
+
+
+def _attributes(node: Node) -> str:
+    if window := node.window:
+        return (
+            f"Window(taps={window.taps}, stride={window.stride}, padding={window.padding}, "
+            f"dilation={window.dilation}, groups={window.groups})"
         )
-        for stored in (task.output, *task.operands.values())
-    ]
-    rest = _further(task, "line", "place", "value", "anchors", "output", "operands", "invariant", "kernel")
-    return hashlib.sha256(repr((text(task.value) + rest, tensors, task.invariant)).encode()).hexdigest()[:12]
+    return str(node.axes or node.name or node.value)
+
+
+def _operand(operand: Operand) -> str:
+    layout: str = operand.layout
+    if operand.strides:
+        layout += f" strides={operand.strides}"
+    if small := operand.quantization:
+        layout += f" quantization=Quantization(scheme='{small.scheme}', group={small.group})"
+    role = "" if operand.role in ("line", "scratch") else operand.role
+    return f"({operand.shape}, '{operand.dtype}', {layout!r}, '{role}')"

@@ -11,7 +11,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.processes import Worker, WorkerLost
 from kimectl.bench.runner import BenchJob, BenchWorker
 from kimectl.measure.method import Ceilings
-from kimectl.measure.timing import Replay, graph_replay
+from kimectl.measure.timing import Replay, graph_replay, rotating_calls, rough_microseconds
 from kimectl.plan.launch import Launch
 from kimectl.planner.kernels import Progress
 from kimectl.profile.breakdown import CaseProfile, Profile, break_down, running_steps
@@ -64,7 +64,10 @@ def _profile(runner: BenchWorker, job: BenchJob, ceilings: Ceilings) -> CaseProf
 def _prefix_replay(tested: PlanUnderTest, chain: Sequence[Launch], length: int) -> Replay:
     """Each of its calls is the whole chain, and then the first `length` launches on the next operands."""
     guarded = tested.guarded
-    calls, prefix = guarded.calls(tested.microseconds), guarded.launching(chain[:length])
+    calls, prefix = (
+        rotating_calls(guarded, rough_microseconds(tested.flops, tested.bytes)),
+        guarded.launching(chain[:length]),
+    )
     turns = list(zip(calls[::2], calls[1::2], strict=False))[: _GRAPH_LAUNCHES // (2 * len(chain))]
 
     def enqueue() -> None:

@@ -21,10 +21,10 @@ def load(plan: StrPath | Plan, device: object = "cuda") -> LoadedPlan:
     """
     opened = plan if isinstance(plan, Plan) else read_plan(plan)
     if str(device) == "cpu":
+        from kimectl.ir.evaluation import run_graph
         from kimectl.spec.check import check_spec
-        from kimectl.spec.reference import run_reference
 
-        return CpuPlan(opened, partial(run_reference, check_spec(opened.spec, opened.name)))
+        return CpuPlan(opened, partial(run_graph, check_spec(opened.spec, opened.name).graph))
     try:
         gpu = find_gpu(str(device))
     except MachineError as error:

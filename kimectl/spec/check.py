@@ -7,7 +7,9 @@ from typing import Any
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import suggest
 from kimectl.base.tensors import Tensor
-from kimectl.ops.node import TENSOR, Node
+from kimectl.ir.graph import Definition, Graph
+from kimectl.ir.node import Node, tensor
+from kimectl.ir.operand import Operand
 from kimectl.spec import limits
 from kimectl.spec.declarations import (
     Dims,
@@ -22,7 +24,7 @@ from kimectl.spec.entry import Entry, read_entries
 from kimectl.spec.expression import check_line, count_terms
 from kimectl.spec.integers import IntegerLines
 from kimectl.spec.kernels import read_kernel, relative_source
-from kimectl.spec.model import Line, Spec
+from kimectl.spec.model import Spec
 from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import parse_expression
 
@@ -39,7 +41,7 @@ def check_spec(document: Mapping[str, Any], origin: str, folder: Path | None = N
 def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     """A spec that is to be compiled, so its plan must be one that can be read back."""
     spec = _spec(root, origin, folder, is_stored=False)
-    lines, buckets = len(spec.lines_behind(output.name for output in spec.outputs)), len(spec.buckets)
+    lines, buckets = len(spec.lines), len(spec.buckets)
     if lines * buckets > limits.LINES_BY_BUCKETS:
         raise root.mapping()["ops"].error(
             f"{lines:,} lines in {buckets} buckets make {lines * buckets:,} launches, past the limit of "
@@ -59,7 +61,7 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     inputs = tuple(given)
     weights = tuple(read_weight(entry, dims, dtype) for entry in fields["weights"].mapping().values())
     for dim in dims.bucketed:
-        if not any(dim in tensor.shape for tensor in inputs):
+        if not any(dim in each.shape for each in inputs):
             raise (
                 fields["dims"]
                 .mapping()[dim]
@@ -68,12 +70,20 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     entries = fields["kernels"].named()
     kernels = {key: read_kernel(entry, dims, dtype, folder) for key, entry in entries.items()}
     signatures = {key: signature for key, (_, signature) in kernels.items()}
-    declared = {tensor.name: node for tensor, node in given.items()}
-    declared |= {each.name: Node(TENSOR, (), each.shape, each.dtype, each.name) for each in weights}
+    declared = {each.name: node for each, node in given.items()}
+    held = tuple(
+        Operand(each.name, each.shape, each.dtype, "weight", quantization=each.quantization)
+        for each in weights
+    )
+    declared |= {each.buffer: tensor(each) for each in held}
     scope = Scope(declared, dims.fixed, signatures, fields["ops"].mapping())
     rounds = not is_stored and dtype.is_float and dtype is not DType.F64
     integers = _integer_lines(fields, scope) if rounds else None
     lines = tuple(_lines(fields["ops"], declared, scope, dims, dtype, integers))
+    outputs = _outputs(fields["outputs"], lines)
+    graph = Graph(
+        tuple(node.operands[0] for node in given.values()), held, lines, tuple(each.name for each in outputs)
+    )
     batch_invariant = fields["batch_invariant"].boolean()
     cublaslt = fields["cublaslt"].boolean()
 
@@ -89,8 +99,8 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         dims=dims.bucketed,
         inputs=inputs,
         weights=weights,
-        lines=lines,
-        outputs=_outputs(fields["outputs"], lines),
+        graph=graph,
+        outputs=outputs,
         kernels={key: kernel for key, (kernel, _) in kernels.items()},
         batch_invariant=batch_invariant,
         document=document,
@@ -138,7 +148,7 @@ def _lines(
     dims: Dims,
     default: DType,
     integers: IntegerLines | None,
-) -> Iterator[Line]:
+) -> Iterator[Definition]:
     """`tensors` is the scope's, and gains each line."""
     terms = 0
     for name, entry in section.mapping().items():
@@ -151,18 +161,19 @@ def _lines(
             terms += count_terms(value)
         if terms > limits.SPEC_TERMS:
             raise entry.error(f"the lines together pass the limit of {limits.SPEC_TERMS} terms")
-        if not any(node.op == TENSOR for node in value.walk()):
+        if not value.operands:
             raise entry.error(f"the line '{name}' uses no tensor; write a constant where it is used")
         for shape in dict.fromkeys(node.shape for node in value.walk()):
             check_rows(entry, shape, dims)
-        tensors[name] = Node(TENSOR, (), value.shape, dtype, name)
-        yield Line(Tensor(name, value.shape, dtype), value, entry.place)
+        output = Operand(name, value.shape, dtype, "line")
+        tensors[name] = tensor(output)
+        yield Definition((output,), (value,), name, entry.place)
 
 
-def _outputs(section: Entry, lines: tuple[Line, ...]) -> tuple[Tensor, ...]:
+def _outputs(section: Entry, lines: tuple[Definition, ...]) -> tuple[Tensor, ...]:
+    known = {line.name: Tensor(line.name, line.output.shape, line.output.dtype) for line in lines}
     if section.value is None:
-        return (lines[-1].tensor,)
-    known = {line.tensor.name: line.tensor for line in lines}
+        return (known[lines[-1].name],)
     outputs: dict[str, Tensor] = {}
     for entry in section.items():
         name = entry.check_name(entry.text("a line's name"))

@@ -10,8 +10,10 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import suggest
 from kimectl.base.sizes import Shape, format_shape, resolve
 from kimectl.base.tensors import INDEX, PLACEHOLDER, SCHEMES, Quantization, Tensor, Weight, default_group
-from kimectl.ops.geometry import channels_last
-from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node
+from kimectl.ir import ops
+from kimectl.ir.node import Node
+from kimectl.ir.node import tensor as leaf
+from kimectl.ir.operand import Operand
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
 from kimectl.spec.entry import Entry
@@ -94,7 +96,7 @@ def read_input(entry: Entry, dims: Dims, dtype: DType) -> tuple[Tensor, Node]:
     """The input as callers give it, and as lines see it."""
     fields = _fields(entry, INPUT_KEYS)
     tensor, layout = _tensor(entry.key, fields, dims, dtype), fields["layout"]
-    node = Node(TENSOR, (), tensor.shape, tensor.dtype, tensor.name)
+    node = leaf(Operand(tensor.name, tensor.shape, tensor.dtype, "input"))
     if layout.value is None:
         return tensor, node
     if (word := layout.text("a layout").lower()) not in LAYOUTS:
@@ -105,7 +107,7 @@ def read_input(entry: Entry, dims: Dims, dtype: DType) -> tuple[Tensor, Node]:
         raise layout.error(
             f"`layout: {word}` needs three axes or more, but '{tensor.name}' is {format_shape(tensor.shape)}"
         )
-    return tensor, Node(CHANNELS_LAST, (node,), channels_last(node).shape, tensor.dtype)
+    return tensor, ops.CHANNELS_LAST.apply(node)
 
 
 def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:

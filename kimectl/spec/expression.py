@@ -8,26 +8,25 @@ from dataclasses import dataclass, replace
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import format_shape
-from kimectl.ops.geometry import named_padding
-from kimectl.ops.node import KERNEL, NUMBER, TRANSPOSE, Node
-from kimectl.ops.reference import evaluate
-from kimectl.ops.table import CONVOLUTIONS, INTERNAL, OPS, REDUCTIONS, Op
+from kimectl.ir import ops
+from kimectl.ir.evaluation import evaluate
+from kimectl.ir.node import KernelCall, Node, Op, number, tensor
+from kimectl.ir.operand import Operand
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import read_option
-from kimectl.spec.operands import store, with_stored_operands
-from kimectl.spec.rewrites import rewrite, transposed
+from kimectl.spec.operands import guard_terms, store, with_stored_operands
 from kimectl.spec.scope import KernelDeclaration, Scope
 from kimectl.spec.spellings import not_allowed, plain_form, read_dtype, unknown_function
 from kimectl.spec.syntax import bind, blaming, choose, quote, too_deep
 
-_OPERATORS: Mapping[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.MatMult: "matmul",
+_OPERATORS: Mapping[type, ops.Function | ops.MatrixProduct] = {
+    ast.Add: ops.ADD,
+    ast.Sub: ops.SUB,
+    ast.Mult: ops.MUL,
+    ast.Div: ops.DIV,
+    ast.MatMult: ops.MATMUL,
 }
-_FUNCTIONS = [name for name in OPS if name not in INTERNAL]
+_FUNCTIONS = {name: op for name, op in ops.OPS.items() if not op.internal}
 _LARGEST_F32 = DType.F32.largest
 
 
@@ -35,9 +34,9 @@ def check_line(tree: ast.expr, scope: Scope, default: DType) -> tuple[Node, DTyp
     """The line's value, and the type that it is rounded to."""
     dtype = named_type(tree, scope) or default
     wide = default is DType.F64 or any(_names_f64(node, scope) for node in ast.walk(tree))
-    value = rewrite(_Checker(scope, dtype, DType.F64 if wide else DType.F32).node(tree))
+    value = guard_terms(_Checker(scope, dtype, DType.F64 if wide else DType.F32).node(tree))
     for node in value.walk():
-        if node.op == NUMBER and not wide and _LARGEST_F32 < abs(node.value) < math.inf:
+        if node.op is ops.NUMBER and not wide and _LARGEST_F32 < abs(node.value) < math.inf:
             raise InputError(f"{node.value:g} is too large for the line's arithmetic, which is f32")
     return value, dtype
 
@@ -59,7 +58,9 @@ def count_terms(root: Node, terms: int = 0) -> int:
 def check_reference(
     kernel: KernelDeclaration, arguments: tuple[Node, ...], numbers: Mapping[str, int]
 ) -> Node:
-    scope = Scope(dict(zip(kernel.inputs, arguments, strict=True)), numbers)
+    """Over tensors that are named as the kernel's inputs, and are like these arguments."""
+    given = zip(kernel.inputs, arguments, strict=True)
+    scope = Scope({name: tensor(Operand(name, each.shape, each.dtype)) for name, each in given}, numbers)
     reference, _ = check_line(kernel.reference, scope, kernel.output.dtype)
     if reference.shape != kernel.output.shape:
         raise InputError(
@@ -110,10 +111,10 @@ class _Checker:
             case ast.UnaryOp(op=ast.UAdd()):
                 return self.node(tree.operand)
             case ast.UnaryOp(op=ast.USub()):
-                return self.apply(OPS["neg"], (self.node(tree.operand),), tree)
+                return self.apply(ops.NEG, (self.node(tree.operand),), tree)
             case ast.BinOp(op=operator) if type(operator) in _OPERATORS:
                 operands = self.node(tree.left), self.node(tree.right)
-                return self.apply(OPS[_OPERATORS[type(operator)]], operands, tree)
+                return self.apply(_OPERATORS[type(operator)], operands, tree)
             case ast.BinOp(op=ast.Pow()):
                 return self.power(tree)
             case ast.Call(func=ast.Name(id=name)):
@@ -121,13 +122,12 @@ class _Checker:
             case ast.Attribute(attr="T" | "mT"):
                 operand = self.node(tree.value)
                 with blaming(tree):
-                    OPS[TRANSPOSE].shape(operand)
-                return transposed(operand)
+                    return ops.TRANSPOSE.apply(operand)
         raise not_allowed(tree, self.scope.tensors)
 
     def power(self, tree: ast.BinOp) -> Node:
         base, exponent = self.node(tree.left), self.node(tree.right)
-        if {base.op, exponent.op} != {NUMBER}:
+        if {base.op, exponent.op} != {ops.NUMBER}:
             raise not_allowed(tree, self.scope.tensors)
         try:
             return self.number(math.pow(base.value, exponent.value))
@@ -135,83 +135,89 @@ class _Checker:
             raise InputError(f"{quote(tree)} is not a finite number") from None
 
     def number(self, value: float) -> Node:
-        return Node(NUMBER, (), (), self.arithmetic, value=value)
+        return number(value, self.arithmetic)
 
     def call(self, name: str, tree: ast.Call) -> Node:
         if name == "cast":
             operand, target = _cast_arguments(tree)
-            value = self.node(operand)
-            return Node("cast", (value,), value.shape, target)
+            return ops.cast(self.node(operand), target)
         if name in self.scope.kernels:
             return self.kernel(self.scope.kernels[name], tree)
         if name not in _FUNCTIONS:
             raise unknown_function(name, [*self.scope.kernels, *_FUNCTIONS])
         if (plain := plain_form(tree, name, self.scope.tensors)) is not tree:
             return self.node(plain)
-        op = OPS[name]
-        if op.kind == "product":
+        op = _FUNCTIONS[name]
+        if isinstance(op, ops.MatrixProduct):
             return self.product(op, tree)
-        if name in REDUCTIONS or name in ("softmax", "mean"):
+        if isinstance(op, ops.Reduction) or op in (ops.SOFTMAX, ops.MEAN):
             return self.along_axis(op, tree)
-        if op.kind == "window":
+        if isinstance(op, ops.WindowOp):
             return self.window(op, tree)
+        assert isinstance(op, ops.Function)
         bound = bind(tree, name, op.operands, list(op.options))
         arguments = [self.node(bound[operand]) for operand in op.operands]
         for option, default in op.options.items():
             arguments.append(self.node(bound[option]) if option in bound else self.number(default))
-            if arguments[-1].op != NUMBER:
+            if arguments[-1].op is not ops.NUMBER:
                 raise InputError(f"{name}: {option} must be a number, but it is {quote(bound[option])}")
         return self.apply(op, tuple(arguments), tree)
 
-    def apply(self, op: Op, arguments: tuple[Node, ...], tree: ast.expr, tf32: bool = False) -> Node:
+    def apply(
+        self,
+        op: ops.Function | ops.MatrixProduct,
+        arguments: tuple[Node, ...],
+        tree: ast.expr,
+        tf32: bool = False,
+    ) -> Node:
         with blaming(tree):
-            node = Node(op.name, arguments, op.shape(*arguments), self.arithmetic, tf32=tf32)
-        if op.kind == "product":
+            node = Node(op, arguments, op.shape(*arguments), self.arithmetic, tf32=tf32)
+        if isinstance(op, ops.MatrixProduct):
             return with_stored_operands(node, self.dtype)
-        if any(argument.op != NUMBER for argument in arguments):
+        if any(argument.op is not ops.NUMBER for argument in arguments):
             return node
         value = float(evaluate(node, {}))
         if math.isnan(value) or (math.isinf(value) and all(math.isfinite(each.value) for each in arguments)):
             raise InputError(f"{quote(tree)} is not a finite number")
         return self.number(value)
 
-    def window(self, op: Op, tree: ast.Call) -> Node:
-        bound = bind(tree, op.name, op.operands + op.integers[: op.required], op.integers[op.required :])
+    def window(self, op: ops.WindowOp, tree: ast.Call) -> Node:
+        bound = bind(tree, op.name, op.operands + op.options[: op.required], op.options[op.required :])
         operands = tuple(self.node(bound.pop(operand)) for operand in op.operands)
         word = ast.unparse(bound["padding"]) if "padding" in bound else ""
         if is_named := word in ("same", "valid") and word not in self.scope.numbers:
             del bound["padding"]
         with blaming(tree):
             options = {name: read_option(name, value, self.scope.numbers) for name, value in bound.items()}
-            if is_named:
-                options["padding"] = named_padding(word, op.name, operands[-1], options)
-            found = op.shape(*operands, **options)
-        node = Node(op.name, operands, found.shape, self.arithmetic, window=found.window)
-        return with_stored_operands(node, self.dtype) if op.name in CONVOLUTIONS else node
+            if is_named and word == "same":
+                if not isinstance(op, ops.Forward):
+                    raise InputError("padding=same is for forward convolutions; give the numbers")
+                options["padding"] = op.same_padding(operands[-1], options)
+            node = op.apply(operands, self.arithmetic, options)
+        return with_stored_operands(node, self.dtype) if isinstance(op, ops.Convolution) else node
 
     def along_axis(self, op: Op, tree: ast.Call) -> Node:
-        bound = bind(tree, op.name, ("x",), ("axis",) if op.name == "softmax" else ("axis", "keepdims"))
+        bound = bind(tree, op.name, ("x",), ("axis",) if op is ops.SOFTMAX else ("axis", "keepdims"))
         x = self.node(bound["x"])
         with blaming(tree):
             keep = choose(bound, "keepdims", ("false", "true")) == "true"
             axis = read_option("axis", bound["axis"], self.scope.numbers) if "axis" in bound else -1
             last = len(x.shape) - 1
             if axis in (-1, last, (-1,), (last,)):
-                op = OPS["row_mean"] if op.name == "mean" else op
-                node = Node(op.name, (x,), op.shape(x), self.arithmetic)
-            elif op.name == "mean":
-                found = op.shape(x, axis)
-                node = Node(op.name, (x,), found.shape, self.arithmetic, axes=found.axes)
+                along_rows = op if isinstance(op, ops.RowOp) else ops.ROW_MEAN
+                node = Node(along_rows, (x,), along_rows.shape(x), self.arithmetic)
+            elif op is ops.MEAN:
+                node = ops.MEAN.apply((x,), self.arithmetic, {"axis": axis})
             else:
                 raise InputError(f"{op.name} works along the last axis only")
         kept = tuple(1 if index in (node.axes or (last,)) else extent for index, extent in enumerate(x.shape))
         return replace(node, shape=kept) if keep else node
 
-    def product(self, op: Op, tree: ast.Call) -> Node:
-        bound = bind(tree, op.name, op.operands, ("precision",) if op.name in ("linear", "matmul") else ())
+    def product(self, op: ops.MatrixProduct, tree: ast.Call) -> Node:
+        bound = bind(tree, op.name, op.operands, ("precision",) if op in (ops.LINEAR, ops.MATMUL) else ())
         operands = [bound[operand] for operand in op.operands]
-        if op.name == "grouped_linear" and isinstance(operands[1], ast.List | ast.Tuple):
-            op, operands[1:2] = OPS["ragged_linear"], operands[1].elts
+        if op is ops.GROUPED_LINEAR and isinstance(operands[1], ast.List | ast.Tuple):
+            op, operands[1:2] = ops.RAGGED_LINEAR, operands[1].elts
         with blaming(tree):
             tf32 = choose(bound, "precision", ("f32", "tf32")) == "tf32"
         return self.apply(op, tuple(map(self.node, operands)), tree, tf32)
@@ -220,7 +226,7 @@ class _Checker:
         bound = bind(tree, kernel.name, list(kernel.inputs), ())
         arguments = []
         for name, declared in kernel.inputs.items():
-            argument = store(rewrite(self.node(bound[name])), declared.dtype if declared else self.dtype)
+            argument = store(guard_terms(self.node(bound[name])), declared.dtype if declared else self.dtype)
             if declared and (argument.shape, argument.dtype) != (declared.shape, declared.dtype):
                 raise InputError(
                     f"{kernel.name} takes {name} as {declared.dtype} {format_shape(declared.shape)}, but"
@@ -233,6 +239,7 @@ class _Checker:
             raise InputError(
                 f"calling {kernel.name}, whose reference is at {kernel.place}: {error}"
             ) from None
-        self.reference_terms = count_terms(reference, self.reference_terms)
-        output = kernel.output
-        return Node(KERNEL, tuple(arguments), output.shape, output.dtype, kernel.name, reference=reference)
+        call = KernelCall(kernel.name, tuple(kernel.inputs), reference)
+        node = Node(ops.KERNEL, tuple(arguments), kernel.output.shape, kernel.output.dtype, call=call)
+        self.reference_terms = count_terms(node.reference or node, self.reference_terms)
+        return node

@@ -12,12 +12,11 @@ from functools import cached_property
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
-from kimectl.ops.table import CONVOLUTIONS, INTEGER_OPS
+from kimectl.ir import ops
 from kimectl.spec.expression import named_type
 from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import bind, parse_expression, quote
 
-_PRODUCTS = ("linear", "matmul", "scaled_linear", "grouped_linear", *CONVOLUTIONS)
 _FACTORS = ("x", "w", "a", "b", "dy", "input", "weight", "other")
 # Options that place values and are none themselves.
 _PLACING = ("axis", "dim", "keepdims", "keepdim", "ends", "offs")
@@ -60,7 +59,7 @@ class IntegerLines:
         match tree:
             case ast.BinOp(left=left, right=right):
                 return self._is_integer(left) and self._is_integer(right)
-            case ast.Call(func=ast.Name(id=name)) if name in INTEGER_OPS:
+            case ast.Call(func=ast.Name(id=name)) if name in ops.OPS and ops.OPS[name].integral:
                 named = [keyword.value for keyword in tree.keywords if keyword.arg not in _PLACING]
                 return all(map(self._is_integer, [*tree.args, *named]))
         return False
@@ -118,7 +117,7 @@ def _factors(tree: ast.AST) -> list[ast.expr]:
     match tree:
         case ast.BinOp(op=ast.MatMult()):
             given = [tree.left, tree.right]
-        case ast.Call(func=ast.Name(id=name)) if name in _PRODUCTS:
+        case ast.Call(func=ast.Name(id=name)) if isinstance(ops.OPS.get(name), ops.Product):
             given = [*tree.args[:2], *(keyword.value for keyword in tree.keywords if keyword.arg in _FACTORS)]
         case _:
             return []

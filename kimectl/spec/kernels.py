@@ -11,8 +11,9 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import suggest
 from kimectl.base.sizes import Size
 from kimectl.base.tensors import Tensor
-from kimectl.ops.node import NUMBER, TENSOR, Node
-from kimectl.ops.table import OPS
+from kimectl.ir import ops
+from kimectl.ir.node import tensor
+from kimectl.ir.operand import Operand
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
 from kimectl.spec.declarations import Dims, check_usable, read_tensor
@@ -37,7 +38,7 @@ _FUNCTION = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *+-]*>)? *(\([\w:<>, *&()\[\]-
 
 
 def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[UserKernel, KernelDeclaration]:
-    if check_usable(entry, entry.key) in OPS:
+    if check_usable(entry, entry.key) in ops.OPS:
         raise entry.error(f"'{entry.key}' is a built-in function; give the kernel another name")
     fields = entry.fields(KERNEL_KEYS, REQUIRED_KEYS)
     signature = _signature(entry.key, fields, dims, dtype)
@@ -96,7 +97,7 @@ def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType)
     with reference.blamed():
         signature = KernelDeclaration(name, inputs, output, parse_expression(text), reference.place)
         if shaped:
-            nodes = (Node(TENSOR, (), each.shape, each.dtype, each.name) for each in inputs.values() if each)
+            nodes = (tensor(Operand(name, each.shape, each.dtype)) for name, each in inputs.items() if each)
             check_reference(signature, tuple(nodes), dims.fixed)
     return signature
 
@@ -173,6 +174,6 @@ def _real(entry: Entry, names: Names, ctype: str) -> Size | float:
         return read_size(entry, names)
     with entry.blamed():
         number, _ = check_line(tree, Scope({}, numbers), DType.F64)
-    if number.op != NUMBER or DType(ctype).largest < abs(number.value) < math.inf:
+    if number.op is not ops.NUMBER or DType(ctype).largest < abs(number.value) < math.inf:
         raise entry.expected(f"a number that fits {ctype}")
     return number.value

@@ -1,7 +1,7 @@
 """A checked spec. Fixed dims are already numbers here; only bucketed ones keep their names."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,7 @@ from typing import Any
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size
 from kimectl.base.tensors import Tensor, Weight
-from kimectl.ops.node import TENSOR, Node
-
-
-@dataclass(frozen=True)
-class Line:
-    """`value`, rounded once to the type of `tensor`."""
-
-    tensor: Tensor
-    value: Node
-    place: str  # such as "mlp.yaml:17", for messages
+from kimectl.ir.graph import Definition, Graph
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class Spec:
     dims: Mapping[str, tuple[int, ...]]  # the bucketed dims, each with its sizes in rising order
     inputs: tuple[Tensor, ...]
     weights: tuple[Weight, ...]
-    lines: tuple[Line, ...]
+    graph: Graph  # a definition for each line, as it is written
     outputs: tuple[Tensor, ...]
     kernels: Mapping[str, UserKernel]
     batch_invariant: bool
@@ -68,11 +59,7 @@ class Spec:
     def buckets(self) -> list[dict[str, int]]:
         return [dict(zip(self.dims, sizes, strict=True)) for sizes in itertools.product(*self.dims.values())]
 
-    def lines_behind(self, names: Iterable[str]) -> list[Line]:
-        """The lines that these tensors' values need, in order."""
-        needed, lines = set(names), []
-        for line in reversed(self.lines):
-            if line.tensor.name in needed:
-                lines.append(line)
-                needed.update(node.name for node in line.value.walk() if node.op == TENSOR)
-        return lines[::-1]
+    @property
+    def lines(self) -> tuple[Definition, ...]:
+        """Those that an output needs."""
+        return self.graph.live().definitions

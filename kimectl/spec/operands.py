@@ -1,12 +1,12 @@
-"""The types of a product's operands, which a launch reads from memory."""
+"""What a product means beyond its formula: the types of its operands, and BLAS's rule for `beta * c`."""
 
 from dataclasses import replace
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
-from kimectl.ops.node import CHANNELS_LAST, KERNEL, NUMBER, TENSOR, TRANSPOSE, Node
-from kimectl.ops.shapes import describe
-from kimectl.spec.rewrites import transposed
+from kimectl.ir import ops
+from kimectl.ir.node import Node, number
+from kimectl.ir.ops import transposed
 
 _FP8 = {DType.E4M3, DType.E5M2}
 # Tensor cores multiply either type of such a pair by the other.
@@ -14,24 +14,24 @@ _PAIRS = (_FP8, {DType.I8, DType.U8})
 
 
 def is_stored(node: Node) -> bool:
-    if node.op == TRANSPOSE:
+    if node.op is ops.TRANSPOSE:
         return is_stored(node.args[0])
-    return node.op in (TENSOR, KERNEL, "cast", CHANNELS_LAST)
+    return node.op in (ops.TENSOR, ops.KERNEL, ops.CAST, ops.CHANNELS_LAST)
 
 
 def store(node: Node, dtype: DType) -> Node:
     """`node` as something that a launch can read from memory."""
     if is_stored(node):
         return node
-    if node.op == TRANSPOSE:
+    if node.op is ops.TRANSPOSE:
         return transposed(store(node.args[0], dtype))
-    return Node("cast", (node,), node.shape, dtype)
+    return ops.cast(node, dtype)
 
 
 def with_stored_operands(node: Node, default: DType) -> Node:
     """A product or convolution. A computed factor takes a stored one's type, or else `default`."""
-    count = len(node.args) - 1 if node.op == "ragged_linear" else 2
-    given, extras = node.args[:count], node.args[count:]
+    given = ops.factors(node)
+    extras = node.args[len(given) :]
     dtype = next((factor.dtype for factor in given if is_stored(factor)), default)
     if (dtype.bytes == 1 or not dtype.is_float) and not all(map(is_stored, given)):
         raise InputError(
@@ -46,15 +46,15 @@ def with_stored_operands(node: Node, default: DType) -> Node:
             raise _mismatch(node, other, w)
     if node.window and not dtype.is_float:
         raise InputError(f"{node.op} takes floats, but its operands are {dtype}; convert them with cast")
-    if node.op == "scaled_linear" and dtype not in _FP8:
+    if node.op is ops.SCALED_LINEAR and dtype not in _FP8:
         raise InputError(f"scaled_linear takes FP8 x and w, but they are {dtype}")
     if node.tf32 and dtype is not DType.F32:
         raise InputError(f"precision=tf32 is for f32 operands, but those of this {node.op} are {dtype}")
-    role, wanted = ("scales", DType.F32) if node.op == "scaled_linear" else ("ends", DType.I32)
+    role, wanted = ("scales", DType.F32) if node.op is ops.SCALED_LINEAR else ("ends", DType.I32)
     for extra in extras:
         if is_stored(extra) and extra.dtype is not wanted:
-            raise InputError(f"{role} must be {wanted}, but {describe(extra)} is {extra.dtype}")
-    if node.op == "matmul":
+            raise InputError(f"{role} must be {wanted}, but {extra.description} is {extra.dtype}")
+    if node.op is ops.MATMUL:
         factors = [_repeated(factor, node) for factor in factors]
     arguments = (*factors, *(store(extra, wanted) for extra in extras))
     return replace(node, args=arguments, dtype=node.dtype if dtype.is_float else DType.I32)
@@ -65,10 +65,10 @@ def _repeated(factor: Node, product: Node) -> Node:
     batch = product.shape[:-2]
     if factor.shape[:-2] in ((), batch):
         return factor
-    if factor.op == TRANSPOSE:
+    if factor.op is ops.TRANSPOSE:
         return transposed(_repeated(factor.args[0], product))
-    one = Node(NUMBER, (), (), product.dtype, value=1.0)
-    return store(Node("mul", (factor, one), (*batch, *factor.shape[-2:]), product.dtype), factor.dtype)
+    one = number(1.0, product.dtype)
+    return store(Node(ops.MUL, (factor, one), (*batch, *factor.shape[-2:]), product.dtype), factor.dtype)
 
 
 def _mismatch(node: Node, left: Node, right: Node) -> InputError:
@@ -80,6 +80,27 @@ def _mismatch(node: Node, left: Node, right: Node) -> InputError:
             f" `quantize: {scheme}`"
         )
     return InputError(
-        f"{node.op.replace('ragged', 'grouped')} needs operands of one dtype, but {describe(left)} is"
-        f" {left.dtype} and {describe(right)} is {right.dtype}; {advice}"
+        f"{node.op.name.replace('ragged', 'grouped')} needs operands of one dtype, but {left.description} is"
+        f" {left.dtype} and {right.description} is {right.dtype}; {advice}"
     )
+
+
+def guard_terms(node: Node, in_sum: bool = False) -> Node:
+    """As in BLAS, a term `beta * c` beside a matmul is zero when beta is, whatever c holds."""
+    if node.op is ops.KERNEL:
+        return node
+    if node.op is ops.TRANSPOSE:
+        return node.with_args(guard_terms(node.args[0], in_sum and ops.commutes_with_transpose(node.args[0])))
+    summing = node.op in (ops.ADD, ops.SUB, ops.NEG) and (in_sum or _holds_matmul(node))
+    node = node.with_args(*(guard_terms(argument, summing) for argument in node.args))
+    if not in_sum or node.op is not ops.MUL or _holds_matmul(node):
+        return node
+    beta, c = sorted(node.args, key=lambda factor: (not factor.is_single, factor.op is not ops.NUMBER))
+    if not beta.is_single or (beta.op is ops.NUMBER and beta.value):
+        return node
+    return replace(node, op=ops.MUL_NO_NAN, args=(beta, c))
+
+
+def _holds_matmul(node: Node) -> bool:
+    passes = isinstance(node.op, ops.Elementwise) or node.op is ops.TRANSPOSE
+    return node.op is ops.MATMUL or (passes and any(map(_holds_matmul, node.args)))

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from kimectl.ops.node import GROUPED, Node
+from kimectl.ir import ops
+from kimectl.ir.node import Node
 from kimectl.spec.model import Spec
 
 
 def row_dependence(spec: Spec, dim: str) -> str:
     """Why an entry along `dim` may not give the same result in other company. Empty if it provably does."""
-    for line in spec.lines_behind(output.name for output in spec.outputs):
+    for line in spec.lines:
         if any(_mixes(node, dim) for node in _nodes(line.value)):
-            return f"the line '{line.tensor.name}' makes its rows depend on each other or on their order"
+            return f"the line '{line.name}' makes its rows depend on each other or on their order"
     for output in spec.outputs:
         if dim in output.shape[1:]:
             return f"the output '{output.name}' does not have it as its first axis"
@@ -29,6 +30,6 @@ def _mixes(node: Node, dim: str) -> bool:
         return True
     if not any(dim in argument.shape for argument in node.args):
         return False
-    if node.op == "softmax" and node.shape[-1] == dim:
+    if node.op is ops.SOFTMAX and node.shape[-1] == dim:
         return True
-    return dim not in node.shape or node.op in GROUPED
+    return dim not in node.shape or isinstance(node.op, ops.Grouped)

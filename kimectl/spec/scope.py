@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.tensors import Tensor
-from kimectl.ops.node import Node
+from kimectl.ir.node import Node
 
 
 @dataclass(frozen=True)

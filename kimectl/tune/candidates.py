@@ -16,10 +16,10 @@ _HUNG_SECONDS, _HUNG_LENGTHS = 4.0, 2000
 
 class CandidatePool:
     def __init__(
-        self, worker: Worker[TuningWorker], setting: TuningContext, reject: Callable[[Choice, str], None]
+        self, worker: Worker[TuningWorker], context: TuningContext, reject: Callable[[Choice, str], None]
     ) -> None:
-        self._worker, self._setting, self._reject = worker, setting, reject
-        self._seconds = _HUNG_SECONDS + _HUNG_LENGTHS * setting.microseconds / 1e6
+        self._worker, self._context, self._reject = worker, context, reject
+        self._seconds = _HUNG_SECONDS + _HUNG_LENGTHS * context.microseconds / 1e6
         self.entrants: list[tuple[Choice, Built]] = []  # the verified ones, by number
         self._seen: set[str] = set()
         self._admitted: set[int] | None = None  # those that the present worker knows, if it has the setting
@@ -65,7 +65,7 @@ class CandidatePool:
 
     def _admit(self, number: int, choice: Choice, built: Built) -> bool:
         if self._admitted is None:
-            self._worker.call(_SETUP_SECONDS, TuningWorker.open, self._setting)
+            self._worker.call(_SETUP_SECONDS, TuningWorker.open, self._context)
             self._admitted = set()
         try:
             fault = self._worker.call(

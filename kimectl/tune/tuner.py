@@ -63,7 +63,7 @@ def _is_long(site: Site) -> bool:
     return rough_microseconds(evaluate(site.task.flops, site.dims), 0) > _LONG_MICROSECONDS
 
 
-def setting_for(selection: Selection, site: Site) -> TuningContext:
+def context_for(selection: Selection, site: Site) -> TuningContext:
     chain = next(chain for chain in selection.chains if chain[0].bucket == site.bucket)
     index = chain.index(site)
     # A short chain runs in a loop as a whole. A user's kernel is no neighbour: it may be unsound.
@@ -74,17 +74,16 @@ def setting_for(selection: Selection, site: Site) -> TuningContext:
     )
     task = site.task
     slots, packers = weight_slots(
-        selection, {name for each in (*before, site, *after) for name in each.task.operands}
+        selection, {name for each in (*before, site, *after) for name in each.task.reads}
     )
+    lines = {line.name: line for line in selection.spec.lines}
     # A user's kernel is checked against its whole reference, which may round on the way.
-    allowed = tolerance(task.value.reference or task.value, task.output.dtype)
+    tolerances = {
+        part.name: tolerance(part.value.reference or part.value, part.output.dtype) for part in task.parts
+    }
     # A line's reference does not come from the scratch values that its last launch is given.
-    allowed = max(
-        [
-            allowed,
-            *(line_tolerance(each) for each in selection.spec.lines if each.tensor.name == task.output.name),
-        ]
-    )
+    for name in tolerances.keys() & lines:
+        tolerances[name] = max(tolerances[name], line_tolerance(lines[name]))
     return TuningContext(
         selection.spec,
         site.dims,
@@ -92,9 +91,9 @@ def setting_for(selection: Selection, site: Site) -> TuningContext:
         slots,
         tuple(selection.step(each).launch for each in before),
         tuple(selection.step(each).launch for each in after),
-        tuple(task.operands),
-        task.output.name,
-        allowed,
+        task.reads,
+        tolerances,
+        frozenset(lines.keys() - {*task.fused, *task.writes}),
         sum(map(_microseconds, (*before, site, *after))),
         Method().rotation_for(*resolve((task.flops, task.bytes), site.dims)),
         selection.target,
@@ -134,36 +133,36 @@ class Tuner:
             faults.append(f"{choice}: {fault}")
             self._warn(f"{site}: rejected {faults[-1]}")
 
-        contest = CandidatePool(self._worker, setting_for(selection, site), reject)
-        present = contest.enter(selection.choices[site], selection.step(site))
+        pool = CandidatePool(self._worker, context_for(selection, site), reject)
+        present = pool.enter(selection.choices[site], selection.step(site))
         incumbent = [present] if present is not None and site in selection.tuned else []
         for choice, built in compiled:
-            contest.enter(choice, built)
+            pool.enter(choice, built)
 
         def best(field: Sequence[int], count: int) -> list[int]:
-            return _spread(field, lambda number: _tile(contest.entrants[number][0]))[:count]
+            return _spread(field, lambda number: _tile(pool.entrants[number][0]))[:count]
 
         def widen(field: list[int], leaders: int, changes: Callable[[Choice], Sequence[Choice]]) -> list[int]:
             """The ranking once the leaders' changed forms have joined the best of `field`."""
-            choices = [contest.entrants[number][0] for number in best(field, leaders)]
-            more = [each for choice in choices for each in changes(choice) if contest.is_new(each)]
+            choices = [pool.entrants[number][0] for number in best(field, leaders)]
+            more = [each for choice in choices for each in changes(choice) if pool.is_new(each)]
             built = selection.build((site, choice) for choice in more)
-            entered = [contest.enter(*pair) for pair in zip(more, built, strict=True)]
+            entered = [pool.enter(*pair) for pair in zip(more, built, strict=True)]
             numbers = [number for number in entered if number is not None]
-            return ranking(contest.race(best(field, 2 * _LEADERS) + numbers, _ROUNDS)) if numbers else field
+            return ranking(pool.race(best(field, 2 * _LEADERS) + numbers, _ROUNDS)) if numbers else field
 
         def siblings(leader: Choice) -> list[Choice]:
-            same = (each for each in ranked if _tile(each) == _tile(leader) and contest.is_new(each))
+            same = (each for each in ranked if _tile(each) == _tile(leader) and pool.is_new(each))
             return list(itertools.islice(same, _SIBLINGS))
 
         def variants(leader: Choice) -> list[Choice]:
             return leader.variants(site.task, site.dims)
 
         ranked = selection.ranked(site)
-        field = widen(ranking(contest.race(range(len(contest.entrants)), _ROUNDS)), _LEADERS, siblings)
+        field = widen(ranking(pool.race(range(len(pool.entrants)), _ROUNDS)), _LEADERS, siblings)
         # The second round can join two changes.
         finalists = best(widen(widen(field, _LEADERS, variants), 1, variants), _FINALISTS)
-        samples = contest.race(list(dict.fromkeys(finalists + incumbent)), 8, 5 if _is_long(site) else 1)
+        samples = pool.race(list(dict.fromkeys(finalists + incumbent)), 8, 5 if _is_long(site) else 1)
         if not samples:
             raise CheckError(f"{site.task.place}: {site}: no candidate is right; the first, {faults[0]}")
         winner = ranking(samples)[0]
@@ -173,7 +172,7 @@ class Tuner:
             and not confirmed_win(samples[winner], samples[incumbent[0]])
         ):
             winner = incumbent[0]
-        return contest.entrants[winner]
+        return pool.entrants[winner]
 
 
 def confirmed_win(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:

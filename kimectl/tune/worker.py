@@ -7,7 +7,7 @@ from kimectl.base.errors import CheckError
 from kimectl.base.sizes import format_dims
 from kimectl.base.targets import Target
 from kimectl.families.task import Dims
-from kimectl.measure.timing import Replay, Timer
+from kimectl.measure.timing import Replay, Timer, calls_replay
 from kimectl.plan.launch import Launch
 from kimectl.plan.model import Kernel, Slot
 from kimectl.spec.model import Spec
@@ -28,8 +28,8 @@ class TuningContext:
     before: tuple[Launch, ...]
     after: tuple[Launch, ...]
     reads: tuple[str, ...]
-    output: str
-    tolerance: float
+    tolerances: Mapping[str, float]  # of its outputs
+    known: frozenset[str]  # the lines that it does not compute
     microseconds: float  # of it all, roughly
     rotation_bytes: int
     target: Target
@@ -45,37 +45,37 @@ class TuningWorker:
         self._open: tuple[TuningContext, list[GuardedBuffers]] | None = None
         self._replays: dict[int, Replay] = {}
 
-    def open(self, setting: TuningContext) -> None:
+    def open(self, context: TuningContext) -> None:
         self._open, self._replays = None, {}
-        if (subject := (setting.spec.document, setting.dims, setting.target)) != self._subject:
+        if (subject := (context.spec.document, context.dims, context.target)) != self._subject:
             self._reference = self._subject = None
-            self._reference = self._reference_at(setting, setting.dims)
+            self._reference = self._reference_at(context, context.dims)
             self._subject = subject
         assert self._reference
-        for kernel in setting.kernels:
+        for kernel in context.kernels:
             self._tools.code.add(kernel)
-        around = [name for launch in (*setting.before, *setting.after) for name in launch.buffers]
-        names = dict.fromkeys([*setting.reads, setting.output, *around])
-        buffer_sets = [GuardedBuffers(self._reference, names, setting.rotation_bytes, slots=setting.slots)]
-        if setting.ragged:
+        around = [name for launch in (*context.before, *context.after) for name in launch.buffers]
+        names = dict.fromkeys([*context.reads, *context.tolerances, *around])
+        buffer_sets = [GuardedBuffers(self._reference, names, context.rotation_bytes, slots=context.slots)]
+        if context.ragged:
             buffer_sets.append(
-                GuardedBuffers(self._reference_at(setting, setting.ragged), names, 0, slots=setting.slots)
+                GuardedBuffers(self._reference_at(context, context.ragged), names, 0, slots=context.slots)
             )
-        self._open = setting, buffer_sets
+        self._open = context, buffer_sets
 
-    def _reference_at(self, setting: TuningContext, dims: Dims) -> DeviceReference:
-        reference = DeviceReference(self._tools, setting.spec, dims)
-        reference.add_scratch(setting.target)
+    def _reference_at(self, context: TuningContext, dims: Dims) -> DeviceReference:
+        reference = DeviceReference(self._tools, context.spec, dims)
+        reference.add_scratch(context.target)
         return reference
 
     def admit(self, number: int, kernel: Kernel, launch: Launch) -> str:
         """Verifies a candidate. It says what is wrong, or else makes the candidate ready to race."""
         assert self._open
-        setting, buffer_sets = self._open
+        context, buffer_sets = self._open
         self._tools.code.add(kernel)
         for guarded in buffer_sets:
             verdict = guarded.verify(
-                guarded.launching([launch]), {setting.output: setting.tolerance}, setting.reads
+                guarded.launching([launch]), context.tolerances, context.reads, context.known
             )
             fault = verdict.fault + (
                 "" if guarded is buffer_sets[0] else f" at {format_dims(guarded.reference.dims)}"
@@ -84,8 +84,8 @@ class TuningWorker:
                 raise CheckError(fault)  # nothing in this process can be trusted now
             if verdict.fault:
                 return fault
-        chain = buffer_sets[0].launching([*setting.before, launch, *setting.after])
-        self._replays[number] = buffer_sets[0].replay(chain, setting.microseconds)
+        chain = buffer_sets[0].launching([*context.before, launch, *context.after])
+        self._replays[number] = calls_replay(buffer_sets[0], chain, context.microseconds)
         # Here, a fault that shows only in company is still known to be this candidate's.
         self._replays[number].launch()
         self._tools.stream.synchronize()
@@ -94,10 +94,6 @@ class TuningWorker:
     def race(self, numbers: Sequence[int], rounds: int, milliseconds: float) -> Mapping[int, list[float]]:
         """A sample of each in every round, after one round that only warms the GPU to the work."""
         replays = {number: self._replays[number] for number in numbers}
-        repeats = {
-            number: self._timer.repeats(replay, milliseconds) if milliseconds else 1
-            for number, replay in replays.items()
-        }
         order = shuffled_rounds(numbers, rounds + 1)
-        times = self._timer.series([(replays[number], repeats[number]) for number in order])
+        times = self._timer.in_order(replays, order, milliseconds)
         return steadied(order[len(numbers) :], times[len(numbers) :])

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from kimectl.base.sizes import ceil_div, round_up
-from kimectl.measure.timing import Replay, graph_replay
 from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch
 from kimectl.plan.model import Fold, Slot
@@ -110,19 +109,23 @@ class GuardedBuffers:
         return enqueue
 
     def verify(
-        self, enqueue: Enqueue, tolerances: Mapping[str, float], reads: Collection[str] | None = None
+        self,
+        enqueue: Enqueue,
+        tolerances: Mapping[str, float],
+        reads: Collection[str] = (),
+        known: Collection[str] = (),
     ) -> CheckResult:
         """Runs one call on poisoned outputs, named in `tolerances`.
 
-        With `reads` it is a part of a plan, which is given the reference's values of these tensors.
+        A part of a plan is given the reference's values of its `reads`, and computes no `known` line.
         """
-        computed = [name for name in reads or () if name not in self._given]
+        computed = [name for name in reads if name not in self._given]
 
         def attempt(initial: int | None) -> CheckResult:
             for name in tolerances if initial is not None else ():
                 self._tools.set_bytes(self._sets[0][name], initial or 0, self._sizes[name])
             enqueue(self._sets[0])
-            return self.judge(tolerances, whole=reads is None)
+            return self.judge(tolerances, known)
 
         self._restore(computed)
         verdict = attempt(POISON)
@@ -135,11 +138,11 @@ class GuardedBuffers:
             )
         return verdict
 
-    def judge(self, tolerances: Mapping[str, float], whole: bool = True) -> CheckResult:
+    def judge(self, tolerances: Mapping[str, float], known: Collection[str] = ()) -> CheckResult:
         """Compares the outputs as they now are. After timing, this shows a race between overlapping calls."""
-        compare = self.reference.compare_output if whole else self.reference.compare
         comparisons = {
-            name: compare(name, self._sets[0][name], allowed) for name, allowed in tolerances.items()
+            name: self.reference.compare(name, self._sets[0][name], allowed, known)
+            for name, allowed in tolerances.items()
         }
         faults = [f"'{name}' {each.fault}" for name, each in comparisons.items() if each.fault]
         return CheckResult(max(each.error for each in comparisons.values()), "; ".join(faults))
@@ -158,21 +161,6 @@ class GuardedBuffers:
             return ""
         return "writes out of bounds" if tools.differ(guards) else "writes to its inputs"
 
-    def calls(self, microseconds: float) -> list[dict[str, int]]:
-        """Whole rotations: 32 calls or more, unless fewer of this length fill two milliseconds."""
-        return self.rotation * ceil_div(max(2, min(32, int(2000 / max(microseconds, 1)))), self._period)
-
     def end_call(self) -> None:
         if self._apart:
             self._tools.tick()
-
-    def replay(self, enqueue: Enqueue, microseconds: float) -> Replay:
-        """A graph of successive calls, of about `microseconds` each."""
-        calls = self.calls(microseconds)
-
-        def enqueue_all() -> None:
-            for addresses in calls:
-                enqueue(addresses)
-                self.end_call()
-
-        return graph_replay(self._tools, enqueue_all, len(calls), keep=self)

@@ -1,13 +1,17 @@
 """Running a plan outside the runtime, where each line can be checked on the reference's inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from kimectl.base.dtypes import Array
-from kimectl.base.tensors import Tensor
+from kimectl.base.sizes import evaluate, resolve
+from kimectl.ir.graph import Graph
+from kimectl.ir.operand import Operand
 from kimectl.plan import wire
 from kimectl.plan.model import Bucket, Plan
-from kimectl.runtime.arrays import upload
+from kimectl.runtime.arrays import download, upload
 from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.runtime.core.launch import ModuleTable
@@ -32,20 +36,40 @@ class BoundBucket:
             self.code.launcher(step.launch, self.dims)(self.addresses, self.stream.handle)
         self.stream.synchronize()
 
-    def run_line(self, line: Tensor) -> str:
-        """Puts a line's launches in the stream, or says that it has none.
+    def download(self, line: Operand) -> Array:
+        array = np.empty(resolve(line.shape, self.dims), line.dtype.numpy)
+        if array.size:
+            download(array, self.addresses[line.buffer], self.stream.handle)
+        return array
 
-        The caller compares the line's value, then overwrites it with the right one for later lines to read.
+    def stored_lines(self, graph: Graph) -> Iterator[tuple[Operand, Collection[str]]]:
+        """Launches the steps one by one, and yields each line as it is stored, with those stored before.
+
+        It goes by the launches alone, and so holds for any way of fusing: a line is stored by the first
+        launch that names it. The caller may overwrite a line's value for later launches to read.
         """
-        launches = [step.launch for step in self.bucket.steps if step.line == line.name]
-        if not launches or line.name not in self.addresses:
-            return "is computed by no launch"
-        for launch in launches:
-            # Until its last launch, the line's memory may hold an earlier value.
-            if launch is launches[-1] and line.bytes(self.dims):
-                set_bytes(self.addresses[line.name], POISON, line.bytes(self.dims), self.stream.handle)
-            self.code.launcher(launch, self.dims)(self.addresses, self.stream.handle)
-        return ""
+        held = {*graph.outputs, *(buffer.name for buffer in self.bucket.buffers)}
+        waiting = {line.name: line.output for line in graph.live().definitions if line.name in held}
+        known: set[str] = set()
+        for step in self.bucket.steps:
+            stored = [waiting.pop(name) for name in step.launch.buffers if name in waiting]
+            for line in stored:
+                if size := evaluate(line.bytes, self.dims):
+                    set_bytes(self.addresses[line.buffer], POISON, size, self.stream.handle)
+            self.code.launcher(step.launch, self.dims)(self.addresses, self.stream.handle)
+            yield from ((line, known) for line in stored)
+            known.update(line.buffer for line in stored)
+
+
+def first_wrong_line(bound: BoundBucket, graph: Graph, check: Callable[[str, Collection[str]], str]) -> str:
+    """`check` says what is wrong with a line, given the known ones, and puts its right value in place."""
+    unseen = set(graph.outputs)
+    for line, known in bound.stored_lines(graph):
+        unseen.discard(line.buffer)
+        if fault := check(line.buffer, known):
+            fused = ", ".join(f"'{each.name}'" for each in graph.behind([line.buffer], known)[:-1])
+            return f"line '{line.buffer}' {fault}" + (f"; it is fused with {fused}" if fused else "")
+    return f"line '{min(unseen)}' is computed by no launch" if unseen else ""
 
 
 def bind_bucket(

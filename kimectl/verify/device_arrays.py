@@ -13,9 +13,9 @@ from kimectl.base.dtypes import DType
 from kimectl.base.sizes import ceil_div
 from kimectl.base.targets import Target
 from kimectl.families.codegen.source import OPTIONS
+from kimectl.ir import ops
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.model import Job, Source
-from kimectl.ops.table import OPS
 from kimectl.plan.wire import DTYPE_CODES
 from kimectl.runtime.core.device import Gpu
 from kimectl.runtime.core.driver import check, cuda
@@ -29,8 +29,8 @@ _THREADS = _STEP * _STEP
 # Each elementwise function's spelling in CUDA, and how many arguments it takes.
 _FUNCTIONS = {
     op.name: (f"op::{op.name}", len(op.operands) + len(op.options))
-    for op in OPS.values()
-    if op.kind == "elementwise" and op.name != "cast"
+    for op in ops.OPS.values()
+    if isinstance(op, ops.Elementwise) and op is not ops.CAST
 } | {"copy": ("f64", 1), "maximum": ("maximum", 2)}
 _OPERANDS = max(count for _, count in _FUNCTIONS.values())
 

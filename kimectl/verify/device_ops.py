@@ -11,13 +11,15 @@ import numpy as np
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import resolve
-from kimectl.ops.node import CHANNELS_LAST, NUMBER, SCALE_BLOCK, TENSOR, TRANSPOSE, Node
-from kimectl.ops.table import CONVOLUTIONS, OPS
-from kimectl.ops.windows import taps
+from kimectl.ir import ops
+from kimectl.ir.geometry import taps
+from kimectl.ir.node import Node, Op
 from kimectl.runtime.arrays import download
 from kimectl.verify.device_arrays import DeviceArray, DeviceMath
 
 _ALL = slice(None)
+# Which of the forward convolution's tensors are an op's two operands and its result.
+_ROLES: Mapping[type, str] = {ops.Forward: "xwy", ops.DataGradient: "ywx", ops.WeightGradient: "xyw"}
 _LEADING = "ABCDEFGH"  # subscripts for axes that an op only carries along
 
 
@@ -29,27 +31,29 @@ class DeviceEvaluator:
 
     def evaluate(self, node: Node) -> DeviceArray:
         """Only casts and the outputs of users' kernels are rounded."""
-        if node.op == TENSOR:
+        if node.op is ops.TENSOR:
             return self.tensors[node.name]
-        if node.op == NUMBER:
+        if node.op is ops.NUMBER:
             return DeviceArray.constant(node.value)
         shape = resolve(node.shape, self.dims)
-        if node.reference or node.op == "cast":
+        if node.call or node.op is ops.CAST:
             value = self.evaluate(node.reference or node.args[0])
             return self.math.map("copy", value, out=self.math.empty(shape, node.dtype))
         arguments = [self.evaluate(argument) for argument in node.args]
-        if OPS[node.op].kind == "elementwise":
-            return self.math.map(node.op, *arguments, out=self.math.empty(shape))
-        if node.op == TRANSPOSE:
+        if isinstance(node.op, ops.Elementwise):
+            return self.math.map(node.op.name, *arguments, out=self.math.empty(shape))
+        if node.op is ops.TRANSPOSE:
             (x,) = arguments
             return x.broadcast((*shape[:-2], shape[-1], shape[-2])).moved(-1, -2)
-        if node.op == CHANNELS_LAST:
+        if node.op is ops.CHANNELS_LAST:
             return arguments[0].moved(1, -1)
         if node.op in _ALONG_AXES:
             result = _ALONG_AXES[node.op](self.math, node, *arguments)
             return DeviceArray.dense(result.address, result.dtype, shape, result)
         y = self.math.zeros(shape)
-        (_convolution if node.op in CONVOLUTIONS else _INTO_ZEROS[node.op])(self.math, node, y, *arguments)
+        (_convolution if isinstance(node.op, ops.Convolution) else _INTO_ZEROS[node.op])(
+            self.math, node, y, *arguments
+        )
         return y
 
 
@@ -103,7 +107,7 @@ def _scaled_linear(
 
     rows = scaled(x, x_scale)
     for block in range(w_scale.shape[0]):
-        part = slice(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
+        part = slice(block * ops.SCALE_BLOCK, (block + 1) * ops.SCALE_BLOCK)
         _linear(on, node, y[(*[_ALL] * (len(y.shape) - 1), part)], rows, scaled(w[part,], w_scale[block,]))
 
 
@@ -127,7 +131,7 @@ def _convolution(on: DeviceMath, node: Node, out: DeviceArray, a: DeviceArray, b
     assert node.window
     pixels, groups = _LEADING[: len(node.window.taps) + 1], node.window.groups
     subscripts = {"x": f"{pixels}gc", "w": "gkc", "y": f"{pixels}gk"}
-    roles = {"": "xwy", "dgrad": "ywx", "wgrad": "xyw"}[node.op.partition("_")[2]]
+    roles = _ROLES[type(node.op)]
     whole = dict(zip(roles, (a, b, out), strict=True))
     for tap, read, written in taps(node.window, whole["x"].shape, whole["y"].shape):
         parts = {
@@ -146,21 +150,21 @@ def _max_pool(on: DeviceMath, node: Node, y: DeviceArray, x: DeviceArray) -> Non
 
 
 # These give a dense result, in which reduced axes remain.
-_ALONG_AXES: Mapping[str, Callable[..., DeviceArray]] = {
-    "sum": lambda on, node, x: on.reduce(x, (-1,)),
-    "amax": lambda on, node, x: on.reduce(x, (-1,), maximum=True),
-    "mean": _mean,
-    "row_mean": _mean,
-    "softmax": _softmax,
-    "rms_norm": _rms_norm,
-    "layer_norm": _layer_norm,
+_ALONG_AXES: Mapping[Op, Callable[..., DeviceArray]] = {
+    ops.SUM: lambda on, node, x: on.reduce(x, (-1,)),
+    ops.AMAX: lambda on, node, x: on.reduce(x, (-1,), maximum=True),
+    ops.MEAN: _mean,
+    ops.ROW_MEAN: _mean,
+    ops.SOFTMAX: _softmax,
+    ops.RMS_NORM: _rms_norm,
+    ops.LAYER_NORM: _layer_norm,
 }
 # These fill a result that starts as zeros, as convolutions do.
-_INTO_ZEROS: Mapping[str, Callable[..., None]] = {
-    "linear": _linear,
-    "matmul": _matmul,
-    "scaled_linear": _scaled_linear,
-    "grouped_linear": _grouped_linear,
-    "ragged_linear": _ragged_linear,
-    "max_pool2d": _max_pool,
+_INTO_ZEROS: Mapping[Op, Callable[..., None]] = {
+    ops.LINEAR: _linear,
+    ops.MATMUL: _matmul,
+    ops.SCALED_LINEAR: _scaled_linear,
+    ops.GROUPED_LINEAR: _grouped_linear,
+    ops.RAGGED_LINEAR: _ragged_linear,
+    ops.MAX_POOL: _max_pool,
 }

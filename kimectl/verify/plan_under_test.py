@@ -1,15 +1,15 @@
 """One bucket of a plan, set up in guarded buffers exactly as the runtime would run it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from kimectl.measure.timing import Replay, rough_microseconds
 from kimectl.plan.model import Plan
 from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core.binding import buffer_addresses
 from kimectl.runtime.core.device import program_for
 from kimectl.runtime.core.launch import ModuleTable
 from kimectl.verify.buffers import Addresses, CheckResult, GuardedBuffers
-from kimectl.verify.by_lines import BoundBucket
+from kimectl.verify.by_lines import BoundBucket, first_wrong_line
 from kimectl.verify.reference import DeviceReference
 from kimectl.verify.tolerance import line_tolerance
 
@@ -23,7 +23,7 @@ class PlanUnderTest:
         self, plan: Plan, reference: DeviceReference, rotation_bytes: int, apart: bool = False
     ) -> None:
         gpu, spec = reference.tools.gpu, reference.spec
-        program = program_for(plan, gpu)
+        self.program = program = program_for(plan, gpu)
         self.bucket = program.buckets[find_bucket(program.buckets, reference.dims)]
         steps = self.bucket.steps
         used = {step.launch.kernel for step in steps} | {slot.pack.kernel for slot in program.slots}
@@ -48,11 +48,6 @@ class PlanUnderTest:
         )
         self._launch_all = self.guarded.launching([step.launch for step in steps])
 
-    @property
-    def microseconds(self) -> float:
-        """A rough guess at a call's length."""
-        return rough_microseconds(self.flops, self.bytes)
-
     def addresses(self, rotated: Addresses) -> Addresses:
         """All that its launches need, given one set of the buffers' rotation."""
         return {**rotated, **self._buffers}
@@ -71,12 +66,12 @@ class PlanUnderTest:
         reference, addresses = self.guarded.reference, self.addresses(self.guarded.rotation[0])
         tools = reference.tools
         bound = BoundBucket(self.bucket, self.code, reference.dims, addresses, tools.stream)
-        for name, line in reference.lines.items():
-            fault = bound.run_line(line.tensor)
-            if fault := fault or reference.compare(name, addresses[name], line_tolerance(line)).fault:
-                return f"line '{name}' {fault}"
-            tools.copy(addresses[name], reference.addresses[name], reference.sizes[name])
-        return ""
 
-    def replay(self) -> Replay:
-        return self.guarded.replay(self.enqueue, self.microseconds)
+        def check(name: str, known: Collection[str]) -> str:
+            fault = reference.compare(
+                name, addresses[name], line_tolerance(reference.lines[name]), known
+            ).fault
+            tools.copy(addresses[name], reference.addresses[name], reference.sizes[name])
+            return fault
+
+        return first_wrong_line(bound, reference.spec.graph, check)

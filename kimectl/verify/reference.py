@@ -1,6 +1,6 @@
 """A spec's random tensors at one size, and the right value of each of its lines, on the device."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,15 +11,16 @@ from kimectl.base.dtypes import Array
 from kimectl.base.sizes import evaluate, resolve, round_up
 from kimectl.base.targets import Target
 from kimectl.base.tensors import Tensor, Weight
-from kimectl.families.stored import Stored
-from kimectl.families.table import Choice, ranked_choices
-from kimectl.families.task import Dims, Task
+from kimectl.families.table import ranked_choices
+from kimectl.families.task import Dims
+from kimectl.ir.graph import Definition
+from kimectl.ir.operand import Operand
+from kimectl.passes.pipeline import exact_tasks
 from kimectl.planner.kernels import build_all
-from kimectl.planner.lower import Lowered, lower_exactly
 from kimectl.runtime.arrays import download, upload
 from kimectl.runtime.core.resources import DeviceMemory
 from kimectl.runtime.core.weights import DeviceValues
-from kimectl.spec.model import Line, Spec
+from kimectl.spec.model import Spec
 from kimectl.tensorio.quantize import dequantize
 from kimectl.tensorio.values import ArrayValues, QuantizedValues, Values, quantization_error, row_chunks
 from kimectl.verify.device_arrays import DeviceArray
@@ -29,11 +30,6 @@ from kimectl.verify.tolerance import NOISE, Comparison, line_tolerance
 from kimectl.verify.tools import DeviceTools
 
 _CHUNK_BYTES = 1 << 20
-
-
-def scratch_choices(lowered: Lowered, dims: Dims, target: Target) -> list[tuple[Task, Choice]]:
-    tasks = [task for task in lowered.folds + lowered.tasks if task.output.role != "line"]
-    return [(task, ranked_choices(task, dims, target)[0]) for task in tasks]
 
 
 class DeviceReference:
@@ -48,27 +44,24 @@ class DeviceReference:
         seed: int = 0,
     ) -> None:
         self.tools, self.spec, self.dims = tools, spec, dims
-        self.lines = {
-            line.tensor.name: line for line in spec.lines_behind(each.name for each in spec.outputs)
-        }
-        self.tensors: dict[str, Stored] = {}
+        self.lines = {line.name: line for line in spec.lines}
+        self.tensors: dict[str, Operand] = {}
         self.sizes: dict[str, int] = {}
         self.addresses: dict[str, int] = {}
         self._memory: list[DeviceMemory] = []
-        self._disturbed: dict[int, dict[str, DeviceArray]] = {}
-        roles: dict[str, Iterable[Tensor | Weight]] = {"input": spec.inputs, "weight": spec.weights}
-        roles["line"] = [line.tensor for line in self.lines.values()]
+        self._disturbed: dict[tuple[tuple[str, ...], int], DeviceArray] = {}
+        graph = spec.graph.live()
         self._allocate(
-            [Stored(each.name, each.shape, each.dtype, role) for role in roles for each in roles[role]]
+            list(graph.with_operands(lambda each: replace(each, quantization=None)).buffers.values())
         )
 
         for name, distribution in distributions(spec).items():
-            stored, address = self.tensors[name], self.addresses[name]
+            operand, address = self.tensors[name], self.addresses[name]
             if distribution.routed is None:
-                count = self.sizes[name] // stored.dtype.bytes
-                tools.fill(address, stored.dtype, count, distribution, tensor_seed(name, seed))
+                count = self.sizes[name] // operand.dtype.bytes
+                tools.fill(address, operand.dtype, count, distribution, tensor_seed(name, seed))
             else:
-                ends = random_array(Tensor(name, stored.shape, stored.dtype), distribution, dims, seed)
+                ends = random_array(Tensor(name, operand.shape, operand.dtype), distribution, dims, seed)
                 upload(address, ends, tools.stream.handle)
         # What a plan's slots are packed from.
         self.sources = {
@@ -78,12 +71,12 @@ class DeviceReference:
         self.quantization_error = max(errors, default=None)
 
         self._arrays = {
-            name: DeviceArray.dense(self.addresses[name], stored.dtype, resolve(stored.shape, dims))
-            for name, stored in self.tensors.items()
+            name: DeviceArray.dense(self.addresses[name], operand.dtype, resolve(operand.shape, dims))
+            for name, operand in self.tensors.items()
         }
-        reference = DeviceEvaluator(tools.math, self._arrays, dims)
+        evaluator = DeviceEvaluator(tools.math, self._arrays, dims)
         for name, line in self.lines.items():
-            tools.math.map("copy", reference.evaluate(line.value), out=self._arrays[name])
+            tools.math.map("copy", evaluator.evaluate(line.value), out=self._arrays[name])
         tools.stream.synchronize()
 
     def add_scratch(self, planned: Target) -> None:
@@ -91,54 +84,57 @@ class DeviceReference:
 
         These do come from the planner, through its plain kernels in f64. No line's value depends on them.
         """
-        tools, lowered = self.tools, lower_exactly(self.spec, planned)
-        self._allocate([stored for name, stored in lowered.tensors.items() if name not in self.tensors])
-        choices = scratch_choices(lowered, self.dims, tools.gpu.target)
-        recipes = [choice.recipe(task, tools.gpu.target) for task, choice in choices]
-        for built in build_all([(recipe, self.dims) for recipe in recipes]):
+        tools, tasks = self.tools, exact_tasks(self.spec, planned, skipped=self.lines)
+        self._allocate([task.output for task in tasks])
+        target = tools.gpu.target
+        jobs = [ranked_choices(task, self.dims, target)[0].kernel(task, target) for task in tasks]
+        for built in build_all([(job, self.dims) for job in jobs]):
             tools.code.add(built.kernel)
             tools.code.launcher(built.launch, self.dims)(self.addresses, tools.stream.handle)
         tools.stream.synchronize()
 
-    def compare(self, name: str, address: int, tolerance: float) -> Comparison:
-        """For a result that was computed from the reference's own values of all that it reads."""
-        found = self.tools.compare(address, self.addresses[name], self.tensors[name], self.dims, tolerance)
-        return found if any(output.name == name for output in self.spec.outputs) else found.inner()
+    def compare(
+        self, name: str, address: int, tolerance: float, known: Collection[str] = (), foreign: bool = False
+    ) -> Comparison:
+        """For a result computed from the inputs, the weights and the right values of `known` lines."""
 
-    def compare_output(self, name: str, address: int, tolerance: float, foreign: bool = False) -> Comparison:
-        """For a result that was computed from the inputs and weights."""
-        found = self.compare(name, address, tolerance)
-        if len(self.spec.lines_behind([name])) == 1:
+        def beside(address: int) -> Comparison:
+            found = self.tools.compare(
+                address, self.addresses[name], self.tensors[name], self.dims, tolerance
+            )
+            return found if name in self.spec.graph.outputs else found.inner()
+
+        found = beside(address)
+        if not found.fault or len(lines := self.spec.graph.behind([name], known)) < 2:
             return found
-        return found.allowing_drift(
-            lambda seed: self.compare(name, self._disturbed_outputs(seed)[name].address, tolerance), foreign
-        )
+        return found.allowing_drift(lambda seed: beside(self._disturbed_value(lines, seed).address), foreign)
 
-    def _disturbed_outputs(self, seed: int) -> dict[str, DeviceArray]:
-        if seed not in self._disturbed:
+    def _disturbed_value(self, lines: Sequence[Definition], seed: int) -> DeviceArray:
+        """The last of these lines, with noise on each."""
+        if (key := (tuple(line.name for line in lines), seed)) not in self._disturbed:
             arrays = dict(self._arrays)
-            reference = DeviceEvaluator(self.tools.math, arrays, self.dims)
-            for name, line in self.lines.items():
-                arrays[name] = self._disturb(line, reference.evaluate(line.value), seed)
-            self._disturbed[seed] = {each.name: arrays[each.name] for each in self.spec.outputs}
-        return self._disturbed[seed]
+            evaluator = DeviceEvaluator(self.tools.math, arrays, self.dims)
+            for line in lines:
+                arrays[line.name] = self._disturb(line, evaluator.evaluate(line.value), seed)
+            self._disturbed[key] = arrays[lines[-1].name]
+        return self._disturbed[key]
 
-    def _disturb(self, line: Line, value: DeviceArray, seed: int) -> DeviceArray:
-        name, math = line.tensor.name, self.tools.math
+    def _disturb(self, line: Definition, value: DeviceArray, seed: int) -> DeviceArray:
+        name, math = line.name, self.tools.math
         factors, spread = math.empty(self._arrays[name].shape), Distribution(1, NOISE * line_tolerance(line))
-        count = self.sizes[name] // line.tensor.dtype.bytes
+        count = self.sizes[name] // line.output.dtype.bytes
         self.tools.fill(factors.address, factors.dtype, count, spread, tensor_seed(name, seed))
-        return math.map("mul", value, factors, out=math.empty(factors.shape, line.tensor.dtype))
+        return math.map("mul", value, factors, out=math.empty(factors.shape, line.output.dtype))
 
-    def _allocate(self, tensors: list[Stored]) -> None:
-        sizes = {stored.name: evaluate(stored.bytes, self.dims) for stored in tensors}
+    def _allocate(self, tensors: list[Operand]) -> None:
+        sizes = {operand.buffer: evaluate(operand.bytes, self.dims) for operand in tensors}
         self._memory.append(
             DeviceMemory(sum(round_up(size, 256) for size in sizes.values()), "the reference")
         )
         address = self._memory[-1].address
-        for stored in tensors:
-            self.tensors[stored.name], self.addresses[stored.name] = stored, address
-            address += round_up(sizes[stored.name], 256)
+        for operand in tensors:
+            self.tensors[operand.buffer], self.addresses[operand.buffer] = operand, address
+            address += round_up(sizes[operand.buffer], 256)
         self.sizes |= sizes
 
     def _load(self, weight: Weight, values: Values | None) -> Values | DeviceValues:

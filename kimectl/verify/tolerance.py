@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.families.task import PRODUCTS
-from kimectl.ops.node import KERNEL, Node
-from kimectl.ops.table import is_integral
-from kimectl.spec.model import Line, Spec
+from kimectl.ir import ops
+from kimectl.ir.graph import Definition
+from kimectl.ir.node import Node, is_integral
+from kimectl.spec.model import Spec
 
 # Tensor cores truncate as they add, which costs up to about 1e-4 over the longest sums in use.
 _SUMMING_ERROR = 1e-4
@@ -38,16 +38,16 @@ def tolerance(value: Node, stored: DType) -> float:
     if not stored.is_float and is_integral(value):
         return 0.0
     nodes = set(value.walk())
-    inner = [node for node in nodes if node.op in ("cast", KERNEL) and node is not value]
+    inner = [node for node in nodes if node.op in (ops.CAST, ops.KERNEL) and node is not value]
     roundoffs = [max(stored.roundoff, _SUMMING_ERROR), *map(_cast_error, inner), *map(_product_error, nodes)]
     return 2 * math.hypot(*roundoffs)
 
 
-def line_tolerance(line: Line) -> float:
-    return tolerance(line.value, line.tensor.dtype)
+def line_tolerance(line: Definition) -> float:
+    return tolerance(line.value, line.output.dtype)
 
 
-def foreign_tolerance(spec: Spec, line: Line, stored: Iterable[DType] = ()) -> float:
+def foreign_tolerance(spec: Spec, line: Definition, stored: Iterable[DType] = ()) -> float:
     """For another program's result. It may round to any type in use, but to FP8 only where the spec does."""
     if not (own := line_tolerance(line)):
         return 0.0
@@ -62,7 +62,7 @@ def _cast_error(node: Node) -> float:
 
 
 def _product_error(node: Node) -> float:
-    if node.op in PRODUCTS and node.args[0].dtype.is_fp8:
+    if isinstance(node.op, ops.MatrixProduct) and node.args[0].dtype.is_fp8:
         return _FP8_SUMMING_ERROR
     return _TF32_ERROR if node.tf32 else 0
 

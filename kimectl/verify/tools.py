@@ -8,8 +8,8 @@ from kimectl.base.dtypes import Array, DType
 from kimectl.base.files import KERNELS
 from kimectl.base.sizes import ceil_div, resolve
 from kimectl.families.codegen.source import OPTIONS
-from kimectl.families.stored import Stored
 from kimectl.families.task import Dims
+from kimectl.ir.operand import Operand
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.model import Job, read_source
 from kimectl.plan.launch import Argument, Integer, Launch, Real
@@ -52,7 +52,7 @@ class DeviceTools:
         self._run("fill", count, (address, Integer(DTYPE_CODES[dtype]), count, seed, *shape))
 
     def compare(
-        self, result: int, reference: int, stored: Stored, dims: Dims, tolerance: float
+        self, result: int, reference: int, stored: Operand, dims: Dims, tolerance: float
     ) -> Comparison:
         rows, columns, pitch = resolve((stored.rows, stored.columns, stored.pitch), dims)
         self.set_bytes(self._totals.address, 0, self._totals.bytes)

@@ -16,8 +16,8 @@ from kimectl.build.cluster.workers import WorkerInfo, check_gpus, check_versions
 from kimectl.planner.lock import Lock
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.load import load_spec
-from kimectl.tune.tuner import setting_for
-from tests.drafts import drafted
+from kimectl.tune.tuner import context_for
+from tests.selections import selected
 
 SPEC = {
     "dims": {"rows": [4, 64]},
@@ -69,12 +69,12 @@ def user_spec(tmp_path):
 
 
 def draft_of(path):
-    return drafted(load_spec(path), target=SM_90A)
+    return selected(load_spec(path), target=SM_90A)
 
 
 def compiling(selection):
     site = selection.sites[0]
-    recipe = selection.choices[site].recipe(site.task, selection.target)
+    recipe = selection.choices[site].kernel(site.task, selection.target)
     return RemoteCompile(pack(recipe.job), [(recipe, site.dims)])
 
 
@@ -83,7 +83,7 @@ def test_jobs_need_none_of_the_senders_files(user_spec, tmp_path):
     sites = selection.chains[1]
     selection.tuned.add(sites[1])
     candidates = selection.build((sites[0], choice) for choice in selection.ranked(sites[0]))
-    settings = [replace(setting_for(selection, site), spec=None) for site in sites]
+    settings = [replace(context_for(selection, site), spec=None) for site in sites]
     sent = pickle.dumps((compiling(selection), RemoteTuning.of(selection, sites)))
     shutil.rmtree(tmp_path / "project")
 
@@ -92,7 +92,7 @@ def test_jobs_need_none_of_the_senders_files(user_spec, tmp_path):
     far, wanted = tuning_job.restore(str(tmp_path / "worker"))
     assert wanted == sites and far.tuned == {sites[1]}
     assert far.build((wanted[0], choice) for choice in far.ranked(wanted[0])) == candidates
-    assert [replace(setting_for(far, site), spec=None) for site in wanted] == settings
+    assert [replace(context_for(far, site), spec=None) for site in wanted] == settings
 
 
 def test_a_header_that_cannot_travel_is_an_error(user_spec, tmp_path):

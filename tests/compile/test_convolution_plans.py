@@ -3,7 +3,7 @@
 import pytest
 
 import kimectl
-from kimectl.planner.lower import lower
+from kimectl.passes.pipeline import lower
 from kimectl.spec.load import load_spec
 from tests.gpu.convolutions import GEOMETRIES, convolution
 
@@ -85,15 +85,18 @@ def lowered(write_spec, document):
 )
 def test_the_directions_of_a_convolution_share_their_copies(write_spec, name, folds, ops):
     found = lowered(write_spec, GEOMETRIES[name])
-    assert (len(found.folds), " ".join(task.op for task in found.tasks)) == (folds, ops)
+    assert (len(found.folds), " ".join(task.op.name if task.op else "" for task in found.tasks)) == (
+        folds,
+        ops,
+    )
 
 
 def test_a_stem_is_read_as_overlapping_strips_of_one_copy(write_spec):
     stem = convolution((224, 224), 3, 64, 7, stride=2, padding=3, planar=True, outputs=["y"])
     copy, product = lowered(write_spec, stem).tasks
     x, (w,) = product.factors
-    assert (list(copy.operands), copy.output.shape) == (["x"], ("n", 115, 115, 16))
-    assert (x.name, x.shape, x.strides) == (copy.output.name, ("n", 115, 112, 64), (211600, 1840, 16))
+    assert (list(copy.reads), copy.output.shape) == (["x"], ("n", 115, 115, 16))
+    assert (x.buffer, x.shape, x.strides) == (copy.name, ("n", 115, 112, 64), (211600, 1840, 16))
     assert (w.shape, w.layout, w.role) == ((64, 64, 4, 1), "filter", "fold")
 
 

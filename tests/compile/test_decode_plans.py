@@ -4,7 +4,7 @@ import pytest
 
 from kimectl.base.targets import TARGETS
 from kimectl.base.tensors import SCHEMES
-from kimectl.planner.lower import lower
+from kimectl.passes.pipeline import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.load import load_spec
 

@@ -105,7 +105,7 @@ from tests.compile.test_lock import new_selection
 
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # one compiler takes all the jobs
 selection = new_selection(sys.argv[1])
-job = selection.ranked(selection.sites[0])[0].recipe(selection.sites[0].task, selection.target).job
+job = selection.ranked(selection.sites[0])[0].kernel(selection.sites[0].task, selection.target).job
 options = Options(debug=True), Options(flags=("--device-debug",)), Options(flags=("-Ofc=max",))
 *earlier, last = compile_many([*(Job(PLAIN.source, job.target, each) for each in options), job])
 print(*(", debug" in binary.ptx for binary in earlier), last.cubin == compile_many([job])[0].cubin)

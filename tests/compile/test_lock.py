@@ -8,10 +8,10 @@ from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.base.tensors import Quantization
 from kimectl.build.builder import Builder, LocalExecutor, find_lock
 from kimectl.cli.workloads import plan_of, read_workloads
+from kimectl.passes.pipeline import lower
 from kimectl.plan.file import read_plan
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.lock import Lock, _offered
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection
 from kimectl.planner.signature import signature
 from kimectl.spec.load import load_spec
@@ -232,7 +232,7 @@ def test_a_signature_tells_apart_all_that_changes_a_kernel(spec):
     task = new_selection(spec).sites[0].task
 
     def with_w(**changes):
-        return replace(task, operands={**task.operands, "w": replace(task.operands["w"], **changes)})
+        return task.with_operands(lambda each: replace(each, **changes) if each.buffer == "w" else each)
 
     tasks = [
         task,

@@ -10,16 +10,17 @@ from kimectl.base.files import PLANS
 from kimectl.base.sizes import MULTIPROCESSORS, resolve
 from kimectl.base.targets import DEFAULT_TARGET, TARGETS
 from kimectl.families.table import Choice
-from kimectl.ops.table import OPS
+from kimectl.ir.node import OPS
+from kimectl.ir.ops import Elementwise
+from kimectl.passes.pipeline import lower
 from kimectl.plan.file import check_plan
 from kimectl.plan.launch import argument_bytes
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.lower import lower, lower_exactly
 from kimectl.planner.selection import Selection
 from kimectl.runtime.core.binding import AddressOf, bind_arguments, buffer_addresses, scalar_bytes
 from kimectl.spec.load import load_spec
-from tests.drafts import drafted
 from tests.host.awkward_specs import AWKWARD, random_lines, spec_of
+from tests.selections import lower_exactly, selected
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no tensor-core kernel")
 
@@ -81,8 +82,8 @@ def check_launches(plan, most_sizes=130):
 )
 def test_an_awkward_spec_compiles_to_sound_launches(ops):
     spec = spec_of(ops)
-    check_launches(assemble_plan(spec, [drafted(spec)], {}), most_sizes=10)
-    exact = drafted(spec, lower_exactly)
+    check_launches(assemble_plan(spec, [selected(spec)], {}), most_sizes=10)
+    exact = selected(spec, lower_exactly)
     assert all("using Real = f64;" in exact.built[site].kernel.source for site in exact.sites)
 
 
@@ -101,9 +102,9 @@ def test_every_candidate_obeys_the_limits_of_tma(write_spec, m, n, k):
     selection = Selection(spec, lower(spec), DEFAULT_TARGET)
     site = selection.sites[-1]
     for choice in selection.ranked(site):
-        launch = choice.recipe(site.task, DEFAULT_TARGET).launch
+        launch = choice.kernel(site.task, DEFAULT_TARGET).launch
         for rows in (1, m):
-            stored = selection.lowered.tensors
+            stored = selection.lowered.graph.buffers
             room = {name: resolve([each.bytes], {"m": rows})[0] for name, each in stored.items()}
             check_launch(launch, {"m": rows, MULTIPROCESSORS: 132}, room)
         assert math.prod(resolve(launch.grid, {"m": 0, MULTIPROCESSORS: 132})) == 0
@@ -120,7 +121,7 @@ def test_a_scalar_that_does_not_fit_is_refused():
 def test_every_elementwise_op_compiles(compile_spec, dtype):
     written = {"add": "x + x", "sub": "x - x", "mul": "x * x", "div": "x / x", "neg": "-x"}
     written["cast"] = "cast(x, f16)"
-    names = [name for name, op in OPS.items() if op.kind == "elementwise"]
+    names = [name for name, op in OPS.items() if isinstance(op, Elementwise)]
     terms = [written.get(name) or f"{name}({', '.join('x' * len(OPS[name].operands))})" for name in names]
     plan = compile_spec(dtype=dtype, inputs={"x": [24]}, ops={"y": " + ".join(f"({each})" for each in terms)})
     (kernel,) = plan.programs[0].kernels
@@ -181,9 +182,9 @@ def test_a_long_spec_writes_each_source_once_and_launches_it_on_each_lines_tenso
     ops = {f"h{index + 1}": f"linear(h{index}, {'uv'[index % 2]}) + h0" for index in range(2000)}
     weights = {"u": [64, 64], "v": [64, 64]}
     spec = load_spec(write_spec(dims={"t": [4]}, inputs={"h0": ["t", 64]}, weights=weights, ops=ops))
-    selection, written, recipe = drafted(spec), [], Choice.recipe
-    monkeypatch.setattr(Choice, "recipe", lambda *arguments: written.append(1) or recipe(*arguments))
+    selection, written, recipe = selected(spec), [], Choice.kernel
+    monkeypatch.setattr(Choice, "kernel", lambda *arguments: written.append(1) or recipe(*arguments))
     (bucket,) = assemble_plan(spec, [selection], {}).programs[0].buckets
     assert len(written) == len(selection.sites) == 2
     for site, step in list(zip(selection.chains[0], bucket.steps, strict=True))[::333]:
-        assert step.launch == selection.choices[site].recipe(site.task, DEFAULT_TARGET).launch
+        assert step.launch == selection.choices[site].kernel(site.task, DEFAULT_TARGET).launch

@@ -8,9 +8,9 @@ from kimectl.base.sizes import evaluate
 from kimectl.base.targets import TARGETS
 from kimectl.families.table import ranked_choices
 from kimectl.nvrtc.toolkit import disassemble
-from kimectl.planner.lower import lower
+from kimectl.passes.pipeline import lower
 from kimectl.spec.check import check_spec
-from tests.portable_specs import CASES, convolution, drafted, linear
+from tests.portable_specs import CASES, convolution, linear, selected
 
 PORTABLE_TARGETS = [name for name in TARGETS if not name.endswith("a")]
 
@@ -40,7 +40,7 @@ def families(task, dims, arch):
     ],
 )
 def test_it_compiles_to_the_right_instruction_without_spilling(arch, case, instruction):
-    selection, site = drafted(case, arch)
+    selection, site = selected(case, arch)
     kernel = selection.built[site].kernel
     sass = disassemble(kernel.cubin)
     assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
@@ -56,7 +56,7 @@ def test_every_form_has_candidates_that_fit_the_target(arch):
         lacking = case in ("fp8", "block scales") and not target.has_fp8
         assert families(task, dims, arch) == {"plain" if lacking else "portable"}, case
         for choice in ranked_choices(task, dims, target):
-            launch = choice.recipe(task, target).launch
+            launch = choice.kernel(task, target).launch
             assert launch.shared_bytes <= target.block_shared_bytes, (case, choice)
             assert evaluate(launch.grid[0], dims) > 0 == evaluate(launch.grid[0], {"m": 0}), (case, choice)
 

@@ -5,12 +5,13 @@ import pytest
 from kimectl.base.sizes import MULTIPROCESSORS
 from kimectl.base.targets import TARGETS
 from kimectl.families.table import FAMILIES, ranked_choices
-from kimectl.ops.table import OPS
-from kimectl.planner.lower import lower, lower_exactly
+from kimectl.ir.node import KERNEL, OPS
+from kimectl.passes.pipeline import lower
 from kimectl.runtime.core.binding import bind_arguments
 from kimectl.spec.check import check_spec
 from tests.family_cases import assignments
 from tests.random_specs import random_spec
+from tests.selections import lower_exactly
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,9 @@ def specs():
 
 
 def test_random_specs_reach_every_op(specs):
-    assert {node.op for spec in specs for line in spec.lines for node in line.value.walk()} >= OPS.keys()
+    graphs = [graph for spec in specs for graph in (spec.graph, lower(spec).graph)]
+    reached = {node.op for graph in graphs for each in graph.definitions for node in each.value.walk()}
+    assert reached == set(OPS.values()) - {KERNEL}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +34,7 @@ def test_every_task_of_a_random_spec_has_a_launch_at_any_size(specs, arch, lower
         for task in lowered.folds + lowered.tasks:
             choices = ranked_choices(task, dims, TARGETS[arch])
             assert choices, f"{task.place}: no family takes {task.op}"
-            launch = choices[0].recipe(task, TARGETS[arch]).launch
+            launch = choices[0].kernel(task, TARGETS[arch]).launch
             for sizes in (dims, dict.fromkeys(dims, 1), dict.fromkeys(dims, 0)):
                 bind_arguments(launch, sizes | {MULTIPROCESSORS: 132})
 

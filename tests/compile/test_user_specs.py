@@ -8,9 +8,9 @@ from kimectl import InputError
 from kimectl.base.files import PLANS
 from kimectl.base.targets import TARGETS
 from kimectl.nvrtc.toolkit import header_folders
+from kimectl.passes.pipeline import lower
 from kimectl.planner.kernels import Built
 from kimectl.planner.lock import Lock
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.load import load_spec
 

@@ -2,14 +2,15 @@
 
 import kimectl
 from kimectl.families.table import Choice
+from kimectl.passes.pipeline import lower
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.lower import lower, lower_exactly
 from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.verify.once import random_inputs, with_random_weights
 from kimectl.verify.samples import distributions, random_array
 from kimectl.verify.tolerance import compare_arrays
 from tests.gpu.checks import assert_right
+from tests.selections import lower_exactly
 from tests.tolerances import output_tolerance
 
 
@@ -40,7 +41,7 @@ def assert_plain_is_right(case, target):
     spec = case.spec
     for lowering in (lower, lower_exactly):
         selection = Selection(spec, lowering(spec, target), target)
-        last = [site for site in selection.sites if site.task.output.name == "y"]
+        last = [site for site in selection.sites if site.task.name == "y"]
         for site, built in zip(
             last, selection.build((site, Choice("plain", {})) for site in last), strict=True
         ):

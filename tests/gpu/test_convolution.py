@@ -5,10 +5,10 @@ import pytest
 
 import kimectl
 from kimectl.families.table import LAST_RESORTS
-from kimectl.families.window import CONVOLUTIONS
+from kimectl.ir.ops import Convolution
+from kimectl.passes.pipeline import lower
 from kimectl.plan.file import read_plan
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
@@ -70,7 +70,7 @@ def test_every_kind_of_configuration_is_right(write_spec, gpu, name):
     selection.choose_by_model()
     plan, batch = with_random_weights(assemble_plan(spec, [selection], {})), spec.buckets[0]["n"]
     cases = [expected(plan, {"n": size}) for size in (batch, batch // 3)]
-    (site,), wrong = [site for site in selection.sites if site.task.op in CONVOLUTIONS], {}
+    (site,), wrong = [site for site in selection.sites if isinstance(site.task.op, Convolution)], {}
     assert gpu.target.name != "sm_90a" or selection.choices[site].family not in LAST_RESORTS
     choices = covering(selection.ranked(site))
     for choice, built in zip(choices, selection.build((site, choice) for choice in choices), strict=True):

@@ -6,8 +6,8 @@ import pytest
 import kimectl
 from kimectl.checkpoints.loading import host_values
 from kimectl.families.table import Choice
+from kimectl.passes.pipeline import lower
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.load import load_spec
 from kimectl.tensorio.values import whole

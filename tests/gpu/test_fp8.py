@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kimectl.base.dtypes import DType
-from kimectl.ops.rounding import round_to
+from kimectl.ir.evaluation import round_to
 from kimectl.verify.once import random_inputs
 from kimectl.verify.tolerance import compare_arrays
 from tests.documents import typed

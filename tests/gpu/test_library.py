@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kimectl
+from kimectl.measure.timing import plan_replay
 from kimectl.plan.launch import WORKSPACE_BYTES
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.values import whole
@@ -74,7 +75,7 @@ def test_the_benchmark_verifies_and_replays_it_inside_its_guard_bands(gpu):
         plan, DeviceReference(DeviceTools(), check_spec(plan.spec, plan.name), {"m": 70}), 0
     )
     assert tested.verify().fault == ""
-    replay = tested.replay()
+    replay = plan_replay(tested)
     replay.launch()
     assert tested.guarded.judge(tested.tolerances).fault == ""
 

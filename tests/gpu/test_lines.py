@@ -5,13 +5,14 @@ import pytest
 
 import kimectl
 from kimectl.base.files import PLANS
-from kimectl.ops.table import OPS
+from kimectl.ir.node import OPS
+from kimectl.ir.ops import Elementwise
 from tests.gpu.checks import assert_right
 
 UNARY = [
     name
     for name, op in OPS.items()
-    if op.kind == "elementwise" and op.operands == ("x",) and name not in ("cast", "neg")
+    if isinstance(op, Elementwise) and op.operands == ("x",) and name not in ("cast", "neg")
 ]
 
 

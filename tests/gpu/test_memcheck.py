@@ -3,8 +3,8 @@
 import pytest
 
 from kimectl.families.table import FAMILIES
+from kimectl.passes.pipeline import lower
 from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection
 from kimectl.verify.once import random_inputs
 from kimectl.verify.sanitizer import judge, memcheck

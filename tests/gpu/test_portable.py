@@ -7,7 +7,7 @@ import kimectl
 from kimectl.planner.assemble import assemble_plan
 from kimectl.verify.once import random_inputs, with_random_weights
 from tests.gpu.checks import assert_right
-from tests.portable_specs import CASES, GATED, drafted, linear
+from tests.portable_specs import CASES, GATED, linear, selected
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def arch(gpu):
 def test_each_form_is_right(gpu, arch, case):
     if case in ("fp8", "block scales") and not gpu.target.has_fp8:
         pytest.skip(f"{arch} lacks FP8")
-    selection, site = drafted(case, arch)
+    selection, site = selected(case, arch)
     selection.choose_by_model()
     largest = site.dims["m"]
     assert_right(

@@ -8,9 +8,8 @@ import pytest
 
 import kimectl
 from kimectl.base.sizes import resolve
-from kimectl.ops.reference import evaluate
-from kimectl.ops.rounding import round_to
-from kimectl.planner.lower import lower
+from kimectl.ir.evaluation import evaluate, round_to
+from kimectl.passes.pipeline import lower
 from kimectl.runtime.arrays import download
 from kimectl.runtime.core.device import context_of
 from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes
@@ -50,13 +49,13 @@ def line_faults(plan, inputs, dims, buffers):
     """Each line is judged from the device's values of those before it, so that no error is amplified."""
     spec = check_spec(plan.spec, plan.name)
     values = inputs | {weight.name: whole(weight, plan.values[weight.name]) for weight in plan.weights}
-    stored = lower(spec).tensors
+    stored = lower(spec).graph.buffers
     for line in spec.lines:
-        name, dtype = line.tensor.name, line.tensor.dtype
+        name, dtype = line.name, line.output.dtype
         values[name] = reference = round_to(evaluate(line.value, values), dtype)
         if name not in buffers or stored[name].layout != "dense":
             continue
-        shape = resolve(line.tensor.shape, dims)
+        shape = resolve(line.output.shape, dims)
         values[name] = buffers[name][: math.prod(shape) * dtype.bytes].view(dtype.numpy).reshape(shape)
         # A few sums may all cancel by chance, so they are measured against the size of their terms.
         level = np.ones(8 * (reference.size < 32))

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from kimectl.base.sizes import resolve
-from kimectl.ops.reference import evaluate
-from kimectl.ops.rounding import round_to
+from kimectl.ir.evaluation import evaluate, round_to
+from kimectl.passes import fold
 from kimectl.plan.launch import Pointer
-from kimectl.planner import windows
 from kimectl.runtime.arrays import download, upload
 from kimectl.spec.check import check_spec
 from kimectl.verify.plan_under_test import PlanUnderTest
@@ -40,7 +39,7 @@ def disagreements(tools, spec, dims):
     reference = DeviceReference(tools, spec, dims)
     values = values_of(reference)
     for name, line in reference.lines.items():
-        wanted = round_to(evaluate(line.value, values), line.tensor.dtype).astype(np.float64)
+        wanted = round_to(evaluate(line.value, values), line.output.dtype).astype(np.float64)
         near = np.isclose(values[name].astype(np.float64), wanted, rtol=1e-6, atol=1e-9, equal_nan=True)
         if (~near).sum() > 0.01 * near.size or (
             not near.all() and compare_arrays(values[name], wanted, line_tolerance(line)).inner().fault
@@ -110,12 +109,10 @@ def test_a_right_deep_plan_passes_and_its_output_is_held_to_the_measured_drift(
 
 
 def test_a_wrong_fold_does_not_reach_the_reference(tools, compile_spec, monkeypatch):
-    def without_the_mean(store, node, rewrite=windows.rewrite):
-        if node.op == "batch_norm":
-            node = replace(node, args=(node.args[0], node.args[4], *node.args[2:]))
-        return rewrite(store, node)
+    def without_the_mean(norm, right=fold._scale_and_shift):
+        return right(norm.with_args(norm.args[0], norm.args[4], *norm.args[2:]))
 
-    monkeypatch.setattr(windows, "rewrite", without_the_mean)
+    monkeypatch.setattr(fold, "_scale_and_shift", without_the_mean)
     weights = {name: [64] for name in ("mean", "var", "gamma", "beta")}
     plan = compile_spec(
         inputs={"x": [8, 64]}, weights=weights, ops={"y": "batch_norm(x, mean, var, gamma, beta)"}

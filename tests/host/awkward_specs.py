@@ -53,10 +53,10 @@ AWKWARD = {
     "cast operand": ({"y": "cast(linear(cast(single, f16), half), f32)"}, 2),
     "idle cast": ({"y": "linear(cast(x, bf16), u)"}, 1),
     "cast inside": ({"y": "cast(linear(x, u), fp8_e4m3) * cast(cast(r, f16), i8)"}, 1),
-    "cast weight": ({"y": "linear(x, cast(half, bf16))"}, 2),
+    "cast weight": ({"y": "linear(x, cast(half, bf16))"}, 1),
     "f64 arithmetic": ({"y": "cast(linear(x, u) + single, f64)"}, 1),
     "integer product": ({"y": "cast(linear(whole, steps), i32)"}, 1),
-    "weight used both ways": ({"h": "linear(u, v) + u", "y": "linear(x, u) * linear(x, h)"}, 2),
+    "weight used both ways": ({"h": "linear(u, v) + u", "y": "linear(x, u) * linear(x, h)"}, 1),
     "weight times itself": ({"y": "linear(u, u)"}, 1),
     "input as w": ({"y": "linear(x, given)"}, 1),
     "input and weight as w": ({"y": "linear(x, given) * linear(x, u)"}, 2),
@@ -71,12 +71,12 @@ AWKWARD = {
     "softmax of a product": ({"y": "softmax(linear(x, u) * 0.5)"}, 2),
     "products of a transposed weight": ({"y": "linear(x, u.T) + x @ v.T"}, 2),
     "a weight and its transpose": ({"y": "(x @ u) * (x @ u.T)", "z": "u.T + u"}, 3),
-    "a vector and its transpose": ({"y": "(given @ u + one).T * one"}, 2),
+    "a vector and its transpose": ({"y": "(given @ u + one).T * one"}, 1),
     "a transpose beside a product": ({"y": "linear(given, u) + given.T"}, 2),
     "a transpose of a transposed product": ({"y": "(r.T @ x).T @ given_odd"}, 3),
     "dead lines": ({"dead": "linear(x, v)", "unread": "dead + 1", "y": "relu(x)"}, 1),
-    "output read later": ({"y": "linear(x, u)", "h": "linear(y, v)", "z": "h + y"}, 3),
-    "work shared by lines": ({"y": "linear(relu(x), u)", "z": "linear(relu(x), v)"}, 3),
+    "output read later": ({"y": "linear(x, u)", "h": "linear(y, v)", "z": "h + y"}, 2),
+    "work shared by lines": ({"y": "linear(relu(x), u)", "z": "linear(relu(x), v)"}, 2),
 }
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from kimectl.ir.evaluation import run_graph
 from kimectl.spec.check import check_spec
-from kimectl.spec.reference import run_reference
 from kimectl.verify.samples import distributions, random_array
 from kimectl.verify.tolerance import compare_arrays, line_tolerance
 from tests.host.awkward_specs import spec_of
@@ -102,7 +102,7 @@ def test_samples_depend_on_the_seed_and_the_name_alone():
 )
 def test_samples_keep_a_line_near_1(line):
     spec = spec_of({"y": line})
-    assert 0.3 < np.sqrt(np.mean(run_reference(spec, samples(spec))["y"].astype(float) ** 2)) < 3
+    assert 0.3 < np.sqrt(np.mean(run_graph(spec.graph, samples(spec))["y"].astype(float) ** 2)) < 3
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 from kimectl.base.dtypes import DType
 from kimectl.base.files import PLANS
 from kimectl.bench.peers.cublaslt_products import bare_products, spec_of, whole_call
+from kimectl.ir.evaluation import run_graph
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
-from kimectl.spec.reference import run_reference
 from kimectl.verify.samples import distributions, random_array
 
 
@@ -42,7 +42,9 @@ def test_a_whole_call_is_the_spec(line, a, b):
         read(product.a, product.batch, arrays[call.a]),
         read(product.b, product.batch, arrays[call.b]),
     )
-    np.testing.assert_allclose(left @ right, read(product.y, product.batch, run_reference(spec, arrays)["y"]))
+    np.testing.assert_allclose(
+        left @ right, read(product.y, product.batch, run_graph(spec.graph, arrays)["y"])
+    )
     assert whole_call(spec_of(product), {}).product == product
 
 

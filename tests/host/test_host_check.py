@@ -5,9 +5,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import kimectl
+from kimectl.base.dtypes import DType
+from kimectl.ir.evaluation import round_to, run_definitions
 from kimectl.plan.model import Bucket, Plan, Program
 from kimectl.spec.check import check_spec
-from kimectl.spec.reference import reference_lines
 from kimectl.tensorio.values import whole
 from kimectl.verify.host_check import HostCheck
 from kimectl.verify.once import random_inputs, with_random_weights
@@ -34,15 +35,24 @@ def deep():
 def test_a_lines_tolerance_sees_a_mutation_at_any_depth(deep, mutation):
     (plan, inputs), (name, wrong) = deep, MUTATIONS[mutation]
     tensors = inputs | {each.name: whole(each, plan.values[each.name]) for each in plan.weights}
-    right, mutated = (
-        {
-            line.tensor.name: (line, value)
-            for line, value in reference_lines(check_spec(document, "deep"), tensors)
-        }
-        for document in (deep_document(), deep_document(**{name: wrong}))
-    )
-    line, value = right[name]
-    assert compare_arrays(mutated[name][1], value, line_tolerance(line)).error > 4 * line_tolerance(line)
+    right, mutated = (check_spec(each, "deep") for each in (deep_document(), deep_document(**{name: wrong})))
+    value, other = (dict(run_definitions(each.lines, tensors, None))[name] for each in (right, mutated))
+    allowed = line_tolerance(right.graph.behind([name])[-1])
+    assert compare_arrays(other, value, allowed).error > 4 * allowed
+
+
+def test_a_fused_line_may_be_as_far_off_as_the_roundings_before_it_explain():
+    weights = {"w": [256, 256]}
+    ops = {"h": "3 * linear(x, w)", "y": "exp(h)"}
+    plan = codeless({"dtype": "bf16", "inputs": {"x": [256, 256]}, "weights": weights, "ops": ops})
+    inputs = random_inputs(plan, {})
+    h = 3 * inputs["x"].astype(np.float64) @ whole(plan.weights[0], plan.values["w"]).astype(np.float64).T
+    # As from a kernel whose sums differ in their last bits, so that some roundings of h fall the other way.
+    flipped = round_to(np.exp(round_to(h * (1 + 1e-4), DType.BF16).astype(np.float64)), DType.BF16)
+    check = HostCheck(plan, inputs)
+    assert check.compare("y", flipped).fault == ""
+    assert check.compare("y", flipped, known={"h"}).fault
+    assert check.compare("y", round_to(np.exp(1.03 * h), DType.BF16)).fault
 
 
 def test_the_drift_allows_for_other_roundings_and_little_more(deep):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from kimectl.base.errors import InputError
-from kimectl.planner.lower import lower
+from kimectl.ir.evaluation import run_graph
+from kimectl.passes.pipeline import lower
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
-from kimectl.spec.reference import run_reference
 from tests.documents import typed
 
 INPUTS = {
@@ -44,14 +44,14 @@ def load(tmp_path):
 
 
 def dtypes(spec):
-    return [str(line.tensor.dtype) for line in spec.lines]
+    return [str(line.output.dtype) for line in spec.lines]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f32"])
 def test_ids_are_exact_through_several_lines(load, dtype):
     ids = np.full((4, 16), 30521, np.int32)
     spec = load({"next": "ids + 1", "y": "next * 1001 - n"}, dtype)
-    result = run_reference(spec, {"ids": ids})["y"]
+    result = run_graph(spec.graph, {"ids": ids})["y"]
     assert result.dtype == np.int32
     assert (result == 30_552_506).all()
 

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from kimectl.base.dtypes import DType
-from kimectl.ops.reference import evaluate
-from kimectl.ops.rounding import round_to
-from kimectl.ops.table import INTERNAL, OPS
+from kimectl.ir import ops
+from kimectl.ir.evaluation import evaluate, round_to, run_graph
+from kimectl.ir.node import OPS
 from kimectl.spec.check import check_spec
-from kimectl.spec.reference import run_reference
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -73,9 +72,8 @@ def test_every_op_agrees_with_torch():
         "layer_norm": lambda x, gamma, beta: functional.layer_norm(x, [7], gamma, beta),
     }
     random = np.random.default_rng(0)
-    for name in {name for name, op in OPS.items() if op.kind in ("elementwise", "row")} - {
+    for name in {name for name, op in OPS.items() if isinstance(op, ops.Function) and not op.internal} - {
         "cast",
-        *INTERNAL,
     } | {"linear"}:
         first, *rest = OPS[name].operands
         tensors = {first: 3 * random.normal(size=(5, 7))}
@@ -119,7 +117,7 @@ def test_values_out_of_range(dtype, expected):
 def test_each_line_is_rounded_once():
     lines = {"a": "x + 1", "stepwise": "a + 1", "whole": "x + 1 + 1"}
     spec = check_spec({"dtype": "bf16", "inputs": {"x": [1]}, "ops": lines, "outputs": list(lines)}, "test")
-    outputs = run_reference(spec, {"x": np.array([256], DType.BF16.numpy)})
+    outputs = run_graph(spec.graph, {"x": np.array([256], DType.BF16.numpy)})
     assert {name: float(value[0]) for name, value in outputs.items()} == {
         "a": 256,
         "stepwise": 256,
@@ -135,7 +133,7 @@ def layer(columns, depth, expression):
 
 def test_no_rows():
     tensors = {"x": np.ones((0, 3), "f2"), "w": np.ones((5, 3), "f2"), "g": np.ones(3, "f2")}
-    assert run_reference(layer(5, 3, "gelu(linear(layer_norm(x, g, g), w))"), tensors)["y"].shape == (0, 5)
+    assert run_graph(layer(5, 3, "gelu(linear(layer_norm(x, g, g), w))").graph, tensors)["y"].shape == (0, 5)
 
 
 def test_a_large_weight_is_never_whole_in_float64():
@@ -143,7 +141,7 @@ def test_a_large_weight_is_never_whole_in_float64():
     w[:, 0] = np.arange(4099) % 1000
     spec = layer(*w.shape, "linear(x, w)")
     tracemalloc.start()
-    y = run_reference(spec, {"x": np.ones((1, 4096), "f2"), "w": w})["y"]
+    y = run_graph(spec.graph, {"x": np.ones((1, 4096), "f2"), "w": w})["y"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.array_equal(y[0], w[:, 0])

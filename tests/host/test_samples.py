@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from kimectl.ir.evaluation import run_graph
 from kimectl.spec.check import check_spec
-from kimectl.spec.reference import run_reference
 from kimectl.verify.samples import distributions, random_array
 from tests.documents import typed
 
@@ -60,7 +60,8 @@ def sample(case, seed=0):
 
 @pytest.mark.parametrize("case", CASES)
 def test_results_are_near_one(case):
-    result = run_reference(*sample(case))["y"].astype(np.float64)
+    spec, tensors = sample(case)
+    result = run_graph(spec.graph, tensors)["y"].astype(np.float64)
     assert 0.4 < np.sqrt(np.mean(result**2)) < 2.5
 
 

@@ -12,7 +12,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.files import PLANS
 from kimectl.base.tensors import Weight
-from kimectl.ops.node import NUMBER, TENSOR
+from kimectl.ir import ops
 from kimectl.spec import check, declarations, kernels, limits
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
@@ -40,9 +40,9 @@ def line(expression):
 
 
 def show(node):
-    if node.op in (TENSOR, NUMBER):
+    if node.op in (ops.TENSOR, ops.NUMBER):
         return node.name or f"{node.value:g}"
-    return f"{node.dtype if node.op == 'cast' else node.op}({', '.join(map(show, node.args))})"
+    return f"{node.dtype if node.op is ops.CAST else node.op}({', '.join(map(show, node.args))})"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def show(node):
 )
 def test_lines(expression, tree, shape, dtype):
     checked = line(expression)
-    assert (show(checked.value), checked.tensor.shape, str(checked.tensor.dtype)) == (tree, shape, dtype)
+    assert (show(checked.value), checked.output.shape, str(checked.output.dtype)) == (tree, shape, dtype)
 
 
 def test_the_type_of_a_lines_arithmetic():
@@ -168,7 +168,7 @@ def test_the_document_gives_the_same_spec(path):
 
 
 def test_checking_imports_neither_yaml_nor_scipy():
-    code = "import sys, kimectl.spec.check, kimectl.spec.reference; print({'yaml', 'scipy'} & {*sys.modules})"
+    code = "import sys, kimectl.spec.check, kimectl.ir.evaluation; print({'yaml', 'scipy'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from kimectl.base.errors import KimeError
 from kimectl.base.sizes import ceil_div, evaluate
+from kimectl.ir.evaluation import run_graph
 from kimectl.spec.arithmetic import read_size
 from kimectl.spec.check import check_spec
 from kimectl.spec.entry import Entry
 from kimectl.spec.load import load_spec
-from kimectl.spec.reference import run_reference
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -109,7 +109,7 @@ def test_lines():
         except KimeError:
             continue
         accepted += 1
-        y, declared = run_reference(spec, tensors)["y"], spec.outputs[0]
+        y, declared = run_graph(spec.graph, tensors)["y"], spec.outputs[0]
         assert y.shape == tuple(evaluate(extent, {"m": 2}) for extent in declared.shape), text
         assert y.dtype == declared.dtype.numpy, text
     assert accepted > ROUNDS // 10

@@ -8,9 +8,9 @@ import pytest
 from kimectl import InputError
 from kimectl.base.targets import TARGETS
 from kimectl.families.table import ranked_choices
-from kimectl.planner.lower import lower
+from kimectl.ir.evaluation import run_graph
+from kimectl.passes.pipeline import lower
 from kimectl.spec.check import check_spec
-from kimectl.spec.reference import run_reference
 
 SHAPES = {
     "x": [3, 8],
@@ -71,7 +71,7 @@ def test_the_value_is_pytorchs(line):
     arrays = {each.name: random.normal(size=each.shape) for each in spec.inputs}
     expected = eval(line, names, {name: torch.from_numpy(array) for name, array in arrays.items()})
     assert spec.outputs[0].shape == expected.shape
-    np.testing.assert_allclose(run_reference(spec, arrays)["y"], expected, atol=1e-6)
+    np.testing.assert_allclose(run_graph(spec.graph, arrays)["y"], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

@@ -8,11 +8,12 @@ import pytest
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import evaluate
-from kimectl.ops.node import KERNEL
+from kimectl.ir import ops
+from kimectl.ir.evaluation import run_graph
+from kimectl.ir.node import KERNEL
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.model import KernelArgument
-from kimectl.spec.reference import run_reference
 
 TEXT = """\
 dtype: bf16
@@ -71,7 +72,12 @@ def test_computed_arguments_are_stored_first(load):
     call = ("my_norm(a, g)", "my_norm(a + 1, gamma=g)")
     for spec, dtype in (load(call), DType.BF16), (load(call, ("inputs: [x, gamma]", SHAPED)), DType.F32):
         node = spec.lines[0].value
-        assert (node.op, node.name, node.args[0].op, node.args[0].dtype) == (KERNEL, "my_norm", "cast", dtype)
+        assert (node.op, node.name, node.args[0].op, node.args[0].dtype) == (
+            KERNEL,
+            "my_norm",
+            ops.CAST,
+            dtype,
+        )
         assert node.reference.args[:2] == node.args
 
 
@@ -79,7 +85,7 @@ def test_a_kernels_output_is_rounded_to_its_dtype(load):
     reference = ("rms_norm(x, gamma, eps=1e-5)", "x + gamma")
     spec = load(reference, ("my_norm(a, g)", "cast(my_norm(a, g) + 0.5, f32)"))
     tensors = {"a": np.full((1, 2048), 256, DType.BF16.numpy), "g": np.ones(2048, DType.BF16.numpy)}
-    assert set(run_reference(spec, tensors)["y"].flat) == {256.5}
+    assert set(run_graph(spec.graph, tensors)["y"].flat) == {256.5}
 
 
 def test_a_line_that_is_one_call_has_the_kernels_dtype(load):

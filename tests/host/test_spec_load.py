@@ -129,7 +129,10 @@ def chain(count, expression="relu(x)"):
 
 
 def test_the_most_lines(load):
-    assert len(load(chain(limits.LINES - 1, "silu(x * a + b) * (x * b + a) + y")).lines) == limits.LINES
+    assert (
+        len(load(chain(limits.LINES - 1, "silu(x * a + b) * (x * b + a) + y")).graph.definitions)
+        == limits.LINES
+    )
 
 
 def aliases(template):

@@ -7,9 +7,10 @@ import pytest
 
 from kimectl import InputError
 from kimectl.base.dtypes import DType
-from kimectl.ops.rounding import round_to
+from kimectl.ir import ops
+from kimectl.ir.evaluation import round_to, run_graph
+from kimectl.passes.canonicalise import simplified
 from kimectl.spec.check import check_spec
-from kimectl.spec.reference import run_reference
 
 NAMES = {dtype.numpy: str(dtype) for dtype in DType}
 RANDOM = np.random.default_rng(0)
@@ -28,7 +29,7 @@ def checked(line, dtype="f64", **shapes):
 def compute(line, **tensors):
     arrays = {name: np.asarray(value) for name, value in tensors.items()}
     spec = checked(line, **{name: (NAMES[each.dtype], *each.shape) for name, each in arrays.items()})
-    result = run_reference(spec, arrays)["y"]
+    result = run_graph(spec.graph, arrays)["y"]
     assert result.shape == spec.outputs[0].shape
     return result
 
@@ -61,7 +62,9 @@ def test_transposes_mean_what_they_do_in_numpy(line):
 def test_a_transposed_line_transposes_only_the_operands_of_its_matmul():
     spec = checked("cast(2 * matmul(a, b) + 3 * c.T, f16).T", "bf16", a=["m", 8], b=[8, 5], c=[5, "m"])
     assert (spec.outputs[0].shape, spec.outputs[0].dtype) == ((5, "m"), DType.F16)
-    assert [node.args[0].name for node in spec.lines[0].value.walk() if node.op == "transpose"] == ["b", "a"]
+    assert [
+        node.args[0].name for node in simplified(spec.lines[0].value).walk() if node.op is ops.TRANSPOSE
+    ] == ["b", "a"]
 
 
 @pytest.mark.parametrize(

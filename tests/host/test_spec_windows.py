@@ -1,7 +1,6 @@
 """Convolutions, pooling, means and layouts, as the checker reads them."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +8,13 @@ import pytest
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.files import PLANS
-from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node, Window
+from kimectl.ir import ops
+from kimectl.ir.evaluation import run_definitions
+from kimectl.ir.node import Node, Window, tensor
+from kimectl.ir.operand import Operand
+from kimectl.ir.ops.copies import CHANNELS_LAST
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
-from kimectl.spec.reference import run_reference
 from kimectl.verify.samples import distributions, random_array
 
 BASE = {
@@ -65,9 +67,9 @@ def test_a_mean_drops_its_axes():
 
 def test_a_channels_first_input_counts_as_stored():
     x, w = value("conv2d(image, w * 2)").args
-    declared = Node(TENSOR, (), ("n", 6, 8, 9), DType.BF16, "image")
+    declared = tensor(Operand("image", ("n", 6, 8, 9), DType.BF16, "input"))
     assert x == Node(CHANNELS_LAST, (declared,), ("n", 8, 9, 6), DType.BF16)
-    assert (w.op, w.dtype) == ("cast", DType.BF16)
+    assert (w.op, w.dtype) == (ops.CAST, DType.BF16)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +131,6 @@ def test_random_weights_keep_every_line_of_resnet50_near_one():
     spread = distributions(spec)
     tensors = {each.name: random_array(each, spread[each.name], {}) for each in spec.weights}
     tensors["x"] = random_array(spec.inputs[0], spread["x"], {"batch": 1})
-    lines = run_reference(replace(spec, outputs=tuple(line.tensor for line in spec.lines)), tensors)
+    lines = dict(run_definitions(spec.lines, tensors, None))
     for name, line in lines.items():
         assert 0.1 < line.astype(np.float32).std() < 10, name

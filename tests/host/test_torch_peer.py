@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from kimectl.base.files import PLANS
-from kimectl.ops.table import CONVOLUTIONS, OPS
+from kimectl.ir import ops
+from kimectl.ir.evaluation import run_graph
+from kimectl.ir.node import OPS
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
-from kimectl.spec.reference import run_reference
 from kimectl.verify.samples import distributions, random_array
 from tests.documents import typed
 
@@ -49,7 +50,7 @@ def assert_agrees(document, stack=False, fuse=False, allowed=1e-10):
     model = torch_model(spec, stack, fuse)
     model(tensors)  # The second call would show an input that the first one overwrote.
     results = model(tensors)
-    for name, expected in run_reference(spec, arrays).items():
+    for name, expected in run_graph(spec.graph, arrays).items():
         assert results[name].shape == expected.shape
         result, expected = results[name].double(), expected.astype(np.float64)
         np.testing.assert_allclose(result, expected, atol=allowed, err_msg=document["ops"][name])
@@ -160,8 +161,10 @@ def test_every_op_has_a_call():
     from kimectl.bench.peers.torch_calls import FUNCTIONS
 
     special = {"cast", "scaled_linear", "ragged_linear", "sum", "amax", "row_mean"}
-    windows = {"max_pool2d", "mean", "channels_last", *CONVOLUTIONS}
-    assert OPS.keys() == FUNCTIONS.keys() | special | windows
+    windows = {"max_pool2d", "mean", "channels_last"} | {
+        name for name, op in OPS.items() if isinstance(op, ops.Convolution)
+    }
+    assert {name for name, op in OPS.items() if not op.internal} <= FUNCTIONS.keys() | special | windows
 
 
 @pytest.mark.parametrize(

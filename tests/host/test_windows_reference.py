@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from kimectl.ir.evaluation import run_graph
 from kimectl.spec.check import check_spec
-from kimectl.spec.reference import run_reference
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -13,7 +13,7 @@ functional = torch.nn.functional
 def assert_gives(line, expected, **tensors):
     inputs = {name: list(tensor.shape) for name, tensor in tensors.items()}
     spec = check_spec({"dtype": "f64", "inputs": inputs, "ops": {"y": line}}, "test")
-    result = run_reference(spec, {name: tensor.detach().numpy() for name, tensor in tensors.items()})["y"]
+    result = run_graph(spec.graph, {name: tensor.detach().numpy() for name, tensor in tensors.items()})["y"]
     assert result.shape == spec.outputs[0].shape == expected.shape, line
     np.testing.assert_allclose(result, expected.detach().numpy(), rtol=1e-11, atol=1e-11, err_msg=line)
 
@@ -79,5 +79,5 @@ def test_a_channels_first_input_runs_at_any_batch_size():
     }
     torch.manual_seed(0)
     x, w = torch.randn(3, 3, 5, 4).double(), torch.randn(3, 3, 3, 3).double()
-    result = run_reference(check_spec(document, "test"), {"x": x.numpy(), "w": w.numpy()})["y"]
+    result = run_graph(check_spec(document, "test").graph, {"x": x.numpy(), "w": w.numpy()})["y"]
     np.testing.assert_allclose(result, last(functional.conv2d(x, w, padding=1) + x), atol=1e-12)

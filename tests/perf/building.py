@@ -16,16 +16,16 @@ from kimectl.base.errors import CheckError
 from kimectl.base.processes import WorkerLost
 from kimectl.base.targets import Target
 from kimectl.bench.peers.side import first_line
+from kimectl.families.table import ranked_choices
+from kimectl.passes.pipeline import exact_tasks, lower
 from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.lock import Lock
-from kimectl.planner.lower import lower, lower_exactly
 from kimectl.planner.selection import Selection, Site
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.model import Spec
 from kimectl.tune.tuner import Tuner
 from kimectl.tune.worker import TuningWorker
-from kimectl.verify.reference import scratch_choices
 from tests.perf.compilers import Compilers, PooledCompile
 from tests.perf.groups import Group, has_size
 from tests.perf.races import RACES, RaceFile, RaceRecorder
@@ -67,11 +67,11 @@ class SuiteBuilder:
         self._recording = threading.Lock()
 
     def make(self, group: Group, spec: Spec, target: Target) -> BuiltPlans:
-        reference = lower_exactly(spec, self._gpu.target)
+        dims, present = spec.buckets[-1], self._gpu.target
         # So that no worker compiles them in its turn on the GPU.
         references = [
-            self._compilers.submit((task, spec.buckets[-1], choice, self._gpu.target), urgent=True)
-            for task, choice in scratch_choices(reference, spec.buckets[-1], self._gpu.target)
+            self._compilers.submit((task, dims, ranked_choices(task, dims, present)[0], present), urgent=True)
+            for task in exact_tasks(spec, target, skipped=spec.graph.buffers)
         ]
         lowered, pooled = lower(spec, target), PooledCompile(self._compilers)
         selection, untuned = Selection(spec, lowered, target, pooled), None

@@ -27,7 +27,7 @@ _KERNEL_SECONDS = 300.0
 
 
 def _build(_: object, task: Task, dims: Dims, choice: Choice, target: Target) -> list[Built | InputError]:
-    (built,) = build([(choice.recipe(task, target), dims)])
+    (built,) = build([(choice.kernel(task, target), dims)])
     return [replace(built, kernel=replace(built.kernel, ptx="")) if isinstance(built, Built) else built]
 
 

@@ -86,6 +86,7 @@ _ROWS = (
     Group("matmul", "Layouts, batches and tf32", _specs("matmul/*"), _LT),
     Group("llama", "Llama-3-8B's MLP", _specs("llama3-8b-mlp"), _ALL),
     Group("bert", "BERT's feed-forward block", _specs("bert-ffn"), _ALL),
+    Group("qkv", "An add, a norm, and Q, K and V", _specs("llama3-8b-qkv"), _BOTH),
     Group("f32-activations", "f32 around an f16 product", _specs("f32-activations"), _BOTH),
     Group("bottleneck", "A ResNet-50 bottleneck", _specs("resnet50-bottleneck"), _TORCH),
     Group("dgrad", "Data gradients", _shapes("conv", "dgrad"), _TORCH),

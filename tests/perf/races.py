@@ -65,9 +65,12 @@ def _to_line(site: SiteRaces) -> str:
 def _from_line(line: str) -> SiteRaces:
     record = json.loads(line)
     traits = Traits(**record["problem"].pop("traits"))
+    siblings = tuple(record["problem"].pop("siblings"))
     configs = [Config(traits, **dict(zip(record["settings"], row, strict=True))) for row in record["configs"]]
     races = [{configs[row]: time for row, time in race} for race in record["races"]]
-    return SiteRaces(record["name"], Problem(traits, **record["problem"]), record["alone"], races)
+    return SiteRaces(
+        record["name"], Problem(traits, siblings=siblings, **record["problem"]), record["alone"], races
+    )
 
 
 def read_races(path: Path) -> list[SiteRaces]:

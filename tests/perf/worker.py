@@ -14,6 +14,7 @@ from kimectl.bench.peers.cublaslt_products import bare_products, spec_of
 from kimectl.bench.peers.side import Implementation
 from kimectl.bench.report import CUBLASLT, Case
 from kimectl.bench.runner import COMPILED, BenchJob, BenchWorker, Peer
+from kimectl.measure.timing import plan_replay
 from kimectl.plan.model import Plan
 from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference
@@ -34,7 +35,7 @@ class UntunedPeer:
         verdict = tested.verify()
         if verdict.fault:
             raise InputError(verdict.fault)
-        replay = tested.replay()
+        replay = plan_replay(tested)
         return Implementation(replace(replay, keep=(tested, replay.keep)), verdict.error)
 
 

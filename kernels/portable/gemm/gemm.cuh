@@ -125,3 +125,17 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
   __syncthreads();
   write_tile(staging, tile, result, epilogue);
 }
+
+// Products of one x that have their own w, result and part of the epilogue. Each takes a run of the blocks.
+template <class X, class W, int COUNT, class Scales, class Parts>
+DEVICE void sibling_gemms(const X& x, const W (&w)[COUNT], int depth, const Scales& scales, Batch schedule,
+                          const Result (&results)[COUNT], Parts epilogue) {
+  u32 start = 0;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) {
+    if (blockIdx.x >= start) epilogue.part = i, schedule.skipped = start;
+    start += ceil_div(schedule.rows, TILE_M) * ceil_div(results[i].columns, TILE_N);
+  }
+  const W own[] = {pick(w, epilogue.part)};
+  gemm(x, own, depth, scales, schedule, pick(results, epilogue.part), epilogue);
+}

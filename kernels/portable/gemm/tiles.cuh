@@ -1,6 +1,7 @@
 // Which tile of which matrix a block computes.
 #pragma once
 #include "common/overlap.cuh"
+#include "common/vector.cuh"
 #include "portable/gemm/panel.cuh"
 
 struct Tile {
@@ -23,11 +24,12 @@ DEVICE Cell banded(u32 index, u32 down, u32 across) {
 // Products of `rows` rows each, one after the other in the output.
 struct Batch {
   int rows;
+  u32 skipped = 0;  // blocks that work on something else
 
   DEVICE Tile tile(int columns) const {
-    const u32 down = ceil_div(rows, TILE_M), across = ceil_div(columns, TILE_N);
-    const int matrix = blockIdx.x / (down * across);
-    const Cell cell = banded(blockIdx.x - matrix * down * across, down, across);
+    const u32 down = ceil_div(rows, TILE_M), across = ceil_div(columns, TILE_N), block = blockIdx.x - skipped;
+    const int matrix = block / (down * across);
+    const Cell cell = banded(block - matrix * down * across, down, across);
     const int row = cell.down * TILE_M;
     return {matrix, row, rows - row, int(cell.across * TILE_N), matrix * rows + row, false};
   }
@@ -40,15 +42,6 @@ struct Groups {
   const i32* ends;
   int count;
 
-  template <class Combine> DEVICE static int scan(int value, Combine combine) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(~0u, value, distance);
-      if (lane() >= distance) value = combine(value, earlier);
-    }
-    return value;
-  }
-
   DEVICE Tile tile(int columns) const {
     const u32 across = ceil_div(columns, TILE_N);
     const Cell cell = banded(blockIdx.x, gridDim.x / across, across);
@@ -56,9 +49,9 @@ struct Groups {
     int wanted = cell.down, floor = 0;
     for (int base = 0; base <= count; base += 32) {
       const int group = base + lane(), given = group < count ? min(ends[group], rows) : rows;
-      const int end = scan(max(given, floor), [](int a, int b) { return max(a, b); });
+      const int end = warp_scan(max(given, floor), lane(), [](int a, int b) { return max(a, b); });
       const int previous = __shfl_up_sync(~0u, end, 1), start = lane() ? previous : floor;
-      const int own = ceil_div(end - start, TILE_M), passed = scan(own, [](int a, int b) { return a + b; });
+      const int own = ceil_div(end - start, TILE_M), passed = warp_scan(own, lane(), [](int a, int b) { return a + b; });
       if (const u32 reached = __ballot_sync(~0u, wanted < passed)) {
         const int owner = __ffs(reached) - 1;
         const int row = __shfl_sync(~0u, start, owner) + (wanted - __shfl_sync(~0u, passed - own, owner)) * TILE_M;

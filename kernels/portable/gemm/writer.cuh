@@ -49,7 +49,7 @@ DEVICE void write_tile(const Sum* staging, const Tile& tile, const Result& resul
         sums[product].read(staging + at.down * STAGING_PITCH + product * TILE_N + at.across);
       Real values[RUN];
 #pragma unroll
-      for (int i = 0; i < RUN; i++) values[i] = Epilogue::apply(operands[member], i, sums[0][i], sums[PRODUCTS - 1][i]);
+      for (int i = 0; i < RUN; i++) values[i] = epilogue.apply(operands[member], i, sums[0][i], sums[PRODUCTS - 1][i]);
       if (first + member * THREADS < runs)
         result.store(tile.output_row + at.down, tile.column + at.across, narrow_run<Output>(values));
     }

@@ -11,7 +11,7 @@ from kimectl.base.sizes import resolve
 from kimectl.bench.peers.cublaslt_products import NamedProduct, bare_products, spec_of, whole_call
 from kimectl.bench.peers.patterns import needs_torch
 from kimectl.bench.peers.side import Implementation, fastest
-from kimectl.measure.timing import graph_replay, rough_microseconds
+from kimectl.measure.timing import calls_replay, graph_replay, rotating_calls, rough_microseconds
 from kimectl.runtime.core import cublaslt
 from kimectl.runtime.core.resources import DeviceMemory
 from kimectl.verify.buffers import Addresses, Enqueue, GuardedBuffers
@@ -34,10 +34,8 @@ class _Best:
 
 
 class CublasLtPeer:
-    """With `bare` it does only the products, even where it could apply a spec's scales."""
-
-    def __init__(self, tools: DeviceTools, bare: bool = False) -> None:
-        self._tools, self._bare, self.version = tools, bare, cublaslt.version()
+    def __init__(self, tools: DeviceTools) -> None:
+        self._tools, self.version = tools, cublaslt.version()
         self._workspace = DeviceMemory(_WORKSPACE_BYTES, "cuBLASLt's workspace")
 
     def side(
@@ -45,7 +43,7 @@ class CublasLtPeer:
     ) -> Implementation | None:
         if needs_torch(reference.spec):
             return None  # a part of its products would be no peer for the whole
-        if not self._bare and (call := whole_call(reference.spec, reference.dims)):
+        if call := whole_call(reference.spec, reference.dims):
             try:
                 return self._in_turn([self._best(call, reference, rotation_bytes, apart)], "")
             except MachineError:
@@ -65,7 +63,7 @@ class CublasLtPeer:
 
     def _in_turn(self, chosen: Sequence[_Best], note: str) -> Implementation:
         microseconds = sum(each.microseconds for each in chosen)
-        calls = max(len(each.guarded.calls(microseconds)) for each in chosen)
+        calls = max(len(rotating_calls(each.guarded, microseconds)) for each in chosen)
 
         def enqueue_all() -> None:
             turns = dict.fromkeys(chosen, 0)
@@ -113,7 +111,9 @@ class CublasLtPeer:
                 right.append(_Best(guarded, enqueue, verdict.error, microseconds))
         if not right:
             raise MachineError(f"no algorithm does a {a.dtype} product of {y.rows} by {y.columns}: {fault}")
-        return right[fastest(self._tools, [guarded.replay(each.enqueue, microseconds) for each in right])]
+        return right[
+            fastest(self._tools, [calls_replay(guarded, each.enqueue, microseconds) for each in right])
+        ]
 
 
 def _scales(call: NamedProduct, addresses: Addresses) -> dict[int, object]:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import evaluate, resolve
-from kimectl.bench.peers.patterns import match_scaled, pair_in
+from kimectl.bench.peers.patterns import match_scaled, nodes, peer_lines, stackable
 from kimectl.families.task import Dims
-from kimectl.ops.node import TENSOR, TRANSPOSE, Node
+from kimectl.ir import ops
+from kimectl.ir.graph import Definition
+from kimectl.ir.node import Node
 from kimectl.plan.launch import Matrix, Product
 from kimectl.spec.check import check_spec
-from kimectl.spec.model import Line, Spec
+from kimectl.spec.model import Spec
 
 
 @dataclass(frozen=True)
@@ -27,36 +29,36 @@ class NamedProduct:
 
 def whole_call(spec: Spec, dims: Dims) -> NamedProduct | None:
     """The one call that does all of the spec, if there is one."""
-    line = spec.lines[0]
-    value = line.value.args[0] if line.value.op == "cast" else line.value
+    line, *others = peer_lines(spec)
+    value = line.value.args[0] if line.value.op is ops.CAST else line.value
     scaled = match_scaled(value)
     node = scaled.product if scaled else value
-    if len(spec.lines) > 1 or node.op not in ("linear", "matmul"):
+    if others or node.op not in (ops.LINEAR, ops.MATMUL):
         return None
     a, b = (_bare(argument) for argument in node.args)
     product = _product(node, line, dims)
-    if a.op != TENSOR or b.op != TENSOR or product.y.dtype is not line.tensor.dtype:
+    if a.op is not ops.TENSOR or b.op is not ops.TENSOR or product.y.dtype is not line.output.dtype:
         return None
-    call = NamedProduct(product, a.name, b.name, line.tensor.name)
+    call = NamedProduct(product, a.name, b.name, line.name)
     if not scaled:
         return call
     return replace(call, scales=(scaled.x_scale.name, scaled.w_scale.name), vectors=not scaled.is_single)
 
 
 def bare_products(spec: Spec, dims: Dims) -> list[Product]:
-    """Each product with nothing around it. A pair counts as one that is twice as wide."""
-    weights, found = {weight.name for weight in spec.weights}, []
-    for line in spec.lines_behind(output.name for output in spec.outputs):
-        value = line.value.reference or line.value
-        nodes = [
-            each for each in dict.fromkeys(value.walk()) if each.op in ("linear", "scaled_linear", "matmul")
-        ]
-        if pair := pair_in(value, weights):
-            x, w = pair[0].args
-            wide = replace(w, shape=(sum(int(each.shape[-1]) for each in pair), w.shape[1]))
-            nodes = [replace(pair[0], args=(x, wide)), *(node for node in nodes if node not in pair)]
-        found += [_product(node, line, dims) for node in nodes]
-    return found
+    """Each product with nothing around it. Those of one x count as one that is as wide as all."""
+    lines = peer_lines(spec)
+    stacks = {each: products for products in stackable(lines) for each in products}
+    found = {}
+    for line in lines:
+        for node in nodes([line]):
+            if node.op in (ops.LINEAR, ops.SCALED_LINEAR, ops.MATMUL):
+                first, *others = stacks.get(node, (node,))
+                x, w, *scales = first.args
+                if others:
+                    w = replace(w, shape=(sum(int(each.shape[-1]) for each in (first, *others)), w.shape[1]))
+                found[first] = _product(first.with_args(x, w, *scales), line, dims)
+    return list(found.values())
 
 
 def spec_of(product: Product) -> Spec:
@@ -78,7 +80,7 @@ def spec_of(product: Product) -> Spec:
 
 
 def _bare(node: Node) -> Node:
-    return node.args[0] if node.op == TRANSPOSE else node
+    return node.args[0] if node.op is ops.TRANSPOSE else node
 
 
 def _matrix(node: Node, dims: Dims, transposed: bool = False) -> tuple[Matrix, int]:
@@ -86,16 +88,19 @@ def _matrix(node: Node, dims: Dims, transposed: bool = False) -> tuple[Matrix, i
     *batch, rows, columns = resolve((1, 1, *_bare(node).shape), dims)
     stride = rows * columns * (math.prod(batch) > 1)
     return Matrix(
-        node.dtype, rows, columns, columns, stride, transposed != (node.op == TRANSPOSE)
+        node.dtype, rows, columns, columns, stride, transposed != (node.op is ops.TRANSPOSE)
     ), math.prod(batch)
 
 
-def _product(node: Node, line: Line, dims: Dims) -> Product:
-    (a, a_count), (b, b_count) = _matrix(node.args[0], dims), _matrix(node.args[1], dims, node.op != "matmul")
+def _product(node: Node, line: Definition, dims: Dims) -> Product:
+    (a, a_count), (b, b_count) = (
+        _matrix(node.args[0], dims),
+        _matrix(node.args[1], dims, node.op is not ops.MATMUL),
+    )
     if b_count == 1 and not a.transposed:  # then a's matrices are one tall one
         a, a_count = replace(a, rows=a_count * evaluate(a.rows, {}), stride=0), 1
     m, n = resolve((a.columns if a.transposed else a.rows, b.rows if b.transposed else b.columns), {})
-    batch, wanted = max(a_count, b_count), line.tensor.dtype
+    batch, wanted = max(a_count, b_count), line.output.dtype
     if not a.dtype.is_float:
         dtype = DType.I32
     elif a.dtype.is_fp8:

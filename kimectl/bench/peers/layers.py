@@ -1,10 +1,11 @@
 """Finding the convolutions that a library runs as one call with their bias, norm, residual and ReLU."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kimectl.ops.node import TENSOR, Node
-from kimectl.ops.table import CONVOLUTIONS
+from kimectl.bench.peers.patterns import is_weight
+from kimectl.ir import ops
+from kimectl.ir.node import Node
 
 
 @dataclass(frozen=True)
@@ -29,41 +30,37 @@ class Layer:
         return f"{name} filter", f"{name} bias"
 
 
-def match_layer(node: Node, weights: Collection[str]) -> Layer | None:
+def match_layer(node: Node) -> Layer | None:
     """A data gradient is a layer too, with nothing around it."""
 
     def are_weights(*nodes: Node) -> bool:
-        return all(each.op == TENSOR and each.name in weights for each in nodes)
+        return all(map(is_weight, nodes))
 
     def is_bias(each: Node) -> bool:
         return are_weights(each) and each.shape == node.shape[-1:]
 
-    relu = node.op == "relu"
+    relu = node.op is ops.RELU
     inner = node.args[0] if relu else node
     splits: list[tuple[Node, ...]] = [(inner,)]
-    if inner.op == "add" and inner.args[0].shape == inner.args[1].shape:
+    if inner.op is ops.ADD and inner.args[0].shape == inner.args[1].shape:
         splits = [inner.args, inner.args[::-1]]
     for core, *residual in splits:
         norm: tuple[str, ...] = ()
         bias: tuple[str, ...] = ()
         eps = 0.0
-        if core.op == "batch_norm" and are_weights(*core.args[1:5]):
+        if core.op is ops.BATCH_NORM and are_weights(*core.args[1:5]):
             core, norm, eps = core.args[0], tuple(each.name for each in core.args[1:5]), core.args[5].value
-        if core.op == "add" and any(map(is_bias, core.args)):
+        if core.op is ops.ADD and any(map(is_bias, core.args)):
             core, vector = sorted(core.args, key=is_bias)
             bias = (vector.name,)
-        allowed = is_forward(core) or (core is node and core.op.endswith("_dgrad"))
+        allowed = isinstance(core.op, ops.Forward) or (core is node and isinstance(core.op, ops.DataGradient))
         if allowed and are_weights(core.args[1]) and core.shape == node.shape:
             return Layer(core, bias, norm, eps, tuple(residual), relu)
     return None
 
 
-def layers(node: Node, weights: Collection[str]) -> Iterator[Layer]:
-    if layer := match_layer(node, weights):
+def layers(node: Node) -> Iterator[Layer]:
+    if layer := match_layer(node):
         yield layer
     for child in layer.operands if layer else (node.reference,) if node.reference else node.args:
-        yield from layers(child, weights)
-
-
-def is_forward(node: Node) -> bool:
-    return node.op in CONVOLUTIONS and not node.op.endswith("grad")
+        yield from layers(child)

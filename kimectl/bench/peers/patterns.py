@@ -1,33 +1,60 @@
 """The parts of a spec that a library does in one call."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from kimectl.base.dtypes import DType
-from kimectl.ops.node import GROUPED, TENSOR, Node
-from kimectl.ops.table import CONVOLUTIONS
+from kimectl.ir import ops
+from kimectl.ir.graph import Definition, rounded
+from kimectl.ir.node import Node, tensor
+from kimectl.passes.canonicalise import simplified
+from kimectl.passes.pipeline import lower
 from kimectl.spec.model import Spec
 
 
-def nodes(spec: Spec) -> Iterator[Node]:
-    """All that the outputs need, with the references of users' kernels."""
-    for line in spec.lines_behind(output.name for output in spec.outputs):
+def peer_lines(spec: Spec) -> list[Definition]:
+    """Its lines as a careful user of a library would write them, however the spec cuts them up.
+
+    A line that a plan fuses into its one use is written there, so that the library can fuse it too.
+    """
+    fused = {name for task in lower(spec).tasks for name in task.fused}
+    uses = Counter(node.name for line in spec.lines for node in line.value.walk())
+    inlined, lines = dict[Node, Node](), []
+    for line in spec.lines:
+        value = simplified(line.value.substitute(inlined))
+        if line.name in fused and uses[line.name] == 1:
+            # A library rounds each op to its operands' type anyway.
+            alike = {operand.dtype for operand in value.operands} == {line.output.dtype}
+            inlined[tensor(line.output)] = value if alike else rounded(value, line.output)
+        else:
+            lines.append(replace(line, values=(value,)))
+    return lines
+
+
+def nodes(lines: Iterable[Definition]) -> Iterator[Node]:
+    """With the references of users' kernels."""
+    for line in lines:
         for node in line.value.walk():
             yield from node.reference.walk() if node.reference else (node,)
 
 
 def needs_torch(spec: Spec) -> bool:
     """Whether it has products that cuBLASLt has no call for."""
-    return any(node.op in CONVOLUTIONS or node.op in GROUPED for node in nodes(spec))
+    return any(isinstance(node.op, ops.Convolution | ops.Grouped) for node in nodes(spec.lines))
 
 
-def pair_in(value: Node, weights: Collection[str]) -> tuple[Node, Node] | None:
-    """A line's two products of one x, which people run as one with the weights stacked."""
-    products = [node for node in dict.fromkeys(value.walk()) if node.op in ("linear", "grouped_linear")]
-    if len(products) != 2 or not all(node.args[1].name in weights for node in products):
-        return None
-    keys = {(node.op, node.args[0], node.args[1].dtype, node.args[2:]) for node in products}
-    return (products[0], products[1]) if len(keys) == 1 else None
+def stackable(lines: Iterable[Definition]) -> list[tuple[Node, ...]]:
+    """The sets of products of one x, each of which people run as one with the weights stacked."""
+    sets: defaultdict[tuple[object, ...], list[Node]] = defaultdict(list)
+    for node in dict.fromkeys(nodes(lines)):
+        if node.op in (ops.LINEAR, ops.GROUPED_LINEAR) and is_weight(w := node.args[1]):
+            sets[node.op, node.args[0], w.dtype, node.args[2:]].append(node)
+    return [tuple(products) for products in sets.values() if len(products) > 1]
+
+
+def is_weight(node: Node) -> bool:
+    return node.op is ops.TENSOR and node.operand.role == "weight"
 
 
 @dataclass(frozen=True)
@@ -44,12 +71,12 @@ class Scaled:
 
 
 def match_scaled(node: Node) -> Scaled | None:
-    if node.op != "mul" or len(factors := node.multiplicands()) != 3:
+    if node.op is not ops.MUL or len(factors := ops.multiplicands(node)) != 3:
         return None
-    product, *scales = sorted(factors, key=lambda factor: factor.op == TENSOR)
-    if product.op != "linear" or not product.args[0].dtype.is_fp8 or product.shape != node.shape:
+    product, *scales = sorted(factors, key=lambda factor: factor.op is ops.TENSOR)
+    if product.op is not ops.LINEAR or not product.args[0].dtype.is_fp8 or product.shape != node.shape:
         return None
-    if any(scale.op != TENSOR or scale.dtype is not DType.F32 for scale in scales):
+    if any(scale.op is not ops.TENSOR or scale.dtype is not DType.F32 for scale in scales):
         return None
     *rows, columns = node.shape
     for x_scale, w_scale in (scales, scales[::-1]):

@@ -1,8 +1,6 @@
 """PyTorch as a peer on the whole spec, in a CUDA graph: eager, or under torch.compile with max-autotune."""
 
-import fcntl
 import math
-import threading
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -10,37 +8,17 @@ from typing import Any
 import torch
 
 from kimectl.base.errors import MachineError
-from kimectl.base.files import StrPath
 from kimectl.base.sizes import evaluate, resolve
-from kimectl.bench.peers.patterns import nodes
+from kimectl.bench.peers.patterns import nodes, peer_lines, stackable
 from kimectl.bench.peers.side import Implementation, fastest, first_line
-from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, stacked_pairs, torch_model
+from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, torch_model
 from kimectl.bench.peers.torch_products import torch_dtype
-from kimectl.measure.timing import Replay, rough_microseconds
-from kimectl.planner.lower import lower
+from kimectl.measure.timing import Replay, rotating_calls, rough_microseconds
+from kimectl.passes.pipeline import lower
 from kimectl.verify.buffers import Addresses, GuardedBuffers
 from kimectl.verify.reference import DeviceReference
 from kimectl.verify.tolerance import foreign_tolerance
 from kimectl.verify.tools import DeviceTools
-
-_COMPILING_THREADS = 4
-
-
-def autotune_in_turns(lock: StrPath) -> None:
-    """For processes that compile at once: Inductor times a kernel only while it holds `lock`."""
-    from torch._inductor import config
-    from torch._inductor.runtime.benchmarking import benchmarker
-
-    measure, holding = benchmarker.benchmark_gpu, threading.Lock()
-
-    def measure_alone(*arguments: Any, **keywords: Any) -> Any:
-        if holding.locked():  # the first call of a timed subgraph tunes its own kernels
-            return measure(*arguments, **keywords)
-        with holding, open(lock, "a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            return measure(*arguments, **keywords)
-
-    benchmarker.benchmark_gpu, config.compile_threads = measure_alone, _COMPILING_THREADS
 
 
 class TorchPeer:
@@ -65,10 +43,10 @@ class TorchPeer:
         guarded = GuardedBuffers(reference, given, rotation_bytes, apart=apart)
         tasks = lower(spec, self._tools.gpu.target).tasks
         flops = sum(evaluate(task.flops, reference.dims) for task in tasks)
-        calls = guarded.calls(
-            rough_microseconds(flops, sum(evaluate(task.bytes, reference.dims) for task in tasks))
+        calls = rotating_calls(
+            guarded, rough_microseconds(flops, sum(evaluate(task.bytes, reference.dims) for task in tasks))
         )
-        torch.backends.cuda.matmul.allow_tf32 = any(node.tf32 for node in nodes(spec))
+        torch.backends.cuda.matmul.allow_tf32 = any(node.tf32 for node in nodes(spec.lines))
         torch.cuda.empty_cache()
         sides, failures = [], []
         with torch.cuda.stream(self._stream), torch.no_grad():
@@ -92,8 +70,8 @@ class TorchPeer:
         if not self._compiled or self._compiled[0] != case:
             torch.compiler.reset()
             # Inductor turns products of one row into sums, and can fuse an unstacked pair into one kernel.
-            pairs = stacked_pairs(reference.spec).values()
-            stack = any(math.prod(resolve(first.shape[:-1], reference.dims)) > 1 for first, _ in pairs)
+            stacks = stackable(peer_lines(reference.spec))
+            stack = any(math.prod(resolve(first.shape[:-1], reference.dims)) > 1 for first, *_ in stacks)
             model = torch_model(reference.spec, stack, fuse=False)
             self._compiled = case, torch.compile(model, mode="max-autotune-no-cudagraphs", dynamic=False)
         return [self._compiled[1]]
@@ -103,7 +81,7 @@ class TorchPeer:
         for name, result in results.items():
             dense = result.contiguous()
             allowed = foreign_tolerance(reference.spec, reference.lines[name])
-            found = reference.compare_output(name, dense.data_ptr(), allowed, foreign=True)
+            found = reference.compare(name, dense.data_ptr(), allowed, foreign=True)
             if found.fault:
                 raise MachineError(f"its '{name}' {found.fault}")
             errors.append(found.error)

@@ -14,18 +14,26 @@ from kimectl.bench.peers import torch_products as products
 from kimectl.bench.peers.patterns import match_scaled
 from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.bench.peers.torch_windows import window_function
-from kimectl.ops.node import TENSOR, TRANSPOSE, Node
-from kimectl.ops.table import OPS
+from kimectl.ir import ops
+from kimectl.ir.node import Node, tensor
+from kimectl.ir.operand import Operand
 
 Call = tuple[Callable[..., Any], Sequence[Node]]
 
-ONE = Node(TENSOR, (), (1,), DType.F32, name="$one")  # the scale of an FP8 product that has none
+
+def named(name: str, dtype: DType) -> Node:
+    """A tensor that is prepared ahead of the calls."""
+    return tensor(Operand(name, (), dtype))
+
+
+ONE = named("$one", DType.F32)  # the scale of an FP8 product that has none
 
 
 def _mul_no_nan(a: Any, b: Any) -> Any:
     return (a * b).masked_fill(a == 0, 0) if torch.is_tensor(a) else torch.zeros_like(b)
 
 
+# By the names of the ops.
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -48,7 +56,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "linear": functional.linear,
     "matmul": torch.matmul,
     "grouped_linear": products.grouped_linear,
-    TRANSPOSE: lambda x: x.mT if x.dim() > 1 else x[:, None],
+    "transpose": lambda x: x.mT if x.dim() > 1 else x[:, None],
     "softmax": lambda x: torch.softmax(x, -1),
     "rms_norm": lambda x, gamma, eps: functional.rms_norm(x, gamma.shape, gamma.to(x.dtype), eps),
     "layer_norm": lambda x, gamma, beta, eps: functional.layer_norm(
@@ -61,7 +69,7 @@ _ACTIVATED = {"gelu": products.linear_gelu, "gelu_tanh": products.linear_gelu, "
 
 def stack_of(node: Node) -> Node:
     """The prepared tensor that holds a `ragged_linear`'s matrices."""
-    return Node(TENSOR, (), (), node.dtype, name=" ".join(["$stack", *(w.name for w in node.args[1:-1])]))
+    return named(" ".join(["$stack", *(w.name for w in node.args[1:-1])]), node.dtype)
 
 
 def converter(dtype: DType) -> Callable[[Any], Any]:
@@ -82,45 +90,49 @@ def converter(dtype: DType) -> Callable[[Any], Any]:
 
 def plain_call(node: Node, line: DType) -> Call:
     """`line` is the type that stores the line."""
-    if node.op == "cast":
+    if node.op is ops.CAST:
         return converter(node.dtype), node.args
     if scaled := match_scaled(node):
         return partial(products.fp8_linear, line), (*scaled.product.args, scaled.x_scale, scaled.w_scale)
-    if biased := _biased(node):
+    if biased := with_bias(node):
         return functional.linear, biased
-    if node.op == "scaled_linear":
+    if node.op is ops.SCALED_LINEAR:
         return partial(products.block_scaled_linear, line), node.args
-    if node.op == "ragged_linear":
+    if node.op is ops.RAGGED_LINEAR:
         return partial(products.ragged_linear, int(node.shape[-1])), (
             node.args[0],
             stack_of(node),
             node.args[-1],
         )
-    if node.op in ("linear", "matmul") and node.args[0].dtype.bytes == 1:
+    if node.op in (ops.LINEAR, ops.MATMUL) and node.args[0].dtype.bytes == 1:
         x, w = node.args
-        w = w if node.op == "linear" else Node(TRANSPOSE, (w,), (), w.dtype)
+        w = w if node.op is ops.LINEAR else Node(ops.TRANSPOSE, (w,), (), w.dtype)
         if x.dtype.is_fp8:
             return partial(products.fp8_linear, line), (x, w, ONE, ONE)
         return products.integer_linear, (x, w)
-    if node.op in _REDUCTIONS:
+    if node.op.name in _REDUCTIONS:
         return partial(
-            _REDUCTIONS[node.op], dim=-1, keepdim=len(node.shape) == len(node.args[0].shape)
+            _REDUCTIONS[node.op.name], dim=-1, keepdim=len(node.shape) == len(node.args[0].shape)
         ), node.args
-    if node.op not in FUNCTIONS and OPS[node.op].kind == "window":
+    if node.op.name not in FUNCTIONS:
         return window_function(node), node.args
-    return FUNCTIONS[node.op], node.args
+    return FUNCTIONS[node.op.name], node.args
 
 
 def fused_call(node: Node, line: DType) -> Call | None:
     """A call that does more than the plain one, and may or may not be faster."""
-    if node.op in _ACTIVATED and (biased := _biased(node.args[0])):
-        return _ACTIVATED[node.op], biased
-    if node.op == "linear" and node.args[0].dtype.bytes == 2 and line is DType.F32:
+    if node.op.name in _ACTIVATED and (biased := with_bias(node.args[0])):
+        return _ACTIVATED[node.op.name], biased
+    if node.op is ops.LINEAR and node.args[0].dtype.bytes == 2 and line is DType.F32:
         return products.linear_to_f32, node.args
-    if node.op != "add" or node.args[1].op != TENSOR or node.args[0].shape != node.args[1].shape:
+    if (
+        node.op is not ops.ADD
+        or node.args[1].op is not ops.TENSOR
+        or node.args[0].shape != node.args[1].shape
+    ):
         return None
     left, residual = node.args
-    if (biased := _biased(left)) and residual.dtype is biased[0].dtype:
+    if (biased := with_bias(left)) and residual.dtype is biased[0].dtype:
         return torch.Tensor.add_, node.args
     if _is_plain_linear(left, residual.dtype) and len(node.shape) == 2:
         return products.linear_plus, (*left.args, residual)
@@ -128,12 +140,12 @@ def fused_call(node: Node, line: DType) -> Call | None:
 
 
 def _is_plain_linear(node: Node, dtype: DType) -> bool:
-    return node.op == "linear" and node.args[0].dtype is dtype and dtype.bytes > 1
+    return node.op is ops.LINEAR and node.args[0].dtype is dtype and dtype.bytes > 1
 
 
-def _biased(node: Node) -> tuple[Node, ...] | None:
+def with_bias(node: Node) -> tuple[Node, ...] | None:
     """The x, w and b of `linear(x, w) + b`."""
-    if node.op != "add" or (bias := node.args[1]).op != TENSOR:
+    if node.op is not ops.ADD or (bias := node.args[1]).op is not ops.TENSOR:
         return None
     fits = _is_plain_linear(node.args[0], bias.dtype) and bias.shape == node.args[0].shape[-1:]
     return (*node.args[0].args, bias) if fits else None

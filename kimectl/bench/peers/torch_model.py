@@ -1,17 +1,22 @@
 """A spec as a PyTorch function, written as a careful user would write it."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from kimectl.base.dtypes import DType
 from kimectl.bench.peers.layers import layers, match_layer
-from kimectl.bench.peers.patterns import nodes, pair_in
-from kimectl.bench.peers.torch_calls import ONE, converter, fused_call, plain_call, stack_of
+from kimectl.bench.peers.patterns import is_weight, nodes, peer_lines, stackable
+from kimectl.bench.peers.torch_calls import ONE, converter, fused_call, named, plain_call, stack_of, with_bias
 from kimectl.bench.peers.torch_products import in_columns, padded_stack
 from kimectl.bench.peers.torch_windows import fold, layer_function
-from kimectl.ops.node import NUMBER, TENSOR, TRANSPOSE, Node
+from kimectl.ir import ops
+from kimectl.ir.graph import Definition
+from kimectl.ir.node import Node, tensor
+from kimectl.ir.operand import Operand
 from kimectl.spec.model import Spec
 
 Tensors = Mapping[str, Any]
@@ -19,91 +24,121 @@ Compute = Callable[[dict[str, Any]], Any]
 Model = Callable[[Tensors], dict[str, Any]]
 
 
-def stacked_pairs(spec: Spec) -> dict[str, tuple[Node, Node]]:
-    """Pairs of products of one x, by the name of the stacked weight that makes them one."""
-    weights = {weight.name for weight in spec.weights}
-    pairs = filter(None, (pair_in(line.value, weights) for line in spec.lines))
-    return {"+".join(product.args[1].name for product in pair): pair for pair in pairs}
+@dataclass(frozen=True)
+class _Stack:
+    """Products of one x as one call. If all have a bias, their members are the sums."""
+
+    products: tuple[Node, ...]
+    sums: tuple[Node, ...]
+
+    @property
+    def members(self) -> tuple[Node, ...]:
+        return self.sums or self.products
+
+    @property
+    def name(self) -> str:
+        return "+".join(product.args[1].name for product in self.products)
+
+    @property
+    def whole(self) -> Node:
+        first = self.products[0]
+        product = replace(first, args=(first.args[0], named(self.name, first.args[1].dtype), *first.args[2:]))
+        if not self.sums:
+            return product
+        bias = Operand(f"{self.name} bias", product.shape[-1:], first.args[1].dtype)
+        return replace(product, op=ops.ADD, args=(product, tensor(bias)))
+
+    def prepare(self, tensors: Tensors) -> dict[str, Any]:
+        stacked = {self.name: torch.cat([tensors[each.args[1].name] for each in self.products], -2)}
+        if self.sums:
+            stacked[f"{self.name} bias"] = torch.cat([tensors[each.args[1].name] for each in self.sums])
+        return stacked
+
+
+def _stacks(lines: Sequence[Definition]) -> list[_Stack]:
+    sums = {node.args[0]: node for node in nodes(lines) if with_bias(node) and is_weight(node.args[1])}
+    return [
+        _Stack(products, tuple(sums[each] for each in products) if sums.keys() >= set(products) else ())
+        for products in stackable(lines)
+    ]
 
 
 def prepared(spec: Spec, tensors: Tensors) -> dict[str, Any]:
     """`tensors`, and what a user would have ready: things made from weights alone, and scales in columns."""
-    weights, result = {weight.name for weight in spec.weights}, dict(tensors)
-    for name, pair in stacked_pairs(spec).items():
-        result[name] = torch.cat([tensors[product.args[1].name] for product in pair], -2)
-    for line in spec.lines:
-        for layer in layers(line.value, weights):
+    lines, result = peer_lines(spec), dict(tensors)
+    for stack in _stacks(lines):
+        result |= stack.prepare(tensors)
+    for line in lines:
+        for layer in layers(line.value):
             result |= fold(layer, tensors)
-    for node in nodes(spec):
-        if node.op == "ragged_linear":
+    for node in nodes(lines):
+        if node.op is ops.RAGGED_LINEAR:
             result[stack_of(node).name] = padded_stack([tensors[w.name] for w in node.args[1:-1]])
-        elif node.op == "scaled_linear" and (scales := node.args[2]).name in tensors:
+        elif node.op is ops.SCALED_LINEAR and (scales := node.args[2]).name in tensors:
             result[scales.name] = in_columns(tensors[scales.name]).view(tensors[scales.name].shape)
     return result | {ONE.name: torch.ones(1, device=next(iter(tensors.values())).device)}
 
 
 def spellings(spec: Spec) -> list[tuple[bool, bool]]:
     """The values of `stack` and `fuse` that give different models."""
-    weights = {weight.name for weight in spec.weights}
+    lines = peer_lines(spec)
     fuses = any(
-        any(fused_call(node, line.tensor.dtype) for node in line.value.walk())
-        or any(layer.relu for layer in layers(line.value, weights))
-        for line in spec.lines
+        any(fused_call(node, line.output.dtype) for node in line.value.walk())
+        or any(layer.relu for layer in layers(line.value))
+        for line in lines
     )
-    stacks = (True, False) if stacked_pairs(spec) else (False,)
-    return [(stack, fuse) for stack in stacks for fuse in (False, True)[: 1 + fuses]]
+    stacks = (True, False) if stackable(lines) else (False,)
+    return [(stack, fuse) for stack in stacks for fuse in ((False, True) if fuses else (False,))]
 
 
 def torch_model(spec: Spec, stack: bool, fuse: bool) -> Model:
     """Takes `prepared` tensors. `fuse` uses the libraries' calls that have an epilogue."""
-    pairs, weights = stacked_pairs(spec) if stack else {}, {weight.name for weight in spec.weights}
-    halves = {node: (name, index) for name, pair in pairs.items() for index, node in enumerate(pair)}
+    needed = peer_lines(spec)
+    stacked = {member: each for each in _stacks(needed) for member in each.members} if stack else {}
 
     def translate(node: Node, line: DType) -> Compute:
         """Closures rather than a walk of the tree at each call, since torch.compile can trace those."""
-        tensor, number = node.name, node.value
-        if node.op == TENSOR:
-            return lambda values: values[tensor]
-        if node.op == NUMBER:
+        name, number = node.name, node.value
+        if node.op is ops.TENSOR:
+            return lambda values: values[name]
+        if node.op is ops.NUMBER:
             return lambda values: number
         if node.reference:
             return _applied(converter(node.dtype), [translate(node.reference, node.dtype)])
-        if node in halves:
-            name, index = halves[node]
-            stacked = Node(TENSOR, (), (), node.args[1].dtype, name=name)
-            whole = Node(node.op, (node.args[0], stacked, *node.args[2:]), (), node.dtype)
-            return _half(name + "=", translate(whole, line), int(pairs[name][0].shape[-1]), index)
-        if layer := match_layer(node, weights):
+        if own := stacked.get(node):
+            start = sum(int(each.shape[-1]) for each in own.members[: own.members.index(node)])
+            return _columns(f"{own.name}=", translate(own.whole, line), start, start + int(node.shape[-1]))
+        args: Sequence[Node]
+        if layer := match_layer(node):
             function = layer_function(layer, fuse)
-            args: Sequence[Node] = [
-                *(Node(TENSOR, (), (), line, name=name) for name in layer.names),
-                *layer.operands,
-            ]
+            args = [*(named(each, line) for each in layer.names), *layer.operands]
+        elif node.op is ops.ADD and node.args[0] in stacked:
+            function, args = operator.add, node.args
         else:
-            function, args = (fuse and fused_call(node, line)) or plain_call(node, line)
+            may_fuse = fuse and not any(each in stacked for part in node.args for each in (part, *part.args))
+            function, args = (may_fuse and fused_call(node, line)) or plain_call(node, line)
         return _applied(function, [translate(argument, line) for argument in args])
 
     def stored(value: Node, dtype: DType) -> Compute:
         compute = _applied(converter(dtype), [translate(value, dtype)])
-        return _applied(torch.Tensor.contiguous, [compute]) if value.op == TRANSPOSE else compute
+        return _applied(torch.Tensor.contiguous, [compute]) if value.op is ops.TRANSPOSE else compute
 
-    outputs = [output.name for output in spec.outputs]
-    needed = spec.lines_behind(outputs)
-    lines = [(line.tensor.name, stored(line.value, line.tensor.dtype)) for line in needed]
+    outputs = spec.graph.outputs
+    lines = [(line.name, stored(line.value, line.output.dtype)) for line in needed]
     # A value is dropped after its last use, so that its memory, still in the cache, serves the next one.
-    last_reader = {node.name: line.tensor.name for line in needed for node in line.value.walk()}
-    dead = {
-        name: [key for key, _ in lines if last_reader.get(key) == name and key not in outputs]
-        for name, _ in lines
+    last_reader = {
+        f"{stacked[node].name}=" if node in stacked else node.name: line.name
+        for line in needed
+        for node in nodes([line])
     }
+    temporary = {*(name for name, _ in lines), *(f"{each.name}=" for each in stacked.values())} - set(outputs)
+    dead = {name: [key for key in temporary if last_reader.get(key) == name] for name, _ in lines}
 
     def model(tensors: Tensors) -> dict[str, Any]:
         values = dict(tensors)
         for name, compute in lines:
             values[name] = compute(values)
-            values = {
-                key: value for key, value in values.items() if not key.endswith("=") and key not in dead[name]
-            }
+            values = {key: value for key, value in values.items() if key not in dead[name]}
         return {name: values[name] for name in outputs}
 
     return model
@@ -113,12 +148,12 @@ def _applied(function: Callable[..., Any], operands: Sequence[Compute]) -> Compu
     return lambda values: function(*[operand(values) for operand in operands])
 
 
-def _half(name: str, whole: Compute, columns: int, index: int) -> Compute:
-    """One of a stacked pair. Their product is kept until the line ends, under a name ending in `=`."""
+def _columns(name: str, whole: Compute, start: int, stop: int) -> Compute:
+    """One member of a stack. The whole is kept under `name` for the others."""
 
     def compute(values: dict[str, Any]) -> Any:
         if name not in values:
             values[name] = whole(values)
-        return values[name][..., columns:] if index else values[name][..., :columns]
+        return values[name][..., start:stop]
 
     return compute

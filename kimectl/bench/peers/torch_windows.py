@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 from kimectl.base.sizes import resolve
-from kimectl.bench.peers.layers import Layer, is_forward
-from kimectl.ops.node import CHANNELS_LAST, Node
+from kimectl.bench.peers.layers import Layer
+from kimectl.ir import ops
+from kimectl.ir.node import Node
 
 
 def fold(layer: Layer, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def fold(layer: Layer, tensors: Mapping[str, Any]) -> dict[str, Any]:
 def layer_function(layer: Layer, fuse: bool) -> Callable[..., Any]:
     """Takes the prepared filter and bias, and then the layer's operands. `fuse` needs a GPU."""
     node, relu, biased = layer.convolution, layer.relu, bool(layer.bias or layer.norm)
-    if not is_forward(node):
+    if not isinstance(node.op, ops.Forward):
         gradient = _data_gradient(node)
         return lambda w, _bias, dy: gradient(dy, w)
     options, rank = _options(node), len(node.shape) - 2
@@ -50,18 +51,18 @@ def layer_function(layer: Layer, fuse: bool) -> Callable[..., Any]:
 def window_function(node: Node) -> Callable[..., Any]:
     """Any op of the kind "window" alone. Takes its operands as the spec holds them."""
     axes, rank = node.axes, len(node.shape) - 2
-    if node.op == CHANNELS_LAST:
+    if node.op is ops.CHANNELS_LAST:
         return lambda x: x.movedim(1, -1).contiguous()
     if node.window is None:
         keeps = len(node.shape) == len(node.args[0].shape)
         return lambda x: x.mean(axes, keeps)
     taps, options = node.window.taps, _options(node)
-    if node.op == "max_pool2d":
+    if node.op is ops.MAX_POOL:
         return lambda x: _from_torch(functional.max_pool2d(_to_torch(x), taps, *options[:2]), rank)
-    if is_forward(node):
+    if isinstance(node.op, ops.Forward):
         convolve = functional.conv3d if rank == 3 else functional.conv2d
         return lambda x, w: _from_torch(convolve(_to_torch(x), _filter(w), None, *options), rank)
-    if node.op.endswith("_dgrad"):
+    if isinstance(node.op, ops.DataGradient):
         gradient = _data_gradient(node)
         return lambda dy, w: gradient(dy, _filter(w))
     shape = resolve((node.shape[0], *taps, node.shape[1]), {})

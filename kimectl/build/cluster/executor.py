@@ -59,7 +59,7 @@ class ClusterExecutor:
     def compile(
         self, wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
     ) -> list[Built | InputError]:
-        requests = [(choice.recipe(site.task, target), site.dims) for site, choice in wanted]
+        requests = [(choice.kernel(site.task, target), site.dims) for site, choice in wanted]
         places: dict[Job, list[int]] = defaultdict(list)
         for index, (recipe, _) in enumerate(requests):
             places[recipe.job].append(index)

@@ -10,8 +10,8 @@ from kimectl.base.targets import Target
 from kimectl.build.cluster.source_bundle import SourceBundle, pack, unpack
 from kimectl.families.table import Choice
 from kimectl.families.task import Dims, KernelJob
+from kimectl.passes.pipeline import lower
 from kimectl.planner.kernels import Built, build
-from kimectl.planner.lower import lower
 from kimectl.planner.selection import Selection, Site
 from kimectl.runtime.core.device import find_gpu
 from kimectl.spec.model import Spec
@@ -59,7 +59,7 @@ class RemoteTuning:
                 choice,
                 selection.built[site],
                 site in selection.tuned,
-                pack(choice.recipe(site.task, selection.target).job),
+                pack(choice.kernel(site.task, selection.target).job),
             )
             for site, choice in selection.choices.items()
             if site.bucket == sites[0].bucket

@@ -4,13 +4,17 @@ Tensors are numbered in the source, so no name from a spec ever reaches the comp
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape, Size, product
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.stored import Stored
 from kimectl.families.task import Task
-from kimectl.ops.node import NUMBER, TENSOR, Node
+from kimectl.ir import ops
+from kimectl.ir.node import Node, tensor
+from kimectl.ir.operand import Operand
 from kimectl.plan.launch import Integer, Pointer
 
 # Along which sides an operand varies, as kernels/common/vector.cuh names them.
@@ -33,81 +37,137 @@ struct {name} {{
     return {{{merged}}};
   }}
   template <int RUN>
-  DEVICE static Real apply(const Operands<RUN>& operands, int i,
-                           Real first = 0, Real second = 0, Real third = 0) {{
+  DEVICE {static}Real apply(const Operands<RUN>& operands, int i,
+                           Real first = 0, Real second = 0, Real third = 0){const} {{
     return {expression};
   }}
 }};"""
 
 
-def variation(stored: Stored) -> str:
-    return BY_ROW if stored.columns == 1 else BY_COLUMN if stored.rows == 1 else BY_BOTH
+def variation(operand: Operand) -> str:
+    return BY_ROW if operand.columns == 1 else BY_COLUMN if operand.rows == 1 else BY_BOTH
 
 
 def literal(value: float) -> str:
     if math.isfinite(value):
         return repr(float(value))
-    return f"{'-' * (value < 0)}__uint_as_float({'0x7FFFFFFF' if math.isnan(value) else '0x7F800000'})"
+    return f"{'-' if value < 0 else ''}__uint_as_float({'0x7FFFFFFF' if math.isnan(value) else '0x7F800000'})"
 
 
-def add_formula(entry: KernelSource, name: str, task: Task, value: Node, given: Mapping[Node, str]) -> str:
-    """Declares the struct `name` for `value`, and returns an instance of it made of new kernel parameters.
+@dataclass(frozen=True)
+class Formula:
+    """`value` for each element of `shape`.
 
     The kernel computes the nodes in `given` itself, and passes them as `first`, `second` and `third`.
     """
-    formula = _Formula(entry, task, given)
-    expression = formula.expression(value)
-    entry.declarations.append(
+
+    value: Node
+    shape: Shape
+    given: Mapping[Node, str] = field(default_factory=dict)
+
+
+def add_formula(code: KernelSource, name: str, *formulas: Formula) -> str:
+    """Declares the struct `name`, and returns an instance of it made of new kernel parameters.
+
+    With several formulas, its member `part` chooses one, and their operands share registers.
+    """
+    struct, several = _Struct(code), len(formulas) > 1
+    expressions = [
+        struct.add(formula, f"if (part == {part}) " if several else "")
+        for part, formula in enumerate(formulas)
+    ]
+    *choices, last = expressions
+    branches = "".join(f"part == {part} ? {each} : " for part, each in enumerate(choices) if each != last)
+    vectors = [(f"vector{index}", slot) for index, slot in enumerate(struct.slots)]
+    code.declarations.append(
         _STRUCT.format(
             name=name,
-            members=" ".join(formula.members),
-            vectors=" ".join(formula.vectors),
-            loads="\n    ".join(formula.loads),
-            shuffles=", ".join(f"shuffled<KINDS & {kind}>(all.{each}, lane)" for each, kind in formula.kinds),
-            merged=", ".join(f"{kind.lower()}.{each}" for each, kind in formula.kinds),
-            expression=expression,
+            members=" ".join([*struct.members, "int part;"] if several else struct.members),
+            vectors=" ".join(f"Vector<{slot.dtype}, {slot.length}> {each};" for each, slot in vectors),
+            loads="\n    ".join(struct.loads),
+            shuffles=", ".join(f"shuffled<KINDS & {slot.kind}>(all.{each}, lane)" for each, slot in vectors),
+            merged=", ".join(f"{slot.kind.lower()}.{each}" for each, slot in vectors),
+            static="" if several else "static ",
+            const=" const" if several else "",
+            expression=branches + last,
         )
     )
-    return f"{name}{{{', '.join(formula.initialisers)}}}"
+    return f"{name}{{{', '.join(struct.initialisers)}}}"
 
 
-def add_epilogue(entry: KernelSource, task: Task, fetched: Stored | None = None) -> str:
-    """The formula of a task whose anchors, if it has any, its kernel computes whole."""
-    given = dict(zip(task.anchors, ("first", "second"), strict=False))
-    return add_formula(
-        entry, "Epilogue", task, task.value, given | ({fetched.node: "third"} if fetched else {})
+def add_epilogue(code: KernelSource, task: Task, fetched: Operand | None = None) -> str:
+    """The formulas of a task whose anchors, if it has any, its kernel computes whole."""
+    third = {tensor(fetched): "third"} if fetched else {}
+    formulas = (
+        Formula(
+            part.value, part.output.shape, dict(zip(part.anchors, ("first", "second"), strict=False)) | third
+        )
+        for part in task.parts
     )
+    return add_formula(code, "Epilogue", *formulas)
 
 
-def formula_operands(task: Task) -> list[Stored]:
-    """The tensors that the epilogue reads."""
+def epilogue_operands(task: Task) -> list[Operand]:
+    """The tensors that its epilogues read."""
 
-    def names(node: Node) -> list[str]:
-        if node.op == TENSOR:
-            return [node.name]
-        return [] if node in task.anchors else [name for argument in node.args for name in names(argument)]
+    def read(node: Node) -> list[Operand]:
+        if node.source:
+            return [node.source]
+        return [] if node in task.anchors else [each for argument in node.args for each in read(argument)]
 
-    return [task.operands[name] for name in dict.fromkeys(names(task.value))]
+    return list(dict.fromkeys(each for value in task.values for each in read(value)))
 
 
-class _Formula:
-    def __init__(self, entry: KernelSource, task: Task, given: Mapping[Node, str]) -> None:
-        self._entry, self._task, self._known = entry, task, dict(given)
+def held_operands(task: Task) -> list[Operand]:
+    """One of those for each run of registers that they take."""
+    held: dict[_Slot, Operand] = {}
+    for part in task.parts:
+        operands = epilogue_operands(part)
+        held |= dict(zip(_slots(operands), operands, strict=True))
+    return list(held.values())
+
+
+class _Slot(NamedTuple):
+    """Registers for a run of an operand."""
+
+    dtype: DType
+    kind: str
+    number: int  # among a formula's operands of that dtype and kind
+
+    @property
+    def length(self) -> str:
+        return "1" if self.kind == BY_ROW else "RUN"
+
+
+def _slots(operands: Sequence[Operand]) -> list[_Slot]:
+    kinds = [(operand.dtype, variation(operand)) for operand in operands]
+    return [_Slot(*kind, kinds[:index].count(kind)) for index, kind in enumerate(kinds)]
+
+
+class _Struct:
+    def __init__(self, code: KernelSource) -> None:
+        self._entry = code
         self.members: list[str] = []
         self.initialisers: list[str] = []
-        self.vectors: list[str] = []
+        self.slots: list[_Slot] = []
         self.loads: list[str] = []
-        self.kinds: list[tuple[str, str]] = []
 
-    def expression(self, node: Node) -> str:
-        if node in self._known:
-            return self._known[node]
-        if node.op == NUMBER:
-            return f"Real({literal(node.value)})"
-        if node.op == TENSOR:
-            return self._known.setdefault(node, self._operand(self._task.operands[node.name]))
-        function = f"cast<{node.dtype}>" if node.op == "cast" else node.op
-        return f"op::{function}({', '.join(map(self.expression, node.args))})"
+    def add(self, formula: Formula, condition: str) -> str:
+        """Its expression. Its operands are loaded if `condition` holds."""
+        known, operands = dict(formula.given), list[Operand]()
+
+        def expression(node: Node) -> str:
+            if node.source and node not in known:
+                operands.append(node.source)
+                known[node] = self._load(node.source, _slots(operands)[-1], formula.shape, condition)
+            if node in known:
+                return known[node]
+            if node.op is ops.NUMBER:
+                return f"Real({literal(node.value)})"
+            function = f"cast<{node.dtype}>" if node.op is ops.CAST else node.op.name
+            return f"op::{function}({', '.join(map(expression, node.args))})"
+
+        return expression(formula.value)
 
     def _member(self, ctype: str, argument: Pointer | Integer) -> str:
         self.initialisers.append(self._entry.parameter(ctype, argument))
@@ -117,21 +177,20 @@ class _Formula:
     def _size(self, size: Size) -> str:
         return str(size) if isinstance(size, int) else self._member("int", Integer(size))
 
-    def _operand(self, stored: Stored) -> str:
-        start = self._member(f"const {stored.dtype}*", Pointer(stored.name))
-        if row := self._row(stored.shape[:-1]):
-            start += f" + i64({row}) * {self._size(stored.pitch)}"
-        vector, repeated = f"vector{len(self.vectors)}", stored.columns == 1
-        self.vectors.append(f"Vector<{stored.dtype}, {1 if repeated else 'RUN'}> {vector};")
-        load = f"load_run<RUN, {stored.alignment}, RAGGED>({start}, column, columns)"
+    def _load(self, operand: Operand, slot: _Slot, shape: Shape, condition: str) -> str:
+        start = self._member(f"const {operand.dtype}*", Pointer(operand.buffer))
+        if row := self._row(operand.shape[:-1], shape[:-1]):
+            start += f" + i64({row}) * {self._size(operand.pitch)}"
+        if slot not in self.slots:
+            self.slots.append(slot)
+        vector, repeated = f"vector{self.slots.index(slot)}", slot.kind == BY_ROW
+        load = f"load_run<RUN, {operand.alignment}, RAGGED>({start}, column, columns)"
         load = f"load_run<1, 1, false>({start}, 0, 1)" if repeated else load
-        self.loads.append(f"if constexpr (KINDS & {variation(stored)}) operands.{vector} = {load};")
-        self.kinds.append((vector, variation(stored)))
+        self.loads.append(f"if constexpr (KINDS & {slot.kind}) {condition}operands.{vector} = {load};")
         return f"Real(widen(operands.{vector}[{0 if repeated else 'i'}]))"
 
-    def _row(self, leading: Shape) -> str:
+    def _row(self, leading: Shape, whole: Shape) -> str:
         """The operand's row that broadcasts to the output's row `row`; empty where it has only one."""
-        whole = self._task.output.shape[:-1]
         leading = (1,) * (len(whole) - len(leading)) + leading
         if product(leading) == 1:
             return ""

@@ -5,8 +5,8 @@ import hashlib
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size
 from kimectl.base.targets import Target
-from kimectl.families.stored import ALIGNMENT
 from kimectl.families.task import KernelJob, Task
+from kimectl.ir.operand import ALIGNMENT
 from kimectl.nvrtc.model import Job, Options, Source
 from kimectl.plan.launch import Argument, Integer, Launch, MapArgument, Pointer
 
@@ -44,18 +44,24 @@ class KernelSource:
     def tensor_map(self, tensor_map: MapArgument) -> str:
         return self.parameter("const __grid_constant__ TensorMap", tensor_map)
 
-    def result(self, task: Task, real: DType | None = None) -> str:
-        """Defines what common/result.cuh needs, and returns the task's Result."""
-        output = task.output
+    def result(self, task: Task) -> str:
+        """Defines what common/result.cuh needs, and returns the Result of the task's first output."""
+        return self.results(task.parts[0], task.real)[0]
+
+    def results(self, task: Task, real: DType | None = None) -> list[str]:
+        """The same for all its outputs, which must have one dtype."""
         # A run may end in a padded row's padding.
-        alignment = ALIGNMENT if output.layout == "padded" else output.alignment
-        self.define(Real=real or task.real, Output=output.dtype, OUTPUT_ALIGNMENT=alignment)
-        data = self.parameter("Output*", Pointer(output.name))
-        sizes = ", ".join(map(self.integer, (output.rows, output.columns, output.pitch)))
-        return f"Result{{{data}, {sizes}}}"
+        alignment = min(ALIGNMENT if each.layout == "padded" else each.alignment for each in task.outputs)
+        self.define(Real=real or task.real, Output=task.output.dtype, OUTPUT_ALIGNMENT=alignment)
+        results = []
+        for output in task.outputs:
+            data = self.parameter("Output*", Pointer(output.buffer))
+            sizes = ", ".join(map(self.integer, (output.rows, output.columns, output.pitch)))
+            results.append(f"Result{{{data}, {sizes}}}")
+        return results
 
     def finish(self, call: str, target: Target, blocks: Size, threads: int, resident: int = 1) -> KernelJob:
-        """The recipe of a kernel whose body is `call`, with registers for `resident` blocks at once."""
+        """The job of a kernel whose body is `call`, with registers for `resident` blocks at once."""
         self.declarations.insert(0, f"constexpr int THREADS = {threads};")
         parameters = ", ".join(f"{ctype} p{index}" for index, (ctype, _) in enumerate(self._parameters))
         lines = [

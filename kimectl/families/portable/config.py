@@ -5,8 +5,8 @@ from functools import cache
 
 from kimectl.base.sizes import ceil_div
 from kimectl.base.targets import Target
-from kimectl.families.portable.problem import Operand, Problem
-from kimectl.families.stored import TILE_BYTES
+from kimectl.families.portable.problem import PortableProblem, Reading
+from kimectl.ir.operand import TILE_BYTES
 from kimectl.nvrtc.limits import register_limit, shared_limit
 
 # A tile's rows, its columns over all products, and the warps down and across.
@@ -27,7 +27,7 @@ _OTHER_REGISTERS = 44  # that a thread needs for addresses and counters
 
 
 @dataclass(frozen=True)
-class Config:
+class PortableConfig:
     tile_m: int
     tile_n: int
     warps_m: int
@@ -43,18 +43,18 @@ class Config:
     def register_limit(self) -> int:
         return register_limit(self.threads, self.resident)
 
-    def stage_bytes(self, problem: Problem) -> int:
+    def stage_bytes(self, problem: PortableProblem) -> int:
         return (self.tile_m + problem.products * self.tile_n) * TILE_BYTES
 
-    def warp_lines(self, problem: Problem) -> tuple[int, int]:
+    def warp_lines(self, problem: PortableProblem) -> tuple[int, int]:
         """The rows of x and of all w that one warp multiplies."""
         return self.tile_m // self.warps_m, problem.products * self.tile_n // self.warps_n
 
-    def shared_bytes(self, problem: Problem) -> int:
+    def shared_bytes(self, problem: PortableProblem) -> int:
         staging = self.tile_m * (problem.products * self.tile_n + 8) * problem.sum_bytes
         return max(self.stages * self.stage_bytes(problem), staging)
 
-    def registers(self, problem: Problem, target: Target) -> int:
+    def registers(self, problem: PortableProblem, target: Target) -> int:
         """An estimate for a thread. The compiler has the last word: a kernel that spills is passed over."""
         rows, columns = self.warp_lines(problem)
         sums = rows * columns // 32 * problem.sum_bytes // 4 * (1 + problem.fp8)
@@ -65,13 +65,13 @@ class Config:
         return sums + fragments + windows + scales + widened + _OTHER_REGISTERS
 
 
-def _can_copy(operand: Operand, rows: int, element_bytes: int, threads: int) -> bool:
+def _can_copy(operand: Reading, rows: int, element_bytes: int, threads: int) -> bool:
     """Whether a panel's line is a power of two of bytes, which the threads share evenly."""
     line = rows * element_bytes if operand.transposed else TILE_BYTES
     return line.bit_count() == 1 and threads % (line // operand.access) == 0
 
 
-def _fits(problem: Problem, config: Config, target: Target, room: int) -> bool:
+def _fits(problem: PortableProblem, config: PortableConfig, target: Target, room: int) -> bool:
     return (
         config.tile_n % (8 * config.warps_n) == 0
         and (not problem.scaled or config.tile_n.bit_count() == 1)  # so that a warp has one scale of w
@@ -84,7 +84,7 @@ def _fits(problem: Problem, config: Config, target: Target, room: int) -> bool:
 
 
 @cache
-def configs(problem: Problem, target: Target, steps: int) -> list[Config]:
+def configs(problem: PortableProblem, target: Target, steps: int) -> list[PortableConfig]:
     """Each tile with as many stages as fit, and as `steps` can use."""
     found = []
     for resident in range(1, _MOST_RESIDENT + 1):
@@ -93,7 +93,7 @@ def configs(problem: Problem, target: Target, steps: int) -> list[Config]:
             columns = width // problem.products
             useful = max(_LEAST_STAGES, min(_MOST_STAGES, steps + 1))
             stages = min(useful, room // ((rows + width) * TILE_BYTES))
-            config = Config(rows, columns, warps_m, min(warps_n, columns // 8), stages, resident)
+            config = PortableConfig(rows, columns, warps_m, min(warps_n, columns // 8), stages, resident)
             if _fits(problem, config, target, room):
                 found.append(config)
     return found

@@ -3,9 +3,9 @@
 from kimectl.base.sizes import ceil_div
 from kimectl.base.targets import Target
 from kimectl.families.costs import late_share, smooth_max
-from kimectl.families.portable.config import Config
-from kimectl.families.portable.problem import Extents, Problem
-from kimectl.families.stored import TILE_BYTES
+from kimectl.families.portable.config import PortableConfig
+from kimectl.families.portable.problem import Extents, PortableProblem
+from kimectl.ir.operand import TILE_BYTES
 
 _CYCLES_A_MICROSECOND = 1700
 # For one multiprocessor, in a cycle.
@@ -18,7 +18,7 @@ _COPY_ISSUE = 10  # for one copy of one warp
 _SHARPNESS = 4
 
 
-def _step_cycles(problem: Problem, config: Config, together: int) -> float:
+def _step_cycles(problem: PortableProblem, config: PortableConfig, together: int) -> float:
     """For one step of each of the blocks that run together on a multiprocessor."""
     warps, stage = config.threads // 32, config.stage_bytes(problem)
     terms = config.tile_m * problem.products * config.tile_n * TILE_BYTES / problem.element_bytes
@@ -37,7 +37,7 @@ def _step_cycles(problem: Problem, config: Config, together: int) -> float:
     )
 
 
-def microseconds(problem: Problem, extents: Extents, config: Config, target: Target) -> float:
+def microseconds(problem: PortableProblem, extents: Extents, config: PortableConfig, target: Target) -> float:
     blocks = extents.batch * ceil_div(extents.m, config.tile_m) * ceil_div(extents.n, config.tile_n)
     waves = ceil_div(blocks, target.multiprocessors)
     rounds, rest = divmod(waves, config.resident)

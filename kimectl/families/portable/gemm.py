@@ -4,17 +4,17 @@ from dataclasses import asdict
 from functools import lru_cache
 
 from kimectl.base.targets import Target
-from kimectl.families.portable.config import Config, configs
+from kimectl.families.portable.config import PortableConfig, configs
 from kimectl.families.portable.cost import microseconds
-from kimectl.families.portable.problem import Extents, Problem, find_extents, find_problem
-from kimectl.families.portable.source import gemm_recipe
+from kimectl.families.portable.problem import Extents, PortableProblem, find_extents, find_problem
+from kimectl.families.portable.source import gemm_kernel
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 
 _NAME = "portable"
 
 
 @lru_cache(maxsize=256)
-def _ranked(problem: Problem, extents: Extents, target: Target) -> list[tuple[float, Settings]]:
+def _ranked(problem: PortableProblem, extents: Extents, target: Target) -> list[tuple[float, Settings]]:
     return [
         (microseconds(problem, extents, config, target), asdict(config))
         for config in configs(problem, target, extents.steps)
@@ -27,10 +27,10 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     return _ranked(problem, find_extents(task, dims), target) if problem else []
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     problem = find_problem(task, target)
     assert problem
-    return gemm_recipe(_NAME, task, problem, Config(**settings), target)
+    return gemm_kernel(_NAME, task, problem, PortableConfig(**settings), target)
 
 
-PORTABLE = Family(_NAME, _candidates, _recipe)
+PORTABLE = Family(_NAME, _candidates, _kernel)

@@ -6,30 +6,33 @@ from dataclasses import dataclass
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, ceil_div, evaluate, product
 from kimectl.base.targets import Target
-from kimectl.families.stored import ACCESS_BYTES, TILE_BYTES, Stored
 from kimectl.families.task import Dims, Task
-from kimectl.families.window import FORWARD, geometry
+from kimectl.families.window import geometry
+from kimectl.ir import ops
+from kimectl.ir.operand import ACCESS_BYTES, TILE_BYTES, Operand
 
 _LEAST_ACCESS_BYTES = 4  # of an asynchronous copy
-_PRODUCTS = ("linear", "scaled_linear", "grouped_linear", "matmul")
+_PRODUCTS = (ops.LINEAR, ops.SCALED_LINEAR, ops.GROUPED_LINEAR, ops.MATMUL)
 _MATRIX_LAYOUTS = ("dense", "padded", "tiled", "stacked", "filter")
 
 
 @dataclass(frozen=True)
-class Operand:
+class Reading:
+    """How the kernel copies an operand."""
+
     access: int  # the bytes of one copy
     transposed: bool  # K is its slow axis
 
 
 @dataclass(frozen=True)
-class Problem:
+class PortableProblem:
     """What a task fixes in the kernel, at any size."""
 
     core: str  # the header that multiplies
     element_bytes: int
     products: int
-    x: Operand
-    w: Operand
+    x: Reading
+    w: Reading
     gathers: bool  # x's rows are a convolution's windows
     fp8: bool
     scaled: bool  # by blocks
@@ -52,7 +55,7 @@ class Extents:
 
 def depth(task: Task) -> Size:
     """The K that the kernel walks."""
-    if task.op not in FORWARD:
+    if not isinstance(task.op, ops.Forward):
         return task.anchors[0].args[0].shape[-1]
     w = task.factors[1][0]
     return w.columns if w.is_packed else product(w.shape[1:])
@@ -60,23 +63,23 @@ def depth(task: Task) -> Size:
 
 def batch_and_rows(task: Task) -> tuple[Size, Size]:
     """How many products it has, and the rows of each. Rows in order that share a w are one product."""
-    if task.op == "matmul" and (task.transposed[0] or len(task.factors[1][0].shape) > 2):
+    if task.op is ops.MATMUL and (task.transposed[0] or len(task.factors[1][0].shape) > 2):
         return product(task.output.shape[:-2]), task.output.shape[-2]
     return 1, task.output.rows
 
 
-def line_length(task: Task, stored: Stored) -> Size:
+def line_length(task: Task, operand: Operand) -> Size:
     """The elements from one line of a matrix to the next. A dense filter's line is all of one output's."""
-    if stored.is_packed:
-        return stored.tile_columns
-    return stored.pitch if task.op == "matmul" or stored.layout == "padded" else depth(task)
+    if operand.is_packed:
+        return operand.tile_columns
+    return operand.pitch if task.op is ops.MATMUL or operand.layout == "padded" else depth(task)
 
 
-def _access(task: Task, stored: Stored) -> int:
-    if stored.layout not in _MATRIX_LAYOUTS:
+def _access(task: Task, operand: Operand) -> int:
+    if operand.layout not in _MATRIX_LAYOUTS:
         return 0
-    length = line_length(task, stored) if stored.layout == "dense" else ACCESS_BYTES
-    return math.gcd(stored.dtype.bytes * (length if isinstance(length, int) else 1), ACCESS_BYTES)
+    length = line_length(task, operand) if operand.layout == "dense" else ACCESS_BYTES
+    return math.gcd(operand.dtype.bytes * (length if isinstance(length, int) else 1), ACCESS_BYTES)
 
 
 def _window_access(task: Task) -> int:
@@ -99,30 +102,34 @@ def _core(task: Task, target: Target) -> str | None:
     return None if lacking else "mma"
 
 
-def find_problem(task: Task, target: Target) -> Problem | None:
-    gathers = task.op in FORWARD
+def find_problem(task: Task, target: Target) -> PortableProblem | None:
+    gathers = isinstance(task.op, ops.Forward)
     if task.exact or not (gathers or task.op in _PRODUCTS):
         return None
     x, ws = task.factors
     x_transposed, w_transposed = task.transposed
-    first = Operand(_window_access(task) if gathers else _access(task, x), x_transposed)
-    second = Operand(min(_access(task, w) for w in ws), task.op == "matmul" and not w_transposed)
+    first = Reading(_window_access(task) if gathers else _access(task, x), x_transposed)
+    second = Reading(min(_access(task, w) for w in ws), task.op is ops.MATMUL and not w_transposed)
     core = _core(task, target)
     alike = len({(w.dtype, w.layout) for w in ws}) == 1 and ws[0].dtype.bytes == x.dtype.bytes
     if not core or not alike or min(first.access, second.access) < _LEAST_ACCESS_BYTES:
         return None
     if core == "mma" and x.dtype.bytes != 2 and (first.transposed or second.transposed):
         return None
-    return Problem(
-        core, x.dtype.bytes, len(ws), first, second, gathers, x.dtype.is_fp8, task.op == "scaled_linear"
+    if len(task.outputs) > 1 and batch_and_rows(task)[0] != 1:
+        return None
+    products, scaled = len(ws) // len(task.outputs), task.op is ops.SCALED_LINEAR
+    return PortableProblem(
+        core, x.dtype.bytes, products, first, second, gathers=gathers, fp8=x.dtype.is_fp8, scaled=scaled
     )
 
 
 def find_extents(task: Task, dims: Dims) -> Extents:
     x, ws = task.factors
     batch, rows = (max(1, evaluate(size, dims)) for size in batch_and_rows(task))
-    if task.op == "grouped_linear":
+    if task.op is ops.GROUPED_LINEAR:
         batch = min(rows, evaluate(ws[0].shape[0], dims))
         rows = ceil_div(rows, batch)
     steps = ceil_div(evaluate(depth(task), dims) * x.dtype.bytes, TILE_BYTES)
-    return Extents(batch, rows, evaluate(task.output.columns, dims), steps, evaluate(task.bytes, dims))
+    columns = sum(evaluate(output.columns, dims) for output in task.outputs)
+    return Extents(batch, rows, columns, steps, evaluate(task.bytes, dims))

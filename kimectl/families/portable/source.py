@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
-from kimectl.base.sizes import Size, combine, product
+from kimectl.base.sizes import Size, combine, product, total
 from kimectl.base.targets import Target
-from kimectl.families.codegen.epilogue import add_epilogue, formula_operands
+from kimectl.families.codegen.epilogue import add_epilogue, held_operands
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.portable.config import Config
-from kimectl.families.portable.problem import Operand, Problem, batch_and_rows, depth, line_length
-from kimectl.families.stored import ACCESS_BYTES, TILE_BYTES, Stored
+from kimectl.families.portable.config import PortableConfig
+from kimectl.families.portable.problem import PortableProblem, Reading, batch_and_rows, depth, line_length
 from kimectl.families.task import KernelJob, Task
 from kimectl.families.window import geometry, image_strides
+from kimectl.ir import ops
+from kimectl.ir.operand import ACCESS_BYTES, TILE_BYTES, Operand
 from kimectl.plan.launch import Pointer
 
 _BAND_ROWS = 2048
@@ -19,70 +20,72 @@ _MOST_BATCH = 4
 
 
 def _matrix(
-    entry: KernelSource, task: Task, stored: Stored, operand: Operand, panel: str, batched: bool
+    code: KernelSource, task: Task, operand: Operand, reading: Reading, panel: str, batched: bool
 ) -> str:
-    line = product((line_length(task, stored), stored.dtype.bytes))
+    line = product((line_length(task, operand), operand.dtype.bytes))
     step: Size = TILE_BYTES
-    if stored.is_packed or operand.transposed:
-        step = product((line, stored.rows if stored.is_packed else stored.tile_columns))
-    matrix = product((line, stored.shape[-2])) if batched and len(stored.shape) > 2 else 0
+    if operand.is_packed or reading.transposed:
+        step = product((line, operand.rows if operand.is_packed else operand.tile_columns))
+    matrix = product((line, operand.shape[-2])) if batched and len(operand.shape) > 2 else 0
     # Past a transposed line's end lie only rows whose results are dropped.
-    whole = stored.alignment * stored.dtype.bytes % ACCESS_BYTES == 0 or operand.transposed
-    padded = str(stored.layout == "padded" and not whole).lower()
-    data = entry.parameter("const u8*", Pointer(stored.name))
+    whole = operand.alignment * operand.dtype.bytes % ACCESS_BYTES == 0 or reading.transposed
+    padded = str(operand.layout == "padded" and not whole).lower()
+    data = code.parameter("const u8*", Pointer(operand.buffer))
     # A constant stride saves registers. Others are parameters, so that one kernel serves many shapes.
     strides = ", ".join(
-        str(stride) if stride in (0, TILE_BYTES) else entry.integer(stride, "i64")
+        str(stride) if stride in (0, TILE_BYTES) else code.integer(stride, "i64")
         for stride in (line, step, matrix)
     )
-    return f"Matrix<{panel}, {operand.access}, {padded}>{{{data}, {strides}}}"
+    return f"Matrix<{panel}, {reading.access}, {padded}>{{{data}, {strides}}}"
 
 
-def _windows(entry: KernelSource, task: Task) -> str:
+def _windows(code: KernelSource, task: Task) -> str:
     x, (w, *_) = task.factors
     image = geometry(task.anchors[0])
-    entry.declarations.append(image.declaration)
-    entry.define(CHANNELS=image.channels, CHANNELS_FIRST=not w.is_packed)
+    code.declarations.append(image.declaration)
+    code.define(CHANNELS=image.channels, CHANNELS_FIRST=not w.is_packed)
     outer, *inner = image_strides(x)
     strides = (product((stride, x.dtype.bytes)) for stride in (outer, *[0] * (3 - len(inner)), *inner))
-    data = entry.parameter("const u8*", Pointer(x.name))
-    return f"Windows{{{data}, {', '.join(entry.integer(stride, 'i64') for stride in strides)}}}"
+    data = code.parameter("const u8*", Pointer(x.buffer))
+    return f"Windows{{{data}, {', '.join(code.integer(stride, 'i64') for stride in strides)}}}"
 
 
-def _schedule(entry: KernelSource, task: Task, tile_m: int) -> tuple[str, Size]:
+def _schedule(code: KernelSource, task: Task, tile_m: int) -> tuple[str, Size]:
     """The schedule, and its rows of tiles."""
     batch, rows = batch_and_rows(task)
     down = combine("cdiv", rows, tile_m)
-    if task.op != "grouped_linear":
-        return f"Batch{{{entry.integer(rows)}}}", combine("*", batch, down)
+    if task.op is not ops.GROUPED_LINEAR:
+        return f"Batch{{{code.integer(rows)}}}", combine("*", batch, down)
     ends = task.anchors[0].args[-1]
-    members = entry.integer(rows), entry.parameter("const i32*", Pointer(ends.name))
+    members = code.integer(rows), code.parameter("const i32*", Pointer(ends.name))
     # Each group's end can cut a tile in two.
     most = combine("min", rows, combine("+", down, ends.shape[0]))
-    return f"Groups{{{', '.join(members)}, {entry.integer(ends.shape[0])}}}", most
+    return f"Groups{{{', '.join(members)}, {code.integer(ends.shape[0])}}}", most
 
 
-def _scales(entry: KernelSource, task: Task, problem: Problem) -> str:
+def _scales(code: KernelSource, task: Task, problem: PortableProblem) -> str:
     if not problem.scaled:
         return "Unscaled{}"
-    pointers = (entry.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:])
+    pointers = (code.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:])
     return f"BlockScales{{{', '.join(pointers)}}}"
 
 
-def _batch(task: Task, config: Config) -> int:
+def _batch(task: Task, config: PortableConfig) -> int:
     """The runs whose operands a thread holds at once, in a third of its registers."""
     runs = config.tile_m * config.tile_n // (_RUN * config.threads)
-    sizes = (each.dtype.bytes if each.alignment % _RUN == 0 else 8 for each in formula_operands(task))
+    sizes = (each.dtype.bytes if each.alignment % _RUN == 0 else 8 for each in held_operands(task))
     registers = _RUN * (task.real.bytes + sum(sizes)) // 4
     return max(1, min(_MOST_BATCH, runs, config.register_limit // 3 // registers))
 
 
-def gemm_recipe(family: str, task: Task, problem: Problem, config: Config, target: Target) -> KernelJob:
+def gemm_kernel(
+    family: str, task: Task, problem: PortableProblem, config: PortableConfig, target: Target
+) -> KernelJob:
     x, ws = task.factors
     headers = (problem.core, *["windows"] * problem.gathers, "gemm")
     # Copies of w that are issued before the wait all delay the first step, so they need a head start.
     starts_early = target.overlaps_launches and config.resident > 1
-    entry = KernelSource(
+    code = KernelSource(
         family,
         *(f"portable/gemm/{header}.cuh" for header in headers),
         XElement=x.dtype,
@@ -101,14 +104,19 @@ def gemm_recipe(family: str, task: Task, problem: Problem, config: Config, targe
         SHARED_BYTES=config.shared_bytes(problem),
     )
     if problem.gathers:
-        first = _windows(entry, task)
+        first = _windows(code, task)
     else:
-        first = _matrix(entry, task, x, problem.x, "XPanel", task.op == "matmul")
-    stacked = task.op in ("matmul", "grouped_linear")
-    seconds = ", ".join(_matrix(entry, task, w, problem.w, "WPanel", stacked) for w in ws)
-    schedule, down = _schedule(entry, task, config.tile_m)
-    operands = f"{first}, {{{seconds}}}, {entry.integer(depth(task))}, {_scales(entry, task, problem)}"
-    call = f"gemm({operands}, {schedule}, {entry.result(task)}, {add_epilogue(entry, task)})"
-    blocks = combine("*", down, combine("cdiv", task.output.columns, config.tile_n))
-    recipe = entry.finish(call, target, blocks, config.threads, config.resident)
-    return replace(recipe, launch=replace(recipe.launch, shared_bytes=config.shared_bytes(problem)))
+        first = _matrix(code, task, x, problem.x, "XPanel", task.op is ops.MATMUL)
+    stacked = task.op in (ops.MATMUL, ops.GROUPED_LINEAR)
+    seconds = [_matrix(code, task, w, problem.w, "WPanel", stacked) for w in ws]
+    schedule, down = _schedule(code, task, config.tile_m)
+    operands = (
+        f"{first}, {{{', '.join(seconds)}}}, {code.integer(depth(task))}, {_scales(code, task, problem)}"
+    )
+    function, results = "gemm", ", ".join(code.results(task))
+    if len(task.outputs) > 1:
+        function, results = "sibling_gemms", f"{{{results}}}"
+    call = f"{function}({operands}, {schedule}, {results}, {add_epilogue(code, task)})"
+    blocks = combine("*", down, total(combine("cdiv", each.columns, config.tile_n) for each in task.outputs))
+    job = code.finish(call, target, blocks, config.threads, config.resident)
+    return replace(job, launch=replace(job.launch, shared_bytes=config.shared_bytes(problem)))

@@ -7,22 +7,25 @@ from kimectl.families.codegen.source import KernelSource
 from kimectl.families.sm90.config import ROW_BYTES, Config
 from kimectl.families.sm90.mapping import GemmMapping, Wiring, at_least_one, matrix_map, tail_rows
 from kimectl.families.sm90.products import squares, weights
-from kimectl.families.stored import TILE_COLUMNS, Stored
 from kimectl.families.task import Task
-from kimectl.families.window import FORWARD, WGRAD_PARTS, Geometry, geometry, image_strides, tma_can_walk
+from kimectl.families.window import Geometry, geometry, image_strides, tma_can_walk
+from kimectl.ir import ops
+from kimectl.ir.operand import TILE_COLUMNS, Operand
 from kimectl.plan.launch import MapArgument, Traversal
 
 _MOST_PHASES = 512
 
 
-def _image_map(entry: KernelSource, x: Stored, walk: Traversal, pixels: Size) -> str:
+def _image_map(code: KernelSource, x: Operand, walk: Traversal, pixels: Size) -> str:
     extents = tuple(map(at_least_one, x.shape[::-1]))
     strides = tuple(combine("*", stride, 2) for stride in image_strides(x)[::-1])
-    return entry.tensor_map(MapArgument(x.name, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk))
+    return code.tensor_map(
+        MapArgument(x.buffer, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk)
+    )
 
 
-def _tailed(entry: KernelSource, x: Stored, walk: Traversal, rows: Size, config: Config) -> str:
-    return f"{{{', '.join(_image_map(entry, x, walk, pixels) for pixels in tail_rows(rows, config))}}}"
+def _tailed(code: KernelSource, x: Operand, walk: Traversal, rows: Size, config: Config) -> str:
+    return f"{{{', '.join(_image_map(code, x, walk, pixels) for pixels in tail_rows(rows, config))}}}"
 
 
 def _windows(image: Geometry) -> Traversal:
@@ -30,20 +33,20 @@ def _windows(image: Geometry) -> Traversal:
     return Traversal(lower[::-1], upper[::-1], image.window.stride[::-1])
 
 
-def _declare(entry: KernelSource, image: Geometry, header: str) -> None:
-    entry.include(header)
-    entry.declarations.append(image.declaration)
-    entry.define(AXES=len(image.sizes), CHANNELS=image.channels, FILTERS=image.filters)
+def _declare(code: KernelSource, image: Geometry, header: str) -> None:
+    code.include(header)
+    code.declarations.append(image.declaration)
+    code.define(AXES=len(image.sizes), CHANNELS=image.channels, FILTERS=image.filters)
 
 
 def _forward(task: Task, image: Geometry) -> GemmMapping | None:
     x, (w,) = task.factors
     rows, steps = task.output.rows, combine("cdiv", w.columns, TILE_COLUMNS)
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
-        _declare(entry, image, "sm90/im2col.cuh")
-        windows = f"Windows{{{_tailed(entry, x, _windows(image), rows, config)}}}"
-        return Wiring(windows, weights(entry, [w], config), f"Single{{{entry.integer(steps)}}}")
+    def wire(code: KernelSource, config: Config) -> Wiring:
+        _declare(code, image, "sm90/im2col.cuh")
+        windows = f"Windows{{{_tailed(code, x, _windows(image), rows, config)}}}"
+        return Wiring(windows, weights(code, [w], config), f"Single{{{code.integer(steps)}}}")
 
     return GemmMapping(rows, steps, wire) if image.fits_tma and w.layout == "filter" else None
 
@@ -64,11 +67,11 @@ def _data_gradient(task: Task, image: Geometry) -> GemmMapping | None:
     rows = combine("*", dy.shape[0], math.prod(positions))
     walk = Traversal(least[::-1], upper[::-1], (1,) * len(axes))
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
-        _declare(entry, image, "sm90/dgrad.cuh")
+    def wire(code: KernelSource, config: Config) -> Wiring:
+        _declare(code, image, "sm90/dgrad.cuh")
         start = ", ".join(map(str, (0,) * (4 - len(least)) + least))
-        filters = entry.tensor_map(matrix_map(w, 64, depth=config.tile_n // config.cluster_m // 64))
-        gradients = f"Gradients{{{_tailed(entry, dy, walk, rows, config)}, {{{start}}}}}"
+        filters = code.tensor_map(matrix_map(w, 64, depth=config.tile_n // config.cluster_m // 64))
+        gradients = f"Gradients{{{_tailed(code, dy, walk, rows, config)}, {{{start}}}}}"
         return Wiring(gradients, f"FilterSquares{{{filters}}}", "Phases{}")
 
     steps = ceil_div(math.prod(window.taps) * ceil_div(image.filters, TILE_COLUMNS), phases)
@@ -82,11 +85,11 @@ def _weight_gradient(task: Task, image: Geometry) -> GemmMapping | None:
     parts, filters, _ = task.output.shape
     steps = combine("cdiv", dy.rows, TILE_COLUMNS)
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
-        _declare(entry, image, "sm90/im2col.cuh")
-        windows = f"WindowSquares{{{_image_map(entry, x, _windows(image), 64)}}}"
+    def wire(code: KernelSource, config: Config) -> Wiring:
+        _declare(code, image, "sm90/im2col.cuh")
+        windows = f"WindowSquares{{{_image_map(code, x, _windows(image), 64)}}}"
         return Wiring(
-            squares(entry, dy, False), windows, f"Parts{{{entry.integer(steps)}, {entry.integer(parts)}}}"
+            squares(code, dy, False), windows, f"Parts{{{code.integer(steps)}, {code.integer(parts)}}}"
         )
 
     if not (image.fits_tma and dy.is_aligned):
@@ -99,6 +102,6 @@ def convolution_mapping(task: Task) -> GemmMapping | None:
     image, x = geometry(task.anchors[0]), task.factors[0]
     if x.dtype.bytes != 2 or not x.is_aligned or image.window.groups > 1:
         return None
-    if task.op == WGRAD_PARTS:
+    if task.op is ops.WGRAD_PARTS:
         return _weight_gradient(task, image)
-    return _forward(task, image) if task.op in FORWARD else _data_gradient(task, image)
+    return _forward(task, image) if isinstance(task.op, ops.Forward) else _data_gradient(task, image)

@@ -75,8 +75,7 @@ def _usable_multiprocessors(cluster: int) -> int:
 class _Estimate:
     def __init__(self, problem: Problem, config: Config, machine: Machine) -> None:
         self.problem, self.shape, self.machine = problem, config, machine
-        down, across = problem.tiles(config)
-        self.blocks, self.usable = down * across * config.split, _usable_multiprocessors(config.cluster)
+        self.blocks, self.usable = problem.blocks(config), _usable_multiprocessors(config.cluster)
         self.waves, self.slots = ceil_div(self.blocks, self.usable), self.usable * config.resident
         self.late = late_share(self.blocks, self.slots)
         # Blocks that can share a multiprocessor sometimes do, while others idle.

@@ -5,19 +5,21 @@ from functools import lru_cache
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import combine
 from kimectl.base.targets import Target
-from kimectl.families.blocks import BLOCK_COLUMNS, Blocks
+from kimectl.families.codegen.epilogue import epilogue_operands
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.quantized import blocks_argument, blocks_of
+from kimectl.families.quantized import blocks_argument
 from kimectl.families.sm90.config import CHOSEN, HOPPER, Config
 from kimectl.families.sm90.decode_cost import decode_microseconds
 from kimectl.families.sm90.decode_space import DecodeConfig, at_depth, decode_configs, neighbours
 from kimectl.families.sm90.gemm import problem_of
 from kimectl.families.sm90.instruction import wgmma
-from kimectl.families.sm90.mapping import GemmMapping, Wiring, matrix_map, tail_rows
+from kimectl.families.sm90.mapping import GemmMapping, Wiring, each_w, matrix_map, tail_rows
 from kimectl.families.sm90.settings import first_settings, other_settings
-from kimectl.families.sm90.source import gemm_recipe, traits_of
+from kimectl.families.sm90.source import gemm_kernel, traits_of
 from kimectl.families.sm90.space import Problem
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.ir import ops
+from kimectl.ir.operand import BLOCK_COLUMNS, Blocks
 
 _OWN = ("depth", "burst", "shortcut")
 
@@ -27,17 +29,20 @@ def _mapping(task: Task) -> GemmMapping:
     x, ws = task.factors
     blocks = combine("cdiv", ws[0].columns, BLOCK_COLUMNS)
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
+    def wire(code: KernelSource, config: Config) -> Wiring:
         assert isinstance(config, DecodeConfig)
-        entry.include("sm90/decode.cuh")
-        entry.define(STEP_BLOCKS=config.depth, BURST_SLICES=config.burst, **config.blocks.constants)
-        entry.define(SHORTCUT=bool(config.shortcut))
-        entry.declarations.append(wgmma(x.dtype, x.dtype, config, in_registers=True))
-        maps = ", ".join(entry.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, config))
+        code.include("sm90/decode.cuh")
+        code.define(STEP_BLOCKS=config.depth, BURST_SLICES=config.burst, **config.blocks.constants)
+        code.define(SHORTCUT=bool(config.shortcut))
+        code.declarations.append(wgmma(x.dtype, x.dtype, config, in_registers=True))
+        maps = ", ".join(code.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, config))
         return Wiring(
             f"DeepRows{{Rows{{{{{maps}}}, 0}}}}",
-            f"QuantizedWeights{{{{{', '.join(blocks_argument(entry, w) for w in ws)}}}}}",
-            f"Single{{{entry.integer(combine('//', blocks, config.depth))}}}",
+            each_w(
+                task,
+                lambda own: f"QuantizedWeights{{{{{', '.join(blocks_argument(code, w) for w in own)}}}}}",
+            ),
+            f"Single{{{code.integer(combine('//', blocks, config.depth))}}}",
             "DecodingLoop{}",
         )
 
@@ -53,7 +58,7 @@ def _settings(problem: Problem, config: DecodeConfig) -> Settings:
 
 def _config(task: Task, settings: Settings) -> DecodeConfig:
     chosen = (settings[name] for name in (*CHOSEN, *_OWN))
-    return DecodeConfig(traits_of(task, _mapping(task)), True, *chosen, blocks=blocks_of(task.factors[1][0]))
+    return DecodeConfig(traits_of(task, _mapping(task)), True, *chosen, blocks=task.factors[1][0].blocks)
 
 
 @lru_cache(maxsize=256)
@@ -63,15 +68,17 @@ def _ranked(problem: Problem, blocks: Blocks) -> list[tuple[float, Settings]]:
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if task.op != "linear" or target != HOPPER or task.real is not DType.F32:
+    if task.op is not ops.LINEAR or target != HOPPER or task.real is not DType.F32:
         return []
     x, ws = task.factors
+    if any(operand.quantization for operand in (x, *epilogue_operands(task))):
+        return []
     alike = all(w.quantization and (w.quantization, w.dtype) == (ws[0].quantization, x.dtype) for w in ws)
-    return _ranked(problem_of(task, _mapping(task), dims), blocks_of(ws[0])) if alike and x.is_aligned else []
+    return _ranked(problem_of(task, _mapping(task), dims), ws[0].blocks) if alike and x.is_aligned else []
 
 
-def _recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
-    return gemm_recipe("decode", task, _mapping(task), _config(task, settings), settings)
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
+    return gemm_kernel("decode", task, _mapping(task), _config(task, settings), settings)
 
 
 def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
@@ -80,4 +87,4 @@ def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     return variants + other_settings(at_depth(problem, config), config, settings)
 
 
-DECODE = Family("decode", _candidates, _recipe, _variants)
+DECODE = Family("decode", _candidates, _kernel, _variants)

@@ -6,10 +6,10 @@ Decoding bounds it sooner than memory does, so what matters most is the busiest 
 from dataclasses import dataclass
 
 from kimectl.base.sizes import ceil_div
-from kimectl.families.blocks import BLOCK_COLUMNS
 from kimectl.families.costs import late_share, smooth_max
 from kimectl.families.sm90.decode_space import DecodeConfig
 from kimectl.families.sm90.space import Problem
+from kimectl.ir.operand import BLOCK_COLUMNS
 
 # A warp's instructions for one wgmma's operand, as counted in SASS.
 _INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}
@@ -44,8 +44,8 @@ H100 = DecodeMachine()
 
 
 def decode_microseconds(problem: Problem, config: DecodeConfig, machine: DecodeMachine = H100) -> float:
-    down, across = problem.tiles(config)
-    blocks = down * across * config.split
+    down, _ = problem.tiles(config)
+    blocks = problem.blocks(config)
     usable = sum(size - size % config.cluster for size in _GROUPS)
     slots = usable * config.resident
     waves, last = ceil_div(blocks, slots), (blocks - 1) % slots + 1

@@ -6,50 +6,49 @@ from functools import lru_cache, partial
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import evaluate, resolve
 from kimectl.base.targets import Target
-from kimectl.families.codegen.epilogue import BY_BOTH, formula_operands, variation
+from kimectl.families.codegen.epilogue import BY_BOTH, epilogue_operands, variation
 from kimectl.families.sm90.config import CHOSEN, HOPPER, ROW_BYTES, Config
 from kimectl.families.sm90.convolutions import convolution_mapping
 from kimectl.families.sm90.cost import microseconds
 from kimectl.families.sm90.mapping import GemmMapping
 from kimectl.families.sm90.products import product_mapping
 from kimectl.families.sm90.settings import first_settings, other_settings
-from kimectl.families.sm90.source import gemm_recipe, has_constant_w, traits_of
+from kimectl.families.sm90.source import gemm_kernel, has_constant_w, traits_of
 from kimectl.families.sm90.space import Problem, configs_for
-from kimectl.families.task import PRODUCTS, Dims, Family, KernelJob, Settings, Task
-from kimectl.families.window import CONVOLUTIONS
-from kimectl.ops.node import NUMBER, TENSOR, TRANSPOSE
-
-_CHEAP_OPS = ("add", "sub", "mul", "mul_no_nan", "neg", "abs", "relu", "cast")
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.ir import ops
 
 
 def mapping_of(task: Task) -> GemmMapping | None:
-    if task.op not in (*PRODUCTS, *CONVOLUTIONS) or task.exact:
+    if not isinstance(task.op, ops.Product) or task.exact:
         return None
     if task.real is not DType.F32 and task.factors[0].dtype.is_float:
         return None
-    return product_mapping(task) if task.op in PRODUCTS else convolution_mapping(task)
+    return product_mapping(task) if isinstance(task.op, ops.MatrixProduct) else convolution_mapping(task)
 
 
 def problem_of(task: Task, mapping: GemmMapping, dims: Dims) -> Problem:
     x, ws = task.factors
-    ops = [node.op for node in set(task.value.walk()) if node.op not in (TENSOR, NUMBER, TRANSPOSE, task.op)]
-    whole = [stored for stored in formula_operands(task) if variation(stored) == BY_BOTH]
-    m, n, steps, count = resolve((mapping.rows, task.output.columns, mapping.steps, mapping.count), dims)
+    nodes = {node for node in task.value.walk() if isinstance(node.op, ops.Elementwise)}
+    whole = [operand for operand in epilogue_operands(task) if variation(operand) == BY_BOTH]
+    widths = resolve((output.columns for output in task.outputs), dims)
+    m, steps, count = resolve((mapping.rows, mapping.steps, mapping.count), dims)
     return Problem(
         traits_of(task, mapping),
         m,
-        n,
+        sum(widths),
         steps,
         count,
-        memory_bytes=sum(evaluate(stored.least_bytes, dims) for stored in (x, task.output, *whole)),
+        memory_bytes=sum(evaluate(operand.least_bytes, dims) for operand in (x, *task.outputs, *whole)),
         w_bytes=sum(evaluate(w.least_bytes, dims) for w in ws),
         constant=has_constant_w(task),
         follows=x.role != "input",
         row_alignment=math.gcd(evaluate(x.pitch, dims) * x.dtype.bytes, ROW_BYTES),
-        gathered=task.op in CONVOLUTIONS,
-        operand_bytes=sum(stored.dtype.bytes for stored in whole),
-        operations=sum(2 if op in _CHEAP_OPS else 12 for op in ops),
+        gathered=isinstance(task.op, ops.Convolution),
+        operand_bytes=sum(operand.dtype.bytes for operand in whole) // len(widths),
+        operations=sum(2 if ops.is_cheap(node) else 12 for node in nodes),
         may_split=not task.invariant,  # a split changes the order of a row's sum
+        siblings=widths if len(widths) > 1 else (),
     )
 
 
@@ -76,10 +75,10 @@ def _variants(swapped: bool, task: Task, dims: Dims, settings: Settings) -> list
 
 
 def _family(name: str, swapped: bool) -> Family:
-    def recipe(task: Task, settings: Settings, target: Target) -> KernelJob:
-        return gemm_recipe(name, task, *_configured(swapped, task, settings), settings)
+    def job(task: Task, settings: Settings, target: Target) -> KernelJob:
+        return gemm_kernel(name, task, *_configured(swapped, task, settings), settings)
 
-    return Family(name, partial(_candidates, swapped), recipe, partial(_variants, swapped))
+    return Family(name, partial(_candidates, swapped), job, partial(_variants, swapped))
 
 
 STREAM = _family("stream", True)

@@ -7,7 +7,8 @@ from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.sm90.config import ROW_BYTES, Config
-from kimectl.families.stored import ACCESS_BYTES, Stored
+from kimectl.families.task import Task
+from kimectl.ir.operand import ACCESS_BYTES, Operand
 from kimectl.plan.launch import MapArgument
 
 
@@ -36,6 +37,12 @@ class GemmMapping:
     w_transposed: bool = False
 
 
+def each_w(task: Task, operand: Callable[[tuple[Operand, ...]], str]) -> str:
+    """The kernel's w, given how to make it for one output's products."""
+    own = [operand(part.factors[1]) for part in task.parts]
+    return own[0] if len(own) == 1 else f"sibling_weights({', '.join(own)})"
+
+
 def at_least_one(size: Size) -> Size:
     """A map needs extents and strides even over an empty tensor, which nothing then reads."""
     return combine("max", size, 1)
@@ -48,22 +55,24 @@ def tail_rows(rows: Size, config: Config) -> tuple[Size, Size]:
 
 
 def matrix_map(
-    stored: Stored, box_rows: Size, box_columns: int = 0, rows: Size | None = None, depth: int = 1
+    operand: Operand, box_rows: Size, box_columns: int = 0, rows: Size | None = None, depth: int = 1
 ) -> MapArgument:
     """Over planes of `rows` rows, or over a packed layout's blocks. By default a box is 128 bytes wide."""
-    size, columns = stored.dtype.bytes, box_columns or stored.tile_columns
+    size, columns = operand.dtype.bytes, box_columns or operand.tile_columns
     extents: tuple[Size, ...]
     strides: tuple[Size, ...]
-    if stored.is_packed:
-        extents = (columns, stored.rows, combine("//", stored.pitch, columns))
-        strides = (ROW_BYTES, combine("*", stored.rows, ROW_BYTES))
+    if operand.is_packed:
+        extents = (columns, operand.rows, combine("//", operand.pitch, columns))
+        strides = (ROW_BYTES, combine("*", operand.rows, ROW_BYTES))
     else:
         rows, pitch = (
-            at_least_one(rows or stored.rows),
-            combine("max", combine("*", stored.pitch, size), ACCESS_BYTES),
+            at_least_one(rows or operand.rows),
+            combine("max", combine("*", operand.pitch, size), ACCESS_BYTES),
         )
-        extents = (at_least_one(stored.columns), rows, at_least_one(combine("//", stored.rows, rows)))
+        extents = (at_least_one(operand.columns), rows, at_least_one(combine("//", operand.rows, rows)))
         strides = (pitch, combine("*", rows, pitch))
     swizzle = size * columns if size * columns > 16 else 0
-    rounds = stored.dtype is DType.F32 and not box_columns
-    return MapArgument(stored.name, size, extents, strides, (columns, box_rows, depth), swizzle, tf32=rounds)
+    rounds = operand.dtype is DType.F32 and not box_columns
+    return MapArgument(
+        operand.buffer, size, extents, strides, (columns, box_rows, depth), swizzle, tf32=rounds
+    )

@@ -1,33 +1,35 @@
 """The work of each product op."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kimectl.base.sizes import Size, combine, product
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.sm90.config import Config
-from kimectl.families.sm90.mapping import GemmMapping, Wiring, matrix_map, tail_rows
-from kimectl.families.stored import Stored
+from kimectl.families.sm90.mapping import GemmMapping, Wiring, each_w, matrix_map, tail_rows
 from kimectl.families.task import Task
+from kimectl.ir import ops
+from kimectl.ir.node import Op
+from kimectl.ir.operand import Operand
 from kimectl.plan.launch import Pointer
 
 _KEPT_BYTES = 2 << 20
 
 
-def _steps(depth: Size, x: Stored) -> Size:
+def _steps(depth: Size, x: Operand) -> Size:
     return combine("cdiv", depth, x.tile_columns)
 
 
-def _rows(entry: KernelSource, x: Stored, config: Config, rows: Size, batched: bool = False) -> str:
-    maps = (entry.tensor_map(matrix_map(x, box, rows=rows)) for box in tail_rows(rows, config))
+def _rows(code: KernelSource, x: Operand, config: Config, rows: Size, batched: bool = False) -> str:
+    maps = (code.tensor_map(matrix_map(x, box, rows=rows)) for box in tail_rows(rows, config))
     return f"Rows{{{{{', '.join(maps)}}}, {int(batched)}}}"
 
 
-def _matrix(entry: KernelSource, stored: Stored, box_rows: int, own_rows: Size | None = None) -> str:
+def _matrix(code: KernelSource, operand: Operand, box_rows: int, own_rows: Size | None = None) -> str:
     """With `own_rows`, each group has so many rows of it."""
-    tensor_map = entry.tensor_map(matrix_map(stored, box_rows, rows=own_rows))
-    stride = "0" if own_rows is None else entry.integer(own_rows) if stored.is_packed else "1"
-    return f"{{&{tensor_map}, {str(stored.is_packed).lower()}, {stride}}}"
+    tensor_map = code.tensor_map(matrix_map(operand, box_rows, rows=own_rows))
+    stride = "0" if own_rows is None else code.integer(own_rows) if operand.is_packed else "1"
+    return f"{{&{tensor_map}, {str(operand.is_packed).lower()}, {stride}}}"
 
 
 def _boxes(is_w: bool, matrices: Sequence[Sequence[str]], *more: str) -> str:
@@ -35,18 +37,18 @@ def _boxes(is_w: bool, matrices: Sequence[Sequence[str]], *more: str) -> str:
     return f"Boxes<{str(is_w).lower()}, {len(matrices[0])}>{{{', '.join([f'{{{lists}}}', *more])}}}"
 
 
-def _group_rows(entry: KernelSource, x: Stored, matrices: Sequence[str]) -> str:
+def _group_rows(code: KernelSource, x: Operand, matrices: Sequence[str]) -> str:
     """A large x would push the output out of L2. A small one is better kept, since groups' boxes overlap."""
-    return _boxes(False, [matrices], f"{entry.integer(combine('<', _KEPT_BYTES, x.bytes))} != 0")
+    return _boxes(False, [matrices], f"{code.integer(combine('<', _KEPT_BYTES, x.bytes))} != 0")
 
 
-def weights(entry: KernelSource, ws: Sequence[Stored], config: Config, own_rows: Size | None = None) -> str:
-    return _boxes(True, [[_matrix(entry, w, config.tile_n // config.cluster_m, own_rows)] for w in ws])
+def weights(code: KernelSource, ws: Sequence[Operand], config: Config, own_rows: Size | None = None) -> str:
+    return _boxes(True, [[_matrix(code, w, config.tile_n // config.cluster_m, own_rows)] for w in ws])
 
 
-def squares(entry: KernelSource, stored: Stored, is_w: bool, batched: bool = False) -> str:
-    tensor_map = entry.tensor_map(
-        matrix_map(stored, stored.tile_columns, rows=stored.shape[-2] if batched else None)
+def squares(code: KernelSource, operand: Operand, is_w: bool, batched: bool = False) -> str:
+    tensor_map = code.tensor_map(
+        matrix_map(operand, operand.tile_columns, rows=operand.shape[-2] if batched else None)
     )
     return f"Squares<{str(is_w).lower()}>{{{tensor_map}, {int(batched)}}}"
 
@@ -55,30 +57,35 @@ def _linear(task: Task) -> GemmMapping:
     x, ws = task.factors
     steps = _steps(ws[0].columns, x)
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
-        operands = _rows(entry, x, config, x.rows), weights(entry, ws, config)
-        return Wiring(*operands, f"Single{{{entry.integer(steps)}}}")
+    def wire(code: KernelSource, config: Config) -> Wiring:
+        operands = _rows(code, x, config, x.rows), each_w(task, lambda own: weights(code, own, config))
+        return Wiring(*operands, f"Single{{{code.integer(steps)}}}")
 
     return GemmMapping(x.rows, steps, wire)
 
 
-def _matmul(task: Task) -> GemmMapping:
-    (a, (b,)), (a_turned, b_turned) = task.factors, task.transposed
+def _matmul(task: Task) -> GemmMapping | None:
+    (a, (b, *_)), (a_turned, b_turned) = task.factors, task.transposed
     a_batched, b_batched = len(a.shape) > 2, len(b.shape) > 2
     # With one b, a batch of a is one tall matrix.
     series = b_batched or (a_batched and a_turned)
+    if series and len(task.outputs) > 1:
+        return None
     rows, count = (
         (task.output.shape[-2], product(task.output.shape[:-2])) if series else (task.output.rows, 1)
     )
     depth = task.anchors[0].args[0].shape[-1]
     steps = _steps(depth, a)
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
+    def wire(code: KernelSource, config: Config) -> Wiring:
         own = a_batched and series
-        x = squares(entry, a, False, own) if a_turned else _rows(entry, a, config, rows, own)
+        x = squares(code, a, False, own) if a_turned else _rows(code, a, config, rows, own)
         own_rows = b.shape[-2] if b_batched else None
-        w = weights(entry, [b], config, own_rows) if b_turned else squares(entry, b, True, b_batched)
-        sizes = ", ".join(map(entry.integer, (steps, count) if series else (steps,)))
+        if b_turned:
+            w = each_w(task, lambda ws: weights(code, ws, config, own_rows))
+        else:
+            w = each_w(task, lambda ws: squares(code, ws[0], True, b_batched))
+        sizes = ", ".join(map(code.integer, (steps, count) if series else (steps,)))
         return Wiring(x, w, f"{'Batch' if series else 'Single'}{{{sizes}}}")
 
     return GemmMapping(
@@ -94,12 +101,12 @@ def _matmul(task: Task) -> GemmMapping:
 
 
 def _groups(
-    entry: KernelSource, task: Task, config: Config, count: int, sizes: Sequence[tuple[Size, Size]]
+    code: KernelSource, task: Task, config: Config, count: int, sizes: Sequence[tuple[Size, Size]]
 ) -> str:
-    ends = entry.parameter("const i32*", Pointer(task.anchors[0].args[-1].name))
+    ends = code.parameter("const i32*", Pointer(task.anchors[0].args[-1].name))
     across = combine("cdiv", task.output.columns, config.tile_n * config.cluster_n)
-    listed = ", ".join(f"{{{entry.integer(steps)}, {entry.integer(columns)}}}" for steps, columns in sizes)
-    members = f"{ends}, {entry.integer(task.output.rows)}, {entry.integer(across)}, {{{listed}}}"
+    listed = ", ".join(f"{{{code.integer(steps)}, {code.integer(columns)}}}" for steps, columns in sizes)
+    members = f"{ends}, {code.integer(task.output.rows)}, {code.integer(across)}, {{{listed}}}"
     return f"Groups<{count}, {len(sizes)}>{{{members}}}"
 
 
@@ -107,10 +114,10 @@ def _grouped_linear(task: Task) -> GemmMapping:
     x, ws = task.factors
     count, columns, steps = int(ws[0].shape[0]), ws[0].shape[1], _steps(x.columns, x)
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
-        rows = _group_rows(entry, x, [_matrix(entry, x, config.tile_m // config.cluster_n)])
-        schedule = _groups(entry, task, config, count, [(steps, 2**31 - 1)])
-        return Wiring(rows, weights(entry, ws, config, columns), schedule)
+    def wire(code: KernelSource, config: Config) -> Wiring:
+        rows = _group_rows(code, x, [_matrix(code, x, config.tile_m // config.cluster_n)])
+        schedule = _groups(code, task, config, count, [(steps, 2**31 - 1)])
+        return Wiring(rows, weights(code, ws, config, columns), schedule)
 
     return GemmMapping(x.rows, steps, wire, groups=count, may_idle=True)
 
@@ -119,23 +126,23 @@ def _ragged_linear(task: Task) -> GemmMapping:
     x, ws = task.factors
     sizes = [(_steps(w.columns, x), w.rows) for w in ws]
 
-    def wire(entry: KernelSource, config: Config) -> Wiring:
+    def wire(code: KernelSource, config: Config) -> Wiring:
         # Each group sees x through a map that ends at its own K, so what lies beyond reads as zeros.
         whole = matrix_map(x, config.tile_m // config.cluster_n)
-        maps = [entry.tensor_map(replace(whole, extents=(w.columns, *whole.extents[1:]))) for w in ws]
-        rows = _group_rows(entry, x, [f"{{&{each}, false, 0}}" for each in maps])
-        matrices = _boxes(True, [[_matrix(entry, w, config.tile_n) for w in ws]])
-        return Wiring(rows, matrices, _groups(entry, task, config, len(ws), sizes))
+        maps = [code.tensor_map(replace(whole, extents=(w.columns, *whole.extents[1:]))) for w in ws]
+        rows = _group_rows(code, x, [f"{{&{each}, false, 0}}" for each in maps])
+        matrices = _boxes(True, [[_matrix(code, w, config.tile_n) for w in ws]])
+        return Wiring(rows, matrices, _groups(code, task, config, len(ws), sizes))
 
     return GemmMapping(x.rows, _steps(x.columns, x), wire, groups=len(ws), may_idle=True)
 
 
-_OPS = {
-    "linear": _linear,
-    "scaled_linear": _linear,
-    "matmul": _matmul,
-    "grouped_linear": _grouped_linear,
-    "ragged_linear": _ragged_linear,
+_OPS: Mapping[Op | None, Callable[[Task], GemmMapping | None]] = {
+    ops.LINEAR: _linear,
+    ops.SCALED_LINEAR: _linear,
+    ops.MATMUL: _matmul,
+    ops.GROUPED_LINEAR: _grouped_linear,
+    ops.RAGGED_LINEAR: _ragged_linear,
 }
 
 
@@ -143,4 +150,4 @@ def product_mapping(task: Task) -> GemmMapping | None:
     x, ws = task.factors
     if x.dtype.bytes > 2 and not task.anchors[0].tf32:
         return None
-    return _OPS[task.op](task) if all(stored.is_aligned for stored in (x, *ws)) else None
+    return _OPS[task.op](task) if all(operand.is_aligned for operand in (x, *ws)) else None

@@ -40,23 +40,18 @@ def _pace(problem: Problem, config: Config) -> int:
     return min(_LONGEST_PAUSE, loop // 3 // ceil_div(config.units, config.burst_units))
 
 
-def _blocks(problem: Problem, config: Config) -> int:
-    down, across = problem.tiles(config)
-    return down * across * config.split
-
-
 def takes_turns(problem: Problem, config: Config) -> bool:
     """Whether each multiprocessor is to hold one block of this launch, and one of the next.
 
     With few rows it is better that launches pile up, since all of them then stream their weights.
     """
     most, paired = HOPPER.multiprocessors, config.resident == 2 and config.cluster == 1
-    return paired and problem.m > FEW_ROWS and most // 2 < _blocks(problem, config) <= most
+    return paired and problem.m > FEW_ROWS and most // 2 < problem.blocks(config) <= most
 
 
 def first_settings(problem: Problem, config: Config) -> Settings:
     across, many_rows = problem.tiles(config)[1], problem.group_rows > FEW_ROWS
-    starts_late = 2 * _blocks(problem, config) > HOPPER.multiprocessors * config.resident
+    starts_late = 2 * problem.blocks(config) > HOPPER.multiprocessors * config.resident
     quick_x = problem.row_alignment == ROW_BYTES
     hurried = (
         many_rows and starts_late and config.tile_m * config.tile_n * config.traits.products >= _LARGE_TILE
@@ -81,7 +76,7 @@ def first_settings(problem: Problem, config: Config) -> Settings:
 
 
 def _starts(problem: Problem, config: Config) -> list[Settings]:
-    blocks = _blocks(problem, config)
+    blocks = problem.blocks(config)
     sizes = (0, 2, 4, 7) if problem.m <= 4 * FEW_ROWS else ()
     changes: list[Settings] = [{"prefetch": _prefetch_steps(problem, config, size << 20)} for size in sizes]
     if blocks * problem.steps > _LONG_START_STEPS * HOPPER.multiprocessors * config.split:

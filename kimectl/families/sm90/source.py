@@ -3,72 +3,76 @@
 from dataclasses import replace
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import MULTIPROCESSORS, Size, ceil_div, combine
+from kimectl.base.sizes import MULTIPROCESSORS, Size, ceil_div, combine, total
 from kimectl.families.codegen.epilogue import (
     BY_BOTH,
     BY_COLUMN,
     BY_ROW,
     add_epilogue,
-    formula_operands,
+    epilogue_operands,
+    held_operands,
     variation,
 )
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.sm90.config import HOPPER, Config, Traits
 from kimectl.families.sm90.instruction import wgmma
-from kimectl.families.sm90.mapping import GemmMapping, matrix_map
-from kimectl.families.stored import Stored
+from kimectl.families.sm90.mapping import GemmMapping, Wiring, matrix_map
 from kimectl.families.task import KernelJob, Settings, Task
-from kimectl.families.window import WGRAD_PARTS
-from kimectl.ops.node import SCALE_BLOCK
+from kimectl.ir import ops
+from kimectl.ir.operand import Operand
 from kimectl.plan.launch import Pointer
 
 
-def _residual(task: Task, mapping: GemmMapping) -> Stored | None:
+def _residual(task: Task, mapping: GemmMapping) -> Operand | None:
     """An operand of the epilogue that TMA can load just as it stores the output."""
     fitting = (
-        stored
-        for stored in formula_operands(task)
-        if stored.shape == task.output.shape and stored.dtype.bytes == 2 and stored.is_aligned
+        operand
+        for operand in epilogue_operands(task)
+        if operand.shape == task.output.shape and operand.dtype.bytes == 2 and operand.is_aligned
     )
-    return None if mapping.scattered or task.output.dtype.bytes != 2 else next(fitting, None)
+    return (
+        None
+        if mapping.scattered or task.output.dtype.bytes != 2 or len(task.outputs) > 1
+        else next(fitting, None)
+    )
 
 
 def has_constant_w(task: Task) -> bool:
     """Whether no launch of the plan writes what the kernel loads as w, which for a weight gradient is x."""
     x, ws = task.factors
-    return all(each.role in ("weight", "fold") for each in ([x] if task.op == WGRAD_PARTS else ws))
+    return all(each.role in ("weight", "fold") for each in ([x] if task.op is ops.WGRAD_PARTS else ws))
 
 
 def traits_of(task: Task, mapping: GemmMapping) -> Traits:
     output = task.output
     widths = {
-        kind: sum(stored.dtype.bytes for stored in formula_operands(task) if variation(stored) == kind)
+        kind: sum(operand.dtype.bytes for operand in held_operands(task) if variation(operand) == kind)
         for kind in (BY_ROW, BY_COLUMN)
     }
     stageable = output.is_aligned and output.dtype.bytes <= 4 and not output.is_packed
     return Traits(
-        len(task.anchors),
-        output.dtype.bytes,
-        stageable,
-        stageable and _residual(task, mapping) is not None,
-        widths[BY_ROW],
-        widths[BY_COLUMN],
-        task.factors[0].dtype.is_fp8,
-        task.op == "scaled_linear",
-        mapping.x_transposed,
-        mapping.w_transposed,
-        task.anchors[0].tf32 and (mapping.x_transposed or mapping.w_transposed),
-        mapping.groups,
+        products=len(task.parts[0].anchors),
+        output_bytes=output.dtype.bytes,
+        stageable=stageable,
+        fetchable=stageable and _residual(task, mapping) is not None,
+        row_bytes=widths[BY_ROW],
+        column_bytes=widths[BY_COLUMN],
+        promoted=task.factors[0].dtype.is_fp8,
+        block_scaled=task.op is ops.SCALED_LINEAR,
+        x_transposed=mapping.x_transposed,
+        w_transposed=mapping.w_transposed,
+        gathers=task.anchors[0].tf32 and (mapping.x_transposed or mapping.w_transposed),
+        groups=mapping.groups,
     )
 
 
-def _lookahead(task: Task, config: Config, deferred: int, fetched: Stored | None) -> int:
+def _lookahead(task: Task, config: Config, deferred: int, fetched: Operand | None) -> int:
     """How many units of the epilogue's operands the spare registers can hold in flight."""
     run = config.run
     registers = sum(
-        4 * (ceil_div(run * stored.dtype.bytes, 4) if stored.alignment % run == 0 else run)
-        for stored in formula_operands(task)
-        if variation(stored) == BY_BOTH and stored != fetched
+        4 * (ceil_div(run * operand.dtype.bytes, 4) if operand.alignment % run == 0 else run)
+        for operand in held_operands(task)
+        if variation(operand) == BY_BOTH and operand != fetched
     )
     room = config.spare_registers - config.unit_registers * deferred - 16
     return max(0, min(config.units, 8, room // registers - config.burst_units)) if registers else 0
@@ -78,7 +82,7 @@ def _blocks(task: Task, mapping: GemmMapping, config: Config) -> Size:
     down = combine("cdiv", mapping.rows, config.tile_m * config.cluster_m)
     # Each group may start a tile, and so may the rows after the last.
     down = combine("min", mapping.rows, combine("+", down, mapping.groups)) if mapping.groups else down
-    across = combine("cdiv", task.output.columns, config.tile_n * config.cluster_n)
+    across = total(combine("cdiv", each.columns, config.tile_n * config.cluster_n) for each in task.outputs)
     clusters = combine("*", combine("*", down, mapping.count), across)
     room = combine("//", combine("*", MULTIPROCESSORS, config.resident), config.cluster)
     if mapping.groups or (mapping.scattered and config.persistent):
@@ -90,10 +94,10 @@ def _blocks(task: Task, mapping: GemmMapping, config: Config) -> Size:
 
 
 def _constants(
-    task: Task, mapping: GemmMapping, config: Config, deferred: int, fetched: Stored | None
+    task: Task, mapping: GemmMapping, config: Config, deferred: int, fetched: Operand | None
 ) -> dict[str, int]:
-    columns = task.output.columns
-    whole = isinstance(columns, int) and columns % (config.tile_n * config.cluster_n) == 0
+    width = config.tile_n * config.cluster_n
+    whole = all(isinstance(each.columns, int) and each.columns % width == 0 for each in task.outputs)
     return {
         "PRODUCTS": config.traits.products,
         "SWAPPED": config.swapped,
@@ -111,7 +115,7 @@ def _constants(
         "PIECE": config.piece,
         "LOOKAHEAD": _lookahead(task, config, deferred, fetched),
         "DEFERRED": deferred,
-        "RAGGED": bool(formula_operands(task)) and not whole,
+        "RAGGED": bool(epilogue_operands(task)) and not whole,
         "MAY_IDLE": mapping.may_idle,
         "X_TRANSPOSED": mapping.x_transposed,
         "W_TRANSPOSED": mapping.w_transposed,
@@ -127,16 +131,16 @@ def _constants(
     }
 
 
-def _main_loop(entry: KernelSource, task: Task, config: Config) -> str:
+def _main_loop(code: KernelSource, task: Task, config: Config) -> str:
     (x, ws), traits = task.factors, config.traits
-    entry.declarations.append(wgmma(x.dtype, ws[0].dtype, config, traits.gathers))
-    entry.include(
+    code.declarations.append(wgmma(x.dtype, ws[0].dtype, config, traits.gathers))
+    code.include(
         f"sm90/{'promoted' if traits.promoted else 'gathered' if traits.gathers else 'mainloop'}.cuh"
     )
     if traits.block_scaled:
-        members = [entry.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:]]
-        members += map(entry.integer, (combine("//", x.columns, SCALE_BLOCK), task.output.columns))
-        return f"PromotedLoop<BlockScales<{SCALE_BLOCK}>>{{{{{', '.join(members)}}}}}"
+        members = [code.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:]]
+        members += map(code.integer, (combine("//", x.columns, ops.SCALE_BLOCK), task.output.columns))
+        return f"PromotedLoop<BlockScales<{ops.SCALE_BLOCK}>>{{{{{', '.join(members)}}}}}"
     return (
         "PromotedLoop<Unscaled>{}"
         if traits.promoted
@@ -146,47 +150,78 @@ def _main_loop(entry: KernelSource, task: Task, config: Config) -> str:
     )
 
 
-def gemm_recipe(
+def _sum_type(task: Task) -> DType:
+    return DType.F32 if task.factors[0].dtype.is_float else DType.I32
+
+
+def _schedule(
+    code: KernelSource, task: Task, mapping: GemmMapping, wiring: Wiring, settings: Settings
+) -> str:
+    if mapping.groups:
+        return wiring.schedule
+    rows, columns = (
+        code.integer(mapping.rows),
+        ", ".join(code.integer(each.columns) for each in task.outputs),
+    )
+    order = ", ".join(code.integer(settings[name]) for name in ("band", "run", "backwards"))
+    if len(task.outputs) > 1:
+        code.include("sm90/siblings.cuh")
+        return f"SiblingGrid<{len(task.outputs)}>({wiring.schedule}, {rows}, {{{columns}}}, {order})"
+    return f"Grid({wiring.schedule}, {rows}, {columns}, {order}, {str(mapping.shares_w).lower()})"
+
+
+def _destination(
+    code: KernelSource,
+    task: Task,
+    mapping: GemmMapping,
+    config: Config,
+    settings: Settings,
+    fetched: Operand | None,
+) -> str:
+    box = (config.piece, 16) if config.swapped else (16, config.piece)
+    rows = None if mapping.scattered else mapping.rows
+    *maps, fetched_map = (
+        f"&{code.tensor_map(matrix_map(operand, *box, rows=rows))}"
+        if operand and config.staged
+        else "nullptr"
+        for operand in (*task.outputs, fetched)
+    )
+    # Sums that are stored as they stand need no arithmetic, which for i32 would be f64's.
+    as_summed = all(value in task.anchors for value in task.values) and task.output.dtype is _sum_type(task)
+    results = code.results(task, _sum_type(task) if as_summed else task.real)
+    pace, evict = (code.integer(settings[name]) for name in ("pace", "evict"))
+    each = [
+        f"Destination{{{result}, {own_map}, {fetched_map}, {pace}, {evict} != 0}}"
+        for result, own_map in zip(results, maps, strict=True)
+    ]
+    return each[0] if len(each) == 1 else f"SiblingDestinations<{len(each)}>{{{{{', '.join(each)}}}}}"
+
+
+def gemm_kernel(
     family: str, task: Task, mapping: GemmMapping, config: Config, settings: Settings
 ) -> KernelJob:
-    x, output = task.factors[0], task.output
     fetched = _residual(task, mapping) if config.fetched else None
-    sums = DType.F32 if x.dtype.is_float else DType.I32
-    entry = KernelSource(
+    code = KernelSource(
         family,
         "sm90/gemm.cuh",
-        Element=x.dtype,
-        Sum=sums,
+        Element=task.factors[0].dtype,
+        Sum=_sum_type(task),
         Fetched=fetched.dtype if fetched else DType.F16,
         **_constants(task, mapping, config, settings["deferred"], fetched),
     )
-    wiring = mapping.wire(entry, config)
-    multiply = wiring.multiply or _main_loop(entry, task, config)
+    wiring = mapping.wire(code, config)
+    multiply = wiring.multiply or _main_loop(code, task, config)
     blocks = _blocks(task, mapping, config)
     scouts = combine("*", combine("min", blocks, 1), settings["scouts"])
-    overlap = [entry.integer(settings[name]) for name in ("early", "prefetch", "ahead")]
+    overlap = [code.integer(settings[name]) for name in ("early", "prefetch", "ahead")]
     overlap += [
-        entry.integer(scouts, "u32"),
-        *(entry.integer(settings[name]) for name in ("scouted", "trigger")),
+        code.integer(scouts, "u32"),
+        *(code.integer(settings[name]) for name in ("scouted", "trigger")),
     ]
     loader = f"Loader{{{wiring.x}, {wiring.w}, Overlap{{{', '.join(overlap)}}}}}"
-    schedule = wiring.schedule
-    if not mapping.groups:
-        order = (settings[name] for name in ("band", "run", "backwards"))
-        sizes = ", ".join(map(entry.integer, (mapping.rows, output.columns, *order)))
-        schedule = f"Grid({schedule}, {sizes}, {str(mapping.shares_w).lower()})"
-
-    box = (config.piece, 16) if config.swapped else (16, config.piece)
-    rows = None if mapping.scattered else mapping.rows
-    maps = ", ".join(
-        f"&{entry.tensor_map(matrix_map(stored, *box, rows=rows))}" if stored and config.staged else "nullptr"
-        for stored in (output, fetched)
-    )
-    # Sums that are stored as they stand need no arithmetic, which for i32 would be f64's.
-    result = entry.result(task, sums if task.value in task.anchors and output.dtype is sums else task.real)
-    pace, evict = (entry.integer(settings[name]) for name in ("pace", "evict"))
-    destination = f"Destination{{{result}, {maps}, {pace}, {evict} != 0}}"
-    call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(entry, task, fetched)})"
-    recipe = entry.finish(call, HOPPER, combine("+", blocks, scouts), config.threads, config.resident)
-    launch = replace(recipe.launch, shared_bytes=config.shared_bytes, cluster=(config.cluster, 1, 1))
-    return replace(recipe, launch=launch)
+    schedule = _schedule(code, task, mapping, wiring, settings)
+    destination = _destination(code, task, mapping, config, settings, fetched)
+    call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(code, task, fetched)})"
+    job = code.finish(call, HOPPER, combine("+", blocks, scouts), config.threads, config.resident)
+    launch = replace(job.launch, shared_bytes=config.shared_bytes, cluster=(config.cluster, 1, 1))
+    return replace(job, launch=launch)

@@ -42,6 +42,7 @@ class Problem:
     operand_bytes: int  # that the epilogue reads for each element, not counting shared rows and columns
     operations: int  # the epilogue's instructions for each element, roughly
     may_split: bool
+    siblings: tuple[int, ...] = ()  # the columns of each output, if there are several
 
     @property
     def group_rows(self) -> float:
@@ -56,7 +57,14 @@ class Problem:
     def tiles(self, config: Config) -> tuple[int, int]:
         """Down all the matrices, and across."""
         down = math.ceil(self.row_tiles(config) * (self.traits.groups or self.count))
-        return down, ceil_div(self.n, config.tile_n * config.cluster_n) * config.cluster_n
+        width = config.tile_n * config.cluster_n
+        across = sum(ceil_div(n, width) for n in self.siblings) if self.siblings else ceil_div(self.n, width)
+        return down, across * config.cluster_n
+
+    def blocks(self, config: Config) -> int:
+        """If each took one tile."""
+        down, across = self.tiles(config)
+        return down * across * config.split
 
 
 @cache
@@ -132,9 +140,7 @@ def is_useful(problem: Problem, config: Config) -> bool:
         return False
     if config.split > 1:
         room = HOPPER.multiprocessors * (4 if config.swapped and problem.m <= 256 else config.resident)
-        return (
-            problem.may_split and problem.steps >= 2 * config.split and down * across * config.split <= room
-        )
+        return problem.may_split and problem.steps >= 2 * config.split and problem.blocks(config) <= room
     if config.cluster > 2:
         return down * across <= HOPPER.multiprocessors
     several_waves = down * across > HOPPER.multiprocessors * config.resident

@@ -3,8 +3,7 @@ import pytest
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import evaluate
 from kimectl.base.targets import TARGETS
-from kimectl.families.quantized import DEQUANTIZE
-from kimectl.planner.lower import lower, lower_exactly
+from kimectl.passes.pipeline import lower
 from tests.documents import typed
 from tests.host.product_specs import (
     CASES,
@@ -18,12 +17,13 @@ from tests.host.product_specs import (
     narrow,
     ragged,
 )
-from tests.host.test_lower import check_fits_one_kernel, check_lowering
+from tests.host.test_passes import check_fits_one_kernel, check_passes
+from tests.selections import lower_exactly
 
 
 def layouts(spec, lowering=lower):
     lowered = lowering(spec)
-    return {name: each.layout for task in lowered.tasks for name, each in task.operands.items()}
+    return {each.buffer: each.layout for task in lowered.tasks for each in task.operands}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -31,8 +31,7 @@ def test_a_product_keeps_its_value_in_few_launches(name):
     case = CASES[name]
     spec = case.spec
     assert len(lower(spec).tasks) == case.launches
-    for lowering in (lower, lower_exactly):
-        check_lowering(spec, lowering(spec), case.sizes[-1 if len(case.sizes) == 1 else 1])
+    check_passes(spec, case.sizes[-1 if len(case.sizes) == 1 else 1])
 
 
 @pytest.mark.parametrize(
@@ -48,13 +47,13 @@ def test_a_product_keeps_its_value_in_few_launches(name):
     ],
 )
 def test_a_weight_is_held_as_its_product_reads_it(name, weight, layout, size):
-    stored = lower(CASES[name].spec).tensors[weight]
+    stored = lower(CASES[name].spec).graph.buffers[weight]
     assert (stored.layout, stored.bytes) == (layout, size)
 
 
 def test_an_8_bit_weight_is_transposed_once_and_not_by_each_call():
     lowered = lower(CASES["fp8: weight as [K, N]"].spec)
-    assert [task.op for task in (*lowered.folds, *lowered.tasks)] == ["transpose", "linear"]
+    assert [str(task.op) for task in (*lowered.folds, *lowered.tasks)] == ["transpose", "linear"]
     assert len(lowered.folds) == 1
 
 
@@ -72,7 +71,7 @@ def test_an_8_bit_weight_is_transposed_once_and_not_by_each_call():
 )
 def test_only_hopper_reads_a_tf32_operand_across_k(name, arch, copied):
     *copies, _ = lower(CASES[f"matmul: {name}"].spec, TARGETS[arch]).tasks
-    assert [source for task in copies for source in task.operands] == copied
+    assert [source for task in copies for source in task.reads] == copied
 
 
 def test_a_ragged_list_is_all_tiled_or_not_at_all():
@@ -132,12 +131,12 @@ def test_a_grouped_task_counts_the_experts_that_a_random_routing_reads(experts):
 @pytest.mark.parametrize(
     ("line", "arch", "ops"),
     [
-        ("linear(x, w) * linear(x, v)", "sm_80", [DEQUANTIZE, DEQUANTIZE, "linear"]),
-        ("linear(x, w) + w", "sm_90a", [DEQUANTIZE, "linear"]),
-        ("linear(w, x)", "sm_90a", [DEQUANTIZE, "linear"]),
-        ("x @ w", "sm_90a", [DEQUANTIZE, "matmul"]),
-        ("w.T * 2", "sm_90a", [DEQUANTIZE, "transpose"]),
-        ("grouped_linear(x, experts, ends)", "sm_90a", [DEQUANTIZE, "grouped_linear"]),
+        ("linear(x, w) * linear(x, v)", "sm_80", ["dequantize", "dequantize", "linear"]),
+        ("linear(x, w) + w", "sm_90a", ["dequantize", "linear"]),
+        ("linear(w, x)", "sm_90a", ["dequantize", "linear"]),
+        ("x @ w", "sm_90a", ["dequantize", "matmul"]),
+        ("w.T * 2", "sm_90a", ["dequantize", "transpose"]),
+        ("grouped_linear(x, experts, ends)", "sm_90a", ["dequantize", "grouped_linear"]),
     ],
 )
 def test_a_quantised_weight_is_expanded_for_a_reader_that_cannot_decode_it(line, arch, ops):
@@ -145,8 +144,8 @@ def test_a_quantised_weight_is_expanded_for_a_reader_that_cannot_decode_it(line,
     weights = {name: {"shape": shape, "quantize": "int4"} for name, shape in shapes.items()}
     spec = Case(document(line, {"x": [128, 128], "ends": typed("i32", 4)}, weights)).spec
     fast, exact = lower(spec, TARGETS[arch]), lower_exactly(spec, TARGETS[arch])
-    assert ([task.op for task in fast.tasks], fast.folds) == (ops, ())
+    assert ([str(task.op) for task in fast.tasks], fast.folds) == (ops, ())
     assert [task.output for task in exact.tasks] == [task.output for task in fast.tasks]
-    assert not any(each.quantization for task in exact.tasks for each in task.operands.values())
+    assert not any(each.quantization for task in exact.tasks for each in task.operands)
     for task in (*fast.tasks, *exact.tasks):
         check_fits_one_kernel(task)

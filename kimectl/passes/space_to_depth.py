@@ -9,10 +9,11 @@ import math
 from dataclasses import dataclass, replace
 
 from kimectl.base.sizes import ceil_div, product, round_up
-from kimectl.families.stored import ALIGNMENT, TILE_COLUMNS
-from kimectl.families.window import PAD_CHANNELS, SPACE_TO_DEPTH, Geometry
-from kimectl.ops.node import CHANNELS_LAST, TENSOR, Node, Window
-from kimectl.planner.store import Store
+from kimectl.families.window import Geometry
+from kimectl.ir import ops
+from kimectl.ir.graph import Rewriter
+from kimectl.ir.node import Node, Window, tensor
+from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS
 
 _FEW_CHANNELS = 32
 
@@ -45,31 +46,34 @@ def strips_for(shape: Geometry) -> Strips | None:
     return strips if saved >= 2 or (saved > 1 and shape.channels % ALIGNMENT) else None
 
 
-def aligned_image(store: Store, x: Node) -> Node:
+def aligned_image(rewriter: Rewriter, x: Node) -> Node:
     """A tensor that holds `x`, with zeros after its channels up to a multiple of 8."""
     channels, axes = int(x.shape[-1]), len(x.shape) - 2
     if channels % ALIGNMENT == 0:
-        return store.stored(x)
+        return rewriter.store(x)
     shape = (*x.shape[:-1], round_up(channels, ALIGNMENT))
     pixels = _plain_window((1,) * axes)
-    return store.stored(Node(PAD_CHANNELS, (_source(store, x),), shape, x.dtype, window=pixels))
+    return rewriter.store(Node(ops.PAD_CHANNELS, (_source(rewriter, x),), shape, x.dtype, window=pixels))
 
 
-def strips_image(store: Store, x: Node, strips: Strips) -> Node:
+def strips_image(rewriter: Rewriter, x: Node, strips: Strips) -> Node:
     shape = (x.shape[0], *strips.sizes, strips.channels)
-    copy = store.stored(Node(SPACE_TO_DEPTH, (_source(store, x),), shape, x.dtype, window=strips.blocks))
+    copy = rewriter.store(
+        Node(ops.SPACE_TO_DEPTH, (_source(rewriter, x),), shape, x.dtype, window=strips.blocks)
+    )
     if strips.read.channels == strips.channels:
         return copy
     strides = tuple(product(shape[axis:]) for axis in range(1, len(shape)))
-    return store.view(copy, (x.shape[0], *strips.read.sizes, strips.read.channels), "strips", strides)
+    seen = (x.shape[0], *strips.read.sizes, strips.read.channels)
+    return tensor(replace(copy.operand, shape=seen, layout="strips", strides=strides))
 
 
-def _source(store: Store, x: Node) -> Node:
+def _source(rewriter: Rewriter, x: Node) -> Node:
     """`x` as a copy reads it. That can itself cast a tensor, and move a few channels to the end."""
-    inner = x.args[0] if x.op == "cast" else x
-    planar = inner.op == CHANNELS_LAST and int(x.shape[-1]) <= _FEW_CHANNELS
-    is_input = inner.op == TENSOR and store.tensors[inner.name].role == "input"
-    return x if planar or is_input else store.stored(x)
+    inner = x.args[0] if x.op is ops.CAST else x
+    planar = inner.op is ops.CHANNELS_LAST and int(x.shape[-1]) <= _FEW_CHANNELS
+    is_input = inner.op is ops.TENSOR and inner.operand.role == "input"
+    return x if planar or is_input else rewriter.store(x)
 
 
 def _plain_window(taps: tuple[int, ...]) -> Window:

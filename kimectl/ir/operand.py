@@ -1,13 +1,12 @@
-"""Tensors as they lie in device memory."""
+"""How a value lies in device memory."""
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape, Size, combine, product, round_up
 from kimectl.base.tensors import Quantization
-from kimectl.families.blocks import Blocks
-from kimectl.ops.node import TENSOR, Node
 
 # TMA needs rows that start on multiples of this many bytes, and no access is wider.
 ACCESS_BYTES = 16
@@ -15,28 +14,43 @@ ACCESS_BYTES = 16
 TILE_BYTES = 128
 # The same two in 16-bit elements.
 ALIGNMENT, TILE_COLUMNS = ACCESS_BYTES // 2, TILE_BYTES // 2
+BLOCK_ROWS, BLOCK_COLUMNS = 64, 128
+
+# Lock files hash the words of both types, so none may be respelt.
+Role = Literal[
+    "input",
+    "weight",
+    "fold",  # made of weights alone, at load and at each refit
+    "line",  # has a name in the spec
+    "scratch",  # lies inside a line
+]
+Layout = Literal[
+    "dense",  # rows are all its axes but the last
+    "padded",  # the same, with room after each row
+    "strips",  # the same, with rows that overlap: `strides` has each outer axis's, in elements
+    "tiled",  # a product's w, whose rows are its first axis, as kernels/portable/pack.cuh lays it out
+    "stacked",  # the same, with rows that are all its axes but the last
+    "filter",  # tiled, with its taps ahead of its channels
+    "blocks",  # a quantised weight, as kernels/common/blocks.cuh lays it out
+]
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A tensor as it lies in device memory, seen as a matrix. Its layout is one of:
+class Operand:
+    """A view of a buffer, which kernels see as a matrix. One buffer may have several views."""
 
-    dense    rows are all its axes but the last
-    padded   the same, with room after each row
-    strips   the same, with rows that overlap: `strides` has each outer axis's, in elements
-    tiled    a product's w, whose rows are its first axis, as kernels/portable/pack.cuh lays it out
-    stacked  the same, with rows that are all its axes but the last
-    filter   tiled, with its taps ahead of its channels
-    blocks   a quantised weight, as kernels/common/blocks.cuh lays it out
-    """
-
-    name: str
+    buffer: str
     shape: Shape
     dtype: DType
-    role: str  # input, weight, line, scratch for a value inside a line, or fold for one made of weights alone
-    layout: str = "dense"
+    role: Role = "scratch"
+    layout: Layout = "dense"
     strides: tuple[Size, ...] = ()
     quantization: Quantization | None = None
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it changes only in a refit."""
+        return self.role in ("weight", "fold")
 
     @property
     def is_packed(self) -> bool:
@@ -77,9 +91,14 @@ class Stored:
         return self.layout != "dense" or self.alignment * self.dtype.bytes % ACCESS_BYTES == 0
 
     @property
+    def blocks(self) -> "Blocks":
+        assert self.quantization
+        return Blocks(self.quantization, self.dtype)
+
+    @property
     def bytes(self) -> Size:
         if self.quantization:
-            return Blocks(self.quantization, self.dtype).bytes(self.rows, self.columns)
+            return self.blocks.bytes(self.rows, self.columns)
         if self.layout == "strips":
             return product((self.shape[0], self.strides[0], self.dtype.bytes))
         return product((self.rows, self.pitch, self.dtype.bytes))
@@ -92,6 +111,35 @@ class Stored:
             return combine("*", self.rows, columns * small.bits // 8 + columns // small.group * scale.bytes)
         return self.bytes if self.layout == "strips" else product((self.dtype.bytes, *self.shape))
 
+
+@dataclass(frozen=True)
+class Blocks:
+    """The sizes of the layout `blocks`."""
+
+    quantization: Quantization
+    dtype: DType  # of the dequantised value
+
     @property
-    def node(self) -> Node:
-        return Node(TENSOR, (), self.shape, self.dtype, name=self.name)
+    def scale_columns(self) -> int:
+        """The columns of a block that share a scale. A longer group repeats its scale."""
+        return math.gcd(self.quantization.group, BLOCK_COLUMNS)
+
+    @property
+    def block_bytes(self) -> int:
+        scales = BLOCK_COLUMNS // self.scale_columns * self.quantization.scale_dtype(self.dtype).bytes
+        return BLOCK_ROWS * (BLOCK_COLUMNS * self.quantization.bits // 8 + scales)
+
+    def bytes(self, rows: Size, columns: Size) -> Size:
+        down, along = combine("cdiv", rows, BLOCK_ROWS), combine("cdiv", columns, BLOCK_COLUMNS)
+        return product((down, along, self.block_bytes))
+
+    @property
+    def constants(self) -> dict[str, int | DType]:
+        """What the header needs beside Element."""
+        return {
+            "Scale": self.quantization.scale_dtype(self.dtype),
+            "CODE_BITS": self.quantization.bits,
+            "FLOAT_CODES": self.quantization.scheme.startswith("fp"),
+            "SCALE_COLUMNS": self.scale_columns,
+            "BLOCK_BYTES": self.block_bytes,
+        }

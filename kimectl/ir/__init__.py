@@ -1,0 +1,1 @@
+"""The graph that a spec becomes, and that every pass rewrites."""

@@ -1,0 +1,107 @@
+"""The NumPy reference: a graph's values in float64, rounded only where the graph says."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from kimectl.base.dtypes import Array, DType, round_to_odd
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import resolve
+from kimectl.ir import ops
+from kimectl.ir.geometry import filter_places
+from kimectl.ir.graph import Definition, Graph
+from kimectl.ir.node import Node
+from kimectl.ir.operand import Operand
+
+Arrays = Mapping[str, Array]
+# Changes a definition's value before it is rounded.
+Disturb = Callable[[Definition, Array], Array]
+
+_BLOCK_ELEMENTS = 1 << 22
+
+
+def run_graph(graph: Graph, tensors: Arrays) -> dict[str, Array]:
+    """The outputs in their own dtypes, for the inputs and weights in `tensors`."""
+    dims = {
+        axis: extent
+        for each in graph.inputs
+        if each.buffer in tensors
+        for axis, extent in zip(each.shape, tensors[each.buffer].shape, strict=False)
+        if isinstance(axis, str)
+    }
+    results = run_definitions(graph.behind(graph.outputs), tensors, dims)
+    found = {name: value for name, value in results if name in graph.outputs}
+    return {name: found[name] for name in graph.outputs}
+
+
+def run_definitions(
+    definitions: Iterable[Definition],
+    tensors: Arrays,
+    dims: Mapping[str, int] | None,
+    disturb: Disturb | None = None,
+) -> Iterator[tuple[str, Array]]:
+    """Each buffer that they write, with its value. Only live values are kept, so memory stays level."""
+    definitions, values = list(definitions), dict(tensors)
+    last_reader = {name: definition for definition in definitions for name in definition.reads}
+    for definition in definitions:
+        for output, node in zip(definition.outputs, definition.values, strict=True):
+            value = evaluate(node, values, dims)
+            values[output.buffer] = round_to(disturb(definition, value) if disturb else value, output.dtype)
+            yield output.buffer, values[output.buffer]
+        for name in definition.reads:
+            if last_reader[name] is definition:
+                del values[name]
+
+
+def evaluate(node: Node, tensors: Arrays, dims: Mapping[str, int] | None = None) -> Array:
+    """`node` in float64. Only casts and the outputs of users' kernels are rounded. Only views need `dims`."""
+
+    def stored(node: Node) -> Array:
+        """In its stored type where it has one, so that a product can widen it piece by piece."""
+        if node.op is ops.TENSOR:
+            if node.name not in tensors:
+                raise InputError(f"the tensor '{node.name}' has no value")
+            return _view(node.operand, np.asarray(tensors[node.name]), dims)
+        if node.op is ops.NUMBER:
+            return np.asarray(node.value)
+        if node.call or node.op is ops.CAST:
+            return round_to(stored(node.reference or node.args[0]), node.dtype)
+        return node.op.reference(node, *map(stored, node.args))
+
+    with np.errstate(all="ignore"):
+        return np.asarray(stored(node), np.float64)
+
+
+def _view(operand: Operand, buffer: Array, dims: Mapping[str, int] | None) -> Array:
+    """A weight is given as it was declared, and any other buffer as its definition wrote it."""
+    if dims is None:
+        return buffer
+    shape = resolve(operand.shape, dims)
+    if operand.layout == "strips":
+        strides = [stride * buffer.itemsize for stride in (*resolve(operand.strides, dims), 1)]
+        return np.lib.stride_tricks.as_strided(np.ascontiguousarray(buffer), shape, strides, writeable=False)
+    if operand.layout == "filter" and operand.role != "weight":
+        rows = buffer.swapaxes(0, 1).reshape(shape[0], -1)
+        return np.asarray(rows[:, filter_places(shape, None, rows.shape[1])])
+    return buffer.reshape(shape)
+
+
+def round_to(values: Array, dtype: DType) -> Array:
+    """Rounded once, to nearest even. FP8 and integers saturate, and NaN becomes the integer 0."""
+    flat = values.reshape(-1)
+    result = np.empty(flat.shape, dtype.numpy)
+    with np.errstate(all="ignore"):
+        for start in range(0, flat.size, _BLOCK_ELEMENTS):
+            block = slice(start, start + _BLOCK_ELEMENTS)
+            result[block] = _prepare(flat[block].astype(np.float64), dtype)
+    return result.reshape(values.shape)
+
+
+def _prepare(values: Array, dtype: DType) -> Array:
+    """Values that NumPy's own conversion to `dtype` takes to the right result."""
+    if not dtype.is_float:
+        limits = np.iinfo(dtype.numpy)
+        return np.asarray(np.rint(np.nan_to_num(values).clip(limits.min, limits.max)))
+    if dtype.is_fp8:
+        return round_to_odd(values.clip(-dtype.largest, dtype.largest))
+    return round_to_odd(values) if dtype is DType.BF16 else values

@@ -1,0 +1,155 @@
+"""Ops on each element alone. Any kernel can do them on its way, by kernels/common/math.cuh."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import zip_longest
+
+import numpy as np
+
+from kimectl.base.dtypes import Array, DType
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import Shape
+from kimectl.ir.node import Node, Op
+
+
+def broadcast(left: Node, right: Node) -> Shape:
+    advice = ""
+    if left.shape == right.shape[:-1] or right.shape == left.shape[:-1]:
+        advice = "; a value for each row needs a last axis of 1, in its shape or by keepdims=True"
+    return broadcast_shapes(left.shape, right.shape, f"{left.description} and {right.description}", advice)
+
+
+def broadcast_shapes(left: Shape, right: Shape, subject: str, advice: str = "") -> Shape:
+    """NumPy's rule. A bucketed dim takes any size at run time, so it matches only itself or 1."""
+    extents: list[int | str] = []
+    for one, other in zip_longest(reversed(left), reversed(right), fillvalue=1):
+        if one != other and 1 not in (one, other):
+            raise InputError(f"{subject} do not broadcast: {one} is not {other}{advice}")
+        extents.append(other if one == 1 else one)
+    return tuple(reversed(extents))
+
+
+def normalized(x: Node, *rest: Node) -> Shape:
+    """The rule of the norms, whose other arguments are vectors along the last axis and then `eps`."""
+    *vectors, eps = rest
+    if not x.shape or not isinstance(x.shape[-1], int):
+        raise InputError(f"{x.description} needs a last axis of fixed size")
+    for vector in vectors:
+        if vector.shape != x.shape[-1:]:
+            raise InputError(
+                f"{vector.description} must be [{x.shape[-1]}], the last axis of {x.description}"
+            )
+    if not 0 <= eps.value < math.inf:
+        raise InputError(f"eps is {eps.value:g}, but it cannot be negative or infinite")
+    return x.shape
+
+
+def _same(x: Node, *_options: Node) -> Shape:
+    return x.shape
+
+
+def _clamped(x: Node, low: Node, high: Node) -> Shape:
+    if low.value > high.value:
+        raise InputError(f"min {low.value:g} is above max {high.value:g}")
+    return x.shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Function(Op):
+    """`shape` takes a node's arguments and `formula` their values in float64: operands, then options."""
+
+    formula: Callable[..., Array] = np.asarray
+    shape: Callable[..., Shape] = _same
+    _: KW_ONLY
+    options: Mapping[str, float] = field(default_factory=dict)  # numbers, with their defaults
+
+    def reference(self, node: Node, *arguments: Array) -> Array:
+        return np.asarray(self.formula(*(np.asarray(each, np.float64) for each in arguments)))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Elementwise(Function):
+    cheap: bool = False  # one or two instructions
+    # For sample inputs: the operand that must be positive, and others' usual mean and deviation.
+    positive: int | None = None
+    usual: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Cast(Elementwise):
+    """Its target is its node's dtype, and the evaluator does the rounding."""
+
+    def keeps_integers(self, node: Node) -> bool:
+        return not node.dtype.is_float
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def _gelu(x: Array) -> Array:
+    # SciPy takes longer to import than a cached compile takes to run.
+    from scipy.special import erfc
+
+    # erfc(-z) is 1 + erf(z) without the cancellation in the negative tail.
+    return np.asarray(0.5 * x * erfc(-x / math.sqrt(2)))
+
+
+def _gelu_tanh(x: Array) -> Array:
+    # sigmoid(2z) is (1 + tanh(z)) / 2, likewise.
+    return np.asarray(x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+_X, _AB = ("x",), ("a", "b")
+ADD = Elementwise("add", _AB, np.add, broadcast, cheap=True, integral=True)
+SUB = Elementwise("sub", _AB, np.subtract, broadcast, cheap=True, integral=True)
+MUL = Elementwise("mul", _AB, np.multiply, broadcast, cheap=True, integral=True)
+DIV = Elementwise("div", _AB, np.divide, broadcast, positive=1)
+MUL_NO_NAN = Elementwise(
+    "mul_no_nan", _AB, lambda a, b: np.where(a == 0, 0.0, a * b), broadcast, cheap=True, integral=True
+)
+NEG = Elementwise("neg", _X, np.negative, cheap=True, integral=True)
+ABS = Elementwise("abs", _X, np.abs, cheap=True, integral=True, never_negative=True)
+RELU = Elementwise("relu", _X, lambda x: np.maximum(x, 0.0), cheap=True, integral=True)
+LEAKY_RELU = Elementwise(
+    "leaky_relu", _X, lambda x, slope: np.where(x > 0, x, x * slope), options={"negative_slope": 0.01}
+)
+GELU = Elementwise("gelu", _X, _gelu)
+GELU_TANH = Elementwise("gelu_tanh", _X, _gelu_tanh)
+SILU = Elementwise("silu", _X, lambda x: x * _sigmoid(x))
+SIGMOID = Elementwise("sigmoid", _X, _sigmoid, never_negative=True)
+TANH = Elementwise("tanh", _X, np.tanh)
+EXP = Elementwise("exp", _X, np.exp, never_negative=True)
+SQRT = Elementwise("sqrt", _X, np.sqrt, positive=0)
+CAST = _Cast("cast", _X, cheap=True)
+CLAMP = Elementwise(
+    "clamp", _X, np.clip, _clamped, options={"min": -math.inf, "max": math.inf}, integral=True
+)
+BATCH_NORM = Elementwise(
+    "batch_norm",
+    ("x", "mean", "var", "gamma", "beta"),
+    lambda x, mean, var, gamma, beta, eps: (x - mean) / np.sqrt(var + eps) * gamma + beta,
+    normalized,
+    options={"eps": 1e-5},
+    positive=2,
+    usual={1: (0, 0.25), 3: (0.8, 0.1), 4: (0, 0.25)},  # with gamma below 1, residual blocks stay level
+)
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    return Node(CAST, (node,), node.shape, dtype)
+
+
+def commutes_with_transpose(node: Node) -> bool:
+    """Whether transposing its arguments transposes it. A batch norm's vectors lie along one axis."""
+    return isinstance(node.op, Elementwise) and node.op is not BATCH_NORM and len(node.shape) > 1
+
+
+def is_cheap(node: Node) -> bool:
+    return not isinstance(node.op, Elementwise) or node.op.cheap
+
+
+def multiplicands(node: Node) -> list[Node]:
+    """What a chain of multiplications multiplies, or else this node alone."""
+    return [each for side in node.args for each in multiplicands(side)] if node.op is MUL else [node]

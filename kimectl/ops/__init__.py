@@ -1,1 +1,0 @@
-"""What each function computes: its shape rule, its cost and its NumPy reference."""

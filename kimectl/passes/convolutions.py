@@ -1,0 +1,101 @@
+"""The passes' rules for convolutions: their copies, and the layouts that they want of their filters."""
+
+import math
+from dataclasses import replace
+
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape, ceil_div, evaluate, product, round_up
+from kimectl.base.targets import DEFAULT_TARGET
+from kimectl.families.window import geometry
+from kimectl.ir import ops
+from kimectl.ir.geometry import PART_STEP, part_pixels
+from kimectl.ir.graph import Rewriter
+from kimectl.ir.node import Node, Window, tensor
+from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS, Layout
+from kimectl.passes.products import aligned
+from kimectl.passes.space_to_depth import Strips, aligned_image, strips_for, strips_image
+from kimectl.spec.model import Spec
+
+_FEWEST_PART_STEPS = 4
+
+
+def weight_layout(reader: Node, position: int) -> Layout:
+    """The layout in which `reader` would like a weight that is its argument at `position`."""
+    if position != 1 or not _suits_tensor_cores(reader) or isinstance(reader.op, ops.WeightGradient):
+        return "dense"
+    shape = geometry(reader)
+    if isinstance(reader.op, ops.DataGradient):
+        return "dense" if shape.filters % ALIGNMENT else "filter"
+    return "tiled" if shape.is_pointwise else "dense" if strips_for(shape) else "filter"
+
+
+def legal(rewriter: Rewriter, node: Node, spec: Spec) -> Node:
+    """`node`, or an op that gives the same, over stored tensors that its kernel can read."""
+    if isinstance(node.op, ops.WeightGradient):
+        return _weight_gradient(rewriter, node, spec)
+    if not _suits_tensor_cores(node):
+        return node.with_args(*map(rewriter.store, node.args))
+    return _forward(rewriter, node) if isinstance(node.op, ops.Forward) else _data_gradient(rewriter, node)
+
+
+def _suits_tensor_cores(node: Node) -> bool:
+    return node.args[0].dtype.bytes == 2 and geometry(node).window.groups == 1
+
+
+def _forward(rewriter: Rewriter, node: Node) -> Node:
+    x, w = node.args[0], rewriter.store(node.args[1])
+    if w.operand.layout == "tiled":
+        return Node(ops.LINEAR, (aligned(rewriter, x), w), node.shape, node.dtype)
+    if not (strips := strips_for(geometry(node))):
+        return node.with_args(aligned_image(rewriter, x), _packed_filter(rewriter, w, w.shape))
+    shape = (w.shape[0], strips.read.channels, *strips.read.window.taps)
+    args = (strips_image(rewriter, x, strips), _packed_filter(rewriter, w, shape, strips.blocks))
+    return replace(node, args=args, window=strips.read.window)
+
+
+def _data_gradient(rewriter: Rewriter, node: Node) -> Node:
+    dy, w = aligned_image(rewriter, node.args[0]), rewriter.store(node.args[1])
+    return node.with_args(dy, _packed_filter(rewriter, w, (dy.shape[-1], *w.shape[1:])))
+
+
+def _packed_filter(rewriter: Rewriter, w: Node, shape: Shape, blocks: Window | None = None) -> Node:
+    """The tensor `w` as a filter of this shape in the layout `filter`."""
+    if w.operand.layout == "filter":
+        return w
+    filters, channels, *taps = map(int, shape)
+    tiles = (math.prod(taps) * ceil_div(channels, TILE_COLUMNS), filters, TILE_COLUMNS)
+    copy = rewriter.store(Node(ops.REPACK_FILTER, (w,), tiles, w.dtype, window=blocks))
+    return tensor(replace(copy.operand, shape=shape, layout="filter"))
+
+
+def _weight_gradient(rewriter: Rewriter, node: Node, spec: Spec) -> Node:
+    """Partial sums over stretches of the pixels, which give every multiprocessor work, and then their sum."""
+    shape, (x, dy) = geometry(node), node.args
+    strips: Strips | None = None
+    if _suits_tensor_cores(node):
+        strips = strips_for(shape)
+        x, dy = (
+            strips_image(rewriter, x, strips) if strips else aligned_image(rewriter, x),
+            aligned_image(rewriter, dy),
+        )
+        shape = replace(strips.read if strips else shape, filters=int(dy.shape[-1]))
+        columns = round_up(shape.channels, TILE_COLUMNS) * math.prod(shape.window.taps)
+        tiles = ceil_div(shape.filters, 128) * ceil_div(columns, 256)
+        wanted = DEFAULT_TARGET.multiprocessors // tiles
+    else:
+        x, dy = rewriter.store(x), rewriter.store(dy)
+        columns = math.prod(map(int, node.shape[1:]))
+        wanted = 4 * DEFAULT_TARGET.multiprocessors // (ceil_div(shape.filters, 64) * ceil_div(columns, 64))
+    pixels = max(evaluate(product(dy.shape[:-1]), dims) for dims in spec.buckets)
+    count = max(1, min(wanted, ceil_div(pixels, PART_STEP) // _FEWEST_PART_STEPS))
+    # Parts that would be empty even at the largest bucket are left out.
+    count = ceil_div(pixels, evaluate(part_pixels(pixels, count), {}))
+    dtype = DType.F64 if node.dtype is DType.F64 else DType.F32
+    parts = Node(ops.WGRAD_PARTS, (x, dy), (count, shape.filters, columns), dtype, window=shape.window)
+    return Node(
+        ops.SUM_PARTS,
+        (rewriter.store(parts),),
+        node.shape,
+        node.dtype,
+        window=strips.blocks if strips else None,
+    )

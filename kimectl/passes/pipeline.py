@@ -1,0 +1,83 @@
+"""The passes in their order. Each keeps the meaning of a graph, roundings included."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from kimectl.base.targets import DEFAULT_TARGET, Target
+from kimectl.families.task import Task
+from kimectl.ir import ops
+from kimectl.ir.graph import Definition, Graph
+from kimectl.ir.node import Node, tensor
+from kimectl.passes.canonicalise import canonicalise
+from kimectl.passes.fold import fold
+from kimectl.passes.fuse import fuse, merge
+from kimectl.passes.layouts import choose_layouts
+from kimectl.passes.legalise import legalise
+from kimectl.passes.partition import expand_quantized, partition
+from kimectl.spec.model import Spec
+
+Pass = Callable[[Graph, Spec, Target], Graph]
+
+PASSES: Mapping[str, Pass] = {
+    "canonicalise": canonicalise,
+    "layouts": choose_layouts,
+    "legalise": legalise,
+    "partition": partition,
+    "expand": expand_quantized,
+    "fold": fold,
+    "fuse": fuse,
+    "merge": merge,
+}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A graph after the passes, and its definitions as tasks."""
+
+    graph: Graph
+    tasks: tuple[Task, ...]  # of each call
+    folds: tuple[Task, ...]  # of each load and refit
+
+    @staticmethod
+    def of(graph: Graph, spec: Spec) -> "Lowered":
+        tasks = [Task.of(definition, spec) for definition in graph.definitions]
+        folds = tuple(task for task in tasks if task.output.role == "fold")
+        return Lowered(graph, tuple(task for task in tasks if task.output.role != "fold"), folds)
+
+
+def stages(spec: Spec, target: Target = DEFAULT_TARGET) -> Iterator[tuple[str, Graph]]:
+    """The graph after each pass."""
+    graph = spec.graph
+    for name, rewrite in PASSES.items():
+        graph = rewrite(graph, spec, target)
+        yield name, graph
+
+
+def lower(spec: Spec, target: Target = DEFAULT_TARGET) -> Lowered:
+    return Lowered.of(dict(stages(spec, target))["merge"], spec)
+
+
+def exact_tasks(spec: Spec, target: Target, skipped: Collection[str] = ()) -> list[Task]:
+    """A task in f64 for each buffer that this target's plan writes, which only the plain kernels accept.
+
+    They read dense weights, and run references in place of users' kernels.
+    """
+
+    def plain(node: Node) -> Node:
+        if node.source and node.source.role == "weight":
+            return tensor(replace(node.source, layout="dense", quantization=None))
+        return node.args[0] if node.op is ops.DEQUANTIZE else node.reference or node
+
+    graph, tasks = lower(spec, target).graph, []
+    for part in (part for each in graph.definitions for part in each.parts if part.name not in skipped):
+        definitions: tuple[Definition, ...] = (replace(part, values=(part.value.rewrite(plain),)),)
+        if part.value.call:
+            # Its own name for a line keeps the names of its scratch values apart from the plan's.
+            alone = replace(
+                graph, definitions=(replace(definitions[0], line=f"{part.name}.0"),), outputs=(part.name,)
+            )
+            for rewrite in (canonicalise, legalise, partition):
+                alone = rewrite(alone, spec, target)
+            definitions = alone.definitions
+        tasks += [replace(Task.of(each, spec), exact=True) for each in definitions]
+    return tasks
