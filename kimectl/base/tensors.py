@@ -66,6 +66,7 @@ class Weight:
     transpose: bool = False  # checkpoints hold it with its two axes swapped
     quantization: Quantization | None = None  # with one, `shape` and `dtype` are of the dequantised value
     ignore: tuple[str, ...] = ()  # globs for the tensors of its layer that the spec means to leave unused
+    aliases: tuple[str, ...] = ()  # the spec's other names for it
 
     @property
     def rows(self) -> int:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from kimectl.base.errors import InputError
 from kimectl.base.tensors import INDEX, Weight
 from kimectl.checkpoints.compressed import PACKED, keys_of
@@ -23,6 +25,7 @@ from kimectl.checkpoints.names import (
 )
 from kimectl.checkpoints.opening import Checkpoint
 from kimectl.checkpoints.unused import Place, ignores, judge_unused, rotation_faults
+from kimectl.tensorio.mapped import LazyTensor, fetch
 
 _MOST_EXPLAINED = 8
 
@@ -76,21 +79,25 @@ class Lookup:
             return self.keys[name + PACKED].removesuffix(PACKED)
         return self.keys.get(name)
 
+    def by_own_names(self, weight: Weight) -> list[Hit]:
+        names = (name for name in (weight.name, *weight.aliases) if name not in self.sharers)
+        return [Hit(name, key, own=True) for name in names if (key := self.key(weight, name))]
+
     def _hits(self, shift: _Shift) -> dict[Weight, Hit]:
         return {weight: hit for weight in self._weights if (hit := self._hit(weight, shift))}
 
     def _hit(self, weight: Weight, shift: _Shift) -> Hit | None:
         source = self._sources[weight]
-        own = None if weight.name in self.sharers else self.key(weight, weight.name)
+        own = next(iter(self.by_own_names(weight)), None)
         if own and self.sharers[source] > 1:  # only their own names can give such weights different values
-            return Hit(weight.name, own, own=True)
+            return own
         for name in map(shift.apply, self._spellings(source)):
             if key := self.key(weight, name):
                 return Hit(name, key)
             if len(weight.shape) > 1 and (key := self.key(weight, name.replace(INDEX, "0"))):
                 return Hit(name, key, apart=True)
         if own:
-            return Hit(weight.name, own, own=True)
+            return own
         name = shift.apply(source)
         key = tied_name(self.prefix + name, self._checkpoint.tensors, self._checkpoint.config)
         return Hit(name, key) if key else None
@@ -187,6 +194,10 @@ def _heads(name: str) -> Iterator[str]:
         yield name[:end]
 
 
+def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    return first.dtype == second.dtype and np.array_equal(fetch(first.load()), fetch(second.load()))
+
+
 @dataclass(frozen=True)
 class Part:
     """What one tensor gives: a whole weight, or one expert of a stack."""
@@ -233,6 +244,7 @@ class Match:
     def _judge_unused(self) -> dict[str, str]:
         lookup = self._lookup
         used = {key for parts in self.parts.values() for part in parts for key in part.keys}
+        used |= {key for weight in self.parts if weight.aliases for key in self._repeats(weight)}
         unused = {name: key for name, key in lookup.keys.items() if key not in used}
         # A `from:` tensor gives way to the own names of all who share it, and is then no oversight.
         owners = {weight: lookup.wanted(weight) for weight, hit in lookup.hits.items() if hit.own}
@@ -253,13 +265,32 @@ class Match:
             raise InputError("\n".join([*map(self.checkpoint.blame, faults[:_MOST_EXPLAINED]), *more]))
         return {name: key for name, key in unused.items() if key not in settled}
 
+    def _repeats(self, weight: Weight) -> Iterator[str]:
+        """The keys that give a tied weight again, under its other names."""
+        tensors, hit = self.checkpoint.tensors, self._lookup.hits[weight]
+        if not hit.own and hit.name not in (weight.name, *weight.aliases):
+            return
+        for other in self._lookup.by_own_names(weight):
+            keys, again = (keys_of(weight, each.key, tensors) for each in (hit, other))
+            pairs = zip(keys, again, strict=False)
+            if len(keys) != len(again) or not all(
+                a == b or _are_equal(tensors[a], tensors[b]) for a, b in pairs
+            ):
+                raise InputError(
+                    self.checkpoint.blame(
+                        f"{hit.key!r} and {other.key!r} differ, but the plan holds them as one weight, since "
+                        "they have one source; give one of them, or compile with a `from:` for each"
+                    )
+                )
+            yield from again
+
     def _places(self, weight: Weight) -> Iterator[Place]:
         lookup, hit = self._lookup, self._lookup.hits.get(weight)
         name = hit.name if hit and not hit.own else lookup.wanted(weight)
         source = without_tools(weight.source)
         yield Place(weight, name, found=bool(hit), bare="." not in source and source != "weight")
         if not hit or hit.own:
-            yield Place(weight, weight.name, found=bool(hit), bare=True)
+            yield Place(weight, hit.name if hit else weight.name, found=bool(hit), bare=True)
         elif not hit.apart and lookup.key(weight, name) is None:  # tied to another layer's tensor
             yield Place(weight, without_tools(hit.key).removeprefix(lookup.prefix), found=True, bare=True)
 

@@ -16,7 +16,7 @@ from kimectl.plan.model import Plan
 _LARGEST_DIM = 2**31 - 1
 _USERS = {"dims": "dim", "inputs": "input", "weights": "weight", "ops": "line", "kernels": "kernel"}
 # The fields of tensors and kernels that hold no arithmetic.
-_TEXTS = ("from", "ignore", "dtype", "layout", "quantize", "transpose", "source", "function")
+_TEXTS = ("from", "ignore", "same_as", "dtype", "layout", "quantize", "transpose", "source", "function")
 
 
 def refit(

@@ -7,6 +7,7 @@ from typing import Any
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import suggest
 from kimectl.base.tensors import Tensor
+from kimectl.ir import ops
 from kimectl.ir.graph import Definition, Graph
 from kimectl.ir.node import Node, tensor
 from kimectl.ir.operand import Operand
@@ -27,6 +28,7 @@ from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Spec
 from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import parse_expression
+from kimectl.spec.ties import find_ties, stored_weights
 
 SWITCHES = ("batch_invariant", "cublaslt")
 SPEC_KEYS = ("name", "dtype", "dims", "inputs", "weights", "kernels", "ops", "outputs", *SWITCHES)
@@ -59,7 +61,9 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     _check_names(fields)
     given = dict(read_input(entry, dims, dtype) for entry in fields["inputs"].mapping().values())
     inputs = tuple(given)
-    weights = tuple(read_weight(entry, dims, dtype) for entry in fields["weights"].mapping().values())
+    written = [read_weight(entry, dims, dtype) for entry in fields["weights"].mapping().values()]
+    ties = find_ties(written, fields["weights"], by_source=not is_stored)
+    weights = stored_weights(written, ties)
     for dim in dims.bucketed:
         if not any(dim in each.shape for each in inputs):
             raise (
@@ -76,6 +80,10 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         for each in weights
     )
     declared |= {each.buffer: tensor(each) for each in held}
+    for weight in written:
+        if first := ties.get(weight.name):
+            node = declared[first.name]
+            declared[weight.name] = node if weight.transpose == first.transpose else ops.transposed(node)
     scope = Scope(declared, dims.fixed, signatures, fields["ops"].mapping())
     rounds = not is_stored and dtype.is_float and dtype is not DType.F64
     integers = _integer_lines(fields, scope) if rounds else None
@@ -91,6 +99,10 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     document["dims"] = stored_dims(fields["dims"], dims, fields["weights"])
     for key in integers.found if integers else ():
         document["ops"][key] = f"cast({document['ops'][key].strip()}, i32)"
+    for key, first in ties.items():
+        declaration = document["weights"][key]
+        as_mapping = declaration if isinstance(declaration, dict) else {"shape": declaration}
+        document["weights"][key] = as_mapping | {"same_as": first.name}
     for key, entry in entries.items():
         document["kernels"][key]["source"] = relative_source(entry.mapping()["source"], folder)
     return Spec(

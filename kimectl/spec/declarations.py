@@ -21,7 +21,7 @@ from kimectl.spec.syntax import quote
 
 TENSOR_KEYS = ("shape", "dtype")
 INPUT_KEYS = (*TENSOR_KEYS, "layout")
-WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose", "quantize", "group", "ignore")
+WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose", "quantize", "group", "ignore", "same_as")
 CHANNELS_FIRST = ("nchw", "ncw", "ncdhw", "channels_first")
 LAYOUTS = ("nhwc", "nwc", "ndhwc", "channels_last", *CHANNELS_FIRST)
 

@@ -9,7 +9,7 @@ from kimectl.plan.model import Plan
 STORED = """
 plan: name spec inputs outputs weights programs values
 inputs: name shape dtype
-weights: name shape dtype source transpose=False quantization=None ignore=()
+weights: name shape dtype source transpose=False quantization=None ignore=() aliases=()
 quantization: scheme group
 programs: arch kernels slots buckets folds=()
 kernels: name function registers spill_bytes stack_bytes shared_bytes cubin source ptx
