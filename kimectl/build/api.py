@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import ARCH, BY_NAME, FLAG, FUNCTION, PATH, TEXT, expect
-from kimectl.build.builder import Builder, LockOption, find_lock
+from kimectl.build.builder import Builder, LockFile, LockOption, find_lock
 from kimectl.checkpoints.loading import load_values
 from kimectl.plan.model import Plan
 from kimectl.planner.kernels import Progress
-from kimectl.spec.load import load_spec
+from kimectl.spec.load import load_spec, spec_from_dict
 
 
 def compile(
-    spec: StrPath,
+    spec: StrPath | Mapping[str, Any],
     *,
     weights: StrPath | None = None,
     arch: str | Sequence[str] | None = None,
@@ -25,7 +26,10 @@ def compile(
     progress: Progress | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Plan:
-    """Builds the plan of a YAML spec. With no `weights` it is stripped.
+    """Builds the plan of a spec. With no `weights` it is stripped.
+
+    `spec` is a YAML file, or a dict with the same keys. A dict has no lock beside it, and the sources of its
+    kernels are relative to the current folder.
 
     `dims` overrides the spec's dims, and `tune` measures candidates on the GPU. Tuned choices are read from
     the .lock file beside the spec, unless `lock` is False or names a file. Tuning writes only a file that
@@ -41,7 +45,12 @@ def compile(
     expect(TEXT.or_several().or_none(), gpu=gpu)
     expect(FUNCTION.or_none(), progress=progress)
     expect(FUNCTION, warn=warn)
-    checked = load_spec(spec, dims)
+    if isinstance(spec, Mapping):
+        checked = spec_from_dict(spec, dims)
+        lock_file = None if lock is None or lock is False else LockFile(lock, named=True)
+    else:
+        checked = load_spec(spec, dims)
+        lock_file = find_lock(spec, lock, overridden=bool(dims))
     values = {} if weights is None else load_values(checked.weights, weights)
     with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:
-        return builder.build(checked, values, find_lock(spec, lock, overridden=bool(dims)))
+        return builder.build(checked, values, lock_file)

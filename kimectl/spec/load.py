@@ -1,9 +1,11 @@
-"""A spec from its YAML file, with the dims that `--set` overrides."""
+"""A spec from its YAML file or from a dict, with the dims that `--set` overrides."""
 
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.files import StrPath, read_file
@@ -12,6 +14,9 @@ from kimectl.spec.check import check_entries
 from kimectl.spec.document import parse_yaml
 from kimectl.spec.entry import Entry, read_entries
 from kimectl.spec.model import Spec
+
+# What messages call a spec that has no file, and its name unless it gives one.
+_DICT_ORIGIN = "spec"
 
 
 def load_spec(path: StrPath, overrides: Mapping[str, object] | None = None) -> Spec:
@@ -23,6 +28,48 @@ def load_spec(path: StrPath, overrides: Mapping[str, object] | None = None) -> S
     if overrides:
         root = _overridden(root, overrides, origin)
     return check_entries(root, origin, Path(path).absolute().parent)
+
+
+def spec_from_dict(document: Mapping[str, object], overrides: Mapping[str, object] | None = None) -> Spec:
+    """As `load_spec` reads the same keys from a file in the current folder."""
+    root = read_entries(_plain(document, 0, {}), _DICT_ORIGIN)
+    if overrides:
+        root = _overridden(root, overrides, _DICT_ORIGIN)
+    return check_entries(root, _DICT_ORIGIN, Path().absolute())
+
+
+def _plain(value: object, depth: int, copies: dict[tuple[int, int], tuple[object, object]]) -> object:
+    """A copy in the types that YAML gives. What has no such form is left for `read_entries` to refuse.
+
+    A part that is used many times is copied once. `copies` keeps the original, so no id is reused.
+    """
+    if isinstance(value, np.ndarray | np.generic) and value.size <= limits.VALUES:
+        value = value.tolist()
+    if isinstance(value, range) and not value[limits.VALUES :]:
+        value = list(value)
+    if depth > limits.NESTING or not isinstance(value, Mapping | list | tuple):
+        return _scalar(value)
+    if (key := (id(value), depth)) not in copies:
+        if isinstance(value, Mapping):
+            copies[key] = value, {name: _plain(item, depth + 1, copies) for name, item in value.items()}
+        else:
+            copies[key] = value, [_plain(item, depth + 1, copies) for item in value]
+    return copies[key][1]
+
+
+def _scalar(value: object) -> object:
+    if isinstance(value, bool | float):
+        return str(value).lower()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, type) and issubclass(value, np.generic):
+        return value.__name__
+    # NumPy's and PyTorch's dtypes print as names that a spec accepts.
+    is_dtype = isinstance(value, np.dtype) or (type(value).__module__, type(value).__name__) == (
+        "torch",
+        "dtype",
+    )
+    return str(value) if is_dtype else value
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, str]:
@@ -50,6 +97,7 @@ def _overridden(root: Entry, overrides: Mapping[str, object], origin: str) -> En
 
 
 def _sizes(value: object, name: str, place: str) -> str | list[Entry]:
+    value = _plain(value, 0, {})
     if isinstance(value, str) and ("," in value or "[" in value):
         value = value.strip().removeprefix("[").removesuffix("]").removesuffix(",").split(",")
     if isinstance(value, list | tuple):
