@@ -15,6 +15,11 @@ from kimectl.cli.arguments import NoLock, compile_stripped, is_spec
 if TYPE_CHECKING:
     from kimectl.verify.once import Run
 
+_SOURCES = {
+    "device": "the GPU",
+    "reference": "NumPy, from the GPU's earlier lines: the plan does not store it",
+}
+
 
 def command(
     plan: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec to compile.")],
@@ -25,6 +30,10 @@ def command(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the outputs as safetensors.")
     ] = None,
+    lines: Annotated[
+        list[str] | None,
+        typer.Option("--line", metavar="NAME", help="Show and write this inner line too. Repeatable."),
+    ] = None,
     device: Annotated[str, typer.Option(help="cuda, cuda:N, or cpu for the NumPy reference.")] = "cuda",
     check: Annotated[
         bool, typer.Option("--check", help="Compare with the NumPy reference; exit 1 if wrong.")
@@ -32,7 +41,7 @@ def command(
     expect: Annotated[
         Path | None,
         typer.Option(
-            help="A safetensors file of the outputs for --inputs, from elsewhere; exit 1 if they differ."
+            help="A safetensors file of outputs or lines for --inputs, from elsewhere; exit 1 if they differ."
         ),
     ] = None,
     tolerance: Annotated[
@@ -65,24 +74,27 @@ def command(
         raise InputError("--expect needs --inputs, the inputs from which those outputs were computed")
     if tolerance is not None and not (expect and 0 <= tolerance < 1):
         raise InputError("--tolerance goes with --expect, and is a relative error below 1, such as 0.02")
-    sizes = parse_sizes(dims or [])
+    sizes, asked = parse_sizes(dims or []), lines or []
     if sanitize and device == "cpu":
         raise InputError("--sanitize checks kernels, and none runs with --device cpu")
     with _plan_file(plan, device, no_lock, random_weights=check and not expect) as file:
+        known = _line_names(file, asked)
         if output:
-            _check_destination(output, file, [path for path in (plan, inputs, expect) if path])
+            _check_destination(output, known, [path for path in (plan, inputs, expect) if path])
         if sanitize and (check or not read_plan(file).missing):  # otherwise the run is refused below
             from kimectl.verify import sanitizer
 
             sanitizer.sanitize(file, inputs, device, sizes)
             print("memcheck found no errors")
-        run = run_once(file, inputs, device, sizes, check=check, expect=expect, tolerance=tolerance)
+        run = run_once(
+            file, inputs, device, sizes, lines=asked, check=check, expect=expect, tolerance=tolerance
+        )
     _print_outputs(run, plan, random_inputs=not inputs)
-    if (check or expect) and (lines := quantization_lines(run.plan, run.plan.values)):
+    if (check or expect) and (losses := quantization_lines(run.plan, run.plan.values)):
         if check:
-            print("the reference uses the dequantised weights, so the check leaves out:", *lines, sep="\n")
+            print("the reference uses the dequantised weights, so the check leaves out:", *losses, sep="\n")
         else:
-            print("the difference includes:", *lines, sep="\n")
+            print("the difference includes:", *losses, sep="\n")
     if run.checked:
         if run.checked.fault:
             raise CheckError(f"{plan}: {run.checked.fault}")
@@ -92,7 +104,8 @@ def command(
             raise CheckError(f"{plan}, beside {expect}: {run.expected.fault}")
         print(f"{', '.join(run.expected.outputs)} agreed with {expect}")
     if output:
-        write_tensors(output, run.outputs)
+        inner = {name: line.array for name, line in run.lines.items() if name in asked}
+        write_tensors(output, {**inner, **run.outputs})
         print(f"wrote {output}")
 
 
@@ -117,10 +130,21 @@ def _plan_file(path: Path, device: str, no_lock: bool, random_weights: bool) -> 
         yield file
 
 
-def _check_destination(output: Path, plan: Path, read: list[Path]) -> None:
-    """A checkpoint is a safetensors file too, so an existing file may hold only this plan's outputs."""
-    from kimectl.cli.outputs import check_output
+def _line_names(path: Path, asked: list[str]) -> set[str]:
+    """Of all the plan's lines, which must include those asked for."""
     from kimectl.plan.file import read_plan
+    from kimectl.spec.check import check_spec
+    from kimectl.verify.inner_lines import check_line_names
+
+    plan = read_plan(path)
+    graph = check_spec(plan.spec, plan.name).graph
+    check_line_names(graph, asked)
+    return {line.name for line in graph.definitions}
+
+
+def _check_destination(output: Path, names: set[str], read: list[Path]) -> None:
+    """A checkpoint is a safetensors file too, so an existing file may hold only this plan's lines."""
+    from kimectl.cli.outputs import check_output
     from kimectl.tensorio.safetensors import open_tensors
 
     if output.suffix.lower() in (".npy", ".npz", ".pt", ".json", ".csv", ".kime", ".yaml", ".yml"):
@@ -130,14 +154,13 @@ def _check_destination(output: Path, plan: Path, read: list[Path]) -> None:
     check_output(output, read)
     if not output.exists() or not output.stat().st_size:
         return
-    names = {tensor.name for tensor in read_plan(plan).outputs}
     try:
         others = open_tensors(output).keys() - names
     except InputError as error:
         raise InputError(f"cannot write {output}, since {error}; name another file, or delete it") from None
     if others:
         raise InputError(
-            f"cannot write {output}: it holds '{min(others)}', which is no output of this plan; "
+            f"cannot write {output}: it holds '{min(others)}', which is no output or line of this plan; "
             "name another file, or delete it"
         )
 
@@ -156,13 +179,19 @@ def _print_outputs(run: Run, plan: Path, random_inputs: bool) -> None:
         title += f", with random {' and random '.join(drawn)}"
     columns = {">error": None if run.device == "cpu" else run.checked, ">against --expect": run.expected}
     compared = {heading: findings.outputs for heading, findings in columns.items() if findings}
+    arrays = {**{name: line.array for name, line in run.lines.items()}, **run.outputs}
+    headings = ["line" if run.lines else "output", "shape", "dtype", *compared]
     rows = [
-        (
+        [
             name,
             format_shape(array.shape),
             find_dtype(array.dtype.name),
             *(f"{found[name].error:.1e}" if name in found else "" for found in compared.values()),
-        )
-        for name, array in run.outputs.items()
+        ]
+        for name, array in arrays.items()
     ]
-    print_table(title, ["output", "shape", "dtype", *compared], rows)
+    if run.lines and run.device != "cpu":
+        headings.append("computed by")
+        for name, row in zip(arrays, rows, strict=True):
+            row.append(_SOURCES[run.lines[name].source if name in run.lines else "device"])
+    print_table(title, headings, rows)

@@ -1,13 +1,14 @@
 """Judging one call's outputs with the NumPy reference."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from kimectl.base.dtypes import Array, find_dtype
 from kimectl.base.sizes import resolve
+from kimectl.base.tensors import Tensor
 from kimectl.ir.evaluation import run_definitions
 from kimectl.ir.graph import Definition
 from kimectl.plan.model import Plan
@@ -34,31 +35,50 @@ class Findings:
         return self.wrong_line or "; ".join(faults)
 
 
-class HostCheck:
-    """For a plan that has its weights, on inputs that it accepts."""
+class HostCall:
+    """A plan that has its weights, and inputs that it accepts, as the reference reads them."""
 
     def __init__(self, plan: Plan, inputs: Arrays) -> None:
-        self._plan, self._spec = plan, check_spec(plan.spec, plan.name)
-        self._lines = {line.name: line for line in self._spec.lines}
-        self._dims = resolve_request(plan, {name: host_view(array) for name, array in inputs.items()}).dims
-        self._inputs = {
-            each.name: np.asarray(inputs[each.name], order="C").reshape(resolve(each.shape, self._dims))
+        self.plan, self.spec = plan, check_spec(plan.spec, plan.name)
+        self._views = {name: host_view(array) for name, array in inputs.items()}
+        self.dims = resolve_request(plan, self._views).dims
+        self.inputs = {
+            each.name: np.asarray(inputs[each.name], order="C").reshape(resolve(each.shape, self.dims))
             for each in plan.inputs
         }
-        self._tensors = self._inputs | {
-            each.name: whole(each, plan.values[each.name]) for each in plan.weights
+
+    @cached_property
+    def tensors(self) -> dict[str, Array]:
+        """The inputs and the weights."""
+        return self.inputs | {
+            each.name: whole(each, self.plan.values[each.name]) for each in self.plan.weights
         }
+
+    def shapes(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
+        """Those that these lines would have as outputs, in the spec's order."""
+        lines = (line.output for line in self.spec.graph.definitions if line.name in names)
+        outputs = tuple(Tensor(line.buffer, line.shape, line.dtype) for line in lines)
+        return resolve_request(replace(self.plan, outputs=outputs), self._views).shapes
+
+
+class HostCheck(HostCall):
+    """It judges the lines that the outputs need, and any that `lines` names."""
+
+    def __init__(self, plan: Plan, inputs: Arrays, lines: Collection[str] = ()) -> None:
+        super().__init__(plan, inputs)
+        graph = self.spec.graph
+        self._lines = {line.name: line for line in graph.behind([*graph.outputs, *lines])}
         self._disturbed: dict[tuple[tuple[str, ...], int], Array] = {}
 
     @cached_property
     def _right(self) -> Arrays:
-        return self._tensors | dict(run_definitions(self._spec.lines, self._tensors, self._dims))
+        return self.tensors | dict(run_definitions(self._lines.values(), self.tensors, self.dims))
 
     def verify(self, outputs: Arrays, gpu: Gpu) -> Findings:
         """The outputs that the plan gave on this GPU, and each of its launches on the reference's inputs."""
         with context_of(gpu):
             memory = Allocations()
-            bound = bind_bucket(self._plan, self._inputs, self._dims, gpu, memory)
+            bound = bind_bucket(self.plan, self.inputs, self.dims, gpu, memory)
 
             def check(name: str, known: Collection[str]) -> str:
                 if not (right := self._right[name]).size:
@@ -67,36 +87,39 @@ class HostCheck:
                 upload(bound.addresses[name], right, bound.stream.handle)
                 return self.compare(name, result, known).fault
 
-            wrong = first_wrong_line(bound, self._spec.graph, check)
+            wrong = first_wrong_line(bound, self.spec.graph, check)
             bound.stream.synchronize()
         return Findings({name: self.compare(name, array) for name, array in outputs.items()}, wrong)
 
     def expect(self, outputs: Arrays, expected: Arrays) -> Findings:
-        """The outputs beside those of another program, which rounds in other places."""
+        """Outputs and inner lines beside those of another program, which rounds in other places."""
         found = {}
         for name, array in expected.items():
             stored = find_dtype(array.dtype.name)
-            allowed = foreign_tolerance(self._spec, self._lines[name], [stored] if stored else [])
-            found[name] = self._allowing_drift(
-                name, compare_arrays(outputs[name], array, allowed), foreign=True
-            )
+            allowed = foreign_tolerance(self.spec, self._lines[name], [stored] if stored else [])
+            compared = self.compare_within(name, outputs[name], array, allowed)
+            found[name] = self._allowing_drift(name, compared, foreign=True)
         return Findings(found)
 
     def compare(self, name: str, result: Array, known: Collection[str] = ()) -> Comparison:
         """For a result computed from the inputs, the weights and the right values of `known` lines."""
-        found = compare_arrays(result, self._right[name], line_tolerance(self._lines[name]))
-        return self._allowing_drift(name, found if name in self._spec.graph.outputs else found.inner(), known)
+        found = self.compare_within(name, result, self._right[name], line_tolerance(self._lines[name]))
+        return self._allowing_drift(name, found, known)
+
+    def compare_within(self, name: str, result: Array, wanted: Array, allowed: float) -> Comparison:
+        found = compare_arrays(result, wanted, allowed)
+        return found if name in self.spec.graph.outputs else found.inner()
 
     def _allowing_drift(
         self, name: str, found: Comparison, known: Collection[str] = (), foreign: bool = False
     ) -> Comparison:
-        if not found.fault or len(lines := self._spec.graph.behind([name], known)) < 2:
+        if not found.fault or len(lines := self.spec.graph.behind([name], known)) < 2:
             return found
 
         def trial(seed: int) -> Comparison:
             if (key := (tuple(line.name for line in lines), seed)) not in self._disturbed:
                 *_, (_, self._disturbed[key]) = run_definitions(
-                    lines, self._right, self._dims, partial(_disturb, seed)
+                    lines, self._right, self.dims, partial(_disturb, seed)
                 )
             return compare_arrays(self._disturbed[key], self._right[name], found.tolerance)
 

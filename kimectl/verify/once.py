@@ -1,6 +1,6 @@
 """Running a plan file once, and checking the result against NumPy or against outputs from elsewhere."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kimectl.base.dtypes import Array
@@ -16,7 +16,8 @@ from kimectl.runtime.loading import load
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.safetensors import read_tensors
 from kimectl.tensorio.values import in_memory
-from kimectl.verify.host_check import Findings, HostCheck
+from kimectl.verify.host_check import Arrays, Findings, HostCall, HostCheck
+from kimectl.verify.inner_lines import LineValue, line_values
 from kimectl.verify.samples import distributions, random_array
 from kimectl.verify.tolerance import compare_arrays
 
@@ -26,6 +27,7 @@ class Run:
     device: str
     random_weights: bool
     outputs: Mapping[str, Array]
+    lines: Mapping[str, LineValue]  # the inner ones that were asked for or expected
     checked: Findings | None  # beside the reference
     expected: Findings | None  # beside the given outputs
     plan: Plan  # with the weights that it ran on
@@ -58,12 +60,14 @@ def run_once(
     device: str,
     sizes: Mapping[str, int],
     *,
+    lines: Collection[str] = (),
     check: bool = False,
     expect: StrPath | None = None,
     tolerance: float | None = None,
 ) -> Run:
-    """`tolerance` replaces the relative error that is allowed beside the outputs in the file `expect`."""
+    """`lines` are checked names. `tolerance` replaces the error that is allowed beside the file `expect`."""
     stored = read_plan(path)
+    graph = check_spec(stored.spec, stored.name).graph
     if stored.missing and (expect or not check):
         advice = "" if expect else ", or run it on random ones with --check"
         raise InputError(
@@ -80,35 +84,52 @@ def run_once(
             raise InputError(f"{inputs or path}: {error}") from None
     outputs = result if isinstance(result, dict) else {plan.outputs[0].name: result}
 
+    gpu = None if loaded.device == "cpu" else find_gpu(loaded.device)
+    names = [line.name for line in graph.definitions]
+    wanted = _named(expect, given, list(outputs), names) if expect else {}
+    inner = {*lines, *wanted} - outputs.keys()
+    values = line_values(HostCall(plan, arrays), inner, gpu) if inner else {}
+
     checked = expected = None
-    if check and loaded.device == "cpu":  # the outputs are the reference's own, and can only be not finite
+    if check and gpu:
+        checked = HostCheck(plan, arrays).verify(outputs, gpu)
+    elif check:  # the outputs are the reference's own, and can only be not finite
         checked = Findings({name: compare_arrays(array, array, 0) for name, array in outputs.items()})
-    elif check:
-        checked = HostCheck(plan, arrays).verify(outputs, find_gpu(loaded.device))
     if expect:
-        wanted = _matched(expect, given, outputs)
-        if tolerance is None:
-            expected = HostCheck(plan, arrays).expect(outputs, wanted)
-        else:
-            expected = Findings(
-                {name: compare_arrays(outputs[name], wanted[name], tolerance) for name in wanted}
-            )
-    return Run(loaded.device, bool(stored.missing), outputs, checked, expected, plan)
+        ours = {name: value.array for name, value in values.items()} | outputs
+        _check_shapes(expect, wanted, ours)
+        expected = _compared(HostCheck(plan, arrays, wanted), ours, wanted, tolerance)
+    return Run(loaded.device, bool(stored.missing), outputs, values, checked, expected, plan)
 
 
-def _matched(path: StrPath, given: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Array]:
-    """The expected value of some or all outputs. A lone tensor stands for the only output."""
+def _named(path: StrPath, given: Arrays, outputs: Sequence[str], lines: Sequence[str]) -> dict[str, Array]:
+    """The expected values, in the spec's order. A lone tensor that is no line stands for the only output."""
     if not given:
         raise InputError(f"{path} holds no tensor")
-    found = (
-        dict(zip(outputs, given.values(), strict=True)) if len(given) == len(outputs) == 1 else dict(given)
-    )
-    for name, array in found.items():
-        if name not in outputs:
-            raise InputError(f"{path}: the plan has no output '{name}'{suggest(name, outputs)}")
-        if array.shape != outputs[name].shape:
+    unknown = [name for name in given if name not in lines]
+    if unknown and len(given) == len(outputs) == 1:
+        return {outputs[0]: given[unknown[0]]}
+    if unknown:
+        raise InputError(f"{path}: the plan has no output or line '{unknown[0]}'{suggest(unknown[0], lines)}")
+    return {name: given[name] for name in lines if name in given}
+
+
+def _check_shapes(path: StrPath, wanted: Arrays, ours: Arrays) -> None:
+    for name, array in wanted.items():
+        if array.shape != ours[name].shape:
             raise InputError(
                 f"{path}: '{name}' has shape {format_shape(array.shape)}, but the plan gave "
-                f"{format_shape(outputs[name].shape)}"
+                f"{format_shape(ours[name].shape)}"
             )
-    return found
+
+
+def _compared(check: HostCheck, ours: Arrays, wanted: Arrays, tolerance: float | None) -> Findings:
+    """Where inner lines are given, only the first that differs is blamed, since the later ones follow it."""
+    if tolerance is None:
+        found = check.expect(ours, wanted).outputs
+    else:
+        found = {name: check.compare_within(name, ours[name], wanted[name], tolerance) for name in wanted}
+    wrong = [name for name, comparison in found.items() if comparison.fault]
+    if not wrong or set(wanted).issubset(check.spec.graph.outputs):
+        return Findings(found)
+    return Findings(found, f"the first line that differs is '{wrong[0]}', which {found[wrong[0]].fault}")

@@ -7,22 +7,13 @@ from safetensors.numpy import load_file, save_file
 import kimectl
 from kimectl.base.dtypes import DType
 from kimectl.ir.evaluation import round_to, run_definitions
-from kimectl.plan.model import Bucket, Plan, Program
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.values import whole
 from kimectl.verify.host_check import HostCheck
-from kimectl.verify.once import random_inputs, with_random_weights
+from kimectl.verify.once import random_inputs
 from kimectl.verify.tolerance import compare_arrays, line_tolerance
 from tests.deep_specs import MUTATIONS, deep_document
-
-
-def codeless(document):
-    """A plan with no kernels, which only the reference can run."""
-    spec = check_spec(document, "deep")
-    program = Program("sm_90a", (), (), tuple(Bucket(dims, (), (), 0, 0) for dims in spec.buckets))
-    return with_random_weights(
-        Plan(spec.name, spec.document, spec.inputs, spec.outputs, spec.weights, (program,))
-    )
+from tests.host.codeless_plans import codeless
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +102,7 @@ def test_outputs_from_elsewhere_show_a_wrong_activation(cli, tmp_path, gated):
     [
         (lambda y: {"y": y * np.nan}, 1, "not finite"),
         (lambda y: {"y": y[0]}, 2, "has shape [8, 64], but the plan gave [2, 8, 64]"),
-        (lambda y: {"y": y, "z": y}, 2, "no output 'z'"),
+        (lambda y: {"y": y, "z": y}, 2, "no output or line 'z'"),
         (lambda y: {}, 2, "holds no tensor"),
     ],
 )
