@@ -19,6 +19,13 @@ def command(
     ] = None,
     ptx: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's PTX.")] = None,
     sass: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's SASS.")] = None,
+    graph: Annotated[
+        bool, typer.Option("--graph", help="Show what each launch fuses and stores, and why.")
+    ] = False,
+    passes: Annotated[bool, typer.Option("--passes", help="With --graph, print it after each pass.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="With --graph, draw it in this SVG file.")
+    ] = None,
     arch: Annotated[str | None, typer.Option(help="Look at this architecture's code only.")] = None,
     no_lock: NoLock = False,
 ) -> None:
@@ -31,8 +38,18 @@ def command(
 
     if as_json + sum(name is not None for name in (source, ptx, sass)) > 1:
         raise InputError("give only one of --json, --source, --ptx and --sass")
+    if (passes or output) and not graph:
+        raise InputError("--passes and -o go with --graph")
+    if graph:
+        from kimectl.cli.inspect_graph import show_graph
+
+        if (source, ptx, sass) != (None, None, None):
+            raise InputError("--graph cannot go with --source, --ptx or --sass")
+        stored = None if is_spec(path) else _only(read_plan(path), arch)
+        show_graph(path, stored, arch, as_json=as_json, passes=passes, output=output)
+        return
     plan = compile_stripped(path, arch, no_lock) if is_spec(path) else read_plan(path)
-    shown = plan if arch is None else _only(plan, arch)
+    shown = _only(plan, arch)
     if source is not None:
         print(_kernel(shown, source).source.rstrip("\n"))
     elif ptx is not None:
@@ -48,12 +65,14 @@ def command(
         _print_memory(shown)
 
 
-def _only(plan: "Plan", arch: str) -> "Plan":
+def _only(plan: "Plan", arch: str | None) -> "Plan":
     from dataclasses import replace
 
     from kimectl.base.errors import InputError
     from kimectl.base.targets import parse_target
 
+    if arch is None:
+        return plan
     if programs := tuple(program for program in plan.programs if program.arch == parse_target(arch).name):
         return replace(plan, programs=programs)
     raise InputError(f"the plan has no code for {arch}, only for {', '.join(p.arch for p in plan.programs)}")
