@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 import typer
 
+from kimectl.base.targets import TARGETS
 from kimectl.cli.app import COMMANDS, app
+from kimectl.families.table import FAMILIES, ranked_choices
+from kimectl.passes.pipeline import PASSES, lower
 from kimectl.spec.load import load_spec
 
 ROOT = Path(__file__).parents[2]
@@ -60,3 +63,32 @@ def test_relative_links_resolve(page):
         if not target.exists() or (anchor and name in PAGES and anchor not in anchors(name)):
             broken.append(link)
     assert not broken
+
+
+def first_cells(page):
+    """The code words in the first two cells of its tables' rows."""
+    cells = re.findall(r"^\| (`.*?) \|(?: (`\w+`) \|)?", PAGES[page], re.MULTILINE)
+    return set(re.findall(r"`([\w-]+)`", str(cells)))
+
+
+def test_the_glossary_has_a_row_for_each_family_and_setting(write_spec):
+    spec = load_spec(
+        write_spec(
+            inputs={"x": [16, 256]},
+            weights={"g": [256], "w": [256, 256], "q": {"shape": [256, 256], "quantize": "int4"}},
+            ops={"y": "softmax(linear(linear(rms_norm(x, g), w), q))"},
+        )
+    )
+    settings = {
+        name
+        for target in (TARGETS["sm_90a"], TARGETS["sm_80"])
+        for task in lower(spec, target).tasks
+        for name in ranked_choices(task, {}, target)[0].settings
+    }
+    assert {"scouts", "shortcut", "warps_m", "held"} <= settings
+    assert settings | set(FAMILIES) <= first_cells("docs/glossary.md")
+
+
+def test_the_contributors_page_has_a_row_for_each_pass_and_part():
+    parts = {path.parent.name for path in ROOT.glob("kimectl/*/__init__.py")}
+    assert parts | set(PASSES) <= first_cells("docs/contributing.md")
