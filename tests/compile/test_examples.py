@@ -1,6 +1,7 @@
 """The examples in the README and the docs, each run as far as it goes with no GPU.
 
 A file that an example reads is a small stand-in, chosen by its suffix, unless the page spells it out.
+The README's and the tutorial's commands run on a real checkpoint instead, in test_tutorial.py.
 """
 
 import ast
@@ -39,12 +40,14 @@ LAYERS = {f"model.layers.{name}.weight": WEIGHTS["up"] for name in ("0.mlp.up", 
 WRITTEN = {"-o", "--output", "--json", "--csv", "--html", "--trace", "--junit", "--markdown"}
 # These would reach another machine.
 REMOTE = re.compile(r"--cluster|cluster=")
+REAL = ("README.md", "docs/tutorial.md")
 
 
 def blocks(*languages):
     return [
         (page, text.count("\n", 0, match.start()) + 1, match[1])
         for page, text in PAGES.items()
+        if page not in REAL
         for match in re.finditer(rf"^```(?:{'|'.join(languages)})\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     ]
 
@@ -169,5 +172,6 @@ def test_yaml_parses_a_whole_spec_compiles_and_budgets_hold(block, write_spec, t
 def test_each_make_target_and_script_exists():
     shell = "\n".join(block for _, _, block in blocks("sh", "console"))
     targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
-    assert {"demo", "test"} <= set(re.findall(r"^make ([\w-]+)", shell, re.MULTILINE)) <= targets
+    named = re.findall(r"(?:^|`)make ([\w-]+)", "\n".join(PAGES.values()), re.MULTILINE)
+    assert {"demo", "test"} <= set(named) <= targets
     assert all((ROOT / script).exists() for script in re.findall(r"^python (\S+\.py)", shell, re.MULTILINE))
