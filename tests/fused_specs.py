@@ -115,7 +115,7 @@ FUSED = SIBLINGS | {
             "y": "p @ v",
         },
         "y",
-        ["q, k, v", "scores", "y", "y"],
+        ["q, k, v", "scores", "p", "y"],
         {"wq": [64, 200], "wk": [64, 200], "wv": [72, 200]},
     ),
     "an adapter merged at load": case(

@@ -119,8 +119,13 @@ def _as_fast(new: Task, old: Task, spec: Spec, target: Target) -> bool:
 def _joined(producer: Task, reader: Task) -> Task:
     value = reader.value.substitute({tensor(producer.output): rounded(producer.value, producer.output)})
     own = (producer.name,) if producer.name == producer.line else ()
+    # A copy into padded rows leaves the work to the producer, so the launch goes by that one's line.
+    is_copy = reader.value.op is ops.TENSOR and reader.output.role == "scratch"
     return replace(
-        reader, values=(unrounded(value, reader.output),), fused=(*producer.fused, *own, *reader.fused)
+        reader,
+        values=(unrounded(value, reader.output),),
+        line=producer.line if is_copy else reader.line,
+        fused=(*producer.fused, *own, *reader.fused),
     )
 
 

@@ -145,7 +145,7 @@ class GuardedBuffers:
             for name, allowed in tolerances.items()
         }
         faults = [f"'{name}' {each.fault}" for name, each in comparisons.items() if each.fault]
-        return CheckResult(max(each.error for each in comparisons.values()), "; ".join(faults))
+        return CheckResult(max((each.error for each in comparisons.values()), default=0.0), "; ".join(faults))
 
     def _damage(self, computed: Collection[str]) -> str:
         """What a call wrote that it should not have."""

@@ -100,9 +100,9 @@ def test_a_stem_is_read_as_overlapping_strips_of_one_copy(write_spec):
     assert (w.shape, w.layout, w.role) == ((64, 64, 4, 1), "filter", "fold")
 
 
-def test_a_large_weight_that_needs_repacking_is_still_held_once(write_spec):
+def test_a_weight_that_needs_repacking_is_repacked_at_load(write_spec):
     found = lowered(write_spec, convolution((7, 7), 512, 510, 3, outputs=["dx"]))
-    assert not found.folds and "repack_filter" in [task.op for task in found.tasks]
+    assert [task.op.name for task in found.folds] == ["repack_filter"]
 
 
 def test_a_quantised_filter_is_held_only_in_its_small_form(write_spec):

@@ -76,7 +76,7 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file(cli, folder, line):
 
 @pytest.mark.parametrize(("on_excess", "status"), [("SIG_IGN", 4), ("SIG_DFL", -signal.SIGXFSZ)])
 def test_a_full_disk_or_a_kill_in_tuning_leaves_the_choices_recorded_before(folder, on_excess, status):
-    (folder / "spec.yaml").write_text(SPEC.replace("{y: x * w}", "{h: x * w, y: relu(h)}"))
+    (folder / "spec.yaml").write_text(SPEC.replace("{y: x * w}", "{h: softmax(x * w), y: softmax(h)}"))
     script = f"""
 import os, kimectl
 from tests.compile.test_lock import Lock, new_selection

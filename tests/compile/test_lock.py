@@ -236,11 +236,12 @@ def test_a_signature_tells_apart_all_that_changes_a_kernel(spec):
 
     tasks = [
         task,
-        replace(task, value=replace(task.value, tf32=True)),
-        replace(task, exact=True),
+        replace(task, values=(replace(task.value, tf32=True),)),
+        replace(task, invariant=True),
+        replace(task, outputs=task.outputs * 2, values=task.values * 2),
         *(with_w(role=role) for role in ("fold", "scratch")),
         *(with_w(strides=(step,)) for step in (8, 16)),
         *(with_w(quantization=Quantization("int4", group)) for group in (32, 64)),
     ]
     assert len(set(map(signature, tasks))) == len(tasks)
-    assert signature(with_w(name="other")) == signature(replace(task, line="other")) == signature(task)
+    assert signature(with_w(buffer="other")) == signature(replace(task, line="other")) == signature(task)

@@ -137,7 +137,7 @@ def test_no_name_from_a_spec_reaches_the_compiler(compile_spec):
         ops={"zebra_h": "linear(rms_norm(zebra_x, zebra_g), zebra_w) + zebra_g", "zebra_y": "-zebra_h"},
     )
     kernels = plan.programs[0].kernels
-    assert len(kernels) == 5
+    assert len(kernels) == 4
     assert not any("zebra" in kernel.source + kernel.ptx + kernel.name for kernel in kernels)
 
 
@@ -153,7 +153,7 @@ def every_kind_of_line(write_spec, dtype):
 )
 def test_every_dtype_and_target_compiles(write_spec, dtype, arch):
     (program,) = kimectl.compile(every_kind_of_line(write_spec, dtype), arch=arch).programs
-    assert (program.arch, len(program.buckets[0].steps)) == (arch, 3)
+    assert (program.arch, len(program.buckets[0].steps)) == (arch, 2)
     assert all(kernel.cubin.startswith(b"\x7fELF") for kernel in program.kernels)
 
 

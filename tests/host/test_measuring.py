@@ -20,7 +20,7 @@ from kimectl.measure.sensors import Conditions, worst_conditions
 from kimectl.nvrtc.toolkit import find_program
 from kimectl.plan.file import read_plan
 from kimectl.plan.launch import Launch, LibraryCall, Matrix, Pointer, Product
-from kimectl.plan.model import Step
+from kimectl.plan.model import Bucket, Buffer, Fold, Step
 from kimectl.profile.breakdown import (
     CaseProfile,
     Profile,
@@ -115,11 +115,20 @@ def test_names_stay_text_in_the_table_json_and_trace(tmp_path, capsys):
     assert spans == [(0, 29.998), (30, 9.998)]
 
 
-def test_a_line_only_reads_what_earlier_lines_used():
-    steps = step("h", "x", "h.3"), step("h", "h.3", "w", "h"), step("y", "h.3", "h", "v", "y")
-    first, second = split_lines(steps)
-    assert (first.steps, first.buffers, first.inherited) == (steps[:2], ("x", "h.3", "w", "h"), ())
-    assert (second.name, second.inherited) == ("y", ("h.3", "h"))
+def test_a_line_is_given_all_that_it_needs_to_run_alone():
+    steps = step("h", "x", "h.1"), step("h", "h.1", "w", "h"), step("y, z", "h.1", "h", "f", "y", "z")
+    bucket = Bucket({}, steps, (Buffer("h.1", 0, 256, True), Buffer("h", 0, 512, False)), 512, 256)
+    folds = [Fold(name, 0, 8, step("", source, name).launch) for name, source in (("f", "v"), ("other", "u"))]
+    first, second = split_lines(bucket, ["h", "f", "y", "z"], folds)
+    assert (first.steps, first.stored, first.prelude, first.tensors) == (
+        steps[:2],
+        ("h",),
+        (),
+        ("x", "w", "h"),
+    )
+    assert (second.stored, second.known, second.prelude) == (("y", "z"), {"h"}, steps[:1])
+    assert (second.folds, second.scratch) == ((folds[0],), {"h.1": 256})
+    assert set(second.tensors) == {"h", "y", "z", "x", "v"}
 
 
 @pytest.mark.parametrize("least", [2, 3, 32, 43, 128])
