@@ -143,7 +143,8 @@ def test_no_name_from_a_spec_reaches_the_compiler(compile_spec):
 
 def every_kind_of_line(write_spec, dtype):
     ops = {"y": f"linear(cast(rms_norm(x, g) * 2, {dtype}), w) + x", "z": "y * 2"}
-    return write_spec(dtype=dtype, inputs={"x": [3, 16]}, weights={"w": [16, 16], "g": [16]}, ops=ops)
+    weights = {"w": [16, 16], "g": [16]}
+    return write_spec(dtype=dtype, inputs={"x": [3, 16]}, weights=weights, ops=ops, outputs=list(ops))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def every_kind_of_line(write_spec, dtype):
 )
 def test_every_dtype_and_target_compiles(write_spec, dtype, arch):
     (program,) = kimectl.compile(every_kind_of_line(write_spec, dtype), arch=arch).programs
-    assert (program.arch, len(program.buckets[0].steps)) == (arch, 2)
+    assert (program.arch, len(program.buckets[0].steps)) == (arch, 3)
     assert all(kernel.cubin.startswith(b"\x7fELF") for kernel in program.kernels)
 
 
