@@ -1,5 +1,6 @@
 """NVIDIA's header packages and programs, in wheels or in a system toolkit."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -39,11 +40,10 @@ def _cccl_folders() -> list[Path]:
 
 
 def _cutlass_folders() -> list[Path]:
-    folders = (
-        place
-        for found in _toolkit_folders("cutlass")
-        for place in (found, found.parent / "tools/util/include")
-    )
+    # Pathfinder looks only in site-packages, and would miss a copy that was installed with --target.
+    package = importlib.util.find_spec("cutlass_library")
+    roots = [Path(root, "source") for root in (package and package.submodule_search_locations) or ()]
+    folders = (root / part for root in roots for part in ("include", "tools/util/include"))
     return [folder for folder in folders if folder.is_dir()]
 
 

@@ -232,9 +232,7 @@ def test_the_size_limit_is_read_as_people_write_it(monkeypatch):
 
 
 def test_a_missing_header_package_hurts_only_the_sources_that_include_it():
-    script = """from cuda import pathfinder
-find = pathfinder.find_nvidia_header_directory
-pathfinder.find_nvidia_header_directory = lambda name: None if name == "cutlass" else find(name)
+    script = """sys.modules["cutlass_library"] = None
 print(compile_source(Job(Source("__global__ void k() {}"), DEFAULT_TARGET)))
 try:
     compile_many([Job(Source("#include <cute/tensor.hpp>"), DEFAULT_TARGET)])
