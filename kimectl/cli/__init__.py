@@ -3,12 +3,15 @@
 Command modules import the rest of kimectl inside their functions, so that `--help` answers at once.
 """
 
+import gc
 import sys
 from collections.abc import Callable
 
 from kimectl.base.errors import KimeError, MachineError
 
 _INTERRUPTED = 130
+# Imports and the ranking of kernels make many lasting objects, which Python would scan after each 700.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(program: Callable[[], object] | None = None) -> None:
@@ -33,6 +36,7 @@ def _run(program: Callable[[], object] | None) -> None:
         if program:
             program()
         else:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             app(prog_name="kimectl")
     except KimeError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -106,6 +106,9 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
 @contextmanager
 def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """One bar a stage, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
     from kimectl.base.text import printable
@@ -117,7 +120,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         TimeElapsedColumn(),
     )
     stages: dict[str, TaskID] = {}
-    bars = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    bars = Progress(*columns, console=console(stderr=True), transient=True)
     # Live bars put streams of their own in place, which pass control characters on.
     with bars, escaped_output():
 

@@ -48,21 +48,44 @@ class Choice:
         ]
 
 
-def ranked_choices(task: Task, dims: Dims, target: Target) -> list[Choice]:
-    """The best first, by the cost models."""
+def ranked_choices(task: Task, dims: Dims, target: Target, count: int | None = None) -> list[Choice]:
+    """The best first, by the cost models: all, or the first `count`."""
     scored: list[tuple[float, str, Settings]] = []
     for tier in _tiers_for(task):
         scored = scored or [
             (cost, family.name, settings)
             for family in tier
-            for cost, settings in family.candidates(task, dims, target)
+            for cost, settings in _best(family, task, dims, target, count)
         ]
-    return [Choice(family, settings) for _, family, settings in sorted(scored, key=lambda entry: entry[0])]
+    scored.sort(key=lambda entry: entry[0])
+    return [Choice(family, settings) for _, family, settings in scored[:count]]
+
+
+def choices_like(task: Task, dims: Dims, target: Target, text: str) -> list[Choice]:
+    """The ranked choices that the one spelt `text` may be a variant of, where they can be found unranked."""
+    name, *words = text.split() or [""]
+    pairs = (word.partition("=") for word in words)
+    settings = {key: int(value) for key, _, value in pairs if value.isdecimal() and len(value) < 10}
+    family = next((each for each in _tiers_for(task)[0] if each.name == name), None)
+    search = family.search(task, dims, target) if family else None
+    return [Choice(name, each) for each in search.like(settings)] if search else []
+
+
+def _best(
+    family: Family, task: Task, dims: Dims, target: Target, count: int | None
+) -> list[tuple[float, Settings]]:
+    search = family.search(task, dims, target)
+    return search.best(count) if search else family.candidates(task, dims, target)
+
+
+def _accepts(family: Family, task: Task, dims: Dims, target: Target) -> bool:
+    search = family.search(task, dims, target)
+    return not search.is_empty() if search else bool(family.candidates(task, dims, target))
 
 
 def speed_tier(task: Task, dims: Dims, target: Target) -> int:
     """0 if one of the fastest families accepts it, more for the slower ones, and the most if none does."""
-    accepting = (any(family.candidates(task, dims, target) for family in tier) for tier in _tiers_for(task))
+    accepting = (any(_accepts(family, task, dims, target) for family in tier) for tier in _tiers_for(task))
     return next((index for index, accepts in enumerate(accepting) if accepts), len(_TIERS))
 
 

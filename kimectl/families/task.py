@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine, total
@@ -130,6 +131,18 @@ def _no_variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     return []
 
 
+class Search(Protocol):
+    """Quick answers about one task's candidates, for a family that has too many to list each time."""
+
+    def is_empty(self) -> bool: ...
+
+    def best(self, count: int | None) -> list[tuple[float, Settings]]:
+        """The fastest first, and equals in the family's own order."""
+
+    def like(self, settings: Settings) -> list[Settings]:
+        """Those of which `settings` may be a variant."""
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -138,6 +151,7 @@ class Family:
     kernel: Callable[[Task, Settings, Target], KernelJob]
     # Small changes that tuning tries on the best candidates.
     variants: Callable[[Task, Dims, Settings], list[Settings]] = _no_variants
+    search: Callable[[Task, Dims, Target], Search | None] = lambda task, dims, target: None
 
 
 def fixed_family(

@@ -6,6 +6,7 @@ Checking here gives numbers where the driver gives "invalid value".
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import ceil_div, format_shape, round_up
@@ -58,6 +59,7 @@ def shared_limit(target: Target, blocks: int) -> int:
     return target.multiprocessor_shared_bytes // blocks - RESERVED_SHARED_BYTES
 
 
+@cache
 def register_limit(threads: int, blocks: int) -> int:
     """The most registers that a thread may have, if this many blocks are to fit a multiprocessor."""
     warps = ceil_div(ceil_div(threads, WARP_THREADS) * blocks, _PARTS)

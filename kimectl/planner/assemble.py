@@ -52,7 +52,9 @@ def weight_slots(selection: Selection, names: Collection[str]) -> tuple[tuple[Sl
 
 def _folds(selection: Selection, start: int) -> tuple[tuple[Fold, ...], list[Kernel]]:
     tasks, target, folds = selection.lowered.folds, selection.target, []
-    builds = build_all([(ranked_choices(task, {}, target)[0].kernel(task, target), {}) for task in tasks])
+    builds = build_all(
+        [(ranked_choices(task, {}, target, count=1)[0].kernel(task, target), {}) for task in tasks]
+    )
     for task, built in zip(tasks, builds, strict=True):
         offset, size = round_up(start, _SLOT_ALIGNMENT), evaluate(task.output.bytes, {})
         # A kernel that overlaps may read weights early, and the one before a fold is still writing them.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath, read_file, write_file
 from kimectl.base.records import from_data, to_data
-from kimectl.families.table import Choice
+from kimectl.families.table import Choice, choices_like
 from kimectl.planner.kernels import Built
 from kimectl.planner.selection import Selection, Site
 
@@ -115,13 +115,18 @@ class Lock:
 
 def _offered(selection: Selection, site: Site, text: str) -> Choice | None:
     """Only a choice that tuning could have made is taken, since any other might not be sound."""
+    near = choices_like(site.task, site.dims, selection.target, text)
+    return _reached(near, site, text) or _reached(selection.ranked(site), site, text)
+
+
+def _reached(candidates: list[Choice], site: Site, text: str) -> Choice | None:
     words = set(text.split())
 
     def likeness(choice: Choice) -> int:
         return len(words.intersection(str(choice).split()))
 
     # Each tuning run may vary the last one's winner, so a choice can be several variants from its candidate.
-    for choice in sorted(selection.ranked(site), key=likeness, reverse=True):
+    for choice in sorted(candidates, key=likeness, reverse=True):
         while (nearer := max((choice, *choice.variants(site.task, site.dims)), key=likeness)) is not choice:
             choice = nearer
         if str(choice) == text:

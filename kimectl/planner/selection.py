@@ -121,7 +121,7 @@ class Selection:
     def choose_by_model(self, progress: Progress | None = None) -> None:
         """Gives each site that has no choice its best-ranked one that compiles without spilling."""
         open_sites: Mapping[Site, list[Choice]] = {
-            site: ranked_choices(site.task, site.dims, self.target)
+            site: ranked_choices(site.task, site.dims, self.target, count=_ROUNDS[-1][1])
             for site in self.sites
             if site not in self.choices
         }

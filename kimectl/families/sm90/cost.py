@@ -84,6 +84,7 @@ class _Estimate:
         self.x_bytes = self.rows * ROW_BYTES * (1 + machine.gathered_cost * problem.gathered)
         self.w_bytes = problem.traits.products * config.w_bytes
         self.slabs = 2 * config.sums * config.team // config.width
+        self.tile_end = self.epilogue()
 
     def step_cycles(self) -> float:
         problem, config, machine = self.problem, self.shape, self.machine
@@ -124,7 +125,7 @@ class _Estimate:
 
     def ends(self) -> float:
         problem, config, machine = self.problem, self.shape, self.machine
-        write, math, combine = self.epilogue()
+        write, math, combine = self.tile_end
         late = self.late * (machine.late_start + machine.late_rows * (problem.group_rows > FEW_ROWS))
         burst = (
             problem.count
@@ -151,7 +152,7 @@ class _Estimate:
         # Moving bytes takes power, for which the clock gives way.
         moving = (self.x_bytes / config.cluster_n + self.w_bytes / config.cluster_m) / machine.l2_rate
         moving += self.slabs * (64 + config.width) * ROW_BYTES / machine.shared_rate
-        write, math, combine = self.epilogue()
+        write, math, combine = self.tile_end
         if config.pingpong:
             between = machine.pingpong_share * (write + math)
         elif config.resident > 1:

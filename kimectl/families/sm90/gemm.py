@@ -1,7 +1,8 @@
 """The two families of Hopper products: `tile` has x on wgmma's 64-row side, and `stream` has w there."""
 
 import math
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from operator import itemgetter
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import evaluate, resolve
@@ -52,15 +53,48 @@ def problem_of(task: Task, mapping: GemmMapping, dims: Dims) -> Problem:
     )
 
 
-@lru_cache(maxsize=256)
-def _ranked(swapped: bool, problem: Problem) -> list[tuple[float, Settings]]:
-    configs = configs_for(problem, swapped)
-    return [(microseconds(problem, config), first_settings(problem, config)) for config in configs]
+class _Search:
+    """A product has about 1,000 configurations. Each is scored, and given settings, only if it must be."""
+
+    def __init__(self, swapped: bool, problem: Problem) -> None:
+        self._swapped, self._problem = swapped, problem
+        self._empty = not any(configs_for(problem, swapped))
+        self._best: list[tuple[float, Settings]] = []
+
+    @cached_property
+    def _ranked(self) -> list[tuple[float, Config]]:
+        configs = configs_for(self._problem, self._swapped)
+        return sorted(((microseconds(self._problem, each), each) for each in configs), key=itemgetter(0))
+
+    def is_empty(self) -> bool:
+        return self._empty
+
+    def best(self, count: int | None) -> list[tuple[float, Settings]]:
+        ranked, best = self._ranked[:count], self._best
+        if len(best) < len(ranked):
+            self._best = best = [(cost, first_settings(self._problem, config)) for cost, config in ranked]
+        return best[:count]
+
+    def like(self, settings: Settings) -> list[Settings]:
+        tile = settings.get("tile_m", 0), settings.get("tile_n", 0)
+        return [
+            first_settings(self._problem, config)
+            for config in configs_for(self._problem, self._swapped, tile)
+            if all(getattr(config, name) == settings.get(name) for name in CHOSEN)
+        ]
+
+
+_shared_search = lru_cache(maxsize=512)(_Search)
+
+
+def _search(swapped: bool, task: Task, dims: Dims, target: Target) -> _Search | None:
+    mapping = mapping_of(task) if target == HOPPER else None
+    return _shared_search(swapped, problem_of(task, mapping, dims)) if mapping else None
 
 
 def _candidates(swapped: bool, task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    mapping = mapping_of(task) if target == HOPPER else None
-    return _ranked(swapped, problem_of(task, mapping, dims)) if mapping else []
+    search = _search(swapped, task, dims, target)
+    return search.best(None) if search else []
 
 
 def _configured(swapped: bool, task: Task, settings: Settings) -> tuple[GemmMapping, Config]:
@@ -78,7 +112,9 @@ def _family(name: str, swapped: bool) -> Family:
     def job(task: Task, settings: Settings, target: Target) -> KernelJob:
         return gemm_kernel(name, task, *_configured(swapped, task, settings), settings)
 
-    return Family(name, partial(_candidates, swapped), job, partial(_variants, swapped))
+    return Family(
+        name, partial(_candidates, swapped), job, partial(_variants, swapped), partial(_search, swapped)
+    )
 
 
 STREAM = _family("stream", True)

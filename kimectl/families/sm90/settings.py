@@ -50,8 +50,8 @@ def takes_turns(problem: Problem, config: Config) -> bool:
 
 
 def first_settings(problem: Problem, config: Config) -> Settings:
-    across, many_rows = problem.tiles(config)[1], problem.group_rows > FEW_ROWS
-    starts_late = 2 * problem.blocks(config) > HOPPER.multiprocessors * config.resident
+    (down, across), many_rows = problem.tiles(config), problem.group_rows > FEW_ROWS
+    starts_late = 2 * down * across * config.split > HOPPER.multiprocessors * config.resident
     quick_x = problem.row_alignment == ROW_BYTES
     hurried = (
         many_rows and starts_late and config.tile_m * config.tile_n * config.traits.products >= _LARGE_TILE

@@ -102,16 +102,17 @@ def _suits(config: Config) -> bool:
 
 
 @cache
-def _shapes(traits: Traits, swapped: bool) -> list[Config]:
+def _shapes(traits: Traits, swapped: bool, team: tuple[int, int, int], width: int) -> list[Config]:
+    """Those of one tile. They are made only once a problem has a use for that tile."""
+    tall, warpgroups, pingpong = team
+    rows, columns = (width, tall) if swapped else (tall, width)
     configs = (
         Config(traits, swapped, rows, columns, warpgroups, pingpong, *cluster, resident, *store)
-        for (tall, warpgroups, pingpong), width, cluster, resident in itertools.product(
-            _TEAMS, (8, *_WIDTHS) if swapped else _WIDTHS, _CLUSTERS, (1, 2, 3)
+        for cluster, resident, store in itertools.product(
+            _CLUSTERS, (1, 2, 3), _stores(traits, swapped, width)
         )
-        for rows, columns in [(width, tall) if swapped else (tall, width)]
-        for store in _stores(traits, swapped, width)
     )
-    return [config for config in configs if _suits(config) and config.feasible]
+    return list(filter(_suits, configs))
 
 
 def _heights(problem: Problem) -> set[int]:
@@ -122,33 +123,50 @@ def _heights(problem: Problem) -> set[int]:
     return {min(tile for tile in fitting if tile * parts >= problem.m) for parts in (1, 2, 3, 4)}
 
 
+def _spans(problem: Problem, swapped: bool) -> tuple[float, int]:
+    """The rows and the columns at which a cluster's tiles are too large.
+
+    Neither a whole warpgroup nor a whole block of a cluster should have nothing to do.
+    """
+    traits = problem.traits
+    least_rows = 33 if traits.x_transposed or not swapped else 9
+    least_columns = 33 if traits.w_transposed else 64 if swapped else 9
+    rows = 2 * problem.group_rows + 8 if traits.groups else problem.m
+    return 2 * max(rows, least_rows), 2 * max(problem.n, least_columns)
+
+
 def is_useful(problem: Problem, config: Config) -> bool:
-    down, across = problem.tiles(config)
-    # Neither a whole warpgroup nor a whole block of a cluster should have nothing to do.
-    least_rows, least_columns = (9, 64) if config.swapped else (33, 9)
-    least_rows, least_columns = (
-        33 if transposed else least
-        for transposed, least in (
-            (problem.traits.x_transposed, least_rows),
-            (problem.traits.w_transposed, least_columns),
-        )
-    )
-    rows = 2 * problem.group_rows + 8 if problem.traits.groups else problem.m
-    if config.tile_m * config.cluster_m >= 2 * max(rows, least_rows):
-        return False
-    if config.tile_n * config.cluster_n >= 2 * max(problem.n, least_columns):
-        return False
+    within = _is_within(config, *_spans(problem, config.swapped))
+    return within and _fills_the_gpu(problem, config, math.prod(problem.tiles(config)))
+
+
+def _is_within(config: Config, rows: float, columns: int) -> bool:
+    return config.tile_m * config.cluster_m < rows and config.tile_n * config.cluster_n < columns
+
+
+def _fills_the_gpu(problem: Problem, config: Config, tiles: int) -> bool:
     if config.split > 1:
         room = HOPPER.multiprocessors * (4 if config.swapped and problem.m <= 256 else config.resident)
-        return problem.may_split and problem.steps >= 2 * config.split and problem.blocks(config) <= room
-    if config.cluster > 2:
-        return down * across <= HOPPER.multiprocessors
-    several_waves = down * across > HOPPER.multiprocessors * config.resident
+        return problem.may_split and problem.steps >= 2 * config.split and tiles * config.split <= room
+    if config.cluster_m * config.cluster_n > 2:
+        return tiles <= HOPPER.multiprocessors
+    several_waves = tiles > HOPPER.multiprocessors * config.resident
     return bool(problem.traits.groups) or config.persistent == several_waves
 
 
-def configs_for(problem: Problem, swapped: bool) -> Iterator[Config]:
-    heights = _heights(problem)
-    for config in _shapes(problem.traits, swapped):
-        if (not swapped or config.tile_m in heights) and is_useful(problem, config):
-            yield config
+def configs_for(problem: Problem, swapped: bool, tile: tuple[int, int] | None = None) -> Iterator[Config]:
+    """All, or those of one `tile`. The cheaper tests come first, since every compile makes thousands."""
+    widths = sorted(_heights(problem)) if swapped else _WIDTHS
+    rows, columns = _spans(problem, swapped)
+    for team, width in itertools.product(_TEAMS, widths):
+        tile_m, tile_n = (width, team[0]) if swapped else (team[0], width)
+        if tile_m >= rows or tile_n >= columns or tile not in (None, (tile_m, tile_n)):
+            continue
+        tiles: dict[tuple[int, int], int] = {}  # by the cluster's sides
+        for config in _shapes(problem.traits, swapped, team, width):
+            if not _is_within(config, rows, columns):
+                continue
+            if (sides := (config.cluster_m, config.cluster_n)) not in tiles:
+                tiles[sides] = math.prod(problem.tiles(config))
+            if _fills_the_gpu(problem, config, tiles[sides]) and config.feasible:
+                yield config
