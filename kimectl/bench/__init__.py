@@ -1,1 +1,1 @@
-"""Measuring on a GPU: verification, timing, peers, tuning and workers."""
+"""Timing plans beside their peers, and the reports of it."""

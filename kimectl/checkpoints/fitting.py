@@ -53,7 +53,9 @@ def check_tensor(weight: Weight, shape: Sequence[int], dtype: DType | str) -> No
     """Refuses a tensor that cannot give the weight its values. A `str` names a type that kimectl lacks."""
     if tuple(shape) != (wanted := stored_shape(weight)) and not _spreads(weight, shape):
         hint = ""
-        if len(wanted) == 2 and tuple(shape) == wanted[::-1]:
+        if weight.aliases:
+            hint = f"; it is also '{weight.aliases[0]}', and under either name takes the checkpoint's shape"
+        elif len(wanted) == 2 and tuple(shape) == wanted[::-1]:
             change = "drop `transpose: true` from" if weight.transpose else "add `transpose: true` to"
             hint = f"; its transpose would fit: transpose it, or {change} the weight in the spec"
         raise InputError(

@@ -19,7 +19,8 @@ def fold(graph: Graph, spec: Spec, target: Target) -> Graph:
 
     def is_constant(node: Node) -> bool:
         given = bool(node.operands) and all(each.buffer in constant for each in node.operands)
-        return given and node.op is not ops.KERNEL
+        # A weight that is broadcast over a bucketed batch has no size until the call.
+        return given and node.op is not ops.KERNEL and all(isinstance(extent, int) for extent in node.shape)
 
     folded = set()
     for definition in graph.definitions:

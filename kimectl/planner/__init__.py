@@ -1,1 +1,1 @@
-"""From a Spec to a Plan: fusion, selection and arena packing."""
+"""From tasks to a plan: choosing each one's kernel, lock files, and the arena."""

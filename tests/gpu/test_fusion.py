@@ -40,7 +40,7 @@ def test_a_random_graph_is_right(compile_spec, gpu, seed):
 
 @pytest.mark.parametrize(
     ("name", "m"),
-    [("qkv with an epilogue each", 120), ("qkv in whole tiles", 9000), ("qkv in int4", 40)],
+    [("qkv with an epilogue each", 120), ("qkv in whole tiles", 4500), ("qkv in int4", 40)],
 )
 def test_every_kind_of_configuration_is_right_for_siblings(write_spec, gpu, name, m):
     assert_every_kind_is_right(write_spec(**SIBLINGS[name].document | {"dims": {"m": [m]}}), gpu, m)

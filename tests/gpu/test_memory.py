@@ -1,4 +1,5 @@
 import gc
+import time
 from dataclasses import asdict, astuple
 
 import pytest
@@ -123,13 +124,18 @@ def test_memory_agrees_with_the_driver_and_closing_frees_it(torch, free_bytes):
         plan(inputs(LARGE, 9))
         return plan, captured(lambda: plan(given, out=out))
 
-    use()[0].close()  # the driver and torch keep some memory from their first graphs
+    def close(plan, graph):
+        graph.reset()  # or it would keep the plan's memory
+        time.sleep(0.2)  # the driver says from a thread of its own that the graph is gone
+        plan.close()
+
+    close(*use())  # the driver and torch keep some memory from their first graphs
     start = free_bytes()
-    plan, _graph = use()
+    plan, graph = use()
     assert min(astuple(plan.memory)) > 7 * GRANULE
     # One for each of seven allocations, and one for the code.
     assert abs(start - free_bytes() - sum(astuple(plan.memory))) <= 8 * GRANULE
-    plan.close()
+    close(plan, graph)
     assert start - free_bytes() <= 4 * GRANULE
 
     dropped = kimectl.load(compiled(LARGE))

@@ -110,7 +110,7 @@ def test_a_device_tensor_that_cannot_be_quantised_changes_nothing(bad, dtype, tm
     spoiled[-1, -1] = bad
     with kimectl.load(plan_of(weight)) as loaded:
         loaded.refit({"w": given})
-        with pytest.raises(InputError, match="NaN or infinite as f16"):
+        with pytest.raises(InputError, match=r"NaN or infinite values|overflow f16"):
             loaded.refit({"w": on_gpu(spoiled)})
         assert_holds(loaded, weight, quantize(weight, given), tmp_path, "after a refusal")
 

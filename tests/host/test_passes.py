@@ -269,3 +269,19 @@ def test_a_long_chain_needs_two_buffers():
     lines = {"h0": "x"} | {f"h{index + 1}": f"linear(h{index}, u)" for index in range(50)} | {"y": "h50"}
     buffers = place_buffers(lower(spec_of(lines)).tasks, {"y"}, {"t": 40})
     assert (extent(buffers, scratch=False), extent(buffers, scratch=True)) == (2 * 40 * 64 * 2, 0)
+
+
+def test_a_weight_that_is_broadcast_over_a_bucketed_batch_is_no_fold():
+    inputs, weights = {"x": ["m", 24, 64]}, {"w": [1, 64, 40]}
+    spec = check_spec(
+        {
+            "dtype": "f16",
+            "dims": {"m": [3]},
+            "inputs": inputs,
+            "weights": weights,
+            "ops": {"y": "x @ (2 * w)"},
+        },
+        "",
+    )
+    assert [task.output.shape for task in lower(spec).folds] == [(1, 64, 40)]
+    check_passes(spec, {"m": 2})

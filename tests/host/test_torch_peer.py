@@ -1,6 +1,7 @@
 """The PyTorch peer's translation of specs, on the CPU against the reference."""
 
 import fcntl
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.verify.samples import distributions, random_array
 from tests.documents import typed
+from tests.fused_specs import FUSED, random_graph
 
 torch = pytest.importorskip("torch")
 
@@ -150,6 +152,28 @@ def test_fp8_products(line):
     inputs = {"x": typed("fp8_e4m3", 2, 16, 32), "rows": [2, 16, 1]}
     weights = {"w": typed("fp8_e4m3", 48, 32), "columns": [48], "one": [1]}
     assert_agrees({"dtype": "f32", "inputs": inputs, "weights": weights, **lines(line)}, allowed=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_lines_that_a_plan_fuses_are_fused_and_stacked_for_the_peer_too(seed):
+    document = random_graph(seed) | {"dtype": "f64", "dims": {"m": 5}}
+    document["weights"]["small"] = [64, 64]
+    document["ops"] = {name: re.sub(r"f16|f32", "f64", line) for name, line in document["ops"].items()}
+    assert_agrees(document, stack=True, fuse=True, allowed=1e-8)
+
+
+def test_q_k_and_v_with_their_biases_are_one_call(monkeypatch):
+    calls, linear = [], torch.nn.functional.linear
+    monkeypatch.setattr(
+        torch.nn.functional, "linear", lambda *given: calls.append(len(given)) or linear(*given)
+    )
+    assert_agrees(FUSED["qkv"].document | {"dtype": "f64", "dims": {"m": 5}}, stack=True)
+    assert calls == [3, 3]  # the model runs twice
+
+
+def test_the_same_weights_may_be_stacked_for_two_inputs():
+    lines = {"a": "linear(x, u) * linear(x, v)", "y": "linear(a, u) * linear(a, v)"}
+    assert_agrees({"inputs": {"x": [3, 8]}, "weights": {"u": [8, 8], "v": [8, 8]}, "ops": lines}, stack=True)
 
 
 def test_integer_products():

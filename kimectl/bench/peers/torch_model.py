@@ -40,6 +40,11 @@ class _Stack:
         return "+".join(product.args[1].name for product in self.products)
 
     @property
+    def result(self) -> str:
+        """The name under which the whole is kept. The same weights may also be stacked for another x."""
+        return f"{self.name} of {hash(self.products[0].args[0])}"
+
+    @property
     def whole(self) -> Node:
         first = self.products[0]
         product = replace(first, args=(first.args[0], named(self.name, first.args[1].dtype), *first.args[2:]))
@@ -107,7 +112,7 @@ def torch_model(spec: Spec, stack: bool, fuse: bool) -> Model:
             return _applied(converter(node.dtype), [translate(node.reference, node.dtype)])
         if own := stacked.get(node):
             start = sum(int(each.shape[-1]) for each in own.members[: own.members.index(node)])
-            return _columns(f"{own.name}=", translate(own.whole, line), start, start + int(node.shape[-1]))
+            return _columns(own.result, translate(own.whole, line), start, start + int(node.shape[-1]))
         args: Sequence[Node]
         if layer := match_layer(node):
             function = layer_function(layer, fuse)
@@ -127,11 +132,11 @@ def torch_model(spec: Spec, stack: bool, fuse: bool) -> Model:
     lines = [(line.name, stored(line.value, line.output.dtype)) for line in needed]
     # A value is dropped after its last use, so that its memory, still in the cache, serves the next one.
     last_reader = {
-        f"{stacked[node].name}=" if node in stacked else node.name: line.name
+        stacked[node].result if node in stacked else node.name: line.name
         for line in needed
         for node in nodes([line])
     }
-    temporary = {*(name for name, _ in lines), *(f"{each.name}=" for each in stacked.values())} - set(outputs)
+    temporary = {*(name for name, _ in lines), *(each.result for each in stacked.values())} - set(outputs)
     dead = {name: [key for key in temporary if last_reader.get(key) == name] for name, _ in lines}
 
     def model(tensors: Tensors) -> dict[str, Any]:
