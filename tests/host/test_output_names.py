@@ -1,6 +1,7 @@
 """A mistaken name is refused before it costs a file."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -54,7 +55,10 @@ from tests.host.synthetic_reports import golden
             )
         ),
         *(
-            (f"{line} {name}", "would be lost|a report is not|since|no output of|is the input|named twice")
+            (
+                f"{line} {name}",
+                "would be lost|a report is not|since|no output or line of|is the input|named twice",
+            )
             for name in ("model/model.safetensors", "model/config.json", "notes.md", "soft", "hard")
             for line in (
                 "compile spec.yaml -o",
@@ -83,7 +87,8 @@ def test_it_changes_no_file(tmp_path, monkeypatch, write_spec, line, message):
 
     monkeypatch.chdir(tmp_path)
     write_spec(inputs={"x": [8]}, weights={"w": [8]}, ops={"y": "x * w"})
-    sample_plan().save("a.kime")
+    document = {"dtype": "f16", "inputs": {"x": [8]}, "ops": {"y": "x * 2"}}  # `run` reads its lines
+    replace(sample_plan(), spec=document).save("a.kime")
     write_tensors("model/model.safetensors", sample_tensors())
     for name in ("model/config.json", "notes.md", "mine.ptx", "k.cu"):
         Path(name).write_text('{"format": 1}')
@@ -122,7 +127,9 @@ def test_each_kind_of_report_replaces_its_own_kind_only(tmp_path):
 @pytest.mark.parametrize("path", [None, True, {"w": 1}, "a\0b"])
 def test_python_refuses_what_is_no_path(write_spec, path):
     spec = write_spec(inputs={"x": [8]}, weights={"w": [8]}, ops={"y": "x * w"})
-    calls = [kimectl.load, kimectl.compile, kimectl.compile_kernel, sample_plan().save]
+    calls = [kimectl.load, kimectl.compile_kernel, sample_plan().save]
+    if not isinstance(path, dict):
+        calls.append(kimectl.compile)
     if path is not None:
         calls.append(lambda weights: kimectl.compile(spec, weights=weights))
     for call in calls:
