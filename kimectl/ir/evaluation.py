@@ -46,6 +46,8 @@ def run_definitions(
     for definition in definitions:
         for output, node in zip(definition.outputs, definition.values, strict=True):
             value = evaluate(node, values, dims)
+            if dims is not None:  # a matmul's operand may be stored once for each matrix of the batch
+                value = np.broadcast_to(value, resolve(output.shape, dims))
             values[output.buffer] = round_to(disturb(definition, value) if disturb else value, output.dtype)
             yield output.buffer, values[output.buffer]
         for name in definition.reads:
