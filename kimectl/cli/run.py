@@ -78,7 +78,7 @@ def command(
     if sanitize and device == "cpu":
         raise InputError("--sanitize checks kernels, and none runs with --device cpu")
     with _plan_file(plan, device, no_lock, random_weights=check and not expect) as file:
-        known = _line_names(file, asked)
+        known = _line_names(file, asked) if asked or output else set()
         if output:
             _check_destination(output, known, [path for path in (plan, inputs, expect) if path])
         if sanitize and (check or not read_plan(file).missing):  # otherwise the run is refused below

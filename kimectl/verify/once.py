@@ -67,7 +67,6 @@ def run_once(
 ) -> Run:
     """`lines` are checked names. `tolerance` replaces the error that is allowed beside the file `expect`."""
     stored = read_plan(path)
-    graph = check_spec(stored.spec, stored.name).graph
     if stored.missing and (expect or not check):
         advice = "" if expect else ", or run it on random ones with --check"
         raise InputError(
@@ -85,7 +84,7 @@ def run_once(
     outputs = result if isinstance(result, dict) else {plan.outputs[0].name: result}
 
     gpu = None if loaded.device == "cpu" else find_gpu(loaded.device)
-    names = [line.name for line in graph.definitions]
+    names = [line.name for line in check_spec(plan.spec, plan.name).graph.definitions]
     wanted = _named(expect, given, list(outputs), names) if expect else {}
     inner = {*lines, *wanted} - outputs.keys()
     values = line_values(HostCall(plan, arrays), inner, gpu) if inner else {}
