@@ -144,6 +144,10 @@ class Node:
         return 1 + sum(argument.terms for argument in self.args)
 
     @cached_property
+    def depth(self) -> int:
+        return 1 + max((argument.depth for argument in self.args), default=0)
+
+    @cached_property
     def operands(self) -> tuple[Operand, ...]:
         """All that it reads, in the order of their first use."""
         own = (self.source,) if self.source else ()

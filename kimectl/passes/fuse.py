@@ -21,6 +21,7 @@ from kimectl.spec.model import Spec
 
 # A value that is read twice is written out twice in the source, so a chain of lines can grow without bound.
 _MOST_TERMS = 256
+_DEEPEST = 64  # expressions are walked by recursion
 # Each operand takes registers, which a product's kernel has few of for those as large as its output.
 _MOST_OPERANDS, _MOST_LARGE_OPERANDS = 16, 2
 _MOST_SIBLINGS = 4
@@ -63,7 +64,8 @@ class _Fusion:
 
     def _launch_obstacle(self, producer: Task, reader: Task) -> str:
         joined = _joined(producer, reader)
-        if joined.value.terms > _MOST_TERMS or len(joined.operands) > _MOST_OPERANDS:
+        too_long = joined.value.terms > _MOST_TERMS or joined.value.depth > _DEEPEST
+        if too_long or len(joined.operands) > _MOST_OPERANDS:
             return f"the expression of {reader.name} would be too large for one kernel"
         in_prologue = any(heavy_nodes(each) for anchor in joined.anchors for each in anchor.args)
         if set(joined.anchors) != set(choose_anchors(joined.value)) or (
@@ -141,7 +143,7 @@ def fuse(graph: Graph, spec: Spec, target: Target) -> Graph:
 def reasons_for_storing(graph: Graph, spec: Spec, target: Target) -> dict[str, str]:
     """For each buffer that a graph writes after the passes, why it was not fused into its reader."""
     fusion = _Fusion((part for each in graph.definitions for part in each.parts), graph, spec, target)
-    return {name: fusion.obstacle(name) or "its launch has other outputs" for name in fusion.tasks}
+    return {name: fusion.obstacle(name) or "the norm in its launch reads it too" for name in fusion.tasks}
 
 
 def merge(graph: Graph, spec: Spec, target: Target) -> Graph:

@@ -187,6 +187,17 @@ def test_a_chain_that_reads_each_line_twice_does_not_grow_without_bound():
     assert len(tasks) < 60 and max(task.value.terms for task in tasks) <= 256
 
 
+def test_a_long_chain_of_short_lines_is_cut_before_it_is_too_deep():
+    lines = (
+        {"h0": "-x"}
+        | {f"h{index + 1}": f"tanh(h{index}) + {index % 3}" for index in range(400)}
+        | {"y": "-h400"}
+    )
+    spec = spec_of(lines)
+    assert len(lower(spec).tasks) < 25
+    check_passes(spec)
+
+
 def test_a_graph_prints_as_lines():
     graph = lower(spec_of({"h": "linear(x, u) + 1", "y": "relu(h) * exp(g)"})).graph
     assert str(graph).splitlines()[-3:] == [
