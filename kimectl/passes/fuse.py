@@ -33,6 +33,7 @@ class _Fusion:
     def __init__(self, definitions: Iterable[Definition], graph: Graph, spec: Spec, target: Target) -> None:
         self._outputs, self._spec, self._target = graph.outputs, spec, target
         self.tasks = {each.name: Task.of(each, spec) for each in definitions}
+        self._order = {name: index for index, name in enumerate(self.tasks)}
         self._readers: defaultdict[str, set[str]] = defaultdict(set)
         for name, task in self.tasks.items():
             for read in task.reads:
@@ -53,7 +54,8 @@ class _Fusion:
 
     def obstacle(self, name: str) -> str:
         """Why this value must be stored. Empty if it need not be."""
-        producer, readers = self.tasks[name], [self.tasks[each] for each in sorted(self._readers[name])]
+        producer = self.tasks[name]
+        readers = [self.tasks[each] for each in sorted(self._readers[name], key=self._order.__getitem__)]
         if name in self._outputs:
             return "it is an output"
         if producer.output.role == "fold" and any(each.output.role != "fold" for each in readers):

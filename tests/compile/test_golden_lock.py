@@ -5,7 +5,9 @@ import pytest
 
 import kimectl
 from kimectl.base.files import PLANS
+from kimectl.base.libraries import find_library
 
+LOCKS_NVRTC = "13.0.88"  # another compiler makes other cubins, of which a lock warns
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 
@@ -25,7 +27,8 @@ def test_a_stored_lock_still_makes_its_choices(lock):
 def test_a_bundled_lock_covers_its_spec_with_no_warning(lock):
     warnings = []
     plan = kimectl.compile(lock.with_suffix(".yaml"), arch="sm_90a", lock=lock, warn=warnings.append)
-    assert not warnings
+    if find_library("nvrtc").version == LOCKS_NVRTC:
+        assert not warnings
     assert all(step.tuned for bucket in plan.programs[0].buckets for step in bucket.steps)
 
 
