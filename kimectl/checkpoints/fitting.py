@@ -30,7 +30,7 @@ def fitted_values(weight: Weight, stored: LazyTensor) -> Values:
     load = stored.load if stored.shape == stored_shape(plain) else spread
     values = ArrayValues(replace(weight, quantization=None), load, plain.transpose)
     if source.is_float and weight.bytes:
-        check_census(weight, source, bands(source, weight.dtype).count(values.stripes()))
+        check_census(weight, source, bands(source, weight.dtype).count(values.blocks()))
     return QuantizedValues(weight, values) if weight.quantization else values
 
 

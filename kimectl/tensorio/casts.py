@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType, round_to_odd
-from kimectl.base.threads import map_in_threads
 
 
 def convert(array: Array, target: DType) -> Array:
@@ -58,13 +57,8 @@ class Bands:
             surviving=surviving,
         )
 
-    def count(self, stripes: Iterable[Iterable[Array]]) -> Census:
-        """Of values on the host, in runs of blocks that threads can read side by side."""
-        counts = map_in_threads(self._at_least, stripes)
-        return self.census({bound: sum(each[bound] for each in counts) for bound in self.bounds})
-
-    def _at_least(self, blocks: Iterable[Array]) -> dict[int, int]:
-        """Integers' comparisons are many times quicker than 16-bit floats'."""
+    def count(self, blocks: Iterable[Array]) -> Census:
+        """Of values on the host. Integers' comparisons are many times quicker than 16-bit floats'."""
         at_least, size = dict.fromkeys(self.bounds, 0), self.source.bytes
         sign = 1 << 8 * size - 1
         for block in blocks:
@@ -74,7 +68,7 @@ class Bands:
                 magnitudes = bits & (sign - 1)
                 for bound in reached:
                     at_least[bound] += int(np.count_nonzero(magnitudes >= bound))
-        return at_least
+        return self.census(at_least)
 
 
 @cache

@@ -13,11 +13,9 @@ import numpy as np
 from kimectl.base.dtypes import Array, DType, find_dtype
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath, file_error, path_text
-from kimectl.base.threads import map_in_threads
 
 # A fault maps its neighbouring pages too, so releasing smaller arrays would cost time and free little.
 _RELEASED_BYTES = 128 << 10
-_THREAD_BYTES = 4 << 20  # what one thread reads of a large part
 
 
 @dataclass(frozen=True)
@@ -102,12 +100,6 @@ class MappedFile(mmap.mmap):
         return bytes(target)
 
     def read_into(self, target: memoryview, offset: int) -> None:
-        map_in_threads(
-            lambda start: self._fill(target[start : start + _THREAD_BYTES], offset + start),
-            range(0, len(target), _THREAD_BYTES),
-        )
-
-    def _fill(self, target: memoryview, offset: int) -> None:
         while target:
             try:
                 count = os.preadv(self.file.fileno(), [target], offset)

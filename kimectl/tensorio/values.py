@@ -1,6 +1,7 @@
 """A weight's values on the host, moved some rows at a time so that memory use stays small."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,7 +10,6 @@ import numpy as np
 
 from kimectl.base.dtypes import Array
 from kimectl.base.tensors import Weight
-from kimectl.base.threads import map_in_threads
 from kimectl.tensorio.casts import convert
 from kimectl.tensorio.mapped import MappedFile, Stamp, as_bytes, fetch, take_rows
 from kimectl.tensorio.quantize import dequantize, error_of, quantize, squares
@@ -50,16 +50,13 @@ class ArrayValues:
                 result[first - start : last - start] = convert(take_rows(array, first, last), weight.dtype)
         return result
 
-    def stripes(self) -> list[Iterator[Array]]:
-        """Every element once, unconverted and in the stored orientation, as runs of blocks."""
+    def blocks(self) -> Iterator[Array]:
+        """Every element once, unconverted and in the stored orientation."""
         rows, columns = self.weight.rows, self.weight.columns
         rows, columns = (columns, rows) if self.transposed else (rows, columns)
-
-        def blocks(start: int, stop: int) -> Iterator[Array]:
+        for start, stop in _ranges(0, rows, columns, 32 * _BLOCK_ELEMENTS):
             array = self.load()
             yield from (take_rows(array, first, last) for first, last in _ranges(start, stop, columns))
-
-        return [blocks(start, stop) for start, stop in _ranges(0, rows, columns, 16 * _BLOCK_ELEMENTS)]
 
 
 class QuantizedValues:
@@ -70,6 +67,8 @@ class QuantizedValues:
         self._squares = np.full((weight.rows, 2), np.nan)
 
     def rows(self, start: int, stop: int) -> Array:
+        from concurrent.futures import ThreadPoolExecutor
+
         weight, given = self._weight, self._given.rows(start, stop)
         result = np.empty((stop - start, weight.held.columns), np.uint8)
 
@@ -79,7 +78,9 @@ class QuantizedValues:
             if np.isnan(sums := self._squares[start + first : start + last]).any():
                 sums[:] = squares(given[first:last], dequantize(weight, small))
 
-        map_in_threads(fill, _ranges(0, stop - start, weight.columns))
+        # NumPy releases the interpreter's lock.
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            list(pool.map(fill, _ranges(0, stop - start, weight.columns)))
         return result
 
     def squares(self) -> Array:

@@ -39,7 +39,7 @@ def test_the_device_counts_any_bits_as_the_host_does(gpu, view):
             start = memory.address + part.ctypes.data - whole.ctypes.data
             first = Scan(memory.address, source, [(1, 1), (1, 1)], cast.bounds)
             counts = count_magnitudes(context, [first, Scan(start, source, axes, cast.bounds)], 0)
-            assert list(map(cast.census, counts)) == [cast.count([[whole[:1, :1]]]), cast.count([[part]])]
+            assert list(map(cast.census, counts)) == [cast.count([whole[:1, :1]]), cast.count([part])]
 
 
 @pytest.mark.parametrize("place", [dict, on_gpu])

@@ -140,16 +140,3 @@ def test_every_misfit_in_a_checkpoint_is_listed(tmp_path):
         load(tmp_path, sample_tensors() | {"scale": np.ones(4), "layers.0.bias": np.arange(3)})
     with pytest.raises(InputError, match=r"w\.safetensors: the weight 'scale' has f64 values that overflow"):
         load(tmp_path, sample_tensors() | {"scale": np.full(3, 500.0)})
-
-
-def test_a_tensor_that_several_threads_read_is_whole_and_counted_once(tmp_path):
-    weight = Weight("w", (2300, 4099), DType.F32, "w")
-    array = np.arange(2300 * 4099, dtype=np.float32).reshape(weight.shape)
-    write_tensors(tmp_path / "w.safetensors", {"w": array})
-    values = load_values([weight], tmp_path / "w.safetensors")["w"]
-    np.testing.assert_array_equal(whole(weight, values), array)
-
-    array[:, -1] = np.nan
-    write_tensors(tmp_path / "nan.safetensors", {"w": array})
-    with pytest.raises(InputError, match="NaN in 2,300 of its values"):
-        load_values([weight], tmp_path / "nan.safetensors")
