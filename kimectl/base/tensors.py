@@ -69,6 +69,11 @@ class Weight:
     aliases: tuple[str, ...] = ()  # the spec's other names for it
 
     @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape that checkpoints and dicts must give."""
+        return self.shape[::-1] if self.transpose else self.shape
+
+    @property
     def rows(self) -> int:
         """Weights are moved as matrices, some rows at a time: all axes but the last count as rows."""
         return math.prod(self.shape[:-1])

@@ -12,7 +12,6 @@ import torch
 from kimectl.base.errors import CheckError, MachineError
 from kimectl.base.sizes import resolve
 from kimectl.base.tensors import Tensor, Weight
-from kimectl.checkpoints.fitting import stored_shape
 from kimectl.checkpoints.loading import load_values
 from kimectl.plan.model import Plan
 from kimectl.runtime.arrays import host_array, upload
@@ -80,7 +79,7 @@ class _Server:
             for seed, each in enumerate(plan.inputs)
         }
         self._weights = {
-            each.source: _random(each, stored_shape(each), spread[each.name], seed)
+            each.source: _random(each, each.stored_shape, spread[each.name], seed)
             for seed, each in enumerate(plan.weights, len(plan.inputs))
         }
         write_tensors(checkpoint, _on_host(self._weights))

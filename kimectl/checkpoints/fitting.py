@@ -27,7 +27,7 @@ def fitted_values(weight: Weight, stored: LazyTensor) -> Values:
     def spread() -> Array:
         return np.broadcast_to(stored.load().squeeze(), _squeezed(weight.shape)).reshape(weight.shape)
 
-    load = stored.load if stored.shape == stored_shape(plain) else spread
+    load = stored.load if stored.shape == plain.stored_shape else spread
     values = ArrayValues(replace(weight, quantization=None), load, plain.transpose)
     if source.is_float and weight.bytes:
         check_census(weight, source, bands(source, weight.dtype).count(values.blocks()))
@@ -44,14 +44,9 @@ def _spreads(weight: Weight, shape: Sequence[int]) -> bool:
     return is_scale and (math.prod(shape) == 1 or _squeezed(shape) == _squeezed(weight.shape))
 
 
-def stored_shape(weight: Weight) -> tuple[int, ...]:
-    """The shape that checkpoints and dicts must give."""
-    return weight.shape[::-1] if weight.transpose else weight.shape
-
-
 def check_tensor(weight: Weight, shape: Sequence[int], dtype: DType | str) -> None:
     """Refuses a tensor that cannot give the weight its values. A `str` names a type that kimectl lacks."""
-    if tuple(shape) != (wanted := stored_shape(weight)) and not _spreads(weight, shape):
+    if tuple(shape) != (wanted := weight.stored_shape) and not _spreads(weight, shape):
         hint = ""
         if weight.aliases:
             hint = f"; it is also '{weight.aliases[0]}', and under either name takes the checkpoint's shape"

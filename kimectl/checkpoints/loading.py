@@ -11,7 +11,7 @@ from kimectl.base.files import StrPath
 from kimectl.base.sizes import format_shape
 from kimectl.base.tensors import Weight
 from kimectl.checkpoints.compressed import compressed_values, is_compressed
-from kimectl.checkpoints.fitting import fitted_values, label, stored_shape
+from kimectl.checkpoints.fitting import fitted_values, label
 from kimectl.checkpoints.match import Match, Part
 from kimectl.checkpoints.opening import Checkpoint, PlanTensor, open_checkpoint
 from kimectl.tensorio.mapped import LazyTensor
@@ -86,5 +86,5 @@ def host_values(weight: Weight, value: Array | bytes | bytearray | memoryview) -
         if raw.nbytes != size:
             raise InputError(f"{label(weight)} takes {size:,} bytes, not {raw.nbytes:,}")
         value = np.frombuffer(raw if raw.c_contiguous else bytes(raw), weight.dtype.numpy)
-        value = value.reshape(stored_shape(weight))
+        value = value.reshape(weight.stored_shape)
     return fitted_values(weight, LazyTensor.of(np.asarray(value)))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from kimectl.base.errors import InputError
 from kimectl.bench.report import CUBLASLT
 from kimectl.gate.budgets import Budget, floor_for, refuse_idle
-from kimectl.gate.matching import match_plans
+from kimectl.gate.matching import Pairing, match_plans
 from kimectl.gate.static import check_budgets
 from kimectl.gate.verdicts import ADDED, Check, Judgement, Verdict, decide, explain
 from kimectl.measure.statistics import over_processes
@@ -27,13 +27,9 @@ LOOKS = (6, 10, 16, 24, 40, 64)
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Pairing):
     """A case to measure. With no `base`, NEW is verified and held to its floor."""
 
-    plan: str
-    dims: Mapping[str, int]
-    base: Plan | None
-    new: Plan
     floor: float | None = None  # the least speed, as a multiple of cuBLASLt's
     extra_calls: float = 0.0  # the share of extra work that NEW is made to do
 

@@ -19,7 +19,7 @@ def canonicalise(graph: Graph, spec: Spec, target: Target) -> Graph:
     for definition in graph.live().definitions:
         output = definition.output
         value = unrounded(simplified(definition.value.substitute(views)), output)
-        source = value.args[0] if value.op is ops.TRANSPOSE else value
+        source = ops.untransposed(value)
         if source.op is ops.TENSOR and source.dtype is output.dtype and output.buffer not in graph.outputs:
             views[tensor(output)] = value
         else:

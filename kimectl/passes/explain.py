@@ -84,7 +84,7 @@ def _explain_lowered(spec: Spec, lowered: Lowered, target: Target) -> Explanatio
     in_place = {}
     for line in spec.lines:
         value = unrounded(simplified(line.value), line.output)
-        source = value.args[0] if value.op is ops.TRANSPOSE else value
+        source = ops.untransposed(value)
         if line.name not in kept and source.op is ops.TENSOR:
             in_place[line.name] = format_node(value)
     return Explanation(

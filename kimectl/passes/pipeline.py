@@ -54,7 +54,8 @@ def stages(spec: Spec, target: Target = DEFAULT_TARGET) -> Iterator[tuple[str, G
 
 
 def lower(spec: Spec, target: Target = DEFAULT_TARGET) -> Lowered:
-    return Lowered.of(dict(stages(spec, target))["merge"], spec)
+    *_, (_, graph) = stages(spec, target)
+    return Lowered.of(graph, spec)
 
 
 def exact_tasks(spec: Spec, target: Target, skipped: Collection[str] = ()) -> list[Task]:

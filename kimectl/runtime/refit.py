@@ -11,7 +11,7 @@ from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.parameters import BY_NAME, expect
 from kimectl.base.tensors import Weight
-from kimectl.checkpoints.fitting import check_census, check_tensor, stored_shape
+from kimectl.checkpoints.fitting import check_census, check_tensor
 from kimectl.checkpoints.loading import host_values, matched_values
 from kimectl.checkpoints.match import Match
 from kimectl.checkpoints.opening import Checkpoint
@@ -81,7 +81,7 @@ def device_values(weight: Weight, view: View) -> DeviceValues:
     assert isinstance(view.dtype, DType)
     if math.prod(view.shape) == 1 < math.prod(weight.shape):  # one scale for a whole tensor
         return DeviceValues(view.address, view.dtype, 0, 0)
-    if len(view.shape) > 2 or view.shape != stored_shape(weight):
+    if len(view.shape) > 2 or view.shape != weight.stored_shape:
         if not view.is_dense:
             raise InputError(f"the weight '{weight.name}' is not contiguous; pass a contiguous copy")
         return DeviceValues(view.address, view.dtype, weight.columns)

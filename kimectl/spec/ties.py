@@ -37,8 +37,12 @@ def find_ties(weights: Sequence[Weight], section: Entry, by_source: bool) -> dic
 
 def _held(weight: Weight) -> tuple[object, ...]:
     """Codes are scaled along their rows, so a quantised weight is not its transpose's."""
-    shape = weight.shape[::-1] if weight.transpose else weight.shape
-    return shape, weight.dtype, weight.quantization, bool(weight.quantization) and weight.transpose
+    return (
+        weight.stored_shape,
+        weight.dtype,
+        weight.quantization,
+        bool(weight.quantization) and weight.transpose,
+    )
 
 
 def stored_weights(weights: Sequence[Weight], ties: Mapping[str, Weight]) -> tuple[Weight, ...]:

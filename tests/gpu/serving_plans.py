@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 import kimectl
-from kimectl.checkpoints.fitting import stored_shape
 from kimectl.spec.check import check_spec
 from kimectl.verify.tolerance import compare_arrays
 from tests.tolerances import output_tolerance
@@ -59,7 +58,7 @@ def weights(spec, seed=0):
     random = np.random.default_rng(seed)
     return {
         each.name: (
-            random.standard_normal(stored_shape(each)) * (each.columns**-0.5 if each.rows > 1 else 1)
+            random.standard_normal(each.stored_shape) * (each.columns**-0.5 if each.rows > 1 else 1)
         ).astype(each.dtype.numpy)
         for each in compiled(spec).weights
     }

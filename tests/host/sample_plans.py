@@ -4,7 +4,6 @@ import numpy as np
 
 from kimectl.base.dtypes import DType
 from kimectl.base.tensors import Tensor, Weight
-from kimectl.checkpoints.fitting import stored_shape
 from kimectl.checkpoints.loading import host_values
 from kimectl.plan.launch import Integer, Launch, MapArgument, Pointer, Real
 from kimectl.plan.model import Bucket, Buffer, Kernel, Plan, Program, Slot, Step
@@ -23,7 +22,7 @@ def sample_tensors(seed=0, layer=0):
     """A checkpoint's tensors for the sample plan, in small integers that every dtype holds exactly."""
     random = np.random.default_rng(seed)
     return {
-        weight.source: random.integers(-8, 9, stored_shape(weight)).astype(np.float32)
+        weight.source: random.integers(-8, 9, weight.stored_shape).astype(np.float32)
         for weight in sample_weights(layer)
     }
 

@@ -35,7 +35,7 @@ def whole_call(spec: Spec, dims: Dims) -> NamedProduct | None:
     node = scaled.product if scaled else value
     if others or node.op not in (ops.LINEAR, ops.MATMUL):
         return None
-    a, b = (_bare(argument) for argument in node.args)
+    a, b = (ops.untransposed(argument) for argument in node.args)
     product = _product(node, line, dims)
     if a.op is not ops.TENSOR or b.op is not ops.TENSOR or product.y.dtype is not line.output.dtype:
         return None
@@ -79,13 +79,9 @@ def spec_of(product: Product) -> Spec:
     return check_spec(document, "cuBLASLt's product")
 
 
-def _bare(node: Node) -> Node:
-    return node.args[0] if node.op is ops.TRANSPOSE else node
-
-
 def _matrix(node: Node, dims: Dims, transposed: bool = False) -> tuple[Matrix, int]:
     """And how many of it there are."""
-    *batch, rows, columns = resolve((1, 1, *_bare(node).shape), dims)
+    *batch, rows, columns = resolve((1, 1, *ops.untransposed(node).shape), dims)
     stride = rows * columns * (math.prod(batch) > 1)
     return Matrix(
         node.dtype, rows, columns, columns, stride, transposed != (node.op is ops.TRANSPOSE)

@@ -40,7 +40,7 @@ def _residual(task: Task, mapping: GemmMapping) -> Operand | None:
 def has_constant_w(task: Task) -> bool:
     """Whether no launch of the plan writes what the kernel loads as w, which for a weight gradient is x."""
     x, ws = task.factors
-    return all(each.role in ("weight", "fold") for each in ([x] if task.op is ops.WGRAD_PARTS else ws))
+    return all(each.is_constant for each in ([x] if task.op is ops.WGRAD_PARTS else ws))
 
 
 def traits_of(task: Task, mapping: GemmMapping) -> Traits:

@@ -12,6 +12,7 @@ from kimectl.ir.ops.copies import (
     Copy,
     View,
     transposed,
+    untransposed,
 )
 from kimectl.ir.ops.elementwise import (
     ADD,
@@ -117,4 +118,5 @@ __all__ = [
     "is_cheap",
     "multiplicands",
     "transposed",
+    "untransposed",
 ]

@@ -104,3 +104,8 @@ def transposed(node: Node) -> Node:
         return node.args[0]
     *batch, rows, columns = (1, *node.shape) if len(node.shape) == 1 else node.shape
     return Node(TRANSPOSE, (node,), (*batch, columns, rows), node.dtype)
+
+
+def untransposed(node: Node) -> Node:
+    """What a transpose is of, or else this node."""
+    return node.args[0] if node.op is TRANSPOSE else node
