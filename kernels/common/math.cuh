@@ -1,4 +1,4 @@
-// The elementwise functions of the spec language, under their own names. NaN passes through all of them.
+// The elementwise functions of the spec language, under their own names. NaN passes through all arithmetic.
 //
 // The f32 forms use the special-function unit and stay within a few f32 roundings of the true value.
 // The f64 forms use the math library and share no approximation with them, so they serve as their check.
@@ -19,6 +19,14 @@ template <class Real> DEVICE Real clamp(Real x, Real low, Real high) {
   const Real raised = x < low ? low : x;
   return raised > high ? high : raised;
 }
+template <class Real> DEVICE Real log(Real x) { return ::log(x); }
+template <class Real> DEVICE Real less(Real a, Real b) { return a < b; }
+template <class Real> DEVICE Real less_equal(Real a, Real b) { return a <= b; }
+template <class Real> DEVICE Real equal(Real a, Real b) { return a == b; }
+template <class Real> DEVICE Real not_equal(Real a, Real b) { return a != b; }
+template <class Real> DEVICE Real both(Real a, Real b) { return a != 0 && b != 0; }
+template <class Real> DEVICE Real either(Real a, Real b) { return a != 0 || b != 0; }
+template <class Real> DEVICE Real where(Real condition, Real a, Real b) { return condition != 0 ? a : b; }
 template <class T, class Real> DEVICE Real cast(Real x) { return widen(narrow<T>(x)); }
 
 DEVICE f64 div(f64 a, f64 b) { return a / b; }

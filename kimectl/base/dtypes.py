@@ -33,6 +33,8 @@ class DType(Enum):
     I8 = "i8", "int8", "I8", 1, 127, 0
     U8 = "u8", "uint8", "U8", 1, 255, 0
     I32 = "i32", "int32", "I32", 4, 2**31 - 1, 0
+    I64 = "i64", "int64", "I64", 8, 2**53, 0  # lines compute in f64, which holds no more exactly
+    BOOL = "bool", "bool", "BOOL", 1, 1, 0
 
     def __new__(cls, name: str, *facts: Any) -> DType:
         member = object.__new__(cls)
@@ -71,6 +73,7 @@ _SPELLINGS = {
     "float": DType.F32,
     "fp16": DType.F16,
     "half": DType.F16,
+    "long": DType.I64,
     "e4m3": DType.E4M3,
     "e5m2": DType.E5M2,
 }

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Protocol
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Size, combine, total
+from kimectl.base.sizes import Size, combine, product, total
 from kimectl.base.targets import Target
 from kimectl.ir import ops
 from kimectl.ir.graph import Definition
@@ -18,13 +18,17 @@ from kimectl.spec.model import Spec, UserKernel
 
 Dims = Mapping[str, int]
 Settings = Mapping[str, int]
+_WIDE = (DType.F64, DType.I32, DType.I64)
 
 
 def heavy_nodes(value: Node) -> list[Node]:
-    """The ops that are not elementwise, and that only elementwise ones separate from `value`."""
+    """The ops that are not elementwise, and that only elementwise ones separate from `value`.
+
+    A lookup is none, since a kernel reads it as it reads a tensor.
+    """
     if isinstance(value.op, ops.Elementwise):
         return list(dict.fromkeys(node for argument in value.args for node in heavy_nodes(argument)))
-    return [] if value.op in (ops.TENSOR, ops.NUMBER) else [value]
+    return [] if value.op in (ops.TENSOR, ops.NUMBER) or isinstance(value.op, ops.Lookup) else [value]
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,14 @@ class Task(Definition):
     invariant: bool = False  # a row's bits must not depend on the bucket
     exact: bool = False  # compute in f64, as a reference
     kernel: UserKernel | None = None
+    device_dims: tuple[str, ...] = ()  # whose true sizes its kernel may read on the device, in their order
 
     @staticmethod
     def of(definition: Definition, spec: Spec) -> "Task":
         kernel = spec.kernels[definition.value.name] if definition.value.call else None
         head = definition.outputs, definition.values, definition.line, definition.place, definition.fused
-        return Task(*head, invariant=spec.batch_invariant, kernel=kernel)
+        device_dims = tuple(spec.dims) if spec.device_sizes else ()
+        return Task(*head, invariant=spec.batch_invariant, kernel=kernel, device_dims=device_dims)
 
     @property
     def definition(self) -> Definition:
@@ -67,8 +73,8 @@ class Task(Definition):
         rounded = (self.output.dtype, *(node.dtype for node in nodes if node.op is ops.CAST))
         sums_integers = any(node.dtype is DType.I32 for node in self.anchors)
         keeps_sums = sums_integers and not all(dtype.is_float and dtype.bytes < 8 for dtype in rounded)
-        counts = self.output.dtype in (DType.I32, DType.F64) and is_integral(self.value)
-        wide = keeps_sums or counts or not types.isdisjoint((DType.F64, DType.I32))
+        counts = self.output.dtype in _WIDE and is_integral(self.value)
+        wide = keeps_sums or counts or not types.isdisjoint(_WIDE)
         return DType.F64 if wide or self.exact else DType.F32
 
     @property
@@ -91,12 +97,16 @@ class Task(Definition):
     @property
     def bytes(self) -> Size:
         """The least that it moves. Of experts, it counts those that rows routed at random would read."""
-        sizes = {each.buffer: each.least_bytes for each in (*self.outputs, *self.operands)}
+        sizes = {(each.buffer, each.offset): each.least_bytes for each in (*self.outputs, *self.operands)}
+        for node in (node for value in self.values for node in value.walk() if node.op is ops.EMBEDDING):
+            table = node.args[1].operand
+            taken = product((table.dtype.bytes, *node.shape))
+            sizes[table.buffer, table.offset] = combine("min", taken, table.least_bytes)
         if self.op is ops.GROUPED_LINEAR:
             x, ws = self.factors
             for w in ws:
                 touched = _touched(int(w.shape[0]), x.rows)
-                sizes[w.buffer] = combine("*", touched, combine("//", w.least_bytes, w.shape[0]))
+                sizes[w.buffer, w.offset] = combine("*", touched, combine("//", w.least_bytes, w.shape[0]))
         return total(sizes.values())
 
     def with_operands(self, change: Callable[[Operand], Operand]) -> "Task":
@@ -112,9 +122,9 @@ def _touched(experts: int, rows: Size) -> Size:
 
 
 def _values(node: Node) -> Iterator[Node]:
-    """`node` and all below it, but for the ends of groups, which are indices."""
+    """`node` and all below it, but for indices."""
     yield node
-    for argument in node.args[:-1] if isinstance(node.op, ops.Grouped) else node.args:
+    for argument in node.op.values(node):
         yield from _values(argument)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType, round_to_odd
 from kimectl.base.errors import InputError
+from kimectl.base.faults import Fault
 from kimectl.base.sizes import resolve
 from kimectl.ir import ops
 from kimectl.ir.geometry import filter_places
@@ -67,11 +68,24 @@ def evaluate(node: Node, tensors: Arrays, dims: Mapping[str, int] | None = None)
         if node.op is ops.NUMBER:
             return np.asarray(node.value)
         if node.call or node.op is ops.CAST:
-            return round_to(stored(node.reference or node.args[0]), node.dtype)
-        return node.op.reference(node, *map(stored, node.args))
+            return round_to(_check_exact(stored(node.reference or node.args[0])), node.dtype)
+        arguments = [stored(argument) for argument in node.args]
+        if isinstance(node.op, ops.Function | ops.Pooling):
+            for _, argument in zip(node.op.values(node), arguments, strict=False):
+                _check_exact(argument)
+        if isinstance(node.op, ops.FreeView) or node.op is ops.ARANGE:
+            node = ops.at_sizes(node, dims or {})
+        return node.op.reference(node, *arguments)
 
     with np.errstate(all="ignore"):
-        return np.asarray(stored(node), np.float64)
+        return np.asarray(_check_exact(stored(node)), np.float64)
+
+
+def _check_exact(values: Array) -> Array:
+    most = int(DType.I64.largest)
+    if values.dtype == np.int64 and (large := values[(values > most) | (values < -most)]).size:
+        raise InputError(Fault.INEXACT_INTEGER.message(int(large.flat[0]), most))
+    return values
 
 
 def _view(operand: Operand, buffer: Array, dims: Mapping[str, int] | None) -> Array:
@@ -79,9 +93,11 @@ def _view(operand: Operand, buffer: Array, dims: Mapping[str, int] | None) -> Ar
     if dims is None:
         return buffer
     shape = resolve(operand.shape, dims)
-    if operand.layout == "strips":
-        strides = [stride * buffer.itemsize for stride in (*resolve(operand.strides, dims), 1)]
-        return np.lib.stride_tricks.as_strided(np.ascontiguousarray(buffer), shape, strides, writeable=False)
+    if operand.layout in ("strips", "view"):
+        offset, *steps = resolve((operand.offset, *operand.strides, 1), dims)
+        start = np.ascontiguousarray(buffer).reshape(-1)[offset:]
+        strides = [step * buffer.itemsize for step in steps[: len(shape)]]
+        return np.lib.stride_tricks.as_strided(start, shape, strides, writeable=False)
     if operand.layout == "filter" and operand.role != "weight":
         rows = buffer.swapaxes(0, 1).reshape(shape[0], -1)
         return np.asarray(rows[:, filter_places(shape, None, rows.shape[1])])
@@ -101,9 +117,11 @@ def round_to(values: Array, dtype: DType) -> Array:
 
 def _prepare(values: Array, dtype: DType) -> Array:
     """Values that NumPy's own conversion to `dtype` takes to the right result."""
+    if dtype is DType.BOOL:
+        return np.asarray(values != 0)
     if not dtype.is_float:
-        limits = np.iinfo(dtype.numpy)
-        return np.asarray(np.rint(np.nan_to_num(values).clip(limits.min, limits.max)))
+        least = -dtype.largest if dtype is DType.I64 else np.iinfo(dtype.numpy).min
+        return np.asarray(np.rint(np.nan_to_num(values).clip(least, dtype.largest)))
     if dtype.is_fp8:
         return round_to_odd(values.clip(-dtype.largest, dtype.largest))
     return round_to_odd(values) if dtype is DType.BF16 else values

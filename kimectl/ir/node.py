@@ -27,6 +27,7 @@ class Op:
     _: KW_ONLY
     internal: bool = False  # a spec cannot call it by name
     integral: bool = False  # it gives integers when it is given integers
+    counts: bool = False  # it gives integers or truths, whatever it is given
     never_negative: bool = False
     # Of the ops in one expression that need a kernel of their own, the lowest gets the elementwise work.
     precedence: ClassVar[int] = 1
@@ -51,6 +52,10 @@ class Op:
 
     def keeps_integers(self, node: Node) -> bool:
         return self.integral
+
+    def values(self, node: Node) -> tuple[Node, ...]:
+        """Its arguments, but for those that only say where values are, as ids and `ends` do."""
+        return node.args
 
     def describe(self, node: Node) -> str:
         """An operand as messages show it, such as `x [tokens, 4096]`."""
@@ -93,8 +98,9 @@ class KernelCall:
 class Node:
     """An op and its arguments. Equal expressions are equal nodes.
 
-    `dtype` is the stored type of a tensor, the target of a `cast`, the declared output type of a user's
-    kernel, and otherwise the type of the arithmetic. Options that are numbers, such as `eps`, are NUMBER
+    `dtype` is the stored type of a tensor and of what only moves its elements, the target of a `cast`, the
+    declared output type of a user's kernel, bool or an integer for a comparison or an index, and otherwise
+    the type of the arithmetic. Options that are numbers, such as `eps`, are NUMBER
     arguments in the order of the op's signature, with defaults filled in.
     """
 
@@ -109,6 +115,7 @@ class Node:
     window: Window | None = None
     axes: tuple[int, ...] = ()  # that a `mean` removes: neighbours, in rising order, counted from 0
     tf32: bool = False  # a product may round its f32 operands to tf32
+    options: Any = None  # what else its op needs, as a frozen value whose `repr` lock files hash
 
     def __hash__(self) -> int:
         return self._hash
@@ -202,4 +209,4 @@ def is_integral(node: Node) -> bool:
         return not node.dtype.is_float and is_integral(reference)
     if node.op is TENSOR:
         return not node.dtype.is_float
-    return node.op.keeps_integers(node) and all(map(is_integral, node.args))
+    return node.op.counts or (node.op.keeps_integers(node) and all(map(is_integral, node.op.values(node))))

@@ -1,11 +1,12 @@
 """How a value lies in device memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape, Size, combine, product, round_up
+from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, product, round_up
 from kimectl.base.tensors import Quantization
 
 # TMA needs rows that start on multiples of this many bytes, and no access is wider.
@@ -32,6 +33,7 @@ Layout = Literal[
     "stacked",  # the same, with rows that are all its axes but the last
     "filter",  # tiled, with its taps ahead of its channels
     "blocks",  # a quantised weight, as kernels/common/blocks.cuh lays it out
+    "view",  # a part or another order of a dense buffer: `offset`, and `strides` for every axis, in elements
 ]
 
 
@@ -46,6 +48,24 @@ class Operand:
     layout: Layout = "dense"
     strides: tuple[Size, ...] = ()
     quantization: Quantization | None = None
+    offset: Size = 0
+
+    @property
+    def element_strides(self) -> tuple[Size, ...]:
+        """Of each axis of a dense operand or a view."""
+        if self.layout == "view":
+            return self.strides
+        return tuple(canonical(product(self.shape[axis + 1 :])) for axis in range(len(self.shape)))
+
+    @property
+    def runs(self) -> list[tuple[Size, Size]]:
+        """The extents and strides of its leading axes, where neighbours that lie evenly count as one."""
+        return even_runs(self.shape[:-1], self.element_strides[:-1])
+
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether the elements of a row are neighbours."""
+        return self.layout != "view" or self.columns == 1 or self.strides[-1] == 1
 
     @property
     def is_constant(self) -> bool:
@@ -77,18 +97,25 @@ class Operand:
             return self.columns
         if self.layout == "strips":
             return self.strides[-1]
+        if self.layout == "view":
+            return self.runs[-1][1] if self.runs else self.columns
         return combine("*", combine("cdiv", self.columns, self.tile_columns), self.tile_columns)
 
     @property
     def alignment(self) -> int:
         """A number of elements that divides every row's start and length: at most 8, or 16 of one byte."""
         most = max(ALIGNMENT, ACCESS_BYTES // self.dtype.bytes)
+        if self.layout == "view":
+            starts = divisor(self.columns, self.offset, *(stride for _, stride in self.runs))
+            return math.gcd(starts, most) if self.has_whole_rows else 1
         return math.gcd(self.columns, most) if isinstance(self.columns, int) else 1
 
     @property
     def is_aligned(self) -> bool:
         """Whether every row starts where TMA can read, at any size."""
-        return self.layout != "dense" or self.alignment * self.dtype.bytes % ACCESS_BYTES == 0
+        if self.layout == "view" and len(self.runs) > 1:
+            return False
+        return self.layout not in ("dense", "view") or self.alignment * self.dtype.bytes % ACCESS_BYTES == 0
 
     @property
     def blocks(self) -> "Blocks":
@@ -110,6 +137,16 @@ class Operand:
             columns, scale = int(self.shape[-1]), small.scale_dtype(self.dtype)
             return combine("*", self.rows, columns * small.bits // 8 + columns // small.group * scale.bytes)
         return self.bytes if self.layout == "strips" else product((self.dtype.bytes, *self.shape))
+
+
+def even_runs(shape: Shape, strides: Sequence[Size]) -> list[tuple[Size, Size]]:
+    runs: list[tuple[Size, Size]] = []
+    for extent, stride in zip(shape, strides, strict=True):
+        if runs and extent != 1 and runs[-1][1] == canonical(("*", extent, stride)):
+            runs[-1] = canonical(("*", runs[-1][0], extent)), stride
+        elif extent != 1:
+            runs.append((extent, stride))
+    return runs
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A launch as data. The runtime turns its arguments into bytes, given buffers' addresses and dims' values."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from kimectl.base.dtypes import DType
@@ -10,6 +11,10 @@ from kimectl.base.sizes import Size
 LIBRARY = "cuBLASLt"
 # The buffer in scratch that a bucket's library calls share.
 WORKSPACE, WORKSPACE_BYTES = "$workspace", 32 << 20
+# Two buffers that belong to a call. Either is null where the caller has none.
+SIZES = "$sizes"  # an i32 for each of the bucket's dims, in their order: its true size
+FAULT = "$fault"  # the record of base/faults.py
+OPTIONAL_BUFFERS = (SIZES, FAULT)
 # In bytes. Launches count on it of every input and output.
 ADDRESS_ALIGNMENT = 16
 
@@ -20,6 +25,7 @@ class Pointer:
 
     kind: ClassVar = "Pointer"
     buffer: str
+    offset: Size = 0  # in bytes
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class MapArgument:
     swizzle: int  # 0, 32, 64 or 128 bytes
     im2col: Traversal | None = None  # with one, `box` is (channels, pixels)
     tf32: bool = False  # loads round its f32 elements to tf32
+    offset: Size = 0  # in bytes, from the start of `over`
 
 
 Argument = Pointer | Integer | Real | MapArgument
@@ -117,5 +124,23 @@ class Launch:
 
     @property
     def buffers(self) -> list[str]:
-        pointers = [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
-        return pointers + [argument.over for argument in self.arguments if isinstance(argument, MapArgument)]
+        """Those that must have addresses."""
+        pointers = [each.buffer for each in self.arguments if isinstance(each, Pointer)]
+        maps = [each.over for each in self.arguments if isinstance(each, MapArgument)]
+        return [name for name in pointers + maps if name not in OPTIONAL_BUFFERS]
+
+    @property
+    def reports_faults(self) -> bool:
+        return any(isinstance(each, Pointer) and each.buffer == FAULT for each in self.arguments)
+
+    def renamed(self, names: Mapping[str, str]) -> "Launch":
+        """The same launch on other buffers. `names` has a new name for each of its `buffers`."""
+
+        def moved(argument: Argument) -> Argument:
+            if isinstance(argument, MapArgument):
+                return replace(argument, over=names[argument.over])
+            if isinstance(argument, Pointer) and argument.buffer not in OPTIONAL_BUFFERS:
+                return Pointer(names[argument.buffer], argument.offset)
+            return argument
+
+        return replace(self, arguments=tuple(map(moved, self.arguments)))

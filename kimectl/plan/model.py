@@ -8,7 +8,7 @@ from typing import Any
 
 from kimectl.base.errors import InputError
 from kimectl.base.parameters import FLAG, PATH, expect
-from kimectl.base.sizes import Size, evaluate
+from kimectl.base.sizes import Condition, Size, evaluate
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.plan.launch import LIBRARY, Launch
 from kimectl.tensorio.values import Values
@@ -87,11 +87,25 @@ class Bucket:
     buffers: tuple[Buffer, ...]
     arena_bytes: int
     scratch_bytes: int
+    # With movers, the places in the arena of the inputs, the outputs and the sizes.
+    fixed: tuple[Buffer, ...] = ()
 
     def work(self, dims: Mapping[str, int]) -> tuple[int, int]:
         """The FLOPs and the bytes of a call at these sizes."""
         flops = sum(evaluate(step.flops, dims) for step in self.steps)
         return flops, sum(evaluate(step.bytes, dims) for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Movers:
+    """The launches around a bucket's steps, where those are bound to its `fixed` buffers and its sizes.
+
+    `inward` takes 8 bytes for each of the call's dims and then for each input's and output's address. Its
+    other arguments are pointers. No step may start before it has ended.
+    """
+
+    inward: Launch
+    outward: Launch
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,14 @@ class Program:
     slots: tuple[Slot, ...]
     buckets: tuple[Bucket, ...]  # the first one that fits a call is the smallest
     folds: tuple[Fold, ...] = ()
+    movers: Movers | None = None  # with `device_sizes`
+
+    @property
+    def launches(self) -> list[Launch]:
+        found = [step.launch for bucket in self.buckets for step in bucket.steps]
+        found += [launch for slot in self.slots for launch in (slot.pack, slot.unpack)]
+        found += [fold.launch for fold in self.folds]
+        return found + ([self.movers.inward, self.movers.outward] if self.movers else [])
 
     @property
     def weight_bytes(self) -> int:
@@ -128,6 +150,8 @@ class Plan:
     weights: tuple[Weight, ...]
     programs: tuple[Program, ...]
     values: Mapping[str, Values] = field(default_factory=dict, repr=False)  # empty in a stripped plan
+    assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # such as a tokenizer
+    conditions: tuple[Condition, ...] = ()
 
     @property
     def missing(self) -> list[str]:

@@ -12,12 +12,15 @@ from typing import Any
 
 from kimectl.base.dtypes import DType
 from kimectl.base.records import section, to_data
+from kimectl.plan import launch
 from kimectl.plan.model import Plan
 
 # The runtime drives a slot's `pack` and `unpack` launches through these names.
 # Buffers: rows of the logical tensor on the device, and an i32 that CHECK sets if a value overflows.
 LOGICAL = "$logical"
 FLAG = "$flag"
+
+SIZES, FAULT = launch.SIZES, launch.FAULT
 
 # Sizes. LOGICAL holds COUNT rows, from the weight's row FIRST; its strides count elements.
 FIRST = "$first"
@@ -38,16 +41,24 @@ DTYPE_CODES = {
     DType.I8: 6,
     DType.U8: 7,
     DType.I32: 8,
+    DType.I64: 9,
+    DType.BOOL: 10,
 }
 # As DTYPE: LOGICAL holds rows of a quantised weight's small form, and its strides count bytes.
 SMALL_FORM = 100
 
 
+def given(tensor: str) -> str:
+    """The caller's array of an input or an output, where the tensor's own name is a fixed buffer's."""
+    return f"$given {tensor}"
+
+
 def plan_key(plan: Plan) -> str:
-    """What plans share when they differ only in their weights."""
+    """What plans share when they differ only in their weights and assets."""
     weights = tuple(replace(weight, source="", ignore=()) for weight in plan.weights)
     # Terse, so that a field added to the records with a default changes no key.
     fields = to_data(replace(plan, spec=_neutral(plan.spec), weights=weights, values={}), terse=True)
+    del fields["assets"]
     for program in fields["programs"]:
         for kernel in program["kernels"]:
             kernel.update(cubin=hashlib.sha256(kernel["cubin"]).hexdigest(), source="", ptx="")

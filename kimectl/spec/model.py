@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Size
+from kimectl.base.sizes import Condition, Size
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.ir.graph import Definition, Graph
 
@@ -54,6 +54,8 @@ class Spec:
     # The same spec as plain JSON data with overrides applied. A plan stores it; `check_spec` reads it.
     document: Mapping[str, Any]
     cublaslt: bool = False  # tuning may choose cuBLASLt for a product
+    device_sizes: bool = False  # one graph serves all of a bucket's sizes, which kernels read on the device
+    conditions: tuple[Condition, ...] = ()  # on the sizes of a call
 
     @property
     def buckets(self) -> list[dict[str, int]]:

@@ -18,7 +18,7 @@ from kimectl.tensorio.mapped import LazyTensor, MappedFile, as_bytes, map_file, 
 
 _METADATA = "__metadata__"
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
-_OTHER_TYPES = {"BOOL": "?", "I16": "i2", "I64": "i8", "U16": "u2", "U32": "u4", "U64": "u8", "C64": "c8"}
+_OTHER_TYPES = {"I16": "i2", "U16": "u2", "U32": "u4", "U64": "u8", "C64": "c8"}
 _OUR_TYPES = {dtype.safetensors: dtype for dtype in DType}
 # By NumPy's names, so that a file with no bf16 or FP8 does not wait for the package that has them.
 _CODES = {dtype.numpy_name: code for code, dtype in _OUR_TYPES.items()}

@@ -13,9 +13,6 @@ from kimectl.ir.ops.windows import filled
 class View(Op):
     """Its operand in another order. It costs a launch unless its reader can take it so."""
 
-    def apply(self, x: Node) -> Node:
-        raise NotImplementedError
-
 
 class _Transpose(View):
     precedence = 3

@@ -9,8 +9,11 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
-from kimectl.base.sizes import Shape
-from kimectl.ir.node import Node, Op
+from kimectl.base.sizes import Shape, Size, format_shape, format_size
+from kimectl.ir.node import Node, Op, number
+
+# The beta of a layer norm that has none.
+NO_SHIFT = number(0.0, DType.F32)
 
 
 def broadcast(left: Node, right: Node) -> Shape:
@@ -22,10 +25,12 @@ def broadcast(left: Node, right: Node) -> Shape:
 
 def broadcast_shapes(left: Shape, right: Shape, subject: str, advice: str = "") -> Shape:
     """NumPy's rule. A bucketed dim takes any size at run time, so it matches only itself or 1."""
-    extents: list[int | str] = []
+    extents: list[Size] = []
     for one, other in zip_longest(reversed(left), reversed(right), fillvalue=1):
         if one != other and 1 not in (one, other):
-            raise InputError(f"{subject} do not broadcast: {one} is not {other}{advice}")
+            raise InputError(
+                f"{subject} do not broadcast: {format_size(one)} is not {format_size(other)}{advice}"
+            )
         extents.append(other if one == 1 else one)
     return tuple(reversed(extents))
 
@@ -36,7 +41,7 @@ def normalized(x: Node, *rest: Node) -> Shape:
     if not x.shape or not isinstance(x.shape[-1], int):
         raise InputError(f"{x.description} needs a last axis of fixed size")
     for vector in vectors:
-        if vector.shape != x.shape[-1:]:
+        if vector.shape != x.shape[-1:] and vector is not NO_SHIFT:
             raise InputError(
                 f"{vector.description} must be [{x.shape[-1]}], the last axis of {x.description}"
             )
@@ -84,6 +89,19 @@ class _Cast(Elementwise):
         return not node.dtype.is_float
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Truth(Elementwise):
+    """It gives a bool."""
+
+    cheap: bool = True
+    counts: bool = True
+
+
+def _chosen(condition: Node, a: Node, b: Node) -> Shape:
+    subject = f"{condition.description} and the values to choose from, {format_shape(broadcast(a, b))},"
+    return broadcast_shapes(condition.shape, broadcast(a, b), subject)
+
+
 def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
@@ -122,6 +140,14 @@ SIGMOID = Elementwise("sigmoid", _X, _sigmoid, never_negative=True)
 TANH = Elementwise("tanh", _X, np.tanh)
 EXP = Elementwise("exp", _X, np.exp, never_negative=True)
 SQRT = Elementwise("sqrt", _X, np.sqrt, positive=0)
+LOG = Elementwise("log", _X, np.log, positive=0)
+LESS = Truth("less", _AB, np.less, broadcast, internal=True)
+LESS_EQUAL = Truth("less_equal", _AB, np.less_equal, broadcast, internal=True)
+EQUAL = Truth("equal", _AB, np.equal, broadcast, internal=True)
+NOT_EQUAL = Truth("not_equal", _AB, np.not_equal, broadcast, internal=True)
+BOTH = Truth("both", _AB, np.logical_and, broadcast, internal=True)
+EITHER = Truth("either", _AB, np.logical_or, broadcast, internal=True)
+WHERE = Elementwise("where", ("condition", *_AB), np.where, _chosen, cheap=True, integral=True)
 CAST = _Cast("cast", _X, cheap=True)
 CLAMP = Elementwise(
     "clamp", _X, np.clip, _clamped, options={"min": -math.inf, "max": math.inf}, integral=True

@@ -108,6 +108,9 @@ class _Matmul(MatrixProduct):
 class Grouped(MatrixProduct):
     """Its last argument holds the ends of its groups of rows."""
 
+    def values(self, node: Node) -> tuple[Node, ...]:
+        return node.args[:-1]
+
     def shape(self, *arguments: Node) -> Shape:
         x, w, ends = arguments
         groups, columns, depth = _fixed("w", w, "groups", "N", "K")

@@ -53,6 +53,11 @@ def _max(x: Array) -> Array:
     return np.asarray(x.max(axis=-1, keepdims=True, initial=-math.inf))
 
 
+def _argmax(x: Array) -> Array:
+    """The first of equals, and the first NaN before any number."""
+    return np.asarray(x.argmax(axis=-1, keepdims=True) if x.shape[-1] else np.zeros((*x.shape[:-1], 1)))
+
+
 def _softmax(x: Array) -> Array:
     powers = np.exp(x - _max(x))
     return np.asarray(powers / _sum(powers))
@@ -69,6 +74,7 @@ def _layer_norm(x: Array, gamma: Array, beta: Array, eps: Array) -> Array:
 SOFTMAX = RowOp("softmax", ("x",), _softmax, _along_rows, never_negative=True)
 SUM = Reduction("sum", ("x",), _sum, _reduced, integral=True)
 AMAX = Reduction("amax", ("x",), _max, _reduced, integral=True)
+ARGMAX = Reduction("argmax", ("x",), _argmax, _reduced, counts=True)
 ROW_MEAN = Reduction("row_mean", ("x",), _mean, _reduced, internal=True)  # a `mean` of the last axis alone
 RMS_NORM = Norm("rms_norm", ("x", "gamma"), _rms_norm, normalized, options={"eps": 1e-6})
 LAYER_NORM = Norm("layer_norm", ("x", "gamma", "beta"), _layer_norm, normalized, options={"eps": 1e-5})

@@ -1,0 +1,23 @@
+"""Values that only the data of a call can show to be unusable. Kernels and references report them alike."""
+
+from enum import IntEnum
+
+# A kernel's report is three i64: a kind, the value and its limit.
+RECORD_BYTES = 24
+
+
+class Fault(IntEnum):
+    """Stored cubins hold these numbers, as kernels/common/faults.cuh spells them."""
+
+    ID_OUTSIDE = 1
+    BAD_END = 2
+    SEQUENCE_TOO_LONG = 3
+    INEXACT_INTEGER = 4
+
+    def message(self, value: int, limit: int) -> str:
+        return {
+            Fault.ID_OUTSIDE: f"the id {value} is outside its table, which has {limit} rows",
+            Fault.BAD_END: f"a sequence ends at {value}, but `ends` must not fall, nor leave 0 to {limit}",
+            Fault.SEQUENCE_TOO_LONG: f"a sequence has {value} tokens, but its bias covers {limit}",
+            Fault.INEXACT_INTEGER: f"the i64 value {value} is past 2^53, the most that a line holds exactly",
+        }[self]
