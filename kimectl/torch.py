@@ -11,6 +11,7 @@ import torch
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import BY_NAME, expect
+from kimectl.base.sizes import OPERATORS, Size
 from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
@@ -103,11 +104,18 @@ def _call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     return list(result.values()) if isinstance(result, dict) else [result]
 
 
+def _traced_size(size: Size, dims: Mapping[Size, Any]) -> Any:
+    if not isinstance(size, tuple):
+        return dims.get(size, 1) if isinstance(size, str) else size
+    operation = {"min": torch.sym_min, "max": torch.sym_max}.get(size[0], OPERATORS[size[0]])
+    return operation(_traced_size(size[1], dims), _traced_size(size[2], dims))
+
+
 def _trace_call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     """The outputs' shapes. Comparing a size here would tie the graph to a bucket, so the call checks them."""
     plan = _plans[handle]
-    dims: dict[int | str, Any] = {}
-    leading: dict[int | str, tuple[Any, ...]] = {}
+    dims: dict[Size, Any] = {}
+    leading: dict[Size, tuple[Any, ...]] = {}
     for declared, tensor in zip(plan.inputs, inputs, strict=True):
         shape, extra = tuple(tensor.shape), tensor.dim() - len(declared.shape)
         if extra > 0 and declared.shape and isinstance(declared.shape[0], str):
@@ -116,7 +124,7 @@ def _trace_call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
         dims = dict(zip(declared.shape, shape, strict=False)) | dims
     outputs = []
     for declared in plan.outputs:
-        flat = [dims.get(axis, 1) if isinstance(axis, str) else axis for axis in declared.shape]
+        flat = [_traced_size(axis, dims) for axis in declared.shape]
         shape = (*leading.get(declared.shape[0], flat[:1]), *flat[1:]) if flat else ()
         outputs.append(inputs[0].new_empty(shape, dtype=getattr(torch, declared.dtype.numpy.name)))
     return outputs

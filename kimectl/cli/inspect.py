@@ -33,7 +33,7 @@ def command(
     import json
 
     from kimectl.base.errors import InputError
-    from kimectl.plan.file import read_plan
+    from kimectl.plan.file import read_plan, stored_format
     from kimectl.plan.summary import summarise
 
     if as_json + sum(name is not None for name in (source, ptx, sass)) > 1:
@@ -58,11 +58,14 @@ def command(
         from kimectl.nvrtc.toolkit import disassemble
 
         print(disassemble(_kernel(shown, sass).cubin).rstrip("\n"))
-    elif as_json:
-        print(json.dumps(summarise(shown) | {"key": plan.key}, indent=2))
     else:
-        _print_tables(summarise(shown) | {"key": plan.key})
-        _print_memory(shown)
+        summary = summarise(shown) | {"key": plan.key}
+        summary |= {} if is_spec(path) else {"format": stored_format(path)}
+        if as_json:
+            print(json.dumps(summary, indent=2))
+        else:
+            _print_tables(summary)
+            _print_memory(shown)
 
 
 def _only(plan: "Plan", arch: str | None) -> "Plan":

@@ -73,7 +73,7 @@ def _describe(task: Task) -> tuple[Product, list[Operand]] | None:
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
     """Nothing is known of their speed but their order. The order of a row's terms changes with the size."""
-    usable = not task.invariant and _describe(task)
+    usable = not (task.invariant or task.device_dims) and _describe(task)
     return [(rank, {"rank": rank}) for rank in range(_RANKS if usable else 0)]
 
 

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from kimectl.base.sizes import OPERATORS, format_shape
-from kimectl.plan.launch import Integer, Launch, MapArgument, Pointer, Real
+from kimectl.plan.launch import OPTIONAL_BUFFERS, Integer, Launch, MapArgument, Pointer, Real
 from kimectl.plan.model import Bucket, Plan, Program
 
 
@@ -76,6 +76,8 @@ def facts_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str,
             if slot := slots.get(name):
                 yield f"{subject}'s layout", Fact(slot.layout)
                 yield f"{subject}'s packing", packing(slot.pack, name)
+        elif name in OPTIONAL_BUFFERS:
+            yield subject, Fact(name)
         else:
             if name not in numbers:
                 numbers[name] = len(numbers)
@@ -98,7 +100,10 @@ def facts_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str,
 
     for step in bucket.steps:
         launches.append(LaunchFacts(f"line {step.line}", step.choice, launch_facts(step.launch)))
-    buffers = sorted(bucket.buffers, key=lambda each: numbers.get(each.name, len(numbers)))
+    if movers := program.movers:
+        for label, launch in (("the inward mover", movers.inward), ("the outward mover", movers.outward)):
+            launches.append(LaunchFacts(label, "", launch_facts(launch)))
+    buffers = sorted(bucket.buffers + bucket.fixed, key=lambda each: numbers.get(each.name, len(numbers)))
     return BucketFacts(tuple(launches), tuple((each.offset, each.bytes, each.scratch) for each in buffers))
 
 
@@ -107,9 +112,14 @@ def _launch_parts(launch: Launch) -> Iterator[tuple[str, object]]:
     for number, argument in enumerate(launch.arguments, 1):
         if isinstance(argument, MapArgument):
             yield f"argument {number}", Pointer(argument.over)
-            yield from _parts(argument, f"argument {number}'s ", skip=("over",))
+            yield from _parts(argument, f"argument {number}'s ", skip=("over", "offset"))
         else:
-            yield f"argument {number}", argument
+            yield (
+                f"argument {number}",
+                Pointer(argument.buffer) if isinstance(argument, Pointer) else argument,
+            )
+        if isinstance(argument, Pointer | MapArgument) and argument.offset:
+            yield f"argument {number}'s offset", argument.offset
     yield from _parts(launch, "", skip=("kernel", "arguments"))
 
 

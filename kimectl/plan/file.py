@@ -16,9 +16,11 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath, path_text, replacing
 from kimectl.base.records import from_data, to_data
+from kimectl.base.sizes import names_in
 from kimectl.base.targets import TARGETS
-from kimectl.plan.launch import LIBRARY
-from kimectl.plan.model import Kernel, Plan, Program
+from kimectl.plan.launch import LIBRARY, SIZES, Pointer
+from kimectl.plan.model import Kernel, Movers, Plan, Program
+from kimectl.plan.sharing import SharedProgram, share, unshare
 from kimectl.tensorio.formats import Format, identify
 from kimectl.tensorio.mapped import LazyTensor, MappedFile, as_bytes, fetch, map_file
 from kimectl.tensorio.safetensors import Header, encode_header, read_header
@@ -31,10 +33,11 @@ from kimectl.tensorio.values import (
     values_sha256,
 )
 
-FORMAT = 1
+FORMAT = 2
 TEXTS = ("source", "ptx")
 
 _BLANK = "0" * 64
+_ASSETS = "assets/"
 _ADVICE = {
     Format.YAML: "; `kimectl compile` makes a plan of it",
     Format.SAFETENSORS: "; give checkpoints with --weights",
@@ -43,9 +46,14 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class _Manifest:
-    plan: Mapping[str, Any]  # the Plan, less its values and its kernels' cubins and texts
+    plan: Mapping[str, Any]  # the Plan, less its values, its assets and its kernels' cubins and texts
     sha256: Mapping[str, str]  # of each tensor in the file
     quantization_errors: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Programs:
+    programs: tuple[SharedProgram, ...]
 
 
 class PackedKernel(Kernel):
@@ -104,13 +112,19 @@ def holds_weights(path: StrPath) -> bool:
         return False
 
 
+def stored_format(path: StrPath) -> int:
+    """Of a file that `read_plan` accepts."""
+    return int(read_header(path, map_file(path)).metadata["kimectl_format"])
+
+
 def write_plan(plan: Plan, path: StrPath, last_check: Callable[[], None] = lambda: None) -> None:
     """`last_check` runs just before the new file takes the place of the old, and may still refuse."""
     check_plan(plan)
     check_replaceable(path)
-    fields = to_data(replace(plan, values={}), terse=True)
-    del fields["values"]
-    code: dict[str, bytes] = {}
+    fields = to_data(replace(plan, programs=(), values={}, assets={}), terse=True)
+    fields |= to_data(_Programs(tuple(map(share, plan.programs))), terse=True)
+    del fields["values"], fields["assets"]
+    code = {_ASSETS + name: content for name, content in sorted(plan.assets.items())}
     for prefix, kernel in _kernel_fields(fields):
         code[f"{prefix}/cubin"] = kernel.pop("cubin")
         code |= {f"{prefix}/{text}": zlib.compress(kernel.pop(text).encode()) for text in TEXTS}
@@ -205,20 +219,31 @@ def _decode(data: MappedFile, header: Header) -> Plan:
     blank = data.bytes_at(0, header.end).replace(checksum, _BLANK.encode(), 1)
     if len(checksum) != len(_BLANK) or hashlib.sha256(blank).hexdigest().encode() != checksum:
         raise InputError("its header fails its checksum")
-    if header.metadata.get("kimectl_format") != str(FORMAT):
+    if (version := header.metadata.get("kimectl_format")) not in ("1", "2"):
         raise InputError("its format is not stated")
     unread = dict(header.tensors)
     code: dict[str, bytes] = {}
+
+    def take(name: str) -> bytes:
+        content = fetch(unread.pop(name).load()).tobytes()
+        _verify(name, hashlib.sha256(content).hexdigest(), manifest)
+        return content
+
     try:
         manifest = from_data(_Manifest, json.loads(header.metadata["manifest"]))
         for prefix, kernel in _kernel_fields(manifest.plan):
-            for name in (f"{prefix}/{part}" for part in ("cubin", *TEXTS)):
-                code[name] = fetch(unread.pop(name).load()).tobytes()
-                _verify(name, hashlib.sha256(code[name]).hexdigest(), manifest)
+            code |= {name: take(name) for name in (f"{prefix}/{part}" for part in ("cubin", *TEXTS))}
             kernel.update(dict.fromkeys(TEXTS, ""), cubin=code[f"{prefix}/cubin"])
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"its manifest does not describe its tensors ({error!r})") from None
-    plan = from_data(Plan, {**manifest.plan, "values": {}}, strict=True)
+    assets = {name.removeprefix(_ASSETS): take(name) for name in header.tensors if name.startswith(_ASSETS)}
+    fields = {**manifest.plan, "values": {}, "assets": assets}
+    if version == "1":
+        plan = from_data(Plan, fields, strict=True)
+    else:
+        shared = from_data(_Programs, {"programs": fields["programs"]}, strict=True).programs
+        plan = from_data(Plan, fields | {"programs": []}, strict=True)
+        plan = replace(plan, programs=tuple(map(unshare, shared)))
     check_plan(plan)
     programs = tuple(_with_texts(program, code) for program in plan.programs)
     return replace(plan, programs=programs, values=_values(plan, data, unread, manifest))
@@ -275,9 +300,7 @@ def check_plan(plan: Plan) -> None:
         if program.arch not in TARGETS:
             raise InputError(f"the architecture '{program.arch}' is unknown")
         kernels = _unique("kernels", (kernel.name for kernel in program.kernels))
-        launches = [step.launch for bucket in program.buckets for step in bucket.steps]
-        launches += [launch for slot in program.slots for launch in (slot.pack, slot.unpack)]
-        launches += [fold.launch for fold in program.folds]
+        launches = program.launches
         if unknown := {launch.kernel for launch in launches} - kernels:
             raise InputError(f"a launch names the kernel '{min(unknown)}', which {program.arch} lacks")
         if any((launch.kernel == LIBRARY) != bool(launch.library) for launch in launches):
@@ -286,8 +309,23 @@ def check_plan(plan: Plan) -> None:
             raise InputError(f"a slot names the weight '{min(unknown)}', which the plan lacks")
         for bucket in program.buckets:
             for tensor in plan.inputs + plan.outputs:
-                if unknown := {size for size in tensor.shape if isinstance(size, str)} - bucket.dims.keys():
+                if unknown := set().union(*map(names_in, tensor.shape)) - bucket.dims.keys():
                     raise InputError(f"'{tensor.name}' uses the dim '{min(unknown)}', which a bucket lacks")
+        if program.movers:
+            _check_movers(plan, program, program.movers)
+    for name, content in plan.assets.items():
+        if not (isinstance(name, str) and isinstance(content, bytes)):
+            raise InputError(f"the asset {name!r} must be bytes under a name, not {type(content).__name__}")
+
+
+def _check_movers(plan: Plan, program: Program, movers: Movers) -> None:
+    tensors = [tensor.name for tensor in plan.inputs + plan.outputs]
+    for bucket in program.buckets:
+        own = movers.inward.arguments[len(bucket.dims) + len(tensors) :]
+        if {buffer.name for buffer in bucket.fixed} != {*tensors, SIZES} or bucket.scratch_bytes:
+            raise InputError(f"a bucket of {program.arch} lacks the fixed buffers of its movers")
+        if own != tuple(map(Pointer, (SIZES, *tensors[: len(plan.inputs)]))):
+            raise InputError(f"the mover of {program.arch} does not take the plan's inputs")
 
 
 def _unique(what: str, names: Iterable[str]) -> set[str]:

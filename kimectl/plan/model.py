@@ -152,6 +152,7 @@ class Plan:
     values: Mapping[str, Values] = field(default_factory=dict, repr=False)  # empty in a stripped plan
     assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # such as a tokenizer
     conditions: tuple[Condition, ...] = ()
+    dims_as_written: bool = False  # format 1 stored a computed dim of the spec as its bare number
 
     @property
     def missing(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kimectl.base.records import to_data
-from kimectl.base.sizes import MULTIPROCESSORS, evaluate, resolve, round_up
+from kimectl.base.sizes import MULTIPROCESSORS, evaluate, format_size, resolve, round_up
 from kimectl.base.targets import TARGETS
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.plan.file import FORMAT
@@ -23,8 +23,8 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "archs": [program.arch for program in plan.programs],
         "stripped": bool(plan.weights) and not plan.values,
         "missing": plan.missing,
-        "inputs": to_data(plan.inputs),
-        "outputs": to_data(plan.outputs),
+        "inputs": list(map(_tensor, plan.inputs)),
+        "outputs": list(map(_tensor, plan.outputs)),
         "weights": [_weight(plan, weight) for weight in plan.weights],
         "kernels": [_kernel(program, kernel) for program, kernel in kernels if not kernel.is_library],
         "libraries": sorted({kernel.name for _, kernel in kernels if kernel.is_library}),
@@ -32,6 +32,8 @@ def summarise(plan: Plan) -> dict[str, Any]:
             _bucket(plan, program, bucket) for program in plan.programs for bucket in program.buckets
         ],
         "memory": to_data(predict_memory(plan.programs[0])),
+        "device_sizes": any(program.movers for program in plan.programs),
+        "assets": {name: len(content) for name, content in plan.assets.items()},
         "spec": to_data(plan.spec),
     }
 
@@ -40,13 +42,18 @@ def predict_memory(program: Program) -> Memory:
     """Device bytes with every bucket built, on one stream, when called with device tensors."""
     return Memory(
         weights=program.weight_bytes,
-        plans=sum(bucket.arena_bytes for bucket in program.buckets),
+        plans=max((bucket.arena_bytes for bucket in program.buckets), default=0),
         scratch=max((bucket.scratch_bytes for bucket in program.buckets), default=0),
     )
 
 
 def _staging_bytes(tensors: Iterable[Tensor], dims: Mapping[str, int]) -> int:
     return sum(round_up(tensor.bytes(dims), _ALIGNMENT) for tensor in tensors)
+
+
+def _tensor(tensor: Tensor) -> dict[str, Any]:
+    shape = [size if isinstance(size, int) else format_size(size) for size in tensor.shape]
+    return {**to_data(tensor), "shape": shape}
 
 
 def _weight(plan: Plan, weight: Weight) -> dict[str, Any]:
@@ -73,7 +80,7 @@ def _bucket(plan: Plan, program: Program, bucket: Bucket) -> dict[str, Any]:
         "launches": len(bucket.steps),
         "arena_bytes": bucket.arena_bytes,
         "scratch_bytes": bucket.scratch_bytes,
-        "staging_bytes": _staging_bytes(plan.inputs + plan.outputs, bucket.dims),
+        "staging_bytes": 0 if program.movers else _staging_bytes(plan.inputs + plan.outputs, bucket.dims),
         "steps": [
             {
                 "line": step.line,

@@ -57,7 +57,8 @@ def plan_key(plan: Plan) -> str:
     """What plans share when they differ only in their weights and assets."""
     weights = tuple(replace(weight, source="", ignore=()) for weight in plan.weights)
     # Terse, so that a field added to the records with a default changes no key.
-    fields = to_data(replace(plan, spec=_neutral(plan.spec), weights=weights, values={}), terse=True)
+    neutral = replace(plan, spec=_neutral(plan.spec), weights=weights, values={}, dims_as_written=False)
+    fields = to_data(neutral, terse=True)
     del fields["assets"]
     for program in fields["programs"]:
         for kernel in program["kernels"]:
@@ -70,10 +71,19 @@ def _neutral(document: Mapping[str, Any]) -> dict[str, Any]:
     dims = {
         name: sizes for name, sizes in section(document, "dims").items() if isinstance(sizes, list | tuple)
     }
+    return _without_sources({**document, "dims": dims})
+
+
+def _without_sources(block: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec, or a repeated block of one."""
     weights = {
         name: {key: entry[key] for key in sorted(entry) if key not in ("from", "ignore")}
         if isinstance(entry, Mapping)
         else {"shape": entry}
-        for name, entry in section(document, "weights").items()
+        for name, entry in section(block, "weights").items()
     }
-    return dict(sorted({**document, "dims": dims, "weights": weights}.items()))
+    lines = {
+        name: _without_sources(line) if isinstance(line, Mapping) else line
+        for name, line in section(block, "ops").items()
+    }
+    return dict(sorted({**block, "weights": weights, "ops": lines}.items()))

@@ -1,6 +1,6 @@
 """Offsets for the values between launches, so that those whose lives do not overlap share memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from kimectl.base.sizes import evaluate, round_up
 from kimectl.families.task import Dims, Task
@@ -9,7 +9,9 @@ from kimectl.plan.model import Buffer
 BUFFER_ALIGNMENT = 256
 
 
-def place_buffers(tasks: Sequence[Task], outputs: Collection[str], dims: Dims) -> tuple[Buffer, ...]:
+def place_buffers(
+    tasks: Sequence[Task], outputs: Collection[str], dims: Dims, shares_scratch: bool = True
+) -> tuple[Buffer, ...]:
     """Each takes the lowest gap that is free when it is written; a launch never writes what it reads."""
     last_read = {name: index for index, task in enumerate(tasks) for name in task.reads}
     placed: list[Buffer] = []
@@ -19,13 +21,23 @@ def place_buffers(tasks: Sequence[Task], outputs: Collection[str], dims: Dims) -
         for output in task.outputs:
             if output.buffer in outputs:
                 continue
-            size, scratch = round_up(evaluate(output.bytes, dims), BUFFER_ALIGNMENT), output.role == "scratch"
+            size = round_up(evaluate(output.bytes, dims), BUFFER_ALIGNMENT)
+            scratch = output.role == "scratch" and shares_scratch
             offset = 0
             for other in sorted(live, key=lambda buffer: buffer.offset):
                 if other.scratch == scratch and other.offset < offset + size:
                     offset = other.offset + other.bytes
             placed.append(Buffer(output.buffer, offset, size, scratch))
             live.append(placed[-1])
+    return tuple(placed)
+
+
+def place_in_turn(sizes: Mapping[str, int], start: int) -> tuple[Buffer, ...]:
+    """Buffers in the arena that share their memory with no other."""
+    placed = []
+    for name, size in sizes.items():
+        placed.append(Buffer(name, start, round_up(size, BUFFER_ALIGNMENT), scratch=False))
+        start += placed[-1].bytes
     return tuple(placed)
 
 

@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from kimectl.base.sizes import evaluate, round_up
+from kimectl.families.mover import inward_kernel, outward_kernel, record_bytes
 from kimectl.families.pack import pack_kernel, unpack_launch
 from kimectl.families.table import ranked_choices
 from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES
-from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Plan, Program, Slot, Step
-from kimectl.planner.arena import extent, place_buffers
+from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Movers, Plan, Program, Slot, Step
+from kimectl.planner.arena import extent, place_buffers, place_in_turn
 from kimectl.planner.kernels import build_all
 from kimectl.planner.selection import Selection, Site
 from kimectl.spec.model import Spec
@@ -20,20 +21,25 @@ _SLOT_ALIGNMENT = 1024
 
 def assemble_plan(spec: Spec, selections: Sequence[Selection], values: Mapping[str, Values]) -> Plan:
     programs = tuple(map(assemble_program, selections))
-    return Plan(spec.name, spec.document, spec.inputs, spec.outputs, spec.weights, programs, values)
+    tensors = spec.inputs, spec.outputs, spec.weights
+    return Plan(
+        spec.name, spec.document, *tensors, programs, values, conditions=spec.conditions, dims_as_written=True
+    )
 
 
 def assemble_program(selection: Selection) -> Program:
     slots, packers = weight_slots(selection, selection.lowered.graph.buffers)
     folds, folders = _folds(selection, max((slot.offset + slot.bytes for slot in slots), default=0))
+    movers, moving = _movers(selection)
     # A user's kernel may ask for more shared memory at one bucket than at another.
     kernels = sorted(
-        [built.kernel for built in selection.built.values()] + packers + folders,
+        [built.kernel for built in selection.built.values()] + packers + folders + moving,
         key=lambda each: each.shared_bytes,
     )
     named = {kernel.name: kernel for kernel in kernels}
     buckets = tuple(_bucket(selection, chain) for chain in selection.chains)
-    return Program(selection.target.name, tuple(named[name] for name in sorted(named)), slots, buckets, folds)
+    ordered = tuple(named[name] for name in sorted(named))
+    return Program(selection.target.name, ordered, slots, buckets, folds, movers)
 
 
 def weight_slots(selection: Selection, names: Collection[str]) -> tuple[tuple[Slot, ...], list[Kernel]]:
@@ -63,6 +69,16 @@ def _folds(selection: Selection, start: int) -> tuple[tuple[Fold, ...], list[Ker
     return tuple(folds), [built.kernel for built in builds]
 
 
+def _movers(selection: Selection) -> tuple[Movers | None, list[Kernel]]:
+    spec, target = selection.spec, selection.target
+    if not spec.device_sizes:
+        return None, []
+    inward, outward = build_all(
+        [(kernel(spec, target), spec.buckets[-1]) for kernel in (inward_kernel, outward_kernel)]
+    )
+    return Movers(inward.launch, outward.launch), [inward.kernel, outward.kernel]
+
+
 def _bucket(selection: Selection, chain: Sequence[Site]) -> Bucket:
     steps = tuple(
         Step(
@@ -75,8 +91,13 @@ def _bucket(selection: Selection, chain: Sequence[Site]) -> Bucket:
         )
         for site in chain
     )
-    dims = chain[0].dims
-    buffers = place_buffers(selection.lowered.tasks, {output.name for output in selection.spec.outputs}, dims)
+    spec, dims = selection.spec, chain[0].dims
+    outputs = {output.name for output in spec.outputs}
+    buffers = place_buffers(selection.lowered.tasks, outputs, dims, shares_scratch=not spec.device_sizes)
+    if spec.device_sizes:
+        sizes = {each.name: each.bytes(dims) for each in (*spec.inputs, *spec.outputs)}
+        fixed = place_in_turn({wire.SIZES: record_bytes(spec)} | sizes, extent(buffers, scratch=False))
+        return Bucket(dims, steps, buffers, extent(fixed, scratch=False), 0, fixed)
     if any(step.launch.library for step in steps):
         buffers += (Buffer(WORKSPACE, extent(buffers, scratch=True), WORKSPACE_BYTES, scratch=True),)
     return Bucket(dims, steps, buffers, extent(buffers, scratch=False), extent(buffers, scratch=True))

@@ -11,7 +11,7 @@ from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
 from kimectl.ir import ops
 from kimectl.passes.pipeline import Lowered
-from kimectl.plan.launch import Argument, Launch, MapArgument, Pointer
+from kimectl.plan.launch import Launch
 from kimectl.planner.kernels import Built, Progress, build
 from kimectl.planner.signature import signature
 from kimectl.spec.model import Spec
@@ -45,14 +45,7 @@ def compile_locally(
 
 def _moved(old: Task, launch: Launch, new: Task) -> Launch:
     """`old`'s launch on the tensors of `new`, which has the same signature."""
-    names = dict(zip(old.writes + old.reads, new.writes + new.reads, strict=True))
-
-    def moved(argument: Argument) -> Argument:
-        if isinstance(argument, Pointer):
-            return Pointer(names[argument.buffer])
-        return replace(argument, over=names[argument.over]) if isinstance(argument, MapArgument) else argument
-
-    return replace(launch, arguments=tuple(map(moved, launch.arguments)))
+    return launch.renamed(dict(zip(old.writes + old.reads, new.writes + new.reads, strict=True)))
 
 
 def _check_fp8(spec: Spec, lowered: Lowered, target: Target) -> None:

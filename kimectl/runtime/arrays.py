@@ -36,6 +36,8 @@ _DTYPES = {
     (0, 8): DType.I8,
     (1, 8): DType.U8,
     (0, 32): DType.I32,
+    (0, 64): DType.I64,
+    (6, 8): DType.BOOL,
 }
 
 

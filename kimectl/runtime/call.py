@@ -13,7 +13,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError, suggest
-from kimectl.base.sizes import format_dims, format_shape
+from kimectl.base.sizes import Size, evaluate, format_dims, format_shape, resolve
 from kimectl.base.tensors import Tensor
 from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Bucket, Plan
@@ -58,7 +58,7 @@ def find_bucket(buckets: Sequence[Bucket], dims: Mapping[str, int]) -> int:
 def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
     """`views` holds every input, and the outputs that the caller gave."""
     dims: dict[str, int] = {}
-    leading: dict[int | str, tuple[int, ...]] = {}
+    leading: dict[Size, tuple[int, ...]] = {}
     for tensor in plan.inputs:
         view = views[tensor.name]
         _check_dtype("input", tensor, view)
@@ -81,9 +81,12 @@ def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
             )
     for tensor in plan.inputs:
         _check_merging(plan, tensor, views[tensor.name].shape)
+    for condition in plan.conditions:
+        if not evaluate(condition.holds, dims):
+            raise InputError(f"{plan.name} cannot run at {format_dims(dims)}: {condition.text}")
     shapes = {}
     for tensor in plan.outputs:
-        flat = tuple(dims[axis] if isinstance(axis, str) else axis for axis in tensor.shape)
+        flat = resolve(tensor.shape, dims)
         shapes[tensor.name] = shape = (*leading.get(tensor.shape[0], flat[:1]), *flat[1:]) if flat else ()
         if given := views.get(tensor.name):
             _check_dtype("output", tensor, given)

@@ -66,6 +66,9 @@ class CpuPlan(LoadedPlan):
         self._require_open()
         find_bucket(self._plan.programs[0].buckets, dims)
 
+    def check(self, stream: Any = None) -> None:
+        self._require_open()
+
     def save(self, path: StrPath) -> None:
         self._require_open()
         replace(self._plan, values=self._values).save(path)

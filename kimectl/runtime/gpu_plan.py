@@ -17,6 +17,7 @@ from kimectl.runtime.core.device import Context, Gpu, context_of, program_for
 from kimectl.runtime.core.engine import BoundCall, Engine
 from kimectl.runtime.core.resources import is_capturing
 from kimectl.runtime.loaded import LoadedPlan
+from kimectl.runtime.quick import QuickCheck
 from kimectl.runtime.refit import ReadBack, as_sources, check_on_device, checked_refit
 from kimectl.runtime.streams import Loans, ambient_stream, stream_handle
 from kimectl.tensorio.values import Values, check_unchanged, quantization_error
@@ -34,6 +35,7 @@ class GpuPlan(LoadedPlan):
         check_unchanged(values.values())
         self._context, self._ordinal = context, gpu.ordinal
         self._calls: dict[tuple[Any, ...], Call] = {}
+        self._quick: QuickCheck | None = None  # made once torch tensors have come
         self._loans = Loans(context)
         self._errors = {name: quantization_error(values) for name, values in plan.values.items()}
         self._finalizer = weakref.finalize(self, _close, context, self._engine, self._loans)
@@ -43,9 +45,17 @@ class GpuPlan(LoadedPlan):
     def __call__(
         self, inputs: Arrays | None = None, /, *, out: Any = None, stream: Any = None, **named: Any
     ) -> Any:
+        out = {} if out is None else out
+        if type(inputs) is dict and not named:
+            inputs, named = None, inputs
         if inputs is not None or type(out) is not dict:
             given, out = self._named_arrays(inputs, named, out)
             named = dict(given)
+        if self._quick and stream is None and (passed := self._quick(named, out)):
+            bucket, words, outputs = passed
+            self._loans.settle()
+            self._engine.run_fixed(bucket, words, TORCH.stream(self._ordinal), self._require_ready)
+            return self._result(outputs)
         # Torch tensors that passed the checks once are known again by all that the checks look at.
         try:
             key = (
@@ -74,6 +84,8 @@ class GpuPlan(LoadedPlan):
         # A view may own its memory, as a DLPack capsule can. Those last until the call has waited.
         views = {name: device_view(array, library, handle, f"'{name}'") for name, array in arrays.items()}
         call = checked_call(self._plan, arrays, views, out, library)
+        if library is TORCH and self._engine.program.movers and not self._quick:
+            self._quick = QuickCheck(self._plan, self._ordinal)
         if key and library is TORCH and not call.waits:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
@@ -103,9 +115,7 @@ class GpuPlan(LoadedPlan):
             addresses = tuple((name, library.address(array, stream)) for name, array in made.items())
             work, out = BoundCall(work.bucket, work.dims, work.addresses + addresses), {**out, **made}
         if not call.empty and (call.waits or not engine.replay(work, stream)):
-            engine.run(work, stream, self._require_ready)
-            if call.waits:
-                engine.wait(stream)
+            (engine.run_and_wait if call.waits else engine.run)(work, stream, self._require_ready)
         return out
 
     def _run_on_host(self, inputs: Arrays, out: Arrays) -> Any:
@@ -151,13 +161,17 @@ class GpuPlan(LoadedPlan):
         buckets = self._engine.program.buckets
         handle = ambient_stream(self._ordinal) if stream is None else stream_handle(stream)
         self._require_open()
-        # The largest first, so that scratch is allocated once.
-        indices = [find_bucket(buckets, dims)] if dims else reversed(range(len(buckets)))
+        indices = [find_bucket(buckets, dims)] if dims else range(len(buckets))
         if host:
             sizes = {name: int(size) for name, size in dims.items()}
             self._engine.warm_staged(indices, sizes, self._require_open)
         else:
             self._engine.warm(indices, handle, self._require_open)
+
+    def check(self, stream: Any = None) -> None:
+        self._require_open()
+        handle = ambient_stream(self._ordinal) if stream is None else stream_handle(stream)
+        self._engine.check(handle, self._require_open)
 
     def save(self, path: StrPath) -> None:
         with self._engine.reading() as read:
@@ -190,6 +204,7 @@ def _forget_calls() -> None:
     """In a forked child, every call then takes the way on which it is told why it cannot run."""
     for plan in _plans:
         plan._calls.clear()
+        plan._quick = None
 
 
 _plans = weakref.WeakSet[GpuPlan]()

@@ -41,6 +41,7 @@ class LoadedPlan(ABC):
         self.inputs: tuple[Tensor, ...] = plan.inputs
         self.outputs: tuple[Tensor, ...] = plan.outputs
         self.weights: tuple[Weight, ...] = plan.weights
+        self.assets: Mapping[str, bytes] = plan.assets
 
     @abstractmethod
     def __call__(
@@ -105,6 +106,10 @@ class LoadedPlan(ABC):
     @abstractmethod
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
         """Builds the bucket that fits `dims`, or else every one. `host` prepares for NumPy arrays."""
+
+    @abstractmethod
+    def check(self, stream: Any = None) -> None:
+        """Waits for the stream, and raises InputError if a call there met a value that it could not use."""
 
     @abstractmethod
     def save(self, path: StrPath) -> None:

@@ -13,6 +13,7 @@ from safetensors import safe_open
 
 from kimectl.base.errors import InputError
 from kimectl.plan.file import read_plan
+from kimectl.plan.launch import FAULT, Pointer
 from kimectl.plan.summary import summarise
 from kimectl.spec.load import load_spec
 from kimectl.tensorio.safetensors import write_tensors
@@ -52,6 +53,34 @@ def test_a_plan_may_hold_only_some_values(path, kept):
     assert list(read_plan(path).values) == kept
 
 
+def test_assets_outlast_saving_and_stripping_and_are_outside_the_key(path):
+    assets = {"tokenizer.json": b'{"a": 1}', "labels/é": b""}
+    replace(sample_plan(), assets=assets).save(path)
+    assert read_plan(path).key == sample_plan().key
+    read_plan(path).save(path, strip=True)
+    assert read_plan(path).assets == assets
+    path.write_bytes(path.read_bytes().replace(b'{"a": 1}', b'{"a": 2}'))
+    with pytest.raises(InputError, match=r"'assets/tokenizer\.json' fails its checksum"):
+        read_plan(path)
+
+
+def test_layers_and_buckets_share_their_launches_descriptions(path):
+    plan = sample_plan(stripped=True)
+    program = plan.programs[0]
+    first = program.buckets[0].steps[0]
+    launch = replace(first.launch, arguments=(*first.launch.arguments, Pointer(FAULT), Pointer("x", 32)))
+    steps = tuple(
+        replace(first, line=f"layer.{n}.y", launch=launch.renamed({"x": f"h{n}", "y": f"h{n + 1}"}))
+        for n in range(100)
+    )
+    buckets = tuple(replace(program.buckets[0], dims={"tokens": n + 1}, steps=steps) for n in range(8))
+    plan = replace(plan, programs=(replace(program, buckets=buckets),))
+    plan.save(path, strip=True)
+    assert read_plan(path) == plan
+    assert path.read_bytes().count(b"TensorMap") == 1
+    assert path.stat().st_size < 16_000
+
+
 def test_a_kernel_from_a_file_behaves_as_any_other(path):
     read, built = (plan.programs[0].kernels[0] for plan in (read_plan(path), sample_plan()))
     assert pickle.loads(pickle.dumps(read)) in {built}
@@ -60,7 +89,7 @@ def test_a_kernel_from_a_file_behaves_as_any_other(path):
 
 def test_the_safetensors_package_opens_it(path):
     with safe_open(path, "np") as file:
-        assert file.metadata()["kimectl_format"] == "1"
+        assert file.metadata()["kimectl_format"] == "2"
         assert file.get_tensor("weights/bias").tolist() == sample_tensors()["layers.0.bias"].tolist()
         assert file.get_slice("weights/w").get_shape() == [3, 5]
         assert file.get_tensor("kernels/sm_80/gemm/cubin").tobytes() == b"\x7fELFgemm"
@@ -121,20 +150,22 @@ def test_any_manifest_gives_a_usable_plan_or_an_input_error(tmp_path_factory, ra
     sample_plan().save(path)
     path.write_bytes(rewritten(path.read_bytes(), change))
     with contextlib.suppress(InputError):
-        assert summarise(read_plan(path))["format"] == 1
+        assert summarise(read_plan(path))["format"] == 2
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda metadata, _: metadata.update(kimectl_format="2"), "format 2, newer .* upgrade kimectl"),
+        (lambda metadata, _: metadata.update(kimectl_format="3"), "format 3, newer .* upgrade kimectl"),
         (lambda metadata, _: metadata.update(kimectl_format="x"), "damaged: its format"),
         (lambda _, manifest: manifest["plan"].update(new=1), "'new' is unknown"),
         (lambda _, manifest: manifest["plan"]["weights"][1].update(shape=[5, 3]), "fits none of its weights"),
         (
-            lambda _, manifest: manifest["plan"]["programs"][0]["slots"][0]["pack"].update(kernel="gone"),
+            lambda _, manifest: manifest["plan"]["programs"][0]["launches"][0].update(kernel="gone"),
             "names the kernel 'gone'",
         ),
+        (lambda _, manifest: manifest["plan"]["programs"][0]["names"][0].pop(), "a name that it lacks"),
+        (lambda _, manifest: manifest["plan"]["programs"][0]["steps"].pop(), "refers to a description"),
     ],
 )
 def test_a_wrong_manifest_with_a_good_checksum_is_refused(path, change, message):
@@ -179,9 +210,10 @@ def test_a_plan_replaces_only_a_plan(path, tmp_path):
 def test_a_plan_too_large_to_read_back_is_not_written(path):
     plan, before = sample_plan(), path.read_bytes()
     program = plan.programs[0]
-    step = replace(program.buckets[0].steps[0], choice="x" * 2100)  # as long as a product's launch
+    # All different, and each as long as a product's launch.
+    steps = [replace(program.buckets[0].steps[0], choice=f"{n:2100}") for n in range(48_000)]
     buckets = tuple(
-        replace(program.buckets[0], dims={"tokens": n + 1}, steps=(step,) * 1200) for n in range(40)
+        replace(program.buckets[0], dims={"tokens": n + 1}, steps=tuple(steps[n::40])) for n in range(40)
     )
     with pytest.raises(InputError, match=r"with 48,000 launches, its header would take .* use fewer lines"):
         replace(plan, programs=(replace(program, buckets=buckets),)).save(path)
@@ -215,6 +247,14 @@ def test_the_key_leaves_out_values_and_checkpoint_names(path):
     assert plan.key == sample_plan(stripped=True, layer=7).key == read_plan(path).key
     short = {name: entry["shape"] for name, entry in plan.spec["weights"].items()}
     assert replace(plan, spec=plan.spec | {"weights": short}).key == plan.key
+
+
+def test_the_key_leaves_out_the_checkpoint_names_of_repeated_blocks():
+    def key(source):
+        inner = {"repeat": 2, "weights": {"w": {"shape": [3], "from": source}}, "ops": {"x": "x * w"}}
+        return replace(sample_plan(), spec={"ops": {"stage": {"repeat": 2, "ops": {"layer": inner}}}}).key
+
+    assert key("bert.{layer}.w") == key("{layer}.w")
 
 
 def test_the_key_follows_code_shapes_and_lines():

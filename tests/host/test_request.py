@@ -106,7 +106,8 @@ def test_dlpack_knows_the_types_that_numpy_lacks(dtype):
 
 def test_dlpack_takes_scalars_and_names_foreign_types():
     assert dlpack_view(np.array(1.0), 0).shape == ()
-    assert dlpack_view(np.zeros(2, np.int64), 0).dtype == "int64"
+    assert dlpack_view(np.zeros(2, np.int16), 0).dtype == "int16"
+    assert [dlpack_view(np.zeros(2, each), 0).dtype for each in (np.int64, bool)] == [DType.I64, DType.BOOL]
     assert device_of([1.0]) is None
 
 

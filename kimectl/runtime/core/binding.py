@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import evaluate, resolve
-from kimectl.plan.launch import Integer, Launch, MapArgument, Pointer, Real, Traversal
+from kimectl.plan.launch import OPTIONAL_BUFFERS, Integer, Launch, MapArgument, Pointer, Real, Traversal
 from kimectl.plan.model import Bucket, Program
 from kimectl.runtime.core.device import driver_release
 from kimectl.runtime.core.driver import check, cuda
@@ -40,6 +40,12 @@ class AddressOf:
 
     buffer: str
     layout: MapLayout | None = None
+    offset: int = 0
+
+    def find(self, addresses: Mapping[str, int]) -> int:
+        if self.buffer in OPTIONAL_BUFFERS:
+            return addresses.get(self.buffer, 0)
+        return addresses[self.buffer] + self.offset
 
 
 def scalar_bytes(value: float, ctype: str) -> bytes:
@@ -54,13 +60,13 @@ def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Add
     bound: list[bytes | AddressOf] = []
     for argument in launch.arguments:
         match argument:
-            case Pointer(buffer):
-                bound.append(AddressOf(buffer))
+            case Pointer(buffer, offset):
+                bound.append(AddressOf(buffer, offset=evaluate(offset, sizes)))
             case Integer(size, ctype):
                 bound.append(scalar_bytes(evaluate(size, sizes), ctype))
             case Real(number, ctype):
                 bound.append(scalar_bytes(number, ctype))
-            case MapArgument(over, element_bytes, extents, strides, box, swizzle, im2col, tf32):
+            case MapArgument(over, element_bytes, extents, strides, box, swizzle, im2col, tf32, offset):
                 layout = MapLayout(
                     element_bytes,
                     resolve(extents, sizes),
@@ -70,7 +76,7 @@ def bind_arguments(launch: Launch, sizes: Mapping[str, int]) -> list[bytes | Add
                     im2col,
                     tf32,
                 )
-                bound.append(AddressOf(over, layout))
+                bound.append(AddressOf(over, layout, evaluate(offset, sizes)))
     return bound
 
 
@@ -81,6 +87,10 @@ def weight_addresses(program: Program, base: int) -> dict[str, int]:
 
 def buffer_addresses(bucket: Bucket, arena: int, scratch: int) -> dict[str, int]:
     return {buffer.name: (scratch if buffer.scratch else arena) + buffer.offset for buffer in bucket.buffers}
+
+
+def fixed_addresses(bucket: Bucket, arena: int) -> dict[str, int]:
+    return {buffer.name: arena + buffer.offset for buffer in bucket.fixed}
 
 
 @lru_cache(maxsize=4096)

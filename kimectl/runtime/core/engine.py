@@ -1,28 +1,29 @@
 """One program on one GPU: its weights, and the arenas, scratch and graphs of the streams that run it."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from kimectl.base.errors import KimeError
+from kimectl.base.errors import InputError, KimeError
 from kimectl.base.sizes import round_up
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.plan import wire
-from kimectl.plan.model import Memory, Program
-from kimectl.runtime.core.binding import buffer_addresses, weight_addresses
+from kimectl.plan.model import Bucket, Memory, Program
+from kimectl.runtime.core.binding import buffer_addresses, fixed_addresses, weight_addresses
 from kimectl.runtime.core.captures import Captures
 from kimectl.runtime.core.device import Context
 from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.fixed import FixedGraph
 from kimectl.runtime.core.launch import AnyLauncher, Chain, ModuleTable, build_chain
 from kimectl.runtime.core.resources import (
     LEGACY_STREAM,
     PER_THREAD_STREAM,
     DeviceMemory,
     Event,
+    FaultRecord,
     Stream,
     is_capturing,
     synchronize,
@@ -47,7 +48,7 @@ class BoundCall(NamedTuple):
 
 @dataclass
 class _Lane:
-    """What belongs to one stream. Its calls run in order, so they can share arenas.
+    """What belongs to one stream. Its calls run in order, so they can share an arena.
 
     The caller may destroy a stream at any time between calls, so only the legacy one is used outside them.
     """
@@ -56,7 +57,9 @@ class _Lane:
     is_legacy: bool
     finished: Event = field(default_factory=Event)  # follows its last call, or on the legacy stream, `mark`
     identity: int | None = None  # of the stream, since the driver gives a destroyed one's handle to another
-    arenas: dict[int, DeviceMemory] = field(default_factory=dict)
+    arena: DeviceMemory = field(default_factory=lambda: DeviceMemory(0, "an arena"))
+    faults: FaultRecord | None = None  # once it has run a program that can report any
+    fixed: dict[int, FixedGraph] = field(default_factory=dict)  # by bucket, for a program with movers
     # A call is launched plainly the first time, and is worth a graph when it comes again.
     graphs: dict[BoundCall, Chain | None] = field(default_factory=dict)
     active: bool = False  # it has run since the last refit, and is ordered after that
@@ -75,6 +78,17 @@ class _Lane:
             check(cuda.cuStreamIsCapturing(self.stream))
             self.finished.record(self.stream)
         return self.finished
+
+    def take_fault(self) -> str:
+        """The message of any fault that its calls have reported so far. Only then does it wait for them."""
+        if not (self.faults and self.faults.words[0]):
+            return ""
+        self.mark().synchronize()
+        return self.faults.take()
+
+    def forget_graphs(self) -> None:
+        self.graphs.clear()
+        self.fixed.clear()
 
     def remember(self, work: BoundCall, graph: Chain | None) -> None:
         self.graphs[work] = graph
@@ -99,14 +113,18 @@ class Engine:
             self._weights = DeviceMemory(flag + 4, "the weights")
             self._scratch = DeviceMemory(0, "scratch")
             self._scratch_released, self._refitted, self._own_stream = Event(), Event(), Stream()
-        self._addresses = weight_addresses(program, self._weights.address) | {
-            wire.FLAG: self._weights.address + flag
-        }
+            # For the launches that no lane sees: folds, and those in callers' graphs.
+            reports = any(launch.reports_faults for launch in program.launches)
+            self._faults = FaultRecord() if reports else None
+        self._addresses = weight_addresses(program, self._weights.address)
+        self._addresses[wire.FLAG] = self._weights.address + flag
+        if self._faults:
+            self._addresses[wire.FAULT] = self._faults.address
         self._scratch_lane: _Lane | None = None
         self._lanes: dict[int, _Lane] = {}
         self._captures = Captures()
         self._stagings: list[Staging] = []
-        self._idle_stagings: defaultdict[int, list[Staging]] = defaultdict(list)  # by bucket
+        self._idle_stagings: list[Staging] = []
 
         @lru_cache(maxsize=_MOST_SIZES)
         def launchers(bucket: int, dims: tuple[tuple[str, int], ...]) -> list[AnyLauncher]:
@@ -118,20 +136,55 @@ class Engine:
         """Does what `run` would, if that is only to launch a graph. A server's host time is spent here."""
         with self._lock:
             lane = self._lanes.get(stream)
-            if not (lane and lane.active and (graph := lane.graphs.get(work))):
+            if not (lane and (graph := lane.graphs.get(work)) and self._is_ready(lane, stream)):
                 return False
-            if self.program.buckets[work.bucket].scratch_bytes or not self._context.is_current():
-                return False
-            if is_capturing(stream) or lane.has_changed_hands():
+            if self.program.buckets[work.bucket].scratch_bytes:
                 return False
             graph.launch(lane.stream)
             lane.end_call()
             return True
 
+    def run_fixed(self, bucket: int, call: Sequence[int], stream: int, admit: Admit) -> None:
+        """`run` for a program with movers, given the call as a FixedGraph takes it."""
+        with self._lock:
+            lane = self._lanes.get(stream)
+            if lane and (graph := lane.fixed.get(bucket)) and self._is_ready(lane, stream):
+                graph.launch(call)
+                lane.end_call()
+                return
+        dims = tuple(zip(self.program.buckets[bucket].dims, call, strict=False))
+        addresses = zip((tensor.name for tensor in self._tensors), call[len(dims) :], strict=True)
+        self.run(BoundCall(bucket, dims, tuple(addresses)), stream, admit)
+
     def run(self, work: BoundCall, stream: int, admit: Admit) -> None:
         with self._context, self._lock:
             admit()
             self._run(work, stream)
+
+    def run_and_wait(self, work: BoundCall, stream: int, admit: Admit) -> None:
+        if not self._faults:
+            self.run(work, stream, admit)
+            self.wait(stream)
+            return
+        # With no other call in the stream, a fault is known to be this one's.
+        with self._context, self._lock:
+            synchronize(stream)
+            self.run(work, stream, admit)
+            synchronize(stream)
+            _raise(self._lane(stream).take_fault())
+
+    def check(self, stream: int, admit: Admit) -> None:
+        """Waits for the stream, and raises what its calls, or the launches that no lane sees, reported."""
+        with self._context:
+            if is_capturing(stream):
+                raise InputError(
+                    "a plan cannot wait for a stream that is being captured; check after a replay"
+                )
+            synchronize(stream)
+            with self._lock:
+                admit()
+                if self._faults:
+                    _raise(self._lane(stream).take_fault() or self._faults.take())
 
     def run_staged(
         self,
@@ -144,31 +197,31 @@ class Engine:
         """A call on the host's bytes. Each has a Staging to itself, so that threads' copies overlap."""
         with self._context, self._borrow_staging(bucket, admit) as staging:
             send(staging)
+            stream = int(staging.stream.handle)
             with self._lock:
                 admit()
-                self._run(BoundCall(bucket, dims, staging.addresses), int(staging.stream.handle))
+                lane = self._lane(stream)
+                self._run(BoundCall(bucket, dims, staging.addresses), stream)
             receive(staging)
+            _raise(lane.take_fault())
 
     def wait(self, stream: int) -> None:
         with self._context:
             synchronize(stream)
 
-    def warm(self, buckets: Iterable[int], stream: int, admit: Admit) -> None:
+    def warm(self, buckets: Sequence[int], stream: int, admit: Admit) -> None:
         with self._context, self._lock:
             admit()
-            for index in buckets:
-                self._prepare(index, stream)
+            self._warm(buckets, stream)
 
-    def warm_staged(self, buckets: Iterable[int], dims: Mapping[str, int], admit: Admit) -> None:
+    def warm_staged(self, buckets: Sequence[int], dims: Mapping[str, int], admit: Admit) -> None:
         """Builds the graph of a staged call at `dims`. A dim that is left out has its bucket's size."""
-        with self._context, self._lock:
-            admit()
-            for index in buckets:
-                sizes = tuple({**self.program.buckets[index].dims, **dims}.items())
-                with self._borrow_staging(index, admit) as staging:
-                    stream = int(staging.stream.handle)
-                    self._prepare(index, stream)
-                    self._build_graph(BoundCall(index, sizes, staging.addresses), stream)
+        with self._context, self._lock, self._borrow_staging(max(buckets), admit) as staging:
+            stream = int(staging.stream.handle)
+            self._warm(buckets, stream)
+            for index in () if self.program.movers else buckets:
+                staging.arrange(own := self.program.buckets[index].dims)
+                self._build_graph(BoundCall(index, tuple({**own, **dims}.items()), staging.addresses), stream)
 
     def load(self, sources: Sources) -> None:
         """The first weights, before any other thread has the engine."""
@@ -209,60 +262,98 @@ class Engine:
             for lane in self._lanes.values():
                 with suppress(KimeError):
                     lane.mark().synchronize()
-                lane.graphs.clear()
+                lane.forget_graphs()
             for resource in (*self._arenas(), self._scratch, self._own_stream):
                 resource.close()
             self._lanes.clear()
             self._captures.close(self._free_weights_and_code)
             # A call in another thread still owns its staging, which is freed when that call ends.
             self._stagings.clear()
-            self._idle_stagings.clear()
+            self._idle_stagings = []
 
     def _run(self, work: BoundCall, stream: int) -> None:
         lane = self._lane(stream)
         bucket = self.program.buckets[work.bucket]
         if is_capturing(stream):
             private = self._captures.workspace(lane.stream, work.bucket, bucket)
-            self._enqueue(work, private.arena, private.scratch, lane.stream)
+            buffers = buffer_addresses(bucket, private.arena.address, private.scratch.address)
+            self._enqueue(work, buffers | self._addresses, lane.stream)
             return
         if lane.has_changed_hands():
-            # The last stream with this handle may still be at work in the arenas.
+            # The last stream with this handle may still be at work in the arena.
             lane.finished.hold(lane.stream)
+            if lane.faults:  # and what it reports is not this one's
+                lane.finished.synchronize()
+                lane.faults.take()
             lane.identity, lane.active = int(check(cuda.cuStreamGetId(lane.stream))), False
+        if fault := lane.take_fault():
+            raise InputError(f"in an earlier call on this stream, {fault}; this call has not run")
         if not lane.active:
             self._refitted.hold(lane.stream)
             lane.active = True
-        if work.bucket not in lane.arenas:
-            self._prepare(work.bucket, stream)
+        self._reserve(lane, bucket.arena_bytes, bucket.scratch_bytes)
         if bucket.scratch_bytes and self._scratch_lane is not lane:
             self._scratch_released.hold(lane.stream)
-        if graph := lane.graphs.get(work) or (work in lane.graphs and self._build_graph(work, stream)):
+        if self.program.movers:
+            addresses = dict(work.addresses)
+            call = [*(size for _, size in work.dims), *(addresses[each.name] for each in self._tensors)]
+            self._fixed_graph(lane, work.bucket).launch(call)
+        elif graph := lane.graphs.get(work) or (work in lane.graphs and self._build_graph(work, stream)):
             graph.launch(lane.stream)
         else:
             lane.remember(work, None)
-            self._enqueue(work, lane.arenas[work.bucket], self._scratch, lane.stream)
+            self._enqueue(work, self._lane_addresses(lane, bucket), lane.stream)
         if bucket.scratch_bytes:
             self._scratch_released.record(lane.stream)
             self._scratch_lane = lane
         lane.end_call()
 
-    def _prepare(self, index: int, stream: int) -> None:
-        """Allocates all that eager calls of this bucket in this stream need."""
-        lane, bucket = self._lane(stream), self.program.buckets[index]
-        if bucket.scratch_bytes > self._scratch.bytes:
-            larger = DeviceMemory(bucket.scratch_bytes, "scratch")
+    def _is_ready(self, lane: _Lane, stream: int) -> bool:
+        """Whether a call need only launch its graph."""
+        if not lane.active or (lane.faults and lane.faults.words[0]) or not self._context.is_current():
+            return False
+        return lane.is_legacy or not (is_capturing(stream) or lane.has_changed_hands())
+
+    def _warm(self, indices: Sequence[int], stream: int) -> None:
+        lane, buckets = self._lane(stream), [self.program.buckets[index] for index in indices]
+        self._reserve(
+            lane, max(each.arena_bytes for each in buckets), max(each.scratch_bytes for each in buckets)
+        )
+        for index, bucket in zip(indices, buckets, strict=True):
+            if self.program.movers:
+                self._fixed_graph(lane, index)
+            else:
+                self._launchers(index, tuple(bucket.dims.items()))
+
+    def _reserve(self, lane: _Lane, arena_bytes: int, scratch_bytes: int) -> None:
+        """Allocates what a lane's eager calls need. Graphs go with the memory that they were bound to."""
+        if scratch_bytes > self._scratch.bytes:
+            larger = DeviceMemory(scratch_bytes, "scratch")
             self._scratch_released.synchronize()
             for each in self._lanes.values():
-                each.graphs.clear()
+                each.forget_graphs()
             self._scratch = larger
-        if index not in lane.arenas:
-            lane.arenas[index] = DeviceMemory(bucket.arena_bytes, "an arena")
-        self._launchers(index, tuple(bucket.dims.items()))
+        if arena_bytes > lane.arena.bytes:
+            larger = DeviceMemory(arena_bytes, "an arena")
+            if lane.arena.bytes:
+                lane.mark().synchronize()
+            lane.forget_graphs()
+            lane.arena = larger
+        if self._faults and not lane.faults:
+            lane.faults = FaultRecord()
+
+    def _fixed_graph(self, lane: _Lane, index: int) -> FixedGraph:
+        if index not in lane.fixed:
+            assert self.program.movers
+            bucket = self.program.buckets[index]
+            addresses = self._lane_addresses(lane, bucket) | fixed_addresses(bucket, lane.arena.address)
+            lane.fixed[index] = FixedGraph(self._code, self.program.movers, bucket, addresses, lane.stream)
+        return lane.fixed[index]
 
     def _build_graph(self, work: BoundCall, stream: int) -> Chain:
-        """For a call whose bucket is prepared."""
+        """For a call whose memory is reserved."""
         lane = self._lane(stream)
-        addresses = self._bind(work, lane.arenas[work.bucket], self._scratch)
+        addresses = self._lane_addresses(lane, self.program.buckets[work.bucket]) | dict(work.addresses)
         lane.remember(work, graph := build_chain(self._launchers(work.bucket, work.dims), addresses))
         return graph
 
@@ -288,22 +379,26 @@ class Engine:
     def _borrow_staging(self, bucket: int, admit: Admit) -> Iterator[Staging]:
         with self._lock:
             admit()
-            idle = self._idle_stagings[bucket]
+            idle = self._idle_stagings
             if not idle:
-                idle.append(Staging(self._tensors, self.program.buckets[bucket].dims))
-                self._stagings.append(idle[0])
+                self._stagings.append(Staging(self._tensors, mirrored=not self.program.movers))
+                idle.append(self._stagings[-1])
+            idle[-1].arrange(self.program.buckets[bucket].dims)
             staging = idle.pop()
         try:
             yield staging
         finally:
-            idle.append(staging)
+            with self._lock:
+                idle.append(staging)
 
     def _free_weights_and_code(self) -> None:
         self._weights.close()
         self._code.close()
+        if self._faults:
+            self._faults.close()
 
     def _arenas(self) -> list[DeviceMemory]:
-        return [arena for lane in self._lanes.values() for arena in lane.arenas.values()]
+        return [lane.arena for lane in self._lanes.values()]
 
     def _lane(self, stream: int) -> _Lane:
         key = -threading.get_ident() if stream == PER_THREAD_STREAM else stream
@@ -311,11 +406,17 @@ class Engine:
             key, _Lane(cuda.CUstream(stream), stream <= LEGACY_STREAM)
         )
 
-    def _bind(self, work: BoundCall, arena: DeviceMemory, scratch: DeviceMemory) -> dict[str, int]:
-        buffers = buffer_addresses(self.program.buckets[work.bucket], arena.address, scratch.address)
-        return {**buffers, **self._addresses, **dict(work.addresses)}
+    def _lane_addresses(self, lane: _Lane, bucket: Bucket) -> dict[str, int]:
+        """All that its eager launches need but for the inputs and outputs."""
+        addresses = buffer_addresses(bucket, lane.arena.address, self._scratch.address) | self._addresses
+        return addresses | ({wire.FAULT: lane.faults.address} if lane.faults else {})
 
-    def _enqueue(self, work: BoundCall, arena: DeviceMemory, scratch: DeviceMemory, stream: Any) -> None:
-        addresses = self._bind(work, arena, scratch)
+    def _enqueue(self, work: BoundCall, addresses: Mapping[str, int], stream: Any) -> None:
+        addresses = {**addresses, **dict(work.addresses)}
         for launch in self._launchers(work.bucket, work.dims):
             launch(addresses, stream)
+
+
+def _raise(fault: str) -> None:
+    if fault:
+        raise InputError(fault)

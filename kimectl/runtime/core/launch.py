@@ -124,7 +124,7 @@ class Launcher:
 
     def _arguments(self, addresses: Mapping[str, int]) -> int:
         for index, reference in self._references:
-            if (address := addresses[reference.buffer]) != self._addresses[index]:
+            if (address := reference.find(addresses)) != self._addresses[index]:
                 layout = reference.layout
                 self._cells[index].raw = (
                     encode_map(layout, address) if layout else address.to_bytes(8, "little")
@@ -140,7 +140,7 @@ class ModuleTable:
     """Kernels loaded into the current context, by name."""
 
     def __init__(self, gpu: Gpu, kernels: Iterable[Kernel] = ()) -> None:
-        self._sizes = {MULTIPROCESSORS: gpu.multiprocessors}
+        self.sizes = {MULTIPROCESSORS: gpu.multiprocessors}
         self.modules: dict[str, Module] = {}
         self._kernels: dict[str, Kernel] = {}
         for kernel in kernels:
@@ -158,7 +158,7 @@ class ModuleTable:
     def launcher(self, launch: Launch, sizes: Mapping[str, int]) -> AnyLauncher:
         if launch.library:
             return LibraryLauncher(launch, sizes)
-        return Launcher(self.modules[launch.kernel], launch, {**sizes, **self._sizes})
+        return Launcher(self.modules[launch.kernel], launch, {**sizes, **self.sizes})
 
     def close(self) -> None:
         for module in self.modules.values():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from kimectl.base.errors import MachineError
+from kimectl.base.faults import RECORD_BYTES, Fault
 from kimectl.runtime.core.driver import beside_capture, check, cuda
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # 0 is the first of them too
@@ -64,6 +65,24 @@ class PinnedMemory(Resource):
         self.address = int(check(result))
         self.content = memoryview((ctypes.c_uint8 * size).from_address(self.address))
         super().__init__(self.address, cuda.cuMemFreeHost)
+
+
+class FaultRecord(PinnedMemory):
+    """Where kernels report a value that they cannot use. Reading it takes no call of the driver."""
+
+    def __init__(self) -> None:
+        super().__init__(RECORD_BYTES)
+        self.words = (ctypes.c_int64 * (RECORD_BYTES // 8)).from_address(self.address)
+        self.words[0] = 0
+
+    def take(self) -> str:
+        """The report's message, if there is a whole one. It makes room for the next."""
+        kind = self.words[0]
+        if kind <= 0:
+            return ""
+        _, value, limit = self.words
+        self.words[0] = 0
+        return Fault(kind).message(value, limit)
 
 
 class Stream(Resource):

@@ -8,29 +8,45 @@ from kimectl.runtime.core.resources import DeviceMemory, PinnedMemory, Stream, c
 
 
 class Staging:
-    """Room for one bucket's inputs and outputs, pinned on the host and mirrored on the device, and a stream.
+    """Pinned room for inputs and outputs, which grows to the largest bucket that it serves, and a stream.
 
+    If `mirrored`, kernels work on a copy on the device. Otherwise movers reach the host's memory themselves.
     One call uses it at a time.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], dims: Mapping[str, int]) -> None:
-        self.offsets, size = {}, 0
-        for tensor in tensors:
-            self.offsets[tensor.name] = size
+    def __init__(self, tensors: Sequence[Tensor], mirrored: bool) -> None:
+        self._tensors, self._mirrored = tensors, mirrored
+        self._dims: Mapping[str, int] | None = None
+        self.device, self.host, self.stream = DeviceMemory(0, "staging"), PinnedMemory(1), Stream()
+        self.offsets: dict[str, int] = {}
+        self.addresses: tuple[tuple[str, int], ...] = ()
+
+    def arrange(self, dims: Mapping[str, int]) -> None:
+        """Makes room for the bucket of these dims."""
+        if dims == self._dims:
+            return
+        offsets, size = {}, 0
+        for tensor in self._tensors:
+            offsets[tensor.name] = size
             size += round_up(tensor.bytes(dims), 256)
-        self.device, self.host, self.stream = DeviceMemory(size, "staging"), PinnedMemory(size), Stream()
-        self.addresses = tuple((name, self.device.address + offset) for name, offset in self.offsets.items())
+        if size > len(self.host.content):
+            larger = DeviceMemory(size if self._mirrored else 0, "staging"), PinnedMemory(size)
+            self.stream.synchronize()  # an interrupted call may have left work
+            self.device, self.host = larger
+        base = self.device.address if self._mirrored else self.host.address
+        self._dims, self.offsets = dims, offsets
+        self.addresses = tuple((name, base + offset) for name, offset in offsets.items())
 
     def send(self, name: str, size: int) -> None:
         """Starts to copy a tensor's first `size` bytes to the device."""
-        if size:
+        if size and self._mirrored:
             offset = self.offsets[name]
             copy_to_device(self.device.address + offset, self.host.address + offset, size, self.stream.handle)
 
     def receive(self, sizes: Mapping[str, int]) -> None:
         """Copies so many bytes of each tensor to the host, and waits for them."""
         for name, size in sizes.items():
-            if size:
+            if size and self._mirrored:
                 offset = self.offsets[name]
                 copy_to_host(
                     self.host.address + offset, self.device.address + offset, size, self.stream.handle
