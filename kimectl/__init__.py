@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kimectl.custom.compiled import CompiledKernel, compile_kernel
     from kimectl.custom.loaded import LoadedKernel
     from kimectl.custom.maps import TensorMap, tensor_map
+    from kimectl.models.model import Model, load_model
     from kimectl.nvrtc.launch_config import LaunchConfig
     from kimectl.plan.model import Memory, Plan
     from kimectl.runtime.loaded import LoadedPlan
@@ -31,11 +32,13 @@ __all__ = [
     "LoadedPlan",
     "MachineError",
     "Memory",
+    "Model",
     "Plan",
     "TensorMap",
     "compile",
     "compile_kernel",
     "load",
+    "load_model",
     "tensor_map",
 ]
 
@@ -46,11 +49,13 @@ _HOMES = {
     "LoadedKernel": "custom.loaded",
     "LoadedPlan": "runtime.loaded",
     "Memory": "plan.model",
+    "Model": "models.model",
     "Plan": "plan.model",
     "TensorMap": "custom.maps",
     "compile": "build.api",
     "compile_kernel": "custom.compiled",
     "load": "runtime.loading",
+    "load_model": "models.model",
     "tensor_map": "custom.maps",
 }
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import ARCH, BY_NAME, FLAG, FUNCTION, PATH, TEXT, expect
-from kimectl.build.builder import Builder, LockFile, LockOption, find_lock
-from kimectl.checkpoints.loading import load_values
+from kimectl.build.builder import Builder, LockOption
+from kimectl.build.sources import read_source
 from kimectl.plan.model import Plan
 from kimectl.planner.kernels import Progress
-from kimectl.spec.load import load_spec, spec_from_dict
 
 
 def compile(
@@ -19,6 +18,8 @@ def compile(
     weights: StrPath | None = None,
     arch: str | Sequence[str] | None = None,
     dims: Mapping[str, object] | None = None,
+    dtype: object = None,
+    batch_invariant: bool = False,
     tune: bool = False,
     lock: LockOption = None,
     cluster: str | None = None,
@@ -26,10 +27,11 @@ def compile(
     progress: Progress | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Plan:
-    """Builds the plan of a spec. With no `weights` it is stripped.
+    """Builds the plan of a model's folder, or of a spec, which with no `weights` is stripped.
 
     `spec` is a YAML file, or a dict with the same keys. A dict has no lock beside it, and the sources of its
-    kernels are relative to the current folder.
+    kernels are relative to the current folder. It may also be the folder of a Hugging Face model, for which
+    `dtype` replaces the checkpoint's, and `batch_invariant` is as in a spec.
 
     `dims` overrides the spec's dims, and `tune` measures candidates on the GPU. Tuned choices are read from
     the .lock file beside the spec, unless `lock` is False or names a file. Tuning writes only a file that
@@ -40,17 +42,12 @@ def compile(
     expect(PATH.or_none(), weights=weights, lock=None if lock is False else lock)
     expect(ARCH.or_several().or_none(), arch=arch)
     expect(BY_NAME.or_none(), dims=dims)
-    expect(FLAG, tune=tune)
+    expect(FLAG, tune=tune, batch_invariant=batch_invariant)
     expect(TEXT.or_none(), cluster=cluster)
     expect(TEXT.or_several().or_none(), gpu=gpu)
     expect(FUNCTION.or_none(), progress=progress)
     expect(FUNCTION, warn=warn)
-    if isinstance(spec, Mapping):
-        checked = spec_from_dict(spec, dims)
-        lock_file = None if lock is None or lock is False else LockFile(lock, named=True)
-    else:
-        checked = load_spec(spec, dims)
-        lock_file = find_lock(spec, lock, overridden=bool(dims))
-    values = {} if weights is None else load_values(checked.weights, weights)
+    source = read_source(spec, warn, dims, lock, dtype, batch_invariant).with_weights(weights, warn)
+    values = source.values()
     with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:
-        return builder.build(checked, values, lock_file)
+        return source.build(builder, values)

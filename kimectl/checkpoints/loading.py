@@ -1,7 +1,10 @@
 """From the tensors that a match found to weights' values, checked before anything changes."""
 
 import math
+import os
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,7 +25,7 @@ def load_values(
     weights: Sequence[Weight], path: StrPath, partial: bool = False, prefix: str = ""
 ) -> dict[str, Values]:
     """The values that a checkpoint holds for `weights`, by their names. Its files stay open."""
-    checkpoint = open_checkpoint(path, weights)
+    checkpoint = _with_subfolders(open_checkpoint(path, weights), weights)
     match = Match(weights, checkpoint, prefix)
     match.require(partial)
     try:
@@ -37,6 +40,25 @@ def load_values(
     }
     check_unchanged(values.values())
     return values
+
+
+def _with_subfolders(checkpoint: Checkpoint, weights: Sequence[Weight]) -> Checkpoint:
+    """`2_Dense/linear.weight` is in the checkpoint of the folder `2_Dense`, as in sentence-transformers."""
+    assert checkpoint.path
+    folder = checkpoint.path if os.path.isdir(checkpoint.path) else checkpoint.path.parent
+    absent = (weight.source for weight in weights if weight.source not in checkpoint.tensors)
+    names = {found[1] for source in absent if (found := re.match(r"(\w[\w-]*)/", source))}
+    inner = {name: open_checkpoint(folder / name) for name in sorted(names) if os.path.isdir(folder / name)}
+    if not inner:
+        return checkpoint
+    tensors = {
+        f"{name}/{key}": tensor for name, each in inner.items() for key, tensor in each.tensors.items()
+    }
+    return replace(
+        checkpoint,
+        tensors={**checkpoint.tensors, **tensors},
+        files=lambda: tuple(file for each in (checkpoint, *inner.values()) for file in each.files()),
+    )
 
 
 def matched_values(match: Match, weights: Iterable[Weight]) -> dict[Weight, Values]:

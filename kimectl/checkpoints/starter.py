@@ -55,7 +55,7 @@ MOST_MATRICES = 16
 
 _LAYER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,5})(?=\.)")
 # transformers' activations as expressions of a line.
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **{
         name: name + "({0})"
         for name in ("relu", "silu", "gelu", "gelu_tanh", "leaky_relu", "sigmoid", "tanh")
@@ -263,7 +263,7 @@ def _block(block: Block, config: ModelConfig) -> StarterSpec:
     draft.inputs["x"] = "[tokens, hidden]"
     first = draft.product("gate" if gated else "up", block.widening[0], "x", ("inner", "hidden"))
     stated = stated_activation(config, block.down.source)
-    name, formulas = stated or block.usual_activation, _ACTIVATIONS | (_GATED_ACTIVATIONS if gated else {})
+    name, formulas = stated or block.usual_activation, ACTIVATIONS | (_GATED_ACTIVATIONS if gated else {})
     if name not in formulas:
         raise InputError(
             f"{config.path} names the activation {name[:60]!r}, which init cannot write; "

@@ -1,5 +1,6 @@
 """Arguments that several commands take: sizes, and a spec in place of a plan."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,18 +13,29 @@ from kimectl.cli.console import warn
 
 if TYPE_CHECKING:
     from kimectl.plan.model import Plan
+    from kimectl.spec.model import Spec
 
 NoLock = Annotated[bool, typer.Option("--no-lock", help="Ignore the .lock file beside a spec.")]
 
 
 def is_spec(path: Path) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml")
+    """Or a model's folder, which stands for its spec."""
+    return path.suffix.lower() in (".yaml", ".yml") or os.path.isdir(path)
+
+
+def read_spec(path: Path) -> "Spec":
+    from kimectl.build.sources import read_source
+
+    return read_source(path, warn).spec
 
 
 def compile_stripped(spec: Path, arch: str | None, no_lock: bool) -> "Plan":
-    from kimectl.build import api
+    from kimectl.build.builder import Builder
+    from kimectl.build.sources import read_source
 
-    return api.compile(spec, arch=arch, lock=False if no_lock else None, warn=warn)
+    source = read_source(spec, warn, lock=False if no_lock else None)
+    with Builder(warn, arch=arch) as builder:
+        return source.build(builder)
 
 
 def parse_sizes(words: Iterable[str]) -> dict[str, int]:

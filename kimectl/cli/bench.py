@@ -12,13 +12,19 @@ def command(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="PLAN|SPEC...", help="Plans, specs, or CSV files of products or convolutions."
+            metavar="PLAN|SPEC...",
+            help="Plans, specs, models' folders, or CSV files of products or convolutions.",
         ),
     ] = None,
     gemm: Annotated[
         list[str] | None, typer.Option(metavar="MxNxK", help="A plain product. May be repeated.")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="The type of plain products and convolutions.")] = "bf16",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="The type of plain products and convolutions (bf16), or of a model's folder (its own)."
+        ),
+    ] = None,
     direction: Annotated[
         list[str] | None,
         typer.Option(
@@ -82,7 +88,7 @@ def command(
     reports = (json, SERVING_JSON if serving else BENCH_JSON), (csv, BENCH_CSV), (html, BENCH_HTML)
     check_reports(reports, files or [])
     if serving:
-        others = (gemm, direction, arch, against, dims, lines, energy, csv, html, cache != "cold")
+        others = (gemm, dtype, direction, arch, against, dims, lines, energy, csv, html, cache != "cold")
         if any(others) or not files or len(files) > 1 or files[0].suffix.lower() in SHAPE_SUFFIXES:
             raise InputError(
                 "--serving takes one plan or spec, and only --tune, --no-lock, --device and --json"
@@ -119,13 +125,13 @@ def _serve(path: Path, tune: bool, no_lock: bool, device: str, json: Path | None
     from kimectl.plan.model import Plan
     from kimectl.runtime.core.device import find_gpu
 
-    (workload,) = read_workloads([path], [], "bf16", [], no_lock=no_lock)
+    (workload,) = read_workloads([path], [], None, [], no_lock=no_lock)
     gpu = find_gpu(device)
     if isinstance(workload.source, Plan):
         _report_serving(path, json, device)
         return
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
-        compiled = Path(folder, path.with_suffix(".kime").name)
+        compiled = Path(folder, f"{path.stem or 'model'}.kime")
         with progress_bars() as progress, Builder(warn, progress, gpu.target.name, tune, device) as builder:
             plan_of(workload, builder).save(compiled)
         _report_serving(compiled, json, device)

@@ -1,5 +1,7 @@
 """`kimectl compile`: its options, and which kind of input they belong to."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,7 @@ from kimectl.base.errors import InputError
 _SPEC_SUFFIXES = (".yaml", ".yml")
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".ptx")
 _SPEC_OPTIONS = ("weights", "strip", "dims", "tune", "lock", "locks", "no_lock", "cluster", "gpus")
+_MODEL_OPTIONS = ("dtype", "batch_invariant")
 _SHARED_OPTIONS = ("files", "output", "arch")
 
 Words = list[str] | None
@@ -20,7 +23,13 @@ def _refuse_other_kind(context: typer.Context, file: Path, is_spec: bool) -> Non
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
         given = source is not None and source.name == "COMMANDLINE"
-        if given and option.name not in _SHARED_OPTIONS and (option.name in _SPEC_OPTIONS) != is_spec:
+        if given and option.name in _MODEL_OPTIONS:
+            if not os.path.isdir(file):
+                advice = f"; in a spec, write `{option.name}:`" if is_spec else ""
+                raise InputError(
+                    f"{option.opts[0]} is an option for a model's folder, not for {file}{advice}"
+                )
+        elif given and option.name not in _SHARED_OPTIONS and (option.name in _SPEC_OPTIONS) != is_spec:
             kinds = ("a .cu or .ptx kernel", "a spec") if is_spec else ("a spec", "a kernel")
             raise InputError(f"{option.opts[0]} is an option for {kinds[0]}, but {file} is {kinds[1]}")
 
@@ -32,7 +41,9 @@ def _define(word: str) -> tuple[str, str]:
 
 def command(
     context: typer.Context,
-    files: Annotated[list[Path], typer.Argument(help="Specs (.yaml), or one kernel (.cu, .ptx).")],
+    files: Annotated[
+        list[Path], typer.Argument(help="Models' folders, specs (.yaml), or one kernel (.cu, .ptx).")
+    ],
     output: Annotated[
         Path | None,
         Option(
@@ -44,6 +55,12 @@ def command(
     arch: Annotated[
         Words, Option(metavar="A,B", help="Architectures. Default: the GPU's, or sm_90a.")
     ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="T", help="Model: f16, bf16 or f32. Default: the checkpoint's.")
+    ] = None,
+    batch_invariant: Annotated[
+        bool, Option("--batch-invariant", help="Model: give an input the same bits in any batch.")
+    ] = False,
     weights: Annotated[
         str | None, Option(metavar="PATH", help="Spec: a checkpoint's file or folder.")
     ] = None,
@@ -88,22 +105,28 @@ def command(
     fail_on_spill: Annotated[bool, Option("--fail-on-spill", help="Kernel: exit 1 if one spills.")] = False,
     as_json: Annotated[bool, Option("--json", help="Kernel: report as JSON.")] = False,
 ) -> None:
-    """Build plans from specs, or compile a CUDA or PTX kernel."""
+    """Build plans from models' folders or specs, or compile a CUDA or PTX kernel."""
     for file in files:
-        suffix = file.suffix.lower()
+        suffix = _SPEC_SUFFIXES[0] if os.path.isdir(file) else file.suffix.lower()
         if suffix not in _SPEC_SUFFIXES + _KERNEL_SUFFIXES:
+            advice = ""
+            if re.fullmatch(r"[\w-]+/[\w.-]+", str(file)) and not os.path.lexists(file.parent):
+                advice = f"; `hf download {file}` fetches a Hugging Face model, and prints its folder"
             raise InputError(
-                f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx)"
+                f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx), "
+                f"or a model's folder{advice}"
             )
         if suffix in _KERNEL_SUFFIXES and len(files) > 1:
             raise InputError(f"cannot compile {file} with other files: give several specs, or one kernel")
-    _refuse_other_kind(context, file, suffix in _SPEC_SUFFIXES)
+        _refuse_other_kind(context, file, suffix in _SPEC_SUFFIXES)
     architectures = [name for word in arch or () for name in word.split(",")]
     if suffix in _SPEC_SUFFIXES:
         from kimectl.cli.compile_spec import CompileOptions, compile_specs
 
         request = CompileOptions(
             architectures=architectures,
+            dtype=dtype,
+            batch_invariant=batch_invariant,
             weights=weights,
             strip=strip,
             dims=dims or [],

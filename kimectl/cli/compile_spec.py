@@ -1,20 +1,23 @@
-"""`kimectl compile` for specs."""
+"""`kimectl compile` for specs and models' folders."""
 
 import logging
+import os
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kimectl.base.errors import InputError, KimeError
-from kimectl.build import api
-from kimectl.build.builder import Builder, LockOption, find_lock, lock_beside
-from kimectl.checkpoints.loading import load_values
+from kimectl.build.builder import Builder, LockOption, lock_beside
+from kimectl.build.sources import Source, read_source
 from kimectl.cli.console import format_bytes, progress_bars, warn
 from kimectl.cli.outputs import check_output
-from kimectl.cli.plans import check_plan_output, quantization_lines
+from kimectl.cli.plans import check_plan_output, checkpoint_files, quantization_lines
+from kimectl.importers.card import TOKENIZER
 from kimectl.plan.model import Plan
-from kimectl.spec.load import load_spec, parse_overrides
+from kimectl.planner.kernels import Progress
+from kimectl.spec.load import parse_overrides
 
 # The spec that this thread is building.
 _building: ContextVar[Path] = ContextVar("building")
@@ -23,6 +26,8 @@ _building: ContextVar[Path] = ContextVar("building")
 @dataclass(frozen=True)
 class CompileOptions:
     architectures: list[str]
+    dtype: str | None
+    batch_invariant: bool
     weights: str | None
     strip: bool
     dims: list[str]
@@ -36,22 +41,42 @@ class CompileOptions:
     def lock_of(self, spec: Path) -> LockOption:
         if self.no_lock:
             return False
+        if self.locks_beside and os.path.isdir(spec):
+            raise InputError(f"--locks is for specs' files; name a lock for {spec} with --lock")
         return lock_beside(spec) if self.locks_beside else self.lock
+
+    def read(self, spec: Path, warn: Callable[[str], None]) -> Source:
+        dims = parse_overrides(self.dims)
+        source = read_source(spec, warn, dims, self.lock_of(spec), self.dtype, self.batch_invariant)
+        return replace(source, weights=None) if self.strip else source.with_weights(self.weights, warn)
+
+    def builder(self, warn: Callable[[str], None], progress: Progress | None = None) -> Builder:
+        return Builder(warn, progress, self.architectures, self.tune, cluster=self.cluster, gpu=self.gpus)
+
+
+def _plan_name(spec: Path) -> str:
+    if not os.path.isdir(spec):
+        return f"{spec.stem}.kime"
+    from kimectl.importers.folder import model_name
+
+    return f"{model_name(spec)}.kime"
 
 
 def _check_outputs(spec: Path, output: Path, request: CompileOptions) -> None:
     lock = request.lock_of(spec)
-    check_plan_output(output, request.weights, [spec, Path(lock or lock_beside(spec))])
+    if os.path.isdir(spec):
+        inputs = [*checkpoint_files(str(spec)), *([Path(lock)] if lock else [])]
+    else:
+        inputs = [spec, Path(lock or lock_beside(spec))]
+    check_plan_output(output, request.weights, inputs)
     if lock and request.tune:
         check_output(Path(lock), ())
 
 
-def _keep_weights(spec: Path, output: Path, request: CompileOptions) -> None:
+def _keep_weights(source: Source, output: Path, request: CompileOptions) -> None:
     from kimectl.plan.file import holds_weights
 
-    if request.weights is not None or request.strip or not holds_weights(output):
-        return
-    if load_spec(spec, parse_overrides(request.dims)).weights:
+    if source.weights is None and source.spec.weights and not request.strip and holds_weights(output):
         raise InputError(
             f"cannot write {output}: it holds weights, and the new plan would have none; "
             "add --weights, or --strip to drop them"
@@ -72,25 +97,18 @@ def _summary(plan: Plan, output: Path) -> str:
         lines.append("  stripped: it holds no weights; add them with `kimectl refit`")
     elif plan.weights:
         lines.append(f"  holds {_counted(len(plan.weights), 'weight')}")
+    if TOKENIZER in plan.assets:
+        lines[-1] += "; carries the tokenizer"
     return "\n".join(lines + quantization_lines(plan, plan.values))
 
 
 def _compile_one(spec: Path, output: Path, request: CompileOptions) -> None:
     _check_outputs(spec, output, request)
-    _keep_weights(spec, output, request)
-    with progress_bars() as progress:
-        plan = api.compile(
-            spec,
-            weights=request.weights,
-            arch=request.architectures or None,
-            dims=parse_overrides(request.dims),
-            tune=request.tune,
-            lock=request.lock_of(spec),
-            cluster=request.cluster,
-            gpu=request.gpus,
-            progress=progress,
-            warn=warn,
-        )
+    source = request.read(spec, warn)
+    _keep_weights(source, output, request)
+    values = source.values()
+    with progress_bars() as progress, request.builder(warn, progress) as builder:
+        plan = source.build(builder, values)
     plan.save(output, strip=request.strip)
     print(_summary(plan, output))
 
@@ -104,7 +122,7 @@ def _outputs(specs: list[Path], folder: Path, request: CompileOptions) -> dict[P
         )
     owners: dict[Path, Path] = {}
     for spec in specs:
-        output = folder / f"{spec.stem}.kime"
+        output = folder / _plan_name(spec)
         if output in owners:
             raise InputError(f"{owners[output]} and {spec} would both be written to {output}; rename one")
         _check_outputs(spec, output, request)
@@ -118,17 +136,17 @@ def _about_spec(message: object) -> str:
 
 
 def _compile_many(outputs: dict[Path, Path], request: CompileOptions) -> None:
-    dims = parse_overrides(request.dims)
+    parse_overrides(request.dims)  # a fault in these is no one spec's
+
+    def warn_of_spec(message: str) -> None:
+        warn(_about_spec(message))
 
     def build(spec: Path) -> str | KimeError:
         _building.set(spec)
         try:
-            _keep_weights(spec, outputs[spec], request)
-            checked = load_spec(spec, dims)
-            values = {} if request.weights is None else load_values(checked.weights, request.weights)
-            plan = builder.build(
-                checked, values, find_lock(spec, request.lock_of(spec), overridden=bool(dims))
-            )
+            source = request.read(spec, warn_of_spec)
+            _keep_weights(source, outputs[spec], request)
+            plan = source.build(builder, source.values())
             plan.save(outputs[spec], strip=request.strip)
             return _summary(plan, outputs[spec])
         except KimeError as error:
@@ -136,16 +154,7 @@ def _compile_many(outputs: dict[Path, Path], request: CompileOptions) -> None:
 
     failures: dict[Path, KimeError] = {}
     summaries = []
-    with (
-        progress_bars() as progress,
-        Builder(
-            lambda message: warn(_about_spec(message)),
-            arch=request.architectures,
-            tune=request.tune,
-            cluster=request.cluster,
-            gpu=request.gpus,
-        ) as builder,
-    ):
+    with progress_bars() as progress, request.builder(warn_of_spec) as builder:
         progress("specs", 0, len(outputs))
         for spec, result in zip(outputs, builder.executor.map(build, outputs), strict=True):
             if isinstance(result, KimeError):
@@ -170,6 +179,6 @@ def compile_specs(specs: list[Path], output: Path | None, request: CompileOption
     if request.cluster:
         logging.disable()  # Dask logs a traceback for each fault that we go on to report
     if len(specs) == 1:
-        _compile_one(specs[0], output or Path(f"{specs[0].stem}.kime"), request)
+        _compile_one(specs[0], output or Path(_plan_name(specs[0])), request)
     else:
         _compile_many(_outputs(specs, output or Path(), request), request)

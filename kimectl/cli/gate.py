@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 def command(
     base: Annotated[
-        Path | None, typer.Argument(help="A plan, a spec, a folder of them, or a bench report.")
+        Path | None,
+        typer.Argument(help="A plan, a spec, a folder of them, a model's folder, or a bench report."),
     ] = None,
     new: Annotated[Path | None, typer.Argument(help="The same after the change.")] = None,
     max_slowdown: Annotated[

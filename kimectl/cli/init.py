@@ -19,12 +19,19 @@ def command(
     weights: Annotated[
         str | None, typer.Option(metavar="PATH", help="A checkpoint to write the spec for.")
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="A model's folder, to write the whole model's spec.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="With --model: f16, bf16 or f32. [default: the checkpoint's]"),
+    ] = None,
     match: Annotated[
         str, typer.Option(metavar="PATTERN", help="Use the tensors whose names contain this text or glob.")
     ] = "",
     force: Annotated[bool, typer.Option("--force", help="Overwrite OUT.yaml.")] = False,
 ) -> None:
-    """Write a starting spec, from a template or a checkpoint."""
+    """Write a starting spec, from a template, a checkpoint or a whole model."""
     import os
     import shlex
 
@@ -33,6 +40,10 @@ def command(
 
     if template is not None and weights is not None:
         raise InputError("give --template or --weights, not both")
+    if model is not None and (template, weights) != (None, None):
+        raise InputError("give --model without --template and --weights")
+    if dtype is not None and model is None:
+        raise InputError("--dtype needs --model")
     if match and weights is None:
         raise InputError("--match needs --weights")
     if not {output.suffix.lower(), Path(os.path.realpath(output)).suffix.lower()} <= {".yaml", ".yml"}:
@@ -42,7 +53,13 @@ def command(
         )
     if os.path.lexists(output) and not force:
         raise InputError(f"{output} exists; choose another name, or pass --force to overwrite it")
-    if weights is None:
+    if model is not None:
+        from kimectl.cli.console import warn
+        from kimectl.importers.folder import read_folder
+
+        folder, weights = read_folder(model), model
+        text, title = folder.text(dtype, False, warn), folder.title
+    elif weights is None:
         text, title = _from_template(template or _DEFAULT_TEMPLATE)
     else:
         text, title = _from_checkpoint(weights, match)

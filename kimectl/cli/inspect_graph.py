@@ -8,6 +8,7 @@ from typing import Any
 from kimectl.base.errors import InputError
 from kimectl.base.files import write_file
 from kimectl.base.targets import TARGETS, parse_target
+from kimectl.cli.arguments import read_spec
 from kimectl.cli.graph_text import graph_text
 from kimectl.cli.outputs import GRAPH_SVG, check_output
 from kimectl.passes.explain import Explanation, explain_program, explain_spec
@@ -15,7 +16,6 @@ from kimectl.passes.pipeline import stages
 from kimectl.plan.model import Plan
 from kimectl.runtime.core.device import present_target
 from kimectl.spec.check import check_spec
-from kimectl.spec.load import load_spec
 from kimectl.spec.model import Spec
 
 _OTHER_PASSES = (
@@ -34,7 +34,7 @@ def show_graph(
         spec = check_spec(plan.spec, plan.name)
         graphs = [explain_program(spec, program) for program in plan.programs]
     else:
-        spec = load_spec(path)
+        spec = read_spec(path)
         graphs = [explain_spec(spec, present_target() if arch is None else parse_target(arch))]
     if output:
         from kimectl.cli.graph_picture import draw

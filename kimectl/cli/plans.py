@@ -14,7 +14,7 @@ _OTHER_SUFFIXES = (".yaml", ".yml", ".cu", ".cuh", ".ptx", ".cubin", ".npz", ".j
 
 
 def check_plan_output(output: Path, weights: str | None, inputs: Iterable[Path] = ()) -> None:
-    check_output(output, [*inputs, *_checkpoint_files(weights)])
+    check_output(output, [*inputs, *checkpoint_files(weights)])
     if output.suffix.lower() in _OTHER_SUFFIXES:
         raise InputError(
             f"cannot write {output}: a plan is not a {output.suffix} file; end its name in .kime"
@@ -22,7 +22,7 @@ def check_plan_output(output: Path, weights: str | None, inputs: Iterable[Path] 
     check_replaceable(output)
 
 
-def _checkpoint_files(weights: str | None) -> list[Path]:
+def checkpoint_files(weights: str | None) -> list[Path]:
     """A folder or an index stands for the shards in it or beside it."""
     if not weights:
         return []

@@ -9,7 +9,7 @@ from kimectl.cli.arguments import NoLock
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan or a spec.")],
+    file: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, a spec or a model's folder.")],
     dims: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="DIM=V", help="Profile this size, not every bucket's."),
@@ -36,7 +36,7 @@ def command(
 
     writers = [(path, write) for path, write in ((json, write_profile), (trace, write_trace)) if path]
     check_reports([(json, PROFILE_JSON), (trace, TRACE_JSON)], [file])
-    workloads = read_workloads([file], [], "bf16", dims or [], no_lock=no_lock)
+    workloads = read_workloads([file], [], None, dims or [], no_lock=no_lock)
     gpu = find_gpu(device)
     if ncu:
         require_tool("ncu")

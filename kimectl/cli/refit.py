@@ -36,6 +36,7 @@ def command(
     from kimectl.cli.arguments import parse_sizes
     from kimectl.cli.console import warn
     from kimectl.cli.plans import check_plan_output, quantization_lines
+    from kimectl.importers.assets import following
     from kimectl.plan.file import check_replaceable, read_plan, write_plan
 
     if strip == (weights is not None) or (strip and (partial or prefix)):
@@ -50,7 +51,7 @@ def command(
         new = (
             replace(with_dims(old, sizes), values={})
             if weights is None
-            else refit(old, weights, partial, prefix=prefix, dims=sizes)
+            else refit(following(old, weights), weights, partial, prefix=prefix, dims=sizes)
         )
         write_plan(new, output, last_check)
     if weights is None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kimectl.base.errors import CheckError, InputError
-from kimectl.cli.arguments import NoLock, compile_stripped, is_spec
+from kimectl.cli.arguments import NoLock, is_spec
 
 if TYPE_CHECKING:
     from kimectl.verify.once import Run
@@ -22,7 +22,22 @@ _SOURCES = {
 
 
 def command(
-    plan: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec to compile.")],
+    plan: Annotated[
+        Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec or a model's folder to compile.")
+    ],
+    texts: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--text", metavar="TEXT", help="A text for a model to embed, classify or tag. Repeatable."
+        ),
+    ] = None,
+    pairs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--pair", metavar="TEXT", help="A passage to rank for a --text, or a question's context."
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results of --text as JSON.")] = False,
     inputs: Annotated[
         Path | None,
         typer.Option(help="A safetensors file of the inputs. By default they are seeded random values."),
@@ -68,6 +83,15 @@ def command(
     from kimectl.tensorio.safetensors import write_tensors
     from kimectl.verify.once import run_once
 
+    if texts:
+        from kimectl.cli.run_text import run_texts
+
+        if any((inputs, output, lines, check, expect, tolerance is not None, sanitize, dims)):
+            raise InputError("--text goes only with --pair, --json and --device")
+        with _plan_file(plan, device, no_lock, random_weights=False) as file:
+            return run_texts(file, texts, pairs or [], device, as_json)
+    if pairs or as_json:
+        raise InputError("--pair and --json go with --text")
     if inputs and dims:
         raise InputError("--set sizes random inputs, so it cannot go with --inputs")
     if expect and not inputs:
@@ -117,16 +141,19 @@ def _plan_file(path: Path, device: str, no_lock: bool, random_weights: bool) -> 
         return
     import tempfile
 
+    from kimectl.build import api
+    from kimectl.cli.console import warn
     from kimectl.runtime.core.device import find_gpu
 
-    plan = compile_stripped(path, None if device == "cpu" else find_gpu(device).target.name, no_lock)
+    arch = None if device == "cpu" else find_gpu(device).target.name
+    plan = api.compile(path, arch=arch, lock=False if no_lock else None, warn=warn)
     if plan.missing and not random_weights:
         raise InputError(
             f"{path} is a spec, so it holds no weights; run the plan from `kimectl compile --weights`, "
             "or use random ones with --check and without --expect"
         )
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
-        plan.save(file := Path(folder, f"{path.stem}.kime"))
+        plan.save(file := Path(folder, f"{path.stem or 'model'}.kime"))
         yield file
 
 

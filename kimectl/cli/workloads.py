@@ -1,6 +1,7 @@
 """What `bench` or `profile` is asked to measure, and against whom."""
 
 import importlib.util
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,8 @@ from kimectl.bench.peers.patterns import needs_torch
 from kimectl.bench.report import CUBLASLT
 from kimectl.bench.runner import COMPILED, EAGER, BenchJob
 from kimectl.bench.shapes import SHAPE_SUFFIXES, read_shapes
-from kimectl.build.builder import Builder, LockFile, find_lock
+from kimectl.build.builder import Builder, LockFile
+from kimectl.build.sources import read_source
 from kimectl.cli.arguments import is_spec, parse_product, parse_sizes
 from kimectl.cli.console import warn
 from kimectl.measure.method import Method
@@ -21,7 +23,6 @@ from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core import cublaslt
 from kimectl.runtime.core.device import Gpu, find_gpu, program_for
 from kimectl.spec.check import check_spec
-from kimectl.spec.load import load_spec
 from kimectl.spec.model import Spec
 from kimectl.spec.product import DIRECTIONS, product_spec
 
@@ -45,12 +46,12 @@ class Workload:
 def read_workloads(
     files: Sequence[Path],
     products: Sequence[str],
-    dtype: str,
+    dtype: str | None,
     dims: Sequence[str],
     directions: Sequence[str] = (),
     no_lock: bool = False,
 ) -> list[Workload]:
-    sizes, element = parse_sizes(dims), parse_dtype(dtype)
+    sizes, element = parse_sizes(dims), parse_dtype(dtype or "bf16")
     if 0 in sizes.values():
         raise InputError("a size of 0 does nothing, so there is nothing to time")
     ways = [way.strip().lower() for word in directions for way in word.split(",")]
@@ -60,10 +61,14 @@ def read_workloads(
     for path in files:
         if path.suffix.lower() in SHAPE_SUFFIXES:
             shapes += read_shapes(path, element, ways or DIRECTIONS[:1])
+            continue
+        if is_spec(path):
+            stated = dtype if os.path.isdir(path) else None
+            source = read_source(path, warn, lock=False if no_lock else None, dtype=stated)
+            workloads.append(Workload(source.spec, path, sizes, source.lock))
         else:
-            source = load_spec(path) if is_spec(path) else read_plan(path)
-            _check_sizes(source, sizes, path)
-            workloads.append(Workload(source, path, sizes, find_lock(path, False if no_lock else None)))
+            workloads.append(Workload(read_plan(path), path, sizes))
+        _check_sizes(workloads[-1].source, sizes, path)
     if sizes and not workloads:
         raise InputError("--set sizes the buckets of a plan or spec, and none is given")
     if ways and not any(map(needs_torch, shapes)):

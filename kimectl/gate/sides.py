@@ -6,6 +6,7 @@ from pathlib import Path
 from kimectl.base.errors import InputError
 from kimectl.base.files import file_error
 from kimectl.base.targets import parse_target
+from kimectl.importers.folder import is_model_folder
 from kimectl.plan.model import Plan
 
 SPECS = (".yaml", ".yml")
@@ -19,7 +20,7 @@ def kind_of(path: Path) -> str:
     except OSError as error:
         raise file_error("read", path, error) from None
     if path.is_dir():
-        return "folder"
+        return "plan or spec" if is_model_folder(path) else "folder"
     return "bench report" if path.suffix.lower() == ".json" else "plan or spec"
 
 
@@ -27,7 +28,7 @@ def load_sides(
     base: Path, new: Path, budgets: Path | None, load: Load
 ) -> tuple[dict[str, Plan], dict[str, Plan]]:
     """Two folders' files pair up by their paths. Two files always pair up, under the name of NEW's plan."""
-    if not new.is_dir():
+    if kind_of(new) != "folder":
         before, after = load(base), load(new)
         return {after.name: before}, {after.name: after}
     # A budgets file is YAML too, and where it lives among NEW's specs, BASE's copy does as well.
@@ -75,7 +76,7 @@ def _files(folder: Path, barred: set[Path]) -> Iterator[Path]:
 
 
 def load_plan(path: Path, arch: str | None, use_lock: bool, warn: Callable[[str], None]) -> Plan:
-    if path.suffix.lower() not in SPECS:
+    if path.suffix.lower() not in SPECS and not path.is_dir():
         from kimectl.plan.file import read_plan
 
         plan = read_plan(path)

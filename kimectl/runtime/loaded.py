@@ -80,13 +80,16 @@ class LoadedPlan(ABC):
                 match.require(partial)
                 values, given = sort_given(match, weights)
             else:
+                from kimectl.importers.assets import following  # only now, to keep loading quick
+
+                plan = following(plan, weights)
                 found = load_values(plan.weights, weights, partial, prefix)
                 values, given = {each: found[each.name] for each in plan.weights if each.name in found}, {}
             if dims:
                 kept = {each.name for each in plan.weights if each not in values and each not in given}
                 check_renamed(self._plan, plan, kept - self._missing)
             self._write(values, given, stream, check)
-            self._plan, self.weights = plan, plan.weights
+            self._plan, self.weights, self.assets = plan, plan.weights, plan.assets
 
     def _refit_present(self, tensors: Arrays, prefix: str) -> Match:
         """For `load_state_dict`, whose caller judges the absent weights and the stray keys of the match."""

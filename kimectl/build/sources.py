@@ -1,0 +1,61 @@
+"""What can be compiled: a spec's file, a dict, or a model's folder."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath
+from kimectl.build.builder import Builder, LockFile, LockOption, find_lock
+from kimectl.checkpoints.loading import load_values
+from kimectl.plan.model import Plan
+from kimectl.spec.load import load_spec, spec_from_dict
+from kimectl.spec.model import Spec
+from kimectl.tensorio.values import Values
+
+
+@dataclass(frozen=True)
+class Source:
+    spec: Spec
+    lock: LockFile | None
+    weights: StrPath | None = None  # a folder brings its own
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+
+    def with_weights(self, weights: StrPath | None, warn: Callable[[str], None]) -> "Source":
+        if weights is None:
+            return self
+        from kimectl.importers.assets import assets_for
+
+        return replace(self, weights=weights, assets=assets_for(self.spec.inputs, self.assets, weights, warn))
+
+    def values(self) -> dict[str, Values]:
+        return {} if self.weights is None else load_values(self.spec.weights, self.weights)
+
+    def build(self, builder: Builder, values: Mapping[str, Values] | None = None) -> Plan:
+        return replace(builder.build(self.spec, values, self.lock), assets=self.assets)
+
+
+def read_source(
+    source: StrPath | Mapping[str, Any],
+    warn: Callable[[str], None],
+    dims: Mapping[str, object] | None = None,
+    lock: LockOption = None,
+    dtype: object = None,
+    batch_invariant: bool = False,
+) -> Source:
+    """Only a spec's file has a lock beside it."""
+    named = None if lock is None or lock is False else LockFile(lock, named=True)
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        from kimectl.importers.folder import read_folder
+
+        folder = read_folder(source)
+        return Source(folder.spec(warn, dtype, batch_invariant, dims), named, source, folder.assets)
+    if isinstance(source, Mapping):
+        found = Source(spec_from_dict(source, dims), named)
+    else:
+        found = Source(load_spec(source, dims), find_lock(source, lock, overridden=bool(dims)))
+    if dtype is not None or batch_invariant:
+        option, key = ("--batch-invariant", "batch_invariant") if dtype is None else ("--dtype", "dtype")
+        raise InputError(f"{option} is for a model's folder; in a spec, write `{key}:`")
+    return found

@@ -1,0 +1,81 @@
+"""Keeping a plan's labels and tokenizer in step with the checkpoint that its weights come from."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kimectl.base.errors import InputError
+from kimectl.base.files import StrPath, path_text
+from kimectl.base.tensors import Tensor
+from kimectl.checkpoints.config import ModelConfig
+from kimectl.importers.card import TOKENIZER, Card, card_assets, read_card
+from kimectl.importers.families import FAMILIES
+from kimectl.importers.fields import shown
+from kimectl.importers.folder import read_folder
+from kimectl.importers.tokenizer import has_tokenizer
+from kimectl.plan.file import read_plan
+from kimectl.plan.model import Plan
+from kimectl.tensorio.formats import Format, identify
+from kimectl.tensorio.mapped import map_file
+
+_MODEL_KEYS = {"model_type", "architectures", "architecture"}
+
+
+def following(plan: Plan, weights: StrPath) -> Plan:
+    """The plan as it must be once it has these weights."""
+    return replace(plan, assets=assets_for(plan.inputs, plan.assets, weights))
+
+
+def assets_for(
+    inputs: Iterable[Tensor],
+    held: Mapping[str, bytes],
+    weights: StrPath,
+    warn: Callable[[str], None] = lambda message: None,
+) -> Mapping[str, bytes]:
+    """Those of a plan that holds `held`, once it has `weights`. Another model's checkpoint is refused."""
+    old, names = read_card(held), {tensor.name for tensor in inputs}
+    if not (old or {"input_ids", "ends"} <= names or "pixel_values" in names):
+        return held
+    path = Path(path_text(weights, "a checkpoint"))
+    folder = path if os.path.isdir(path) else path.parent
+    if os.path.isfile(path) and identify(path, map_file(path)) is Format.PLAN:
+        given = read_plan(path).assets
+        new, tokenizer = read_card(given), given.get(TOKENIZER)
+        brings_tokenizer = tokenizer is not None
+    elif os.path.lexists(path) and ModelConfig(folder / "config.json").top.keys() & _MODEL_KEYS:
+        try:
+            model = read_folder(folder, path)
+        except InputError as error:
+            if old:
+                raise
+            # A spec that was written by hand may implement what the importer does not.
+            if ModelConfig(folder / "config.json").model_type.replace("_", "-") in FAMILIES:
+                warn(f"kimectl.load will take the plan, but load_model will not: {error}")
+            return held
+        new, tokenizer, brings_tokenizer = model.card, model.tokenizer, has_tokenizer(folder)
+    else:
+        return held
+    if not new:
+        return held
+    if old:
+        _check_same_maths(old, new, path)
+        # `save_pretrained` of a model alone writes neither of these, and its fine-tune goes on using both.
+        if not brings_tokenizer:
+            new, tokenizer = replace(new, tokenizing=old.tokenizing), held.get(TOKENIZER)
+        if old.modules and not new.modules:
+            new = replace(new, modules=old.modules, sentences=old.sentences)
+        new = replace(new, packing=old.packing)
+    return card_assets(new, tokenizer)
+
+
+def _check_same_maths(old: Card, new: Card, path: Path) -> None:
+    ours: dict[str, Any] = {**old.maths, **(old.modules if new.modules else {})}
+    theirs: dict[str, Any] = {**new.maths, **new.modules}
+    if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        key, others = differing[0], "".join(f"; `{each}` differs too" for each in differing[1:4])
+        raise InputError(
+            f"{path} is not the plan's model: its `{key}` gives {shown(theirs.get(key))}, and the plan was "
+            f"compiled for {shown(ours.get(key))}{others}; compile a plan of its own"
+        )

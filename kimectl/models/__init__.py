@@ -1,0 +1,1 @@
+"""Whole models: padded batches and texts in, the outputs of transformers out."""
