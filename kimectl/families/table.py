@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from kimectl.base.targets import Target
+from kimectl.families.attention.hopper import ATTENTION
+from kimectl.families.attention.portable import PLAIN_ATTENTION, PORTABLE_ATTENTION
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.depthwise import DEPTHWISE
 from kimectl.families.direct import DIRECT
@@ -20,9 +22,9 @@ from kimectl.families.user import USER
 
 # A tier is asked only if those before it have no candidate.
 _TIERS = (
-    (STREAM, TILE, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
-    (PORTABLE,),
-    (PLAIN_GEMM, DIRECT),
+    (STREAM, TILE, ATTENTION, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
+    (PORTABLE, PORTABLE_ATTENTION),
+    (PLAIN_GEMM, DIRECT, PLAIN_ATTENTION),
 )
 # The only families that can read a quantised weight.
 _DECODERS = (DECODE, EXPAND)

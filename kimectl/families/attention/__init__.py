@@ -1,0 +1,1 @@
+"""The families that compute `attention`, with the kernels of kernels/attention/."""

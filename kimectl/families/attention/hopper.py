@@ -1,0 +1,232 @@
+"""Attention on Hopper: the configurations of kernels/attention/hopper.cuh, their costs and their sources."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+
+from kimectl.base.sizes import MULTIPROCESSORS, canonical, ceil_div, combine, resolve
+from kimectl.base.targets import Target
+from kimectl.families.attention.operands import Attention
+from kimectl.families.codegen.source import pointer
+from kimectl.families.costs import smooth_max
+from kimectl.families.sm90.config import HOPPER
+from kimectl.families.sm90.mapping import at_least_one
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.ir import ops
+from kimectl.ir.operand import ACCESS_BYTES
+from kimectl.plan.launch import MapArgument
+
+_KEY_TILES = (32, 64, 80, 96, 128, 160, 176, 208)
+# Warpgroups of consumers, and resident blocks.
+_TEAMS = ((2, 1), (3, 1), (4, 1), (1, 1), (1, 2), (1, 3), (2, 2))
+_MOST_STAGES, _MOST_QUERY_STAGES = 4, 3
+_BOOKKEEPING_BYTES, _RESERVED_BYTES = 1024, 1024  # descriptions and barriers; the driver's, of each block
+_LANE_REGISTERS = 512  # that the warps of one scheduler share
+_CACHED_BYTES = 32 << 20  # of k and v, that stay in L2
+# A bucket only bounds the number of packed sequences, so the model takes them to be at least this long.
+_TYPICAL_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Problem:
+    sequences: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    padded_size: int
+    left: int | None
+    right: int | None
+    reads_extras: bool
+    invariant: bool
+
+    @staticmethod
+    def of(attention: Attention, dims: Dims) -> "Problem":
+        sizes = resolve((attention.sequences, attention.queries, attention.keys), dims)
+        sequences, queries, keys = (max(size, 1) for size in sizes)
+        if attention.packed:
+            sequences = min(sequences, ceil_div(max(queries, keys), _TYPICAL_LENGTH))
+            queries, keys = ceil_div(queries, sequences), ceil_div(keys, sequences)
+        heads = attention.heads, attention.kv_heads, attention.padded_size
+        window = attention.options.left, attention.options.right
+        return Problem(
+            sequences, queries, keys, *heads, *window, attention.reads_extras, attention.task.invariant
+        )
+
+
+@dataclass(frozen=True)
+class Config:
+    tile_m: int  # queries
+    tile_n: int  # keys
+    resident: int
+    stages: int = 2
+    query_stages: int = 1
+    turns: int = 0
+    overlaps: int = 1
+    band: int = 1
+
+    @property
+    def warpgroups(self) -> int:
+        return self.tile_m // 64
+
+    def shared_bytes(self, padded_size: int) -> int:
+        rows = self.query_stages * self.tile_m + 2 * self.stages * self.tile_n
+        return rows * padded_size * 2 + _BOOKKEEPING_BYTES
+
+    def registers(self, padded_size: int, reads_extras: bool) -> tuple[int, int] | None:
+        """A consumer's and the producer's, if there are enough. The second is 0 if they trade none."""
+        wanted = self.tile_n * (5 if reads_extras else 3) // 4 + padded_size // 2 + 32
+        warps = ceil_div(self.resident * (4 * self.warpgroups + 1), 4)
+        if (even := min(_LANE_REGISTERS // warps // 8 * 8, 248)) >= wanted + 8:
+            return even, 0
+        pool = _LANE_REGISTERS // (self.resident * (self.warpgroups + 1)) // 8 * 8 * (self.warpgroups + 1)
+        for producer, spare in ((40, 8), (24, 0)):
+            if (consumer := min((pool - producer) // self.warpgroups // 8 * 8, 240)) >= wanted + spare:
+                return consumer, min(pool - consumer * self.warpgroups, 40)
+        return None
+
+    def fits(self, problem: Problem) -> bool:
+        shared = self.resident * (self.shared_bytes(problem.padded_size) + _RESERVED_BYTES)
+        enough = self.registers(problem.padded_size, problem.reads_extras)
+        return shared <= HOPPER.multiprocessor_shared_bytes and enough is not None
+
+
+def _band(problem: Problem) -> int:
+    """Where tiles differ in length, as many heads as L2 holds go through their tiles together."""
+    if (problem.left is None) == (problem.right is None):
+        return 1
+    cached = _CACHED_BYTES // (4 * problem.keys * problem.padded_size) * (problem.heads // problem.kv_heads)
+    return max(
+        band for band in range(1, problem.heads + 1) if problem.heads % band == 0 and band <= max(cached, 1)
+    )
+
+
+def _configs(problem: Problem) -> Iterator[Config]:
+    # The blocks of keys fix the order of a row's sums.
+    fixed_tile = 128 if problem.padded_size <= 128 and not problem.reads_extras else 64
+    useful = _KEY_TILES[: bisect.bisect_left(_KEY_TILES, problem.keys) + 1]
+    for (warpgroups, resident), keys in itertools.product(
+        _TEAMS, [fixed_tile] if problem.invariant else useful
+    ):
+        plain = Config(64 * warpgroups, keys, resident, turns=int(warpgroups > 1), band=_band(problem))
+        # Short sequences have few steps in a tile, so their loads must run several tiles ahead.
+        depths = ((3, 2), (2, 2), (2, 1))
+        deep = (replace(plain, stages=stages, query_stages=query_stages) for stages, query_stages in depths)
+        yield from itertools.islice((config for config in deep if config.fits(problem)), 1)
+
+
+def _steps(problem: Problem, config: Config) -> list[int]:
+    """The blocks of keys of each tile of one head, or of an even sample of those tiles."""
+    steps, shift = [], problem.keys - problem.queries
+    stride = config.tile_m * ceil_div(problem.queries, 64 * config.tile_m)
+    for first in range(shift, problem.keys, stride):
+        lowest = 0 if problem.left is None else max(first - problem.left, 0)
+        highest = problem.keys if problem.right is None else first + config.tile_m + problem.right
+        steps.append(max(ceil_div(min(highest, problem.keys), config.tile_n) - lowest // config.tile_n, 1))
+    return steps
+
+
+def microseconds(problem: Problem, config: Config) -> float:
+    size, keys, steps = problem.padded_size, config.tile_n, _steps(problem, config)
+    tiles = problem.sequences * problem.heads * ceil_div(problem.queries, config.tile_m)
+    sharing = min(config.resident, ceil_div(tiles, HOPPER.multiprocessors))
+    # In cycles, of one warpgroup's step.
+    products = keys * size / 16
+    softmax = keys * (12 if problem.reads_extras else 4.4) + size / 2 + 60
+    alone = products / 2 + 1.2 * softmax + 250
+    together = sharing * config.warpgroups * smooth_max(4, products, softmax)
+    step = smooth_max(4, alone, together, sharing * keys * size / 8)
+    ending = 200 + sharing * config.warpgroups * 2 * size
+    mean, longest = (count * step + ending for count in (sum(steps) / len(steps), max(steps)))
+    slots = HOPPER.multiprocessors * sharing
+    rounds = ceil_div(tiles, slots) if max(steps) < 2 * min(steps) else tiles / slots + 0.2
+    return 2 + max(rounds * mean, longest) / 1700
+
+
+@lru_cache(maxsize=256)
+def _scored(problem: Problem) -> list[tuple[float, Settings]]:
+    return [(microseconds(problem, config), asdict(config)) for config in _configs(problem)]
+
+
+def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
+    if target != HOPPER or task.value.op is not ops.ATTENTION:
+        return []
+    attention = Attention.of(task)
+    return _scored(Problem.of(attention, dims)) if attention.suits_tensor_cores else []
+
+
+def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
+    problem, config = Problem.of(Attention.of(task), dims), Config(**settings)
+    changed = [replace(config, stages=stages) for stages in range(2, _MOST_STAGES + 1)]
+    changed += [replace(config, query_stages=stages) for stages in range(1, _MOST_QUERY_STAGES + 1)]
+    changed += [replace(config, turns=int(config.warpgroups > 1 and not config.turns))]
+    changed += [replace(config, overlaps=1 - config.overlaps)]
+    changed += [replace(config, band=band) for band in (1, problem.heads // problem.kv_heads, problem.heads)]
+    return [asdict(each) for each in dict.fromkeys(changed) if each != config and each.fits(problem)]
+
+
+def _tensor_map(attention: Attention, name: str, rows: int) -> MapArgument:
+    operand, size = attention.operands[name], attention.element.bytes
+    (batch, length, heads, columns), strides = (1, *operand.shape)[-4:], attention.strides(name)
+    panel = 32 if attention.padded_size % 64 else 64
+    return MapArgument(
+        operand.buffer,
+        size,
+        tuple(map(at_least_one, (columns, length, heads, batch))),
+        tuple(combine("max", canonical(("*", strides[axis], size)), ACCESS_BYTES) for axis in (1, 2, 0)),
+        (panel, rows, 1, 1),
+        panel * size,
+        offset=pointer(operand).offset,
+    )
+
+
+def _wgmma(name: str, attention: Attention, width: int, in_registers: bool) -> str:
+    """The instruction names each of its registers. With its left operand in them, its right is transposed."""
+    count, element = width // 2, attention.element
+    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    left = [f'"r"(left[{index}])' for index in range(4)] if in_registers else ['"l"(left)']
+    *names, right, keep = (f"%{index}" for index in range(count + len(left) + 2))
+    parameter, factor = "u64 left", names[count]
+    if in_registers:
+        parameter, factor = "const u32 (&left)[4]", f"{{{', '.join(names[count:])}}}"
+    transposes = "1" if in_registers else "0, 0"
+    return f"""\
+DEVICE void {name}(f32 (&sums)[{count}], {parameter}, u64 right, bool accumulate) {{
+  asm volatile("{{ .reg .pred keep; setp.ne.u32 keep, {keep}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element}"
+               " {{{", ".join(names[:count])}}}, {factor}, {right}, keep, 1, 1, {transposes}; }}"
+               : {sums} : {", ".join(left)}, "l"(right), "r"(u32(accumulate)));
+}}"""
+
+
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
+    attention, config = Attention.of(task), Config(**settings)
+    registers = config.registers(attention.padded_size, attention.reads_extras)
+    assert registers
+    shared_bytes = config.shared_bytes(attention.padded_size)
+    code = attention.source("attention", "attention/hopper.cuh", config.tile_m, config.tile_n, config.band)
+    code.define(
+        WARPGROUPS=config.warpgroups,
+        STAGES=config.stages,
+        QUERY_STAGES=config.query_stages,
+        TURNS=bool(config.turns),
+        OVERLAPS=bool(config.overlaps),
+        CONSUMER_REGISTERS=registers[0],
+        PRODUCER_REGISTERS=registers[1],
+        SHARED_BYTES=shared_bytes,
+    )
+    code.declarations += [
+        _wgmma("wgmma_scores", attention, config.tile_n, in_registers=False),
+        _wgmma("wgmma_values", attention, attention.padded_size, in_registers=True),
+    ]
+    boxes = {"q": config.tile_m, "k": config.tile_n, "v": config.tile_n}
+    maps = [code.tensor_map(_tensor_map(attention, name, rows)) for name, rows in boxes.items()]
+    blocks = combine("min", attention.tiles(config.tile_m), combine("*", MULTIPROCESSORS, config.resident))
+    threads = 128 * config.warpgroups + (128 if registers[1] else 32)
+    job = code.finish(attention.call(code, maps), target, blocks, threads, config.resident)
+    return replace(job, launch=replace(job.launch, shared_bytes=shared_bytes))
+
+
+ATTENTION = Family("attention", _candidates, _kernel, _variants)

@@ -1,0 +1,154 @@
+"""An attention task as all three kernels see it, and the part of a source that they share."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Size, combine, divisor, product, round_up
+from kimectl.families.codegen.source import KernelSource, pointer
+from kimectl.families.task import Task
+from kimectl.ir import ops
+from kimectl.ir.operand import ALIGNMENT, Operand
+from kimectl.ir.ops.sequences import fixed
+from kimectl.plan import wire
+from kimectl.plan.launch import Pointer
+
+# Longer than any sequence, and safe to add to a position in an i32.
+_ENDLESS = 1 << 30
+
+
+@dataclass(frozen=True)
+class Attention:
+    task: Task
+    operands: Mapping[str, Operand]
+    options: ops.AttentionOptions
+
+    @staticmethod
+    def of(task: Task) -> "Attention":
+        nodes = ops.attention_operands(task.value)
+        return Attention(task, {name: node.operand for name, node in nodes.items()}, task.value.options)
+
+    @property
+    def packed(self) -> bool:
+        return "ends" in self.operands
+
+    @property
+    def sequences(self) -> Size:
+        return self.operands["ends" if self.packed else "q"].shape[0]
+
+    @property
+    def queries(self) -> Size:
+        """Of each sequence, or of all that are packed."""
+        return self.operands["q"].shape[-3]
+
+    @property
+    def keys(self) -> Size:
+        return self.operands["k"].shape[-3]
+
+    @property
+    def heads(self) -> int:
+        return fixed(self.operands["q"].shape[-2])
+
+    @property
+    def kv_heads(self) -> int:
+        return fixed(self.operands["k"].shape[-2])
+
+    @property
+    def size(self) -> int:
+        return fixed(self.operands["q"].shape[-1])
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.size, 32)
+
+    @property
+    def element(self) -> DType:
+        return self.operands["q"].dtype
+
+    @property
+    def reads_extras(self) -> bool:
+        """Whether each score needs a load."""
+        return "bias" in self.operands or "mask" in self.operands
+
+    def strides(self, name: str) -> tuple[Size, ...]:
+        """Of an operand that is broadcast to four axes."""
+        operand = self.operands[name]
+        own = zip(operand.shape, operand.element_strides, strict=True)
+        return (0, 0, 0, 0, *(0 if extent == 1 else stride for extent, stride in own))[-4:]
+
+    def alignment(self, names: str) -> int:
+        """A number of elements, at most 8, that divides the start and the length of each head's row."""
+        starts = (each for name in names for each in (self.operands[name].offset, *self.strides(name)[:3]))
+        return math.gcd(divisor(self.size, *starts), ALIGNMENT)
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        dtypes = {self.operands[name].dtype for name in "qkv"}
+        halves = dtypes in ({DType.F16}, {DType.BF16})
+        return halves and self.task.real is DType.F32 and self.alignment("qkv") == ALIGNMENT
+
+    def tiles(self, rows: int) -> Size:
+        """How many there are of so many queries, or for packed sequences how many there can be."""
+        whole = combine("cdiv", self.queries, rows)
+        if not self.packed:
+            return product((self.sequences, whole, self.heads))
+        return combine("*", combine("min", combine("+", whole, self.sequences), self.queries), self.heads)
+
+    def source(self, family: str, header: str, tile_rows: int, tile_keys: int, band: int) -> KernelSource:
+        options, bias = self.options, self.operands.get("bias")
+        left, right = (-1 if each is None else min(each, _ENDLESS) for each in (options.left, options.right))
+        return KernelSource(
+            family,
+            header,
+            Real=self.task.real,
+            Element=self.element,
+            Bias=bias.dtype if bias else DType.F32,
+            Output=self.task.output.dtype,
+            HEADS=self.heads,
+            KV_HEADS=self.kv_heads,
+            SIZE=self.size,
+            PADDED_SIZE=self.padded_size,
+            SCALE=float(options.scale),
+            SOFTCAP=float(options.softcap or 0),
+            LEFT=left,
+            RIGHT=right,
+            PACKED=self.packed,
+            BIASED=bias is not None,
+            MASKED="mask" in self.operands,
+            TILE_ROWS=tile_rows,
+            TILE_KEYS=tile_keys,
+            BAND=band,
+        )
+
+    def strided(self, code: KernelSource, name: str) -> str:
+        """The `Strided` of kernels/attention/scores.cuh."""
+        if name not in self.operands:
+            return "{}"
+        operand, (batch, second, third, column) = self.operands[name], self.strides(name)
+        ctype = DType.U8 if name == "mask" else operand.dtype
+        strides = (batch, third, second, column) if name in ("q", "k", "v") else self.strides(name)
+        numbers = (str(each) if isinstance(each, int) else code.integer(each, "i64") for each in strides)
+        data = code.parameter(f"const {ctype}*", pointer(operand))
+        return f"Strided<{ctype}>{{{data}, {', '.join(numbers)}}}"
+
+    def call(self, code: KernelSource, tensors: list[str]) -> str:
+        """Of the kernel's `attend`, given its q, k and v."""
+        biased = self.packed and "bias" in self.operands
+        longest = fixed(self.operands["bias"].shape[-1]) if biased else _ENDLESS
+        sequences = [code.live(self.task, size) for size in (self.sequences, self.queries, self.keys)]
+        sequences.append(str(longest))
+        if self.packed:
+            ends = [self.operands["ends"], self.operands.get("key_ends", self.operands["ends"])]
+            addresses = {each: code.parameter("const i32*", pointer(each)) for each in dict.fromkeys(ends)}
+            sequences += [addresses[each] for each in ends]
+            sequences += [code.faults(), self._settled(code, ends)]
+        scoring = f"Scoring{{{self.strided(code, 'bias')}, {self.strided(code, 'mask')}, {longest}}}"
+        output = code.parameter("Output*", pointer(self.task.output))
+        return f"attend({', '.join(tensors)}, Sequences{{{', '.join(sequences)}}}, {scoring}, {output})"
+
+    def _settled(self, code: KernelSource, ends: list[Operand]) -> str:
+        """A call that gives its true sizes has completed its inputs before its first launch."""
+        if not self.task.device_dims or any(each.role != "input" for each in ends):
+            return "false"
+        return f"{code.parameter('const i32*', Pointer(wire.SIZES))} != nullptr"
