@@ -77,6 +77,13 @@ def cases():
             case(["softmax(x)"], {"x": [3, "m"]}, m=40001),
             load_spec(PLANS / "custom-rms-norm.yaml", {"tokens": [16]}),
         ],
+        "attention": [
+            case(["attention(q, k, k, ends=e, window=9)"], {"q": ["m", 4, 40], "k": ["m", 2, 40]} | ends),
+            case(
+                ["attention(q, q, q, causal=True, bias=b, mask=b > 0)"],
+                {"q": [2, "m", 2, 64], "b": [2, "m", "m"]},
+            ),
+        ],
         "library": [case(["x @ w"], x | {"w": [200, 72]}, cublaslt=True)],
     }
 
