@@ -1,9 +1,10 @@
 """Attention beside each of PyTorch's backends, back to back and apart. It needs a GPU.
 
-python -m tests.perf.attention [CASES.csv] [--rows 1 2] [--candidates N] [--all-times]
+python -m tests.perf.attention [CASES.csv] [--rows 1 2] [--candidates N] [--all-times] [--warm]
 """
 
 import argparse
+import contextlib
 import csv
 import math
 import statistics
@@ -23,20 +24,20 @@ from kimectl.base.sizes import ceil_div, evaluate
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Task
 from kimectl.measure.method import Method
-from kimectl.measure.timing import Replay, Timer, graph_replay, rough_microseconds
+from kimectl.measure.timing import Replay, Timer, graph_replay
+from kimectl.plan import wire
 from kimectl.planner.kernels import Built, build_all
 from kimectl.spec.check import check_spec
 from kimectl.verify.tools import DeviceTools
-
-Tensors = Mapping[str, Any]
 
 _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-_METHOD = Method(sample_ms=4.0)
-_MOST_COPIES, _LEADERS = 128, 2
+_METHOD = Method()
+_MOST_COPIES, _WARM_CALLS, _LEADERS = 128, 32, 2
+_BUCKET_SEQUENCES = 256
 _ERROR_RATIO = 1.25  # the most that our error may be, over that of the least exact backend
 
 
@@ -49,176 +50,193 @@ class Case:
     kv_heads: int
     head_size: int
     causal: int
+    # If given, lengths run evenly from it to `queries`. Ours are packed, and the peers' are padded.
+    shortest: int = 0
+    window: int = 0
 
     def __str__(self) -> str:
         sizes = f"{self.batch}x{self.queries}x{self.keys} {self.heads}/{self.kv_heads}x{self.head_size}"
-        return f"{sizes} causal" if self.causal else sizes
+        options = {name: getattr(self, name) for name in ("causal", "shortest", "window")}
+        return " ".join([sizes, *(f"{name}={value}" for name, value in options.items() if value)])
 
     @property
     def group(self) -> str:
-        return (
-            "decode"
-            if self.queries == 1
-            else "encoder"
-            if self.head_size <= 64 and not self.causal
-            else "prefill"
+        if self.shortest or self.queries == 1:
+            return "packed" if self.shortest else "decode"
+        return "encoder" if self.head_size <= 64 and not self.causal else "prefill"
+
+
+class Data:
+    """A case's task, and its tensors for both sides, in as many copies as fill `rotation_bytes`."""
+
+    def __init__(self, case: Case, rotation_bytes: int) -> None:
+        self.case = case
+        lengths = torch.linspace(case.shortest or case.queries, case.queries, case.batch).round().int()
+        lengths = lengths[torch.randperm(case.batch)]
+        self._real = torch.arange(case.queries) < lengths[:, None]
+        self._seen = self._visible()
+        self.dims = (
+            {"b": max(case.batch, _BUCKET_SEQUENCES), "t": int(lengths.sum())} if case.shortest else {}
         )
+        keys = (case.batch, case.keys, case.kv_heads, case.head_size)
+        shapes = {"q": (case.batch, case.queries, case.heads, case.head_size), "k": keys, "v": keys}
+        self.task = self._task(shapes)
+        copies = max(1, min(ceil_div(rotation_bytes, evaluate(self.task.bytes, self.dims)), _MOST_COPIES))
+        self.padded = [
+            {name: torch.randn(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+            for _ in range(copies)
+        ]
+        # Like the peers, whose allocator gives them one block again and again, ours keeps one output.
+        shared = {"y": torch.empty_like(self.rows(self.padded[0]["q"]))}
+        if case.shortest:
+            sizes = torch.tensor([case.batch, self.dims["t"]]).int()
+            shared |= {"ends": lengths.cumsum(0).int(), wire.SIZES: sizes}
+        self.ours = [{name: self.rows(each) for name, each in copy.items()} | shared for copy in self.padded]
+        self._wanted = self.rows(self._reference(self.padded[0]))
 
-    @property
-    def shapes(self) -> dict[str, list[int]]:
-        keys = [self.batch, self.keys, self.kv_heads, self.head_size]
-        return {"q": [self.batch, self.queries, self.heads, self.head_size], "k": keys, "v": keys}
+    def rows(self, padded: Any) -> Any:
+        return padded[self._real] if self.case.shortest else padded
 
-    @property
-    def task(self) -> Task:
-        line = f"attention(q, k, v, causal={bool(self.causal)})"
+    def _visible(self) -> Any:
+        """[batch or 1, queries or 1, keys]"""
+        case = self.case
+        distance = torch.arange(case.keys) - torch.arange(case.keys - case.queries, case.keys)[:, None]
+        seen = self._real[:, None] if not self._real.all() else torch.ones(1, 1, case.keys, dtype=torch.bool)
+        seen = seen & (distance <= 0) if case.causal else seen
+        return seen & (distance.abs() <= case.window) if case.window else seen
+
+    def _task(self, shapes: Mapping[str, tuple[int, ...]]) -> Task:
+        case = self.case
+        inputs: dict[str, Any] = {name: list(shape) for name, shape in shapes.items()}
+        arguments = [
+            "q, k, v",
+            f"causal={bool(case.causal)}",
+            *([f"window={case.window}"] if case.window else []),
+        ]
+        document: dict[str, Any] = {"dtype": "bf16", "outputs": ["y"]}
+        if case.shortest:
+            inputs = {name: ["t", *shape[2:]] for name, shape in shapes.items()}
+            inputs["ends"] = {"shape": ["b"], "dtype": "i32"}
+            arguments.append("ends=ends")
+            document |= {"dims": {name: [size] for name, size in self.dims.items()}, "device_sizes": True}
         spec = check_spec(
-            {"dtype": "bf16", "inputs": self.shapes, "ops": {"y": line}, "outputs": ["y"]}, "case"
+            document | {"inputs": inputs, "ops": {"y": f"attention({', '.join(arguments)})"}}, "case"
         )
         return Task.of(spec.lines[0], spec)
 
-
-class Bench:
-    """One case's tensors, with enough copies that no call finds its own in L2."""
-
-    def __init__(self, tools: DeviceTools, case: Case) -> None:
-        self._tools, self.case, self.task, self._timer = tools, case, case.task, Timer(tools)
-        self.flops, moved = (evaluate(size, {}) for size in (self.task.flops, self.task.bytes))
-        copies = min(ceil_div(_METHOD.apart_rotation_bytes, moved), _MOST_COPIES)
-        shapes = case.shapes | {"y": case.shapes["q"]}
-        pools = {
-            name: torch.randn(copies, *shape, dtype=torch.bfloat16, device="cuda")
-            for name, shape in shapes.items()
-        }
-        self._calls = [{name: pool[copy] for name, pool in pools.items()} for copy in range(copies)]
-        self._milliseconds = max(1.0, rough_microseconds(self.flops, moved) / 100)
-        self._wanted = self._reference(self._calls[0])
-        self._built: dict[str, Built] = {}
-        self.choices: dict[str, Choice] = {}
-        self.times: dict[str, float] = {}  # apart, and rough
-        self.errors = dict(self._peer_errors())
-
-    def _reference(self, tensors: Tensors) -> Any:
+    def _reference(self, tensors: Mapping[str, Any]) -> Any:
         """In f32, a head at a time."""
         case, wanted = self.case, torch.empty_like(tensors["q"], dtype=torch.float32)
-        hidden = torch.ones(case.queries, case.keys, dtype=torch.bool, device="cuda").triu(
-            case.keys - case.queries + 1
-        )
         for head in range(case.heads):
             k, v = (tensors[name][:, :, head * case.kv_heads // case.heads].float() for name in "kv")
             scores = tensors["q"][:, :, head].float() @ k.mT * case.head_size**-0.5
-            wanted[:, :, head] = (scores.masked_fill_(hidden, -math.inf) if case.causal else scores).softmax(
-                -1
-            ) @ v
+            wanted[:, :, head] = scores.masked_fill_(~self._seen, -math.inf).softmax(-1) @ v
         return wanted
 
-    def _error(self, result: Any) -> float:
-        return float((result.float() - self._wanted).norm() / self._wanted.norm())
+    def error(self, rows: Any) -> float:
+        return float((rows.float() - self._wanted).norm() / self._wanted.norm())
 
-    def _peer(self, name: str, tensors: Tensors) -> Any:
+    def peer(self, name: str, copy: int) -> Any:
         case = self.case
+        masked = case.window or 0 < case.shortest < case.queries
         with sdpa_kernel(_BACKENDS[name]):
             return torch.nn.functional.scaled_dot_product_attention(
-                *(tensors[each].transpose(1, 2) for each in "qkv"),
-                is_causal=bool(case.causal),
+                *(self.padded[copy][each].transpose(1, 2) for each in "qkv"),
+                attn_mask=self._seen[:, None] if masked else None,
+                is_causal=bool(case.causal and not masked),
                 enable_gqa=case.heads != case.kv_heads,
             ).transpose(1, 2)
 
-    def _peer_errors(self) -> list[tuple[str, float]]:
-        errors = []
-        for name in _BACKENDS:
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    errors.append((name, self._error(self._peer(name, self._calls[0]))))
-            except RuntimeError:  # it has no kernel for this case
-                continue
-        return errors
 
-    def _ours(self, built: Built) -> Callable[[Tensors], None]:
-        launcher, stream = self._tools.code.launcher(built.launch, {}), self._tools.stream.handle
-        # Like the peers, whose allocator gives them one block again and again, it keeps one output.
-        output = self._calls[0]["y"]
-        return lambda tensors: launcher(
-            {name: each.data_ptr() for name, each in {**tensors, "y": output}.items()}, stream
-        )
+class Bench:
+    """One case's verified sides: PyTorch's backends that have a kernel for it, and our candidates."""
+
+    def __init__(self, tools: DeviceTools, data: Data) -> None:
+        self._tools, self.data, self._timer = tools, data, Timer(tools)
+        self._sides: dict[str, Callable[[int], object]] = {}
+        self.errors: dict[str, float] = {}  # of the backends
+        self.choices: dict[str, Choice] = {}
+        self.times: dict[str, float] = {}  # rough ones, of the choices
+        for name in _BACKENDS:
+            with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                self.errors[name] = data.error(data.rows(data.peer(name, 0)))
+                self._sides[name] = partial(data.peer, name)
 
     def admit(self, name: str, built: Built) -> None:
-        self._tools.code.add(built.kernel)
-        self._calls[0]["y"].fill_(math.nan)
-        self._ours(built)(self._calls[0])
-        if not (error := self._error(self._calls[0]["y"])) <= _ERROR_RATIO * max(self.errors.values()):
-            raise CheckError(f"{self.case}: {name} is off by {error:.2g}, and the peers by {self.errors}")
-        self._built[name] = built
+        data, tools = self.data, self._tools
+        tools.code.add(built.kernel)
+        launcher = tools.code.launcher(built.launch, data.dims)
+        addresses = [{name: each.data_ptr() for name, each in copy.items()} for copy in data.ours]
+        self._sides[name] = lambda copy: launcher(addresses[copy], tools.stream.handle)
+        output = data.ours[0]["y"].fill_(math.nan)
+        self._sides[name](0)
+        if not (error := data.error(output)) <= _ERROR_RATIO * max(self.errors.values()):
+            raise CheckError(f"{data.case}: {name} is off by {error:.2g}, and the peers by {self.errors}")
 
     def _replay(self, name: str, apart: bool) -> Replay:
-        call = partial(self._peer, name) if name in _BACKENDS else self._ours(self._built[name])
+        copies = len(self.data.ours)
+        calls = copies if copies > 1 else _WARM_CALLS
 
         def enqueue() -> None:
-            for tensors in self._calls:
-                call(tensors)
+            for call in range(calls):
+                self._sides[name](call % copies)
                 if apart:
                     self._tools.tick()
 
         if name not in _BACKENDS:
-            return graph_replay(self._tools, enqueue, len(self._calls))
+            return graph_replay(self._tools, enqueue, calls)
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="relaxed")
         enqueue()
         graph.capture_end()
-        return Replay(graph.replay, len(self._calls))
+        return Replay(graph.replay, calls)
 
-    def race(self, names: Sequence[str], apart: bool, final: bool) -> dict[str, float]:
+    def race(self, names: Sequence[str], apart: bool, rounds: int, milliseconds: float) -> dict[str, float]:
         replays = {name: self._replay(name, apart) for name in names}
-        race = self._timer.race_apart if apart else self._timer.race
-        samples = (
-            race(replays, _METHOD.rounds, max(_METHOD.sample_ms, self._milliseconds))
-            if final
-            else race(replays, 2, 1.0)
-        )
+        samples = (self._timer.race_apart if apart else self._timer.race)(replays, rounds, milliseconds)
         return {name: statistics.median(times) for name, times in samples.items()}
 
     def best(self, count: int | None) -> list[str]:
         return sorted(self.times, key=self.times.__getitem__)[:count]
 
     def variants(self, leaders: int) -> list[Choice]:
-        return [each for name in self.best(leaders) for each in self.choices[name].variants(self.task, {})]
+        data = self.data
+        return [
+            each for name in self.best(leaders) for each in self.choices[name].variants(data.task, data.dims)
+        ]
 
 
-def enter(tools: DeviceTools, wanted: Mapping[Bench, Sequence[Choice]]) -> None:
+def enter(tools: DeviceTools, wanted: Mapping[Bench, Sequence[Choice]], apart: bool) -> None:
     """Compiles the new choices of all cases at once. Those that do not spill are verified and timed."""
-    new = {
-        (bench, str(each)): each
-        for bench in wanted
-        for each in wanted[bench]
-        if str(each) not in bench.choices
-    }
+    offered = {(bench, str(each)): each for bench in wanted for each in wanted[bench]}
+    new = [(bench, choice) for (bench, name), choice in offered.items() if name not in bench.choices]
     builds = build_all(
-        [(choice.kernel(bench.task, tools.gpu.target), {}) for (bench, _), choice in new.items()]
+        [(choice.kernel(bench.data.task, tools.gpu.target), bench.data.dims) for bench, choice in new]
     )
     fields = {bench: bench.best(_LEADERS) for bench in wanted}
-    for ((bench, name), choice), built in zip(new.items(), builds, strict=True):
-        bench.choices[name] = choice
+    for (bench, choice), built in zip(new, builds, strict=True):
+        bench.choices[str(choice)] = choice
         if not built.spill_penalty:
-            bench.admit(name, built)
-            fields[bench].append(name)
+            bench.admit(str(choice), built)
+            fields[bench].append(str(choice))
     for bench, field in fields.items():
-        bench.times |= bench.race(field, apart=True, final=False)
+        bench.times |= bench.race(field, apart, rounds=2, milliseconds=1)
 
 
 def report(bench: Bench, all_times: bool) -> float:
     """Prints the case's times, and returns its ratio apart."""
     untuned, (tuned,) = next(iter(bench.times)), bench.best(1)
-    print(f"{bench.case}: {tuned}")
+    print(f"{bench.data.case}: {tuned}")
     for name in bench.best(None) if all_times else ():
         print(f"  {bench.times[name]:8.2f}  {' '.join(map(str, bench.choices[name].settings.values()))}")
     for apart in (False, True):
-        times = bench.race(list(dict.fromkeys([tuned, untuned, *bench.errors])), apart, final=True)
+        names = list(dict.fromkeys([tuned, untuned, *bench.errors]))
+        times = bench.race(names, apart, _METHOD.rounds, _METHOD.sample_ms / 2)
         ratio = min(times[name] for name in bench.errors) / times[tuned]
         peers = ", ".join(f"{name} {times[name]:.2f}" for name in bench.errors)
+        label = "apart" if apart else "back to back"
         print(
-            f"  {'apart' if apart else 'back to back':>12}: ratio {ratio:.2f}; {times[tuned]:.2f} us, "
-            f"{bench.flops / times[tuned] / 1e6:.0f} TFLOP/s; untuned {times[untuned]:.2f}, {peers}",
-            flush=True,
+            f"  {label:>12}: ratio {ratio:.2f}; {times[tuned]:.2f} us, untuned {times[untuned]:.2f}, {peers}"
         )
     return ratio
 
@@ -229,21 +247,31 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", help="only these cases, counted from 1")
     parser.add_argument("--candidates", type=int, default=8, help="how many of the cost model's best to time")
     parser.add_argument("--all-times", action="store_true", help="print each candidate's time")
+    parser.add_argument(
+        "--warm", action="store_true", help="keep one set of tensors, and choose back to back"
+    )
     arguments = parser.parse_args()
     rows = csv.DictReader(arguments.cases.read_text().splitlines())
     cases = [Case(**{name: int(value) for name, value in row.items()}) for row in rows]
-    tools = DeviceTools()
+    cases = [cases[row - 1] for row in arguments.rows] if arguments.rows else cases
+    tools, apart, count = DeviceTools(), not arguments.warm, arguments.candidates
+    torch.manual_seed(0)
     ratios: dict[str, list[float]] = {}
     with torch.cuda.stream(torch.cuda.ExternalStream(int(tools.stream.handle))), torch.no_grad():
-        benches = [Bench(tools, cases[row - 1]) for row in arguments.rows or range(1, len(cases) + 1)]
+        with torch.device("cuda"):
+            benches = [
+                Bench(tools, Data(case, _METHOD.apart_rotation_bytes if apart else 0)) for case in cases
+            ]
+        target = tools.gpu.target
         enter(
             tools,
-            {each: ranked_choices(each.task, {}, tools.gpu.target, arguments.candidates) for each in benches},
+            {each: ranked_choices(each.data.task, each.data.dims, target, count) for each in benches},
+            apart,
         )
         for leaders in (_LEADERS, 1):
-            enter(tools, {each: each.variants(leaders) for each in benches})
+            enter(tools, {each: each.variants(leaders) for each in benches}, apart)
         for bench in benches:
-            ratios.setdefault(bench.case.group, []).append(report(bench, arguments.all_times))
+            ratios.setdefault(bench.data.case.group, []).append(report(bench, arguments.all_times))
     for group, found in ratios.items():
         print(
             f"{group}, apart: geometric mean {statistics.geometric_mean(found):.2f}, worst {min(found):.2f}"

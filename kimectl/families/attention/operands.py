@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Size, combine, divisor, product, round_up
+from kimectl.base.sizes import Size, combine, divisor, fixed, product, round_up
 from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.task import Task
 from kimectl.ir import ops
 from kimectl.ir.operand import ALIGNMENT, Operand
-from kimectl.ir.ops.sequences import fixed
 from kimectl.plan import wire
 from kimectl.plan.launch import Pointer
 
