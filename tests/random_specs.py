@@ -2,13 +2,14 @@
 
 import random
 
+from kimectl.base.sizes import format_size
 from kimectl.spec.check import check_spec
 
 SIZES = (1, 3, 8, 17, 24, 40, 64, 72, 100, 128, 129, 200, 264)
 CHANNELS = (1, 3, 8, 16, 20, 64, 72)
 ACTIVATIONS = (
     *(f"{name}({{}})" for name in ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")),
-    *("exp(clamp({}, -2, 1))", "sqrt(abs({}) + 1)", "-({}) / 3"),
+    *("exp(clamp({}, -2, 1))", "sqrt(abs({}) + 1)", "-({}) / 3", "log(abs({}) + 1)"),
 )
 BYTES = (("e4m3", "e4m3"), ("e5m2", "e4m3"), ("e4m3", "e5m2"), ("i8", "i8"), ("u8", "i8"), ("i8", "u8"))
 
@@ -22,6 +23,7 @@ class _Writer:
         self.dtype = self.pick(["bf16"] * 4 + ["f16"] * 4 + ["f32", "f64"])
         self.buckets = {"m": self.pick([[5], [70], [300], [3, 140]]), "n": [self.pick([9, 136])], "b": [3]}
         self.tensors, self.lines, self.read = {"inputs": {}, "weights": {}}, {}, set()
+        self.constants = {}
 
     def chance(self, share=0.5):
         return self.random.random() < share
@@ -30,7 +32,8 @@ class _Writer:
         used = {extent for each in self.tensors["inputs"].values() for extent in each["shape"]}
         dims = {name: sizes for name, sizes in self.buckets.items() if name in used}
         outputs = [name for name in self.lines if name not in self.read]
-        return {"dtype": self.dtype, "dims": dims, **self.tensors, "ops": self.lines, "outputs": outputs}
+        head = {"dtype": self.dtype, "dims": dims, **self.tensors, "constants": self.constants}
+        return head | {"ops": self.lines, "outputs": outputs}
 
     def new(self, shape, dtype=None, weight=0.8, **keys):
         fixed = all(isinstance(extent, int) for extent in shape)
@@ -44,7 +47,8 @@ class _Writer:
         return check_spec(document, "trial").outputs[0].shape
 
     def operand(self, shape, fits=lambda shape: True):
-        if self.lines and fits(earlier := self.shape_of(last := list(self.lines)[-1])):
+        earlier = self.shape_of(last := list(self.lines)[-1]) if self.lines else None
+        if earlier is not None and _is_declarable(earlier or [1]) and fits(earlier):
             self.read.add(last)
             return last, earlier
         return self.new(shape, weight=0), tuple(shape)
@@ -58,7 +62,7 @@ class _Writer:
     def add_line(self, kind):
         line = getattr(self, kind)()
         shape = self.shape_of(line)
-        for _ in range(self.pick([0, 1, 1, 2])):
+        for _ in range(self.pick([0, 1, 1, 2]) * _is_declarable(shape or [1])):
             other = self.pick([shape, shape[-1:], (*shape[:-1], 1), ()]) if shape else ()
             if self.chance():
                 line = self.pick(ACTIVATIONS).format(line)
@@ -210,18 +214,125 @@ class _Writer:
             ]
         )
 
+    def viewed(self, x, shape):
+        """Up to three views of `x` in a row."""
+        for _ in range(self.pick([1, 2, 3])):
+            axis, rank = self.random.randrange(len(shape)), len(shape)
+            extent, kind = shape[axis], self.pick(["slice", "slice", "permute", "reshape"])
+            if kind == "permute":
+                x = f"permute({x}, {self.random.sample(range(rank), rank)})"
+            elif kind == "reshape":
+                sizes = [format_size(each) for each in shape]
+                if isinstance(extent, int) and extent % 4 == 0 and rank < 5:
+                    sizes[axis : axis + 1] = ["4", "-1"]
+                else:
+                    sizes[axis : axis + 2] = ["-1"]
+                x = f"reshape({x}, [{', '.join(sizes)}])"
+            else:
+                parts = [":1", "-1:", "::2"] + ["0", "-1"] * (rank > 1) + ["None"] * (rank < 5)
+                parts += ["8:16", "8:", "1:-1", "3::3"] * 2 * (isinstance(extent, int) and extent > 16)
+                x = f"{x}[{':, ' * axis}{self.pick(parts if isinstance(extent, int | str) else [':1'])}]"
+            shape = self.shape_of(x)
+        return x, shape
+
+    def view(self):
+        x, shape = self.rows()
+        x, shape = self.viewed(self.pick([x, x, f"tanh({x})"]), shape)
+        if shape[-1] in range(200) and self.chance():
+            return (
+                f"linear({x}, {self.new([24, shape[-1]])})"
+                if self.chance()
+                else f"rms_norm({x}, {self.new(shape[-1:])})"
+            )
+        return self.pick([x, x, f"softmax({x})"])
+
+    def stacked(self):
+        (x, (*_, depth)), columns = self.rows(), self.pick(SIZES)
+        w = self.new([2 * columns, depth])
+        return f"gelu(linear({x}, {w}[:{columns}])) * linear({x}, {w}[{columns}:])"
+
+    def concat(self):
+        x, shape = self.rows()
+        axis = self.random.randrange(len(shape))
+        other = [
+            self.pick([1, 8, 17]) if at == axis else self.pick([each, each, 1])
+            for at, each in enumerate(shape)
+        ]
+        parts = [x, self.new(other), f"relu({x})"][: self.pick([2, 3])]
+        return f"concat([{', '.join(self.random.sample(parts, len(parts)))}], axis={axis})"
+
+    def embedding(self):
+        leading, columns = self.leading(), self.pick([[], [3, 8], *([size] for size in self.sizes(4))])
+        ids = self.new(leading, self.pick(["i64", "i32", "u8"]), weight=0)
+        line = f"embedding({self.pick([ids, f'{ids} + 2'])}, {self.new([self.pick([9, 300]), *columns])})"
+        if self.chance(0.3):
+            self.constants[name := f"c{len(self.constants)}"] = [self.random.randrange(5) for _ in range(300)]
+            return f"{line} + embedding(embedding({ids}, {name}), {self.new([5, *columns])})"
+        return f"layer_norm({line}, {self.new(columns[-1:])})" if columns and self.chance() else line
+
+    def rope(self):
+        leading, size = self.leading(), self.pick([8, 20, 64, 128])
+        x, positions = self.new([*leading, self.pick([1, 3]), size]), self.new(leading[-1:], "i64", weight=0)
+        options = self.pick(
+            ["", ", theta=160000", ", interleaved=True", ", size=4", f", size={size // 4 * 2}"]
+        )
+        return f"rope({x}, {self.pick([positions, f'arange({leading[-1]})'])}{options})"
+
+    def choice(self):
+        x, shape = self.operand([*self.leading(), self.pick(["n", 1001, *self.sizes(2)])], _is_declarable)
+        y, flags = self.new(shape[-1:]), self.new(shape, "bool")
+        condition = self.pick(
+            [f"{x} {self.pick(['<', '<=', '>', '>=', '!='])} {y}", f"({x} > 0.1) & ~{flags}"]
+        )
+        return self.pick(
+            [
+                f"where({condition}, {x}, {y})",
+                f"where(({condition}) | {flags}, 1.0, {x})",
+                f"where(arange({shape[-1]}) == argmax({x}, keepdims=True), 2.0, {x})",
+                f"argmax({x}) / 64",
+            ]
+        )
+
+    def packed(self):
+        x, ends = self.new(["m", *self.pick([[], [3, 8], *([size] for size in self.sizes(4))])]), self.ends()
+        function = self.pick(["sum", "mean", "amax", "first", "last"])
+        return f"{function}({self.pick([x, f'tanh({x})'])}, ends={ends})"
+
+    def ends(self):
+        return self.new([self.pick(["b", 1, 5])], "i32", weight=0)
+
+    def attention(self):
+        heads, size, is_packed = self.pick([(2, 2), (4, 1)]), self.pick([20, 32, 64]), self.chance()
+        leading = ["m"] if is_packed else ["b", "m"]
+        whole = self.new([*leading, heads[0] + 2 * heads[1], size])
+        cuts = f":{heads[0]}", f"{heads[0]}:{sum(heads)}", f"{sum(heads)}:"
+        options = self.random.sample(["causal=True", "window=7", "softcap=3", "scale=0.1"], 2)
+        if is_packed:
+            options += [f"ends={self.ends()}", f"bias={self.new([1, 300, 300])}"][: self.pick([1, 2])]
+        else:
+            options += [f"mask={self.new(['b', 'm'], 'bool')}[:, None, None]", f"bias={self.new(['m'])}"][
+                : self.pick([0, 1, 2])
+            ]
+        return f"attention({', '.join([*(f'{whole}[..., {cut}, :]' for cut in cuts), *options])})"
+
+
+def _is_declarable(shape):
+    return bool(shape) and not any(isinstance(extent, tuple) for extent in shape)
+
 
 KINDS = (
     *("linear", "gated", "quantized", "eight_bit", "block_scaled", "matmul", "grouped", "ragged"),
     *("convolution", "data_gradient", "weight_gradient", "pooling", "norm", "row", "elementwise"),
+    *("view", "stacked", "concat", "embedding", "rope", "choice", "packed", "attention"),
 )
 
 
-def random_spec(seed):
-    """A document of two lines, and sizes for two calls. Successive seeds start with each kind in turn."""
+def random_spec(seed, lines=2):
+    """A document, and sizes for two calls. Successive seeds start with each kind in turn."""
     writer = _Writer(seed)
     writer.add_line(KINDS[seed % len(KINDS)])
-    writer.add_line(writer.pick([*KINDS, "matmul", "row"]))
+    for _ in range(1, lines):
+        writer.add_line(writer.pick([*KINDS, "matmul", "row"]))
     document = writer.document()
     largest = {name: sizes[-1] for name, sizes in document["dims"].items()}
     return document, [largest, {name: writer.random.randint(1, size) for name, size in largest.items()}]

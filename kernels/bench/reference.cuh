@@ -1,4 +1,4 @@
-// The three kernels from which kimectl/verify/device_ops.py builds every op, in f64.
+// The kernels from which kimectl/verify/device_ops.py builds every op, in f64.
 //
 // They learn all shapes, strides and types at run time, and share no addressing with a plan's kernels.
 // Every kernel loops over its work, so any number of blocks will do.
@@ -34,7 +34,7 @@ struct Operand {
   f64 number;
   Walk batch, rows, columns;
 
-  __device__ __noinline__ f64 read(i64 offset) const { return data ? read_element(data, dtype, offset) : number; }
+  __device__ __noinline__ f64 read(i64 offset) const { return data ? read_any(data, dtype, offset) : number; }
   DEVICE void write(i64 offset, f64 value) const { write_element(data, dtype, offset, value); }
 };
 
@@ -122,5 +122,56 @@ extern "C" __global__ void __launch_bounds__(STEP * STEP) contract(const __grid_
         if (row < work.rows && column < work.columns)
           atomicAdd(results + y.rows.offset(row) + y.columns.offset(column), sums[i][j]);
       }
+  }
+}
+
+// result[row, :] = given[1][given[0][row], :], or NaN where the table, of `depth` rows, has no such row.
+extern "C" __global__ void gather(const __grid_constant__ Work work) {
+  const Operand &ids = work.given[0], &table = work.given[1];
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < work.rows * work.columns; i += i64(gridDim.x) * blockDim.x) {
+    const f64 id = ids.read(ids.rows.offset(i / work.columns));
+    const bool inside = id >= 0 && id < work.depth;
+    work.result.write(i, inside ? table.read(table.rows.offset(id) + table.columns.offset(i % work.columns)) : nan(""));
+  }
+}
+
+// What one query sees: the rows of k and v from `first` to before `stop`. `key` is the place of `first` in the
+// bias and the mask, and `batch` and `query` are its own.
+struct Sight { i64 first, stop, batch, query, key; };
+
+// A warp takes one head of one query through its keys. q, k and v are dense f64, [rows, heads, depth], and their
+// `number`s hold the scale and the cap. `batch` counts q's heads, and `op` those of k. `columns` counts the
+// queries of the bias and the mask, whose rows walk heads and then queries.
+extern "C" __global__ void attend(const __grid_constant__ Work work) {
+  const auto& [queries, keys, values, sights, bias, mask] = work.given;
+  const auto dense = [&](const Operand& each, i64 head) { return static_cast<const f64*>(each.data) + head * work.depth; };
+  const int lane = threadIdx.x % 32;
+  const f64 lowest = -__longlong_as_double(0x7FF0000000000000), cap = keys.number;
+  for (i64 i = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32; i < work.rows * work.batch; i += i64(gridDim.x) * blockDim.x / 32) {
+    const i64 head = i % work.batch, shared = head / (work.batch / work.op);
+    const Sight sight = static_cast<const Sight*>(sights.data)[i / work.batch];
+    const auto at = [&](const Operand& each, i64 key) {
+      if (!each.data) return each.number;
+      return each.read(each.batch.offset(sight.batch) + each.rows.offset(head * work.columns + sight.query) + each.columns.offset(key));
+    };
+    f64 peak = lowest, total = 0, sums[HEAD / 32] = {};
+    for (i64 row = sight.first; row < sight.stop; row++) {
+      const i64 key = sight.key + row - sight.first;
+      if (at(mask, key) == 0) continue;
+      f64 score = 0;
+      for (int d = lane; d < work.depth; d += 32) score += dense(queries, i)[d] * dense(keys, row * work.op + shared)[d];
+      for (int distance = 16; distance; distance /= 2) score += __shfl_xor_sync(~0u, score, distance);
+      score *= queries.number;
+      score = (cap ? cap * tanh(score / cap) : score) + at(bias, key);
+      if (score == lowest) continue;
+      const f64 higher = maximum(score, peak), kept = exp(peak - higher), share = exp(score - higher);
+      peak = higher, total = total * kept + share;
+#pragma unroll
+      for (int part = 0; part < HEAD / 32; part++)
+        if (const int d = part * 32 + lane; d < work.depth) sums[part] = sums[part] * kept + share * dense(values, row * work.op + shared)[d];
+    }
+#pragma unroll
+    for (int part = 0; part < HEAD / 32; part++)
+      if (const int d = part * 32 + lane; d < work.depth) work.result.write(i * work.depth + d, total == 0 ? 0 : sums[part] / total);
   }
 }

@@ -17,16 +17,17 @@ extern "C" __global__ void fill(void* data, int dtype, i64 count, u64 seed, f32 
   }
 }
 
-enum Total { DIFFERENCE_SQUARES, REFERENCE_SQUARES, NOT_FINITE, POISONED, REFERENCE_NOT_FINITE, EXCESS, TOTALS };
+enum Total { DIFFERENCE_SQUARES, REFERENCE_SQUARES, NOT_FINITE, POISONED, REFERENCE_NOT_FINITE, EXCESS, PEAK, TOTALS };
 
-// Sums into `totals`, but for EXCESS: the most by which a difference exceeds `slack` times its reference.
+// Sums into `totals`, but for two maxima: EXCESS, by which a difference exceeds `slack` times its reference,
+// and the reference's PEAK.
 extern "C" __global__ void compare(const u8* result, const u8* reference, int dtype, i64 rows, i64 columns, i64 pitch,
                                    f64 slack, f64* totals) {
-  const int size = with_type(dtype, [](auto sample) { return int(sizeof(sample)); });
+  const int size = with_any_type(dtype, [](auto sample) { return int(sizeof(sample)); });
   f64 mine[TOTALS] = {};
   for (i64 element = first_index(); element < rows * columns; element += index_stride()) {
     const i64 index = pitch == columns ? element : element / columns * pitch + element % columns;
-    const f64 got = read_element(result, dtype, index), wanted = read_element(reference, dtype, index);
+    const f64 got = read_any(result, dtype, index), wanted = read_any(reference, dtype, index);
     if (!isfinite(wanted)) {
       mine[REFERENCE_NOT_FINITE]++;
     } else if (!isfinite(got)) {
@@ -38,6 +39,7 @@ extern "C" __global__ void compare(const u8* result, const u8* reference, int dt
       mine[DIFFERENCE_SQUARES] += (got - wanted) * (got - wanted);
       mine[REFERENCE_SQUARES] += wanted * wanted;
       mine[EXCESS] = fmax(mine[EXCESS], fabs(got - wanted) - slack * fabs(wanted));
+      mine[PEAK] = fmax(mine[PEAK], fabs(wanted));
     }
   }
 #pragma unroll
@@ -45,11 +47,11 @@ extern "C" __global__ void compare(const u8* result, const u8* reference, int dt
     f64 value = mine[total];
     for (int distance = 16; distance; distance /= 2) {
       const f64 other = __shfl_xor_sync(~0u, value, distance);
-      value = total == EXCESS ? fmax(value, other) : value + other;
+      value = total >= EXCESS ? fmax(value, other) : value + other;
     }
     if (threadIdx.x % 32 != 0 || value == 0) continue;
     // Positive doubles sort as their bits do.
-    if (total == EXCESS) atomicMax(reinterpret_cast<u64*>(totals + total), u64(__double_as_longlong(value)));
+    if (total >= EXCESS) atomicMax(reinterpret_cast<u64*>(totals + total), u64(__double_as_longlong(value)));
     else atomicAdd(totals + total, value);
   }
 }

@@ -55,7 +55,7 @@ template <class T> DEVICE T narrow(f32 value) {
   } else if constexpr (SAME<T, fp8_e5m2>) {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(bits) : "f"(value));
     return {u8(bits)};
-  } else if constexpr (IS_INTEGER<T> || SAME<T, i64> || SAME<T, bool>) {
+  } else if constexpr (IS_INTEGER<T>) {
     return narrow<T>(f64(value));
   } else {
     return value;
@@ -69,10 +69,6 @@ template <class T> DEVICE T narrow(f64 value) {
   if constexpr (IS_INTEGER<T>) {
     const i32 whole = value == value ? __double2int_rn(value) : 0;
     return SAME<T, i8> ? max(-128, min(whole, 127)) : SAME<T, u8> ? max(0, min(whole, 255)) : whole;
-  } else if constexpr (SAME<T, i64>) {
-    return value == value ? __double2ll_rn(fmax(-0x1p53, fmin(value, 0x1p53))) : 0;
-  } else if constexpr (SAME<T, bool>) {
-    return value != 0;
   } else if constexpr (sizeof(T) >= 4) {
     return T(value);
   } else {
@@ -81,3 +77,8 @@ template <class T> DEVICE T narrow(f64 value) {
     return narrow<T>(__uint_as_float(__float_as_uint(truncated) | (truncated != value)));
   }
 }
+// An i64 saturates where f64 stops being exact.
+template <> DEVICE i64 narrow<i64>(f64 value) { return value == value ? __double2ll_rn(fmax(-0x1p53, fmin(value, 0x1p53))) : 0; }
+template <> DEVICE i64 narrow<i64>(f32 value) { return narrow<i64>(f64(value)); }
+template <> DEVICE bool narrow<bool>(f64 value) { return value != 0; }
+template <> DEVICE bool narrow<bool>(f32 value) { return value != 0; }

@@ -92,6 +92,12 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return result
 
 
+def fixed(size: Size) -> int:
+    """Of a size that is known to use no dim."""
+    assert isinstance(size, int)
+    return size
+
+
 def resolve(sizes: Iterable[Size], values: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(evaluate(size, values) for size in sizes)
 

@@ -29,6 +29,7 @@ _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _NUMBERED = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.json)(?<!\.npz)(?<!\.kime)", re.ASCII)
 _MOST_INDEX_BYTES = 100_000_000
+_SAME_SAVE_SECONDS = 1  # small files that are copied together differ by less
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,24 @@ def _snapshot(mapped: Sequence[MappedFile], stamps: Iterable[Stamp]) -> tuple[Ma
     return (*mapped, *stamps) if len(mapped) > 1 else tuple(mapped)
 
 
+def _check_finished(index: Stamp, *shards: Stamp) -> None:
+    """Refuses a save over an earlier one that has stopped between shards.
+
+    A save writes the config, then the shards in order, and the index last. So its new files are younger than
+    the old index, and the old shards are not. A download has its config before any shard, and so passes.
+    """
+    ended, config = index.status.st_mtime, stamp(Path(index.path).with_name("config.json"))
+    is_new = [shard.status.st_mtime > ended + _SAME_SAVE_SECONDS for shard in shards]
+    if len(set(is_new)) < 2 or is_new != sorted(is_new, reverse=True):
+        return
+    if config and not ended + _SAME_SAVE_SECONDS < config.status.st_mtime <= shards[0].status.st_mtime:
+        return
+    raise InputError(
+        f"{shards[0].path} was written after its index, and {shards[is_new.index(False)].path} before, as "
+        "when a save is unfinished; let it finish or, if all the shards belong together, touch the index"
+    )
+
+
 def _merge(folder: Path, files: list[str]) -> Checkpoint:
     """Shards that came without their index."""
     tensors: dict[str, LazyTensor] = {}
@@ -231,8 +250,9 @@ class _Shards(Mapping[str, LazyTensor]):
                 raise InputError(f"{index} names {file!r}, which is outside its folder")
             if file.endswith(_PICKLE_SUFFIXES):
                 raise _pickle_error(index.parent / file)
-        stamps = (stamp(index.parent / file) for file in set(self._files.values()))
+        stamps = (stamp(index.parent / file) for file in sorted(set(self._files.values())))
         self._stamps = [data.opened, *filter(None, stamps)]
+        _check_finished(*self._stamps)
 
     def lists(self, file: str) -> bool:
         return file in self._files.values()

@@ -1,7 +1,7 @@
 """Replacing a plan's weights with no GPU and no compiler."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -51,6 +51,8 @@ def with_dims(plan: Plan, dims: Mapping[str, Any]) -> Plan:
         if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) <= _LARGEST_DIM:
             raise InputError(f"the dim '{dim}' takes a whole number from 0 to {_LARGEST_DIM}, not {size!r}")
         sizes[dim] = int(size)
+    if not plan.dims_as_written:
+        _check_none_follows(plan.spec, templates.values(), dims)
     weights = []
     for weight in plan.weights:
         template = templates.get(weight.name, "")
@@ -61,6 +63,23 @@ def with_dims(plan: Plan, dims: Mapping[str, Any]) -> Plan:
             weight = replace(weight, source=PLACEHOLDER.sub(lambda dim: str(sizes[dim[1].strip()]), template))
         weights.append(weight)
     return replace(plan, spec={**plan.spec, "dims": sizes}, weights=tuple(weights))
+
+
+def _check_none_follows(document: Mapping[str, Any], templates: Iterable[str], dims: Collection[str]) -> None:
+    """Format 1 holds `next: layer + 1` as a number, so any dim below one that is set may have followed it.
+
+    One that only gives sizes is safe, since the checkpoint's shapes are compared with the plan's.
+    """
+    known, choosing = section(document, "dims"), {name for each in templates for name in _placeholders(each)}
+    computing = {part: document.get(part) for part in ("ops", "kernels")}
+    first = min(map(list(known).index, dims))
+    for dim, size in list(known.items())[first:]:
+        if dim not in dims and isinstance(size, int) and (dim in choosing or _user(computing, dim)):
+            advice = f"set '{dim}' too, or compile again" if not _user(document, dim) else "compile again"
+            raise InputError(
+                f"this plan is from an earlier kimectl, which did not record whether '{dim}' is computed "
+                f"from '{list(known)[first]}'; {advice}"
+            )
 
 
 def check_renamed(old: Plan, new: Plan, kept: Collection[str]) -> None:

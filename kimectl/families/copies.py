@@ -2,7 +2,7 @@
 
 import math
 
-from kimectl.base.sizes import ceil_div, combine, product
+from kimectl.base.sizes import ceil_div, combine, fixed, product
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
@@ -42,15 +42,15 @@ def space_to_depth_kernel(task: Task, target: Target) -> KernelJob:
 
 def repack_filter_kernel(task: Task, target: Target) -> KernelJob:
     (node,), (w,) = task.anchors, task.operands
-    tiles, rows, _ = map(int, node.shape)
+    tiles, rows, _ = map(fixed, node.shape)
     code = KernelSource(
         node.op.name,
         "portable/repack_filter.cuh",
         Element=w.dtype,
-        FILTERS=int(w.shape[0]),
+        FILTERS=fixed(w.shape[0]),
         ROWS=rows,
         RUN=ALIGNMENT,
-        PACKED_TAPS=1 if node.window else math.prod(map(int, w.shape[2:])),
+        PACKED_TAPS=1 if node.window else math.prod(map(fixed, w.shape[2:])),
     )
     code.declarations.append(filter_columns(w.shape, node.window, tiles * TILE_COLUMNS))
     source = code.parameter("const Element*", Pointer(w.buffer))

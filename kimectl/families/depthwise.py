@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, product, round_up
+from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, fixed, product, round_up
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
@@ -91,7 +91,7 @@ def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple
 
 def _parts_kernel(task: Task, shape: Geometry, sharing: _Sharing, target: Target) -> KernelJob:
     code, operands = _entry(task, "portable/depthwise_parts.cuh", shape, sharing)
-    taps, parts, pixels = math.prod(shape.window.taps), int(task.output.shape[0]), task.factors[1][0].rows
+    taps, parts, pixels = math.prod(shape.window.taps), fixed(task.output.shape[0]), task.factors[1][0].rows
     most = max(1, min(_MOST_TAP_RUN, _MOST_SUMS // (sharing.step * sharing.run)))
     line = taps if taps <= most else shape.window.taps[-1]
     tap_run = ceil_div(line, ceil_div(line, most))

@@ -2,7 +2,7 @@
 
 import math
 
-from kimectl.base.sizes import Size, combine, product
+from kimectl.base.sizes import Size, combine, fixed, product
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
@@ -24,7 +24,7 @@ def _kernel(task: Task, target: Target) -> KernelJob:
         "portable/direct.cuh",
         Element=first.dtype,
         # An image's channels may be padded past its filter's.
-        GROUP_CHANNELS=shape.channels // groups if task.op is ops.WGRAD_PARTS else int(second.shape[1]),
+        GROUP_CHANNELS=shape.channels // groups if task.op is ops.WGRAD_PARTS else fixed(second.shape[1]),
         FILTERS=shape.filters,
         GROUPS=groups,
         TILED=second.layout == "filter",
@@ -34,11 +34,11 @@ def _kernel(task: Task, target: Target) -> KernelJob:
     members = [code.parameter("const Element*", Pointer(operand.buffer)) for operand in (first, second)]
     rows: Size
     if task.op is ops.WGRAD_PARTS:
-        parts, rows, columns = int(output.shape[0]), shape.filters // groups, int(output.shape[-1])
+        parts, rows, columns = fixed(output.shape[0]), shape.filters // groups, fixed(output.shape[-1])
         kind = f"WeightGradient<{columns // math.prod(shape.window.taps)}>"
         members += [code.integer(size, "i64") for size in (second.rows, part_pixels(second.rows, parts))]
     else:
-        parts, rows, columns = 1, output.rows, int(output.shape[-1]) // groups
+        parts, rows, columns = 1, output.rows, fixed(output.shape[-1]) // groups
         kind = "DataGradient" if isinstance(task.op, ops.DataGradient) else "Forward"
         members.append(code.integer(rows))
     tile_columns = 16 if columns <= 16 else 32 if columns <= 32 else 64

@@ -48,10 +48,12 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     )
     normalised = anchor.with_args()  # stands for the row before gamma and beta
     scaled = replace(anchor, op=ops.MUL, args=(normalised, gamma))
-    affine = replace(anchor, op=ops.ADD, args=(scaled, *beta)) if beta else scaled
+    affine = (
+        replace(anchor, op=ops.ADD, args=(scaled, *beta)) if beta and beta[0].op is not ops.NUMBER else scaled
+    )
     value, shape = task.value.substitute({anchor: affine}), task.output.shape
     arguments = [
-        code.result(task),
+        code.result(task, live=True),
         add_formula(code, "Prologue", Formula(x, shape)),
         add_formula(code, "Epilogue", Formula(value, shape, {normalised: "first"})),
     ]
@@ -59,7 +61,10 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         data = code.parameter(f"{saved.dtype}*", Pointer(saved.buffer))
         arguments.append(f"Saved<{saved.dtype}, {saved.alignment}>{{{data}}}")
     blocks = combine("cdiv", task.output.rows, threads // row_threads)
-    return code.finish(f"norm({', '.join(arguments)})", target, blocks, threads)
+    call = f"norm({', '.join(arguments)})"
+    return code.finish(
+        code.if_live(task, task.output.rows, threads // row_threads, call), target, blocks, threads
+    )
 
 
 NORM = Family("norm", _candidates, _kernel)

@@ -4,7 +4,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine, product
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
-from kimectl.families.codegen.source import KernelSource
+from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.task import KernelJob, Task, fixed_family
 from kimectl.ir import ops
 from kimectl.ir.operand import TILE_BYTES, Operand
@@ -55,7 +55,7 @@ def _kernel(task: Task, target: Target) -> KernelJob:
         axes = len(operand.shape) - 1 if is_w and not batched else 1
         sizes = _sizes(operand, batched, transposed, axes)
         members = (
-            code.parameter(f"const {operand.dtype}*", Pointer(operand.buffer)),
+            code.parameter(f"const {operand.dtype}*", pointer(operand)),
             *map(code.integer, sizes, ("i64", "i64", "i64", "i32", "i32")),
             code.parameter("const f32*", extras[is_w]) if scaled else "nullptr",
         )

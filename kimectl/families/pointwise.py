@@ -9,6 +9,7 @@ from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.copies import channels_last_kernel, repack_filter_kernel, space_to_depth_kernel
+from kimectl.families.pooling import POOLINGS, pooling_kernel
 from kimectl.families.slices import mean_kernel, sum_parts_kernel
 from kimectl.families.task import KernelJob, Task, fixed_family
 from kimectl.families.window import geometry
@@ -23,7 +24,7 @@ _THREADS = 256
 def pointwise_kernel(code: KernelSource, task: Task, target: Target, run: int, anchor: str) -> KernelJob:
     """`entry` includes portable/pointwise.cuh, and `anchor` is an instance of one of its anchors."""
     code.define(RUN=run)
-    call = f"pointwise({code.result(task)}, {add_epilogue(code, task)}, {anchor})"
+    call = f"pointwise({code.result(task, live=True)}, {add_epilogue(code, task)}, {anchor})"
     runs = combine("*", task.output.rows, combine("cdiv", task.output.columns, run))
     return code.finish(call, target, combine("cdiv", runs, _THREADS), _THREADS)
 
@@ -39,7 +40,11 @@ def _elementwise_kernel(task: Task, target: Target) -> KernelJob:
         source, output = (replace(each, dtype=DType.U8) for each in (value.operand, output))
         task = replace(task, outputs=(output,), values=(tensor(source),))
     code = KernelSource("pointwise", "portable/pointwise.cuh")
-    given = [each for each in task.operands if each.role == "input" and each.shape == output.shape]
+    given = [
+        each
+        for each in task.operands
+        if each.role == "input" and each.shape == output.shape and each.layout == "dense"
+    ]
     pointers = ", ".join(code.parameter(f"const {each.dtype}*", Pointer(each.buffer)) for each in given)
     anchor = f"Elementwise<{', '.join(str(each.dtype) for each in given)}>{{{pointers}}}"
     return pointwise_kernel(code, task, target, _run(task), anchor)
@@ -65,6 +70,7 @@ _KERNELS: Mapping[Op | None, Callable[[Task, Target], KernelJob]] = {
     ops.PAD_CHANNELS: space_to_depth_kernel,
     ops.REPACK_FILTER: repack_filter_kernel,
     ops.SUM_PARTS: sum_parts_kernel,
+    **dict.fromkeys(POOLINGS, pooling_kernel),
 }
 
 

@@ -1,11 +1,11 @@
-"""`softmax`, `sum`, `amax` and `mean` along the last axis, with the elementwise work around them."""
+"""`softmax` and the reductions along the last axis, with the elementwise work around them."""
 
 import math
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, ceil_div, combine, evaluate, product, round_up
 from kimectl.base.targets import Target
-from kimectl.families.codegen.epilogue import Formula, add_formula
+from kimectl.families.codegen.epilogue import Formula, add_epilogue, add_formula
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.ir import ops
@@ -24,7 +24,7 @@ class _Aligned(Operand):
 
     @property
     def alignment(self) -> int:
-        return ALIGNMENT if isinstance(self.columns, str) else super().alignment
+        return ALIGNMENT if self.layout != "view" and not isinstance(self.columns, int) else super().alignment
 
 
 def _run(columns: Size) -> int:
@@ -39,7 +39,7 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     if task.op is not ops.SOFTMAX and not isinstance(task.op, ops.Reduction):
         return []
     *leading, last = task.anchors[0].args[0].shape
-    if task.invariant and isinstance(last, str):
+    if task.invariant and not isinstance(last, int):
         return [(0.0, _settings(_LEAST_THREADS, ALIGNMENT, False))]  # the settings fix the order of the sum
     columns, run = evaluate(last, dims), _run(last)
     # With few rows, latency counts and a thread should have little to do. With many, barriers count.
@@ -60,6 +60,8 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
 
 
 def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
+    if task.op is ops.ARGMAX:
+        return _argmax_kernel(task, settings, target)
     (anchor,), row_threads, elements = task.anchors, settings["row_threads"], settings["elements"]
     (x,), threads = anchor.args, max(row_threads, _LEAST_THREADS)
     rows, columns = product(x.shape[:-1]), x.shape[-1]
@@ -69,14 +71,14 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         ROW_THREADS=row_threads,
         ELEMENTS=elements,
         HELD=bool(settings["held"]),
-        RAGGED=isinstance(columns, str) or columns % (elements * row_threads) != 0,
+        RAGGED=not isinstance(columns, int) or columns % (elements * row_threads) != 0,
         EACH=task.output.shape == x.shape,
         SOFTMAX=anchor.op is ops.SOFTMAX,
         MAXIMUM=anchor.op is ops.AMAX,
         MEAN=anchor.op is ops.ROW_MEAN,
     )
-    length = code.integer(columns) if isinstance(columns, str) else columns
-    sizes = f"{code.result(task)}, {code.integer(rows)}, {length}"
+    length = columns if isinstance(columns, int) else code.integer(columns)
+    sizes = f"{code.result(task)}, {code.live(task, rows)}, {length}"
 
     def in_runs(run: int, task: Task) -> str:
         (own,) = task.anchors
@@ -86,13 +88,28 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
 
     if isinstance(columns, int):
         call = in_runs(_run(columns), task)
+    elif any(isinstance(node.op, ops.Lookup) for node in task.value.walk()):
+        call = in_runs(1, task)  # the length of the row says nothing of where a lookup's runs start
     else:
         wide = in_runs(ALIGNMENT, task.with_operands(lambda operand: _Aligned(**vars(operand))))
         call = f"{length} % {ALIGNMENT} ? {in_runs(1, task)} : {wide}"
     blocks = combine(
         "*", combine("cdiv", rows, threads // row_threads), combine("min", task.output.columns, 1)
     )
-    return code.finish(call, target, blocks, threads)
+    return code.finish(code.if_live(task, rows, threads // row_threads, call), target, blocks, threads)
+
+
+def _argmax_kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
+    (anchor,), row_threads = task.anchors, settings["row_threads"]
+    (x,), threads = anchor.args, max(row_threads, _LEAST_THREADS)
+    rows, columns = product(x.shape[:-1]), x.shape[-1]
+    run = _run(columns) if isinstance(columns, int) else 1
+    code = KernelSource("argmax", "portable/argmax.cuh", ROW_THREADS=row_threads, RUN=run)
+    sizes = f"{code.result(task)}, {code.live(task, rows)}, {code.integer(columns)}"
+    call = (
+        f"argmax({sizes}, {add_formula(code, 'Prologue', Formula(x, x.shape))}, {add_epilogue(code, task)})"
+    )
+    return code.finish(call, target, combine("cdiv", rows, threads // row_threads), threads)
 
 
 ROW = Family("row", _candidates, _kernel)

@@ -3,7 +3,7 @@
 import math
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Size, ceil_div, combine, evaluate, product, round_up
+from kimectl.base.sizes import Size, ceil_div, combine, evaluate, fixed, product, round_up
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
@@ -30,8 +30,8 @@ def mean_kernel(task: Task, target: Target) -> KernelJob:
 def sum_parts_kernel(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
     parts = node.args[0].operand
-    count, filters, columns = map(int, parts.shape)
-    channels, taps = int(node.shape[1]), math.prod(map(int, node.shape[2:]))
+    count, filters, columns = map(fixed, parts.shape)
+    channels, taps = fixed(node.shape[1]), math.prod(map(fixed, node.shape[2:]))
     run = 1 if node.window or taps > _MOST_VECTOR_TAPS else math.gcd(channels, 4)
     code = KernelSource(node.op.name, "portable/slices.cuh", TERMS_ADJOIN=False)
     code.declarations.append(filter_columns(node.shape, node.window, columns))

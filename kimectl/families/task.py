@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Protocol
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Size, combine, product, total
+from kimectl.base.sizes import Size, combine, fixed, product, total
 from kimectl.base.targets import Target
 from kimectl.ir import ops
 from kimectl.ir.graph import Definition
@@ -105,7 +105,7 @@ class Task(Definition):
         if self.op is ops.GROUPED_LINEAR:
             x, ws = self.factors
             for w in ws:
-                touched = _touched(int(w.shape[0]), x.rows)
+                touched = _touched(fixed(w.shape[0]), x.rows)
                 sizes[w.buffer, w.offset] = combine("*", touched, combine("//", w.least_bytes, w.shape[0]))
         return total(sizes.values())
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kimectl.base.sizes import Shape, Size, product
+from kimectl.base.sizes import Shape, Size, fixed, product
 from kimectl.ir import ops
 from kimectl.ir.geometry import filter_pitches
 from kimectl.ir.node import Node, Window
@@ -72,7 +72,9 @@ def geometry(node: Node) -> Geometry:
         x, y = y, x
     elif isinstance(node.op, ops.WeightGradient):
         y = node.args[1].shape
-    return Geometry(node.window, tuple(map(int, x[1:-1])), tuple(map(int, y[1:-1])), int(x[-1]), int(y[-1]))
+    return Geometry(
+        node.window, tuple(map(fixed, x[1:-1])), tuple(map(fixed, y[1:-1])), fixed(x[-1]), fixed(y[-1])
+    )
 
 
 def image_strides(x: Operand) -> tuple[Size, ...]:
@@ -82,7 +84,7 @@ def image_strides(x: Operand) -> tuple[Size, ...]:
 
 def filter_columns(shape: Shape, blocks: Window | None, columns: int) -> str:
     """The type Columns of kernels/common/filter_columns.cuh, for an image copied by the windows `blocks`."""
-    channels, *taps = map(int, shape[1:])
+    channels, *taps = map(fixed, shape[1:])
     depths, block_pitch, line_pitch = filter_pitches(shape, blocks, columns)
     axes = [*[(1, 1)] * (3 - len(taps)), *zip(taps, depths, strict=True)]
     arguments = [*(f"Taps<{count}, {depth}>" for count, depth in axes), channels, block_pitch, line_pitch]

@@ -9,7 +9,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
-from kimectl.base.sizes import Shape, Size, ceil_div, combine, format_shape, round_up
+from kimectl.base.sizes import Shape, Size, ceil_div, combine, fixed, format_shape, round_up
 from kimectl.ir.node import Node, Window
 from kimectl.ir.operand import ALIGNMENT
 
@@ -47,13 +47,13 @@ def plain_window(
     )
 
 
-def read_image(role: str, node: Node, rank: int) -> tuple[int | str, Extents, int]:
+def read_image(role: str, node: Node, rank: int) -> tuple[Size, Extents, int]:
     """Its batch, spatial extents and channels."""
-    fixed = tuple(extent for extent in node.shape[1:] if isinstance(extent, int))
-    if len(node.shape) != rank + 2 or len(fixed) != rank + 1:
+    known = tuple(extent for extent in node.shape[1:] if isinstance(extent, int))
+    if len(node.shape) != rank + 2 or len(known) != rank + 1:
         form = format_shape(("N", *"DHW"[-rank:], "C"))
         raise InputError(f"{role} must be {form}, with only N bucketed, but it is {node.description}")
-    return node.shape[0], fixed[:-1], fixed[-1]
+    return node.shape[0], known[:-1], known[-1]
 
 
 def read_filter(w: Node, window: Window) -> tuple[int, int, Window]:
@@ -153,7 +153,7 @@ def filter_pitches(shape: Shape, blocks: Window | None, columns: int) -> tuple[E
 
     It gives the taps of a block, and the columns from block to block along the last two axes.
     """
-    channels, *counts = map(int, shape[1:])
+    channels, *counts = map(fixed, shape[1:])
     depths = blocks.taps if blocks else (1,) * len(counts)
     line_pitch = columns // math.prod(map(ceil_div, counts[:-1], depths))
     block_pitch = round_up(channels * math.prod(depths), ALIGNMENT) if blocks else line_pitch // counts[-1]
@@ -163,7 +163,7 @@ def filter_pitches(shape: Shape, blocks: Window | None, columns: int) -> tuple[E
 def filter_places(shape: Shape, blocks: Window | None, columns: int) -> Array:
     """The column of each of a filter's [channels, *taps]."""
     depths, block_pitch, line_pitch = filter_pitches(shape, blocks, columns)
-    channels, *counts = map(int, shape[1:])
+    channels, *counts = map(fixed, shape[1:])
     channel, *tap = np.indices((channels, *counts))
     *lines, last = (each // depth for each, depth in zip(tap, depths, strict=True))
     line = np.ravel_multi_index([0, *lines], [1, *map(ceil_div, counts[:-1], depths)])

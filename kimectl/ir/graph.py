@@ -10,12 +10,13 @@ from functools import cached_property
 from typing import Self
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import format_shape
+from kimectl.base.sizes import format_shape, format_size
 from kimectl.ir import ops
 from kimectl.ir.node import Node, is_integral, tensor
 from kimectl.ir.operand import Layout, Operand, Role
 
-_SYMBOLS = {ops.ADD: "+", ops.SUB: "-", ops.MUL: "*", ops.DIV: "/"}
+_SYMBOLS = {ops.ADD: "+", ops.SUB: "-", ops.MUL: "*", ops.DIV: "/", ops.BOTH: "&", ops.EITHER: "|"}
+_SYMBOLS |= {ops.LESS: "<", ops.LESS_EQUAL: "<=", ops.EQUAL: "==", ops.NOT_EQUAL: "!="}
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class Rewriter:
             and node.args[0].dtype is node.dtype
         ):
             node = node.args[0]
-        if node.op is ops.TENSOR and layout == "dense":
+        if node.source and node.source.layout != "view" and layout == "dense":
             return node
         if (key := (node, layout, role)) not in self._stored:
             names = (f"{self.current.line}.{number}" for number in itertools.count(1))
@@ -158,8 +159,9 @@ class Rewriter:
         return self._stored[key]
 
     def _holding(self, node: Node) -> DType:
-        """f32 would round the integers on their way to an i32."""
-        exact = self.current.output.dtype is DType.I32 and node.dtype is DType.F32 and is_integral(node)
+        """f32 would round the integers on their way to an i32, an i64 or a comparison."""
+        counts = self.current.output.dtype in (DType.I32, DType.I64, DType.BOOL)
+        exact = counts and node.dtype is DType.F32 and is_integral(node)
         return DType.F64 if exact else node.dtype
 
 
@@ -170,12 +172,18 @@ def unrounded(value: Node, output: Operand) -> Node:
 
 def rounded(value: Node, output: Operand) -> Node:
     """What reading `output` gives once `value` is stored there."""
-    exact = value.op in (ops.TENSOR, ops.CAST, ops.KERNEL) or not value.dtype.is_float
+    exact = (
+        value.op in (ops.TENSOR, ops.CAST, ops.KERNEL, ops.EMBEDDING, ops.CONCAT, ops.CONSTANT)
+        or not value.dtype.is_float
+    )
     return value if exact and value.dtype is output.dtype else ops.cast(value, output.dtype)
 
 
 def format_node(node: Node, nested: bool = False) -> str:
     """In the spelling of specs, with the options of windows left out."""
+    if (view := node.source) and view.layout == "view":
+        start = f"{node.name} + {format_size(view.offset)}" if view.offset else node.name
+        return f"view({start}, {format_shape(view.shape)}, strides={format_shape(view.strides)})"
     if node.op is ops.TENSOR:
         return node.name
     if node.op is ops.NUMBER:
@@ -186,6 +194,8 @@ def format_node(node: Node, nested: bool = False) -> str:
         text = f" {_SYMBOLS[node.op]} ".join(format_node(argument, nested=True) for argument in node.args)
         return f"({text})" if nested else text
     arguments = [*map(format_node, node.args), *([str(node.dtype)] if node.op is ops.CAST else [])]
+    if isinstance(node.op, ops.FreeView) or not node.args:
+        arguments.append(format_shape(node.axes or node.shape))
     return f"{node.name or node.op.name}({', '.join(arguments)})"
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, product, round_up
+from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, fixed, product, round_up
 from kimectl.base.tensors import Quantization
 
 # TMA needs rows that start on multiples of this many bytes, and no access is wider.
@@ -87,7 +87,7 @@ class Operand:
     @property
     def columns(self) -> Size:
         if self.layout == "filter":
-            return product((round_up(int(self.shape[1]), self.tile_columns), *self.shape[2:]))
+            return product((round_up(fixed(self.shape[1]), self.tile_columns), *self.shape[2:]))
         return product(self.shape[1:] if self.layout == "tiled" else self.shape[-1:])
 
     @property
@@ -134,7 +134,7 @@ class Operand:
     def least_bytes(self) -> Size:
         """Without padding."""
         if small := self.quantization:
-            columns, scale = int(self.shape[-1]), small.scale_dtype(self.dtype)
+            columns, scale = fixed(self.shape[-1]), small.scale_dtype(self.dtype)
             return combine("*", self.rows, columns * small.bits // 8 + columns // small.group * scale.bytes)
         return self.bytes if self.layout == "strips" else product((self.dtype.bytes, *self.shape))
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape, ceil_div, evaluate, product, round_up
+from kimectl.base.sizes import Shape, ceil_div, evaluate, fixed, product, round_up
 from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.families.window import geometry
 from kimectl.ir import ops
@@ -62,7 +62,7 @@ def _packed_filter(rewriter: Rewriter, w: Node, shape: Shape, blocks: Window | N
     """The tensor `w` as a filter of this shape in the layout `filter`."""
     if w.operand.layout == "filter":
         return w
-    filters, channels, *taps = map(int, shape)
+    filters, channels, *taps = map(fixed, shape)
     tiles = (math.prod(taps) * ceil_div(channels, TILE_COLUMNS), filters, TILE_COLUMNS)
     copy = rewriter.store(Node(ops.REPACK_FILTER, (w,), tiles, w.dtype, window=blocks))
     return tensor(replace(copy.operand, shape=shape, layout="filter"))
@@ -78,13 +78,13 @@ def _weight_gradient(rewriter: Rewriter, node: Node, spec: Spec) -> Node:
             strips_image(rewriter, x, strips) if strips else aligned_image(rewriter, x),
             aligned_image(rewriter, dy),
         )
-        shape = replace(strips.read if strips else shape, filters=int(dy.shape[-1]))
+        shape = replace(strips.read if strips else shape, filters=fixed(dy.shape[-1]))
         columns = round_up(shape.channels, TILE_COLUMNS) * math.prod(shape.window.taps)
         tiles = ceil_div(shape.filters, 128) * ceil_div(columns, 256)
         wanted = DEFAULT_TARGET.multiprocessors // tiles
     else:
         x, dy = rewriter.store(x), rewriter.store(dy)
-        columns = math.prod(map(int, node.shape[1:]))
+        columns = math.prod(map(fixed, node.shape[1:]))
         wanted = 4 * DEFAULT_TARGET.multiprocessors // (ceil_div(shape.filters, 64) * ceil_div(columns, 64))
     pixels = max(evaluate(product(dy.shape[:-1]), dims) for dims in spec.buckets)
     count = max(1, min(wanted, ceil_div(pixels, PART_STEP) // _FEWEST_PART_STEPS))

@@ -18,9 +18,10 @@ def fold(graph: Graph, spec: Spec, target: Target) -> Graph:
     constant = {weight.buffer for weight in graph.weights if not weight.quantization}
 
     def is_constant(node: Node) -> bool:
-        given = bool(node.operands) and all(each.buffer in constant for each in node.operands)
+        made = bool(node.operands) or any(isinstance(each.op, ops.Lookup) for each in node.walk())
+        given = made and all(each.buffer in constant for each in node.operands)
         # A weight that is broadcast over a bucketed batch has no size until the call.
-        return given and node.op is not ops.KERNEL and all(isinstance(extent, int) for extent in node.shape)
+        return given and node.op is not ops.KERNEL and _has_fixed_sizes(node)
 
     folded = set()
     for definition in graph.definitions:
@@ -31,7 +32,9 @@ def fold(graph: Graph, spec: Spec, target: Target) -> Graph:
 
     def hoist(rewriter: Rewriter, node: Node) -> Node:
         """Reading a tensor through a cast costs no more than reading a fold."""
-        if node.op is ops.TENSOR or (node.op is ops.CAST and node.args[0].op is ops.TENSOR):
+        if node.op in (ops.TENSOR, ops.CONSTANT, ops.ARANGE) or (
+            node.op is ops.CAST and node.args[0].op is ops.TENSOR
+        ):
             return node
         if is_constant(node):
             if node not in hoisted:
@@ -51,6 +54,11 @@ def fold(graph: Graph, spec: Spec, target: Target) -> Graph:
 
     graph = graph.with_operands(lambda each: replace(each, role="fold") if each.buffer in folded else each)
     return Rewriter(graph, rule).run()
+
+
+def _has_fixed_sizes(node: Node) -> bool:
+    sizes = [size for each in node.walk() for size in each.shape] + [each.offset for each in node.operands]
+    return all(isinstance(size, int) for size in sizes)
 
 
 def _scale_and_shift(norm: Node) -> Node:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import BY_BOTH, epilogue_operands, variation
 from kimectl.families.table import speed_tier
@@ -16,7 +17,8 @@ from kimectl.families.task import Task, heavy_nodes
 from kimectl.ir import ops
 from kimectl.ir.graph import Definition, Graph, rounded, unrounded
 from kimectl.ir.node import tensor
-from kimectl.passes.partition import choose_anchors
+from kimectl.ir.operand import Operand
+from kimectl.passes.partition import choose_anchors, lookups
 from kimectl.spec.model import Spec
 
 # A value that is read twice is written out twice in the source, so a chain of lines can grow without bound.
@@ -76,6 +78,8 @@ class _Fusion:
             if reader.op:
                 return f"one launch cannot do both its {producer.op} and the {reader.op} of {reader.name}"
             return f"its {producer.op} has another shape than {reader.name}"
+        if joined.op and not isinstance(joined.op, ops.RowOp) and (found := lookups(joined.value)):
+            return f"one launch cannot do a {joined.op} and read {found[0].name or found[0].op}"
         costly = not all(map(ops.is_cheap, producer.value.walk()))
         if costly and not producer.op and producer.output.shape != _walked_shape(reader):
             return f"{reader.name} broadcasts it, and would compute it again for each element"
@@ -94,20 +98,31 @@ class _Fusion:
 def _memory_obstacle(producer: Task, reader: Task) -> str:
     if producer.kernel or reader.kernel:
         return "a kernel of yours is a launch by itself"
+    if producer.op is ops.ATTENTION:
+        return "attention is a launch by itself"
     if isinstance(producer.op, ops.Copy) or producer.op is ops.WGRAD_PARTS:
         return f"it is a {producer.op}, which {reader.name} reads from memory"
     if _in_anchor(producer, reader) and not isinstance(reader.op, ops.RowOp):
         return f"the {reader.op} of {reader.name} reads its operands from memory"
-    if any(each.buffer == producer.name and each != producer.output for each in reader.operands):
-        return f"{reader.name} reads it in another shape"
+    if _reads_otherwise(reader, producer.output):
+        return f"{reader.name} reads it in another shape or order"
     return ""
+
+
+def _reads_otherwise(reader: Task, written: Operand) -> bool:
+    """Whether it needs elements of that buffer from other places than its own."""
+    looked_up = (
+        each for node in reader.value.walk() if isinstance(node.op, ops.Lookup) for each in node.operands
+    )
+    others = (each for each in reader.operands if each != written)
+    return any(each.buffer == written.buffer for each in (*looked_up, *others))
 
 
 def _in_anchor(producer: Task, reader: Task) -> bool:
     return any(each.buffer == producer.name for anchor in reader.anchors for each in anchor.operands)
 
 
-def _walked_shape(task: Task) -> tuple[int | str, ...]:
+def _walked_shape(task: Task) -> Shape:
     return task.anchors[0].args[0].shape if isinstance(task.op, ops.RowOp) else task.output.shape
 
 
@@ -175,7 +190,7 @@ def _partners(earlier: list[Task], task: Task) -> Iterator[tuple[int, Task]]:
         if other.output.role == "fold" or other.real is not task.real:
             continue
         if is_norm and x == tensor(other.output):
-            if not other.op:
+            if not other.op and not _reads_otherwise(task, other.output):
                 value = task.value.substitute({x: rounded(other.value, other.output)})
                 yield index, _side_by_side(replace(task, values=(value,)), other, other, task)
             return

@@ -20,6 +20,9 @@ def choose_layouts(graph: Graph, spec: Spec, target: Target) -> Graph:
     for value in values:
         for name, wanted in _wishes(spec, target, value):
             wishes[name].add(wanted)
+    declared = {each.buffer: each for each in graph.weights}
+    for operand in (each for value in values for each in value.operands if each != declared.get(each.buffer)):
+        wishes[operand.buffer].add("dense")  # views are of dense buffers
     layouts = {each.buffer: _granted(wishes[each.buffer]) for each in graph.weights if not each.quantization}
 
     # The matrices of a ragged product are all tiled, or none is.
@@ -27,7 +30,9 @@ def choose_layouts(graph: Graph, spec: Spec, target: Target) -> Graph:
     while mixed := [each for each in lists if len({layouts.get(w.name) == "tiled" for w in each}) > 1]:
         layouts |= {w.name: "dense" for each in mixed for w in each if w.name in layouts}
     chosen = {each.buffer: layouts.get(each.buffer, "blocks") for each in graph.weights}
-    return graph.with_operands(lambda each: replace(each, layout=chosen.get(each.buffer, each.layout)))
+    return graph.with_operands(
+        lambda each: replace(each, layout=chosen[each.buffer]) if each == declared.get(each.buffer) else each
+    )
 
 
 def _wishes(spec: Spec, target: Target, node: Node, wanted: Layout = "dense") -> Iterator[tuple[str, Layout]]:

@@ -1,25 +1,54 @@
 """Storing what a kernel must read from memory, in a layout that it can read."""
 
+from kimectl.base.sizes import divisor
 from kimectl.base.targets import Target
 from kimectl.ir import ops
 from kimectl.ir.graph import Graph, Rewriter
 from kimectl.ir.node import Node
-from kimectl.ir.operand import Operand
+from kimectl.ir.operand import ACCESS_BYTES, Operand
 from kimectl.passes import convolutions, products
 from kimectl.spec.model import Spec
 
 
 def legalise(graph: Graph, spec: Spec, target: Target) -> Graph:
     def rule(rewriter: Rewriter, value: Node, output: Operand) -> Node:
+        def in_memory(node: Node, is_readable: bool = True) -> Node:
+            return node if node.source and is_readable else rewriter.store(node)
+
         def legal(node: Node) -> Node:
             if isinstance(node.op, ops.MatrixProduct):
                 return products.legal(rewriter, node, spec, target)
             if isinstance(node.op, ops.Convolution):
-                return convolutions.legal(rewriter, node, spec)
+                copied = (rewriter.store(each) if each.source else each for each in node.args)
+                return convolutions.legal(rewriter, node.with_args(*copied), spec)
             if isinstance(node.op, ops.WindowOp) or node.op is ops.KERNEL:
                 return node.with_args(*map(rewriter.store, node.args))
+            if node.op is ops.ATTENTION:
+                given = ops.attention_operands(node).items()
+                return node.with_args(
+                    *(in_memory(each, _attention_reads(name, each)) for name, each in given)
+                )
+            if isinstance(node.op, ops.Pooling):
+                return node.with_args(in_memory(node.args[0]), rewriter.store(node.args[1]))
+            if isinstance(node.op, ops.Lookup):
+                values = node.op.values(node)
+                return node.with_args(
+                    *(in_memory(each, each not in values or _has_rows(each)) for each in node.args)
+                )
             return node
 
         return value.rewrite(legal)
 
     return Rewriter(graph, rule).run()
+
+
+def _has_rows(node: Node) -> bool:
+    return bool(node.source and node.source.has_whole_rows)
+
+
+def _attention_reads(name: str, node: Node) -> bool:
+    """Whether it can read this operand where it lies. Its heads must start on 16 bytes, as TMA's rows do."""
+    if not (view := node.source) or view.layout != "view" or name in ("bias", "mask"):
+        return True
+    starts = divisor(view.offset, *view.strides[:-1]) * view.dtype.bytes
+    return name in ("q", "k", "v") and view.strides[-1] == 1 and starts % ACCESS_BYTES == 0

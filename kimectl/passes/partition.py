@@ -5,6 +5,7 @@ A launch has at most one op that is not elementwise, its anchor, or else two pro
 
 from dataclasses import replace
 
+from kimectl.base.dtypes import DType
 from kimectl.base.targets import Target
 from kimectl.families.table import ranked_choices
 from kimectl.families.task import Task, heavy_nodes
@@ -21,7 +22,11 @@ def partition(graph: Graph, spec: Spec, target: Target) -> Graph:
 
 def choose_anchors(value: Node) -> list[Node]:
     """Of the ops in `value` that are not elementwise, those that its own launch is to compute."""
-    heavy = [node for node in heavy_nodes(value) if node.op is not ops.KERNEL]
+    heavy = [
+        node
+        for node in heavy_nodes(value)
+        if node.op is not ops.KERNEL and (node is value or node.op is not ops.ATTENTION)
+    ]
     whole = [node for node in heavy if node.shape == value.shape] or [
         node for node in heavy if _is_spread(node, value)
     ]
@@ -33,7 +38,9 @@ def choose_anchors(value: Node) -> list[Node]:
 
 def _is_spread(node: Node, value: Node) -> bool:
     """Whether it is a reduction whose result for each row of `value` is broadcast back along that row."""
-    along_rows = isinstance(node.op, ops.Reduction) and node.args[0].shape == value.shape
+    along_rows = (
+        isinstance(node.op, ops.Reduction) and node.op is not ops.ARGMAX and node.args[0].shape == value.shape
+    )
     return along_rows and node.shape == (*value.shape[:-1], 1)
 
 
@@ -54,7 +61,26 @@ def _cut(rewriter: Rewriter, value: Node, output: Operand) -> Node:
         return value
     kept = {node: _over_tensors(rewriter, node) for node in choose_anchors(value)}
     others = {node: _beside(rewriter, node) for node in heavy_nodes(value) if node not in kept}
+    if any(not isinstance(anchor.op, ops.RowOp) for anchor in kept):
+        others |= {
+            node: rewriter.store(ops.cast(node, DType.F64) if node.source else node)
+            for node in lookups(value)
+        }
+    if value.op is ops.ATTENTION and (
+        output.layout != "dense" or not output.dtype.is_float or output.dtype.is_fp8
+    ):
+        return rewriter.store(value)
     return value.substitute(kept | others)
+
+
+def lookups(value: Node) -> list[Node]:
+    """Those that `value` reads itself, and its i64 tensors, whose values are checked as they are read.
+
+    Only the kernels of rows and of elementwise work read them, as only those keep to a call's true rows.
+    """
+    if isinstance(value.op, ops.Elementwise):
+        return [node for argument in value.args for node in lookups(argument)]
+    return [value] if isinstance(value.op, ops.Lookup) or (value.source and value.dtype is DType.I64) else []
 
 
 def _over_tensors(rewriter: Rewriter, anchor: Node) -> Node:

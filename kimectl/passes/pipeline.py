@@ -14,12 +14,14 @@ from kimectl.passes.fuse import fuse, merge
 from kimectl.passes.layouts import choose_layouts
 from kimectl.passes.legalise import legalise
 from kimectl.passes.partition import expand_quantized, partition
+from kimectl.passes.views import resolve_views
 from kimectl.spec.model import Spec
 
 Pass = Callable[[Graph, Spec, Target], Graph]
 
 PASSES: Mapping[str, Pass] = {
     "canonicalise": canonicalise,
+    "views": resolve_views,
     "layouts": choose_layouts,
     "legalise": legalise,
     "partition": partition,
@@ -65,7 +67,7 @@ def exact_tasks(spec: Spec, target: Target, skipped: Collection[str] = ()) -> li
     """
 
     def plain(node: Node) -> Node:
-        if node.source and node.source.role == "weight":
+        if node.source and node.source.role == "weight" and node.source.layout != "view":
             return tensor(replace(node.source, layout="dense", quantization=None))
         return node.args[0] if node.op is ops.DEQUANTIZE else node.reference or node
 
@@ -77,7 +79,7 @@ def exact_tasks(spec: Spec, target: Target, skipped: Collection[str] = ()) -> li
             alone = replace(
                 graph, definitions=(replace(definitions[0], line=f"{part.name}.0"),), outputs=(part.name,)
             )
-            for rewrite in (canonicalise, legalise, partition):
+            for rewrite in (canonicalise, resolve_views, legalise, partition):
                 alone = rewrite(alone, spec, target)
             definitions = alone.definitions
         tasks += [replace(Task.of(each, spec), exact=True) for each in definitions]

@@ -73,7 +73,8 @@ def legal(rewriter: Rewriter, product: Node, spec: Spec, target: Target) -> Node
     """`product`, over stored tensors that its kernel can read."""
 
     def factor(position: int, argument: Node) -> Node:
-        held = aligned(rewriter, read_in_place(product, position, spec, target))
+        read = read_in_place(product, position, spec, target)
+        held = read if _is_read_as_view(product, read) else aligned(rewriter, read)
         if _reads_transposed(product, position, spec, target):
             return Node(ops.TRANSPOSE, (held,), argument.shape, argument.dtype)
         return held
@@ -82,7 +83,15 @@ def legal(rewriter: Rewriter, product: Node, spec: Spec, target: Target) -> Node
     return product.with_args(*matrices, *map(rewriter.store, product.args[len(matrices) :]))
 
 
+def _is_read_as_view(product: Node, factor: Node) -> bool:
+    """Only a plain linear can start inside a buffer, or skip between its rows."""
+    plain = product.op is ops.LINEAR and not any(each.quantization for each in product.operands)
+    return plain and bool((view := factor.source) and view.layout == "view" and view.is_aligned)
+
+
 def aligned(rewriter: Rewriter, node: Node) -> Node:
     """A tensor that holds `node`, with longer rows if its own would not start on 16 bytes."""
-    held = node.source or Operand("", node.shape, node.dtype)
+    held = (
+        node.source if node.source and node.source.layout != "view" else Operand("", node.shape, node.dtype)
+    )
     return rewriter.store(node, "dense" if held.is_aligned else "padded")

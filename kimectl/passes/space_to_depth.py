@@ -8,7 +8,7 @@ channels: 7x7 taps of 3 channels at stride 2 become 4x4 taps of 16, and then 4x1
 import math
 from dataclasses import dataclass, replace
 
-from kimectl.base.sizes import ceil_div, product, round_up
+from kimectl.base.sizes import ceil_div, fixed, product, round_up
 from kimectl.families.window import Geometry
 from kimectl.ir import ops
 from kimectl.ir.graph import Rewriter
@@ -48,7 +48,7 @@ def strips_for(shape: Geometry) -> Strips | None:
 
 def aligned_image(rewriter: Rewriter, x: Node) -> Node:
     """A tensor that holds `x`, with zeros after its channels up to a multiple of 8."""
-    channels, axes = int(x.shape[-1]), len(x.shape) - 2
+    channels, axes = fixed(x.shape[-1]), len(x.shape) - 2
     if channels % ALIGNMENT == 0:
         return rewriter.store(x)
     shape = (*x.shape[:-1], round_up(channels, ALIGNMENT))
@@ -71,7 +71,7 @@ def strips_image(rewriter: Rewriter, x: Node, strips: Strips) -> Node:
 def _source(rewriter: Rewriter, x: Node) -> Node:
     """`x` as a copy reads it. That can itself cast a tensor, and move a few channels to the end."""
     inner = x.args[0] if x.op is ops.CAST else x
-    planar = inner.op is ops.CHANNELS_LAST and int(x.shape[-1]) <= _FEW_CHANNELS
+    planar = inner.op is ops.CHANNELS_LAST and fixed(x.shape[-1]) <= _FEW_CHANNELS
     is_input = inner.op is ops.TENSOR and inner.operand.role == "input"
     return x if planar or is_input else rewriter.store(x)
 

@@ -1,6 +1,8 @@
 """A document of plain data, checked into a Spec."""
 
+import ast
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,10 +14,12 @@ from kimectl.ir.graph import Definition, Graph
 from kimectl.ir.node import Node, tensor
 from kimectl.ir.operand import Operand
 from kimectl.spec import limits
+from kimectl.spec.arithmetic import with_choices_made
+from kimectl.spec.blocks import Unrolled, is_block, unroll
 from kimectl.spec.declarations import (
-    Dims,
     check_rows,
     check_usable,
+    read_constant,
     read_dims,
     read_input,
     read_weight,
@@ -26,12 +30,24 @@ from kimectl.spec.expression import check_line, count_terms
 from kimectl.spec.integers import IntegerLines
 from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Spec
+from kimectl.spec.rows import check_device_sizes
 from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import parse_expression
 from kimectl.spec.ties import find_ties, stored_weights
 
-SWITCHES = ("batch_invariant", "cublaslt")
-SPEC_KEYS = ("name", "dtype", "dims", "inputs", "weights", "kernels", "ops", "outputs", *SWITCHES)
+SWITCHES = ("batch_invariant", "cublaslt", "device_sizes")
+SPEC_KEYS = (
+    "name",
+    "dtype",
+    "dims",
+    "inputs",
+    "weights",
+    "constants",
+    "kernels",
+    "ops",
+    "outputs",
+    *SWITCHES,
+)
 REQUIRED_KEYS = ("dtype", "inputs", "ops")
 
 
@@ -61,8 +77,9 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     _check_names(fields)
     given = dict(read_input(entry, dims, dtype) for entry in fields["inputs"].mapping().values())
     inputs = tuple(given)
-    written = [read_weight(entry, dims, dtype) for entry in fields["weights"].mapping().values()]
-    ties = find_ties(written, fields["weights"], by_source=not is_stored)
+    unrolled = unroll(fields, dims)
+    written = [read_weight(each.entry, each.dims, dtype) for each in unrolled.weights]
+    ties = find_ties(written, [each.entry for each in unrolled.weights], by_source=not is_stored)
     weights = stored_weights(written, ties)
     for dim in dims.bucketed:
         if not any(dim in each.shape for each in inputs):
@@ -84,11 +101,15 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         if first := ties.get(weight.name):
             node = declared[first.name]
             declared[weight.name] = node if weight.transpose == first.transpose else ops.transposed(node)
-    scope = Scope(declared, dims.fixed, signatures, fields["ops"].mapping())
+    declared |= {key: read_constant(entry) for key, entry in fields["constants"].mapping().items()}
+    own_lines = [key for key, entry in fields["ops"].mapping().items() if not is_block(entry)]
+    scope = Scope(declared, dims.fixed, signatures, own_lines, dims.buckets)
     rounds = not is_stored and dtype.is_float and dtype is not DType.F64
-    integers = _integer_lines(fields, scope) if rounds else None
-    lines = tuple(_lines(fields["ops"], declared, scope, dims, dtype, integers))
-    outputs = _outputs(fields["outputs"], lines)
+    wanted = _wanted(fields, unrolled)
+    texts = [str(each.entry.value) for each in unrolled.lines]
+    integers = IntegerLines(scope, list(dict.fromkeys(texts)), wanted) if rounds else None
+    lines = tuple(_lines(unrolled, declared, scope, dtype, integers))
+    outputs = _outputs(wanted, lines)
     graph = Graph(
         tuple(node.operands[0] for node in given.values()), held, lines, tuple(each.name for each in outputs)
     )
@@ -99,13 +120,13 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     document["dims"] = stored_dims(fields["dims"], dims, fields["weights"])
     for key in integers.found if integers else ():
         document["ops"][key] = f"cast({document['ops'][key].strip()}, i32)"
-    for key, first in ties.items():
+    for key, first in ((key, first) for key, first in ties.items() if key in fields["weights"].mapping()):
         declaration = document["weights"][key]
         as_mapping = declaration if isinstance(declaration, dict) else {"shape": declaration}
         document["weights"][key] = as_mapping | {"same_as": first.name}
     for key, entry in entries.items():
         document["kernels"][key]["source"] = relative_source(entry.mapping()["source"], folder)
-    return Spec(
+    spec = Spec(
         name=name,
         dtype=dtype,
         dims=dims.bucketed,
@@ -117,7 +138,12 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         batch_invariant=batch_invariant,
         document=document,
         cublaslt=cublaslt,
+        device_sizes=fields["device_sizes"].boolean(),
+        conditions=tuple(scope.conditions.values()),
     )
+    if spec.device_sizes:
+        check_device_sizes(spec)
+    return spec
 
 
 def _name(entry: Entry, origin: str) -> str:
@@ -136,64 +162,81 @@ def _check_names(fields: Mapping[str, Entry]) -> None:
             raise fields[section].error(f"`{section}` is empty")
     fields["ops"].check_count(len(fields["ops"].mapping()), limits.LINES)
     taken: dict[str, str] = {}
-    for section in ("inputs", "weights", "ops"):
+    for section in ("inputs", "weights", "constants", "ops"):
         for name, entry in fields[section].mapping().items():
             if check_usable(entry, name) in taken:
                 raise entry.error(f"the name '{name}' is already used under `{taken[name]}`")
             taken[name] = section
 
 
-def _integer_lines(fields: Mapping[str, Entry], scope: Scope) -> IntegerLines:
-    texts = fields["ops"].plain()
-    outputs = (
-        [*texts][-1:]
-        if fields["outputs"].value is None
-        else [each.text("a line's name") for each in fields["outputs"].items()]
-    )
-    return IntegerLines(scope, [str(text) for text in texts.values()], outputs)
+def _wanted(fields: Mapping[str, Entry], unrolled: Unrolled) -> dict[str, Entry]:
+    """The outputs' names, each with its place."""
+    section, last = fields["outputs"], [*fields["ops"].mapping().values()][-1]
+    if section.value is None and is_block(last):
+        raise last.error("the spec ends in a block; add a line such as `y: x` after it, for the output")
+    wanted: dict[str, Entry] = {last.key: last} if section.value is None else {}
+    for entry in section.items():
+        if (name := entry.check_name(entry.text("a line's name"))) in wanted:
+            raise entry.error(f"the output '{name}' is listed twice")
+        if name in unrolled.carried:
+            raise entry.error(
+                f"a block replaces '{name}'; add a line such as `y: {name}` after it, and return that"
+            )
+        wanted[name] = entry
+    if not wanted:
+        raise section.error("`outputs` is empty; leave it out to return the last line")
+    return wanted
 
 
 def _lines(
-    section: Entry,
-    tensors: dict[str, Node],
-    scope: Scope,
-    dims: Dims,
-    default: DType,
-    integers: IntegerLines | None,
+    unrolled: Unrolled, tensors: dict[str, Node], outer: Scope, default: DType, integers: IntegerLines | None
 ) -> Iterator[Definition]:
     """`tensors` is the scope's, and gains each line."""
     terms = 0
-    for name, entry in section.mapping().items():
+    for placed in unrolled.lines:
+        entry, name = placed.entry, placed.entry.key
         text = entry.text("an expression")
-        with entry.blamed():
-            tree = parse_expression(text)
-            value, dtype = check_line(tree, scope, default)
-            if integers and integers.is_i32(name, tree):
-                value, dtype = check_line(parse_expression(f"cast({text}, i32)"), scope, default)
+        with entry.blamed(f" (in {name})" if placed.is_repeated else ""):
+            tree = with_choices_made(parse_expression(text), placed.dims.fixed)
+            scope = replace(outer, tensors=_Renamed(tensors, placed.names), numbers=placed.dims.fixed)
+            value, dtype = check_line(tree, scope, default, counting=placed.is_repeated)
+            if integers and integers.is_i32(
+                name, tree, scope, may_be=dtype is default and not placed.is_repeated
+            ):
+                value, dtype = check_line(
+                    ast.Call(ast.Name("cast"), [tree, ast.Name("i32")], []), scope, default
+                )
             terms += count_terms(value)
         if terms > limits.SPEC_TERMS:
             raise entry.error(f"the lines together pass the limit of {limits.SPEC_TERMS} terms")
-        if not value.operands:
+        if not value.operands and not any(isinstance(node.op, ops.Lookup) for node in value.walk()):
             raise entry.error(f"the line '{name}' uses no tensor; write a constant where it is used")
         for shape in dict.fromkeys(node.shape for node in value.walk()):
-            check_rows(entry, shape, dims)
+            check_rows(entry, shape, placed.dims)
         output = Operand(name, value.shape, dtype, "line")
         tensors[name] = tensor(output)
         yield Definition((output,), (value,), name, entry.place)
 
 
-def _outputs(section: Entry, lines: tuple[Definition, ...]) -> tuple[Tensor, ...]:
+class _Renamed(Mapping[str, Node]):
+    """The tensors by the names that a line has for them."""
+
+    def __init__(self, tensors: Mapping[str, Node], names: Mapping[str, str]) -> None:
+        self._tensors, self._names = tensors, names
+
+    def __getitem__(self, name: str) -> Node:
+        return self._tensors[self._names.get(name, name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in {**self._tensors, **self._names} if "." not in name)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _outputs(wanted: Mapping[str, Entry], lines: tuple[Definition, ...]) -> tuple[Tensor, ...]:
     known = {line.name: Tensor(line.name, line.output.shape, line.output.dtype) for line in lines}
-    if section.value is None:
-        return (known[lines[-1].name],)
-    outputs: dict[str, Tensor] = {}
-    for entry in section.items():
-        name = entry.check_name(entry.text("a line's name"))
+    for name, entry in wanted.items():
         if name not in known:
             raise entry.error(f"the output '{name}' is not a line under `ops`{suggest(name, known)}")
-        if name in outputs:
-            raise entry.error(f"the output '{name}' is listed twice")
-        outputs[name] = known[name]
-    if not outputs:
-        raise section.error("`outputs` is empty; leave it out to return the last line")
-    return tuple(outputs.values())
+    return tuple(known[name] for name in wanted)

@@ -1,16 +1,21 @@
 """The dims, inputs and weights that a spec declares."""
 
+import itertools
 import keyword
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import suggest
 from kimectl.base.sizes import Shape, format_shape, resolve
 from kimectl.base.tensors import INDEX, PLACEHOLDER, SCHEMES, Quantization, Tensor, Weight, default_group
 from kimectl.ir import ops
+from kimectl.ir.evaluation import round_to
 from kimectl.ir.node import Node
 from kimectl.ir.node import tensor as leaf
 from kimectl.ir.operand import Operand
@@ -22,6 +27,8 @@ from kimectl.spec.syntax import quote
 TENSOR_KEYS = ("shape", "dtype")
 INPUT_KEYS = (*TENSOR_KEYS, "layout")
 WEIGHT_KEYS = (*TENSOR_KEYS, "from", "transpose", "quantize", "group", "ignore", "same_as")
+CONSTANT_KEYS = ("values", "dtype")
+_TRUTHS = {"false": "0", "true": "1"}
 CHANNELS_FIRST = ("nchw", "ncw", "ncdhw", "channels_first")
 LAYOUTS = ("nhwc", "nwc", "ndhwc", "channels_last", *CHANNELS_FIRST)
 
@@ -31,6 +38,16 @@ class Dims:
     fixed: Mapping[str, int]
     bucketed: Mapping[str, tuple[int, ...]]
     names: Names  # both kinds, as arithmetic sees them
+
+    @property
+    def buckets(self) -> list[dict[str, int]]:
+        return [
+            dict(zip(self.bucketed, sizes, strict=True))
+            for sizes in itertools.product(*self.bucketed.values())
+        ]
+
+    def with_fixed(self, name: str, size: int) -> "Dims":
+        return Dims({**self.fixed, name: size}, self.bucketed, {**self.names, name: size})
 
 
 def read_dims(section: Entry) -> Dims:
@@ -81,7 +98,11 @@ def check_usable(entry: Entry, name: str) -> str:
 
 
 def check_rows(entry: Entry, shape: Shape, dims: Dims) -> None:
-    largest = {name: sizes[-1] for name, sizes in dims.bucketed.items() if name in shape}
+    largest = {name: sizes[-1] for name, sizes in dims.bucketed.items()}
+    if (columns := max(resolve(shape[-1:], largest), default=1)) > limits.SIZE:
+        raise entry.error(
+            f"the last axis of {format_shape(shape)} has {columns} elements, past the limit of {limits.SIZE}"
+        )
     if (rows := math.prod(resolve(shape[:-1], largest))) > limits.SIZE:
         raise entry.error(
             f"the leading axes of {format_shape(shape)} make {rows} rows, past the limit of {limits.SIZE}"
@@ -130,6 +151,41 @@ def read_weight(entry: Entry, dims: Dims, dtype: DType) -> Weight:
     ignore = tuple(item.label("a tensor's name in its layer, or a glob") for item in fields["ignore"].items())
     weight = Weight(tensor.name, resolve(tensor.shape, {}), tensor.dtype, source, transpose, ignore=ignore)
     return _quantized(weight, fields["quantize"], fields["group"], dims)
+
+
+def read_constant(entry: Entry) -> Node:
+    """Nested lists of numbers: i32 if all are written whole, and otherwise f32."""
+    if not isinstance(entry.value, dict):
+        entry = Entry({"values": entry}, entry.key, entry.place)
+    fields = entry.fields(CONSTANT_KEYS, required=["values"])
+    shape, level = list[int](), [fields["values"]]
+    while isinstance(level[0].value, list):
+        shape.append(len(level[0].value))
+        for each in level:
+            if not isinstance(each.value, list) or len(each.value) != shape[-1] or not each.value:
+                raise each.error(f"the lists of '{entry.key}' must be of one length, and not empty")
+        level = [item for each in level for item in each.items()]
+    if len(shape) > limits.AXES:
+        raise entry.error(f"'{entry.key}' has {len(shape)} axes, past the limit of {limits.AXES}")
+    texts = [each.text("a number").lower().replace(".inf", "inf") for each in level]
+    whole = all(re.fullmatch(r"[-+]?[\d_]+", text) for text in texts)
+    truths = set(texts) <= _TRUTHS.keys()
+    dtype = fields["dtype"].dtype(default=DType.BOOL if truths else DType.I32 if whole else DType.F32)
+    given = np.array([_number(each, text) for each, text in zip(level, texts, strict=True)])
+    values = round_to(given, dtype).astype(np.float64)
+    lost = np.isfinite(given) & (np.abs(given) > dtype.largest) if dtype.is_float else values != given
+    if (lost := lost | (np.isinf(given) & np.isfinite(values))).any():
+        raise level[lost.argmax()].error(
+            f"{texts[lost.argmax()]} does not fit {dtype}, the dtype of '{entry.key}'"
+        )
+    return Node(ops.CONSTANT, (), tuple(shape), dtype, options=tuple(values.tolist()))
+
+
+def _number(entry: Entry, text: str) -> float:
+    with suppress(ValueError):
+        if not math.isnan(value := float(_TRUTHS.get(text, text))):
+            return value
+    raise entry.expected("a number")
 
 
 def _quantized(weight: Weight, quantize: Entry, group: Entry, dims: Dims) -> Weight:

@@ -42,12 +42,12 @@ class Entry:
         return InputError(f"{self.place}: {cause}")
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def blamed(self, detail: str = "") -> Iterator[None]:
         """Gives this place to the errors of code that knows no places."""
         try:
             yield
         except InputError as error:
-            raise self.error(str(error)) from None
+            raise self.error(f"{error}{detail}") from None
 
     def expected(self, kind: str) -> InputError:
         kinds: dict[type, str] = {dict: "a mapping", list: "a list", type(None): "nothing"}

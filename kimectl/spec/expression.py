@@ -10,11 +10,11 @@ from kimectl.base.errors import InputError
 from kimectl.base.sizes import format_shape
 from kimectl.ir import ops
 from kimectl.ir.evaluation import evaluate
-from kimectl.ir.node import KernelCall, Node, Op, number, tensor
+from kimectl.ir.node import KernelCall, Node, Op, is_integral, number, tensor
 from kimectl.ir.operand import Operand
-from kimectl.spec import limits
+from kimectl.spec import calls, limits, views
 from kimectl.spec.arithmetic import read_option
-from kimectl.spec.operands import guard_terms, store, with_stored_operands
+from kimectl.spec.operands import guard_terms, is_stored, store, with_stored_operands
 from kimectl.spec.scope import KernelDeclaration, Scope
 from kimectl.spec.spellings import not_allowed, plain_form, read_dtype, unknown_function
 from kimectl.spec.syntax import bind, blaming, choose, quote, too_deep
@@ -26,19 +26,64 @@ _OPERATORS: Mapping[type, ops.Function | ops.MatrixProduct] = {
     ast.Div: ops.DIV,
     ast.MatMult: ops.MATMUL,
 }
+# Each comparison's op, and whether that takes its sides the other way round.
+_COMPARISONS: Mapping[type, tuple[ops.Truth, bool]] = {
+    ast.Lt: (ops.LESS, False),
+    ast.LtE: (ops.LESS_EQUAL, False),
+    ast.Gt: (ops.LESS, True),
+    ast.GtE: (ops.LESS_EQUAL, True),
+    ast.Eq: (ops.EQUAL, False),
+    ast.NotEq: (ops.NOT_EQUAL, False),
+}
+_INDEX_TYPES = (DType.I64, DType.BOOL)
 _FUNCTIONS = {name: op for name, op in ops.OPS.items() if not op.internal}
 _LARGEST_F32 = DType.F32.largest
 
 
-def check_line(tree: ast.expr, scope: Scope, default: DType) -> tuple[Node, DType]:
-    """The line's value, and the type that it is rounded to."""
-    dtype = named_type(tree, scope) or default
+def check_line(tree: ast.expr, scope: Scope, default: DType, counting: bool = False) -> tuple[Node, DType]:
+    """The line's value, and the type that it is rounded to.
+
+    With `counting`, any arithmetic on integers alone gives integers. Otherwise integers.py has that rule.
+    """
+    named = named_type(tree, scope)
     wide = default is DType.F64 or any(_names_f64(node, scope) for node in ast.walk(tree))
-    value = guard_terms(_Checker(scope, dtype, DType.F64 if wide else DType.F32).node(tree))
+    value = guard_terms(_Checker(scope, named or default, DType.F64 if wide else DType.F32).node(tree))
+    dtype = named or _implied_type(tree, value, counting) or default
     for node in value.walk():
         if node.op is ops.NUMBER and not wide and _LARGEST_F32 < abs(node.value) < math.inf:
             raise InputError(f"{node.value:g} is too large for the line's arithmetic, which is f32")
     return value, dtype
+
+
+def _implied_type(tree: ast.expr, value: Node, counting: bool) -> DType | None:
+    """A truth is bool, a view or a lookup has its source's type, and integers stay integers."""
+    moves = isinstance(value.op, ops.FreeView | ops.Lookup) or isinstance(tree, ast.Subscript)
+    inner = value
+    while isinstance(inner.op, ops.View):
+        inner = inner.args[0]
+    if isinstance(inner.op, ops.Truth) or (is_stored(value) and (moves or value.dtype in _INDEX_TYPES)):
+        return value.dtype
+    nodes = list(value.walk())
+    # Specs that could be written without these keep the types that they always had.
+    indexes = any(
+        node.dtype in _INDEX_TYPES or isinstance(node.op, ops.FreeView | ops.Lookup | ops.Pooling)
+        for node in nodes
+    )
+    if not (counting or indexes) or not is_integral(value) or _writes_a_float(tree):
+        return None
+    return DType.I64 if any(node.dtype is DType.I64 for node in nodes) else DType.I32
+
+
+def _writes_a_float(tree: ast.AST) -> bool:
+    """Such as `1.0` or `inf`, where it can reach the result."""
+    match tree:
+        case ast.Constant(value=float()) | ast.Name(id="inf"):
+            return True
+        case ast.Compare() | ast.Call(func=ast.Name(id="argmax" | "cast")):
+            return False
+        case ast.Call(func=ast.Name(id="clamp")):  # whose open end may be written
+            return any(isinstance(each, ast.Constant) and _writes_a_float(each) for each in ast.walk(tree))
+    return any(map(_writes_a_float, ast.iter_child_nodes(tree)))
 
 
 def count_terms(root: Node, terms: int = 0) -> int:
@@ -55,12 +100,11 @@ def count_terms(root: Node, terms: int = 0) -> int:
     return terms
 
 
-def check_reference(
-    kernel: KernelDeclaration, arguments: tuple[Node, ...], numbers: Mapping[str, int]
-) -> Node:
+def check_reference(kernel: KernelDeclaration, arguments: tuple[Node, ...], outer: Scope) -> Node:
     """Over tensors that are named as the kernel's inputs, and are like these arguments."""
     given = zip(kernel.inputs, arguments, strict=True)
-    scope = Scope({name: tensor(Operand(name, each.shape, each.dtype)) for name, each in given}, numbers)
+    tensors = {name: tensor(Operand(name, each.shape, each.dtype)) for name, each in given}
+    scope = replace(outer, tensors=tensors, kernels={}, lines=())
     reference, _ = check_line(kernel.reference, scope, kernel.output.dtype)
     if reference.shape != kernel.output.shape:
         raise InputError(
@@ -79,6 +123,8 @@ def named_type(tree: ast.AST, scope: Scope) -> DType | None:
             return scope.kernels[name].output.dtype
         case ast.Attribute(attr="T" | "mT"):
             return named_type(tree.value, scope)
+        case ast.Subscript(value=inner) | ast.Call(func=ast.Name(id="reshape" | "permute"), args=[inner, *_]):
+            return named_type(inner, scope)
     return None
 
 
@@ -117,6 +163,19 @@ class _Checker:
                 return self.apply(_OPERATORS[type(operator)], operands, tree)
             case ast.BinOp(op=ast.Pow()):
                 return self.power(tree)
+            case ast.Compare(ops=[relation], comparators=[other]) if type(relation) in _COMPARISONS:
+                op, mirrored = _COMPARISONS[type(relation)]
+                left, right = self.compared(self.node(tree.left), self.node(other))
+                return self.apply(op, (right, left) if mirrored else (left, right), tree)
+            case ast.BinOp(op=ast.BitAnd() | ast.BitOr()):
+                truths = self.truth(tree.left), self.truth(tree.right)
+                return self.apply(ops.BOTH if isinstance(tree.op, ast.BitAnd) else ops.EITHER, truths, tree)
+            case ast.UnaryOp(op=ast.Invert()):
+                return self.apply(ops.EQUAL, (self.truth(tree.operand), self.number(0.0)), tree)
+            case ast.Subscript():
+                operand = self.node(tree.value)
+                with blaming(tree):
+                    return views.indexed(operand, tree.slice, self.scope)
             case ast.Call(func=ast.Name(id=name)):
                 return self.call(name, tree)
             case ast.Attribute(attr="T" | "mT"):
@@ -124,6 +183,22 @@ class _Checker:
                 with blaming(tree):
                     return ops.TRANSPOSE.apply(operand)
         raise not_allowed(tree, self.scope.tensors)
+
+    def compared(self, left: Node, right: Node) -> tuple[Node, Node]:
+        """A number is rounded to the float type of the other side, so that `x == 0.1` can hold."""
+
+        def beside(side: Node, other: Node) -> Node:
+            if side.op is not ops.NUMBER or other.op is ops.NUMBER or is_integral(other):
+                return side
+            near = float(evaluate(ops.cast(side, other.dtype), {}))
+            return self.number(near) if abs(side.value) <= other.dtype.largest else side
+
+        return beside(left, right), beside(right, left)
+
+    def truth(self, tree: ast.expr) -> Node:
+        if (node := self.node(tree)).dtype is not DType.BOOL:
+            raise InputError(f"{quote(tree)} must be bool; compare it, as in (x != 0), with the brackets")
+        return node
 
     def power(self, tree: ast.BinOp) -> Node:
         base, exponent = self.node(tree.left), self.node(tree.right)
@@ -143,6 +218,10 @@ class _Checker:
             return ops.cast(self.node(operand), target)
         if name in self.scope.kernels:
             return self.kernel(self.scope.kernels[name], tree)
+        if calls.is_handled(name, tree):
+            bound = calls.Call.arguments(name, tree)
+            with blaming(tree):
+                return calls.Call(name, bound, self.node, self.scope, self.dtype, self.arithmetic).node()
         if name not in _FUNCTIONS:
             raise unknown_function(name, [*self.scope.kernels, *_FUNCTIONS])
         if (plain := plain_form(tree, name, self.scope.tensors)) is not tree:
@@ -155,8 +234,12 @@ class _Checker:
         if isinstance(op, ops.WindowOp):
             return self.window(op, tree)
         assert isinstance(op, ops.Function)
-        bound = bind(tree, name, op.operands, list(op.options))
-        arguments = [self.node(bound[operand]) for operand in op.operands]
+        required = op.operands[:-1] if op is ops.LAYER_NORM else op.operands
+        bound = bind(tree, name, required, [*op.operands[len(required) :], *op.options])
+        read = {"condition": self.truth}
+        arguments = [
+            read.get(each, self.node)(bound[each]) if each in bound else ops.NO_SHIFT for each in op.operands
+        ]
         for option, default in op.options.items():
             arguments.append(self.node(bound[option]) if option in bound else self.number(default))
             if arguments[-1].op is not ops.NUMBER:
@@ -171,7 +254,7 @@ class _Checker:
         tf32: bool = False,
     ) -> Node:
         with blaming(tree):
-            node = Node(op, arguments, op.shape(*arguments), self.arithmetic, tf32=tf32)
+            node = Node(op, arguments, op.shape(*arguments), self.result_type(op), tf32=tf32)
         if isinstance(op, ops.MatrixProduct):
             return with_stored_operands(node, self.dtype)
         if any(argument.op is not ops.NUMBER for argument in arguments):
@@ -180,6 +263,9 @@ class _Checker:
         if math.isnan(value) or (math.isinf(value) and all(math.isfinite(each.value) for each in arguments)):
             raise InputError(f"{quote(tree)} is not a finite number")
         return self.number(value)
+
+    def result_type(self, op: Op) -> DType:
+        return DType.BOOL if isinstance(op, ops.Truth) else DType.I64 if op.counts else self.arithmetic
 
     def window(self, op: ops.WindowOp, tree: ast.Call) -> Node:
         bound = bind(tree, op.name, op.operands + op.options[: op.required], op.options[op.required :])
@@ -205,7 +291,7 @@ class _Checker:
             last = len(x.shape) - 1
             if axis in (-1, last, (-1,), (last,)):
                 along_rows = op if isinstance(op, ops.RowOp) else ops.ROW_MEAN
-                node = Node(along_rows, (x,), along_rows.shape(x), self.arithmetic)
+                node = Node(along_rows, (x,), along_rows.shape(x), self.result_type(along_rows))
             elif op is ops.MEAN:
                 node = ops.MEAN.apply((x,), self.arithmetic, {"axis": axis})
             else:
@@ -234,7 +320,7 @@ class _Checker:
                 )
             arguments.append(argument)
         try:
-            reference = check_reference(kernel, tuple(arguments), self.scope.numbers)
+            reference = check_reference(kernel, tuple(arguments), self.scope)
         except InputError as error:
             raise InputError(
                 f"calling {kernel.name}, whose reference is at {kernel.place}: {error}"

@@ -29,11 +29,12 @@ class IntegerLines:
     outputs: Collection[str]
     found: set[str] = field(default_factory=set)
 
-    def is_i32(self, name: str, tree: ast.expr) -> bool:
+    def is_i32(self, name: str, tree: ast.expr, scope: Scope, may_be: bool) -> bool:
         """Whether this line, which has been checked, is one. Lines are asked about in their order."""
+        self.scope = scope
         for node in ast.walk(tree):
             self._check_operands(node)
-        if named_type(tree, self.scope) or not self._is_integer(tree):
+        if not may_be or named_type(tree, self.scope) or not self._is_integer(tree):
             return False
         if name in self.outputs or name in self._read_as_values:
             self.found.add(name)
@@ -51,6 +52,8 @@ class IntegerLines:
                 return self._is_integer(inner)
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return all(map(self._is_integer, items))
+            case ast.Call(func=ast.Name(id="where")):  # the checker has its rule
+                return False
             case ast.BinOp(op=ast.Div()) | ast.BinOp(op=ast.Pow(), right=ast.UnaryOp() | ast.BinOp()):
                 return False
         # A product rounds a computed operand to a float.
@@ -65,7 +68,7 @@ class IntegerLines:
         return False
 
     def _is_stored(self, tree: ast.expr) -> bool:
-        return isinstance(tree, ast.Name) or bool(named_type(tree, self.scope))
+        return isinstance(tree, ast.Name | ast.Subscript) or bool(named_type(tree, self.scope))
 
     @cached_property
     def _read_as_values(self) -> set[str]:

@@ -98,7 +98,7 @@ def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType)
         signature = KernelDeclaration(name, inputs, output, parse_expression(text), reference.place)
         if shaped:
             nodes = (tensor(Operand(name, each.shape, each.dtype)) for name, each in inputs.items() if each)
-            check_reference(signature, tuple(nodes), dims.fixed)
+            check_reference(signature, tuple(nodes), Scope({}, dims.fixed, buckets=dims.buckets))
     return signature
 
 

@@ -3,7 +3,8 @@
 BYTES = 1 << 20  # of the file, and of its text once aliases are expanded
 VALUES = 100_000  # scalars, lists and mappings, once aliases are expanded
 NESTING = 16  # lists and mappings inside each other
-LINES = 4096
+LINES = 4096  # with blocks unrolled
+WEIGHTS = 100_000  # likewise
 NAMES = 256  # of dims, of kernels, and of one kernel's inputs, defines or tuned defines
 NAME_CHARACTERS = 128
 TEXT_CHARACTERS = 4096  # of an expression, a path or a name in a checkpoint

@@ -14,9 +14,11 @@ _PAIRS = (_FP8, {DType.I8, DType.U8})
 
 
 def is_stored(node: Node) -> bool:
-    if node.op is ops.TRANSPOSE:
+    """Whether its dtype is one that holds it exactly, rather than that of its arithmetic."""
+    if node.op is ops.TRANSPOSE or isinstance(node.op, ops.FreeView):
         return is_stored(node.args[0])
-    return node.op in (ops.TENSOR, ops.KERNEL, ops.CAST, ops.CHANNELS_LAST)
+    moves = isinstance(node.op, ops.Lookup) and node.op is not ops.ROPE
+    return moves or node.op in (ops.TENSOR, ops.KERNEL, ops.CAST, ops.CHANNELS_LAST)
 
 
 def store(node: Node, dtype: DType) -> Node:
@@ -44,6 +46,8 @@ def with_stored_operands(node: Node, default: DType) -> Node:
     for other in others:
         if other.dtype is not w.dtype:
             raise _mismatch(node, other, w)
+    if dtype in (DType.I64, DType.BOOL):
+        raise InputError(f"{node.op} cannot multiply {dtype} operands; convert them with cast")
     if node.window and not dtype.is_float:
         raise InputError(f"{node.op} takes floats, but its operands are {dtype}; convert them with cast")
     if node.op is ops.SCALED_LINEAR and dtype not in _FP8:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import canonical, format_shape, names_in, product
 from kimectl.ir import ops
 from kimectl.ir.node import Node
 from kimectl.spec.model import Spec
@@ -18,6 +20,29 @@ def row_dependence(spec: Spec, dim: str) -> str:
     return ""
 
 
+def check_device_sizes(spec: Spec) -> None:
+    """Launches bound at a bucket's sizes must give the true rows their values, whatever the others hold."""
+    for line in spec.lines:
+        for node in _nodes(line.value):
+            cause = ""
+            if any(map(names_in, node.shape[1:])) or (node.shape and isinstance(node.shape[0], tuple)):
+                cause = (
+                    f"has the shape {format_shape(node.shape)}, but a bucketed dim can only be a first axis"
+                )
+            elif dim := next((dim for dim in spec.dims if _mixes(node, dim) and not _reads_sizes(node)), ""):
+                cause = f"makes the rows along '{dim}' depend on each other, other than through ends="
+            if cause:
+                raise InputError(
+                    f"{line.place}: with `device_sizes: true`, the line '{line.name}' cannot run: it {cause}"
+                )
+
+
+def _reads_sizes(node: Node) -> bool:
+    """Whether its kernel, which reads the true sizes, looks at no row past them."""
+    is_packed = node.op is ops.ATTENTION and "ends" in node.options.extras
+    return is_packed or isinstance(node.op, ops.Pooling) or node.op is ops.ARANGE
+
+
 def _nodes(root: Node) -> Iterator[Node]:
     """A user's kernel is known by its reference."""
     for node in root.walk():
@@ -26,10 +51,27 @@ def _nodes(root: Node) -> Iterator[Node]:
 
 def _mixes(node: Node, dim: str) -> bool:
     """An op either carries the dim as one axis from its operands to its result, or combines along it."""
-    if node.shape.count(dim) > 1:
+    if node.shape.count(dim) > 1 or any(dim in names_in(each) for each in node.shape if each != dim):
         return True
-    if not any(dim in argument.shape for argument in node.args):
-        return False
-    if node.op is ops.SOFTMAX and node.shape[-1] == dim:
+    carriers = [each for each in node.args if any(dim in names_in(extent) for extent in each.shape)]
+    if not carriers:
+        return node.op in (ops.ARANGE, ops.SLICE) and (dim in node.shape or _starts_by(node, dim))
+    if dim not in node.shape or isinstance(node.op, ops.Grouped | ops.Pooling):
         return True
-    return dim not in node.shape or isinstance(node.op, ops.Grouped)
+    if node.op is ops.RESHAPE:
+        before = (
+            shape[: shape.index(dim)] if dim in shape else (0,) for shape in (node.shape, carriers[0].shape)
+        )
+        return len({canonical(product(each)) for each in before}) > 1
+    if node.op is ops.SLICE:
+        axis = node.shape.index(dim)
+        return carriers[0].shape[axis] != dim or _starts_by(node, dim)
+    if node.op is ops.ATTENTION:
+        return "ends" in node.options.extras or any(dim in each.shape[-3:] for each in carriers)
+    return (node.op is ops.SOFTMAX and node.shape[-1] == dim) or (
+        node.op is ops.EMBEDDING and node.args[1] in carriers
+    )
+
+
+def _starts_by(node: Node, dim: str) -> bool:
+    return node.op is ops.SLICE and any(dim in names_in(start) for start, _ in node.options)

@@ -14,21 +14,24 @@ _FUNCTIONS = {
     "round": "a cast to an integer dtype rounds to nearest",
     "transpose": "write x.T",
     "adaptive_avg_pool2d": "a whole image's average is mean(x, axis=[1, 2])",
+    "scaled_dot_product_attention": "write attention(q, k, v), with [batch, length, heads, size] operands",
+    **dict.fromkeys(("cat", "stack"), "write concat([a, b], axis=)"),
     **dict.fromkeys(("mm", "bmm"), "write matmul(a, b)"),
     **dict.fromkeys(("pow", "square"), "write x * x, sqrt(x) or 1 / x"),
-    **dict.fromkeys(("maximum", "minimum"), "against a number, write clamp(x, min=, max=)"),
+    **dict.fromkeys(("maximum", "minimum"), "write clamp(x, min=, max=), or where(a > b, a, b)"),
     **{f"conv_transpose{rank}d": f"write conv{rank}d_dgrad(x, w), with size=" for rank in (1, 2, 3)},
 }
 _METHODS = {
-    **dict.fromkeys(("t", "transpose", "permute"), ".T swaps the last two axes"),
+    **dict.fromkeys(("t", "transpose", "permute"), "write x.T, or permute(x, [0, 2, 1])"),
     **dict.fromkeys(("to", "astype", "float", "half", "bfloat16", "double"), "write cast(x, dtype)"),
-    **dict.fromkeys(("view", "reshape", "flatten", "squeeze", "unsqueeze"), "a line cannot reshape"),
+    **dict.fromkeys(
+        ("view", "reshape", "flatten", "squeeze", "unsqueeze"), "write reshape(x, [...]), or index with None"
+    ),
 }
 _DTYPES = {
     "tf32": "declare f32, and give the product precision=tf32",
     **dict.fromkeys(("fp8", "f8", "float8"), "choose fp8_e4m3 or fp8_e5m2"),
     **dict.fromkeys(("int4", "i4", "fp4"), "a 16-bit weight takes `quantize: int4` or `quantize: fp4`"),
-    **dict.fromkeys(("i64", "int64", "long"), "the widest integer is i32"),
 }
 
 
@@ -69,10 +72,12 @@ def not_allowed(tree: ast.expr, tensors: Container[str]) -> InputError:
             advice = _METHODS.get(name, f"tensors have no methods; write {name}(x, ...)")
         case ast.BinOp(op=ast.Pow()):
             advice = f"only numbers have powers; {_FUNCTIONS['pow']}"
-        case ast.Subscript():
-            advice = "a line cannot index or reshape; declare the tensor in the shape that is used"
+        case ast.BoolOp() | ast.UnaryOp(op=ast.Not()):
+            advice = "join tensors' conditions with & | ~, each in brackets"
+        case ast.Compare():
+            advice = "compare two values at a time with < <= > >= == !=, as in (a < b) & (b < c)"
         case _:
-            advice = "a line has names, numbers, + - * / @, .T and functions"
+            advice = "a line has names, numbers, + - * / @, comparisons, indices, .T and functions"
     return InputError(f"{quote(tree)} is not allowed: {advice}")
 
 

@@ -17,9 +17,11 @@ _FOREIGN = re.compile(r"""[^ -~]|["'\\#]""")
 _LONG_WORD = re.compile(rf"\w{{{limits.NAME_CHARACTERS + 1}}}")
 # PyTorch's names of parameters, and those that they can stand for.
 _ALIASES = {
-    "input": ("x", "a"),
+    "input": ("x", "a", "ids"),
     "other": ("b",),
-    "weight": ("w", "gamma"),
+    "weight": ("w", "gamma", "table"),
+    "is_causal": ("causal",),
+    "dims": ("axes",),
     "bias": ("beta",),
     "running_mean": ("mean",),
     "running_var": ("var",),
@@ -73,6 +75,8 @@ def blaming(tree: ast.expr) -> Iterator[None]:
     try:
         yield
     except InputError as error:
+        if str(error).startswith("in `"):  # a smaller part is quoted already
+            raise
         raise InputError(f"in {quote(tree)}: {error}") from None
 
 

@@ -1,6 +1,7 @@
 """Weights that are one tensor of a checkpoint, and so are stored once.
 
-A plan's spec says so with `same_as`. Where a stored spec does not, its plan holds both weights.
+A plan's spec says so with `same_as`. Where a stored spec does not, its plan holds both weights. A block's
+weights need no such word: those with one source are always one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,12 +12,12 @@ from kimectl.base.tensors import Weight
 from kimectl.spec.entry import Entry
 
 
-def find_ties(weights: Sequence[Weight], section: Entry, by_source: bool) -> dict[str, Weight]:
+def find_ties(weights: Sequence[Weight], entries: Sequence[Entry], by_source: bool) -> dict[str, Weight]:
     """For each weight that is another, the first one that it is."""
     ties: dict[str, Weight] = {}
     earlier: dict[str, Weight] = {}
     firsts: dict[tuple[object, ...], Weight] = {}
-    for weight, entry in zip(weights, section.mapping().values(), strict=True):
+    for weight, entry in zip(weights, entries, strict=True):
         fields: Mapping[str, Entry] = entry.value if isinstance(entry.value, dict) else {}
         if (named := fields.get("same_as")) and named.value is not None:
             if (name := named.text("a weight's name")) not in earlier:
@@ -26,7 +27,7 @@ def find_ties(weights: Sequence[Weight], section: Entry, by_source: bool) -> dic
                     f"'{weight.name}' and '{name}' differ in their shape, dtype or quantisation"
                 )
             ties[weight.name] = earlier[name]
-        elif by_source:
+        elif by_source or "." in weight.name:
             # As it is written, since a refit may give its placeholders other values.
             template = str(fields["from"].value).strip() if "from" in fields else weight.source
             if (first := firsts.setdefault((template, weight.source, _held(weight)), weight)) is not weight:

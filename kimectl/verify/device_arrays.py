@@ -1,4 +1,4 @@
-"""Strided arrays on the device, and the three operations of kernels/bench/reference.cuh on them."""
+"""Strided arrays on the device, and the operations of kernels/bench/reference.cuh on them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kimectl.base.dtypes import DType
+from kimectl.base.dtypes import Array, DType
 from kimectl.base.sizes import ceil_div
 from kimectl.base.targets import Target
 from kimectl.families.codegen.source import OPTIONS
 from kimectl.ir import ops
+from kimectl.ir.ops.sequences import LARGEST_HEAD
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.model import Job, Source
 from kimectl.plan.wire import DTYPE_CODES
+from kimectl.runtime.arrays import download, upload
 from kimectl.runtime.core.device import Gpu
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.runtime.core.launch import Module, configure
@@ -42,6 +44,7 @@ def reference_job(target: Target) -> Job:
     ]
     lines = [
         f"constexpr int AXES = {_AXES}, OPERANDS = {_OPERANDS}, TILE = {_TILE}, STEP = {_STEP};",
+        f"constexpr int HEAD = {LARGEST_HEAD};",
         '#include "bench/reference.cuh"',
         "DEVICE f64 apply(int number, const f64 (&x)[OPERANDS]) {",
         "  switch (number) {",
@@ -89,6 +92,9 @@ class DeviceArray:
         """`np.moveaxis`."""
         order = list(range(len(self.shape)))
         order.insert(destination % len(order), order.pop(source))
+        return self.permuted(order)
+
+    def permuted(self, order: Sequence[int]) -> DeviceArray:
         shape, strides = (tuple(sizes[axis] for axis in order) for sizes in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
@@ -146,6 +152,49 @@ class DeviceMath:
         result = self.empty(shape)
         set_bytes(result.address, 0, 8 * math.prod(shape), self.stream.handle)
         return result
+
+    def sent(self, values: Array, dtype: DType = DType.F64) -> DeviceArray:
+        result = self.empty(values.shape, dtype)
+        if values.size:
+            upload(result.address, np.ascontiguousarray(values, dtype.numpy), self.stream.handle)
+        return result
+
+    def fetched(self, array: DeviceArray) -> Array:
+        dense, values = self.map("copy", array), np.empty(array.shape)
+        if values.size:
+            download(values, dense.address, self.stream.handle)
+        return values
+
+    def reshaped(self, array: DeviceArray, shape: Sequence[int]) -> DeviceArray:
+        if array.strides != DeviceArray.dense(0, array.dtype, array.shape).strides:
+            array = self.map("copy", array)
+        return DeviceArray.dense(array.address, array.dtype, shape, array)
+
+    def gather(self, ids: DeviceArray, table: DeviceArray) -> DeviceArray:
+        (rows, columns), axes = table.shape, range(len(ids.shape))
+        out, count = self.empty((*ids.shape, columns)), math.prod(ids.shape)
+        operands = [_operand(out, axes), _operand(ids, axes), _operand(table, [0], [1])]
+        self._launch("gather", ceil_div(count * columns, _THREADS), 1, (0, 1, count, columns, rows), operands)
+        return out
+
+    def attend(
+        self,
+        qkv: Sequence[DeviceArray],
+        options: ops.AttentionOptions,
+        sights: Array,
+        bias: DeviceArray,
+        mask: DeviceArray,
+    ) -> DeviceArray:
+        """`sights` has reference.cuh's Sight for each query. `bias` and `mask` have the scores' axes."""
+        q, k, v = (self.map("copy", each) for each in qkv)
+        out, sent, (heads, size) = self.empty(q.shape), self.sent(sights, DType.I64), q.shape[-2:]
+        dense = (out, replace(q, number=options.scale), replace(k, number=options.softcap or 0), v, sent)
+        operands = [_operand(each, ()) for each in dense] + [
+            _operand(each, (1, 2), (3,), (0,)) for each in (bias, mask)
+        ]
+        sizes = (k.shape[-2], heads, len(sights), bias.shape[2], size)
+        self._launch("attend", ceil_div(32 * len(sights) * heads, _THREADS), 1, sizes, operands)
+        return out
 
     def map(self, function: str, *given: DeviceArray | float, out: DeviceArray | None = None) -> DeviceArray:
         """An elementwise op, `copy` or `maximum`, with broadcasting. It rounds to the type of `out`."""

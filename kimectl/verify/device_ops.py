@@ -14,7 +14,7 @@ from kimectl.base.sizes import resolve
 from kimectl.ir import ops
 from kimectl.ir.geometry import taps
 from kimectl.ir.node import Node, Op
-from kimectl.runtime.arrays import download
+from kimectl.ir.ops.sequences import check_biased_length, spans
 from kimectl.verify.device_arrays import DeviceArray, DeviceMath
 
 _ALL = slice(None)
@@ -47,6 +47,10 @@ class DeviceEvaluator:
             return x.broadcast((*shape[:-2], shape[-1], shape[-2])).moved(-1, -2)
         if node.op is ops.CHANNELS_LAST:
             return arguments[0].moved(1, -1)
+        if isinstance(node.op, ops.FreeView) or node.op is ops.ARANGE:
+            node = ops.at_sizes(node, self.dims)
+        if node.op in _MOVES:
+            return _MOVES[node.op](self.math, node, *arguments)
         if node.op in _ALONG_AXES:
             result = _ALONG_AXES[node.op](self.math, node, *arguments)
             return DeviceArray.dense(result.address, result.dtype, shape, result)
@@ -119,9 +123,7 @@ def _grouped_linear(
 
 def _ragged_linear(on: DeviceMath, node: Node, y: DeviceArray, x: DeviceArray, *rest: DeviceArray) -> None:
     *matrices, ends = rest
-    on_device, on_host = on.map("copy", ends), np.empty(ends.shape)
-    download(on_host, on_device.address, on.stream.handle)
-    stops = np.maximum.accumulate(on_host).clip(0, x.shape[0]).astype(int).tolist()
+    stops = np.maximum.accumulate(on.fetched(ends)).clip(0, x.shape[0]).astype(int).tolist()
     for w, start, stop in zip(matrices, (0, *stops), stops, strict=False):
         _linear(on, node, y[start:stop, : w.shape[0]], x[start:stop, : w.shape[1]], w)
 
@@ -149,10 +151,99 @@ def _max_pool(on: DeviceMath, node: Node, y: DeviceArray, x: DeviceArray) -> Non
         on.map("maximum", y[written], x[read], out=y[written])
 
 
+def _argmax(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
+    if not (columns := x.shape[-1]):
+        return on.zeros(x.shape[:-1])
+    highest = on.map(
+        "either", on.map("equal", x, on.reduce(x, (-1,), maximum=True)), on.map("not_equal", x, x)
+    )
+    earliness = on.map("mul", highest, on.sent(np.arange(columns, 0, -1)))
+    return on.map("sub", columns, on.reduce(earliness, (-1,), maximum=True))
+
+
+def _slice(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
+    started = x[tuple(slice(start, None, step) for start, step in node.options)]
+    return started[tuple(map(slice, resolve(node.shape, {})))]
+
+
+def _concat(on: DeviceMath, node: Node, y: DeviceArray, *parts: DeviceArray) -> None:
+    (axis,), start = node.axes, 0
+    for part in parts:
+        on.map("copy", part, out=y[(*[_ALL] * axis, slice(start, start + part.shape[axis]))])
+        start += part.shape[axis]
+
+
+def _rope(on: DeviceMath, node: Node, y: DeviceArray, x: DeviceArray, positions: DeviceArray) -> None:
+    angles = node.options.angles(on.fetched(positions))
+    cos, sin = on.sent(np.cos(angles)), on.sent(np.sin(angles))
+    first, second = ((*[_ALL] * (len(y.shape) - 1), columns) for columns in node.options.pairs)
+    on.map("copy", x, out=y)
+    on.map("sub", on.map("mul", x[first], cos), on.map("mul", x[second], sin), out=y[first])
+    on.map("add", on.map("mul", x[second], cos), on.map("mul", x[first], sin), out=y[second])
+
+
+def _pool(on: DeviceMath, node: Node, y: DeviceArray, x: DeviceArray, ends: DeviceArray) -> None:
+    for sequence, span in enumerate(spans(on.fetched(ends), x.shape[0])):
+        if count := span.stop - span.start:
+            rows = x[span,][
+                slice(1) if node.op is ops.FIRST else slice(-1, None) if node.op is ops.LAST else _ALL,
+            ]
+            pooled = on.reduce(rows, (0,), maximum=node.op is ops.POOL_MAX)
+            on.map("div", pooled, count if node.op is ops.POOL_MEAN else 1, out=y[sequence : sequence + 1,])
+
+
+def _attention(on: DeviceMath, node: Node, *arguments: DeviceArray) -> DeviceArray:
+    given, options = dict(zip(ops.attention_operands(node), arguments, strict=True)), node.options
+    q, k = arguments[:2]
+    bias, mask = given.get("bias", DeviceArray.constant(0)), given.get("mask", DeviceArray.constant(1))
+    if packed := "ends" in given:
+        rows = spans(on.fetched(given["ends"]), q.shape[0])
+        keys = spans(on.fetched(given.get("key_ends", given["ends"])), k.shape[0])
+        scores = (1, q.shape[1], *(bias.shape[1:] or (1, 1)))
+        if "bias" in given:
+            check_biased_length(max((span.stop - span.start for span in rows + keys), default=0), scores[-1])
+    else:
+        rows, keys = (
+            [slice(at * each.shape[1], (at + 1) * each.shape[1]) for at in range(q.shape[0])]
+            for each in (q, k)
+        )
+        scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    sights = np.zeros((math.prod(q.shape[:-2]), 5), np.int64)
+    for batch, (own, seen) in enumerate(zip(rows, keys, strict=True)):
+        queries, count = np.arange(own.stop - own.start), seen.stop - seen.start
+        places = queries + count - len(queries)
+        first = np.clip(0 * places if options.left is None else places - options.left, 0, count)
+        stop = np.clip(0 * places + count if options.right is None else places + options.right + 1, 0, count)
+        columns = (
+            seen.start + first,
+            seen.start + stop,
+            0 * places + (0 if packed else batch),
+            queries,
+            first,
+        )
+        sights[own] = np.stack(columns, axis=1)
+    return on.attend(arguments[:3], options, sights, bias.broadcast(scores), mask.broadcast(scores))
+
+
+def _given(on: DeviceMath, node: Node) -> DeviceArray:
+    return on.sent(node.op.reference(node))
+
+
+# These give their result as it is.
+_MOVES: Mapping[Op, Callable[..., DeviceArray]] = {
+    ops.RESHAPE: lambda on, node, x: on.reshaped(x, node.shape),
+    ops.PERMUTE: lambda on, node, x: x.permuted(node.axes),
+    ops.SLICE: _slice,
+    ops.EMBEDDING: lambda on, node, ids, table: on.gather(ids, table),
+    ops.ARANGE: _given,
+    ops.CONSTANT: _given,
+    ops.ATTENTION: _attention,
+}
 # These give a dense result, in which reduced axes remain.
 _ALONG_AXES: Mapping[Op, Callable[..., DeviceArray]] = {
     ops.SUM: lambda on, node, x: on.reduce(x, (-1,)),
     ops.AMAX: lambda on, node, x: on.reduce(x, (-1,), maximum=True),
+    ops.ARGMAX: _argmax,
     ops.MEAN: _mean,
     ops.ROW_MEAN: _mean,
     ops.SOFTMAX: _softmax,
@@ -167,4 +258,7 @@ _INTO_ZEROS: Mapping[Op, Callable[..., None]] = {
     ops.GROUPED_LINEAR: _grouped_linear,
     ops.RAGGED_LINEAR: _ragged_linear,
     ops.MAX_POOL: _max_pool,
+    ops.CONCAT: _concat,
+    ops.ROPE: _rope,
+    **dict.fromkeys((ops.POOL_SUM, ops.POOL_MEAN, ops.POOL_MAX, ops.FIRST, ops.LAST), _pool),
 }

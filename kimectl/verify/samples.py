@@ -1,5 +1,6 @@
 """Seeded random inputs and weights that keep a spec's values finite and near 1."""
 
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.base.sizes import evaluate, resolve
+from kimectl.base.sizes import Size, combine, evaluate, resolve
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.ir import ops
 from kimectl.ir.evaluation import round_to
 from kimectl.ir.node import Node
+from kimectl.ir.node import tensor as leaf
+from kimectl.ir.ops.sequences import typical_sequences
+from kimectl.spec import limits
 from kimectl.spec.model import Spec
 
 
@@ -19,15 +23,22 @@ from kimectl.spec.model import Spec
 class Distribution:
     """`shift + scale * z` for normal z, or with `folded` for its magnitude.
 
-    With `routed`, the ends of groups instead, to which that many rows are sent uniformly at random.
+    The others are of integers that must fit what they index, and are drawn on the host.
     """
 
     shift: float = 0.0
     scale: float = 1.0
     folded: bool = False
-    routed: int | str | None = None
+    routed: Size | None = None  # the ends of groups, to which that many rows are sent uniformly at random
+    packed: Size | None = None  # the ends of sequences of unequal lengths, which fill that many rows
+    below: Size | None = None  # uniform from 0; with `packed`, a bound on the lengths
+
+    @property
+    def on_host(self) -> bool:
+        return (self.routed, self.packed, self.below) != (None, None, None)
 
 
+_POSITIONS = 4096
 _NEAR_ONE = Distribution(0.5, 0.5, folded=True)
 
 
@@ -74,11 +85,57 @@ def _nodes(node: Node) -> Iterator[Node]:
             yield from _nodes(each.reference)
 
 
+def _through_views(spec: Spec) -> Iterator[Node]:
+    """Each line's value, reading through the lines that only rename or view another tensor."""
+    views: dict[Node, Node] = {}
+    for line in spec.graph.definitions:
+        yield (value := line.value.substitute(views))
+        if _source(value) and value.depth < 8:
+            views[leaf(line.output)] = value
+
+
+def _indices(spec: Spec, nodes: list[Node], types: Mapping[str, DType]) -> dict[str, Distribution]:
+    """For the given integers that are ids, positions or the ends of sequences."""
+    lines, found = {line.name: line.value for line in spec.graph.definitions}, dict[str, Distribution]()
+
+    def given(node: Node) -> set[str]:
+        pending, seen = [node], set[Node]()
+        while pending:
+            if (each := pending.pop()) not in seen and not each.op.counts:
+                seen.add(each)
+                pending += [lines[each.name]] if each.name in lines else each.op.values(each)
+        return {each.name for each in seen if each.name in types and not each.dtype.is_float}
+
+    def bound(name: str, most: Size, packed: Size | None = None) -> None:
+        most = combine("min", most, found.get(name, Distribution()).below or int(types[name].largest) + 1)
+        found[name] = Distribution(packed=packed, below=most)
+
+    for node in nodes:
+        if node.op in (ops.EMBEDDING, ops.ROPE):
+            ids, most = (
+                (node.args[0], node.args[1].shape[0])
+                if node.op is ops.EMBEDDING
+                else (node.args[1], _POSITIONS)
+            )
+            for name in given(ids):
+                # Arithmetic on ids, such as an offset, is left room.
+                bound(name, most if _source(ids) == name else combine("cdiv", most, 2))
+        elif isinstance(node.op, ops.Pooling) and (name := _source(node.args[1])) in types:
+            bound(name, limits.SIZE, node.args[0].shape[0])
+        elif node.op is ops.ATTENTION:
+            operands = ops.attention_operands(node)
+            longest = operands["bias"].shape[-1] if "bias" in operands and "ends" in operands else limits.SIZE
+            for ends, rows in ("ends", "q"), ("key_ends", "k"):
+                if ends in operands and (name := _source(operands[ends])) in types:
+                    bound(name, longest, operands[rows].shape[0])
+    return found
+
+
 def distributions(spec: Spec) -> dict[str, Distribution]:
     given: tuple[Tensor | Weight, ...] = (*spec.inputs, *spec.weights)
     types = {tensor.name: tensor.dtype for tensor in given}
     largest = {name: sizes[-1] for name, sizes in spec.dims.items()}
-    nodes = [node for line in spec.graph.definitions for node in _nodes(line.value)]
+    nodes = [node for value in _through_views(spec) for node in _nodes(value)]
     # A lone factor near zero, such as alpha, would hide the errors of what it multiplies.
     found = {each.name: _NEAR_ONE if set(each.shape) <= {1} else Distribution() for each in given}
     beside: dict[Node, list[Node]] = {}
@@ -94,6 +151,9 @@ def distributions(spec: Spec) -> dict[str, Distribution]:
     for name, dtype in types.items():
         if not dtype.is_float:
             found[name] = Distribution(scale=8, folded=dtype is DType.U8)
+        if dtype is DType.BOOL:
+            found[name] = Distribution(below=4)  # mostly true, as a mask is
+    found |= _indices(spec, nodes, types)
     for node, chain in beside.items():
         assert isinstance(node.op, ops.Product)
         for name, distribution in _product(node, chain, types, node.op.fan_in(node, largest)).items():
@@ -118,6 +178,16 @@ def random_array(
     if distribution.routed is not None:
         counts = random.multinomial(evaluate(distribution.routed, dims), np.full(shape, 1 / shape[0]))
         return round_to(counts.cumsum(), tensor.dtype)
+    if distribution.below is not None:
+        below = evaluate(distribution.below, dims)
+        if distribution.packed is None:
+            return round_to(random.integers(max(below, 1), size=shape), tensor.dtype)
+        rows, places = evaluate(distribution.packed, dims), math.prod(shape)
+        shares = random.uniform(0.5, 1.5, places) * (
+            np.arange(places) < evaluate(typical_sequences(rows, places), {})
+        )
+        lengths = np.diff(np.rint(rows * shares.cumsum() / (shares.sum() or 1)), prepend=0)
+        return round_to(lengths.clip(0, below).cumsum().reshape(shape), tensor.dtype)
     normal = random.standard_normal(shape, np.float32)
     return round_to(
         distribution.shift + distribution.scale * (np.abs(normal) if distribution.folded else normal),

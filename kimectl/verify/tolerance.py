@@ -19,6 +19,8 @@ _SUMMING_ERROR = 1e-4
 _TF32_ERROR, _FP8_SUMMING_ERROR = 2**-10, 2**-12
 # In tolerances: how far one element may be off, as a share of itself and of the tensor's RMS.
 OWN_SLACK, SHARED_SLACK = 2, 4
+# Or of its largest element. Where rows differ much in size, as causal attention's do, errors follow the row.
+_PEAK_SLACK = 0.25
 # Floats that are rounded to integers may fall either way. This share of them may, and these few more.
 _TIED_SHARE, _TIED_ELEMENTS, _CODE_ERROR = 0.02, 4, 2**-8
 # The noise that stands for a line's error, as a share of its tolerance.
@@ -35,9 +37,15 @@ def tolerance(value: Node, stored: DType) -> float:
     The reference rounds where the spec does, so a right result differs from it only where a rounding
     fell the other way: by one step, which is two roundoffs. Such errors add in quadrature.
     """
-    if not stored.is_float and is_integral(value):
-        return 0.0
     nodes = set(value.walk())
+    # A comparison of floats that the line computes may fall either way.
+    compared = (each for node in nodes if node.op.counts for each in node.args)
+    if (
+        not stored.is_float
+        and is_integral(value)
+        and all(is_integral(each) or not each.args for each in compared)
+    ):
+        return 0.0
     inner = [node for node in nodes if node.op in (ops.CAST, ops.KERNEL) and node is not value]
     roundoffs = [max(stored.roundoff, _SUMMING_ERROR), *map(_cast_error, inner), *map(_product_error, nodes)]
     return 2 * math.hypot(*roundoffs)
@@ -64,6 +72,8 @@ def _cast_error(node: Node) -> float:
 def _product_error(node: Node) -> float:
     if isinstance(node.op, ops.MatrixProduct) and node.args[0].dtype.is_fp8:
         return _FP8_SUMMING_ERROR
+    if node.op is ops.ATTENTION:
+        return node.args[0].dtype.roundoff  # its probabilities are rounded to the type of v
     return _TF32_ERROR if node.tf32 else 0
 
 
@@ -79,6 +89,7 @@ class Comparison:
     poisoned: float
     reference_not_finite: float
     excess: float
+    peak: float
     whole_numbers: bool = False
     # What earlier lines' roundings may have added to the error, and to one element's.
     drift: float = 0.0
@@ -86,9 +97,18 @@ class Comparison:
 
     @staticmethod
     def of(tolerance: float, count: int, totals: Iterable[Any], whole_numbers: bool) -> "Comparison":
-        difference, reference, not_finite, poisoned, unknown, excess = map(float, totals)
+        difference, reference, not_finite, poisoned, unknown, excess, peak = map(float, totals)
         return Comparison(
-            tolerance, count, difference, reference, not_finite, poisoned, unknown, excess, whole_numbers
+            tolerance,
+            count,
+            difference,
+            reference,
+            not_finite,
+            poisoned,
+            unknown,
+            excess,
+            peak,
+            whole_numbers,
         )
 
     @property
@@ -115,7 +135,8 @@ class Comparison:
         tied = step * (_TIED_SHARE * self.count + _TIED_ELEMENTS)
         if not self.difference_squares <= allowed**2 * self.reference_squares + tied:
             return f"is wrong: its relative error is {self.error:.2g}, and {allowed:.2g} is allowed"
-        if not self.excess <= max(SHARED_SLACK * self.tolerance * rms + step, self.drift_excess):
+        slack = self.tolerance * max(SHARED_SLACK * rms, _PEAK_SLACK * self.peak)
+        if not self.excess <= max(slack + step, self.drift_excess):
             return f"is wrong: an element is off by more than {self.excess:.2g}, where the RMS is {rms:.2g}"
         return ""
 
@@ -157,5 +178,6 @@ def compare_arrays(result: Array, reference: Array, allowed: float) -> Compariso
             0,
             (~known).sum(),
             excess,
+            magnitude.max(initial=0),
         )
     return Comparison.of(allowed, wanted.size, totals, whole_numbers=reference.dtype.kind in "iu")

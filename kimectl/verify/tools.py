@@ -24,7 +24,7 @@ from kimectl.verify.samples import Distribution
 from kimectl.verify.tolerance import OWN_SLACK, Comparison
 
 _THREADS = 256
-_TOTALS = 6
+_TOTALS = 7
 
 
 class DeviceTools:

@@ -52,7 +52,7 @@ def line_faults(plan, inputs, dims, buffers):
     stored = lower(spec).graph.buffers
     for line in spec.lines:
         name, dtype = line.name, line.output.dtype
-        values[name] = reference = round_to(evaluate(line.value, values), dtype)
+        values[name] = reference = round_to(evaluate(line.value, values, dims), dtype)
         if name not in buffers or stored[name].layout != "dense":
             continue
         shape = resolve(line.output.shape, dims)

@@ -65,6 +65,7 @@ def test_every_op_agrees_with_torch():
         "batch_norm": functional.batch_norm,
         "mul_no_nan": torch.mul,
         "softmax": lambda x: x.softmax(-1),
+        "argmax": lambda x: x.argmax(-1),
         "sum": lambda x: x.sum(-1),
         "amax": lambda x: x.amax(-1),
         "clamp": lambda x: torch.clamp(x, -math.inf, math.inf),
@@ -74,6 +75,7 @@ def test_every_op_agrees_with_torch():
     random = np.random.default_rng(0)
     for name in {name for name, op in OPS.items() if isinstance(op, ops.Function) and not op.internal} - {
         "cast",
+        "where",
     } | {"linear"}:
         first, *rest = OPS[name].operands
         tensors = {first: 3 * random.normal(size=(5, 7))}

@@ -1,11 +1,14 @@
 """A refit that takes another layer than the one the plan was compiled for."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import kimectl
 from kimectl import InputError
+from kimectl.checkpoints.refit import refit as refitted
 from kimectl.cli.app import app
 from kimectl.plan.file import read_plan
 from kimectl.spec.load import load_spec
@@ -100,3 +103,23 @@ def test_only_a_dim_that_just_chooses_tensors_can_be_set(compiled, text, dims, m
     compiled(text)
     with pytest.raises(InputError, match=message):
         kimectl.load("a.kime", "cpu").refit(TENSORS, dims=dims)
+
+
+def test_a_format_1_plan_refuses_where_another_dim_may_have_followed(write_spec):
+    def stored(text):
+        """As format 1 held it: with numbers for all its dims."""
+        plan = plan_of(load_spec(write_spec(text.replace("width: 2", "width: 2, next: 1"))))
+        return replace(plan, dims_as_written=False)
+
+    naming, computing = (
+        stored(SPEC.replace("{layer}.shift", "{next}.shift")),
+        stored(SPEC.replace("+ b", "+ next * b")),
+    )
+    with pytest.raises(InputError, match="whether 'next' is computed from 'layer'; set 'next' too"):
+        refitted(naming, "model.safetensors", dims={"layer": 2})
+    with pytest.raises(InputError, match="whether 'next' is computed from 'layer'; compile again"):
+        refitted(computing, "model.safetensors", dims={"layer": 2})
+    assert (
+        result(kimectl.load(refitted(naming, "model.safetensors", dims={"layer": 2, "next": 3}), "cpu")) == 23
+    )
+    assert result(kimectl.load(refitted(stored(SPEC), "model.safetensors", dims={"layer": 2}), "cpu")) == 22

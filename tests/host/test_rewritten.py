@@ -115,6 +115,37 @@ def test_shards_of_two_saves_are_not_mixed(plan, folder, indexed):
     assert held("a.kime") == [[9], [9]]
 
 
+@pytest.mark.parametrize(
+    ("times", "refused"),
+    [
+        ({"b": 0, "index": 5, "config": 600, "a": 610}, True),
+        ({"b": 0, "index": 5, "a": 610}, True),
+        ({"config": 0, "a": 10, "b": 20, "index": 21}, False),
+        ({"index": 5, "config": 600, "a": 610, "b": 620}, False),
+        ({"config": 0, "b": 10, "index": 11, "a": 600}, False),  # a download
+        ({"b": 10, "index": 11, "a": 600, "config": 9000}, False),  # and its config, edited later
+        ({"b": 10, "index": 10.1, "config": 10.2, "a": 60}, False),  # a copy
+    ],
+)
+def test_a_save_that_stopped_between_shards_is_refused(plan, folder, times, refused):
+    paths = {"index": "model.safetensors.index.json", "config": "config.json"}
+    paths = {name: folder / "model" / paths.get(name, f"{name}.safetensors") for name in times}
+    for name in "ab":
+        write_tensors(f"model/{name}.safetensors", filled(1, name))
+    paths["index"].write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in "ab"}}))
+    for name, path in paths.items():
+        if name == "config":
+            path.write_text("{}")
+        os.utime(path, (1e9 + times[name],) * 2)
+    if refused:
+        with pytest.raises(
+            InputError, match=r"a\.safetensors was written after its index.*b\.safetensors before"
+        ):
+            refit(plan, "model")
+        paths["index"].touch()
+    assert (refit(plan, "model").values["b"].rows(0, 2) == 1).all()
+
+
 def test_a_loaded_plan_needs_no_checkpoint_after_its_refit(plan, folder):
     write_tensors("new.safetensors", filled(1))
     loaded, x = kimectl.load(plan, "cpu"), np.ones(SHAPE, np.float32)

@@ -13,7 +13,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import PLANS
 from kimectl.base.tensors import Weight
 from kimectl.ir import ops
-from kimectl.spec import check, declarations, kernels, limits
+from kimectl.spec import blocks, check, declarations, kernels, limits
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 
@@ -179,7 +179,9 @@ def test_the_schema_agrees_with_the_checker():
         (schema, check.SPEC_KEYS, check.REQUIRED_KEYS),
         (parts["tensor_fields"], declarations.TENSOR_KEYS, ["shape"]),
         (parts["input_fields"], declarations.INPUT_KEYS, ["shape"]),
-        (parts["weight_fields"], declarations.WEIGHT_KEYS, ["shape"]),
+        (parts["weight_fields"], [*declarations.WEIGHT_KEYS, "if"], ["shape"]),
+        (parts["constant_fields"], declarations.CONSTANT_KEYS, ["values"]),
+        (parts["block"], blocks.BLOCK_KEYS, ["repeat", "ops"]),
         (parts["kernel"], kernels.KERNEL_KEYS, kernels.REQUIRED_KEYS),
         (parts["scalar"], kernels.SCALAR_TYPES, []),
     ]:

@@ -15,6 +15,7 @@ from kimectl.spec.load import load_spec
 from kimectl.verify.samples import distributions, random_array
 from tests.documents import typed
 from tests.fused_specs import FUSED, random_graph
+from tests.random_specs import KINDS, random_spec
 
 torch = pytest.importorskip("torch")
 
@@ -181,10 +182,28 @@ def test_integer_products():
     assert_agrees({"dtype": "i32", "inputs": inputs, **lines("linear(x, w)", "matmul(x, b)")}, allowed=0)
 
 
+@pytest.mark.parametrize(
+    "seed", [seed for seed in range(8 * len(KINDS)) if seed % len(KINDS) >= KINDS.index("view")]
+)
+def test_views_lookups_and_sequences_agree(seed):
+    document, (_, dims) = random_spec(seed, lines=1)
+    tensors = {
+        section: {
+            name: each | {"dtype": "f64"} if "f" in each["dtype"] else each
+            for name, each in document[section].items()
+        }
+        for section in ("inputs", "weights")
+    }
+    assert_agrees(
+        document | tensors | {"dtype": "f64", "dims": dims}, allowed=2e-3 if "rope" in str(document) else 1e-6
+    )
+
+
 def test_every_op_has_a_call():
     from kimectl.bench.peers.torch_calls import FUNCTIONS
 
-    special = {"cast", "scaled_linear", "ragged_linear", "sum", "amax", "row_mean"}
+    special = {"cast", "scaled_linear", "ragged_linear", "sum", "amax", "row_mean", "argmax", "attention"}
+    special |= {name for name, op in OPS.items() if isinstance(op, ops.FreeView | ops.Lookup | ops.Pooling)}
     windows = {"max_pool2d", "mean", "channels_last"} | {
         name for name, op in OPS.items() if isinstance(op, ops.Convolution)
     }

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import evaluate, resolve
+from kimectl.base.sizes import evaluate, fixed, resolve
 from kimectl.bench.peers.patterns import match_scaled, nodes, peer_lines, stackable
 from kimectl.families.task import Dims
 from kimectl.ir import ops
@@ -56,7 +56,9 @@ def bare_products(spec: Spec, dims: Dims) -> list[Product]:
                 first, *others = stacks.get(node, (node,))
                 x, w, *scales = first.args
                 if others:
-                    w = replace(w, shape=(sum(int(each.shape[-1]) for each in (first, *others)), w.shape[1]))
+                    w = replace(
+                        w, shape=(sum(fixed(each.shape[-1]) for each in (first, *others)), w.shape[1])
+                    )
                 found[first] = _product(first.with_args(x, w, *scales), line, dims)
     return list(found.values())
 

@@ -41,7 +41,10 @@ def nodes(lines: Iterable[Definition]) -> Iterator[Node]:
 
 def needs_torch(spec: Spec) -> bool:
     """Whether it has products that cuBLASLt has no call for."""
-    return any(isinstance(node.op, ops.Convolution | ops.Grouped) for node in nodes(spec.lines))
+    return any(
+        isinstance(node.op, ops.Convolution | ops.Grouped) or node.op is ops.ATTENTION
+        for node in nodes(spec.lines)
+    )
 
 
 def stackable(lines: Iterable[Definition]) -> list[tuple[Node, ...]]:

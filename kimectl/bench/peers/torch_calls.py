@@ -10,9 +10,11 @@ import torch
 from torch.nn import functional
 
 from kimectl.base.dtypes import DType
+from kimectl.base.sizes import fixed
 from kimectl.bench.peers import torch_products as products
 from kimectl.bench.peers.patterns import match_scaled
 from kimectl.bench.peers.torch_products import torch_dtype
+from kimectl.bench.peers.torch_sequences import KNOWN, has_flash_call, sequence_function
 from kimectl.bench.peers.torch_windows import window_function
 from kimectl.ir import ops
 from kimectl.ir.node import Node, tensor
@@ -51,6 +53,14 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "exp": torch.exp,
     "sqrt": torch.sqrt,
     "abs": torch.abs,
+    "log": torch.log,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "both": operator.and_,
+    "either": operator.or_,
+    "where": torch.where,
     "clamp": lambda x, low, high: torch.clamp(x, low, high if high < math.inf else None),
     "batch_norm": lambda x, mean, var, gamma, beta, eps: (x - mean) * (gamma * torch.rsqrt(var + eps)) + beta,
     "linear": functional.linear,
@@ -60,10 +70,10 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "softmax": lambda x: torch.softmax(x, -1),
     "rms_norm": lambda x, gamma, eps: functional.rms_norm(x, gamma.shape, gamma.to(x.dtype), eps),
     "layer_norm": lambda x, gamma, beta, eps: functional.layer_norm(
-        x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype), eps
+        x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype) if torch.is_tensor(beta) else None, eps
     ),
 }
-_REDUCTIONS = {"sum": torch.sum, "amax": torch.amax, "row_mean": torch.mean}
+_REDUCTIONS = {"sum": torch.sum, "amax": torch.amax, "row_mean": torch.mean, "argmax": torch.argmax}
 _ACTIVATED = {"gelu": products.linear_gelu, "gelu_tanh": products.linear_gelu, "relu": products.linear_relu}
 
 
@@ -75,13 +85,15 @@ def stack_of(node: Node) -> Node:
 def converter(dtype: DType) -> Callable[[Any], Any]:
     """Rounds and saturates as a spec does."""
     target, low = torch_dtype(dtype), 0 if dtype is DType.U8 else -dtype.largest - (not dtype.is_float)
-    if dtype.is_float and not dtype.is_fp8:
+    if dtype is DType.BOOL or (dtype.is_float and not dtype.is_fp8):
         return lambda x: x.to(target)
     rounds, high = not dtype.is_float, dtype.largest
 
     def convert(x: Any) -> Any:
         if x.dtype == target:
             return x
+        if not x.is_floating_point() and rounds and x.element_size() < dtype.bytes:
+            return x.to(target)
         x = x.float() if x.element_size() == 1 else x
         return (x.round() if rounds else x).clamp(low, high).to(target)
 
@@ -92,6 +104,8 @@ def plain_call(node: Node, line: DType) -> Call:
     """`line` is the type that stores the line."""
     if node.op is ops.CAST:
         return converter(node.dtype), node.args
+    if function := sequence_function(node):
+        return function, (named(KNOWN, line), *node.args)
     if scaled := match_scaled(node):
         return partial(products.fp8_linear, line), (*scaled.product.args, scaled.x_scale, scaled.w_scale)
     if biased := with_bias(node):
@@ -99,7 +113,7 @@ def plain_call(node: Node, line: DType) -> Call:
     if node.op is ops.SCALED_LINEAR:
         return partial(products.block_scaled_linear, line), node.args
     if node.op is ops.RAGGED_LINEAR:
-        return partial(products.ragged_linear, int(node.shape[-1])), (
+        return partial(products.ragged_linear, fixed(node.shape[-1])), (
             node.args[0],
             stack_of(node),
             node.args[-1],
@@ -121,6 +135,8 @@ def plain_call(node: Node, line: DType) -> Call:
 
 def fused_call(node: Node, line: DType) -> Call | None:
     """A call that does more than the plain one, and may or may not be faster."""
+    if has_flash_call(node) and (function := sequence_function(node, flash=True)):
+        return function, (named(KNOWN, line), *node.args)
     if node.op.name in _ACTIVATED and (biased := with_bias(node.args[0])):
         return _ACTIVATED[node.op.name], biased
     if node.op is ops.LINEAR and node.args[0].dtype.bytes == 2 and line is DType.F32:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from kimectl.base.dtypes import DType
+from kimectl.base.sizes import fixed
 from kimectl.bench.peers.layers import layers, match_layer
 from kimectl.bench.peers.patterns import is_weight, nodes, peer_lines, stackable
 from kimectl.bench.peers.torch_calls import ONE, converter, fused_call, named, plain_call, stack_of, with_bias
 from kimectl.bench.peers.torch_products import in_columns, padded_stack
+from kimectl.bench.peers.torch_sequences import KNOWN, Known
 from kimectl.bench.peers.torch_windows import fold, layer_function
 from kimectl.ir import ops
 from kimectl.ir.graph import Definition
@@ -81,6 +83,7 @@ def prepared(spec: Spec, tensors: Tensors) -> dict[str, Any]:
             result[stack_of(node).name] = padded_stack([tensors[w.name] for w in node.args[1:-1]])
         elif node.op is ops.SCALED_LINEAR and (scales := node.args[2]).name in tensors:
             result[scales.name] = in_columns(tensors[scales.name]).view(tensors[scales.name].shape)
+    result[KNOWN] = Known(spec, list(nodes(lines)), tensors)
     return result | {ONE.name: torch.ones(1, device=next(iter(tensors.values())).device)}
 
 
@@ -111,8 +114,8 @@ def torch_model(spec: Spec, stack: bool, fuse: bool) -> Model:
         if node.reference:
             return _applied(converter(node.dtype), [translate(node.reference, node.dtype)])
         if own := stacked.get(node):
-            start = sum(int(each.shape[-1]) for each in own.members[: own.members.index(node)])
-            return _columns(own.result, translate(own.whole, line), start, start + int(node.shape[-1]))
+            start = sum(fixed(each.shape[-1]) for each in own.members[: own.members.index(node)])
+            return _columns(own.result, translate(own.whole, line), start, start + fixed(node.shape[-1]))
         args: Sequence[Node]
         if layer := match_layer(node):
             function = layer_function(layer, fuse)

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape, Size, product
+from kimectl.base.sizes import Shape
+from kimectl.families.codegen.reads import Reader, as_operand
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.task import Task
 from kimectl.ir import ops
 from kimectl.ir.node import Node, tensor
 from kimectl.ir.operand import Operand
-from kimectl.plan.launch import Integer, Pointer
 
 # Along which sides an operand varies, as kernels/common/vector.cuh names them.
 BY_ROW, BY_COLUMN, BY_BOTH = "BY_ROW", "BY_COLUMN", "BY_BOTH"
@@ -144,11 +144,9 @@ def _slots(operands: Sequence[Operand]) -> list[_Slot]:
     return [_Slot(*kind, kinds[:index].count(kind)) for index, kind in enumerate(kinds)]
 
 
-class _Struct:
+class _Struct(Reader):
     def __init__(self, code: KernelSource) -> None:
-        self._entry = code
-        self.members: list[str] = []
-        self.initialisers: list[str] = []
+        super().__init__(code)
         self.slots: list[_Slot] = []
         self.loads: list[str] = []
 
@@ -157,9 +155,9 @@ class _Struct:
         known, operands = dict(formula.given), list[Operand]()
 
         def expression(node: Node) -> str:
-            if node.source and node not in known:
-                operands.append(node.source)
-                known[node] = self._load(node.source, _slots(operands)[-1], formula.shape, condition)
+            if (node.source or isinstance(node.op, ops.Lookup)) and node not in known:
+                operands.append(as_operand(node))
+                known[node] = self._held(node, _slots(operands)[-1], formula.shape, condition)
             if node in known:
                 return known[node]
             if node.op is ops.NUMBER:
@@ -169,36 +167,9 @@ class _Struct:
 
         return expression(formula.value)
 
-    def _member(self, ctype: str, argument: Pointer | Integer) -> str:
-        self.initialisers.append(self._entry.parameter(ctype, argument))
-        self.members.append(f"{ctype} member{len(self.members)};")
-        return f"member{len(self.members) - 1}"
-
-    def _size(self, size: Size) -> str:
-        return str(size) if isinstance(size, int) else self._member("int", Integer(size))
-
-    def _load(self, operand: Operand, slot: _Slot, shape: Shape, condition: str) -> str:
-        start = self._member(f"const {operand.dtype}*", Pointer(operand.buffer))
-        if row := self._row(operand.shape[:-1], shape[:-1]):
-            start += f" + i64({row}) * {self._size(operand.pitch)}"
+    def _held(self, node: Node, slot: _Slot, shape: Shape, condition: str) -> str:
         if slot not in self.slots:
             self.slots.append(slot)
-        vector, repeated = f"vector{self.slots.index(slot)}", slot.kind == BY_ROW
-        load = f"load_run<RUN, {operand.alignment}, RAGGED>({start}, column, columns)"
-        load = f"load_run<1, 1, false>({start}, 0, 1)" if repeated else load
-        self.loads.append(f"if constexpr (KINDS & {slot.kind}) {condition}operands.{vector} = {load};")
-        return f"Real(widen(operands.{vector}[{0 if repeated else 'i'}]))"
-
-    def _row(self, leading: Shape, whole: Shape) -> str:
-        """The operand's row that broadcasts to the output's row `row`; empty where it has only one."""
-        leading = (1,) * (len(whole) - len(leading)) + leading
-        if product(leading) == 1:
-            return ""
-        if leading == whole:
-            return "row"
-        return " + ".join(
-            f"u32(row) / {self._size(product(whole[axis + 1 :]))} % {self._size(extent)}"
-            f" * {self._size(product(leading[axis + 1 :]))}"
-            for axis, extent in enumerate(leading)
-            if extent != 1
-        )
+        vector = f"operands.vector{self.slots.index(slot)}"
+        self.loads.append(f"if constexpr (KINDS & {slot.kind}) {condition}{self.load(node, shape, vector)}")
+        return f"Real(widen({vector}[{0 if slot.kind == BY_ROW else 'i'}]))"

@@ -68,6 +68,13 @@ class KernelSource:
 
         return f"({sizes} ? {text(size)} : {own})"
 
+    def if_live(self, task: Task, rows: Size, block_rows: int, call: str) -> str:
+        """`call`, which a block that has none of the true rows leaves out."""
+        if names_in(rows).isdisjoint(task.device_dims):
+            return call
+        idle = "allow_next_kernel(), await_previous_kernel()"
+        return f"if (blockIdx.x * {block_rows} < {self.live(task, rows)}) {call}; else {idle}"
+
     def faults(self) -> str:
         self.require("common/faults.cuh")
         return f"Faults{{{self._once('i64*', Pointer(wire.FAULT))}}}"

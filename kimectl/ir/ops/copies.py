@@ -4,7 +4,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
-from kimectl.base.sizes import format_shape, resolve
+from kimectl.base.sizes import fixed, format_shape, resolve
 from kimectl.ir.geometry import filter_places, taps
 from kimectl.ir.node import Node, Op
 from kimectl.ir.ops.windows import filled
@@ -73,7 +73,7 @@ class _SumParts(Op):
     """A weight gradient from its WGRAD_PARTS. Its window is as REPACK_FILTER's."""
 
     def reference(self, node: Node, *arguments: Array) -> Array:
-        rows = arguments[0].sum(axis=0, dtype=np.float64)[: int(node.shape[0])]
+        rows = arguments[0].sum(axis=0, dtype=np.float64)[: fixed(node.shape[0])]
         return np.asarray(rows[:, filter_places(node.shape, node.window, rows.shape[1])])
 
 

@@ -11,12 +11,13 @@ import numpy as np
 from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
-from kimectl.base.sizes import Shape, Size, combine, format_shape, product
+from kimectl.base.sizes import Shape, Size, combine, fixed, format_shape, product
 from kimectl.ir.node import Node, Op
 
 LARGEST_HEAD = 256
 # How many scores the reference holds at a time.
 _BLOCK_SCORES = 1 << 22
+_TYPICAL_LENGTH = 128
 
 
 def spans(ends: Array, rows: int) -> list[slice]:
@@ -27,6 +28,11 @@ def spans(ends: Array, rows: int) -> list[slice]:
         if not span.start <= span.stop <= rows:
             raise InputError(Fault.BAD_END.message(span.stop, rows))
     return found
+
+
+def typical_sequences(tokens: Size, places: Size) -> Size:
+    """How many of `ends`' places are taken to be filled, in samples and in counts of work."""
+    return combine("min", places, combine("max", combine("//", tokens, _TYPICAL_LENGTH), 2))
 
 
 def _check_ends(ends: Node) -> None:
@@ -108,13 +114,12 @@ class _Attention(Op):
         return tuple(each for name, each in attention_operands(node).items() if not name.endswith("ends"))
 
     def flops(self, node: Node) -> Size:
-        """Packed sequences are taken to have equal lengths, and a causal mask to hide half of a square."""
+        """Packed sequences are taken to be typical and equal, and a causal mask to hide half of a square."""
         given, options = attention_operands(node), node.options
         queries, keys = given["q"].shape[-3], given["k"].shape[-3]
         if ends := given.get("ends"):
-            queries, keys = (
-                combine("cdiv", each, combine("max", ends.shape[0], 1)) for each in (queries, keys)
-            )
+            count = combine("max", typical_sequences(queries, ends.shape[0]), 1)
+            queries, keys = (combine("cdiv", each, count) for each in (queries, keys))
         if options.right == 0:
             keys = combine("-", keys, combine("//", combine("min", queries, keys), 2))
         if options.left is not None and options.right is not None:
@@ -136,28 +141,19 @@ class _Attention(Op):
         for rows, keys in zip(
             spans(given["ends"], len(q)), spans(given.get("key_ends", given["ends"]), len(k)), strict=True
         ):
-            scores = (q.shape[1], len(q[rows]), len(k[keys]))
-            bias = packed_bias(given["bias"], *scores[1:]) if "bias" in given else np.zeros(())
-            seen = np.broadcast_to(True, scores)
-            _attend(
-                node.options, result[rows], q[rows], k[keys], v[keys], np.broadcast_to(bias, scores), seen
-            )
+            extents = _, queries, count = q.shape[1], len(q[rows]), len(k[keys])
+            bias = np.zeros(())
+            if "bias" in given:
+                check_biased_length(max(queries, count), given["bias"].shape[-1])
+                bias = given["bias"][:, :queries, :count]
+            bias, mask = (np.broadcast_to(each, extents) for each in (bias, True))
+            _attend(node.options, result[rows], q[rows], k[keys], v[keys], bias, mask)
         return result
-
-
-def fixed(extent: Size) -> int:
-    assert isinstance(extent, int)
-    return extent
 
 
 def check_biased_length(length: int, most: int) -> None:
     if length > most:
         raise InputError(Fault.SEQUENCE_TOO_LONG.message(length, most))
-
-
-def packed_bias(bias: Array, queries: int, keys: int) -> Array:
-    check_biased_length(max(queries, keys), bias.shape[-1])
-    return bias[:, :queries, :keys]
 
 
 def _check_dense(given: dict[str, Node]) -> None:
@@ -216,7 +212,7 @@ def _attend(
         peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         powers = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         sums = powers.sum(axis=-1, keepdims=True)
-        used = np.where(seen.any(axis=1)[..., None], v, 0)
+        used = np.where(np.expand_dims(seen.any(axis=1), -1), v, 0)
         result[rows] = (powers @ used / np.where(sums == 0, 1, sums)).swapaxes(0, 1)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
-from kimectl.base.sizes import Size, evaluate, format_shape, product, resolve
+from kimectl.base.sizes import Size, evaluate, fixed, format_shape, product, resolve
 from kimectl.ir import geometry
 from kimectl.ir.geometry import Option, per_axis, plain_window, read_filter, read_image, taps
 from kimectl.ir.node import Node, Op, Window
@@ -120,7 +120,7 @@ class DataGradient(Convolution):
     def fan_in(self, node: Node, dims: Mapping[str, int]) -> float:
         assert node.window
         reaching = math.prod(node.window.taps) / math.prod(node.window.stride)
-        return int(node.args[1].shape[0]) // node.window.groups * max(1, reaching)
+        return fixed(node.args[1].shape[0]) // node.window.groups * max(1, reaching)
 
 
 class WeightGradient(Convolution):
@@ -152,7 +152,7 @@ class WeightGradient(Convolution):
     def flops(self, node: Node) -> Size:
         assert node.window
         x, dy = node.args
-        return product((2, *dy.shape, *node.window.taps, int(x.shape[-1]) // node.window.groups))
+        return product((2, *dy.shape, *node.window.taps, fixed(x.shape[-1]) // node.window.groups))
 
     def fan_in(self, node: Node, dims: Mapping[str, int]) -> float:
         """For each image."""

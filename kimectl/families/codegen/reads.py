@@ -1,0 +1,179 @@
+"""The code by which a formula reads a run of a tensor, a view or a lookup.
+
+It is written inside `load(row, column, columns)` of the formula's struct, whose members it adds.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, product
+from kimectl.families.codegen.source import KernelSource, pointer
+from kimectl.ir import ops
+from kimectl.ir.node import Node
+from kimectl.ir.operand import Operand, even_runs
+from kimectl.plan.launch import Integer
+
+_LOOKUPS = "common/lookups.cuh"
+_TURN = Fraction(math.tau) + Fraction(2.4492935982947064e-16)  # 2π, to twice a double's precision
+
+
+def as_operand(node: Node) -> Operand:
+    """A tensor's operand, or for a lookup one of its shape and dtype."""
+    return node.source or Operand("", node.shape, node.dtype)
+
+
+class Reader:
+    def __init__(self, code: KernelSource) -> None:
+        self._code = code
+        self.members: list[str] = []
+        self.initialisers: list[str] = []
+
+    def load(self, node: Node, shape: Shape, vector: str) -> str:
+        """A statement that sets `vector` to the run of `node` that broadcasts to a row of `shape`."""
+        # A value for each row is loaded as a run of one.
+        count, place = ("1", "0, 1") if as_operand(node).columns == 1 else ("RUN", "column, columns")
+        if node.source:
+            statement = (
+                f"{vector} = {self._run(node.source, self._start(node.source, shape[:-1]), count, place)};"
+            )
+        else:
+            self._code.require(_LOOKUPS)
+            statement = self._lookup(node, shape[:-1], vector, count, place)
+        if node.dtype is not DType.I64:
+            return statement
+        self._code.require(_LOOKUPS)
+        return f"{{ {statement} check_exact({vector}, {self._faults()}); }}"
+
+    def _lookup(self, node: Node, rows: Shape, vector: str, count: str, place: str) -> str:
+        if node.op is ops.ARANGE:
+            return f"{vector} = count_from<{count}>({place.partition(',')[0]});"
+        if node.op is ops.CONCAT:
+            return self._concat(node, rows, vector, count, place)
+        if node.op is ops.CONSTANT:
+            values = node.op.reference(node)
+            own = as_operand(node)
+            start = f"reinterpret_cast<const {node.dtype}*>({self._table(values.tobytes())})"
+            return f"{vector} = {self._run(own, start + self._row_offset(own, rows), count, place)};"
+        if node.op is ops.EMBEDDING:
+            ids, table = (each.operand for each in node.args)
+            sizes = ", ".join(map(self._size, (table.element_strides[0], table.rows)))
+            given = f"{self._address(table)}, {sizes}, {self._element(ids, rows)}, {place}, {self._faults()}"
+            return f"{vector} = look_up<{count}, {table.alignment}, RAGGED>({given});"
+        (x, positions), rotation = (each.operand for each in node.args), node.options
+        turns = [round(Fraction(each) / _TURN * 2**64) % 2**64 for each in rotation.frequencies]
+        form = f"{node.dtype}, {count}, {x.alignment}, {str(rotation.interleaved).lower()}"
+        frequencies = self._table(np.array(turns, np.uint64).tobytes())
+        given = f"{self._start(x, rows)}, {frequencies}, {self._element(positions, rows, spare=1)}, {place}"
+        return f"{vector} = rotate<{form}>({given});"
+
+    def _concat(self, node: Node, rows: Shape, vector: str, count: str, place: str) -> str:
+        (axis,), parts = node.axes, [each.operand for each in node.args]
+        from_end, statements, before = axis - len(node.shape), [], canonical(0)
+        alignment = math.gcd(*(part.alignment for part in parts), divisor(*(part.columns for part in parts)))
+        for part in parts:
+            extent, first = self._size(part.shape[axis]), self._size(before)
+            before = canonical(combine("+", before, part.shape[axis]))
+            if from_end == -1:
+                column = place.partition(",")[0]
+                start = self._start(part, rows)
+                statements.append(f"splice<{alignment}>({vector}, {start}, {column} - {first}, {extent});")
+                continue
+            strides = [
+                0 if each == 1 else stride
+                for each, stride in zip(part.shape, part.element_strides, strict=True)
+            ]
+            along = self._index(rows, len(rows) + from_end + 1) if node.shape[axis] != 1 else "0u"
+            index = f"({along} - {first})"
+            start = f"{self._address(part)} + i64{index} * {self._size(strides[axis], 'i64')}"
+            strides[axis] = 0
+            start += self._strided(part.shape[:-1], strides[:-1], rows)
+            run = (
+                self._run(part, start, count, place)
+                if part.columns != 1
+                else f"repeated<{count}>(*({start}))"
+            )
+            statements.append(f"if ({index} < {extent}) {vector} = {run};")
+        return f"{{ {' '.join(statements)} }}"
+
+    def _run(self, operand: Operand, start: str, count: str, place: str) -> str:
+        if count == "1":
+            return f"load_run<1, 1, false>({start}, {place})"
+        if operand.has_whole_rows:
+            return f"load_run<RUN, {operand.alignment}, RAGGED>({start}, {place})"
+        self._code.require(_LOOKUPS)
+        return f"load_strided<RUN>({start}, {self._size(operand.strides[-1], 'i64')}, {place})"
+
+    def _member(self, ctype: str, initialiser: str) -> str:
+        self.initialisers.append(initialiser)
+        self.members.append(f"{ctype} member{len(self.members)};")
+        return f"member{len(self.members) - 1}"
+
+    def _size(self, size: Size, ctype: str = "int") -> str:
+        if isinstance(size, int):
+            return str(size)
+        return self._member(
+            ctype, self._code.parameter(ctype, Integer(size, "i32" if ctype == "int" else ctype))
+        )
+
+    def _faults(self) -> str:
+        return self._member("Faults", self._code.faults())
+
+    def _table(self, content: bytes) -> str:
+        """Declares an array of u64 with these bytes."""
+        words, name = (
+            np.frombuffer(content + bytes(-len(content) % 8), np.uint64),
+            f"TABLE{len(self._code.declarations)}",
+        )
+        listed = ", ".join(f"{word:#x}" for word in words.tolist())
+        self._code.declarations.append(f"__device__ __align__(16) const u64 {name}[] = {{{listed}}};")
+        return name
+
+    def _address(self, operand: Operand) -> str:
+        ctype = f"const {operand.dtype}*"
+        return self._member(ctype, self._code.parameter(ctype, pointer(operand)))
+
+    def _start(self, operand: Operand, rows: Shape) -> str:
+        """The address of the operand's row that broadcasts to the row `row` of `rows`."""
+        return self._address(operand) + self._row_offset(operand, rows)
+
+    def _row_offset(self, operand: Operand, rows: Shape) -> str:
+        if operand.layout == "view":
+            return self._strided(operand.shape[:-1], operand.strides[:-1], rows)
+        row = self._row(operand.shape[:-1], rows)
+        return f" + i64({row}) * {self._size(operand.pitch)}" if row else ""
+
+    def _element(self, operand: Operand, rows: Shape, spare: int = 0) -> str:
+        """Of an operand that has one element for each row, but lacks the last `spare` axes of `rows`."""
+        shape, strides = (*operand.shape, *[1] * spare), (*operand.element_strides, *[0] * spare)
+        return f"*({self._address(operand)}{self._strided(shape, strides, rows)})"
+
+    def _index(self, rows: Shape, axis: int) -> str:
+        return f"u32(row) / {self._size(product(rows[axis + 1 :]))} % {self._size(rows[axis])}"
+
+    def _strided(self, shape: Shape, strides: Sequence[Size], rows: Shape) -> str:
+        """What to add to an address, for axes that broadcast to `rows`."""
+        own = [0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True)]
+        runs = even_runs(rows, [*[0] * (len(rows) - len(own)), *own])
+        extents = tuple(extent for extent, _ in runs)
+        return "".join(
+            f" + i64({self._index(extents, axis) if len(runs) > 1 else 'row'}) * {self._size(stride, 'i64')}"
+            for axis, (_, stride) in enumerate(runs)
+            if stride != 0
+        )
+
+    def _row(self, leading: Shape, whole: Shape) -> str:
+        """A dense operand's row that broadcasts to the output's row `row`; empty where it has only one."""
+        leading = (1,) * (len(whole) - len(leading)) + leading
+        if product(leading) == 1:
+            return ""
+        if leading == whole:
+            return "row"
+        return " + ".join(
+            f"{self._index(whole, axis)} * {self._size(product(leading[axis + 1 :]))}"
+            for axis, extent in enumerate(leading)
+            if extent != 1
+        )

@@ -1,0 +1,88 @@
+"""Repeated blocks, unrolled. In round 3 of the block `layer`, the line or weight `q` becomes `layer.3.q`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from kimectl.spec import limits
+from kimectl.spec.arithmetic import read_integer
+from kimectl.spec.declarations import Dims, check_usable
+from kimectl.spec.entry import Entry
+
+BLOCK_KEYS = ("repeat", "weights", "ops")
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A line or a weight, in one round of its blocks. Its entry's key is its whole name."""
+
+    entry: Entry
+    dims: Dims
+    names: Mapping[str, str]  # the whole names that its short ones now stand for
+
+    @property
+    def is_repeated(self) -> bool:
+        return "." in self.entry.key
+
+
+@dataclass
+class Unrolled:
+    weights: list[Placed] = field(default_factory=list)
+    lines: list[Placed] = field(default_factory=list)
+    carried: dict[str, str] = field(default_factory=dict)  # the spec's own names that a block has replaced
+    rounds: int = 0
+
+
+def is_block(entry: Entry) -> bool:
+    return isinstance(entry.value, dict)
+
+
+def unroll(fields: Mapping[str, Entry], dims: Dims) -> Unrolled:
+    found = Unrolled([Placed(entry, dims, {}) for entry in fields["weights"].mapping().values()])
+    fixed = {*fields["weights"].mapping(), *fields["constants"].mapping()}
+    names = _add_lines(
+        found, fields["ops"], "", dims, {name: name for name in fields["inputs"].mapping()}, fixed
+    )
+    found.carried = {name: whole for name, whole in names.items() if name != whole}
+    return found
+
+
+def _add_lines(
+    found: Unrolled, section: Entry, prefix: str, dims: Dims, names: dict[str, str], fixed: Collection[str]
+) -> dict[str, str]:
+    """`names` as they are after these lines. `fixed` are those of weights and constants."""
+    for key, entry in section.mapping().items():
+        if is_block(entry):
+            names = _add_block(found, entry, prefix, dims, names, fixed)
+            continue
+        if check_usable(entry, key) in fixed:
+            raise entry.error(f"the name '{key}' is already that of a weight or a constant")
+        found.lines.append(Placed(replace(entry, key=prefix + key), dims, names))
+        section.check_count(len(found.lines), limits.LINES)
+        names = names | {key: prefix + key}
+    return names
+
+
+def _add_block(
+    found: Unrolled, block: Entry, prefix: str, dims: Dims, names: dict[str, str], fixed: Collection[str]
+) -> dict[str, str]:
+    index, fields = check_usable(block, block.key), block.fields(BLOCK_KEYS, ("repeat", "ops"))
+    if index in dims.names or index in names or index in fixed:
+        raise block.error(f"a block's name stands for its round, but '{index}' is already a dim or a tensor")
+    for number in range(read_integer(fields["repeat"], dims.names, 0, limits.LINES)):
+        found.rounds += 1
+        if found.rounds > limits.LINES:
+            raise block.error(f"the blocks pass the limit of {limits.LINES} rounds")
+        own, start = dims.with_fixed(index, number), f"{prefix}{index}.{number}."
+        weights = {}
+        for key, entry in fields["weights"].mapping().items():
+            if check_usable(entry, key) in names or key in fixed:
+                raise entry.error(f"the name '{key}' is already used outside this block")
+            given = dict(entry.value) if isinstance(entry.value, dict) else None
+            if given and "if" in given and not read_integer(given.pop("if"), own.names, -(2**63), 2**63):
+                continue
+            found.weights.append(Placed(Entry(given or entry.value, start + key, entry.place), own, {}))
+            fields["weights"].check_count(len(found.weights), limits.WEIGHTS)
+            weights[key] = start + key
+        after = _add_lines(found, fields["ops"], start, own, names | weights, {*fixed, *weights})
+        names = {name: after[name] for name in names}
+    return names

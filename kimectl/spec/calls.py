@@ -1,0 +1,229 @@
+"""The calls of lookups, packed poolings and attention, whose operands are not all numbers to compute with."""
+
+import ast
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kimectl.base.dtypes import DType
+from kimectl.base.errors import InputError
+from kimectl.base.sizes import canonical, fixed, format_shape, product
+from kimectl.ir import ops
+from kimectl.ir.node import Node, is_integral
+from kimectl.spec import views
+from kimectl.spec.arithmetic import read_option, size_of
+from kimectl.spec.operands import is_stored, store
+from kimectl.spec.scope import Scope
+from kimectl.spec.syntax import bind, choose, quote
+
+_ATTENTION_TYPES = (DType.F16, DType.BF16, DType.F32, DType.F64)
+_POOLINGS = {
+    "sum": ops.POOL_SUM,
+    "mean": ops.POOL_MEAN,
+    "amax": ops.POOL_MAX,
+    "first": ops.FIRST,
+    "last": ops.LAST,
+}
+# Each function's required parameters, and its optional ones.
+_PARAMETERS = {
+    "reshape": (("x", "shape"), ()),
+    "permute": (("x", "axes"), ()),
+    "concat": (("tensors",), ("axis",)),
+    "embedding": (("ids", "table"), ()),
+    "arange": (("size",), ()),
+    "rope": (("x", "positions"), ("theta", "interleaved", "size", "frequencies")),
+    "attention": (
+        ("q", "k", "v"),
+        ("causal", "scale", "ends", "key_ends", "window", "bias", "mask", "softcap"),
+    ),
+    **dict.fromkeys(_POOLINGS, (("x", "ends"), ())),
+}
+
+
+def is_handled(name: str, tree: ast.Call) -> bool:
+    """`sum`, `mean` and `amax` are poolings only when they are given `ends`."""
+    if name in ("sum", "mean", "amax"):
+        return any(keyword.arg == "ends" for keyword in tree.keywords)
+    return name in _PARAMETERS
+
+
+@dataclass
+class Call:
+    name: str
+    bound: Mapping[str, ast.expr]
+    check: Callable[[ast.expr], Node]
+    scope: Scope
+    dtype: DType  # to which a computed operand is rounded
+    arithmetic: DType
+
+    @staticmethod
+    def arguments(name: str, tree: ast.Call) -> dict[str, ast.expr]:
+        return bind(tree, name, *_PARAMETERS[name])
+
+    def node(self) -> Node:
+        match self.name:
+            case "reshape":
+                return views.reshape(self._tensor("x"), self.bound["shape"], self.scope)
+            case "permute":
+                return views.permute(self._tensor("x"), self.bound["axes"], self.scope)
+            case "arange":
+                count = views.extent_of(size_of(self.bound["size"], self.scope.sizes))
+                self.scope.require(
+                    0, count, f"arange({ast.unparse(self.bound['size'])}) has no negative size"
+                )
+                return Node(ops.ARANGE, (), (count,), DType.I32)
+        special = {
+            "concat": self._concat,
+            "embedding": self._embedding,
+            "rope": self._rope,
+            "attention": self._attention,
+        }
+        return special.get(self.name, self._pooling)()
+
+    def _tensor(self, name: str, tree: ast.expr | None = None) -> Node:
+        if (node := self.check(tree or self.bound[name])).op is ops.NUMBER:
+            raise InputError(f"{name} must be a tensor, but it is {quote(tree or self.bound[name])}")
+        return node
+
+    def _held(self, node: Node, like: DType | None = None) -> Node:
+        """Integers stay integers."""
+        return store(node, like or (DType.I64 if is_integral(node) else self.dtype))
+
+    def _indices(self, name: str, dtype: DType | None = None) -> Node:
+        node = self._tensor(name)
+        if not is_integral(node) or node.dtype is DType.BOOL:
+            raise InputError(f"{name} must be integers, but {quote(self.bound[name])} is not; cast it to i32")
+        node = self._held(node, dtype)
+        return ops.cast(node, dtype) if dtype and node.dtype is not dtype else node
+
+    def _number(self, name: str, positive: bool = True) -> float | None:
+        if name not in self.bound:
+            return None
+        node = self.check(self.bound[name])
+        if node.op is not ops.NUMBER or not math.isfinite(node.value) or (positive and node.value <= 0):
+            kind = "a positive number" if positive else "a number"
+            raise InputError(f"{name} must be {kind}, but it is {quote(self.bound[name])}")
+        return node.value
+
+    def _flag(self, name: str) -> bool:
+        return choose(self.bound, name, ("false", "true")) == "true"
+
+    def _alike(self, nodes: list[Node]) -> list[Node]:
+        """As for a product's operands, one that is computed takes the type of one that is stored."""
+        dtype = next((node.dtype for node in nodes if is_stored(node)), None)
+        if dtype and dtype.bytes == 1 and not all(map(is_stored, nodes)):
+            raise InputError(f"a computed operand would be rounded to {dtype}; cast it to what is meant")
+        exact = all(map(is_integral, nodes))
+        held = [
+            self._held(node, dtype if dtype and (dtype.is_float or exact) else None if exact else self.dtype)
+            for node in nodes
+        ]
+        for other in held:
+            if other.dtype is not held[0].dtype:
+                raise InputError(
+                    f"{held[0].description} is {held[0].dtype} and {other.description} is {other.dtype}; "
+                    "cast one"
+                )
+        return held
+
+    def _concat(self) -> Node:
+        if not isinstance(listed := self.bound["tensors"], ast.List | ast.Tuple) or not listed.elts:
+            raise InputError(f"concat takes a list such as [a, b], but it is given {quote(listed)}")
+        parts = tuple(self._alike([self._tensor("each part", each) for each in listed.elts]))
+        if other := next((part for part in parts if len(part.shape) != len(parts[0].shape)), None):
+            raise InputError(f"{parts[0].description} and {other.description} differ in their number of axes")
+        given = read_option("axis", self.bound["axis"], self.scope.numbers) if "axis" in self.bound else 0
+        axis = views.axis_of(given, parts[0])
+        shape = tuple(map(views.extent_of, ops.CONCAT.shape(parts, axis)))
+        return Node(ops.CONCAT, parts, shape, parts[0].dtype, axes=(axis,))
+
+    def _as_matrix(self, name: str, x: Node) -> Node:
+        """With all axes but the first as one."""
+        if not x.shape or not isinstance(columns := canonical(product(x.shape[1:])), int):
+            raise InputError(f"{name} needs a first axis, and fixed ones after it, but it is {x.description}")
+        return views.reshaped(self._held(x), (x.shape[0], columns))
+
+    def _embedding(self) -> Node:
+        ids, table = self._indices("ids"), self._tensor("table")
+        rows = self._as_matrix("the table", table)
+        found = Node(ops.EMBEDDING, (ids, rows), (*ids.shape, rows.shape[1]), rows.dtype)
+        return views.reshaped(found, (*ids.shape, *table.shape[1:]))
+
+    def _pooling(self) -> Node:
+        op, x, ends = _POOLINGS[self.name], self._tensor("x"), self._indices("ends", DType.I32)
+        rows = self._as_matrix("x", x)
+        pooled = Node(op, (rows, ends), op.shape(rows, ends), self.arithmetic)
+        return views.reshaped(pooled, (ends.shape[0], *x.shape[1:]))
+
+    def _rope(self) -> Node:
+        x, positions = store(self._tensor("x"), self.dtype), self._indices("positions")
+        if len(x.shape) < 2 or not isinstance(x.shape[-1], int):
+            raise InputError(f"x must be [..., heads, size] with a fixed size, but it is {x.description}")
+        pairs = zip(positions.shape[::-1], x.shape[-3::-1], strict=False)
+        if len(positions.shape) > len(x.shape) - 2 or any(own not in (1, whole) for own, whole in pairs):
+            raise InputError(
+                f"the positions must broadcast to {format_shape(x.shape[:-2])}, the axes of {x.description} "
+                f"before its heads, but they are {positions.description}"
+            )
+        rotation = ops.Rotation(self._frequencies(x.shape[-1]), self._flag("interleaved"))
+        return Node(ops.ROPE, (x, positions), x.shape, self.arithmetic, options=rotation)
+
+    def _frequencies(self, head: int) -> tuple[float, ...]:
+        if "frequencies" in self.bound:
+            given = self._tensor("frequencies")
+            if {"theta", "size"} & self.bound.keys():
+                raise InputError("frequencies takes the place of theta and size")
+            if given.op is not ops.CONSTANT or len(given.shape) != 1 or 2 * len(given.options) > head:
+                raise InputError(f"frequencies must name a constant with 1 to {head // 2} values")
+            if not all(map(math.isfinite, given.options)):
+                raise InputError("frequencies must be finite")
+            return tuple(given.options)
+        size = read_option("size", self.bound["size"], self.scope.numbers) if "size" in self.bound else head
+        if not isinstance(size, int) or size % 2 or not 0 < size <= head:
+            raise InputError(
+                f"the size to rotate must be even, and at most the head's {head}, but it is {size}"
+            )
+        theta = self._number("theta") or 10000.0
+        return tuple(theta ** (-pair / size) for pair in range(0, size, 2))
+
+    def _attention(self) -> Node:
+        given = dict(zip("qkv", self._alike([self._tensor(name) for name in "qkv"]), strict=True))
+        if given["q"].dtype not in _ATTENTION_TYPES:
+            raise InputError(f"q, k and v must be f16, bf16, f32 or f64, but they are {given['q'].dtype}")
+        given |= {name: self._indices(name, DType.I32) for name in ("ends", "key_ends") if name in self.bound}
+        if "bias" in self.bound:
+            bias = self._tensor("bias")
+            if bias.dtype is DType.BOOL:
+                raise InputError("a bias is added to the scores, but this one is bool; give it as mask=")
+            given["bias"] = (
+                bias
+                if is_stored(bias) and bias.dtype in _ATTENTION_TYPES
+                else ops.cast(bias, self.arithmetic)
+            )
+        if "mask" in self.bound:
+            if (mask := self._tensor("mask")).dtype is not DType.BOOL:
+                raise InputError(
+                    "the mask must be bool, and true where a key is seen; write mask != 0, "
+                    "or give what is to be added as bias="
+                )
+            given["mask"] = store(mask, DType.BOOL)
+        shape, (left, right) = ops.ATTENTION.shape(given), self._window()
+        options = ops.AttentionOptions(
+            self._number("scale") or fixed(shape[-1]) ** -0.5,
+            left,
+            0 if self._flag("causal") else right,
+            self._number("softcap"),
+            tuple(given)[3:],
+        )
+        return Node(ops.ATTENTION, tuple(given.values()), shape, self.arithmetic, options=options)
+
+    def _window(self) -> tuple[int | None, int | None]:
+        if "window" not in self.bound:
+            return None, None
+        given = read_option("window", self.bound["window"], self.scope.numbers)
+        sides = (given, given) if isinstance(given, int) else given
+        if len(sides) != 2 or not all(0 <= side < 2**30 for side in sides):
+            raise InputError(
+                f"window is how far a query sees, or [left, right], from 0 to 2^30; it is {given}"
+            )
+        return sides[0], sides[1]
