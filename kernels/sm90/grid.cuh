@@ -75,3 +75,16 @@ template <class Series> struct Grid {
   DEVICE int plane(int group) const { return group; }
   DEVICE bool boxed(const Tile&, int) const { return !Series::SCATTERED; }
 };
+
+// A grid that is launched at its bucket's rows, without the rows of tiles past the call's `live` ones. It keeps
+// at least one, so that some block waits for the previous kernel.
+template <class Whole> struct Trimmed : Whole {
+  template <class Live> DEVICE Trimmed(const Whole& whole, Live live) : Whole(whole) {
+    if (this->row_tiles == 1) return;
+    // The shuffle shows the compiler that it is uniform.
+    this->row_tiles = __shfl_sync(~0u, max(ceil_div(live(), TILE_M * CLUSTER_M), 1), 0);
+    this->band = min(this->band, this->row_tiles);
+    this->end = this->series.count * this->row_tiles * this->column_tiles;
+  }
+};
+template <class Whole> constexpr bool HAS_SPARE_BLOCKS<Trimmed<Whole>> = true;

@@ -44,3 +44,6 @@ struct Tile {
 };
 
 constexpr int NO_END = 0x7FFFFFFF;
+
+// Whether a schedule that is not TABULATED may have fewer tiles than the launch has blocks.
+template <class Schedule> constexpr bool HAS_SPARE_BLOCKS = false;

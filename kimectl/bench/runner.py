@@ -158,6 +158,7 @@ class BenchWorker:
         """A line alone, on the reference's values of the earlier lines."""
         reference, case = tested.guarded.reference, describe(job.plan, tested, line.steps, line.name)
         rotation_bytes, slots = job.rotation_on(self.tools.gpu), tested.program.slots
+        reference.advance(line.known)
         guarded = GuardedBuffers(
             reference, line.tensors, rotation_bytes, tested.code, slots, line.scratch, line.folds
         )

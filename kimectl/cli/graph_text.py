@@ -1,8 +1,12 @@
 """The words of `inspect --graph`, which the terminal and the picture share."""
 
+import re
 from collections.abc import Iterator
+from operator import attrgetter
+from statistics import mode
 
 from kimectl.passes.explain import ExplainedLaunch, Explanation
+from kimectl.plan.layers import any_round, group_label, group_rounds
 
 Row = tuple[str, str]  # its style, and its text
 
@@ -23,8 +27,8 @@ def remarks(graph: Explanation) -> Iterator[str]:
             "is unknown. Inspect the spec to see what this version does."
         )
     if graph.in_place:
-        views = ", ".join(f"{name} = {expression}" for name, expression in graph.in_place.items())
-        yield f"Read in place, with no launch: {views}"
+        views = (any_round(f"{name} = {expression}") for name, expression in graph.in_place.items())
+        yield f"Read in place, with no launch: {', '.join(dict.fromkeys(views))}"
     if graph.unused:
         yield f"Dropped, since no output needs them: {', '.join(graph.unused)}"
 
@@ -41,12 +45,24 @@ def launch_rows(launch: ExplainedLaunch) -> Iterator[Row]:
             yield "reason", f"stored because {value.reason}"
 
 
+def _rows_text(launch: ExplainedLaunch) -> str:
+    return "".join(f"\n{'    ' if style == 'reason' else '  '}{text}" for style, text in launch_rows(launch))
+
+
+def _form(launch: ExplainedLaunch) -> str:
+    """What it computes, whatever it reads: a first round reads other names than the later ones."""
+    text = " ".join(
+        [*launch.fused, *(f"{each.name} {each.type} {each.expression}" for each in launch.stores)]
+    )
+    return any_round(re.sub(r"[\w.]+", lambda word: "" if word[0] in launch.reads else word[0], text))
+
+
 def graph_text(name: str, graph: Explanation) -> str:
     paragraphs = ["\n".join([headline(name, graph), *remarks(graph)])]
     for kind, launches in (("fold", graph.folds), ("launch", graph.launches)):
-        for number, launch in enumerate(launches, 1):
-            rows = (
-                f"    {text}" if style == "reason" else f"  {text}" for style, text in launch_rows(launch)
-            )
-            paragraphs.append("\n".join([f"{kind} {number}: {launch.line}", *rows]))
+        numbers = {launch: number for number, launch in enumerate(launches, 1)}
+        for group in group_rounds(launches, attrgetter("line"), _form):
+            texts = [_rows_text(each) for each in group]
+            shown = texts[0] if len(group) == 1 else mode(map(any_round, texts))
+            paragraphs.append(f"{kind} {numbers[group[0]]}: {group_label(group[0].line, group)}{shown}")
     return "\n\n".join(paragraphs)

@@ -107,9 +107,40 @@ def _brief(choice: str) -> str:
     return " ".join(word for word in words if len(words) == 2 or not word.endswith("=0"))
 
 
+def _weight_row(group: list[dict[str, Any]]) -> tuple[object, ...]:
+    """Its size is that of them all."""
+    from kimectl.base.sizes import format_shape
+    from kimectl.cli.console import format_bytes
+    from kimectl.plan.layers import any_round, group_label
+
+    first, alone = group[0], len(group) == 1
+    source = first["source"] if alone else any_round(first["source"])
+    return (
+        group_label(first["name"], group),
+        format_shape(first["shape"]),
+        first["dtype"],
+        format_bytes(len(group) * first["bytes"]),
+        first["layout"],
+        f"{source} (transposed)" if first["transpose"] else source,
+        "no values" if not first["sha256"] else first["sha256"][:12] if alone else "in --json",
+    )
+
+
+def _step_row(group: list[dict[str, Any]]) -> tuple[object, ...]:
+    from kimectl.plan.layers import group_label
+
+    first = group[0]
+    tuned = "yes" if first["tuned"] else "no"
+    return group_label(first["line"], group), first["kernel"], _brief(first["choice"]), tuned
+
+
 def _print_tables(summary: dict[str, Any]) -> None:
+    from operator import itemgetter
+
     from kimectl.base.sizes import format_dims, format_shape
+    from kimectl.base.text import printable
     from kimectl.cli.console import format_bytes, print_table
+    from kimectl.plan.layers import group_rounds
 
     state = f"no values for {', '.join(summary['missing'])}" if summary["missing"] else "complete"
     state = "stripped" if summary["stripped"] else state
@@ -117,6 +148,8 @@ def _print_tables(summary: dict[str, Any]) -> None:
     for library in summary["libraries"]:
         steps = [step["kernel"] for bucket in summary["buckets"] for step in bucket["steps"]]
         print(f"needs {library} at load, which does {steps.count(library)} of its {len(steps)} launches")
+    if assets := [f"{name} ({format_bytes(size)})" for name, size in summary["assets"].items()]:
+        print(printable(f"carries {', '.join(assets)}"))
     print(f"key {summary['key']}\n")
     tensors = [
         (role, each["name"], format_shape(each["shape"]), each["dtype"])
@@ -124,15 +157,13 @@ def _print_tables(summary: dict[str, Any]) -> None:
         for each in summary[f"{role}s"]
     ]
     print_table("Inputs and outputs", ("role", "name", "shape", "dtype"), tensors)
-    weights = [
-        (
-            *(each["name"], format_shape(each["shape"]), each["dtype"], format_bytes(each["bytes"])),
-            each["layout"],
-            f"{each['source']} (transposed)" if each["transpose"] else each["source"],
-            (each["sha256"] or "no values")[:12],
-        )
-        for each in summary["weights"]
-    ]
+    alike = itemgetter("dtype", "bytes", "layout", "transpose")
+    groups = group_rounds(
+        summary["weights"],
+        itemgetter("name"),
+        lambda each: (*alike(each), *each["shape"], not each["sha256"]),
+    )
+    weights = list(map(_weight_row, groups))
     if weights:
         print_table("Weights", ("name", "shape", "dtype", ">size", "layout", "from", "sha256"), weights)
     quantised = [
@@ -162,10 +193,12 @@ def _print_tables(summary: dict[str, Any]) -> None:
         print_table(
             f"Bucket {format_dims(bucket['dims'])} on {bucket['arch']}: {', '.join(sizes)}",
             ("line", "kernel", "choice", "tuned"),
-            [
-                (each["line"], each["kernel"], _brief(each["choice"]), "yes" if each["tuned"] else "no")
-                for each in bucket["steps"]
-            ],
+            list(
+                map(
+                    _step_row,
+                    group_rounds(bucket["steps"], itemgetter("line"), itemgetter("kernel", "choice")),
+                )
+            ),
         )
 
 

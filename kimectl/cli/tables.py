@@ -4,7 +4,7 @@ from kimectl.base.text import figure, printable
 from kimectl.bench.export import ratios, table
 from kimectl.bench.report import Report
 from kimectl.cli.console import console, format_bytes, print_table
-from kimectl.profile.breakdown import CaseProfile, LaunchProfile, Profile
+from kimectl.profile.breakdown import CaseProfile, LaunchProfile, Profile, by_layers
 from kimectl.profile.counters import METRICS
 
 
@@ -59,15 +59,15 @@ def print_profile(profile: Profile) -> None:
         if case.failure:
             print(printable(f"FAILED {case.label}: {case.failure}"))
         else:
-            _print_case(case)
+            _print_case(case, by_layers(profile, case))
 
 
-def _print_case(case: CaseProfile) -> None:
+def _print_case(case: CaseProfile, launches: list[LaunchProfile]) -> None:
     tables = {f"{case.label}: {figure(case.microseconds)} µs a call": _speed, "resources": _resources}
     if any(launch.counters for launch in case.launches):
         tables["Nsight Compute"] = _counters
     for title, cells in tables.items():
-        rows = [{"line": launch.line, **cells(launch)} for launch in case.launches]
+        rows = [{"line": launch.line, **cells(launch)} for launch in launches]
         print_table(title, list(rows[0]), [list(row.values()) for row in rows])
 
 

@@ -98,11 +98,8 @@ def facts_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str,
                 facts[name] = Fact(_text(value))
         return facts
 
-    for step in bucket.steps:
+    for step in program.call_steps(bucket):
         launches.append(LaunchFacts(f"line {step.line}", step.choice, launch_facts(step.launch)))
-    if movers := program.movers:
-        for label, launch in (("the inward mover", movers.inward), ("the outward mover", movers.outward)):
-            launches.append(LaunchFacts(label, "", launch_facts(launch)))
     buffers = sorted(bucket.buffers + bucket.fixed, key=lambda each: numbers.get(each.name, len(numbers)))
     return BucketFacts(tuple(launches), tuple((each.offset, each.bytes, each.scratch) for each in buffers))
 

@@ -58,7 +58,18 @@ def calls_replay(guarded: GuardedBuffers, enqueue: Enqueue, microseconds: float)
 
 
 def plan_replay(tested: PlanUnderTest) -> Replay:
-    return calls_replay(tested.guarded, tested.enqueue, rough_microseconds(tested.flops, tested.bytes))
+    guarded, microseconds = tested.guarded, rough_microseconds(tested.flops, tested.bytes)
+    if not tested.program.movers:
+        return calls_replay(guarded, tested.enqueue, microseconds)
+    # One graph of many calls would hide the gaps around each call's own.
+    calls = tested.fixed_calls() * (len(rotating_calls(guarded, microseconds)) // len(guarded.rotation))
+
+    def launch() -> None:
+        for call in calls:
+            call()
+            guarded.end_call()
+
+    return Replay(launch, len(calls), keep=tested)
 
 
 class Timer:

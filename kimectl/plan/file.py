@@ -321,8 +321,8 @@ def check_plan(plan: Plan) -> None:
 def _check_movers(plan: Plan, program: Program, movers: Movers) -> None:
     tensors = [tensor.name for tensor in plan.inputs + plan.outputs]
     for bucket in program.buckets:
-        own = movers.inward.arguments[len(bucket.dims) + len(tensors) :]
-        if {buffer.name for buffer in bucket.fixed} != {*tensors, SIZES} or bucket.scratch_bytes:
+        own = movers.inward.launch.arguments[len(bucket.dims) + len(tensors) :]
+        if {each.name for each in bucket.fixed} != {*tensors, SIZES} or bucket.scratch_bytes:
             raise InputError(f"a bucket of {program.arch} lacks the fixed buffers of its movers")
         if own != tuple(map(Pointer, (SIZES, *tensors[: len(plan.inputs)]))):
             raise InputError(f"the mover of {program.arch} does not take the plan's inputs")

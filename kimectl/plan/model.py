@@ -100,12 +100,12 @@ class Bucket:
 class Movers:
     """The launches around a bucket's steps, where those are bound to its `fixed` buffers and its sizes.
 
-    `inward` takes 8 bytes for each of the call's dims and then for each input's and output's address. Its
+    `inward` takes 8 bytes for each of the call's dims, and then for each input's and output's address. Its
     other arguments are pointers. No step may start before it has ended.
     """
 
-    inward: Launch
-    outward: Launch
+    inward: Step
+    outward: Step
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,15 @@ class Program:
         found = [step.launch for bucket in self.buckets for step in bucket.steps]
         found += [launch for slot in self.slots for launch in (slot.pack, slot.unpack)]
         found += [fold.launch for fold in self.folds]
-        return found + ([self.movers.inward, self.movers.outward] if self.movers else [])
+        return found + ([self.movers.inward.launch, self.movers.outward.launch] if self.movers else [])
+
+    def call_steps(self, bucket: Bucket) -> tuple[Step, ...]:
+        """All that an eager call launches."""
+        if not self.movers:
+            return bucket.steps
+        first, *rest = bucket.steps
+        held_back = replace(first, launch=replace(first.launch, overlap=False))
+        return self.movers.inward, held_back, *rest, self.movers.outward
 
     @property
     def weight_bytes(self) -> int:

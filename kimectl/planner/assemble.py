@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from kimectl.base.sizes import evaluate, round_up
+from kimectl.base.sizes import evaluate, product, round_up, total
+from kimectl.base.tensors import Tensor
 from kimectl.families.mover import inward_kernel, outward_kernel, record_bytes
 from kimectl.families.pack import pack_kernel, unpack_launch
 from kimectl.families.table import ranked_choices
 from kimectl.plan import wire
-from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES
+from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch
 from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Movers, Plan, Program, Slot, Step
 from kimectl.planner.arena import extent, place_buffers, place_in_turn
 from kimectl.planner.kernels import build_all
@@ -27,7 +28,8 @@ def assemble_plan(spec: Spec, selections: Sequence[Selection], values: Mapping[s
     )
 
 
-def assemble_program(selection: Selection) -> Program:
+def assemble_program(selection: Selection, chains: Sequence[Sequence[Site]] = ()) -> Program:
+    """With all its buckets, or only those of `chains`."""
     slots, packers = weight_slots(selection, selection.lowered.graph.buffers)
     folds, folders = _folds(selection, max((slot.offset + slot.bytes for slot in slots), default=0))
     movers, moving = _movers(selection)
@@ -37,7 +39,7 @@ def assemble_program(selection: Selection) -> Program:
         key=lambda each: each.shared_bytes,
     )
     named = {kernel.name: kernel for kernel in kernels}
-    buckets = tuple(_bucket(selection, chain) for chain in selection.chains)
+    buckets = tuple(_bucket(selection, chain) for chain in chains or selection.chains)
     ordered = tuple(named[name] for name in sorted(named))
     return Program(selection.target.name, ordered, slots, buckets, folds, movers)
 
@@ -76,7 +78,13 @@ def _movers(selection: Selection) -> tuple[Movers | None, list[Kernel]]:
     inward, outward = build_all(
         [(kernel(spec, target), spec.buckets[-1]) for kernel in (inward_kernel, outward_kernel)]
     )
-    return Movers(inward.launch, outward.launch), [inward.kernel, outward.kernel]
+
+    def step(line: str, tensors: Sequence[Tensor], launch: Launch) -> Step:
+        moved = total(product((2 * each.dtype.bytes, *each.shape)) for each in tensors)
+        return Step(line, "mover", False, 0, moved, launch)
+
+    steps = step("(inputs)", spec.inputs, inward.launch), step("(outputs)", spec.outputs, outward.launch)
+    return Movers(*steps), [inward.kernel, outward.kernel]
 
 
 def _bucket(selection: Selection, chain: Sequence[Site]) -> Bucket:

@@ -43,7 +43,7 @@ def compile_locally(
     return build([(choice.kernel(site.task, target), site.dims) for site, choice in wanted], progress)
 
 
-def _moved(old: Task, launch: Launch, new: Task) -> Launch:
+def moved_launch(old: Task, launch: Launch, new: Task) -> Launch:
     """`old`'s launch on the tensors of `new`, which has the same signature."""
     return launch.renamed(dict(zip(old.writes + old.reads, new.writes + new.reads, strict=True)))
 
@@ -109,7 +109,7 @@ class Selection:
         """The chosen kernel, launched on this site's own tensors."""
         if site not in self._launches:
             self._launches[site] = site.task, self.choices[site].kernel(site.task, self.target).launch
-        return replace(self.built[site], launch=_moved(*self._launches[site], site.task))
+        return replace(self.built[site], launch=moved_launch(*self._launches[site], site.task))
 
     def choose_by_model(self, progress: Progress | None = None) -> None:
         """Gives each site that has no choice its best-ranked one that compiles without spilling."""

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from kimectl.base.files import StrPath, write_file
@@ -16,6 +16,7 @@ from kimectl.families.task import Dims
 from kimectl.measure.method import Ceilings
 from kimectl.measure.statistics import median_interval
 from kimectl.nvrtc.limits import Occupancy, occupancy
+from kimectl.plan.layers import group_label, group_rounds
 from kimectl.plan.model import Program, Step
 from kimectl.runtime.call import find_bucket
 
@@ -75,10 +76,15 @@ class Profile:
     cases: tuple[CaseProfile, ...]
 
 
+def _launch_sizes(program: Program, dims: Dims, multiprocessors: int) -> dict[str, int]:
+    bound = program.buckets[find_bucket(program.buckets, dims)].dims if program.movers else dims
+    return {**bound, MULTIPROCESSORS: multiprocessors}
+
+
 def running_steps(program: Program, dims: Dims, multiprocessors: int) -> list[Step]:
     """The steps of a call, without those whose grids are empty."""
-    sizes = {**dims, MULTIPROCESSORS: multiprocessors}
-    steps = program.buckets[find_bucket(program.buckets, dims)].steps
+    sizes = _launch_sizes(program, dims, multiprocessors)
+    steps = program.call_steps(program.buckets[find_bucket(program.buckets, dims)])
     return [step for step in steps if math.prod(resolve(step.launch.grid, sizes))]
 
 
@@ -110,6 +116,36 @@ def bound_of(microseconds: float, rates: Rates | None, filled: float) -> str:
     return "grid" if filled <= 0.5 else "latency"
 
 
+def _rates(flops: int, moved: int, microseconds: float, ceilings: Ceilings) -> Rates:
+    tflops, terabytes = flops / microseconds / 1e6, moved / microseconds / 1e6
+    return Rates(tflops, terabytes, tflops / ceilings.tflops, terabytes / ceilings.terabytes_per_second)
+
+
+def by_layers(profile: Profile, case: CaseProfile) -> list[LaunchProfile]:
+    """Its launches, where those that a block repeats are one, with their times and work added up."""
+
+    def joined(group: Sequence[LaunchProfile]) -> LaunchProfile:
+        first, time = group[0], sum(each.microseconds for each in group)
+        flops, moved = sum(each.flops for each in group), sum(each.bytes for each in group)
+        margin = math.hypot(*(each.interval_us[1] - each.interval_us[0] for each in group)) / 2
+        rates = _rates(flops, moved, time, profile.ceilings) if time > margin else None
+        filled = first.multiprocessors / profile.environment.multiprocessors if first.blocks else 1
+        return replace(
+            first,
+            line=group_label(first.line, group),
+            flops=flops,
+            bytes=moved,
+            microseconds=time,
+            interval_us=(time - margin, time + margin),
+            share=sum(each.share for each in group),
+            rates=rates,
+            bound=bound_of(time / len(group), rates, filled),
+        )
+
+    groups = group_rounds(case.launches, lambda each: each.line, lambda each: (each.kernel, each.blocks))
+    return [joined(group) if len(group) > 1 else group[0] for group in groups]
+
+
 def break_down(
     program: Program,
     dims: Dims,
@@ -117,7 +153,7 @@ def break_down(
     multiprocessors: int,
     ceilings: Ceilings,
 ) -> tuple[LaunchProfile, ...]:
-    sizes, times = {**dims, MULTIPROCESSORS: multiprocessors}, apportion(prefixes)
+    sizes, times = _launch_sizes(program, dims, multiprocessors), apportion(prefixes)
     kernels, total = {kernel.name: kernel for kernel in program.kernels}, sum(time for time, _ in times)
     launches = []
     for step, (time, interval) in zip(running_steps(program, dims, multiprocessors), times, strict=True):
@@ -133,10 +169,7 @@ def break_down(
             blocks = threads = filled = 0
             spread, resident = 1, Occupancy(0, 0, 0, "library")
         if time > 0 and interval[0] > 0:
-            tflops, terabytes = flops / time / 1e6, moved / time / 1e6
-            rates = Rates(
-                tflops, terabytes, tflops / ceilings.tflops, terabytes / ceilings.terabytes_per_second
-            )
+            rates = _rates(flops, moved, time, ceilings)
         launches.append(
             LaunchProfile(
                 line=step.line,

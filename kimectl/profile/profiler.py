@@ -19,10 +19,10 @@ from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.verify.plan_under_test import PlanUnderTest
 
 # The graphs together grow with the square of the launches.
-MOST_LAUNCHES = 128
-_GRAPH_LAUNCHES = 2048
+MOST_LAUNCHES = 512
+_GRAPH_LAUNCHES, _LONG_CHAIN = 2048, 64
 _ROUNDS, _SAMPLE_MILLISECONDS = 20, 3
-_CASE_SECONDS = 300.0
+_CASE_SECONDS = 900.0
 
 
 def profile_jobs(jobs: Sequence[BenchJob], gpu: Gpu, progress: Progress | None = None) -> Profile:
@@ -56,23 +56,21 @@ def _profile(runner: BenchWorker, job: BenchJob, ceilings: Ceilings) -> CaseProf
     program = program_for(job.plan, gpu)
     chain = [step.launch for step in running_steps(program, job.dims, gpu.multiprocessors)]
     replays = {length: _prefix_replay(tested, chain, length) for length in range(len(chain) + 1)}
-    samples = runner.timer.race(replays, _ROUNDS, _SAMPLE_MILLISECONDS)
+    rounds = _ROUNDS if len(chain) <= _LONG_CHAIN else _ROUNDS // 2
+    samples = runner.timer.race(replays, rounds, _SAMPLE_MILLISECONDS)
     launches = break_down(program, job.dims, list(samples.values()), gpu.multiprocessors, ceilings)
     return CaseProfile(job.plan.name, job.dims, sum(each.microseconds for each in launches), launches)
 
 
 def _prefix_replay(tested: PlanUnderTest, chain: Sequence[Launch], length: int) -> Replay:
     """Each of its calls is the whole chain, and then the first `length` launches on the next operands."""
-    guarded = tested.guarded
-    calls, prefix = (
-        rotating_calls(guarded, rough_microseconds(tested.flops, tested.bytes)),
-        guarded.launching(chain[:length]),
-    )
+    guarded, prefix = tested.guarded, tested.launching(chain[:length])
+    calls = rotating_calls(guarded, rough_microseconds(tested.flops, tested.bytes))
     turns = list(zip(calls[::2], calls[1::2], strict=False))[: _GRAPH_LAUNCHES // (2 * len(chain))]
 
     def enqueue() -> None:
         for first, second in turns:
             tested.enqueue(first)
-            prefix(tested.addresses(second))
+            prefix(second)
 
     return graph_replay(guarded.reference.tools, enqueue, len(turns))

@@ -85,7 +85,7 @@ class GpuPlan(LoadedPlan):
         views = {name: device_view(array, library, handle, f"'{name}'") for name, array in arrays.items()}
         call = checked_call(self._plan, arrays, views, out, library)
         if library is TORCH and self._engine.program.movers and not self._quick:
-            self._quick = QuickCheck(self._plan, self._ordinal)
+            self._quick = QuickCheck(self._plan, self.device)
         if key and library is TORCH and not call.waits:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()

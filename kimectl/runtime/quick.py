@@ -25,9 +25,9 @@ class _Form(NamedTuple):
 
 
 class QuickCheck:
-    def __init__(self, plan: Plan, ordinal: int) -> None:
+    def __init__(self, plan: Plan, device: str) -> None:
         torch = sys.modules["torch"]
-        self._tensor, self._empty, self._device = torch.Tensor, torch.empty, torch.device("cuda", ordinal)
+        self._tensor, self._empty, self._device = torch.Tensor, torch.empty, torch.device(device)
         self._buckets = plan.programs[0].buckets
         self._dims = list(self._buckets[0].dims)
         self._limits = [sorted({bucket.dims[dim] for bucket in self._buckets}) for dim in self._dims]
@@ -48,7 +48,8 @@ class QuickCheck:
         if len(inputs) != len(self._inputs) or not out.keys() <= self._names:
             return None
         plain, device = self._tensor, self._device
-        call, spans = [0] * len(self._dims), list[tuple[int, int]]()
+        call = [0] * len(self._dims)
+        spans: list[tuple[int, int]] = []
         try:
             for written, name, dtype, dim, rest, size in self._every:
                 tensor = (out if written else inputs).get(name)

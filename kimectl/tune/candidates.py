@@ -7,18 +7,23 @@ from kimectl.base.errors import InputError, RefusedError
 from kimectl.base.processes import Worker, WorkerLost
 from kimectl.families.table import Choice
 from kimectl.planner.kernels import Built
+from kimectl.tune.turns import GpuLock
 from kimectl.tune.worker import TuningContext, TuningWorker
 
-_SETUP_SECONDS = 600.0
+SETUP_SECONDS = 600.0
 # A candidate counts as hung after these seconds and this many times the task's rough length.
 _HUNG_SECONDS, _HUNG_LENGTHS = 4.0, 2000
 
 
 class CandidatePool:
     def __init__(
-        self, worker: Worker[TuningWorker], context: TuningContext, reject: Callable[[Choice, str], None]
+        self,
+        worker: Worker[TuningWorker],
+        turns: GpuLock,
+        context: TuningContext,
+        reject: Callable[[Choice, str], None],
     ) -> None:
-        self._worker, self._context, self._reject = worker, context, reject
+        self._worker, self._turns, self._context, self._reject = worker, turns, context, reject
         self._seconds = _HUNG_SECONDS + _HUNG_LENGTHS * context.microseconds / 1e6
         self.entrants: list[tuple[Choice, Built]] = []  # the verified ones, by number
         self._seen: set[str] = set()
@@ -48,9 +53,9 @@ class CandidatePool:
         if not field:
             return {}
         try:
-            return self._worker.call(
-                self._seconds * (1 + len(field)), TuningWorker.race, field, rounds, milliseconds
-            )
+            with self._turns.alone():
+                seconds = self._seconds * (1 + len(field))
+                return self._worker.call(seconds, TuningWorker.race, field, rounds, milliseconds)
         except WorkerLost as error:
             self._admitted = None
             if len(field) == 1:
@@ -65,12 +70,13 @@ class CandidatePool:
 
     def _admit(self, number: int, choice: Choice, built: Built) -> bool:
         if self._admitted is None:
-            self._worker.call(_SETUP_SECONDS, TuningWorker.open, self._context)
+            with self._turns.shared():
+                self._worker.call(SETUP_SECONDS, TuningWorker.open, self._context)
             self._admitted = set()
         try:
-            fault = self._worker.call(
-                self._seconds, TuningWorker.admit, number, replace(built.kernel, ptx=""), built.launch
-            )
+            with self._turns.shared():
+                kernel = replace(built.kernel, ptx="")
+                fault = self._worker.call(self._seconds, TuningWorker.admit, number, kernel, built.launch)
         except WorkerLost as error:
             fault, self._admitted = str(error), None
         except RefusedError as error:

@@ -1,18 +1,23 @@
 """The worker's half of tuning: verifying and timing one site's candidates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kimectl.base.errors import CheckError
 from kimectl.base.sizes import format_dims
-from kimectl.base.targets import Target
-from kimectl.families.task import Dims
-from kimectl.measure.timing import Replay, Timer, calls_replay
+from kimectl.base.targets import TARGETS, Target
+from kimectl.families.task import Dims, Task
+from kimectl.measure.method import Method
+from kimectl.measure.timing import Replay, Timer, calls_replay, rough_microseconds
+from kimectl.passes.pipeline import exact_tasks
 from kimectl.plan.launch import Launch
-from kimectl.plan.model import Kernel, Slot
+from kimectl.plan.model import Kernel, Plan, Slot
+from kimectl.runtime.call import find_bucket
+from kimectl.runtime.core.driver import check, cuda
 from kimectl.spec.model import Spec
 from kimectl.tune.drift import shuffled_rounds, steadied
 from kimectl.verify.buffers import GuardedBuffers
+from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference
 from kimectl.verify.tools import DeviceTools
 
@@ -42,31 +47,65 @@ class TuningWorker:
         self._timer = Timer(self._tools)
         self._reference: DeviceReference | None = None
         self._subject: object = None  # of the reference
+        self._exact: tuple[object, list[Task]] = None, []  # for the last spec and target
         self._open: tuple[TuningContext, list[GuardedBuffers]] | None = None
+        self._chain: PlanUnderTest | None = None
         self._replays: dict[int, Replay] = {}
 
+    def prepare(self, spec: Spec, target: Target) -> tuple[str, int]:
+        """Does what needs no turn on the GPU. It gives that GPU's name for a worker, and its free bytes."""
+        self._exact_tasks(spec, target)
+        return f"cuda:{self._tools.gpu.ordinal}", int(check(cuda.cuMemGetInfo())[0])
+
     def open(self, context: TuningContext) -> None:
-        self._open, self._replays = None, {}
-        if (subject := (context.spec.document, context.dims, context.target)) != self._subject:
-            self._reference = self._subject = None
-            self._reference = self._reference_at(context, context.dims)
-            self._subject = subject
-        assert self._reference
+        reference = self._reset(context.spec, context.dims, context.target)
+        tasks = self._exact_tasks(context.spec, context.target)
         for kernel in context.kernels:
             self._tools.code.add(kernel)
         around = [name for launch in (*context.before, *context.after) for name in launch.buffers]
         names = dict.fromkeys([*context.reads, *context.tolerances, *around])
-        buffer_sets = [GuardedBuffers(self._reference, names, context.rotation_bytes, slots=context.slots)]
+        reference.add_scratch(tasks)
+        buffer_sets = [GuardedBuffers(reference, names, context.rotation_bytes, slots=context.slots)]
+        reference.keep(names)
         if context.ragged:
-            buffer_sets.append(
-                GuardedBuffers(self._reference_at(context, context.ragged), names, 0, slots=context.slots)
-            )
+            ragged = DeviceReference(self._tools, context.spec, context.ragged)
+            ragged.add_scratch(tasks)
+            buffer_sets.append(GuardedBuffers(ragged, names, 0, slots=context.slots))
+        self._tools.stream.synchronize()
         self._open = context, buffer_sets
 
-    def _reference_at(self, context: TuningContext, dims: Dims) -> DeviceReference:
-        reference = DeviceReference(self._tools, context.spec, dims)
-        reference.add_scratch(context.target)
-        return reference
+    def open_chain(self, plan: Plan, spec: Spec, dims: Dims) -> None:
+        (program,) = plan.programs
+        reference = self._reset(spec, dims, TARGETS[program.arch])
+        reference.keep(())
+        work = program.buckets[find_bucket(program.buckets, dims)].work(dims)
+        self._chain = PlanUnderTest(plan, reference, Method().rotation_for(*work))
+        self._tools.stream.synchronize()
+
+    def admit_chain(self, number: int, kernels: Sequence[Kernel], launches: Sequence[Launch]) -> None:
+        """Makes the start of the bucket's chain ready to race. Each launch has been verified alone."""
+        tested = self._chain
+        assert tested
+        for kernel in kernels:
+            tested.code.add(kernel)
+        if movers := tested.program.movers:
+            launches = [movers.inward.launch, replace(launches[0], overlap=False), *launches[1:]]
+        length = rough_microseconds(tested.flops, tested.bytes) + 2 * len(launches)
+        self._replays[number] = calls_replay(tested.guarded, tested.launching(launches), length)
+
+    def _reset(self, spec: Spec, dims: Dims, target: Target) -> DeviceReference:
+        """Drops the last candidates. Their reference stays if it is of the same work."""
+        self._open, self._chain, self._replays = None, None, {}
+        if not self._reference or (spec.document, dims, target) != self._subject:
+            self._reference = None
+            self._reference = DeviceReference(self._tools, spec, dims)
+            self._subject = spec.document, dims, target
+        return self._reference
+
+    def _exact_tasks(self, spec: Spec, target: Target) -> list[Task]:
+        if (subject := (spec.document, target)) != self._exact[0]:
+            self._exact = subject, exact_tasks(spec, target, skipped={line.name for line in spec.lines})
+        return self._exact[1]
 
     def admit(self, number: int, kernel: Kernel, launch: Launch) -> str:
         """Verifies a candidate. It says what is wrong, or else makes the candidate ready to race."""

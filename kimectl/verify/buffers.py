@@ -91,16 +91,18 @@ class GuardedBuffers:
                 tools.copy(addresses[name], first[name], self._sizes[name])
 
     def _restore(self, names: Collection[str]) -> None:
+        self.reference.compute(names)
         for name in names:
-            self._tools.copy(self._sets[0][name], self.reference.addresses[name], self._sizes[name])
+            self._tools.copy(self._sets[0][name], self.reference.address(name), self._sizes[name])
 
     @property
     def rotation(self) -> list[dict[str, int]]:
         """The addresses for successive calls."""
         return self._sets[: self._period]
 
-    def launching(self, launches: Sequence[Launch]) -> Enqueue:
-        launchers = [self._code.launcher(launch, self.reference.dims) for launch in launches]
+    def launching(self, launches: Sequence[Launch], dims: Mapping[str, int] | None = None) -> Enqueue:
+        """At the reference's sizes, unless others are given."""
+        launchers = [self._code.launcher(launch, dims or self.reference.dims) for launch in launches]
 
         def enqueue(addresses: Addresses) -> None:
             for launcher in launchers:
@@ -156,7 +158,7 @@ class GuardedBuffers:
             for offset in (-_GUARD_BYTES, sizes[name])
         ]
         operands = [(first[name], self._sets[1][name], sizes[name]) for name in self._given]
-        operands += [(first[name], self.reference.addresses[name], sizes[name]) for name in computed]
+        operands += [(first[name], self.reference.address(name), sizes[name]) for name in computed]
         if not tools.differ(guards + operands):
             return ""
         return "writes out of bounds" if tools.differ(guards) else "writes to its inputs"

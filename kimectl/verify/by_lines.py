@@ -13,6 +13,7 @@ from kimectl.plan import wire
 from kimectl.plan.model import Bucket, Plan
 from kimectl.runtime.arrays import download, upload
 from kimectl.runtime.call import find_bucket
+from kimectl.runtime.core.binding import buffer_addresses
 from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.runtime.core.launch import ModuleTable
 from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes
@@ -78,15 +79,22 @@ def bind_bucket(
     dims: Mapping[str, int],
     gpu: Gpu,
     allocate: Callable[[str, int], int],
+    in_arena: bool = False,
 ) -> BoundBucket:
-    """Uploads the inputs and weights, in the current context. `allocate` gives each buffer's address."""
+    """Uploads the inputs and weights, in the current context. `allocate` gives each buffer's address.
+
+    With `in_arena`, the values between launches share memory as they do in the runtime.
+    """
     program = program_for(plan, gpu)
     bucket = program.buckets[find_bucket(program.buckets, dims)]
     sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}
     sizes |= {slot.weight: slot.bytes for slot in program.slots} | {wire.FLAG: 4}
     sizes |= {fold.name: fold.bytes for fold in program.folds}
-    sizes |= {buffer.name: buffer.bytes for buffer in bucket.buffers}
+    sizes |= {} if in_arena else {buffer.name: buffer.bytes for buffer in bucket.buffers}
     addresses = {name: allocate(name, size) for name, size in sizes.items()}
+    if in_arena:
+        places = allocate("the arena", bucket.arena_bytes), allocate("scratch", bucket.scratch_bytes)
+        addresses |= buffer_addresses(bucket, *places)
     stream, code = Stream(), ModuleTable(gpu, program.kernels)
     for name, array in inputs.items():
         upload(addresses[name], array, stream.handle)

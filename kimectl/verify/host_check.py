@@ -18,6 +18,7 @@ from kimectl.runtime.core.device import Gpu, context_of
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.values import whole
 from kimectl.verify.by_lines import Allocations, bind_bucket, first_wrong_line
+from kimectl.verify.live import LiveLines
 from kimectl.verify.samples import tensor_seed
 from kimectl.verify.tolerance import NOISE, Comparison, compare_arrays, foreign_tolerance, line_tolerance
 
@@ -71,20 +72,22 @@ class HostCheck(HostCall):
         self._disturbed: dict[tuple[tuple[str, ...], int], Array] = {}
 
     @cached_property
-    def _right(self) -> Arrays:
-        return self.tensors | dict(run_definitions(self._lines.values(), self.tensors, self.dims))
+    def _right(self) -> LiveLines[Array]:
+        return LiveLines(self.spec.graph, self.tensors, partial(run_definitions, dims=self.dims))
 
     def verify(self, outputs: Arrays, gpu: Gpu) -> Findings:
         """The outputs that the plan gave on this GPU, and each of its launches on the reference's inputs."""
         with context_of(gpu):
             memory = Allocations()
-            bound = bind_bucket(self.plan, self.inputs, self.dims, gpu, memory)
+            bound = bind_bucket(self.plan, self.inputs, self.dims, gpu, memory, in_arena=True)
 
             def check(name: str, known: Collection[str]) -> str:
+                self._right.advance(known)
+                self._disturbed.clear()
                 if not (right := self._right[name]).size:
                     return ""
                 result = bound.download(self._lines[name].output)
-                upload(bound.addresses[name], right, bound.stream.handle)
+                upload(bound.addresses[name], np.asarray(right, order="C"), bound.stream.handle)
                 return self.compare(name, result, known).fault
 
             wrong = first_wrong_line(bound, self.spec.graph, check)
@@ -118,9 +121,8 @@ class HostCheck(HostCall):
 
         def trial(seed: int) -> Comparison:
             if (key := (tuple(line.name for line in lines), seed)) not in self._disturbed:
-                *_, (_, self._disturbed[key]) = run_definitions(
-                    lines, self._right, self.dims, partial(_disturb, seed)
-                )
+                values = run_definitions(lines, self._right.before(lines), self.dims, partial(_disturb, seed))
+                (self._disturbed[key],) = (value for each, value in values if each == name)
             return compare_arrays(self._disturbed[key], self._right[name], found.tolerance)
 
         return found.allowing_drift(trial, foreign)

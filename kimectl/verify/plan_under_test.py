@@ -1,14 +1,18 @@
 """One bucket of a plan, set up in guarded buffers exactly as the runtime would run it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
+from kimectl.plan import wire
+from kimectl.plan.launch import Launch
 from kimectl.plan.model import Plan
 from kimectl.runtime.call import find_bucket
-from kimectl.runtime.core.binding import buffer_addresses
+from kimectl.runtime.core.binding import buffer_addresses, fixed_addresses
 from kimectl.runtime.core.device import program_for
+from kimectl.runtime.core.fixed import FixedGraph
 from kimectl.runtime.core.launch import ModuleTable
-from kimectl.verify.buffers import Addresses, CheckResult, GuardedBuffers
+from kimectl.verify.buffers import Addresses, CheckResult, Enqueue, GuardedBuffers
 from kimectl.verify.by_lines import BoundBucket, first_wrong_line
 from kimectl.verify.reference import DeviceReference
 from kimectl.verify.tolerance import line_tolerance
@@ -25,7 +29,7 @@ class PlanUnderTest:
         gpu, spec = reference.tools.gpu, reference.spec
         self.program = program = program_for(plan, gpu)
         self.bucket = program.buckets[find_bucket(program.buckets, reference.dims)]
-        steps = self.bucket.steps
+        steps = program.call_steps(self.bucket)
         used = {step.launch.kernel for step in steps} | {slot.pack.kernel for slot in program.slots}
         used |= {fold.launch.kernel for fold in program.folds}
         self.kernels = {kernel.name: kernel for kernel in program.kernels if kernel.name in used}
@@ -46,14 +50,30 @@ class PlanUnderTest:
         self._buffers = buffer_addresses(
             self.bucket, self.guarded.rotation[0][_ARENA], self.guarded.rotation[0][_SCRATCH]
         )
-        self._launch_all = self.guarded.launching([step.launch for step in steps])
+        self._fixed = fixed_addresses(self.bucket, self.guarded.rotation[0][_ARENA])
+        self._callers = [each.name for each in (*plan.inputs, *plan.outputs)] if program.movers else []
+        self.enqueue = self.launching([step.launch for step in steps])
 
-    def addresses(self, rotated: Addresses) -> Addresses:
-        """All that its launches need, given one set of the buffers' rotation."""
-        return {**rotated, **self._buffers}
+    def launching(self, launches: Sequence[Launch]) -> Enqueue:
+        """The start of a call: these stand for the first of the program's `call_steps`."""
+        guarded, moves = self.guarded, bool(self.program.movers)
+        parts = [
+            guarded.launching(launches[:1]),
+            guarded.launching(launches[1:], self.bucket.dims if moves else None),
+        ]
+        return partial(_enqueue, parts, self._buffers | self._fixed, self._callers)
 
-    def enqueue(self, rotated: Addresses) -> None:
-        self._launch_all(self.addresses(rotated))
+    def fixed_calls(self) -> list[Callable[[], None]]:
+        """With movers, a call on each set of the rotation, made just as the runtime makes it."""
+        assert self.program.movers
+        stream, dims = self.guarded.reference.tools.stream.handle, self.guarded.reference.dims
+        calls: list[Callable[[], None]] = []
+        for rotated in self.guarded.rotation:
+            addresses = rotated | self._buffers | self._fixed
+            graph = FixedGraph(self.code, self.program.movers, self.bucket, addresses, stream)
+            words = [*(dims[name] for name in self.bucket.dims), *(rotated[name] for name in self._callers)]
+            calls.append(partial(graph.launch, words))
+        return calls
 
     def verify(self) -> CheckResult:
         """The whole call, and then each line on the reference's inputs, where no error can hide or spread."""
@@ -63,15 +83,24 @@ class PlanUnderTest:
         return replace(whole, fault=self._wrong_line() or whole.fault)
 
     def _wrong_line(self) -> str:
-        reference, addresses = self.guarded.reference, self.addresses(self.guarded.rotation[0])
+        reference, addresses = self.guarded.reference, self.guarded.rotation[0] | self._buffers
         tools = reference.tools
         bound = BoundBucket(self.bucket, self.code, reference.dims, addresses, tools.stream)
 
         def check(name: str, known: Collection[str]) -> str:
+            reference.advance(known)
             fault = reference.compare(
                 name, addresses[name], line_tolerance(reference.lines[name]), known
             ).fault
-            tools.copy(addresses[name], reference.addresses[name], reference.sizes[name])
+            tools.copy(addresses[name], reference.address(name), reference.sizes[name])
             return fault
 
-        return first_wrong_line(bound, reference.spec.graph, check)
+        wrong = first_wrong_line(bound, reference.spec.graph, check)
+        reference.keep(())
+        return wrong
+
+
+def _enqueue(parts: Sequence[Enqueue], own: Addresses, callers: Sequence[str], rotated: Addresses) -> None:
+    addresses = {**rotated, **own, **{wire.given(name): rotated[name] for name in callers}}
+    for part in parts:
+        part(addresses)

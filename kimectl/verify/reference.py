@@ -1,21 +1,20 @@
 """A spec's random tensors at one size, and the right value of each of its lines, on the device."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from kimectl.base.dtypes import Array
-from kimectl.base.sizes import evaluate, resolve, round_up
-from kimectl.base.targets import Target
+from kimectl.base.dtypes import Array, DType
+from kimectl.base.sizes import evaluate, resolve
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.families.table import ranked_choices
-from kimectl.families.task import Dims
-from kimectl.ir.graph import Definition
+from kimectl.families.task import Dims, Task
+from kimectl.ir.graph import Definition, Graph
 from kimectl.ir.operand import Operand
-from kimectl.passes.pipeline import exact_tasks
 from kimectl.planner.kernels import build_all
 from kimectl.runtime.arrays import download, upload
 from kimectl.runtime.core.resources import DeviceMemory
@@ -25,6 +24,7 @@ from kimectl.tensorio.quantize import dequantize
 from kimectl.tensorio.values import ArrayValues, QuantizedValues, Values, quantization_error, row_chunks
 from kimectl.verify.device_arrays import DeviceArray
 from kimectl.verify.device_ops import DeviceEvaluator
+from kimectl.verify.live import LiveLines
 from kimectl.verify.samples import Distribution, distributions, random_array, tensor_seed
 from kimectl.verify.tolerance import NOISE, Comparison, line_tolerance
 from kimectl.verify.tools import DeviceTools
@@ -33,7 +33,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class DeviceReference:
-    """`values` are real weights, to use in place of random ones."""
+    """A line is computed when it is wanted. `values` are real weights, to use in place of random ones."""
 
     def __init__(
         self,
@@ -47,17 +47,19 @@ class DeviceReference:
         self.lines = {line.name: line for line in spec.lines}
         self.tensors: dict[str, Operand] = {}
         self.sizes: dict[str, int] = {}
-        self.addresses: dict[str, int] = {}
-        self._memory: list[DeviceMemory] = []
         self._disturbed: dict[tuple[tuple[str, ...], int], DeviceArray] = {}
+        self._scratch = Graph((), (), (), ())
         graph = spec.graph.live()
-        self._allocate(
-            list(graph.with_operands(lambda each: replace(each, quantization=None)).buffers.values())
-        )
+        self._declare(replace(each, quantization=None) for each in graph.buffers.values())
+        given = {
+            each.buffer: _allocated(resolve(each.shape, dims), each.dtype)
+            for each in (*graph.inputs, *graph.weights)
+        }
+        self._live = LiveLines(graph, given, partial(_run_lines, tools, dims))
 
         for name, distribution in distributions(spec).items():
-            operand, address = self.tensors[name], self.addresses[name]
-            if distribution.routed is None:
+            operand, address = self.tensors[name], self.address(name)
+            if not distribution.on_host:
                 count = self.sizes[name] // operand.dtype.bytes
                 tools.fill(address, operand.dtype, count, distribution, tensor_seed(name, seed))
             else:
@@ -70,28 +72,46 @@ class DeviceReference:
         errors = [error for error in map(quantization_error, self.sources.values()) if error is not None]
         self.quantization_error = max(errors, default=None)
 
-        self._arrays = {
-            name: DeviceArray.dense(self.addresses[name], operand.dtype, resolve(operand.shape, dims))
-            for name, operand in self.tensors.items()
-        }
-        evaluator = DeviceEvaluator(tools.math, self._arrays, dims)
-        for name, line in self.lines.items():
-            tools.math.map("copy", evaluator.evaluate(line.value), out=self._arrays[name])
         tools.stream.synchronize()
 
-    def add_scratch(self, planned: Target) -> None:
-        """Adds the values that this target's plan holds inside its lines, so that a launch can run alone.
+    def add_scratch(self, tasks: Sequence[Task]) -> None:
+        """Adds the values that a plan holds inside its lines, so that a launch can run alone.
 
-        These do come from the planner, through its plain kernels in f64. No line's value depends on them.
+        These do come from the planner, as `exact_tasks`. No line's value depends on them.
         """
-        tools, tasks = self.tools, exact_tasks(self.spec, planned, skipped=self.lines)
-        self._allocate([task.output for task in tasks])
+        self._scratch = Graph((), (), tuple(tasks), ())
+        self._declare(task.output for task in tasks)
+
+    def address(self, name: str) -> int:
+        """Of a tensor's right value, which stays there until `keep` or `advance` lets it go."""
+        self.compute([name])
+        return self._live.held[name].address
+
+    def compute(self, names: Iterable[str]) -> None:
+        """Several at once, so that the lines on their way are evaluated only once."""
+        tools, live = self.tools, self._live
+        missing = {name for name in names if name not in live.held}
+        tasks = [each for each in self._scratch.behind(missing, live.held) if isinstance(each, Task)]
+        live.compute(self.lines.keys() & missing.union(*(task.reads for task in tasks)))
+        if not tasks:
+            return
         target = tools.gpu.target
         jobs = [ranked_choices(task, self.dims, target)[0].kernel(task, target) for task in tasks]
+        live.held |= {task.name: _allocated([self.sizes[task.name]], DType.U8) for task in tasks}
+        addresses = {name: array.address for name, array in live.held.items()}
         for built in build_all([(job, self.dims) for job in jobs]):
             tools.code.add(built.kernel)
-            tools.code.launcher(built.launch, self.dims)(self.addresses, tools.stream.handle)
-        tools.stream.synchronize()
+            tools.code.launcher(built.launch, self.dims)(addresses, tools.stream.handle)
+
+    def keep(self, names: Collection[str]) -> None:
+        """Frees the other lines, but for the outputs."""
+        self._live.keep(names)
+        self._disturbed.clear()
+
+    def advance(self, known: Collection[str]) -> None:
+        """Frees the lines that nothing after the `known` ones reads."""
+        self._live.advance(known)
+        self._disturbed.clear()
 
     def compare(
         self, name: str, address: int, tolerance: float, known: Collection[str] = (), foreign: bool = False
@@ -99,9 +119,7 @@ class DeviceReference:
         """For a result computed from the inputs, the weights and the right values of `known` lines."""
 
         def beside(address: int) -> Comparison:
-            found = self.tools.compare(
-                address, self.addresses[name], self.tensors[name], self.dims, tolerance
-            )
+            found = self.tools.compare(address, self.address(name), self.tensors[name], self.dims, tolerance)
             return found if name in self.spec.graph.outputs else found.inner()
 
         found = beside(address)
@@ -112,34 +130,18 @@ class DeviceReference:
     def _disturbed_value(self, lines: Sequence[Definition], seed: int) -> DeviceArray:
         """The last of these lines, with noise on each."""
         if (key := (tuple(line.name for line in lines), seed)) not in self._disturbed:
-            arrays = dict(self._arrays)
-            evaluator = DeviceEvaluator(self.tools.math, arrays, self.dims)
-            for line in lines:
-                arrays[line.name] = self._disturb(line, evaluator.evaluate(line.value), seed)
-            self._disturbed[key] = arrays[lines[-1].name]
+            values = _run_lines(self.tools, self.dims, lines, self._live.before(lines), seed)
+            (self._disturbed[key],) = (value for name, value in values if name == lines[-1].name)
         return self._disturbed[key]
 
-    def _disturb(self, line: Definition, value: DeviceArray, seed: int) -> DeviceArray:
-        name, math = line.name, self.tools.math
-        factors, spread = math.empty(self._arrays[name].shape), Distribution(1, NOISE * line_tolerance(line))
-        count = self.sizes[name] // line.output.dtype.bytes
-        self.tools.fill(factors.address, factors.dtype, count, spread, tensor_seed(name, seed))
-        return math.map("mul", value, factors, out=math.empty(factors.shape, line.output.dtype))
-
-    def _allocate(self, tensors: list[Operand]) -> None:
-        sizes = {operand.buffer: evaluate(operand.bytes, self.dims) for operand in tensors}
-        self._memory.append(
-            DeviceMemory(sum(round_up(size, 256) for size in sizes.values()), "the reference")
-        )
-        address = self._memory[-1].address
+    def _declare(self, tensors: Iterable[Operand]) -> None:
         for operand in tensors:
-            self.tensors[operand.buffer], self.addresses[operand.buffer] = operand, address
-            address += round_up(sizes[operand.buffer], 256)
-        self.sizes |= sizes
+            self.tensors[operand.buffer] = operand
+            self.sizes[operand.buffer] = evaluate(operand.bytes, self.dims)
 
     def _load(self, weight: Weight, values: Values | None) -> Values | DeviceValues:
         """Gives the reference a weight's value, which for a quantised one is the host's dequantised one."""
-        address, stream = self.addresses[weight.name], self.tools.stream.handle
+        address, stream = self.address(weight.name), self.tools.stream.handle
         if weight.quantization and not values:
             random = np.empty((weight.rows, weight.columns), weight.dtype.numpy)
             download(random, address, stream)
@@ -154,6 +156,41 @@ class DeviceReference:
         return (
             values if values and weight.quantization else DeviceValues(address, weight.dtype, weight.columns)
         )
+
+
+def _allocated(shape: Sequence[int], dtype: DType) -> DeviceArray:
+    """Not from the stream's pool, since the collector may free it while that stream is being captured."""
+    memory = DeviceMemory(max(math.prod(shape), 1) * dtype.bytes, "the reference")
+    return DeviceArray.dense(memory.address, dtype, shape, memory)
+
+
+def _run_lines(
+    tools: DeviceTools,
+    dims: Dims,
+    lines: Sequence[Definition],
+    given: Mapping[str, DeviceArray],
+    noise_seed: int | None = None,
+) -> Iterator[tuple[str, DeviceArray]]:
+    on, arrays = tools.math, dict(given)
+    evaluator = DeviceEvaluator(on, arrays, dims)
+    last_reader = {name: line for line in lines for name in line.reads}
+
+    def stored(line: Definition) -> DeviceArray:
+        result = _allocated(resolve(line.output.shape, dims), line.output.dtype)
+        value = evaluator.evaluate(line.value)
+        if noise_seed is None:
+            return on.map("copy", value, out=result)
+        factors, spread = on.empty(result.shape), Distribution(1, NOISE * line_tolerance(line))
+        seed = tensor_seed(line.name, noise_seed)
+        tools.fill(factors.address, factors.dtype, math.prod(result.shape), spread, seed)
+        return on.map("mul", value, factors, out=result)
+
+    for line in lines:
+        arrays[line.name] = stored(line)
+        yield line.name, arrays[line.name]
+        for name in line.reads:
+            if last_reader[name] is line:
+                del arrays[name]
 
 
 def _quantized(weight: Weight, given: Array) -> Values:

@@ -13,6 +13,7 @@ from kimectl.families.sm90.cost import H100
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.load import load_spec
 from kimectl.spec.product import product_spec
+from kimectl.tune.turns import GpuLock
 from kimectl.tune.worker import TuningWorker
 from tests.host.synthetic_reports import case, report, timing
 from tests.perf.building import SuiteBuilder
@@ -20,7 +21,6 @@ from tests.perf.cost_model import merge_races, regrets
 from tests.perf.groups import GROUPS, Group
 from tests.perf.measuring import measure_groups
 from tests.perf.races import RACES, read_races
-from tests.perf.sharing import GpuLock
 from tests.perf.worker import UNTUNED, FiguresWorker
 
 GPU = Gpu(0, "a Hopper GPU", (9, 0), 132, 80 << 30, "")

@@ -13,10 +13,10 @@ from kimectl.base.errors import InputError
 from kimectl.bench.peers.cublaslt_products import NamedProduct, bare_products, spec_of, whole_call
 from kimectl.bench.peers.patterns import needs_torch
 from kimectl.bench.report import CUBLASLT, OURS, read_report, write_report
+from kimectl.tune.turns import GpuLock
 from tests.host.synthetic_reports import case, report, timing
 from tests.perf.figures import app
 from tests.perf.groups import GROUPS, has_size, random_products
-from tests.perf.sharing import GpuLock
 from tests.perf.tables import summary_table
 from tests.perf.worker import UNSCALED, UNTUNED, separate_untuned
 

@@ -25,11 +25,12 @@ from kimectl.planner.selection import Selection, Site
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.model import Spec
 from kimectl.tune.tuner import Tuner
+from kimectl.tune.turns import GpuLock
 from kimectl.tune.worker import TuningWorker
 from tests.perf.compilers import Compilers, PooledCompile
 from tests.perf.groups import Group, has_size
 from tests.perf.races import RACES, RaceFile, RaceRecorder
-from tests.perf.sharing import GpuLock, SharingWorker
+from tests.perf.sharing import SharingWorker
 
 _MOST_TUNERS, _TUNER_BYTES = 5, 12 << 30
 _SPARE_CORES = 2  # for the threads that feed the GPU

@@ -16,9 +16,10 @@ from kimectl.bench.runner import CASE_SECONDS, COMPILED, COMPILING_SECONDS, Benc
 from kimectl.measure.method import Method
 from kimectl.runtime.core.device import Gpu
 from kimectl.spec.model import Spec
+from kimectl.tune.turns import GpuLock
 from tests.perf.building import BuiltPlans, SuiteBuilder
 from tests.perf.groups import Group, has_size
-from tests.perf.sharing import GpuLock, SharingWorker
+from tests.perf.sharing import SharingWorker
 from tests.perf.worker import UNTUNED, FiguresWorker, separate_untuned
 
 _PLANS_AT_ONCE = 16

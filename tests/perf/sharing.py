@@ -1,11 +1,11 @@
-"""One GPU among several workers: any number may verify at once, but one that times has it alone."""
+"""Workers that take turns on one GPU."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate
 
 from kimectl.base.processes import Arguments, Result, Served, Worker, WorkerLost
+from kimectl.tune.turns import GpuLock
 from kimectl.tune.worker import TuningWorker
 from tests.perf.worker import FiguresWorker
 
@@ -17,31 +17,6 @@ _UNTIMED = (
     FiguresWorker.rehearse,
     FiguresWorker.environment,
 )
-
-
-class GpuLock:
-    """A lock for readers and writers. One that waits to be alone lets nobody new in."""
-
-    def __init__(self) -> None:
-        self._door, self._changed, self._inside = threading.Lock(), threading.Condition(), 0
-
-    @contextmanager
-    def shared(self) -> Iterator[None]:
-        with self._door, self._changed:
-            self._inside += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._inside -= 1
-                self._changed.notify_all()
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        with self._door:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._inside)
-            yield
 
 
 class SharingWorker(Worker[Served]):

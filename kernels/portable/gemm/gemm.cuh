@@ -127,8 +127,8 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
 }
 
 // Products of one x that have their own w, result and part of the epilogue. Each takes a run of the blocks.
-template <class X, class W, int COUNT, class Scales, class Parts>
-DEVICE void sibling_gemms(const X& x, const W (&w)[COUNT], int depth, const Scales& scales, Batch schedule,
+template <class X, class W, int COUNT, class Scales, class Schedule, class Parts>
+DEVICE void sibling_gemms(const X& x, const W (&w)[COUNT], int depth, const Scales& scales, Schedule schedule,
                           const Result (&results)[COUNT], Parts epilogue) {
   u32 start = 0;
 #pragma unroll

@@ -35,6 +35,18 @@ struct Batch {
   }
 };
 
+// The same at a bucket's rows, of which the call has only `live`. The first row of tiles always runs, so that
+// some block waits for the previous kernel.
+struct TrimmedBatch : Batch {
+  int live;
+
+  DEVICE Tile tile(int columns) const {
+    Tile tile = Batch::tile(columns);
+    if (tile.row >= max(live, 1)) tile.rows = 0;
+    return tile;
+  }
+};
+
 // Runs of x's rows with a matrix each. A run ends at the running maximum of `ends`, held within 0..rows.
 // The grid has enough rows of tiles for any runs, and each warp finds its block's by scanning 32 at a time.
 struct Groups {

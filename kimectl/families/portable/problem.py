@@ -72,10 +72,12 @@ def line_length(task: Task, operand: Operand) -> Size:
     """The elements from one line of a matrix to the next. A dense filter's line is all of one output's."""
     if operand.is_packed:
         return operand.tile_columns
-    return operand.pitch if task.op is ops.MATMUL or operand.layout == "padded" else depth(task)
+    return operand.pitch if task.op is ops.MATMUL or operand.layout in ("padded", "view") else depth(task)
 
 
 def _access(task: Task, operand: Operand) -> int:
+    if operand.layout == "view":
+        return ACCESS_BYTES if operand.is_aligned else 0
     if operand.layout not in _MATRIX_LAYOUTS:
         return 0
     length = line_length(task, operand) if operand.layout == "dense" else ACCESS_BYTES

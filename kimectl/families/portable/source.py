@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from kimectl.base.sizes import Size, combine, product, total
+from kimectl.base.sizes import Size, combine, names_in, product, total
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue, held_operands
-from kimectl.families.codegen.source import KernelSource
+from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.portable.config import PortableConfig
 from kimectl.families.portable.problem import PortableProblem, Reading, batch_and_rows, depth, line_length
 from kimectl.families.task import KernelJob, Task
 from kimectl.families.window import geometry, image_strides
 from kimectl.ir import ops
 from kimectl.ir.operand import ACCESS_BYTES, TILE_BYTES, Operand
-from kimectl.plan.launch import Pointer
 
 _BAND_ROWS = 2048
 _RUN = 8  # the columns that a thread writes at once
@@ -30,7 +29,7 @@ def _matrix(
     # Past a transposed line's end lie only rows whose results are dropped.
     whole = operand.alignment * operand.dtype.bytes % ACCESS_BYTES == 0 or reading.transposed
     padded = str(operand.layout == "padded" and not whole).lower()
-    data = code.parameter("const u8*", Pointer(operand.buffer))
+    data = code.parameter("const u8*", pointer(operand))
     # A constant stride saves registers. Others are parameters, so that one kernel serves many shapes.
     strides = ", ".join(
         str(stride) if stride in (0, TILE_BYTES) else code.integer(stride, "i64")
@@ -46,7 +45,7 @@ def _windows(code: KernelSource, task: Task) -> str:
     code.define(CHANNELS=image.channels, CHANNELS_FIRST=not w.is_packed)
     outer, *inner = image_strides(x)
     strides = (product((stride, x.dtype.bytes)) for stride in (outer, *[0] * (3 - len(inner)), *inner))
-    data = code.parameter("const u8*", Pointer(x.buffer))
+    data = code.parameter("const u8*", pointer(x))
     return f"Windows{{{data}, {', '.join(code.integer(stride, 'i64') for stride in strides)}}}"
 
 
@@ -55,9 +54,12 @@ def _schedule(code: KernelSource, task: Task, tile_m: int) -> tuple[str, Size]:
     batch, rows = batch_and_rows(task)
     down = combine("cdiv", rows, tile_m)
     if task.op is not ops.GROUPED_LINEAR:
-        return f"Batch{{{code.integer(rows)}}}", combine("*", batch, down)
+        schedule = f"Batch{{{code.integer(rows)}}}"
+        if not names_in(rows).isdisjoint(task.device_dims):
+            schedule = f"TrimmedBatch{{{schedule}, {code.live(task, rows)}}}"
+        return schedule, combine("*", batch, down)
     ends = task.anchors[0].args[-1]
-    members = code.integer(rows), code.parameter("const i32*", Pointer(ends.name))
+    members = code.integer(rows), code.parameter("const i32*", pointer(ends.operand))
     # Each group's end can cut a tile in two.
     most = combine("min", rows, combine("+", down, ends.shape[0]))
     return f"Groups{{{', '.join(members)}, {code.integer(ends.shape[0])}}}", most
@@ -66,7 +68,7 @@ def _schedule(code: KernelSource, task: Task, tile_m: int) -> tuple[str, Size]:
 def _scales(code: KernelSource, task: Task, problem: PortableProblem) -> str:
     if not problem.scaled:
         return "Unscaled{}"
-    pointers = (code.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:])
+    pointers = (code.parameter("const f32*", pointer(node.operand)) for node in task.anchors[0].args[2:])
     return f"BlockScales{{{', '.join(pointers)}}}"
 
 

@@ -100,7 +100,7 @@ def _weight_gradient(task: Task, image: Geometry) -> GemmMapping | None:
 
 def convolution_mapping(task: Task) -> GemmMapping | None:
     image, x = geometry(task.anchors[0]), task.factors[0]
-    if x.dtype.bytes != 2 or not x.is_aligned or image.window.groups > 1:
+    if x.dtype.bytes != 2 or not x.is_aligned or x.layout == "view" or image.window.groups > 1:
         return None
     if task.op is ops.WGRAD_PARTS:
         return _weight_gradient(task, image)

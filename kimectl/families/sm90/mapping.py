@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine
-from kimectl.families.codegen.source import KernelSource
+from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.sm90.config import ROW_BYTES, Config
 from kimectl.families.task import Task
 from kimectl.ir.operand import ACCESS_BYTES, Operand
@@ -73,6 +73,5 @@ def matrix_map(
         strides = (pitch, combine("*", rows, pitch))
     swizzle = size * columns if size * columns > 16 else 0
     rounds = operand.dtype is DType.F32 and not box_columns
-    return MapArgument(
-        operand.buffer, size, extents, strides, (columns, box_rows, depth), swizzle, tf32=rounds
-    )
+    box, offset = (columns, box_rows, depth), pointer(operand).offset
+    return MapArgument(operand.buffer, size, extents, strides, box, swizzle, tf32=rounds, offset=offset)

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from kimectl.base.sizes import Size, combine, product
-from kimectl.families.codegen.source import KernelSource
+from kimectl.base.sizes import Size, combine, fixed, product
+from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.sm90.config import Config
 from kimectl.families.sm90.mapping import GemmMapping, Wiring, each_w, matrix_map, tail_rows
 from kimectl.families.task import Task
 from kimectl.ir import ops
 from kimectl.ir.node import Op
 from kimectl.ir.operand import Operand
-from kimectl.plan.launch import Pointer
 
 _KEPT_BYTES = 2 << 20
 
@@ -103,7 +102,7 @@ def _matmul(task: Task) -> GemmMapping | None:
 def _groups(
     code: KernelSource, task: Task, config: Config, count: int, sizes: Sequence[tuple[Size, Size]]
 ) -> str:
-    ends = code.parameter("const i32*", Pointer(task.anchors[0].args[-1].name))
+    ends = code.parameter("const i32*", pointer(task.anchors[0].args[-1].operand))
     across = combine("cdiv", task.output.columns, config.tile_n * config.cluster_n)
     listed = ", ".join(f"{{{code.integer(steps)}, {code.integer(columns)}}}" for steps, columns in sizes)
     members = f"{ends}, {code.integer(task.output.rows)}, {code.integer(across)}, {{{listed}}}"
@@ -112,7 +111,7 @@ def _groups(
 
 def _grouped_linear(task: Task) -> GemmMapping:
     x, ws = task.factors
-    count, columns, steps = int(ws[0].shape[0]), ws[0].shape[1], _steps(x.columns, x)
+    count, columns, steps = fixed(ws[0].shape[0]), ws[0].shape[1], _steps(x.columns, x)
 
     def wire(code: KernelSource, config: Config) -> Wiring:
         rows = _group_rows(code, x, [_matrix(code, x, config.tile_m // config.cluster_n)])

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import MULTIPROCESSORS, Size, ceil_div, combine, total
+from kimectl.base.sizes import MULTIPROCESSORS, Size, ceil_div, combine, names_in, total
 from kimectl.families.codegen.epilogue import (
     BY_BOTH,
     BY_COLUMN,
@@ -13,14 +13,13 @@ from kimectl.families.codegen.epilogue import (
     held_operands,
     variation,
 )
-from kimectl.families.codegen.source import KernelSource
+from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.sm90.config import HOPPER, Config, Traits
 from kimectl.families.sm90.instruction import wgmma
 from kimectl.families.sm90.mapping import GemmMapping, Wiring, matrix_map
 from kimectl.families.task import KernelJob, Settings, Task
 from kimectl.ir import ops
 from kimectl.ir.operand import Operand
-from kimectl.plan.launch import Pointer
 
 
 def _residual(task: Task, mapping: GemmMapping) -> Operand | None:
@@ -138,7 +137,7 @@ def _main_loop(code: KernelSource, task: Task, config: Config) -> str:
         f"sm90/{'promoted' if traits.promoted else 'gathered' if traits.gathers else 'mainloop'}.cuh"
     )
     if traits.block_scaled:
-        members = [code.parameter("const f32*", Pointer(node.name)) for node in task.anchors[0].args[2:]]
+        members = [code.parameter("const f32*", pointer(node.operand)) for node in task.anchors[0].args[2:]]
         members += map(code.integer, (combine("//", x.columns, ops.SCALE_BLOCK), task.output.columns))
         return f"PromotedLoop<BlockScales<{ops.SCALE_BLOCK}>>{{{{{', '.join(members)}}}}}"
     return (
@@ -166,8 +165,12 @@ def _schedule(
     order = ", ".join(code.integer(settings[name]) for name in ("band", "run", "backwards"))
     if len(task.outputs) > 1:
         code.include("sm90/siblings.cuh")
-        return f"SiblingGrid<{len(task.outputs)}>({wiring.schedule}, {rows}, {{{columns}}}, {order})"
-    return f"Grid({wiring.schedule}, {rows}, {columns}, {order}, {str(mapping.shares_w).lower()})"
+        grid = f"SiblingGrid<{len(task.outputs)}>({wiring.schedule}, {rows}, {{{columns}}}, {order})"
+    else:
+        grid = f"Grid({wiring.schedule}, {rows}, {columns}, {order}, {str(mapping.shares_w).lower()})"
+    if names_in(mapping.rows).isdisjoint(task.device_dims):
+        return grid
+    return f"Trimmed({grid}, [&] {{ return {code.live(task, mapping.rows)}; }})"
 
 
 def _destination(

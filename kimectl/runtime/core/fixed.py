@@ -18,9 +18,9 @@ class FixedGraph:
     def __init__(
         self, code: ModuleTable, movers: Movers, bucket: Bucket, addresses: Mapping[str, int], stream: Any
     ) -> None:
-        launches = [*(step.launch for step in bucket.steps), movers.outward]
+        launches = [step.launch for step in (*bucket.steps, movers.outward)]
         self._graph = build_chain([code.launcher(each, bucket.dims) for each in launches], addresses)
-        inward, sizes = movers.inward, {**bucket.dims, **code.sizes}
+        inward, sizes = movers.inward.launch, {**bucket.dims, **code.sizes}
         self._function, self._stream = code.modules[inward.kernel].function, stream
         self._config = configure(resolve(inward.grid, sizes), resolve(inward.block, sizes), (1, 1, 1), 0)
         self._config.hStream = stream

@@ -1,0 +1,88 @@
+"""Choosing among each site's finalists by the time of the real chain, as the runtime runs it.
+
+A site is searched in a loop with its two neighbours. In a model it also shares L2, the arena and the power
+limit with all the others, and its weights come from memory.
+"""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from kimectl.base.processes import Worker
+from kimectl.families.table import Choice
+from kimectl.plan.layers import any_round
+from kimectl.plan.model import Plan
+from kimectl.planner.kernels import Built
+from kimectl.planner.selection import Selection, Site, moved_launch
+from kimectl.tune.candidates import SETUP_SECONDS
+from kimectl.tune.turns import GpuLock
+from kimectl.tune.worker import TuningWorker
+
+Finalists = Sequence[tuple[Choice, Built]]  # the present choice first
+
+_LEAST_LAUNCHES = 12
+_OCCURRENCES = 2  # of each repeated site, in the part of the chain that is timed
+_ROUNDS = 6
+_LEAST_GAIN = 0.002
+
+
+def is_deep(chain: Sequence[Site]) -> bool:
+    """Whether it is a model: long, and made by a repeated block."""
+    repeated = any(any_round(site.task.line) != site.task.line for site in chain)
+    return repeated and len(set(chain)) < len(chain) >= _LEAST_LAUNCHES
+
+
+def timed_part(chain: Sequence[Site]) -> Sequence[Site]:
+    """Its start, as far as it takes to meet each repeated site again."""
+    seen: Counter[Site] = Counter()
+    end = 0
+    for index, site in enumerate(chain, 1):
+        seen[site] += 1
+        if seen[site] == _OCCURRENCES:
+            end = index
+    return chain[: end + 1]
+
+
+def chain_winner(samples: Mapping[int, Sequence[float]]) -> int:
+    """0 is the present choice. It gives way to one that is faster in all rounds but one."""
+    ratios = {
+        number: sorted(new / old for new, old in zip(times, samples[0], strict=True))
+        for number, times in samples.items()
+    }
+    gains = {number: 1 - statistics.median(each) for number, each in ratios.items() if each[-2] < 1}
+    best = max(gains, key=gains.__getitem__, default=0)
+    return best if gains.get(best, 0) > _LEAST_GAIN else 0
+
+
+def tune_chain(
+    worker: Worker[TuningWorker],
+    turns: GpuLock,
+    selection: Selection,
+    chain: Sequence[Site],
+    plan: Plan,
+    finalists: Mapping[Site, Finalists],
+) -> None:
+    """Settles the repeated sites, one after another. `plan` gives the bucket's weights, folds and arena."""
+    part, counts = timed_part(chain), Counter(chain)
+    contested = [site for site, own in finalists.items() if len(own) > 1 and counts[site] > 1]
+    if not contested:
+        return
+    with turns.shared():
+        worker.call(SETUP_SECONDS, TuningWorker.open_chain, plan, selection.spec, chain[0].dims)
+    for site in contested:
+        present = [selection.step(each) for each in part]
+        for number, (_, built) in enumerate(finalists[site]):
+            steps = [
+                replace(built, launch=moved_launch(site.task, built.launch, each.task))
+                if each == site
+                else step
+                for each, step in zip(part, present, strict=True)
+            ]
+            kernels = {step.kernel.name: step.kernel for step in steps}.values()
+            light = [replace(kernel, ptx="", source="") for kernel in kernels]
+            with turns.shared():
+                worker.call(SETUP_SECONDS, TuningWorker.admit_chain, number, light, [s.launch for s in steps])
+        with turns.alone():
+            samples = worker.call(SETUP_SECONDS, TuningWorker.race, range(len(finalists[site])), _ROUNDS, 0)
+        selection.choose(site, *finalists[site][chain_winner(samples)], tuned=True)

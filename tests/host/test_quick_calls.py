@@ -1,0 +1,75 @@
+"""The quick check passes a call only if the full one does, and finds the same in it."""
+
+import pytest
+import yaml
+
+from kimectl.runtime.quick import QuickCheck
+from kimectl.spec.check import check_spec
+from tests.host.sample_plans import plan_of
+from tests.sized_specs import ENCODER
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def quick():
+    return QuickCheck(plan_of(check_spec(yaml.safe_load(ENCODER), "encoder")), "cpu")
+
+
+def half(*shape):
+    return torch.zeros(shape, dtype=torch.float16)
+
+
+def inputs(tokens=8, sequences=3):
+    return {
+        "ends": torch.zeros(sequences, dtype=torch.int32),
+        "ids": torch.zeros(tokens, dtype=torch.int64),
+        "keep": torch.zeros(tokens, 1, dtype=torch.bool),
+        "skip": half(tokens, 128),
+    }
+
+
+@pytest.mark.parametrize(("tokens", "sequences", "bucket"), [(1, 1, 0), (32, 5, 1), (33, 4, 2), (512, 16, 3)])
+@pytest.mark.parametrize("named", [(), ("pooled",), ("pooled", "states")])
+def test_it_finds_the_bucket_the_sizes_and_the_addresses(quick, tokens, sequences, bucket, named):
+    given, wanted = inputs(tokens, sequences), {"states": half(tokens, 128), "pooled": half(sequences, 128)}
+    found, call, outputs = quick(given, {name: wanted[name] for name in named})
+    arrays = [*(given[name] for name in ("ids", "keep", "skip", "ends")), *map(outputs.get, wanted)]
+    assert (found, call) == (bucket, [tokens, sequences, *(array.data_ptr() for array in arrays)])
+    for name, array in wanted.items():
+        assert (outputs[name].shape, outputs[name].dtype) == (array.shape, array.dtype)
+        assert (outputs[name] is array) == (name in named)
+
+
+ODD = {
+    "dtype": lambda: torch.zeros(8, 128),
+    "rows": lambda: half(9, 128),
+    "columns": lambda: half(8, 127),
+    "axes": lambda: half(2, 4, 128),
+    "scalar": half,
+    "strided": lambda: half(8, 256)[:, :128],
+    "misaligned": lambda: half(1025)[1:].view(8, 128),
+    "negated": lambda: torch._neg_view(half(8, 128)),
+    "meta": lambda: half(8, 128).to("meta"),
+    "sparse": lambda: half(8, 128).to_sparse(),
+    "no memory": lambda: torch._efficientzerotensor((8, 128), dtype=torch.float16),
+    "numpy": lambda: half(8, 128).numpy(),
+    "none": lambda: None,
+}
+
+
+@pytest.mark.parametrize("kind", ODD)
+def test_it_passes_no_odd_tensor(quick, kind):
+    assert quick(inputs() | {"skip": ODD[kind]()}, {}) is None
+    assert quick(inputs(), {"states": ODD[kind]()}) is None
+
+
+def test_it_passes_no_wrong_name_size_or_overlap(quick):
+    given, room = inputs(), half(11, 128)
+    assert quick(given, {"states": room[:8], "pooled": room[8:]})
+    assert quick(given, {"states": room[:8], "pooled": room[7:10]}) is None
+    assert quick(given, {"pooled": given["skip"][5:]}) is None
+    assert quick(given, {"skip": half(8, 128)}) is None
+    assert quick(given | {"more": half(1)}, {}) is None
+    assert quick({name.replace("skip", "more"): each for name, each in given.items()}, {}) is None
+    assert [quick(inputs(*sizes), {}) for sizes in [(513, 3), (8, 17), (0, 3), (8, 0)]] == [None] * 4
