@@ -6,4 +6,5 @@ from kimectl.verify.tolerance import line_tolerance
 
 
 def output_tolerance(spec, output):
-    return math.hypot(*map(line_tolerance, spec.graph.behind([output])))
+    each = [line_tolerance(line) for line in spec.graph.behind([output])]
+    return type(each[-1])(math.hypot(*each))

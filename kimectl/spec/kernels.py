@@ -38,7 +38,8 @@ _FUNCTION = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *+-]*>)? *(\([\w:<>, *&()\[\]-
 
 
 def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[UserKernel, KernelDeclaration]:
-    if check_usable(entry, entry.key) in ops.OPS:
+    # A kernel hides any other function of its name, so that a new built-in one breaks no spec.
+    if (known := ops.OPS.get(check_usable(entry, entry.key))) is ops.CAST or isinstance(known, ops.Product):
         raise entry.error(f"'{entry.key}' is a built-in function; give the kernel another name")
     fields = entry.fields(KERNEL_KEYS, REQUIRED_KEYS)
     signature = _signature(entry.key, fields, dims, dtype)

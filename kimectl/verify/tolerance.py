@@ -19,8 +19,7 @@ _SUMMING_ERROR = 1e-4
 _TF32_ERROR, _FP8_SUMMING_ERROR = 2**-10, 2**-12
 # In tolerances: how far one element may be off, as a share of itself and of the tensor's RMS.
 OWN_SLACK, SHARED_SLACK = 2, 4
-# Or of its largest element. Where rows differ much in size, as causal attention's do, errors follow the row.
-_PEAK_SLACK = 0.25
+_PEAK_SLACK = 0.25  # and of its largest element, under an UnevenTolerance
 # Floats that are rounded to integers may fall either way. This share of them may, and these few more.
 _TIED_SHARE, _TIED_ELEMENTS, _CODE_ERROR = 0.02, 4, 2**-8
 # The noise that stands for a line's error, as a share of its tolerance.
@@ -29,6 +28,10 @@ NOISE = 0.25
 _DRIFT_MARGIN, _DRIFT_TRIALS = 3, 8
 # Other programs, such as PyTorch, round after every op where a spec rounds once a line.
 _FOREIGN_TOLERANCES, _FOREIGN_DRIFT_MARGIN = 4, 6
+
+
+class UnevenTolerance(float):
+    """For attention. A row that sees few keys is far larger than the rest, and so are its errors."""
 
 
 def tolerance(value: Node, stored: DType) -> float:
@@ -48,7 +51,8 @@ def tolerance(value: Node, stored: DType) -> float:
         return 0.0
     inner = [node for node in nodes if node.op in (ops.CAST, ops.KERNEL) and node is not value]
     roundoffs = [max(stored.roundoff, _SUMMING_ERROR), *map(_cast_error, inner), *map(_product_error, nodes)]
-    return 2 * math.hypot(*roundoffs)
+    kind = UnevenTolerance if any(node.op is ops.ATTENTION for node in nodes) else float
+    return kind(2 * math.hypot(*roundoffs))
 
 
 def line_tolerance(line: Definition) -> float:
@@ -60,7 +64,7 @@ def foreign_tolerance(spec: Spec, line: Definition, stored: Iterable[DType] = ()
     if not (own := line_tolerance(line)):
         return 0.0
     dtypes = {*stored, *(node.dtype for each in spec.lines for node in each.value.walk())}
-    return _FOREIGN_TOLERANCES * max([own, *(dtype.roundoff for dtype in dtypes if dtype.bytes > 1)])
+    return type(own)(_FOREIGN_TOLERANCES * max([own, *(each.roundoff for each in dtypes if each.bytes > 1)]))
 
 
 def _cast_error(node: Node) -> float:
@@ -135,7 +139,8 @@ class Comparison:
         tied = step * (_TIED_SHARE * self.count + _TIED_ELEMENTS)
         if not self.difference_squares <= allowed**2 * self.reference_squares + tied:
             return f"is wrong: its relative error is {self.error:.2g}, and {allowed:.2g} is allowed"
-        slack = self.tolerance * max(SHARED_SLACK * rms, _PEAK_SLACK * self.peak)
+        peak = self.peak if isinstance(self.tolerance, UnevenTolerance) else 0
+        slack = self.tolerance * max(SHARED_SLACK * rms, _PEAK_SLACK * peak)
         if not self.excess <= max(slack + step, self.drift_excess):
             return f"is wrong: an element is off by more than {self.excess:.2g}, where the RMS is {rms:.2g}"
         return ""

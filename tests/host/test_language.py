@@ -391,3 +391,10 @@ def test_integers_stay_integers_in_a_block():
 def test_a_wrong_block_names_its_cause(lines, more, cause):
     with pytest.raises(InputError, match=cause):
         spec_of(lines, **more)
+
+
+def test_a_kernel_hides_a_function_of_its_name():
+    sizes = {"output": ["n", 2, 4], "arguments": ["out", "x"], "grid": ["n"], "block": [8]}
+    kernel = {"source": "a.cu", "function": "f", "inputs": ["x"], "reference": "x * 2", **sizes}
+    spec = spec_of("attention(rope(p))", kernels={"rope": kernel, "attention": kernel})
+    np.testing.assert_allclose(run_graph(spec.graph, VALUES)["y"], 4 * P)

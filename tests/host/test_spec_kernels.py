@@ -102,7 +102,7 @@ def test_the_document_holds_no_absolute_path(load, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("my_norm:", "relu:", ":6: 'relu' is a built-in"),
+        ("my_norm:", "linear:", ":6: 'linear' is a built-in"),
         ("    block: THREADS\n", "", ":6: my_norm needs `block:`"),
         ("rms_norm.cu", "norm.py", ":7: source: expected the path of a .cu or .ptx"),
         ("norm<8>", "norm<8>; int x", ":8: function: expected a C++ name"),
