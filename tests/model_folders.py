@@ -44,7 +44,7 @@ def seed_weights(model, seed=0):
         noise = torch.randn(tensor.shape, generator=generator, device=tensor.device)
         if tensor.ndim == 1:
             tensor.copy_(0.1 * noise + name.endswith(("weight", "running_var")))
-        elif "embeddings" in name and "projection" not in name or "relative" in name:
+        elif ("embeddings" in name and "projection" not in name) or "relative" in name:
             tensor.copy_(noise)
         else:
             tensor.copy_(noise * tensor[0].numel() ** -0.5)

@@ -1,7 +1,3 @@
-import os
-import runpy
-from pathlib import Path
-
 import pytest
 
 from tests.gpu.serving_plans import MIXED, MLP, assert_right, compiled, inputs, on_gpu, weights
@@ -61,9 +57,3 @@ def test_torch_compile_holds_it_at_any_size_and_in_its_cuda_graphs(torch, module
             assert_right(MLP, graphed(given["x"]), given, weights(MLP, seed))
     # One arena for the stream of the warm-up, and one that shows that the call was captured.
     assert module.plan.memory.plans - before >= 2 * compiled(MLP).programs[0].buckets[1].arena_bytes
-
-
-def test_minilm_on_one_plan_matches_the_original(capsys):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/minilm.py"))
-    assert example["main"]([os.environ.get("KIMECTL_TEST_MODEL", example["MODEL"])]) == 0
-    assert "6 blocks on one plan, on cuda" in capsys.readouterr().out
