@@ -30,7 +30,7 @@ struct Parts {
 };
 
 template <class Series> struct Grid {
-  static constexpr bool TABULATED = false;
+  static constexpr bool TABULATED = false, TRIMMED = false;
   Series series;
   int rows;
   int row_tiles, column_tiles;  // counted in whole clusters
@@ -79,6 +79,8 @@ template <class Series> struct Grid {
 // A grid that is launched at its bucket's rows, without the rows of tiles past the call's `live` ones. It keeps
 // at least one, so that some block waits for the previous kernel.
 template <class Whole> struct Trimmed : Whole {
+  static constexpr bool TRIMMED = true;
+
   template <class Live> DEVICE Trimmed(const Whole& whole, Live live) : Whole(whole) {
     if (this->row_tiles == 1) return;
     // The shuffle shows the compiler that it is uniform.
@@ -87,4 +89,3 @@ template <class Whole> struct Trimmed : Whole {
     this->end = this->series.count * this->row_tiles * this->column_tiles;
   }
 };
-template <class Whole> constexpr bool HAS_SPARE_BLOCKS<Trimmed<Whole>> = true;

@@ -1,7 +1,8 @@
 // One block's part of the work at a time. A schedule, from grid.cuh or groups.cuh, deals the tiles out.
 //
 // A schedule has `end`, its count of tiles, and `tile(index)`; a TABULATED one only once all threads have
-// called `tabulate(shared)`. `output_row(group, row)` is where a tile's row lies in the output, or -1.
+// called `tabulate(shared)`. Any other says whether it is TRIMMED: whether some blocks may have no tile.
+// `output_row(group, row)` is where a tile's row lies in the output, or -1.
 // `plane(group)` is the outer coordinate of the output's tensor map, and `boxed(tile, row_end)` says whether
 // that map can store the tile's rows up to `row_end`.
 #pragma once
@@ -44,6 +45,3 @@ struct Tile {
 };
 
 constexpr int NO_END = 0x7FFFFFFF;
-
-// Whether a schedule that is not TABULATED may have fewer tiles than the launch has blocks.
-template <class Schedule> constexpr bool HAS_SPARE_BLOCKS = false;

@@ -47,7 +47,8 @@ class GpuPlan(LoadedPlan):
     ) -> Any:
         out = {} if out is None else out
         if type(inputs) is dict and not named:
-            inputs, named = None, inputs
+            named = inputs
+            inputs = None
         if inputs is not None or type(out) is not dict:
             given, out = self._named_arrays(inputs, named, out)
             named = dict(given)

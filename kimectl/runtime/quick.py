@@ -52,7 +52,7 @@ class QuickCheck:
         spans: list[tuple[int, int]] = []
         try:
             for written, name, dtype, dim, rest, size in self._every:
-                tensor = (out if written else inputs).get(name)
+                tensor: Any = (out if written else inputs).get(name)
                 if type(tensor) is not plain:
                     if not written or name in out:
                         return None

@@ -125,6 +125,7 @@ MAP_CHANGES = {
     "swizzle": 32,
     "im2col": Traversal((0,), (0,), (1,)),
     "tf32": True,
+    "offset": 16,
 }
 
 
