@@ -92,7 +92,7 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
       if (elect()) loader.scout(schedule, share, warp);
       return;
     }
-    if constexpr (Schedule::TRIMMED)
+    if constexpr (Schedule::trimmed())
       if (share.first >= schedule.end) return;
     if (loads_x || loads_w) first = schedule.tile(share.first);
     if (loads_x && elect()) loader.approach_x(first, schedule.column_tiles);

@@ -30,7 +30,7 @@ struct Parts {
 };
 
 template <class Series> struct Grid {
-  static constexpr bool TABULATED = false, TRIMMED = false;
+  static constexpr bool TABULATED = false;
   Series series;
   int rows;
   int row_tiles, column_tiles;  // counted in whole clusters
@@ -52,6 +52,8 @@ template <class Series> struct Grid {
         backwards(backwards),
         shares_w(shares_w),
         end(series.count * row_tiles * column_tiles) {}
+
+  DEVICE static constexpr bool trimmed() { return false; }
 
   DEVICE Tile tile(u32 index) const {
     if (backwards) index = end - 1 - index;
@@ -79,7 +81,7 @@ template <class Series> struct Grid {
 // A grid that is launched at its bucket's rows, without the rows of tiles past the call's `live` ones. It keeps
 // at least one, so that some block waits for the previous kernel.
 template <class Whole> struct Trimmed : Whole {
-  static constexpr bool TRIMMED = true;
+  DEVICE static constexpr bool trimmed() { return true; }
 
   template <class Live> DEVICE Trimmed(const Whole& whole, Live live) : Whole(whole) {
     if (this->row_tiles == 1) return;

@@ -63,7 +63,7 @@ template <class X, class W> struct Loader {
   template <class Schedule> DEVICE void scout(const Schedule& schedule, Share share, int warp) const {
     constexpr int WARPS = THREADS / 32;
     for (u32 index = blockIdx.x / CLUSTER * WARPS + warp; index < share.stride; index += overlap.scouts / CLUSTER * WARPS) {
-      if constexpr (Schedule::TRIMMED)
+      if constexpr (Schedule::trimmed())
         if (index >= schedule.end) return;
       const Tile tile = schedule.tile(index);
       if (W_CONSTANT && tile.row < TILE_M * CLUSTER_M) prefetch(w, tile, 0, overlap.scouted);

@@ -1,7 +1,7 @@
 // One block's part of the work at a time. A schedule, from grid.cuh or groups.cuh, deals the tiles out.
 //
 // A schedule has `end`, its count of tiles, and `tile(index)`; a TABULATED one only once all threads have
-// called `tabulate(shared)`. Any other says whether it is TRIMMED: whether some blocks may have no tile.
+// called `tabulate(shared)`. Any other says by `trimmed()` whether some blocks may have no tile.
 // `output_row(group, row)` is where a tile's row lies in the output, or -1.
 // `plane(group)` is the outer coordinate of the output's tensor map, and `boxed(tile, row_end)` says whether
 // that map can store the tile's rows up to `row_end`.
