@@ -13,7 +13,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError, suggest
-from kimectl.base.sizes import Size, evaluate, format_dims, format_shape, resolve
+from kimectl.base.sizes import Condition, Size, evaluate, format_dims, format_shape, resolve
 from kimectl.base.tensors import Tensor
 from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Bucket, Plan
@@ -55,6 +55,12 @@ def find_bucket(buckets: Sequence[Bucket], dims: Mapping[str, int]) -> int:
     )
 
 
+def check_conditions(name: str, conditions: Sequence[Condition], dims: Mapping[str, int]) -> None:
+    for condition in conditions:
+        if not evaluate(condition.holds, dims):
+            raise InputError(f"{name} cannot run at {format_dims(dims)}: {condition.text}")
+
+
 def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
     """`views` holds every input, and the outputs that the caller gave."""
     dims: dict[str, int] = {}
@@ -81,9 +87,7 @@ def resolve_request(plan: Plan, views: Mapping[str, View]) -> Request:
             )
     for tensor in plan.inputs:
         _check_merging(plan, tensor, views[tensor.name].shape)
-    for condition in plan.conditions:
-        if not evaluate(condition.holds, dims):
-            raise InputError(f"{plan.name} cannot run at {format_dims(dims)}: {condition.text}")
+    check_conditions(plan.name, plan.conditions, dims)
     shapes = {}
     for tensor in plan.outputs:
         flat = resolve(tensor.shape, dims)

@@ -12,7 +12,15 @@ from kimectl.base.files import StrPath
 from kimectl.base.tensors import Weight
 from kimectl.plan.model import Memory, Plan
 from kimectl.runtime.arrays import TORCH, ArrayLibrary, Arrays, device_of, device_view, library_of
-from kimectl.runtime.call import Call, check_device, checked_call, find_bucket, receive_outputs, send_inputs
+from kimectl.runtime.call import (
+    Call,
+    check_conditions,
+    check_device,
+    checked_call,
+    find_bucket,
+    receive_outputs,
+    send_inputs,
+)
 from kimectl.runtime.core.device import Context, Gpu, context_of, program_for
 from kimectl.runtime.core.engine import BoundCall, Engine
 from kimectl.runtime.core.resources import is_capturing
@@ -165,6 +173,7 @@ class GpuPlan(LoadedPlan):
         indices = [find_bucket(buckets, dims)] if dims else range(len(buckets))
         if host:
             sizes = {name: int(size) for name, size in dims.items()}
+            check_conditions(self.name, self._plan.conditions, {**buckets[indices[-1]].dims, **sizes})
             self._engine.warm_staged(indices, sizes, self._require_open)
         else:
             self._engine.warm(indices, handle, self._require_open)

@@ -17,6 +17,7 @@ from kimectl.ir.graph import Definition, Graph
 from kimectl.ir.operand import Operand
 from kimectl.planner.kernels import build_all
 from kimectl.runtime.arrays import download, upload
+from kimectl.runtime.call import check_conditions
 from kimectl.runtime.core.resources import DeviceMemory
 from kimectl.runtime.core.weights import DeviceValues
 from kimectl.spec.model import Spec
@@ -43,6 +44,7 @@ class DeviceReference:
         values: Mapping[str, Values] | None = None,
         seed: int = 0,
     ) -> None:
+        check_conditions(spec.name, spec.conditions, dims)
         self.tools, self.spec, self.dims = tools, spec, dims
         self.lines = {line.name: line for line in spec.lines}
         self.tensors: dict[str, Operand] = {}
