@@ -30,7 +30,7 @@ def values_of(reference):
     values = {}
     for name, stored in reference.tensors.items():
         values[name] = np.empty(resolve(stored.shape, reference.dims), stored.dtype.numpy)
-        download(values[name], reference.addresses[name], reference.tools.stream.handle)
+        download(values[name], reference.address(name), reference.tools.stream.handle)
     return values
 
 
@@ -39,7 +39,7 @@ def disagreements(tools, spec, dims):
     reference = DeviceReference(tools, spec, dims)
     values = values_of(reference)
     for name, line in reference.lines.items():
-        wanted = round_to(evaluate(line.value, values), line.output.dtype).astype(np.float64)
+        wanted = round_to(evaluate(line.value, values, dims), line.output.dtype).astype(np.float64)
         near = np.isclose(values[name].astype(np.float64), wanted, rtol=1e-6, atol=1e-9, equal_nan=True)
         if (~near).sum() > 0.01 * near.size or (
             not near.all() and compare_arrays(values[name], wanted, line_tolerance(line)).inner().fault
