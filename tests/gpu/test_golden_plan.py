@@ -9,8 +9,11 @@ from kimectl.tensorio.safetensors import read_tensors
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-quantized", "format-1-folds"])
-def test_a_plan_of_format_1_still_runs_its_own_kernels(name):
+@pytest.mark.parametrize("name", sorted(path.stem for path in GOLDEN.glob("*.kime")))
+def test_a_stored_plan_still_runs_its_own_kernels(name):
     tensors = read_tensors(GOLDEN / f"{name}.safetensors")
     with kimectl.load(GOLDEN / f"{name}.kime") as plan:
-        np.testing.assert_allclose(plan(x=tensors["x"]), tensors["y"], rtol=4e-3, atol=1e-2)
+        out = {each.name: np.full_like(tensors[each.name], np.nan) for each in plan.outputs}
+        plan({each.name: tensors[each.name] for each in plan.inputs}, out=out)
+    for output, values in out.items():
+        np.testing.assert_allclose(values, tensors[output], rtol=4e-3, atol=1e-2, equal_nan=False)

@@ -1,8 +1,10 @@
 """Files stored by earlier versions open whole. Never regenerate one: a new format gets a new file."""
 
+import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import kimectl
 from kimectl.base.dtypes import DType
@@ -40,7 +42,32 @@ def test_a_plan_with_folds_keeps_its_key_and_its_results(tmp_path):
     np.testing.assert_array_equal(kimectl.load(plan, "cpu")(x=tensors["x"]), tensors["y"])
 
 
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("format-2", "632d09bb2d3769ee0c8ec4117eaafd95509a615f3fa37d31e67e250d7d0cd3aa"),
+        ("format-2-views", "69b1c42a9a7a099a3e1c0dc7198c55b12e78e75e2f4da400a441023eb6cc6a1d"),
+    ],
+)
+def test_a_plan_of_format_2_keeps_its_key_and_its_results(tmp_path, name, key):
+    plan, tensors = read_plan(GOLDEN / f"{name}.kime"), read_tensors(GOLDEN / f"{name}.safetensors")
+    assert plan.key == key
+    assert plan.assets == ({"labels.json": b'["no", "yes"]'} if name == "format-2" else {})
+    plan.save(tmp_path / "again.kime")
+    assert read_plan(tmp_path / "again.kime").programs == plan.programs
+    out = {each.name: np.zeros_like(tensors[each.name]) for each in plan.outputs}
+    kimectl.load(plan, "cpu")({each.name: tensors[each.name] for each in plan.inputs}, out=out)
+    for output, values in out.items():
+        np.testing.assert_array_equal(values, tensors[output])
+
+
+def test_inspect_gives_a_files_own_format(cli):
+    for version in (1, 2):
+        summary = json.loads(cli("inspect", GOLDEN / f"format-{version}.kime", "--json").stdout)
+        assert (summary["format"], summary["device_sizes"]) == (version, version == 2)
+
+
 def test_the_codes_that_stored_cubins_hold_never_change():
-    released = ["f64", "f32", "f16", "bf16", "fp8_e4m3", "fp8_e5m2", "i8", "u8", "i32"]
-    assert [DTYPE_CODES[DType(name)] for name in released] == list(range(9))
+    released = ["f64", "f32", "f16", "bf16", "fp8_e4m3", "fp8_e5m2", "i8", "u8", "i32", "i64", "bool"]
+    assert [DTYPE_CODES[DType(name)] for name in released] == list(range(11))
     assert len({*DTYPE_CODES.values(), SMALL_FORM}) == len(DType) + 1
