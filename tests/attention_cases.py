@@ -1,9 +1,10 @@
 """Specs of one attention, with each of its features, and values for them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from kimectl.base.dtypes import parse_dtype
 from kimectl.families.table import FAMILIES, Choice
 from kimectl.families.task import Task
 from kimectl.spec.check import check_spec
@@ -27,6 +28,7 @@ class Case:
     batch: int = 3
     dtype: str = "bf16"
     extras: dict = field(default_factory=dict)  # the shapes of `bias` and `mask`
+    output: str | None = None  # its dtype
     settings: dict = field(default_factory=dict)  # of the spec
 
     @property
@@ -56,7 +58,8 @@ class Case:
     @property
     def task(self):
         spec = self.spec
-        return Task.of(spec.lines[0], spec)
+        task = Task.of(spec.lines[0], spec)
+        return replace(task, outputs=(replace(task.output, dtype=parse_dtype(self.output or self.dtype)),))
 
     @property
     def ends(self):
@@ -102,6 +105,7 @@ CASES = {
     "packed window": Case(RAGGED, options="window=64"),
     "packed keys": Case(RAGGED, RAGGED[::-1], "causal=True", size=128),
     "packed bias": Case(RAGGED, extras={"bias": [4, 300, 300]}),
+    "f32 output": Case(130, size=72, output="f32"),
     "f32": Case(RAGGED, options="causal=True", dtype="f32"),
     "odd size": Case(70, 45, size=21, extras={"mask": ["m", "n"]}),
 }

@@ -119,11 +119,12 @@ DEVICE void store_rows(Output* output, const Tile& tile, const Sums& sums, const
     if constexpr (sizeof(Output) == 2) {
 #pragma unroll
       for (int eight = 0; eight < PADDED_SIZE / 8; eight += 4) {
-        Vector<Output, 8> run;
+        Vector<u16, 8> run;
 #pragma unroll
         for (int i = 0; i < 4; i++) run.words[i] = pair(eight + i).words[0];
         transpose_in_row(run.words);
-        if (const int column = 8 * eight + 4 * lane_column(); inside && column < SIZE) run.write(to + column);
+        if (const int column = 8 * eight + 4 * lane_column(); inside && column < SIZE)
+          run.write(reinterpret_cast<u16*>(to + column));
       }
     } else {
 #pragma unroll

@@ -56,7 +56,8 @@ def results(tools, case, chosen, inputs, task=None):
 
 def reference(case, inputs):
     node = case.task.value
-    return node.op.reference(node, *(inputs[name] for name in ops.attention_operands(node)))
+    with np.errstate(invalid="ignore"):
+        return node.op.reference(node, *(inputs[name] for name in ops.attention_operands(node)))
 
 
 def assert_all_close(found, wanted, allowed):

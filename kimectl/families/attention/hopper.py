@@ -81,7 +81,11 @@ class Config:
         warps = ceil_div(self.resident * (4 * self.warpgroups + 1), 4)
         if (even := min(_LANE_REGISTERS // warps // 8 * 8, 248)) >= wanted + 8:
             return even, 0
-        pool = _LANE_REGISTERS // (self.resident * (self.warpgroups + 1)) // 8 * 8 * (self.warpgroups + 1)
+        launched = _LANE_REGISTERS // (self.resident * (self.warpgroups + 1)) // 8 * 8
+        # The assembler holds each instruction to the registers that the block starts with.
+        if max(self.tile_n, padded_size) // 2 + 32 > launched:
+            return None
+        pool = launched * (self.warpgroups + 1)
         for producer, spare in ((40, 8), (24, 0)):
             if (consumer := min((pool - producer) // self.warpgroups // 8 * 8, 240)) >= wanted + spare:
                 return consumer, min(pool - consumer * self.warpgroups, 40)
@@ -110,7 +114,14 @@ def _configs(problem: Problem) -> Iterator[Config]:
     for (warpgroups, resident), keys in itertools.product(
         _TEAMS, [fixed_tile] if problem.invariant else useful
     ):
-        plain = Config(64 * warpgroups, keys, resident, turns=int(warpgroups > 1), band=_band(problem))
+        plain = Config(
+            64 * warpgroups,
+            keys,
+            resident,
+            turns=int(warpgroups > 1),
+            overlaps=int(problem.padded_size > 64),
+            band=_band(problem),
+        )
         # Short sequences have few steps in a tile, so their loads must run several tiles ahead.
         depths = ((3, 2), (2, 2), (2, 1))
         deep = (replace(plain, stages=stages, query_stages=query_stages) for stages, query_stages in depths)
@@ -135,7 +146,7 @@ def microseconds(problem: Problem, config: Config) -> float:
     # In cycles, of one warpgroup's step.
     products = keys * size / 16
     softmax = keys * (12 if problem.reads_extras else 4.4) + size / 2 + 60
-    alone = products / 2 + 1.2 * softmax + 250
+    alone = products / 2 + 1.8 * softmax + 450
     together = sharing * config.warpgroups * smooth_max(4, products, softmax)
     step = smooth_max(4, alone, together, sharing * keys * size / 8)
     ending = 200 + sharing * config.warpgroups * 2 * size
