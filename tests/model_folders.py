@@ -8,6 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+import kimectl
+from kimectl.build.sources import read_source
+from kimectl.plan.model import Bucket, Plan, Program
+
 # How much further from f32 than transformers, in the same 16-bit type, a model may be.
 ERROR_RATIO = 1.25
 F32_ERROR = 2e-5
@@ -92,6 +96,27 @@ def downloaded(name):
     return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"]))
 
 
+def plan_of(folder, dtype="f32", weights=None, **dims):
+    """As `kimectl.compile` gives it, but with no kernels."""
+    source = read_source(folder, print, dims, dtype=dtype).with_weights(weights, print)
+    spec = source.spec
+    program = Program("sm_90a", (), (), tuple(Bucket(sizes, (), (), 0, 0) for sizes in spec.buckets))
+    return Plan(
+        spec.name,
+        spec.document,
+        spec.inputs,
+        spec.outputs,
+        spec.weights,
+        (program,),
+        source.values(),
+        source.assets,
+    )
+
+
+def model_of(folder, dtype="f32", **dims):
+    return kimectl.load_model(plan_of(folder, dtype, **dims), device="cpu")
+
+
 def batch_for(model, lengths=(120, 1, 37, 64, 5, 90), seed=0):
     """Padded on the right. For an image model, as many images."""
     import torch
@@ -142,4 +167,4 @@ def assert_accurate(found, model, batch, dtype="f32", device="cpu"):
     for name, wanted in exact.items():
         allowed = ERROR_RATIO * relative_error(peer[name], wanted, mask) if peer else F32_ERROR
         error = relative_error(found[name], wanted, mask)
-        assert error <= allowed, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
+        assert error <= allowed, f"{type(model).__name__}'s {name} is off by {error:.3g}, not {allowed:.3g}"

@@ -21,7 +21,7 @@ from kimectl.runtime.loading import load
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.safetensors import read_tensors, write_tensors
 from kimectl.verify.host_check import HostCheck
-from kimectl.verify.samples import Distribution, distributions
+from kimectl.verify.samples import Distribution, distributions, random_array
 
 Tensors = dict[str, torch.Tensor]
 Row = tuple[str, float, str, float]
@@ -40,7 +40,12 @@ def time_calls_and_refits(plan: Plan, gpu: Gpu, checkpoint: Path) -> list[Row]:
         return server.calls() + (server.refits() if plan.weights else [])
 
 
-def _random(tensor: Tensor | Weight, shape: tuple[int, ...], spread: Distribution, seed: int) -> torch.Tensor:
+def _random(
+    tensor: Tensor | Weight, dims: Mapping[str, int], spread: Distribution, seed: int
+) -> torch.Tensor:
+    if spread.on_host:
+        return torch.tensor(random_array(tensor, spread, dims, seed), device="cuda")
+    shape = tensor.stored_shape if isinstance(tensor, Weight) else resolve(tensor.shape, dims)
     normal = torch.randn(shape, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
     values = (normal.abs_() if spread.folded else normal).mul_(spread.scale).add_(spread.shift)
     return values.to(getattr(torch, tensor.dtype.numpy.name))
@@ -75,11 +80,10 @@ class _Server:
         spec, dims = check_spec(plan.spec, plan.name), loaded.buckets[0]
         spread = distributions(spec)
         self._inputs = {
-            each.name: _random(each, resolve(each.shape, dims), spread[each.name], seed)
-            for seed, each in enumerate(plan.inputs)
+            each.name: _random(each, dims, spread[each.name], seed) for seed, each in enumerate(plan.inputs)
         }
         self._weights = {
-            each.source: _random(each, each.stored_shape, spread[each.name], seed)
+            each.source: _random(each, dims, spread[each.name], seed)
             for seed, each in enumerate(plan.weights, len(plan.inputs))
         }
         write_tensors(checkpoint, _on_host(self._weights))

@@ -29,7 +29,7 @@ def run_texts(plan: Path, texts: list[str], pairs: list[str], device: str, as_js
     if as_json:
         print(json.dumps([given | {key: result} for given, result in zip(inputs, results, strict=True)]))
         return
-    headings, rows = [], []
+    rows: list[list[str]] = []
     for given, result in zip(inputs, results, strict=True):
         headings, cells = _cells(key, result)
         names = [_short(text) for text in given.values()]

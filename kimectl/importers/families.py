@@ -104,7 +104,6 @@ def _transformer(
     if layers > _MOST_LAYERS:
         raise config.error(keys[3], f"past the limit of {_MOST_LAYERS}")
     config.refuse(
-        position_embedding_type="absolute",
         is_decoder=False,
         is_causal=False,
         add_cross_attention=False,
@@ -119,6 +118,7 @@ def _post_norm(
     config: Fields, task: str, tensors: Container[str], values: Mapping[str, Any], **packing: int
 ) -> Network:
     """BERT and its relatives. `summary` is the layer between the first token and a sequence's classifier."""
+    config.refuse(position_embedding_type="absolute")
     places = config.size("max_position_embeddings", 512)
     longest = places - packing.get("padding_id", -1) - 1
     if longest < 1:
@@ -180,6 +180,9 @@ def _distilbert(config: Fields, task: str, tensors: Container[str]) -> Network:
 def _modernbert(config: Fields, task: str, tensors: Container[str]) -> Network:
     values = _transformer(config, defaults=(768, 12, 1152, 22))
     window = config.size("local_attention", 128, least=2) // 2
+    # Its fine-tunes give this field various values, all of which mean RoPE.
+    if config.get("position_embedding_type") not in ("rope", "sans_pos"):
+        config.refuse(position_embedding_type="absolute")
     config.refuse(rope_scaling=None, partial_rotary_factor=1, sliding_window=window)
     global_theta = _theta(config, "full_attention", "global_rope_theta", 160000)
     # In transformers 4, null means the global layers' theta.
@@ -239,6 +242,7 @@ def _condition(holds: list[bool]) -> str:
 
 def _vit(config: Fields, task: str, tensors: Container[str]) -> Network:
     values = _transformer(config)
+    config.refuse(position_embedding_type="absolute")
     image, patch = config.sizes("image_size", [224, 224], 2), config.sizes("patch_size", [16, 16], 2)
     values |= {
         "activation": _activation(config, "hidden_act", "gelu"),

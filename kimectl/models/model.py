@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from kimectl.base.dtypes import Array
-from kimectl.base.errors import InputError
+from kimectl.base.errors import CheckError, InputError
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import TEXT, expect
 from kimectl.importers.card import FEATURES, QUESTIONS, SEQUENCES, TOKENS, Card, read_card
 from kimectl.models.batches import Images, Outputs, Sequences
-from kimectl.models.text import Found, Texts, Tokenizer, best_answer, entities, listed, ranked, scores_of
+from kimectl.models.text import Texts, Tokenizer, best_answer, entities, listed, ranked, scores_of
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
@@ -144,7 +144,7 @@ class Model:
                 (width,) = (each.shape[-1] for each in self.plan.outputs if each.name == "last_hidden_state")
                 means = [rows.astype(np.float32).mean(axis=0) for rows in outputs["last_hidden_state"]]
                 parts.append(np.array(means, np.float32).reshape(-1, int(str(width))))
-        embeddings = np.concatenate(parts)[:, : settings.width]
+        embeddings = self._finite(np.concatenate(parts)[:, : settings.width])
         return embeddings[0] if isinstance(texts, str) else embeddings
 
     def classify(self, texts: Texts, pairs: Texts | None = None) -> Any:
@@ -154,7 +154,7 @@ class Model:
         encodings = carried.tokenizer.encode(_repeated(texts, seconds), seconds)
         if cut := _too_long(encodings, carried):
             warnings.warn(f"{cut}, so it was truncated", stacklevel=2)
-        scores = scores_of(self._run(carried, encodings)["logits"], carried.card.scores)
+        scores = scores_of(self._finite(self._run(carried, encodings)["logits"]), carried.card.scores)
         results = [ranked(row, self._labels(carried, row)) for row in scores]
         return results[0] if isinstance(texts, str) and isinstance(pairs, str | None) else results
 
@@ -162,7 +162,7 @@ class Model:
         """For each text, its labelled pieces in order, such as names."""
         carried, items = self._ready(TOKENS, "logits"), listed(texts, "texts")
         encodings = _whole(carried.tokenizer.encode(items), carried)
-        logits = self._run(carried, encodings)["logits"]
+        logits = map(self._finite, self._run(carried, encodings)["logits"])
         results = [
             entities(text, encoding, rows, self._labels(carried, rows))
             for text, encoding, rows in zip(items, encodings, logits, strict=True)
@@ -174,9 +174,8 @@ class Model:
         carried, items = self._ready(QUESTIONS, "start_logits"), listed(contexts, "contexts")
         encodings = _whole(carried.tokenizer.encode(_repeated(questions, items), items), carried)
         outputs = self._run(carried, encodings)
-        results: list[Found] = list(
-            map(best_answer, items, encodings, outputs["start_logits"], outputs["end_logits"])
-        )
+        starts, ends = (map(self._finite, outputs[name]) for name in ("start_logits", "end_logits"))
+        results = list(map(best_answer, items, encodings, starts, ends))
         return results[0] if isinstance(questions, str) and isinstance(contexts, str) else results
 
     def close(self) -> None:
@@ -214,6 +213,13 @@ class Model:
     def _run(self, carried: _Carried, encodings: Sequence[Any]) -> Outputs:
         types = [each.type_ids for each in encodings] if carried.card.tokenizing.token_types else None
         return self._sequences().run_lists([each.ids for each in encodings], types)
+
+    def _finite(self, values: Array) -> Array:
+        if not np.isfinite(values).all():
+            raise CheckError(
+                f"{self.plan.name} gave NaN or infinity; if its values overflow f16, compile it with --dtype bf16"
+            )
+        return values
 
     def _labels(self, carried: _Carried, logits: Array) -> Sequence[str]:
         if len(labels := carried.card.labels) != logits.shape[-1]:

@@ -139,10 +139,15 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
 
 class Tuner:
     def __init__(
-        self, worker: Worker[TuningWorker], warn: Callable[[str], None], progress: Progress | None = None
+        self,
+        worker: Worker[TuningWorker],
+        warn: Callable[[str], None],
+        progress: Progress | None = None,
+        turns: GpuLock | None = None,
     ) -> None:
+        """`turns` is shared with whatever else times on that GPU."""
         self._worker, self._warn, self._progress = worker, warn, progress
-        self._turns = GpuLock()
+        self._turns = turns or GpuLock()
 
     def tune(self, selection: Selection, sites: Sequence[Site]) -> Iterator[Site]:
         """Gives each site its fastest sound choice, and yields it. In doubt, a tuned choice stays."""

@@ -1,4 +1,4 @@
-"""The README's example and the tutorial, followed step by step on the real checkpoints, with no GPU."""
+"""The README, the tutorial and models.md, followed step by step on the real checkpoints, with no GPU."""
 
 import os
 import re
@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from tests.host.test_manual import PAGES, ROOT
 
@@ -22,6 +21,7 @@ PROGRAMS = {
 ON_THE_CPU = """
 import functools, kimectl
 kimectl.load = functools.partial(kimectl.load, device="cpu")
+kimectl.load_model = functools.partial(kimectl.load_model, device="cpu")
 """
 # Errors follow the CPU's matrix library, and sizes and counts of kernels follow the cost model.
 VARYING = re.compile(r"\d+\.\d+(e-\d+)?|\d+ kernels")
@@ -38,7 +38,7 @@ class Reader:
             if named := re.match(r"# (\w+\.\w+)\n", block):
                 (self.folder / named[1]).write_text(block)
             elif language == "yaml":
-                assert yaml.safe_load(block) == yaml.safe_load((self.folder / "mlp.yaml").read_text())
+                assert any(block in spec.read_text() for spec in self.folder.glob("*.yaml"))
             elif language == "python":
                 self.type(shlex.join(["python", "-c", ON_THE_CPU + block]))
             elif language == "sh":
@@ -93,7 +93,12 @@ def reader(tmp_path):
 
 def test_the_readmes_example_works_as_typed(reader):
     reader.follow("README.md")
-    reader.type("kimectl run mlp.kime --check --device cpu")
+    reader.type("kimectl run minilm.kime --text Hello --device cpu")
+    reader.type("kimectl run mlp.yaml --check --device cpu")
+
+
+def test_the_page_on_models_shows_what_its_commands_print(reader):
+    reader.follow("docs/models.md")
 
 
 def test_the_tutorial_shows_what_its_commands_print(reader):

@@ -1,5 +1,8 @@
 """Whole models' kernels against transformers: small seeded ones of each family, and the real MiniLM."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -35,32 +38,35 @@ def same(first, second):
     )
 
 
+def in_parallel(build, names):
+    """Importing transformers takes each process long, so one test checks several models."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(build, names))
+
+
 @pytest.mark.parametrize(
-    ("architecture", "dtype"),
+    ("dtype", "architectures"),
     [
-        ("BertModel", "f32"),
-        ("BertForQuestionAnswering", "bf16"),
-        ("RobertaForSequenceClassification", "f32"),
-        ("XLMRobertaModel", "f16"),
-        ("DistilBertForTokenClassification", "f16"),
-        ("MPNetModel", "f16"),
-        ("ModernBertModel", "bf16"),
-        ("ModernBertForTokenClassification", "f32"),
-        ("ViTModel", "bf16"),
-        ("ViTForImageClassification", "f16"),
-        ("ResNetModel", "f16"),
+        ("f32", "BertModel RobertaForSequenceClassification ModernBertForTokenClassification"),
+        ("f16", "XLMRobertaModel DistilBertForTokenClassification MPNetModel ViTForImageClassification"),
+        ("bf16", "BertForQuestionAnswering ModernBertModel ViTModel ResNetModel"),
     ],
+    ids=["f32", "f16", "bf16"],
 )
-def test_a_family_is_as_accurate_as_transformers(architecture, dtype, tmp_path):
-    original = seeded(tmp_path, architecture)
-    batch = batch_for(original, (120, 1, 37, 64, 5, 90, 128, 17))
-    # The batch takes two calls.
-    dims = {"batch": 5} if "pixel_values" in batch else {"tokens": 320}
-    with kimectl.load_model(kimectl.compile(tmp_path, dtype=dtype, dims=dims)) as model:
-        found = model(**on_gpu(batch))
-        assert all(each.is_cuda for each in found.values())
-        assert_accurate(found, original, batch, dtype, "cuda")
-        assert same(model(**batch), found)
+def test_each_family_is_as_accurate_as_transformers(dtype, architectures, tmp_path):
+    originals = {name: seeded(tmp_path / name, name) for name in architectures.split()}
+
+    def build(name):  # so that the batch takes two calls
+        dims = {"tokens": 320} if originals[name].main_input_name == "input_ids" else {"batch": 5}
+        return kimectl.compile(tmp_path / name, dtype=dtype, dims=dims)
+
+    for original, plan in zip(originals.values(), in_parallel(build, originals), strict=True):
+        batch = batch_for(original, (120, 1, 37, 64, 5, 90, 128, 17))
+        with kimectl.load_model(plan) as model:
+            found = model(**on_gpu(batch))
+            assert all(each.is_cuda for each in found.values())
+            assert_accurate(found, original, batch, dtype, "cuda")
+            assert same(model(**batch), found), plan.name
 
 
 def test_calls_with_no_padding_graphs_bad_ids_and_a_fine_tune(tmp_path):
@@ -93,18 +99,20 @@ def test_calls_with_no_padding_graphs_bad_ids_and_a_fine_tune(tmp_path):
     assert same(model(input_ids=ids), captured)
 
 
-@pytest.mark.parametrize("family", ["Bert", "MPNet", "ModernBert"])
-def test_a_text_has_the_same_bits_alone_and_in_any_batch(family, tmp_path):
-    seeded(tmp_path, f"{family}Model", hidden_size=128, intermediate_size=1024)
-    add_modules(tmp_path, "Normalize")
-    plan = kimectl.compile(tmp_path, dtype="bf16", dims={"tokens": [32, 4096]}, batch_invariant=True)
+def test_a_text_has_the_same_bits_alone_and_in_any_batch(tmp_path):
+    folders = [tmp_path / f"{family}Model" for family in ("Bert", "MPNet", "ModernBert")]
+    for folder in folders:
+        seeded(folder, folder.name, hidden_size=128, intermediate_size=1024)
+        add_modules(folder, "Normalize")
+    build = partial(kimectl.compile, dtype="bf16", dims={"tokens": [32, 4096]}, batch_invariant=True)
     texts = [*TEXTS, "a longer text " * 12, "of middling length " * 4]
-    with kimectl.load_model(plan) as model:
-        alone = np.stack([model.embed(text) for text in texts])
-        assert len(np.unique(alone, axis=0)) == len(texts)
-        for count in (3, 20, 300):
-            order = np.random.default_rng(count).integers(len(texts), size=count)
-            assert np.array_equal(model.embed([texts[index] for index in order]), alone[order])
+    for plan in in_parallel(build, folders):
+        with kimectl.load_model(plan) as model:
+            alone = np.stack([model.embed(text) for text in texts])
+            assert len(np.unique(alone, axis=0)) == len(texts)
+            for count in (3, 20, 300):
+                order = np.random.default_rng(count).integers(len(texts), size=count)
+                assert np.array_equal(model.embed([texts[i] for i in order]), alone[order]), plan.name
 
 
 def test_the_real_minilm_whole():

@@ -11,7 +11,8 @@ import kimectl
 from kimectl import InputError
 from kimectl.build.sources import read_source
 from kimectl.cli import main
-from kimectl.plan.model import Bucket, Plan, Program
+from kimectl.importers.card import read_card
+from kimectl.models.text import Tokenizer, entities
 from kimectl.tensorio.safetensors import write_tensors
 from tests.model_folders import (
     F32_ERROR,
@@ -20,7 +21,9 @@ from tests.model_folders import (
     add_modules,
     assert_accurate,
     batch_for,
+    model_of,
     outputs_of,
+    plan_of,
     relative_error,
     seeded,
     write_json,
@@ -35,27 +38,6 @@ ARCHITECTURES = [family + head for family in TEXT_FAMILIES for head in TEXT_HEAD
 ARCHITECTURES += [
     family + head for family in ("ViT", "ResNet") for head in ("Model", "ForImageClassification")
 ]
-
-
-def plan_of(folder, dtype="f32", weights=None, **dims):
-    """As `kimectl.compile` gives it, but with no kernels."""
-    source = read_source(folder, print, dims, dtype=dtype).with_weights(weights, print)
-    spec = source.spec
-    program = Program("sm_90a", (), (), tuple(Bucket(sizes, (), (), 0, 0) for sizes in spec.buckets))
-    return Plan(
-        spec.name,
-        spec.document,
-        spec.inputs,
-        spec.outputs,
-        spec.weights,
-        (program,),
-        source.values(),
-        source.assets,
-    )
-
-
-def model_of(folder, dtype="f32", **dims):
-    return kimectl.load_model(plan_of(folder, dtype, **dims), device="cpu")
 
 
 @pytest.fixture
@@ -370,12 +352,19 @@ def test_a_text_is_never_cut_unnoticed(tmp_path):
         model_of(tmp_path).embed("b")
 
 
-def test_tag_joins_the_words_of_an_entity(tmp_path):
-    from kimectl.models.text import Tokenizer, entities
+def test_a_result_that_overflowed_is_an_error(tmp_path):
+    original = seeded(tmp_path, "BertForSequenceClassification")
+    original.bert.encoder.layer[0].output.dense.weight.data *= 50000
+    original.save_pretrained(tmp_path)
+    with pytest.raises(kimectl.CheckError, match="--dtype bf16"):
+        model_of(tmp_path, "f16").classify(TEXTS)
+    assert model_of(tmp_path, "bf16").classify(TEXTS)
 
+
+def test_tag_joins_the_words_of_an_entity(tmp_path):
     seeded(tmp_path, "BertForTokenClassification")
     model, text = model_of(tmp_path), "ab c d e f g"
-    card = kimectl.importers.card.read_card(model.plan.assets)
+    card = read_card(model.plan.assets)
     (encoding,) = Tokenizer("tags", card, model.plan.assets).encode([text])
     labels = ["O", "B-PER", "I-PER", "I-LOC"]
     found = entities(text, encoding, 20 * np.eye(4)[[0, 1, 0, 2, 1, 3, 0, 3, 0]], labels)

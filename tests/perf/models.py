@@ -1,9 +1,10 @@
 """Whole models beside transformers at its best, and what it costs to build and serve one. It needs a GPU.
 
-python -m tests.perf.models [CASE ...] [--dtype T] [--tune] [--locks FOLDER] [--eager-only]
+python -m tests.perf.models [CASE ...] [--dtype T] [--tune] [--locks FOLDER] [--eager-only] [--profile]
 
 A name selects the cases that start with it. The models have their published configs, and seeded weights.
-Each case prepares in a process of its own, all at once, and then they are measured one at a time.
+Each case's peer compiles in a process of its own. Meanwhile each model gets one plan, with those of its usual
+buckets that the cases need. A case is measured, with the GPU to itself, as soon as its plan is ready.
 """
 
 import argparse
@@ -14,10 +15,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,10 @@ from typing import Any
 import kimectl
 from kimectl.base.errors import CheckError, KimeError
 from kimectl.base.processes import Worker, call_in_child, child_environment
-from kimectl.importers.folder import read_folder
+from kimectl.build.builder import Builder
+from kimectl.build.sources import read_source
 from kimectl.runtime.core.device import context_of, find_gpu
+from kimectl.tune.turns import GpuLock
 from tests.model_folders import ERROR_RATIO, batch_for, outputs_of, relative_error, seed_weights
 
 # transformers' defaults are the base models' published configs.
@@ -41,7 +44,7 @@ _LENGTHS = {
     "bert-1x32": [32],
     "bert-1x128": [128],
     "bert-32x256": [256] * 32,
-    "bert-ragged": random.Random(0).choices(range(8, 257), k=64),
+    "bert-ragged": random.Random(0).sample([8 + 248 * index // 63 for index in range(64)], 64),
     "minilm-64x128": [128] * 64,
     "modernbert-1x128": [128],
     "modernbert-8x2048": [2048] * 8,
@@ -54,76 +57,61 @@ _BURSTS, _BURST = 12, 16
 _SECONDS = 900.0
 
 
-@dataclass(frozen=True)
-class Options:
-    dtype: str
-    tune: bool
-    locks: Path | None
-    compiled_peer: bool
+def _model_of(case: str) -> str:
+    return case.partition("-")[0] if case in _LENGTHS else "bert"
 
 
 class Case:
     """One case's model, on both sides."""
 
-    def __init__(self, name: str, folder: Path, options: Options) -> None:
-        self._name, self._folder, self._options = name, folder, options
-        self._graphs: dict[str, Any] = {}
-
-    def prepare(self) -> None:
-        """All that is slow and may share the GPU."""
+    def __init__(self, name: str, dtype: str, device: str = "cuda") -> None:
         import torch
         import transformers
 
         torch.set_grad_enabled(False)
+        torch.set_num_threads(1)
         torch.backends.cudnn.allow_tf32 = False
         transformers.logging.disable_progress_bar()
-        self._torch = torch
-        architecture, config = _MODELS[self._name.partition("-")[0] if self._name in _LENGTHS else "bert"]
-        kind = getattr(transformers, architecture)
-        with torch.device("cuda"):
-            seeded = seed_weights(kind(kind.config_class(**config)))
-        dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[self._options.dtype]
-        seeded.to(dtype).save_pretrained(self._folder)
-        if self._name in _BUILDS:
-            return
-        with ThreadPoolExecutor(1) as pool:
-            untuned = pool.submit(self._compile, tune=False)
-            if self._name in _LENGTHS:
-                self._prepare_peer(kind.from_pretrained(self._folder, dtype=dtype).cuda(), dtype)
-            self._plan = untuned.result()
+        self._torch, self._name, self._device = torch, name, device
+        architecture, self._config = _MODELS[_model_of(name)]
+        self._kind = getattr(transformers, architecture)
+        self._dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[dtype]
+        self._graphs: dict[str, Any] = {}
+        self._errors: dict[str, float] = {}
 
-    def _compile(self, tune: bool) -> kimectl.Plan:
-        """With the one bucket that the folder's whole plan would use."""
-        dims, locks = {}, self._options.locks
-        if self._name in _LENGTHS:
-            dim, sizes = next(iter(read_folder(self._folder).spec(print).dims.items()))
-            dims = {dim: [next(size for size in sizes if size >= sum(_LENGTHS[self._name]))]}
-        lock = locks and locks / f"{self._name}-{self._options.dtype}.lock"
-        return kimectl.compile(
-            self._folder, dims=dims, tune=tune, lock=lock if lock and (tune or lock.exists()) else None
-        )
+    def save(self, folder: Path) -> None:
+        """Every case of a model has the same weights."""
+        with self._torch.device(self._device):
+            seeded = seed_weights(self._kind(self._kind.config_class(**self._config)))
+        seeded.to(self._dtype).save_pretrained(folder)
 
-    def _prepare_peer(self, peer: Any, dtype: Any) -> None:
+    def prepare(self, folder: Path, compiled: bool) -> str:
+        """Captures the peers. It says why there is no compiled one, if that failed."""
         torch = self._torch
-        batch = {name: each.cuda() for name, each in batch_for(peer, _LENGTHS[self._name]).items()}
+        self._peer = peer = self._kind.from_pretrained(folder, dtype=self._dtype).to(self._device)
+        batch = {name: each.to(self._device) for name, each in batch_for(peer, _LENGTHS[self._name]).items()}
         batch.pop("token_type_ids", None)
         if "pixel_values" in batch:
-            batch["pixel_values"] = batch["pixel_values"].to(dtype)
+            batch["pixel_values"] = batch["pixel_values"].to(self._dtype)
         elif batch["attention_mask"].all():
             del batch["attention_mask"]
-        self._peer, self._batch = peer, batch
-        self._checked, self._exact = next(iter(outputs_of(peer, batch, "f32", "cuda").items()))
-        _keep_masks(sys.modules[type(peer).__module__], dtype)
-        self._errors = {"eager": self._capture("eager")}
-        if self._options.compiled_peer:
+        self._batch = batch
+        self._checked, self._exact = next(iter(outputs_of(peer, batch, "f32", self._device).items()))
+        _keep_masks(sys.modules[type(peer).__module__], self._dtype)
+        self._capture("eager")
+        if compiled:
             torch._dynamo.config.cache_size_limit = 64
             for layer in peer.modules():
                 if type(layer).__name__.endswith("Layer"):
                     layer.forward = torch.compile(layer.forward, dynamic=False)
-            self._errors["compiled"] = self._capture("compiled")
+            try:
+                self._capture("compiled")
+            except RuntimeError as error:
+                return f"; NO COMPILED PEER: {str(error)[:300]}"
+        return ""
 
-    def _capture(self, side: str) -> float:
-        """Records the peer as it now is in a graph, and gives the error of a replay."""
+    def _capture(self, side: str) -> None:
+        """Records the peer as it now is in a graph, and the error of a replay."""
         torch, attention = self._torch, self._torch.nn.attention
         backends = [getattr(attention.SDPBackend, f"{name}_ATTENTION") for name in ("CUDNN", "EFFICIENT")]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -135,69 +123,40 @@ class Case:
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 outputs = self._peer(**self._batch)
         graph.replay()
-        self._graphs[side] = graph
-        return self._error(outputs)
+        self._graphs[side], self._errors[side] = graph, self._error(outputs)
 
     def _error(self, outputs: Mapping[str, Any]) -> float:
         return float(relative_error(outputs[self._checked], self._exact, self._batch.get("attention_mask")))
 
-    def measure(self) -> str:
-        if self._name in _BUILDS:
-            return self._build()
-        plans = {"untuned": self._plan} if self._options.tune else {}
-        started = time.perf_counter()
-        plans["ours"] = self._compile(tune=True) if self._options.tune else self._plan
-        note = f"; tuning took {time.perf_counter() - started:.0f} s" if self._options.tune else ""
-        return (self._serve(plans["ours"]) if self._name == _SERVING else self._race(plans)) + note
-
-    def _race(self, plans: Mapping[str, kimectl.Plan]) -> str:
+    def race(self, plans: Mapping[str, Path]) -> str:
+        """The last plan is the one in the ratio."""
         sides: dict[str, Callable[[], object]] = {name: each.replay for name, each in self._graphs.items()}
-        for name, plan in plans.items():
-            model = kimectl.load_model(plan)
-            inputs = _packed(self._torch, model.plan, self._batch)
-            error = self._error(model(**self._batch))
+        for name, path in plans.items():
+            model = kimectl.load_model(path, self._device)
+            error = self._errors[name] = self._error(model(**self._batch))
             if not error <= ERROR_RATIO * self._errors["eager"]:
-                raise CheckError(f"the {name} plan is off by {error:.3g}, and the peers by {self._errors}")
-            sides[name] = partial(model.plan, inputs)
-        sides["model()"] = partial(model, **self._batch)
-        times = _in_turns(self._torch, sides)
-        ratio = min(times[name] for name in self._graphs) / times["ours"]
-        steps = plan.programs[0].buckets[0].steps
+                raise CheckError(f"the {name} plan is too far from f32: {self._errors}")
+            sides[name] = partial(model.plan, _packed(self._torch, model.plan, self._batch))
+        times = _in_turns(self._torch, sides | {"model()": partial(model, **self._batch)})
         return (
-            f"ratio {ratio:.2f}; us: {', '.join(f'{name} {us:.1f}' for name, us in times.items())}; "
-            f"{len(steps)} launches, {sum(step.tuned for step in steps)} tuned; "
-            f"error {error:.1e}, {error / self._errors['eager']:.2f} of eager's"
+            f"ratio {min(times[peer] for peer in self._graphs) / times[name]:.2f}; "
+            f"us: {', '.join(f'{side} {us:.1f}' for side, us in times.items())}; "
+            f"errors: {', '.join(f'{side} {each:.1e}' for side, each in self._errors.items())}"
         )
 
-    def _serve(self, plan: kimectl.Plan) -> str:
+    def serve(self, path: Path) -> str:
         """The host's time for calls that never repeat a size or an address, and the time to load."""
-        torch, path = self._torch, self._folder / "bert.kime"
-        plan.save(path)
-        loading = statistics.median(call_in_child(_SECONDS, _load_seconds, path) for _ in range(3))
-        model = kimectl.load_model(plan)
+        torch, model = self._torch, kimectl.load_model(path, self._device)
         model.plan.warm()
         sizes = random.Random(0).sample(range(1, 513), _BURSTS * _BURST)
-        batches = [{"input_ids": torch.randint(1000, (1, size), device="cuda")} for size in sizes]
+        batches = [{"input_ids": torch.randint(1000, (1, size), device=self._device)} for size in sizes]
         packed = [_packed(torch, model.plan, batch) for batch in batches]
         plan_us = _host_microseconds(torch, [partial(model.plan, inputs) for inputs in packed])
         model_us = _host_microseconds(torch, [partial(model, **batch) for batch in batches])
         return (
             f"host us at a new size and address: plan {plan_us:.1f}, model() {model_us:.1f}; "
-            f"loading {loading:.2f} s; {model.plan.memory}"
+            f"loading {call_in_child(_SECONDS, _load_seconds, path):.2f} s; {model.plan.memory}"
         )
-
-    def _build(self) -> str:
-        """From an empty cache. Untuned, it has two cores."""
-        cores = sorted(os.sched_getaffinity(0))
-        words = ["compile", str(self._folder), "-o", str(self._folder / "bert.kime")]
-        if self._name == "build-tuned":
-            words.append("--tune")
-        else:
-            os.sched_setaffinity(0, cores := cores[:2])
-        environment = child_environment() | {"KIMECTL_CACHE": str(self._folder / "cache")}
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "kimectl", *words], env=environment, check=True)
-        return f"{time.perf_counter() - started:.1f} s on {len(cores)} cores"
 
 
 def _keep_masks(module: Any, dtype: Any) -> None:
@@ -271,39 +230,129 @@ def _load_seconds(path: Path) -> float:
             return time.perf_counter() - started
 
 
+def _command(*words: object, **environment: str) -> float:
+    started, command = time.perf_counter(), [sys.executable, "-m", "kimectl", *map(str, words)]
+    if subprocess.run(command, env=child_environment() | environment).returncode:
+        raise CheckError(f"kimectl {words[0]} failed")
+    return time.perf_counter() - started
+
+
+def _build(folder: Path, tune: bool) -> str:
+    """With every bucket, from an empty cache. Untuned, it has two cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, used := cores if tune else cores[:2])
+    try:
+        words = ["compile", folder, "-o", folder / "built.kime", *(["--tune"] if tune else [])]
+        return f"{_command(*words, KIMECTL_CACHE=str(folder / 'cache')):.1f} s on {len(used)} cores"
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+class Run:
+    """The chosen cases. Each has a folder under `root`, and a model's first case holds its plans."""
+
+    def __init__(self, given: argparse.Namespace, workers: Mapping[str, Worker[Case]], root: Path) -> None:
+        self._given, self._workers, self._root = given, workers, root
+        self._turns, self._started = GpuLock(), time.perf_counter()
+        self.failures = 0
+
+    def all(self) -> None:
+        races = [name for name in self._workers if name in _LENGTHS]
+        groups = {
+            model: [name for name in races if _model_of(name) == model] for model in map(_model_of, races)
+        }
+        with ThreadPoolExecutor(3 * len(self._workers)) as pool:
+            self._saved = saved = {
+                name: pool.submit(worker.call, _SECONDS, Case.save, self._root / name)
+                for name, worker in self._workers.items()
+            }
+            plans = {pool.submit(self._plans, names): names for names in groups.values()}
+            whole = [pool.submit(self._plans, [_SERVING])] if _SERVING in saved else []
+            peers = {name: pool.submit(self._prepare, name) for name in races}
+            wait(peers.values())
+            self._say("the peers are ready")
+            for done in as_completed(plans):
+                for name in plans[done]:
+                    self._report(name, partial(self._race, name, peers[name], done))
+        for done in whole:
+            self._report(_SERVING, partial(self._serve, done))
+        for done, names in plans.items() if self._given.profile else ():
+            for name in names:
+                self._report(name, partial(self._profile, name, done))
+        for name in (name for name in _BUILDS if name in saved):
+            self._report(name, partial(_build, self._root / name, tune=name == "build-tuned"))
+
+    def _say(self, text: str) -> None:
+        print(f"[{time.perf_counter() - self._started:3.0f} s] {text}", flush=True)
+
+    def _report(self, name: str, measure: Callable[[], str]) -> None:
+        try:
+            self._say(f"{name}: {measure()}")
+        except Exception as error:  # the other cases go on
+            self.failures += 1
+            self._say(f"{name}: FAILED: {error if isinstance(error, KimeError) else traceback.format_exc()}")
+
+    def _prepare(self, name: str) -> str:
+        self._saved[name].result()
+        return self._workers[name].call(_SECONDS, Case.prepare, self._root / name, not self._given.eager_only)
+
+    def _plans(self, names: Sequence[str]) -> dict[str, Path]:
+        """Of these cases' model: untuned, and then tuned if it is to be or has a lock."""
+        self._saved[names[0]].result()
+        folder, given, dims = self._root / names[0], self._given, {}
+        stages: dict[str, Path | None] = {"untuned": None}
+        if names[0] in _LENGTHS:
+            dim, sizes = next(iter(read_source(folder, print).spec.dims.items()))
+            dims[dim] = sorted({min(size for size in sizes if size >= sum(_LENGTHS[name])) for name in names})
+            lock = given.locks and given.locks / f"{_model_of(names[0])}-{given.dtype}.lock"
+            if given.tune or (lock and lock.exists()):
+                stages["tuned"] = lock
+        for stage, lock in stages.items():
+            source = read_source(folder, print, dims, lock)
+            with Builder(self._say, tune=given.tune and stage == "tuned", turns=self._turns) as builder:
+                source.build(builder, source.values()).save(folder / f"{stage}.kime")
+            self._say(f"built {_model_of(names[0])} {stage}, with {dims or 'every bucket'}")
+        return {stage: folder / f"{stage}.kime" for stage in stages}
+
+    def _race(self, name: str, peer: Future[str], plans: Future[dict[str, Path]]) -> str:
+        note, paths = peer.result(), plans.result()
+        with self._workers[name] as worker, self._turns.alone():
+            return worker.call(_SECONDS, Case.race, paths) + note
+
+    def _serve(self, plans: Future[dict[str, Path]]) -> str:
+        with self._workers[_SERVING] as worker:
+            return worker.call(_SECONDS, Case.serve, plans.result()["untuned"])
+
+    def _profile(self, name: str, plans: Future[dict[str, Path]]) -> str:
+        lengths, (*_, path) = _LENGTHS[name], plans.result().values()
+        sizes = [f"batch={len(lengths)}"]
+        if _model_of(name) != "vit":
+            sizes = [f"tokens={sum(lengths)}", f"sequences={len(lengths)}"]
+        return f"profiled above in {_command('profile', path, *(f'--set={each}' for each in sizes)):.0f} s"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     known = [*_LENGTHS, _SERVING, *_BUILDS]
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(known)}; by default all but the builds")
     parser.add_argument("--dtype", choices=("f16", "bf16"), default="f16")
-    parser.add_argument("--tune", action="store_true", help="tune each case's plan, and time it untuned too")
-    parser.add_argument("--locks", type=Path, help="a folder of each case's choices, which --tune writes")
+    parser.add_argument("--tune", action="store_true", help="tune the plans, and time them untuned too")
+    parser.add_argument("--locks", type=Path, help="a folder of each model's choices, which --tune writes")
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile, which is slow")
+    parser.add_argument("--profile", action="store_true", help="afterwards, show each case's launches")
     given = parser.parse_args()
     if unknown := [word for word in given.cases if not any(name.startswith(word) for name in known)]:
         parser.error(f"no case starts with {unknown[0]}")
     names = [name for name in known if name.startswith(tuple(given.cases or [*_LENGTHS, _SERVING]))]
-    options = Options(given.dtype, given.tune, given.locks, not given.eager_only)
     print(f"{find_gpu().name}, {given.dtype}", flush=True)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    failures, started = 0, time.perf_counter()
     with ExitStack() as cleanup:
         root = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        workers = {name: cleanup.enter_context(Worker(Case, name, root / name, options)) for name in names}
-        with ThreadPoolExecutor(len(names)) as pool:
-            prepared: dict[str, Future[None]] = {
-                name: pool.submit(worker.call, _SECONDS, Case.prepare) for name, worker in workers.items()
-            }
-        print(f"prepared in {time.perf_counter() - started:.0f} s", flush=True)
-        for name, worker in workers.items():
-            try:
-                prepared[name].result()
-                print(f"{name}: {worker.call(_SECONDS, Case.measure)}", flush=True)
-            except KimeError as error:
-                failures += 1
-                print(f"{name}: FAILED: {error}", flush=True)
-            worker.close()
-    return 1 if failures else 0
+        run = Run(
+            given, {name: cleanup.enter_context(Worker(Case, name, given.dtype)) for name in names}, root
+        )
+        run.all()
+    return 1 if run.failures else 0
 
 
 if __name__ == "__main__":
