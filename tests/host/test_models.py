@@ -1,5 +1,6 @@
 """Small seeded models of every family and head on the CPU reference, against transformers. None compiles."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -412,6 +413,20 @@ def test_a_refit_brings_the_fine_tunes_weights_labels_and_tokenizer(base_and_tun
             == 0
         )
         assert kimectl.load_model(tmp_path / "new.kime", "cpu").classify(TEXTS) == wanted
+
+
+@pytest.mark.parametrize("family", ["Roberta", "DistilBert", "ModernBert"])
+def test_a_refit_crosses_between_a_base_model_and_its_pretraining_checkpoint(family, tmp_path):
+    bases = {
+        head: seeded(tmp_path / head, family + head, seed).base_model
+        for seed, head in enumerate(("Model", "ForMaskedLM"))
+    }
+    for first, second in itertools.permutations(bases):
+        model, batch = model_of(tmp_path / first), batch_for(bases[first], (9, 4))
+        model.plan.refit(tmp_path / second, partial=family == "Roberta")  # only one has a pooler
+        found, wanted = model(**batch), outputs_of(bases[second], batch)
+        states = (each["last_hidden_state"] for each in (found, wanted))
+        assert relative_error(*states, batch["attention_mask"]) < F32_ERROR
 
 
 def test_a_fine_tune_with_no_tokenizer_or_modules_keeps_the_plans(tmp_path):
