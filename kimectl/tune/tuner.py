@@ -46,6 +46,7 @@ _LONG_MICROSECONDS = 150
 _CONFIRMED_GAIN = 0.01
 # In a model, a site with less than this share of the time gets fewer candidates, and a shorter search.
 _MINOR_SHARE, _MINOR_CANDIDATES = 0.03, 4
+_MODEL_SAMPLE_MICROSECONDS, _MODEL_ROTATION_BYTES = 2000, 400_000_000
 _MOST_WORKERS, _WORKER_BYTES = 6, 3 << 30
 
 
@@ -99,6 +100,23 @@ def _ragged(selection: Selection, site: Site) -> dict[str, int] | None:
     return dims if usable else None
 
 
+def _sampling(site: Site, timed: Sequence[Site], deep: bool) -> tuple[float, int]:
+    """The length of a call of the `timed` sites, and the bytes that their operands rotate through.
+
+    A sample is a whole rotation, which for a model's small weights and long launches would take many
+    milliseconds. Such launches push the weights out of L2 themselves, so a model's samples are kept short:
+    its launches take about twice their rough time.
+    """
+    microseconds = sum(map(_microseconds, timed))
+    rotation = Method().rotation_for(*resolve((site.task.flops, site.task.bytes), site.dims))
+    if not deep:
+        return microseconds, rotation
+    operands = {each for own in timed for each in own.task.operands if each.role in ("input", "weight")}
+    given = sum(evaluate(each.bytes, site.dims) for each in operands)
+    copies = max(2, int(_MODEL_SAMPLE_MICROSECONDS / (2 * microseconds)))
+    return 2 * microseconds, min(rotation, _MODEL_ROTATION_BYTES, given * copies)
+
+
 def context_for(selection: Selection, site: Site) -> TuningContext:
     chain = _chain_of(selection, site)
     index = chain.index(site)
@@ -130,8 +148,7 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
         task.reads,
         tolerances,
         frozenset(lines.keys() - {*task.fused, *task.writes}),
-        sum(map(_microseconds, (*before, site, *after))),
-        Method().rotation_for(*resolve((task.flops, task.bytes), site.dims)),
+        *_sampling(site, (*before, site, *after), is_deep(chain)),
         selection.target,
         _ragged(selection, site),
     )

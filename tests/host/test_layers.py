@@ -18,7 +18,7 @@ from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.tune.chain import chain_winner, is_deep, timed_part
-from kimectl.tune.tuner import minor_sites
+from kimectl.tune.tuner import _sampling, minor_sites
 from kimectl.verify.live import LiveLines
 from kimectl.verify.samples import distributions, random_array
 from tests.sized_specs import ENCODER
@@ -83,6 +83,16 @@ def test_a_models_first_layers_stand_for_its_chain():
     assert is_deep(chain) and len(part) < 12
     assert all(part.count(site) >= 2 for site in repeated)
     assert minor_sites(chain) == set(chain) - repeated
+
+
+def test_a_models_long_launches_rotate_through_few_copies_of_its_weights():
+    spec = check_spec(yaml.safe_load(ENCODER.replace("[32, 512]", "[32, 200000]")), "encoder")
+    chains = Selection(spec, lower(spec), DEFAULT_TARGET).chains
+    small, large = (next(site for site in chain if site.task.line == "layer.0.h") for chain in chains[::3])
+    weight = 256 * 128 * 2
+    assert _sampling(small, [small], deep=True)[1] >= 128 * weight
+    assert _sampling(large, [large], deep=True)[1] <= 32 * weight
+    assert _sampling(large, [large], deep=False)[1] >= 200_000_000
 
 
 def test_a_spec_with_no_block_is_no_model():

@@ -38,6 +38,7 @@ def test_it_finds_the_bucket_the_sizes_and_the_addresses(quick, tokens, sequence
     assert (found, call) == (bucket, [tokens, sequences, *(array.data_ptr() for array in arrays)])
     for name, array in wanted.items():
         assert (outputs[name].shape, outputs[name].dtype) == (array.shape, array.dtype)
+        assert outputs[name].stride() == array.stride()
         assert (outputs[name] is array) == (name in named)
 
 
