@@ -20,7 +20,6 @@ from kimectl.planner.selection import Selection, Site, compile_locally
 from kimectl.runtime.core.device import find_gpu, present_target
 from kimectl.spec.model import Spec
 from kimectl.tensorio.values import Values
-from kimectl.tune.turns import GpuLock
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -81,7 +80,6 @@ class LocalExecutor:
         progress: Progress | None,
         targets: list[Target],
         device: str | None,
-        turns: GpuLock | None = None,
     ) -> None:
         self._cleanup = ExitStack()
         try:
@@ -101,7 +99,7 @@ class LocalExecutor:
                     f"tuning runs on the {self._gpu.name}, which needs --arch {self._gpu.target.name}"
                 )
             worker = self._cleanup.enter_context(Worker(TuningWorker, f"cuda:{self._gpu.ordinal}"))
-            self._tuner = Tuner(worker, warn, progress, turns)
+            self._tuner = Tuner(worker, warn, progress)
 
     def compile(
         self, wanted: Sequence[tuple[Site, Choice]], target: Target, progress: Progress | None
@@ -133,7 +131,6 @@ class Builder:
         device: str = "cuda",
         cluster: str | None = None,
         gpu: str | Sequence[str] | None = None,
-        turns: GpuLock | None = None,
     ) -> None:
         self._warn, self._progress = warn, progress
         self.tunes = tune
@@ -143,7 +140,7 @@ class Builder:
             raise InputError("--gpu chooses among a cluster's GPUs, so it needs --cluster and --tune")
         self.executor: Executor
         if cluster is None:
-            self.executor = LocalExecutor(warn, progress, targets, device if tune else None, turns)
+            self.executor = LocalExecutor(warn, progress, targets, device if tune else None)
         else:
             from kimectl.build.cluster.executor import ClusterExecutor
 

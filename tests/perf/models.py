@@ -1,13 +1,19 @@
 """Whole models beside transformers at its best, and what it costs to build and serve one. It needs a GPU.
 
-python -m tests.perf.models [CASE ...] [--dtype T] [--tune] [--locks FOLDER] [--eager-only] [--profile]
+python -m tests.perf.models [CASE ...] [--output FOLDER] [--dtype T] [--tune] [--eager-only] [--profile]
+python -m tests.perf.models --output FOLDER --table
 
 A name selects the cases that start with it. The models have their published configs, and seeded weights.
 Each case's peer compiles in a process of its own. Meanwhile each model gets one plan, with those of its usual
-buckets that the cases need. A case is measured, with the GPU to itself, as soon as its plan is ready.
+buckets that the cases need, and every case is measured. Then the models are tuned in the order given, and
+each is measured again. The case build-tuned tunes all of BERT-base, and BERT's cases then use its choices.
+
+The output folder gets each model's lock, and each result in models.json, as they come. A later run adds to
+that file, and without --tune, takes its tuned plans from those locks.
 """
 
 import argparse
+import json
 import os
 import random
 import statistics
@@ -17,7 +23,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -25,12 +31,15 @@ from typing import Any
 
 import kimectl
 from kimectl.base.errors import CheckError, KimeError
+from kimectl.base.files import write_file
 from kimectl.base.processes import Worker, call_in_child, child_environment
-from kimectl.build.builder import Builder
+from kimectl.base.text import figure, markdown_lines
 from kimectl.build.sources import read_source
+from kimectl.planner.lock import read_entries
 from kimectl.runtime.core.device import context_of, find_gpu
-from kimectl.tune.turns import GpuLock
 from tests.model_folders import ERROR_RATIO, batch_for, outputs_of, relative_error, seed_weights
+
+Result = dict[str, float]
 
 # transformers' defaults are the base models' published configs.
 _MODELS: dict[str, tuple[str, dict[str, int]]] = {
@@ -51,7 +60,10 @@ _LENGTHS = {
     "vit-1": [1],
     "vit-64": [1] * 64,
 }
-_SERVING, _BUILDS = "serving", ("build-untuned", "build-tuned")  # all of BERT-base
+_SERVING, _BUILD_UNTUNED, _BUILD_TUNED = "serving", "build-untuned", "build-tuned"  # all of BERT-base
+_CASES = (*_LENGTHS, _SERVING, _BUILD_UNTUNED, _BUILD_TUNED)
+_RESULTS = "models.json"
+_COLUMNS = ("eager µs", "compiled µs", "untuned µs", "tuned µs", "ratio", "error over eager's")
 _ROUNDS, _SAMPLE_MS = 9, 15.0
 _BURSTS, _BURST = 12, 16
 _SECONDS = 900.0
@@ -85,8 +97,8 @@ class Case:
             seeded = seed_weights(self._kind(self._kind.config_class(**self._config)))
         seeded.to(self._dtype).save_pretrained(folder)
 
-    def prepare(self, folder: Path, compiled: bool) -> str:
-        """Captures the peers. It says why there is no compiled one, if that failed."""
+    def prepare(self, folder: Path, compiled: bool) -> None:
+        """Captures the peers."""
         torch = self._torch
         self._peer = peer = self._kind.from_pretrained(folder, dtype=self._dtype).to(self._device)
         batch = {name: each.to(self._device) for name, each in batch_for(peer, _LENGTHS[self._name]).items()}
@@ -106,9 +118,8 @@ class Case:
                     layer.forward = torch.compile(layer.forward, dynamic=False)
             try:
                 self._capture("compiled")
-            except RuntimeError as error:
-                return f"; NO COMPILED PEER: {str(error)[:300]}"
-        return ""
+            except RuntimeError as error:  # the case is still of use beside the eager peer
+                print(f"{self._name} has no compiled peer: {str(error)[:300]}", flush=True)
 
     def _capture(self, side: str) -> None:
         """Records the peer as it now is in a graph, and the error of a replay."""
@@ -128,35 +139,36 @@ class Case:
     def _error(self, outputs: Mapping[str, Any]) -> float:
         return float(relative_error(outputs[self._checked], self._exact, self._batch.get("attention_mask")))
 
-    def race(self, plans: Mapping[str, Path]) -> str:
+    def race(self, plans: Mapping[str, Path]) -> Result:
         """The last plan is the one in the ratio."""
         sides: dict[str, Callable[[], object]] = {name: each.replay for name, each in self._graphs.items()}
-        for name, path in plans.items():
-            model = kimectl.load_model(path, self._device)
-            error = self._errors[name] = self._error(model(**self._batch))
-            if not error <= ERROR_RATIO * self._errors["eager"]:
-                raise CheckError(f"the {name} plan is too far from f32: {self._errors}")
-            sides[name] = partial(model.plan, _packed(self._torch, model.plan, self._batch))
-        times = _in_turns(self._torch, sides | {"model()": partial(model, **self._batch)})
-        return (
-            f"ratio {min(times[peer] for peer in self._graphs) / times[name]:.2f}; "
-            f"us: {', '.join(f'{side} {us:.1f}' for side, us in times.items())}; "
-            f"errors: {', '.join(f'{side} {each:.1e}' for side, each in self._errors.items())}"
-        )
+        with ExitStack() as cleanup:
+            for name, path in plans.items():
+                model = cleanup.enter_context(kimectl.load_model(path, self._device))
+                error = self._errors[name] = self._error(model(**self._batch))
+                if not error <= ERROR_RATIO * self._errors["eager"]:
+                    raise CheckError(f"the {name} plan is too far from f32: {self._errors}")
+                sides[name] = partial(model.plan, _packed(self._torch, model.plan, self._batch))
+            times = _in_turns(self._torch, sides | {"model()": partial(model, **self._batch)})
+        return {
+            **{f"{side} µs": us for side, us in times.items()},
+            "ratio": min(times[peer] for peer in self._graphs) / times[name],
+            "error over eager's": error / self._errors["eager"],
+        }
 
-    def serve(self, path: Path) -> str:
+    def serve(self, path: Path) -> Result:
         """The host's time for calls that never repeat a size or an address, and the time to load."""
         torch, model = self._torch, kimectl.load_model(path, self._device)
         model.plan.warm()
         sizes = random.Random(0).sample(range(1, 513), _BURSTS * _BURST)
         batches = [{"input_ids": torch.randint(1000, (1, size), device=self._device)} for size in sizes]
         packed = [_packed(torch, model.plan, batch) for batch in batches]
-        plan_us = _host_microseconds(torch, [partial(model.plan, inputs) for inputs in packed])
-        model_us = _host_microseconds(torch, [partial(model, **batch) for batch in batches])
-        return (
-            f"host us at a new size and address: plan {plan_us:.1f}, model() {model_us:.1f}; "
-            f"loading {call_in_child(_SECONDS, _load_seconds, path):.2f} s; {model.plan.memory}"
-        )
+        return {
+            "host µs, packed": _host_microseconds(torch, [partial(model.plan, each) for each in packed]),
+            "host µs, model()": _host_microseconds(torch, [partial(model, **each) for each in batches]),
+            "seconds to load": call_in_child(_SECONDS, _load_seconds, path),
+            "MiB beside the weights": (model.plan.memory.plans + model.plan.memory.scratch) / 2**20,
+        }
 
 
 def _keep_masks(module: Any, dtype: Any) -> None:
@@ -237,15 +249,51 @@ def _command(*words: object, **environment: str) -> float:
     return time.perf_counter() - started
 
 
-def _build(folder: Path, tune: bool) -> str:
-    """With every bucket, from an empty cache. Untuned, it has two cores."""
+def _build(folder: Path, lock: Path | None) -> Result:
+    """With every bucket, from an empty cache. With a lock it tunes, and otherwise it has two cores."""
     cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, used := cores if tune else cores[:2])
+    os.sched_setaffinity(0, used := cores if lock else cores[:2])
     try:
-        words = ["compile", folder, "-o", folder / "built.kime", *(["--tune"] if tune else [])]
-        return f"{_command(*words, KIMECTL_CACHE=str(folder / 'cache')):.1f} s on {len(used)} cores"
+        words = [
+            "compile",
+            folder,
+            "-o",
+            folder / "built.kime",
+            *(["--tune", "--lock", lock] if lock else []),
+        ]
+        earlier = len(read_entries(lock)) if lock and lock.exists() else 0
+        seconds = _command(*words, KIMECTL_CACHE=str(folder / "cache"))
+        return {"seconds": seconds, "cores": len(used)} | (
+            {"choices at the start": earlier} if earlier else {}
+        )
     finally:
         os.sched_setaffinity(0, cores)
+
+
+def _read_results(folder: Path) -> dict[str, Any]:
+    """Each case's GPU, dtype and figures."""
+    return json.loads((folder / _RESULTS).read_text()) if (folder / _RESULTS).exists() else {}
+
+
+def _words(result: Result) -> str:
+    return "; ".join(
+        f"{key}: {value if type(value) is int else figure(value)}" for key, value in result.items()
+    )
+
+
+def markdown(results: Mapping[str, Any]) -> str:
+    races, others = [], []
+    for name, each in ((name, results[name]) for name in _CASES if name in results):
+        start, found = [f"`{name}`", each["gpu"], each["dtype"]], each["figures"]
+        if name in _LENGTHS:
+            races.append(start + [figure(found[key]) if key in found else "" for key in _COLUMNS])
+        else:
+            others.append([*start, _words(found)])
+    tables = (
+        markdown_lines(["case", "GPU", "dtype", *(f">{key}" for key in _COLUMNS)], races),
+        markdown_lines(["BERT-base", "GPU", "dtype", "figures"], others),
+    )
+    return "\n\n".join("\n".join(lines) for lines in tables if lines)
 
 
 class Run:
@@ -253,104 +301,134 @@ class Run:
 
     def __init__(self, given: argparse.Namespace, workers: Mapping[str, Worker[Case]], root: Path) -> None:
         self._given, self._workers, self._root = given, workers, root
-        self._turns, self._started = GpuLock(), time.perf_counter()
+        self._output: Path = given.output or root
+        self._gpu, self._started = find_gpu().name, time.perf_counter()
+        self._races: dict[str, list[str]] = {}  # by model, in the order given
+        for name in workers:
+            if name in _LENGTHS or name == _BUILD_TUNED:
+                self._races.setdefault(_model_of(name), []).extend({name} & _LENGTHS.keys())
+        self._plans: dict[str, dict[str, Path]] = {}  # by case
         self.failures = 0
 
     def all(self) -> None:
-        races = [name for name in self._workers if name in _LENGTHS]
-        groups = {
-            model: [name for name in races if _model_of(name) == model] for model in map(_model_of, races)
-        }
+        races = [name for names in self._races.values() for name in names]
         with ThreadPoolExecutor(3 * len(self._workers)) as pool:
-            self._saved = saved = {
+            saved = {
                 name: pool.submit(worker.call, _SECONDS, Case.save, self._root / name)
                 for name, worker in self._workers.items()
             }
-            plans = {pool.submit(self._plans, names): names for names in groups.values()}
-            whole = [pool.submit(self._plans, [_SERVING])] if _SERVING in saved else []
-            peers = {name: pool.submit(self._prepare, name) for name in races}
-            wait(peers.values())
-            self._say("the peers are ready")
-            for done in as_completed(plans):
-                for name in plans[done]:
-                    self._report(name, partial(self._race, name, peers[name], done))
-        for done in whole:
-            self._report(_SERVING, partial(self._serve, done))
-        for done, names in plans.items() if self._given.profile else ():
-            for name in names:
-                self._report(name, partial(self._profile, name, done))
-        for name in (name for name in _BUILDS if name in saved):
-            self._report(name, partial(_build, self._root / name, tune=name == "build-tuned"))
+            for name in races:
+                pool.submit(self._attempt, name, self._prepare, name, saved[name])
+            for names in filter(None, [*self._races.values(), [_SERVING] if _SERVING in saved else []]):
+                pool.submit(self._attempt, names[0], self._first_plans, names, saved[names[0]])
+        self._say(f"ready, on the {self._gpu} in {self._given.dtype}")
+        for name in races:
+            self._attempt(name, self._race, name)
+        if _SERVING in saved:
+            self._attempt(_SERVING, self._serve)
+        if _BUILD_UNTUNED in saved:
+            self._attempt(_BUILD_UNTUNED, self._build, _BUILD_UNTUNED, None)
+        for model, names in self._races.items():
+            if whole := model == "bert" and _BUILD_TUNED in saved:
+                self._attempt(_BUILD_TUNED, self._build, _BUILD_TUNED, self._lock(model))
+            if names and (whole or self._given.tune):
+                self._attempt(model, self._tuned_races, names, not whole)
+        for name in races if self._given.profile else ():
+            self._attempt(name, self._profile, name)
 
     def _say(self, text: str) -> None:
         print(f"[{time.perf_counter() - self._started:3.0f} s] {text}", flush=True)
 
-    def _report(self, name: str, measure: Callable[[], str]) -> None:
+    def _attempt(self, name: str, step: Callable[..., None], *arguments: object) -> None:
         try:
-            self._say(f"{name}: {measure()}")
+            step(*arguments)
         except Exception as error:  # the other cases go on
             self.failures += 1
             self._say(f"{name}: FAILED: {error if isinstance(error, KimeError) else traceback.format_exc()}")
 
-    def _prepare(self, name: str) -> str:
-        self._saved[name].result()
-        return self._workers[name].call(_SECONDS, Case.prepare, self._root / name, not self._given.eager_only)
+    def _record(self, name: str, result: Result) -> None:
+        self._say(f"{name}: {_words(result)}")
+        entry = {"gpu": self._gpu, "dtype": self._given.dtype, "figures": result}
+        write_file(self._output / _RESULTS, json.dumps(_read_results(self._output) | {name: entry}, indent=1))
 
-    def _plans(self, names: Sequence[str]) -> dict[str, Path]:
-        """Of these cases' model: untuned, and then tuned if it is to be or has a lock."""
-        self._saved[names[0]].result()
-        folder, given, dims = self._root / names[0], self._given, {}
-        stages: dict[str, Path | None] = {"untuned": None}
+    def _lock(self, model: str) -> Path:
+        return self._output / f"{model}-{self._given.dtype}.lock"
+
+    def _prepare(self, name: str, saved: Future[None]) -> None:
+        saved.result()
+        self._workers[name].call(_SECONDS, Case.prepare, self._root / name, not self._given.eager_only)
+
+    def _first_plans(self, names: Sequence[str], saved: Future[None]) -> None:
+        saved.result()
+        self._add_plan(names, "untuned")
+        if names[0] in _LENGTHS and self._lock(_model_of(names[0])).exists():
+            self._add_plan(names, "tuned")
+
+    def _add_plan(self, names: Sequence[str], stage: str, tune: bool = False) -> None:
+        """One for all these cases, which are of one model."""
+        folder, dims = self._root / names[0], {}
         if names[0] in _LENGTHS:
             dim, sizes = next(iter(read_source(folder, print).spec.dims.items()))
             dims[dim] = sorted({min(size for size in sizes if size >= sum(_LENGTHS[name])) for name in names})
-            lock = given.locks and given.locks / f"{_model_of(names[0])}-{given.dtype}.lock"
-            if given.tune or (lock and lock.exists()):
-                stages["tuned"] = lock
-        for stage, lock in stages.items():
-            source = read_source(folder, print, dims, lock)
-            with Builder(self._say, tune=given.tune and stage == "tuned", turns=self._turns) as builder:
-                source.build(builder, source.values()).save(folder / f"{stage}.kime")
-            self._say(f"built {_model_of(names[0])} {stage}, with {dims or 'every bucket'}")
-        return {stage: folder / f"{stage}.kime" for stage in stages}
+        lock, warned = self._lock(_model_of(names[0])) if stage == "tuned" else None, list[str]()
+        plan = kimectl.compile(folder, dims=dims, tune=tune, lock=lock, warn=warned.append)
+        plan.save(path := folder / f"{stage}.kime")
+        for name in names:
+            self._plans.setdefault(name, {})[stage] = path
+        # A lock may well hold other buckets too.
+        for warning in [each for each in warned if "no such work" not in each][:3]:
+            self._say(warning)
+        tuned = [step.tuned for bucket in plan.programs[0].buckets for step in bucket.steps]
+        self._say(
+            f"built {_model_of(names[0])} {dims or 'whole'}: {sum(tuned)} of {len(tuned)} launches tuned"
+        )
 
-    def _race(self, name: str, peer: Future[str], plans: Future[dict[str, Path]]) -> str:
-        note, paths = peer.result(), plans.result()
-        with self._workers[name] as worker, self._turns.alone():
-            return worker.call(_SECONDS, Case.race, paths) + note
+    def _tuned_races(self, names: Sequence[str], tune: bool) -> None:
+        self._add_plan(names, "tuned", tune)
+        for name in names:
+            self._attempt(name, self._race, name)
 
-    def _serve(self, plans: Future[dict[str, Path]]) -> str:
+    def _race(self, name: str) -> None:
+        self._record(name, self._workers[name].call(_SECONDS, Case.race, self._plans[name]))
+
+    def _serve(self) -> None:
         with self._workers[_SERVING] as worker:
-            return worker.call(_SECONDS, Case.serve, plans.result()["untuned"])
+            self._record(_SERVING, worker.call(_SECONDS, Case.serve, self._plans[_SERVING]["untuned"]))
 
-    def _profile(self, name: str, plans: Future[dict[str, Path]]) -> str:
-        lengths, (*_, path) = _LENGTHS[name], plans.result().values()
+    def _build(self, name: str, lock: Path | None) -> None:
+        self._record(name, _build(self._root / name, lock))
+
+    def _profile(self, name: str) -> None:
+        lengths, (*_, path) = _LENGTHS[name], self._plans[name].values()
         sizes = [f"batch={len(lengths)}"]
         if _model_of(name) != "vit":
             sizes = [f"tokens={sum(lengths)}", f"sequences={len(lengths)}"]
-        return f"profiled above in {_command('profile', path, *(f'--set={each}' for each in sizes)):.0f} s"
+        _command("profile", path, *(f"--set={each}" for each in sizes))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    known = [*_LENGTHS, _SERVING, *_BUILDS]
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(known)}; by default all but the builds")
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(_CASES)}; by default all but the builds")
+    parser.add_argument("--output", type=Path, help="the folder of the locks and of models.json")
     parser.add_argument("--dtype", choices=("f16", "bf16"), default="f16")
-    parser.add_argument("--tune", action="store_true", help="tune the plans, and time them untuned too")
-    parser.add_argument("--locks", type=Path, help="a folder of each model's choices, which --tune writes")
+    parser.add_argument("--tune", action="store_true", help="then tune each model, and measure it again")
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile, which is slow")
-    parser.add_argument("--profile", action="store_true", help="afterwards, show each case's launches")
+    parser.add_argument("--profile", action="store_true", help="at the end, show each case's launches")
+    parser.add_argument("--table", action="store_true", help="only print the folder's results; needs no GPU")
     given = parser.parse_args()
-    if unknown := [word for word in given.cases if not any(name.startswith(word) for name in known)]:
+    if given.table:
+        if not (results := given.output and _read_results(given.output)):
+            parser.error(f"--table needs an --output folder that holds {_RESULTS}")
+        print(markdown(results))
+        return 0
+    if unknown := [word for word in given.cases if not any(name.startswith(word) for name in _CASES)]:
         parser.error(f"no case starts with {unknown[0]}")
-    names = [name for name in known if name.startswith(tuple(given.cases or [*_LENGTHS, _SERVING]))]
-    print(f"{find_gpu().name}, {given.dtype}", flush=True)
+    chosen = [name for word in given.cases for name in _CASES if name.startswith(word)]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with ExitStack() as cleanup:
         root = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        run = Run(
-            given, {name: cleanup.enter_context(Worker(Case, name, given.dtype)) for name in names}, root
-        )
+        workers = {name: Worker(Case, name, given.dtype) for name in chosen or [*_LENGTHS, _SERVING]}
+        run = Run(given, {name: cleanup.enter_context(each) for name, each in workers.items()}, root)
         run.all()
     return 1 if run.failures else 0
 

@@ -71,7 +71,8 @@ class RemoteTuning:
     def restore(self, root: str) -> tuple[Selection, list[Site]]:
         """The sender's selection for this bucket, with users' sources under `root`, and its sites."""
         kernels = dict(self.spec.kernels)
-        for site in Selection(self.spec, lower(self.spec, self.target), self.target).chains[0]:
+        chains = Selection(self.spec, lower(self.spec, self.target), self.target).chains
+        for site in next(chain for chain in chains if chain[0].bucket == self.bucket):
             source = unpack(self.chosen[site.signature].bundle, root).source
             if (kernel := site.task.kernel) and source.folder:
                 kernels[kernel.name] = replace(kernel, source=Path(source.folder, source.name))
