@@ -7,6 +7,7 @@ from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from tests.documents import typed
+from tests.folded_norms import RESIDUAL, spec_of
 
 
 def case(lines, inputs, weights=None, m=70, **keys):
@@ -84,6 +85,7 @@ def cases():
                 {"q": [2, "m", 2, 64], "b": [2, "m", "m"]},
             ),
         ],
+        "folded norms": [spec_of(RESIDUAL, 1500, 384, "f16")],
         "library": [case(["x @ w"], x | {"w": [200, 72]}, cublaslt=True)],
     }
 

@@ -1,6 +1,7 @@
 // x times w transposed on Hopper's tensor cores, for one or two w, with the line's epilogue fused in.
 // Its parameters are the operands (matrices.cuh, im2col.cuh, dgrad.cuh), the schedule (grid.cuh, groups.cuh)
-// and the main loop (mainloop.cuh, promoted.cuh, gathered.cuh, decode.cuh). siblings.cuh gives it several outputs.
+// and the main loop (mainloop.cuh, promoted.cuh, gathered.cuh, decode.cuh). siblings.cuh gives it several outputs,
+// and norm.cuh normalises its rows.
 //
 // Warps. The first WARPGROUPS warpgroups are consumers: they multiply and write. They share each tile or,
 // with PINGPONG, take tiles in turns, so that one's epilogue hides behind the other's main loop. One
@@ -70,7 +71,7 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
     } else if constexpr (STAGED && !PERSISTENT && !FETCHED) {
       named_wait<32 * CONSUMER_WARPS>(FIRST_NAMED_BARRIER);  // staging overwrites the stages
     }
-    writer.write(sums, staging);
+    write_tile(destinations, writer, sums, staging, shared, warp);
     if (!PERSISTENT) break;
   }
   if constexpr (STAGED) staging.finish();
@@ -106,6 +107,7 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
       shared.delivered().initialise(1);
       shared.delivered().arrive_expecting(Split::incoming_bytes(cluster_rank()));
     }
+    initialise_barriers(destinations, shared, lane);
     publish_barriers();
   }
   __syncthreads();

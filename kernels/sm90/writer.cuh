@@ -6,18 +6,24 @@
 #pragma once
 #include "sm90/staging.cuh"
 
+// A cubin lists its symbols in the order of their first use, and lock files hash cubins.
+static_assert(sizeof(Epilogue::Operands<RUN>) > 0);
+
+template <class Schedule> struct FormulaFor { using Type = Epilogue; };
+
 template <class Schedule> struct Writer {
-  using Operands = Epilogue::Operands<RUN>;
+  using Formula = typename FormulaFor<Schedule>::Type;
+  using Operands = typename Formula::template Operands<RUN>;
   static constexpr int TALL_KIND = SWAPPED ? BY_COLUMN : BY_ROW, WIDE_KIND = SWAPPED ? BY_ROW : BY_COLUMN;
   static constexpr int LANES_SPAN = 32 * RUN, WIDE_LOADS = ceil_div(WIDE, LANES_SPAN);
   const Result& result;
-  const Epilogue& epilogue;
+  const Formula& epilogue;
   const Schedule& schedule;
   Split split;
   Tile origin;  // of this warp's part
   Operands tall[STACK][2], wide[WIDE_LOADS], both[UNITS][4];
 
-  DEVICE Writer(const Result& result, const Epilogue& epilogue, const Schedule& schedule, Split split, const Tile& origin)
+  DEVICE Writer(const Result& result, const Formula& epilogue, const Schedule& schedule, Split split, const Tile& origin)
       : result(result), epilogue(epilogue), schedule(schedule), split(split), origin(origin) {
 #pragma unroll
     for (int i = 0; i < 2 * STACK; i++) tall[i / 2][i % 2] = load<TALL_KIND, RAGGED>(place(tall_offset(i / 2, i % 2), 0));
@@ -30,7 +36,7 @@ template <class Schedule> struct Writer {
   template <int KIND, bool CLAMPED> DEVICE Operands load(Place offset) const {
     const Place at = origin + offset;
     const int row = max(schedule.output_row(origin.group, min(u32(at.row), u32(origin.row_end - 1))), 0);
-    return epilogue.load<RUN, CLAMPED, KIND>(row, at.column, result.columns);
+    return epilogue.template load<RUN, CLAMPED, KIND>(row, at.column, result.columns);
   }
 
   DEVICE void load_unit(int unit) {
@@ -39,7 +45,7 @@ template <class Schedule> struct Writer {
     for (int run = 0; run < 4; run++) both[unit][run] = load<BY_BOTH, RAGGED>(run_place(unit, run));
   }
 
-  template <class Destinations> DEVICE void write(Sums& sums, Staging<Schedule, Destinations>& staging) {
+  template <class Stager> DEVICE void write(Sums& sums, Stager& staging) {
     if constexpr (FETCHED) staging.await_fetch();
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
@@ -49,14 +55,14 @@ template <class Schedule> struct Writer {
         for (int i = 0; i < BURST_UNITS; i++) load_unit(unit + LOOKAHEAD + i);
       if (!split.owns(unit / PIECE_UNITS)) continue;
       const Operands& held = wide[unit % SLAB_UNITS * 8 * RUN / LANES_SPAN];
-      const Operands spread[] = {Epilogue::from_lane<WIDE_KIND>(held, wide_offset(unit, 0) / RUN),
-                                 Epilogue::from_lane<WIDE_KIND>(held, wide_offset(unit, 1) / RUN)};
+      const Operands spread[] = {Formula::template from_lane<WIDE_KIND>(held, wide_offset(unit, 0) / RUN),
+                                 Formula::template from_lane<WIDE_KIND>(held, wide_offset(unit, 1) / RUN)};
       const auto fetched = staging.take(unit);
       Real values[4 * RUN];
 #pragma unroll
       for (int run = 0; run < 4; run++) {
         const Operands &down = tall[unit / SLAB_UNITS][tall_half(run)], &across = spread[wide_half(run)];
-        const Operands operands = Epilogue::merge(SWAPPED ? across : down, SWAPPED ? down : across, both[unit][run]);
+        const Operands operands = Formula::merge(SWAPPED ? across : down, SWAPPED ? down : across, both[unit][run]);
 #pragma unroll
         for (int i = 0; i < RUN; i++) {
           const int within = run * RUN + i, output = unit * 4 * RUN + within;
@@ -72,3 +78,10 @@ template <class Schedule> struct Writer {
     }
   }
 };
+
+// norm.cuh has its own of these two.
+template <class Destinations> DEVICE void initialise_barriers(const Destinations&, Shared, int) {}
+template <class Destinations, class Schedule, class Stager>
+DEVICE void write_tile(const Destinations&, Writer<Schedule>& writer, Sums& sums, Stager& staging, Shared, int) {
+  writer.write(sums, staging);
+}

@@ -6,8 +6,9 @@ from kimectl.base.sizes import ceil_div, combine, evaluate
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import Formula, add_formula
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task, heavy_nodes
 from kimectl.ir import ops
+from kimectl.ir.node import Node
 from kimectl.ir.operand import ALIGNMENT
 from kimectl.plan.launch import Pointer
 
@@ -17,7 +18,7 @@ _MOST_HELD_RUNS = 4
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if not isinstance(task.op, ops.Norm):
+    if not isinstance(task.op, ops.Norm) or heavy_nodes(task.anchors[0].args[0]):
         return []
     runs = ceil_div(evaluate(task.output.columns, dims), ALIGNMENT)
     fitting = [threads for threads in _ROW_THREADS if runs / _MOST_HELD_RUNS <= threads < max(2 * runs, 64)]
@@ -32,9 +33,19 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     ]
 
 
+def after_normalising(task: Task) -> tuple[Node, Node]:
+    """Its value with gamma and beta as arithmetic, and the node there that stands for the row before them."""
+    (anchor,) = task.anchors
+    (_, gamma, *beta, _), normalised = anchor.args, anchor.with_args()
+    affine = replace(anchor, op=ops.MUL, args=(normalised, gamma))
+    if beta and beta[0].op is not ops.NUMBER:
+        affine = replace(anchor, op=ops.ADD, args=(affine, *beta))
+    return task.value.substitute({anchor: affine}), normalised
+
+
 def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     (anchor,), row_threads = task.anchors, settings["row_threads"]
-    x, gamma, *beta, epsilon = anchor.args
+    x, *_, epsilon = anchor.args
     columns, threads = evaluate(task.output.columns, {}), max(row_threads, _LEAST_THREADS)
     code = KernelSource(
         "norm",
@@ -43,15 +54,10 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         RUN=ALIGNMENT,
         ROW_THREADS=row_threads,
         HELD=columns <= _MOST_HELD_RUNS * ALIGNMENT * row_threads,
-        CENTRED=bool(beta),
+        CENTRED=anchor.op is ops.LAYER_NORM,
         EPSILON=float(epsilon.value),
     )
-    normalised = anchor.with_args()  # stands for the row before gamma and beta
-    scaled = replace(anchor, op=ops.MUL, args=(normalised, gamma))
-    affine = (
-        replace(anchor, op=ops.ADD, args=(scaled, *beta)) if beta and beta[0].op is not ops.NUMBER else scaled
-    )
-    value, shape = task.value.substitute({anchor: affine}), task.output.shape
+    (value, normalised), shape = after_normalising(task), task.output.shape
     arguments = [
         code.result(task, live=True),
         add_formula(code, "Prologue", Formula(x, shape)),

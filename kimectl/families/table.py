@@ -16,13 +16,14 @@ from kimectl.families.quantized import EXPAND
 from kimectl.families.row import ROW
 from kimectl.families.sm90.decode import DECODE
 from kimectl.families.sm90.gemm import STREAM, TILE
+from kimectl.families.sm90.norm import TILE_NORM
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.families.transpose import TRANSPOSER
 from kimectl.families.user import USER
 
 # A tier is asked only if those before it have no candidate.
 _TIERS = (
-    (STREAM, TILE, ATTENTION, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
+    (STREAM, TILE, TILE_NORM, ATTENTION, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
     (PORTABLE, PORTABLE_ATTENTION),
     (PLAIN_GEMM, DIRECT, PLAIN_ATTENTION),
 )
@@ -57,7 +58,7 @@ def ranked_choices(task: Task, dims: Dims, target: Target, count: int | None = N
         scored = scored or [
             (cost, family.name, settings)
             for family in tier
-            for cost, settings in _best(family, task, dims, target, count)
+            for cost, settings in best_scored(family, task, dims, target, count)
         ]
     scored.sort(key=lambda entry: entry[0])
     return [Choice(family, settings) for _, family, settings in scored[:count]]
@@ -73,7 +74,7 @@ def choices_like(task: Task, dims: Dims, target: Target, text: str) -> list[Choi
     return [Choice(name, each) for each in search.like(settings)] if search else []
 
 
-def _best(
+def best_scored(
     family: Family, task: Task, dims: Dims, target: Target, count: int | None
 ) -> list[tuple[float, Settings]]:
     search = family.search(task, dims, target)

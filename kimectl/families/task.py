@@ -37,6 +37,7 @@ class Task(Definition):
 
     With one output, the anchors are one op, two products of the same x, or none. With several, either each
     output has its own product of the same x, or the first is a norm and the second is what that normalises.
+    A norm may also have a product inside it: see passes/norms.py.
     """
 
     invariant: bool = False  # a row's bits must not depend on the bucket
@@ -92,7 +93,8 @@ class Task(Definition):
 
     @property
     def flops(self) -> Size:
-        return total(anchor.op.flops(anchor) for anchor in self.anchors)
+        normalised = heavy_nodes(self.anchors[0].args[0]) if isinstance(self.op, ops.Norm) else []
+        return total(anchor.op.flops(anchor) for anchor in normalised or self.anchors)
 
     @property
     def bytes(self) -> Size:

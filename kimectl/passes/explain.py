@@ -1,9 +1,9 @@
 """What became of each line of a spec: the launch that stores it or computes it on the way, and why."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kimectl.base.sizes import format_shape
+from kimectl.base.sizes import format_dims, format_shape
 from kimectl.base.targets import TARGETS, Target
 from kimectl.families.task import Task
 from kimectl.ir import ops
@@ -11,10 +11,13 @@ from kimectl.ir.graph import Graph, format_node, unrounded
 from kimectl.ir.operand import Operand
 from kimectl.passes.canonicalise import canonicalise, simplified
 from kimectl.passes.fuse import reasons_for_storing
+from kimectl.passes.norms import bucket_tasks
 from kimectl.passes.pipeline import Lowered, lower
 from kimectl.plan.launch import WORKSPACE, Launch
 from kimectl.plan.model import Program
 from kimectl.spec.model import Spec
+
+_JOINS = "; but the norm joins this launch at"
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Explanation:
     outputs: tuple[str, ...]
     folds: tuple[ExplainedLaunch, ...]
     launches: tuple[ExplainedLaunch, ...]
-    in_place: Mapping[str, str]  # lines that only rename or transpose, each with its expression
+    in_place: Mapping[str, str]  # lines that only rename or view a tensor, each with its expression
     unused: tuple[str, ...]
 
 
@@ -55,7 +58,9 @@ def explain_program(spec: Spec, program: Program) -> Explanation:
     target = TARGETS[program.arch]
     lowered = lower(spec, target)
     return (
-        _explain_lowered(spec, lowered, target) if _agree(program, lowered) else _explain_own(spec, program)
+        _explain_lowered(spec, lowered, target)
+        if _agree(spec, program, lowered)
+        else _explain_own(spec, program)
     )
 
 
@@ -69,6 +74,9 @@ def _inputs(graph: Graph) -> dict[str, str]:
 
 def _explain_lowered(spec: Spec, lowered: Lowered, target: Target) -> Explanation:
     graph, reasons = spec.graph, reasons_for_storing(lowered.graph, spec, target)
+    for dims, tasks in zip(spec.buckets, bucket_tasks(lowered, spec.buckets, target), strict=True):
+        for name in {task.name for task in lowered.tasks} - {task.name for task in tasks}:
+            reasons[name] += f"{',' if _JOINS in reasons[name] else _JOINS} {format_dims(dims)}"
     order = {line.name: index for index, line in enumerate(graph.definitions)}
 
     def explained(task: Task) -> ExplainedLaunch:
@@ -81,7 +89,16 @@ def _explain_lowered(spec: Spec, lowered: Lowered, target: Target) -> Explanatio
         )
 
     kept = canonicalise(graph, spec, target).buffers
-    in_place = {}
+    computed = {
+        name
+        for task in (*lowered.tasks, *lowered.folds)
+        for name in (*task.writes, *task.fused, *task.line.split(", "))
+    }
+    in_place = {
+        line.name: format_node(line.value)
+        for line in spec.lines
+        if line.name in kept and line.name not in computed
+    }
     for line in spec.lines:
         value = unrounded(simplified(line.value), line.output)
         source = ops.untransposed(value)
@@ -99,15 +116,17 @@ def _explain_lowered(spec: Spec, lowered: Lowered, target: Target) -> Explanatio
     )
 
 
-def _agree(program: Program, lowered: Lowered) -> bool:
-    def same(launches: list[Launch], tasks: tuple[Task, ...]) -> bool:
+def _agree(spec: Spec, program: Program, lowered: Lowered) -> bool:
+    def same(launches: list[Launch], tasks: Sequence[Task]) -> bool:
         return len(launches) == len(tasks) and all(
             set(task.writes) <= set(launch.buffers) <= {*task.writes, *task.reads, WORKSPACE}
             for launch, task in zip(launches, tasks, strict=True)
         )
 
+    chains = bucket_tasks(lowered, [bucket.dims for bucket in program.buckets], TARGETS[program.arch])
     return same([fold.launch for fold in program.folds], lowered.folds) and all(
-        same([step.launch for step in bucket.steps], lowered.tasks) for bucket in program.buckets
+        same([step.launch for step in bucket.steps], tasks)
+        for bucket, tasks in zip(program.buckets, chains, strict=True)
     )
 
 

@@ -49,7 +49,7 @@ class _Fusion:
             for name in reversed(list(self.tasks)):
                 producer, (reader, *others) = self.tasks[name], self._readers[name] or {""}
                 if reader and not others and wanted(producer, self.tasks[reader]) and not self.obstacle(name):
-                    self.tasks[reader] = _joined(producer, self.tasks[reader])
+                    self.tasks[reader] = joined(producer, self.tasks[reader])
                     del self.tasks[name]
                     for read in producer.reads:
                         self._readers[read] = self._readers[read] - {name} | {reader}
@@ -67,30 +67,28 @@ class _Fusion:
         return _memory_obstacle(producer, readers[0]) or self._launch_obstacle(producer, readers[0])
 
     def _launch_obstacle(self, producer: Task, reader: Task) -> str:
-        joined = _joined(producer, reader)
-        too_long = joined.value.terms > _MOST_TERMS or joined.value.depth > _DEEPEST
-        if too_long or len(joined.operands) > _MOST_OPERANDS:
+        whole = joined(producer, reader)
+        too_long = whole.value.terms > _MOST_TERMS or whole.value.depth > _DEEPEST
+        if too_long or len(whole.operands) > _MOST_OPERANDS:
             return f"the expression of {reader.name} would be too large for one kernel"
-        in_prologue = any(heavy_nodes(each) for anchor in joined.anchors for each in anchor.args)
-        if set(joined.anchors) != set(choose_anchors(joined.value)) or (
-            in_prologue and isinstance(joined.op, ops.RowOp)
+        in_prologue = any(heavy_nodes(each) for anchor in whole.anchors for each in anchor.args)
+        if set(whole.anchors) != set(choose_anchors(whole.value)) or (
+            in_prologue and isinstance(whole.op, ops.RowOp)
         ):
             if reader.op:
                 return f"one launch cannot do both its {producer.op} and the {reader.op} of {reader.name}"
             return f"its {producer.op} has another shape than {reader.name}"
-        if joined.op and not isinstance(joined.op, ops.RowOp) and (found := lookups(joined.value)):
-            return f"one launch cannot do a {joined.op} and read {found[0].name or found[0].op}"
+        if whole.op and not isinstance(whole.op, ops.RowOp) and (found := lookups(whole.value)):
+            return f"one launch cannot do a {whole.op} and read {found[0].name or found[0].op}"
         costly = not all(map(ops.is_cheap, producer.value.walk()))
         if costly and not producer.op and producer.output.shape != _walked_shape(reader):
             return f"{reader.name} broadcasts it, and would compute it again for each element"
-        if joined.real is DType.F64 and DType.F32 in (producer.real, reader.real):
+        if whole.real is DType.F64 and DType.F32 in (producer.real, reader.real):
             return f"only one of it and {reader.name} computes in f64"
         anchored = producer if producer.op else reader
-        if isinstance(joined.op, ops.Product) and _large(joined) > max(
-            _MOST_LARGE_OPERANDS, _large(anchored)
-        ):
-            return f"with {reader.name}, the {joined.op} would read too many full-size tensors"
-        if joined.op and not _as_fast(joined, anchored, self._spec, self._target):
+        if isinstance(whole.op, ops.Product) and _large(whole) > max(_MOST_LARGE_OPERANDS, _large(anchored)):
+            return f"with {reader.name}, the {whole.op} would read too many full-size tensors"
+        if whole.op and not _as_fast(whole, anchored, self._spec, self._target):
             return f"no fast kernel on {self._target.name} does it together with {reader.name}"
         return ""
 
@@ -135,7 +133,7 @@ def _as_fast(new: Task, old: Task, spec: Spec, target: Target) -> bool:
     return all(speed_tier(new, dims, target) <= speed_tier(old, dims, target) for dims in buckets)
 
 
-def _joined(producer: Task, reader: Task) -> Task:
+def joined(producer: Task, reader: Task) -> Task:
     value = reader.value.substitute({tensor(producer.output): rounded(producer.value, producer.output)})
     own = (producer.name,) if producer.name == producer.line else ()
     # A copy into padded rows leaves the work to the producer, so the launch goes by that one's line.

@@ -101,7 +101,9 @@ def _bucket(selection: Selection, chain: Sequence[Site]) -> Bucket:
     )
     spec, dims = selection.spec, chain[0].dims
     outputs = {output.name for output in spec.outputs}
-    buffers = place_buffers(selection.lowered.tasks, outputs, dims, shares_scratch=not spec.device_sizes)
+    buffers = place_buffers(
+        [site.task for site in chain], outputs, dims, shares_scratch=not spec.device_sizes
+    )
     if spec.device_sizes:
         sizes = {each.name: each.bytes(dims) for each in (*spec.inputs, *spec.outputs)}
         fixed = place_in_turn({wire.SIZES: record_bytes(spec)} | sizes, extent(buffers, scratch=False))

@@ -10,6 +10,7 @@ from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
 from kimectl.ir import ops
+from kimectl.passes.norms import bucket_tasks
 from kimectl.passes.pipeline import Lowered
 from kimectl.plan.launch import Launch
 from kimectl.planner.kernels import Built, Progress, build
@@ -69,14 +70,13 @@ class Selection:
         _check_fp8(spec, lowered, target)
         self._compile = compile
         self.spec, self.lowered, self.target = spec, lowered, target
-        signatures = [signature(task) for task in lowered.tasks]
+        buckets = list(zip(spec.buckets, bucket_tasks(lowered, spec.buckets, target), strict=True))
+        distinct = {id(task): task for _, tasks in buckets for task in tasks}
+        signatures = {key: signature(task) for key, task in distinct.items()}
         # For each bucket, each task's site.
         self.chains = [
-            [
-                Site(each, format_dims(dims), task, dims)
-                for each, task in zip(signatures, lowered.tasks, strict=True)
-            ]
-            for dims in spec.buckets
+            [Site(signatures[id(task)], format_dims(dims), task, dims) for task in tasks]
+            for dims, tasks in buckets
         ]
         self.sites = list(dict.fromkeys(site for chain in self.chains for site in chain))
         self.choices: dict[Site, Choice] = {}

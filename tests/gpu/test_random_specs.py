@@ -64,9 +64,17 @@ def line_faults(plan, inputs, dims, buffers):
             yield f"'{name}' {list(shape)} {fault}"
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_random_spec_is_right_and_stays_in_bounds(compile_spec, gpu, seed):
-    document, calls = random_spec(seed)
+# These kinds have many forms, and compile quickly.
+INDEXING = [
+    (turn * len(KINDS) + KINDS.index(kind), 1)
+    for kind in ("view", "concat", "embedding", "rope", "choice", "packed")
+    for turn in range(3, 11)
+]
+
+
+@pytest.mark.parametrize(("seed", "lines"), [(seed, 2) for seed in range(SEEDS)] + INDEXING)
+def test_a_random_spec_is_right_and_stays_in_bounds(compile_spec, gpu, seed, lines):
+    document, calls = random_spec(seed, lines)
     plan = with_random_weights(compile_spec(**document))
     choices = [step.choice for bucket in plan.programs[0].buckets for step in bucket.steps]
     with kimectl.load(plan) as loaded:

@@ -35,6 +35,7 @@ class Traits:
     w_transposed: bool = False
     gathers: bool = False  # wgmma cannot transpose that operand, so it must be the slabs, in registers
     groups: int = 0
+    normalises: bool = False  # a norm follows the epilogue, as in kernels/sm90/norm.cuh
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class Config:
         sides = (self.traits.row_bytes, self.traits.column_bytes)
         tall, wide = sides[::-1] if self.swapped else sides
         spread = ceil_div(self.wide, 32 * self.run) * ceil_div(wide * self.run, 4)
-        return 2 * self.stack * ceil_div(tall, 4) + spread
+        norm = 4 * (self.stack + ceil_div(self.wide, 64)) if self.traits.normalises else 0
+        return 2 * self.stack * ceil_div(tall, 4) + spread + norm
 
     @cached_property
     def cluster(self) -> int:
@@ -182,7 +184,9 @@ class Config:
 
     @property
     def control_bytes(self) -> int:
-        """The barriers, and the table of a grouped product."""
+        """The barriers, and the table of a grouped product or the mailboxes of a norm."""
+        if self.traits.normalises:
+            return _BARRIER_BYTES + 8 * self.warpgroups * (8 + 128 * self.stack * self.cluster_n)
         return _BARRIER_BYTES + (8 * (self.traits.groups + 2) if self.traits.groups else 0)
 
     @property

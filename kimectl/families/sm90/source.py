@@ -1,5 +1,6 @@
 """The source and the launch of one configuration of kernels/sm90/gemm.cuh."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from kimectl.base.dtypes import DType
@@ -201,8 +202,14 @@ def _destination(
 
 
 def gemm_kernel(
-    family: str, task: Task, mapping: GemmMapping, config: Config, settings: Settings
+    family: str,
+    task: Task,
+    mapping: GemmMapping,
+    config: Config,
+    settings: Settings,
+    on_the_way: Callable[[KernelSource, str], str] = lambda code, destination: destination,
 ) -> KernelJob:
+    """`on_the_way` may wrap the destination in one that does more with the epilogue's values."""
     fetched = _residual(task, mapping) if config.fetched else None
     code = KernelSource(
         family,
@@ -223,7 +230,7 @@ def gemm_kernel(
     ]
     loader = f"Loader{{{wiring.x}, {wiring.w}, Overlap{{{', '.join(overlap)}}}}}"
     schedule = _schedule(code, task, mapping, wiring, settings)
-    destination = _destination(code, task, mapping, config, settings, fetched)
+    destination = on_the_way(code, _destination(code, task, mapping, config, settings, fetched))
     call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(code, task, fetched)})"
     job = code.finish(call, HOPPER, combine("+", blocks, scouts), config.threads, config.resident)
     launch = replace(job.launch, shared_bytes=config.shared_bytes, cluster=(config.cluster, 1, 1))
