@@ -20,6 +20,8 @@ from kimectl.checkpoints.opening import Checkpoint, PlanTensor, open_checkpoint
 from kimectl.tensorio.mapped import LazyTensor
 from kimectl.tensorio.values import CheckpointValues, StackedValues, Values, check_unchanged
 
+_MOST_FAULTS = 12
+
 
 def load_values(
     weights: Sequence[Weight], path: StrPath, partial: bool = False, prefix: str = ""
@@ -70,8 +72,9 @@ def matched_values(match: Match, weights: Iterable[Weight]) -> dict[Weight, Valu
             values[weight] = layers[0] if parts[0].weight == weight else StackedValues(weight, layers)
         except InputError as error:
             faults.append(match.checkpoint.blame(str(error)))
-    if faults:
-        raise InputError("\n".join(dict.fromkeys(faults)))
+    if faults := list(dict.fromkeys(faults)):
+        more = [f"and {len(faults) - _MOST_FAULTS} more"] if faults[_MOST_FAULTS:] else []
+        raise InputError("\n".join([*faults[:_MOST_FAULTS], *more]))
     return values
 
 

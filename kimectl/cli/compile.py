@@ -112,6 +112,8 @@ def command(
             advice = ""
             if re.fullmatch(r"[\w-]+/[\w.-]+", str(file)) and not os.path.lexists(file.parent):
                 advice = f"; `hf download {file}` fetches a Hugging Face model, and prints its folder"
+            elif file.name == "config.json" or suffix == ".safetensors":
+                advice = f", such as {file.parent}"
             raise InputError(
                 f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx), "
                 f"or a model's folder{advice}"

@@ -10,6 +10,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath, path_text
 from kimectl.base.tensors import Tensor
 from kimectl.checkpoints.config import ModelConfig
+from kimectl.checkpoints.names import listing
 from kimectl.importers.card import TOKENIZER, Card, card_assets, read_card
 from kimectl.importers.families import FAMILIES
 from kimectl.importers.fields import shown
@@ -74,7 +75,7 @@ def _check_same_maths(old: Card, new: Card, path: Path) -> None:
     ours: dict[str, Any] = {**old.maths, **(old.modules if new.modules else {})}
     theirs: dict[str, Any] = {**new.maths, **new.modules}
     if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
-        key, others = differing[0], "".join(f"; `{each}` differs too" for each in differing[1:4])
+        key, others = differing[0], f" (also {listing(differing[1:])})" if differing[1:] else ""
         raise InputError(
             f"{path} is not the plan's model: its `{key}` gives {shown(theirs.get(key))}, and the plan was "
             f"compiled for {shown(ours.get(key))}{others}; compile a plan of its own"

@@ -48,7 +48,9 @@ class Fields:
         return Fields(f"{self.place}: `{key}`", self.get(key, {}))
 
     def error(self, key: str, cause: str) -> InputError:
-        return InputError(f"{self.place}: `{key}` is {shown(self.data.get(key))}, {cause}")
+        if key not in self.data:
+            return InputError(f"{self.place}: `{key}` is missing, and there is no default that fits")
+        return InputError(f"{self.place}: `{key}` is {shown(self.data[key])}, {cause}")
 
     def _take(self, key: str, value: Any, fits: bool, wanted: str) -> Any:
         if not fits:

@@ -37,6 +37,7 @@ class ModelFolder:
     values: Mapping[str, Any]  # for the family's template
     card: Card
     tokenizer: bytes | None
+    surplus: str | None  # a tensor of a layer past the config's last
 
     @property
     def assets(self) -> dict[str, bytes]:
@@ -60,10 +61,14 @@ class ModelFolder:
         if dtype is None and chosen is DType.F32:
             warn(
                 f"{self.path} holds f32 weights, so its products use no tensor cores; "
-                "compile with --dtype f16 or --dtype bf16 for speed"
+                "for speed, give --dtype f16 or --dtype bf16 to compile, init or bench"
             )
         if self.family.tokenizer and not self.tokenizer and has_tokenizer(self.path):
             warn(f"the plan takes ids, but no text: {self.card.tokenizing.absent}")
+        if self.surplus:
+            warn(
+                f"{self.path} holds {self.surplus!r}, but its config.json has only {self.values['layers']} layers"
+            )
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
             undefined=jinja2.StrictUndefined,
@@ -166,7 +171,9 @@ def read_folder(folder: StrPath, weights: StrPath | None = None) -> ModelFolder:
     if not family.tokenizer and "image" not in values:
         values["image"] = _image_size(path)
     landmark = keys.get(prefix + family.landmark)
-    return ModelFolder(path, family, stored[landmark].dtype if landmark else None, values, card, tokenizer)
+    dtype, next_layer = stored[landmark].dtype if landmark else None, rf"\blayers?\.{values.get('layers')}\."
+    surplus = next((name for name in keys if re.search(next_layer, name)), None)
+    return ModelFolder(path, family, dtype, values, card, tokenizer, surplus)
 
 
 def _task(config: Fields, family: Family) -> str:

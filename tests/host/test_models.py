@@ -171,6 +171,17 @@ def test_a_field_that_is_not_implemented_is_refused_by_name(architecture, field,
         plan_of(tmp_path)
 
 
+def test_a_config_that_disagrees_with_its_checkpoint_is_reported_briefly(tmp_path):
+    seeded(tmp_path, "BertModel")
+    write_json(tmp_path / "config.json", num_hidden_layers=1)
+    warned = []
+    read_source(tmp_path, warned.append, dtype="f16")
+    assert len(warned) == 1 and "encoder.layer.1." in warned[0]
+    write_json(tmp_path / "config.json", hidden_size=128)
+    with pytest.raises(InputError, match=r"(?s)needs shape \[\d+, 128\].*\nand \d+ more$"):
+        plan_of(tmp_path)
+
+
 def test_a_folders_name_stays_text(tmp_path):
     seeded(folder := tmp_path / 'a": {b}\n# {{ c }}', "BertModel")
     assert plan_of(folder).name == 'a": {b}\\n# {{ c }}'
