@@ -67,7 +67,7 @@ class ModelFolder:
             warn(f"the plan takes ids, but no text: {self.card.tokenizing.absent}")
         if self.surplus:
             warn(
-                f"{self.path} holds {self.surplus!r}, but its config.json has only {self.values['layers']} layers"
+                f"{self.path} holds {self.surplus!r}, but its config has only {self.values['layers']} layers"
             )
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__),
