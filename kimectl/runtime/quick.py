@@ -81,7 +81,7 @@ class QuickCheck:
     def _take(
         self, tensors: Arrays, forms: Mapping[str, _Form], call: list[int], spans: list[tuple[int, int]]
     ) -> bool:
-        """Adds their sizes and addresses to the call, if all are plain, as declared, and apart from outputs."""
+        """Adds their sizes and addresses to the call, if all are as declared, and apart from outputs."""
         plain, device, written = self._tensor, self._device, forms is self._outputs
         for name, tensor in tensors.items():
             if type(tensor) is not plain:
