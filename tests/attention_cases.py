@@ -88,7 +88,7 @@ _EXTRA_TYPES = {"bias": "f16", "mask": "bool"}
 CASES = {
     "plain": Case(197),
     "many tiles": Case(130, batch=40, heads=12, kv_heads=12, size=32),
-    "causal": Case(450, options="causal=True", size=128, dtype="f16"),
+    "causal": Case(450, options="causal=True", size=128, dtype="f16", heads=12),
     "more keys": Case(70, 333, "causal=True, scale=0.2", size=256),
     "fewer keys": Case(300, 90, "causal=True", size=96),
     "one query": Case(1, 700, size=128, heads=8),

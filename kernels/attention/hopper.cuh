@@ -5,9 +5,8 @@
 //
 // Steps. A consumer sees one stream of key blocks, which runs on from tile to tile. In each step it starts the
 // scores of one block and the weighted values of the block before, and while the second product runs it
-// finds the maxima, and with OVERLAPS the exponentials too. So a tile's last product and its stores hide behind
-// the next tile's first scores. With TURNS the warpgroups start their products in rotation, and one's
-// exponentials hide behind another's products.
+// finds the maxima. So a tile's last product and its stores hide behind the next tile's first scores. The
+// warpgroups start their products in turn, so that one's exponentials hide behind another's products.
 //
 // Shared memory has a ring of QUERY_STAGES tiles of q, and rings of STAGES blocks of k and of v. TMA's bytes
 // complete a stage's `filled`, and the consumer warps' arrivals its `drained`. A tile's description comes
@@ -17,6 +16,7 @@
 #include "sm90/cluster.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS;
+constexpr bool TURNS = WARPGROUPS > 1;
 constexpr int TURN_BARRIERS = 1, CLEARING_BARRIERS = TURN_BARRIERS + WARPGROUPS;  // __syncthreads has 0
 // A description is read until its tile is stored, by when the next tile's q may have been drained too.
 constexpr int DESCRIPTIONS = 8;
@@ -156,7 +156,7 @@ struct Consumer {
   }
 
   DEVICE void finish_values() {
-    // This returns at once. Its branch keeps the assembler from moving the next wait ahead of the softmax.
+    // This returns at once. Its branch keeps the assembler from moving the next wait ahead of the maxima.
     VStage(step - 1).await_data();
     await_wgmma<0>();
     settle(sums);
@@ -192,9 +192,9 @@ struct Consumer {
     if constexpr (OPENS) softmax = {};
     if (!HAS_WHOLE_BLOCKS || block > whole_to || block < whole_from) score_block(scores, scoring, description(number), block);
     softmax.raise_maxima(scores);
-    if constexpr (FOLLOWS && !OVERLAPS) settle(softmax.top), finish_values();
+    // Waiting only after the exponentials is slower: the rounding and the rescaling could not run among them.
+    if constexpr (FOLLOWS) settle(softmax.top), finish_values();
     softmax.exponentiate(scores);
-    if constexpr (FOLLOWS && OVERLAPS) settle(scores), settle(softmax.total), finish_values();
     round_weights(weights, scores);
     if constexpr (!OPENS) softmax.rescale(sums);
     clear_values();  // its fence would wait for the stores

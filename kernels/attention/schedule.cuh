@@ -1,5 +1,5 @@
 // Which queries attend to which keys, and the division of that work into tiles.
-// Needs HEADS, KV_HEADS, PACKED, LEFT and RIGHT (negative if unbounded), TILE_ROWS, TILE_KEYS and BAND.
+// Needs HEADS, KV_HEADS, PACKED, LEFT and RIGHT (negative if unbounded), TILE_ROWS, TILE_KEYS, BAND and PAIRED.
 //
 // Queries and keys are counted from their own sequence's first, and so are tiles and blocks of keys. A
 // sequence's bits therefore depend neither on its place nor on its neighbours.
@@ -59,7 +59,8 @@ struct Sequences {
 //
 // Tiles are numbered by sequence, then by band of BAND heads, then from the last queries to the first, which
 // under a causal mask is from the longest to the shortest. Workers take them forwards and backwards in turn,
-// which evens out their sums.
+// which evens out their sums if there is one band in all. With PAIRED, a head's tiles are instead numbered from
+// both ends inwards, and a worker takes two at a time: a long one and a short one.
 struct Walker {
   const Sequences& sequences;
   u32 worker, workers, round = 0;
@@ -87,7 +88,9 @@ struct Walker {
   }
 
   DEVICE Tile next() {
-    const u32 index = round * workers + (round % 2 ? workers - 1 - worker : worker), unit = index / HEADS;
+    const u32 index = PAIRED ? (round / 2 * workers + worker) * 2 + round % 2
+                             : round * workers + (round % 2 ? workers - 1 - worker : worker);
+    const u32 unit = index / HEADS;
     round++;
     Tile tile = {0, -1};
     u32 tiles, tiles_before;
@@ -109,9 +112,9 @@ struct Walker {
       tile.batch = unit / tiles;
       tiles_before = tile.batch * tiles;
     }
-    const u32 within = index - tiles_before * HEADS, band = within / BAND / tiles;
+    const u32 within = index - tiles_before * HEADS, band = within / BAND / tiles, rank = within / BAND - band * tiles;
     tile.head = band * BAND + within % BAND;
-    tile.query = ((band + 1) * tiles - 1 - within / BAND) * TILE_ROWS;
+    tile.query = (!PAIRED ? tiles - 1 - rank : rank % 2 ? rank / 2 : tiles - 1 - rank / 2) * TILE_ROWS;
     tile.find_blocks();
     return tile;
   }

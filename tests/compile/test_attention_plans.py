@@ -38,7 +38,7 @@ def test_what_does_not_suit_tensor_cores_gets_the_plain_kernel():
 
 def test_a_block_starts_with_the_registers_that_its_warpgroups_share_out():
     """With fewer, the consumers would wait for theirs for ever."""
-    case, smallest = CASES["packed"], {}
+    case, smallest = CASES["plain"], {}
     for choice in sorted(
         choices(case, DEFAULT_TARGET)["attention"], key=lambda each: each.settings["tile_n"]
     ):

@@ -81,7 +81,7 @@ def test_each_feature_in_each_family(tools, name):
     assert_case_is_right(tools, CASES[name], leaders(CASES[name], tools.gpu.target))
 
 
-@pytest.mark.parametrize("name", ["many tiles", "causal", "packed small heads", "packed window"])
+@pytest.mark.parametrize("name", ["many tiles", "causal", "packed small heads", "packed keys"])
 def test_each_setting(tools, name):
     case = CASES[name]
     chosen = covering(next(iter(choices(case, tools.gpu.target).values()))) or leaders(case, tools.gpu.target)

@@ -38,6 +38,9 @@ _BACKENDS = {
 _METHOD = Method()
 _MOST_COPIES, _WARM_CALLS, _LEADERS = 128, 32, 2
 _BUCKET_SEQUENCES = 256
+_TABLE_HEAD = """\
+| case | µs apart | untuned | best peer | its backend | ratio, back to back | ratio, apart |
+| --- | --- | --- | --- | --- | --- | --- |"""
 _ERROR_RATIO = 1.25  # the most that our error may be, over that of the least exact backend
 
 
@@ -223,29 +226,31 @@ def enter(tools: DeviceTools, wanted: Mapping[Bench, Sequence[Choice]], apart: b
         bench.times |= bench.race(field, apart, rounds=2, milliseconds=1)
 
 
-def report(bench: Bench, all_times: bool) -> float:
-    """Prints the case's times, and returns its ratio apart."""
+def report(bench: Bench, all_times: bool) -> tuple[str, float]:
+    """Prints the case's times, and returns its row of the table and its ratio apart."""
     untuned, (tuned,) = next(iter(bench.times)), bench.best(1)
     print(f"{bench.data.case}: {tuned}")
     for name in bench.best(None) if all_times else ():
-        print(f"  {bench.times[name]:8.2f}  {' '.join(map(str, bench.choices[name].settings.values()))}")
+        print(f"  {bench.times[name]:8.2f}  {name}")
+    names, ratios = list(dict.fromkeys([tuned, untuned, *bench.errors])), []
     for apart in (False, True):
-        names = list(dict.fromkeys([tuned, untuned, *bench.errors]))
         times = bench.race(names, apart, _METHOD.rounds, _METHOD.sample_ms / 2)
-        ratio = min(times[name] for name in bench.errors) / times[tuned]
+        peer = min(bench.errors, key=times.__getitem__)
+        ratios.append(times[peer] / times[tuned])
         peers = ", ".join(f"{name} {times[name]:.2f}" for name in bench.errors)
         label = "apart" if apart else "back to back"
-        print(
-            f"  {label:>12}: ratio {ratio:.2f}; {times[tuned]:.2f} us, untuned {times[untuned]:.2f}, {peers}"
-        )
-    return ratio
+        print(f"  {label}: {times[tuned]:.2f} us, untuned {times[untuned]:.2f}, {peers}", flush=True)
+    cells = [f"{times[tuned]:.1f}", f"{times[untuned]:.1f}", f"{times[peer]:.1f}", peer]
+    return f"| {' | '.join([str(bench.data.case), *cells, *(f'{each:.2f}' for each in ratios)])} |", ratios[
+        -1
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="?", type=Path, default=PLANS / "attention.csv")
     parser.add_argument("--rows", type=int, nargs="+", help="only these cases, counted from 1")
-    parser.add_argument("--candidates", type=int, default=8, help="how many of the cost model's best to time")
+    parser.add_argument("--candidates", type=int, default=6, help="how many of the cost model's best to time")
     parser.add_argument("--all-times", action="store_true", help="print each candidate's time")
     parser.add_argument(
         "--warm", action="store_true", help="keep one set of tensors, and choose back to back"
@@ -268,10 +273,11 @@ def main() -> None:
             {each: ranked_choices(each.data.task, each.data.dims, target, count) for each in benches},
             apart,
         )
-        for leaders in (_LEADERS, 1):
-            enter(tools, {each: each.variants(leaders) for each in benches}, apart)
-        for bench in benches:
-            ratios.setdefault(bench.data.case.group, []).append(report(bench, arguments.all_times))
+        enter(tools, {each: each.variants(_LEADERS) for each in benches}, apart)
+        reports = [report(bench, arguments.all_times) for bench in benches]
+    print(f"\n{_TABLE_HEAD}", *(row for row, _ in reports), "", sep="\n")
+    for case, (_, ratio) in zip(cases, reports, strict=True):
+        ratios.setdefault(case.group, []).append(ratio)
     for group, found in ratios.items():
         print(
             f"{group}, apart: geometric mean {statistics.geometric_mean(found):.2f}, worst {min(found):.2f}"

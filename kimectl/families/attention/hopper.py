@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import statistics
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
@@ -25,8 +26,8 @@ _MOST_STAGES, _MOST_QUERY_STAGES = 4, 3
 _BOOKKEEPING_BYTES, _RESERVED_BYTES = 1024, 1024  # descriptions and barriers; the driver's, of each block
 _LANE_REGISTERS = 512  # that the warps of one scheduler share
 _CACHED_BYTES = 32 << 20  # of k and v, that stay in L2
-# A bucket only bounds the number of packed sequences, so the model takes them to be at least this long.
-_TYPICAL_LENGTH = 256
+# A bucket does not say how long packed sequences are, so they get the tiles that suit all these lengths.
+_PACKED_LENGTHS, _PACKED_KEY_TILES = (1024, 256, 128, 48), (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,33 @@ class Problem:
     right: int | None
     reads_extras: bool
     invariant: bool
+    packed: bool
 
     @staticmethod
     def of(attention: Attention, dims: Dims) -> "Problem":
         sizes = resolve((attention.sequences, attention.queries, attention.keys), dims)
         sequences, queries, keys = (max(size, 1) for size in sizes)
-        if attention.packed:
-            sequences = min(sequences, ceil_div(max(queries, keys), _TYPICAL_LENGTH))
-            queries, keys = ceil_div(queries, sequences), ceil_div(keys, sequences)
         heads = attention.heads, attention.kv_heads, attention.padded_size
         window = attention.options.left, attention.options.right
-        return Problem(
-            sequences, queries, keys, *heads, *window, attention.reads_extras, attention.task.invariant
-        )
+        traits = attention.reads_extras, attention.task.invariant, attention.packed
+        return Problem(sequences, queries, keys, *heads, *window, *traits)
+
+    @property
+    def likely(self) -> list["Problem"]:
+        """Dense problems that stand for it."""
+        if not self.packed:
+            return [self]
+        rows = max(self.queries, self.keys)
+        counts = (min(self.sequences, max(rows // length, 1)) for length in _PACKED_LENGTHS)
+        return [
+            replace(
+                self, sequences=count, queries=ceil_div(self.queries, count), keys=ceil_div(self.keys, count)
+            )
+            for count in counts
+        ]
+
+    def tiles(self, rows: int) -> int:
+        return self.sequences * self.heads * ceil_div(self.queries, rows)
 
 
 @dataclass(frozen=True)
@@ -63,9 +78,7 @@ class Config:
     resident: int
     stages: int = 2
     query_stages: int = 1
-    turns: int = 0
-    overlaps: int = 1
-    band: int = 1
+    paired: int = 0
 
     @property
     def warpgroups(self) -> int:
@@ -97,30 +110,29 @@ class Config:
         return shared <= HOPPER.multiprocessor_shared_bytes and enough is not None
 
 
-def _band(problem: Problem) -> int:
-    """Where tiles differ in length, as many heads as L2 holds go through their tiles together."""
-    if (problem.left is None) == (problem.right is None):
-        return 1
-    cached = _CACHED_BYTES // (4 * problem.keys * problem.padded_size) * (problem.heads // problem.kv_heads)
-    return max(
-        band for band in range(1, problem.heads + 1) if problem.heads % band == 0 and band <= max(cached, 1)
-    )
+def _slopes(left: int | None, right: int | None) -> bool:
+    """Whether a tile's length depends on its place, as under a causal mask."""
+    return (left is None) != (right is None)
+
+
+def _pairs(problem: Problem, rows: int, resident: int) -> bool:
+    """Sorting by length is better, but it works only for one sequence whose k and v stay in L2."""
+    cached = 4 * problem.keys * problem.kv_heads * problem.padded_size <= _CACHED_BYTES
+    crowded = problem.likely[0].tiles(rows) > HOPPER.multiprocessors * resident
+    return _slopes(problem.left, problem.right) and crowded and (problem.sequences > 1 or not cached)
+
+
+def _key_tiles(problem: Problem) -> tuple[int, ...]:
+    if problem.invariant:  # the blocks of keys fix the order of a row's sums
+        return (128 if problem.padded_size <= 128 and not problem.reads_extras else 64,)
+    tiles = _PACKED_KEY_TILES if problem.packed else _KEY_TILES
+    return tiles[: bisect.bisect_left(tiles, problem.keys) + 1]
 
 
 def _configs(problem: Problem) -> Iterator[Config]:
-    # The blocks of keys fix the order of a row's sums.
-    fixed_tile = 128 if problem.padded_size <= 128 and not problem.reads_extras else 64
-    useful = _KEY_TILES[: bisect.bisect_left(_KEY_TILES, problem.keys) + 1]
-    for (warpgroups, resident), keys in itertools.product(
-        _TEAMS, [fixed_tile] if problem.invariant else useful
-    ):
+    for (warpgroups, resident), keys in itertools.product(_TEAMS, _key_tiles(problem)):
         plain = Config(
-            64 * warpgroups,
-            keys,
-            resident,
-            turns=int(warpgroups > 1),
-            overlaps=int(problem.padded_size > 64),
-            band=_band(problem),
+            64 * warpgroups, keys, resident, paired=int(_pairs(problem, 64 * warpgroups, resident))
         )
         # Short sequences have few steps in a tile, so their loads must run several tiles ahead.
         depths = ((3, 2), (2, 2), (2, 1))
@@ -139,26 +151,30 @@ def _steps(problem: Problem, config: Config) -> list[int]:
     return steps
 
 
-def microseconds(problem: Problem, config: Config) -> float:
+def _microseconds(problem: Problem, config: Config) -> float:
+    """The constants are fitted to the times that tests/perf/attention.py prints."""
     size, keys, steps = problem.padded_size, config.tile_n, _steps(problem, config)
-    tiles = problem.sequences * problem.heads * ceil_div(problem.queries, config.tile_m)
+    tiles = problem.tiles(config.tile_m)
     sharing = min(config.resident, ceil_div(tiles, HOPPER.multiprocessors))
     # In cycles, of one warpgroup's step.
-    products = keys * size / 16
-    softmax = keys * (12 if problem.reads_extras else 4.4) + size / 2 + 60
-    alone = products / 2 + 1.8 * softmax + 450
-    together = sharing * config.warpgroups * smooth_max(4, products, softmax)
-    step = smooth_max(4, alone, together, sharing * keys * size / 8)
-    ending = 200 + sharing * config.warpgroups * 2 * size
+    products = keys * size / 18
+    softmax = keys * (12 if problem.reads_extras else 4.9) + 1.9 * size
+    alone = 0.55 * products + 1.85 * softmax + 250
+    together = sharing * config.warpgroups * smooth_max(2, products, softmax)
+    step = smooth_max(4, alone, together, sharing * keys * size / 15)
+    ending = 80 + 6 * sharing * config.warpgroups * size
     mean, longest = (count * step + ending for count in (sum(steps) / len(steps), max(steps)))
     slots = HOPPER.multiprocessors * sharing
-    rounds = ceil_div(tiles, slots) if max(steps) < 2 * min(steps) else tiles / slots + 0.2
+    rounds = ceil_div(tiles, slots) if max(steps) < 2 * min(steps) else tiles / slots
     return 2 + max(rounds * mean, longest) / 1700
 
 
 @lru_cache(maxsize=256)
 def _scored(problem: Problem) -> list[tuple[float, Settings]]:
-    return [(microseconds(problem, config), asdict(config)) for config in _configs(problem)]
+    return [
+        (statistics.geometric_mean(_microseconds(each, config) for each in problem.likely), asdict(config))
+        for config in _configs(problem)
+    ]
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
@@ -172,9 +188,8 @@ def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     problem, config = Problem.of(Attention.of(task), dims), Config(**settings)
     changed = [replace(config, stages=stages) for stages in range(2, _MOST_STAGES + 1)]
     changed += [replace(config, query_stages=stages) for stages in range(1, _MOST_QUERY_STAGES + 1)]
-    changed += [replace(config, turns=int(config.warpgroups > 1 and not config.turns))]
-    changed += [replace(config, overlaps=1 - config.overlaps)]
-    changed += [replace(config, band=band) for band in (1, problem.heads // problem.kv_heads, problem.heads)]
+    if _slopes(problem.left, problem.right):
+        changed.append(replace(config, paired=1 - config.paired))
     return [asdict(each) for each in dict.fromkeys(changed) if each != config and each.fits(problem)]
 
 
@@ -217,13 +232,15 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     registers = config.registers(attention.padded_size, attention.reads_extras)
     assert registers
     shared_bytes = config.shared_bytes(attention.padded_size)
-    code = attention.source("attention", "attention/hopper.cuh", config.tile_m, config.tile_n, config.band)
+    band = attention.heads if _slopes(attention.options.left, attention.options.right) else 1
+    tile = config.tile_m, config.tile_n
+    code = attention.source(
+        "attention", "attention/hopper.cuh", *tile, 1 if config.paired else band, bool(config.paired)
+    )
     code.define(
         WARPGROUPS=config.warpgroups,
         STAGES=config.stages,
         QUERY_STAGES=config.query_stages,
-        TURNS=bool(config.turns),
-        OVERLAPS=bool(config.overlaps),
         CONSUMER_REGISTERS=registers[0],
         PRODUCER_REGISTERS=registers[1],
         SHARED_BYTES=shared_bytes,

@@ -94,7 +94,9 @@ class Attention:
             return product((self.sequences, whole, self.heads))
         return combine("*", combine("min", combine("+", whole, self.sequences), self.queries), self.heads)
 
-    def source(self, family: str, header: str, tile_rows: int, tile_keys: int, band: int) -> KernelSource:
+    def source(
+        self, family: str, header: str, tile_rows: int, tile_keys: int, band: int, paired: bool = False
+    ) -> KernelSource:
         options, bias = self.options, self.operands.get("bias")
         left, right = (-1 if each is None else min(each, _ENDLESS) for each in (options.left, options.right))
         return KernelSource(
@@ -118,6 +120,7 @@ class Attention:
             TILE_ROWS=tile_rows,
             TILE_KEYS=tile_keys,
             BAND=band,
+            PAIRED=paired,
         )
 
     def strided(self, code: KernelSource, name: str) -> str:
