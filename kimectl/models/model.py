@@ -217,7 +217,8 @@ class Model:
     def _finite(self, values: Array) -> Array:
         if not np.isfinite(values).all():
             raise CheckError(
-                f"{self.plan.name} gave NaN or infinity; if its values overflow f16, compile it with --dtype bf16"
+                f"{self.plan.name} gave NaN or infinity; "
+                "if its values overflow f16, compile it with --dtype bf16"
             )
         return values
 

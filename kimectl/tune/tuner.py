@@ -160,11 +160,9 @@ class Tuner:
         worker: Worker[TuningWorker],
         warn: Callable[[str], None],
         progress: Progress | None = None,
-        turns: GpuLock | None = None,
     ) -> None:
-        """`turns` is shared with whatever else times on that GPU."""
         self._worker, self._warn, self._progress = worker, warn, progress
-        self._turns = turns or GpuLock()
+        self._turns = GpuLock()
 
     def tune(self, selection: Selection, sites: Sequence[Site]) -> Iterator[Site]:
         """Gives each site its fastest sound choice, and yields it. In doubt, a tuned choice stays."""

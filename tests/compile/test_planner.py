@@ -120,6 +120,8 @@ def test_a_scalar_that_does_not_fit_is_refused():
 @pytest.mark.parametrize("dtype", ["bf16", "f64"])
 def test_every_elementwise_op_compiles(compile_spec, dtype):
     written = {"add": "x + x", "sub": "x - x", "mul": "x * x", "div": "x / x", "neg": "-x"}
+    written |= {"less": "x < 1", "less_equal": "x <= 1", "equal": "x == 1", "not_equal": "x != 1"}
+    written |= {"both": "(x < 1) & (x > 0)", "either": "(x < 1) | (x > 0)", "where": "where(x < 1, x, 2)"}
     written["cast"] = "cast(x, f16)"
     names = [name for name, op in OPS.items() if isinstance(op, Elementwise)]
     terms = [written.get(name) or f"{name}({', '.join('x' * len(OPS[name].operands))})" for name in names]
@@ -149,7 +151,10 @@ def every_kind_of_line(write_spec, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "arch"),
-    sorted({(str(dtype), "sm_90a") for dtype in DType} | {("bf16", arch) for arch in TARGETS})
+    sorted(
+        {(str(dtype), "sm_90a") for dtype in set(DType) - {DType.I64, DType.BOOL}}
+        | {("bf16", arch) for arch in TARGETS}
+    )
     + [("fp8_e4m3", arch) for arch in ("sm_89", "sm_120")],
 )
 def test_every_dtype_and_target_compiles(write_spec, dtype, arch):

@@ -136,7 +136,7 @@ def test_a_transpose_that_would_fit_is_pointed_out(weight, advice):
 
 
 def test_every_misfit_in_a_checkpoint_is_listed(tmp_path):
-    with pytest.raises(InputError, match=r"'scale' needs shape.*\n.*'bias'.*I64 values"):
+    with pytest.raises(InputError, match=r"'scale' needs shape.*\n.*'bias'.*i64 values"):
         load(tmp_path, sample_tensors() | {"scale": np.ones(4), "layers.0.bias": np.arange(3)})
     with pytest.raises(InputError, match=r"w\.safetensors: the weight 'scale' has f64 values that overflow"):
         load(tmp_path, sample_tensors() | {"scale": np.full(3, 500.0)})
