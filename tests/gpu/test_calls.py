@@ -142,7 +142,7 @@ def test_another_thread_may_synchronise_the_device_during_calls(torch, mlp):
 
 BAD_CALLS = {
     "dtype": (lambda x, y: {"x": x.bfloat16()}, "'x' is bf16, but must be f16"),
-    "foreign dtype": (lambda x, y: {"x": x.long()}, "int64, but must be f16"),
+    "foreign dtype": (lambda x, y: {"x": x.long()}, "i64, but must be f16"),
     "width": (lambda x, y: {"x": x.view(16, 128)}, r"\[16, 128\], but must be \[tokens, 256\]"),
     "rank": (lambda x, y: {"x": x[0]}, r"shape \[256\]"),
     "too many rows": (lambda x, y: {"x": x.repeat(33, 1), "out": None}, "tokens=264 .* tokens=256"),

@@ -225,7 +225,7 @@ class Engine:
 
     def load(self, sources: Sources) -> None:
         """The first weights, before any other thread has the engine."""
-        if sources:
+        if sources or not self.program.slots:  # folds of constants alone wait for no refit
             with self._context:
                 self._packer.write(sources, self._addresses, self._own_stream.handle)
 
