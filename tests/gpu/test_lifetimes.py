@@ -130,6 +130,22 @@ def test_streams_may_be_destroyed_with_work_queued(torch, mlp):
         assert all(torch.equal(out["y"], right[index % 2]) for index, own in enumerate(outs) for out in own)
 
 
+def test_a_destroyed_streams_work_may_run_beside_that_of_its_successor(torch, mlp, tmp_path):
+    """Two plans do not wait for each other, so their first calls at each address run at once."""
+    given = on_gpu(inputs(MLP, 256))
+    right, outs = mlp(given), [[poisoned(MLP, 256) for _ in range(8)] for _ in range(3)]
+    mlp.save(tmp_path / "mlp.kime")
+    plans = [kimectl.load(tmp_path / "mlp.kime") for _ in outs]
+    stall()
+    for plan, own in zip(plans, outs, strict=True):
+        stream = check(cuda.cuStreamCreate(1))
+        for out in own:
+            plan(given, out=out, stream=int(stream))
+        check(cuda.cuStreamDestroy(stream))
+    torch.cuda.synchronize()
+    assert all(torch.equal(out["y"], right) for own in outs for out in own)
+
+
 @pytest.mark.parametrize("action", ["close", "call", "refit", "load", "save"])
 def test_another_threads_use_of_a_plan_leaves_a_capture_sound(torch, mlp, mixed, tmp_path, action):
     given, out, side = on_gpu(inputs(MLP, 16)), poisoned(MLP, 16), torch.cuda.Stream()

@@ -17,7 +17,7 @@ from kimectl.runtime.core.captures import Captures
 from kimectl.runtime.core.device import Context
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.runtime.core.fixed import FixedGraph
-from kimectl.runtime.core.launch import AnyLauncher, Chain, ModuleTable, build_chain
+from kimectl.runtime.core.launch import AnyLauncher, Chain, Launcher, ModuleTable, build_chain
 from kimectl.runtime.core.resources import (
     LEGACY_STREAM,
     PER_THREAD_STREAM,
@@ -277,7 +277,7 @@ class Engine:
         if is_capturing(stream):
             private = self._captures.workspace(lane.stream, work.bucket, bucket)
             buffers = buffer_addresses(bucket, private.arena.address, private.scratch.address)
-            self._enqueue(work, buffers | self._addresses, lane.stream)
+            self._enqueue(work, buffers | self._addresses, lane.stream, overlap=True)
             return
         if lane.has_changed_hands():
             # The last stream with this handle may still be at work in the arena.
@@ -302,7 +302,7 @@ class Engine:
             graph.launch(lane.stream)
         else:
             lane.remember(work, None)
-            self._enqueue(work, self._lane_addresses(lane, bucket), lane.stream)
+            self._enqueue(work, self._lane_addresses(lane, bucket), lane.stream, overlap=lane.is_legacy)
         if bucket.scratch_bytes:
             self._scratch_released.record(lane.stream)
             self._scratch_lane = lane
@@ -411,10 +411,13 @@ class Engine:
         addresses = buffer_addresses(bucket, lane.arena.address, self._scratch.address) | self._addresses
         return addresses | ({wire.FAULT: lane.faults.address} if lane.faults else {})
 
-    def _enqueue(self, work: BoundCall, addresses: Mapping[str, int], stream: Any) -> None:
+    def _enqueue(self, work: BoundCall, addresses: Mapping[str, int], stream: Any, overlap: bool) -> None:
         addresses = {**addresses, **dict(work.addresses)}
         for launch in self._launchers(work.bucket, work.dims):
-            launch(addresses, stream)
+            if isinstance(launch, Launcher) and not overlap:
+                launch.without_overlap(addresses, stream)
+            else:
+                launch(addresses, stream)
 
 
 def _raise(fault: str) -> None:

@@ -77,7 +77,8 @@ class Launcher:
             return
         block, cluster = resolve(launch.block, sizes), resolve(launch.cluster, sizes)
         self._config = configure(grid, block, cluster, evaluate(launch.shared_bytes, sizes), launch.overlap)
-        self._cluster, self._overlap = cluster, launch.overlap
+        self._sides, self._cluster, self._overlap = (grid, block), cluster, launch.overlap
+        self._plain: Any = None
         if launch.overlap:
             # Two kernels share a multiprocessor only under the same division of L1 and shared memory.
             module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
@@ -96,6 +97,20 @@ class Launcher:
         if self._config is not None:
             self._config.hStream = stream
             check(cuda.cuLaunchKernelEx(self._config, self._module.function, self._arguments(addresses), 0))
+
+    def without_overlap(self, addresses: Mapping[str, int], stream: Any) -> None:
+        """For a stream that may be destroyed with work in it.
+
+        The driver gives what orders a destroyed stream's overlapping launches to the next new stream at once.
+        If both then run such launches, neither ever ends. Those in graphs are safe.
+        """
+        if (config := self._config) is not None:
+            if self._overlap:
+                self._plain = config = self._plain or configure(
+                    *self._sides, self._cluster, config.sharedMemBytes
+                )
+            config.hStream = stream
+            check(cuda.cuLaunchKernelEx(config, self._module.function, self._arguments(addresses), 0))
 
     def append_to(self, graph: Any, previous: Any, addresses: Mapping[str, int]) -> Any:
         """Adds the launch to a CUgraph after the node `previous`, if any, and returns the last node."""
