@@ -71,7 +71,7 @@ def evaluate(node: Node, tensors: Arrays, dims: Mapping[str, int] | None = None)
             return round_to(_check_exact(stored(node.reference or node.args[0])), node.dtype)
         arguments = [stored(argument) for argument in node.args]
         if isinstance(node.op, ops.Function | ops.Pooling):
-            for _, argument in zip(node.op.values(node), arguments, strict=False):
+            for argument in arguments[: len(node.op.values(node))]:
                 _check_exact(argument)
         if isinstance(node.op, ops.FreeView) or node.op is ops.ARANGE:
             node = ops.at_sizes(node, dims or {})

@@ -58,9 +58,7 @@ def explain_program(spec: Spec, program: Program) -> Explanation:
     target = TARGETS[program.arch]
     lowered = lower(spec, target)
     return (
-        _explain_lowered(spec, lowered, target)
-        if _agree(spec, program, lowered)
-        else _explain_own(spec, program)
+        _explain_lowered(spec, lowered, target) if _agree(program, lowered) else _explain_own(spec, program)
     )
 
 
@@ -116,7 +114,7 @@ def _explain_lowered(spec: Spec, lowered: Lowered, target: Target) -> Explanatio
     )
 
 
-def _agree(spec: Spec, program: Program, lowered: Lowered) -> bool:
+def _agree(program: Program, lowered: Lowered) -> bool:
     def same(launches: list[Launch], tasks: Sequence[Task]) -> bool:
         return len(launches) == len(tasks) and all(
             set(task.writes) <= set(launch.buffers) <= {*task.writes, *task.reads, WORKSPACE}

@@ -96,13 +96,12 @@ class Call:
         node = self._held(node, dtype)
         return ops.cast(node, dtype) if dtype and node.dtype is not dtype else node
 
-    def _number(self, name: str, positive: bool = True) -> float | None:
+    def _number(self, name: str) -> float | None:
         if name not in self.bound:
             return None
         node = self.check(self.bound[name])
-        if node.op is not ops.NUMBER or not math.isfinite(node.value) or (positive and node.value <= 0):
-            kind = "a positive number" if positive else "a number"
-            raise InputError(f"{name} must be {kind}, but it is {quote(self.bound[name])}")
+        if node.op is not ops.NUMBER or not math.isfinite(node.value) or node.value <= 0:
+            raise InputError(f"{name} must be a positive number, but it is {quote(self.bound[name])}")
         return node.value
 
     def _flag(self, name: str) -> bool:
@@ -113,11 +112,9 @@ class Call:
         dtype = next((node.dtype for node in nodes if is_stored(node)), None)
         if dtype and dtype.bytes == 1 and not all(map(is_stored, nodes)):
             raise InputError(f"a computed operand would be rounded to {dtype}; cast it to what is meant")
-        exact = all(map(is_integral, nodes))
-        held = [
-            self._held(node, dtype if dtype and (dtype.is_float or exact) else None if exact else self.dtype)
-            for node in nodes
-        ]
+        if not all(map(is_integral, nodes)) and not (dtype and dtype.is_float):
+            dtype = self.dtype
+        held = [self._held(node, dtype) for node in nodes]
         for other in held:
             if other.dtype is not held[0].dtype:
                 raise InputError(
