@@ -8,6 +8,7 @@ from typing import Literal
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, fixed, product, round_up
 from kimectl.base.tensors import Quantization
+from kimectl.ir.blocks import Blocks
 
 # TMA needs rows that start on multiples of this many bytes, and no access is wider.
 ACCESS_BYTES = 16
@@ -15,13 +16,13 @@ ACCESS_BYTES = 16
 TILE_BYTES = 128
 # The same two in 16-bit elements.
 ALIGNMENT, TILE_COLUMNS = ACCESS_BYTES // 2, TILE_BYTES // 2
-BLOCK_ROWS, BLOCK_COLUMNS = 64, 128
 
 # Lock files hash the words of both types, so none may be respelt.
 Role = Literal[
     "input",
     "weight",
     "fold",  # made of weights alone, at load and at each refit
+    "state",  # lasts from call to call
     "line",  # has a name in the spec
     "scratch",  # lies inside a line
 ]
@@ -118,7 +119,7 @@ class Operand:
         return self.layout not in ("dense", "view") or self.alignment * self.dtype.bytes % ACCESS_BYTES == 0
 
     @property
-    def blocks(self) -> "Blocks":
+    def blocks(self) -> Blocks:
         assert self.quantization
         return Blocks(self.quantization, self.dtype)
 
@@ -147,36 +148,3 @@ def even_runs(shape: Shape, strides: Sequence[Size]) -> list[tuple[Size, Size]]:
         elif extent != 1:
             runs.append((extent, stride))
     return runs
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """The sizes of the layout `blocks`."""
-
-    quantization: Quantization
-    dtype: DType  # of the dequantised value
-
-    @property
-    def scale_columns(self) -> int:
-        """The columns of a block that share a scale. A longer group repeats its scale."""
-        return math.gcd(self.quantization.group, BLOCK_COLUMNS)
-
-    @property
-    def block_bytes(self) -> int:
-        scales = BLOCK_COLUMNS // self.scale_columns * self.quantization.scale_dtype(self.dtype).bytes
-        return BLOCK_ROWS * (BLOCK_COLUMNS * self.quantization.bits // 8 + scales)
-
-    def bytes(self, rows: Size, columns: Size) -> Size:
-        down, along = combine("cdiv", rows, BLOCK_ROWS), combine("cdiv", columns, BLOCK_COLUMNS)
-        return product((down, along, self.block_bytes))
-
-    @property
-    def constants(self) -> dict[str, int | DType]:
-        """What the header needs beside Element."""
-        return {
-            "Scale": self.quantization.scale_dtype(self.dtype),
-            "CODE_BITS": self.quantization.bits,
-            "FLOAT_CODES": self.quantization.scheme.startswith("fp"),
-            "SCALE_COLUMNS": self.scale_columns,
-            "BLOCK_BYTES": self.block_bytes,
-        }

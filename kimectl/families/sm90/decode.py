@@ -19,7 +19,7 @@ from kimectl.families.sm90.source import gemm_kernel, traits_of
 from kimectl.families.sm90.space import Problem
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.ir import ops
-from kimectl.ir.operand import BLOCK_COLUMNS, Blocks
+from kimectl.ir.blocks import BLOCK_COLUMNS, Blocks
 
 _OWN = ("depth", "burst", "shortcut")
 

@@ -9,7 +9,7 @@ from kimectl.base.sizes import ceil_div
 from kimectl.families.costs import late_share, smooth_max
 from kimectl.families.sm90.decode_space import DecodeConfig
 from kimectl.families.sm90.space import Problem
-from kimectl.ir.operand import BLOCK_COLUMNS
+from kimectl.ir.blocks import BLOCK_COLUMNS
 
 # A warp's instructions for one wgmma's operand, as counted in SASS.
 _INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}

@@ -8,7 +8,7 @@ from functools import cache
 from kimectl.base.dtypes import DType
 from kimectl.families.sm90.config import Config, Traits
 from kimectl.families.sm90.space import FEW_ROWS, Problem, is_useful
-from kimectl.ir.operand import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
+from kimectl.ir.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
 
 _SPLITS = range(2, 9)
 _TOKEN_TILES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
