@@ -59,6 +59,7 @@ class CpuPlan(LoadedPlan):
         copies = {weight.name: in_memory(weight, each) for weight, each in values.items()}
         check_unchanged(values.values())
         with self._lock:
+            self._begin_write()
             self._values = self._values | copies
             self._missing -= copies.keys()
 

@@ -42,6 +42,7 @@ class LoadedPlan(ABC):
         self.outputs: tuple[Tensor, ...] = plan.outputs
         self.weights: tuple[Weight, ...] = plan.weights
         self.assets: Mapping[str, bytes] = plan.assets
+        self.refits = 0  # how many have changed weights
 
     @abstractmethod
     def __call__(
@@ -105,6 +106,10 @@ class LoadedPlan(ABC):
         self, values: Mapping[Weight, Values], given: Mapping[Weight, Any], stream: Any, check: bool
     ) -> None:
         """`values` are checked already, and `given` holds the caller's tensors, which are not."""
+
+    def _begin_write(self) -> None:
+        """For `_write`, under the lock that keeps calls out, just before the first weight changes."""
+        self.refits += 1
 
     @abstractmethod
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
