@@ -2,7 +2,9 @@
 #pragma once
 #include "common/types.cuh"
 
-enum Fault { ID_OUTSIDE = 1, BAD_END, SEQUENCE_TOO_LONG, INEXACT_INTEGER };
+enum Fault {
+  ID_OUTSIDE = 1, BAD_END, SEQUENCE_TOO_LONG, INEXACT_INTEGER, PAGE_OUTSIDE, LENGTH_TOO_SHORT, LENGTH_PAST_TABLE, BAD_LOGITS
+};
 
 struct Faults {
   i64* record;  // in the host's memory, or null

@@ -13,6 +13,10 @@ class Fault(IntEnum):
     BAD_END = 2
     SEQUENCE_TOO_LONG = 3
     INEXACT_INTEGER = 4
+    PAGE_OUTSIDE = 5
+    LENGTH_TOO_SHORT = 6
+    LENGTH_PAST_TABLE = 7
+    BAD_LOGITS = 8
 
     def message(self, value: int, limit: int) -> str:
         return {
@@ -20,4 +24,8 @@ class Fault(IntEnum):
             Fault.BAD_END: f"a sequence ends at {value}, but `ends` must not fall, nor leave 0 to {limit}",
             Fault.SEQUENCE_TOO_LONG: f"a sequence has {value} tokens, but its bias covers {limit}",
             Fault.INEXACT_INTEGER: f"the i64 value {value} is past 2^53, the most that a line holds exactly",
+            Fault.PAGE_OUTSIDE: f"the page {value} is outside the cache, which has {limit} pages",
+            Fault.LENGTH_TOO_SHORT: f"a sequence's length is {value}, but must count its {limit} new tokens",
+            Fault.LENGTH_PAST_TABLE: f"a sequence has {value} tokens, but the page table holds {limit}",
+            Fault.BAD_LOGITS: f"row {value} of the logits has a NaN, so no id can be drawn from it",
         }[self]

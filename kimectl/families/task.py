@@ -104,6 +104,14 @@ class Task(Definition):
             table = node.args[1].operand
             taken = product((table.dtype.bytes, *node.shape))
             sizes[table.buffer, table.offset] = combine("min", taken, table.least_bytes)
+        on_caches = [
+            node for value in self.values for node in value.walk() if isinstance(node.op, ops.CacheOp)
+        ]
+        if on_caches:  # they move only some of its tokens
+            sizes |= {(each.buffer, 0): 0 for each in (*self.outputs, *self.operands) if each.role == "state"}
+        for node in dict.fromkeys(on_caches):
+            assert isinstance(node.op, ops.CacheOp)
+            sizes[node.op.name, 0] = node.op.cache_bytes(node)
         if self.op is ops.GROUPED_LINEAR:
             x, ws = self.factors
             for w in ws:

@@ -22,7 +22,10 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 def run_graph(graph: Graph, tensors: Arrays) -> dict[str, Array]:
-    """The outputs in their own dtypes, for the inputs and weights in `tensors`."""
+    """The outputs in their own dtypes, for the inputs, weights and state in `tensors`.
+
+    The state's arrays are updated in place. A call that fails has written nothing but new tokens to caches.
+    """
     dims = {
         axis: extent
         for each in graph.inputs
@@ -30,8 +33,13 @@ def run_graph(graph: Graph, tensors: Arrays) -> dict[str, Array]:
         for axis, extent in zip(each.shape, tensors[each.buffer].shape, strict=False)
         if isinstance(axis, str)
     }
-    results = run_definitions(graph.behind(graph.outputs), tensors, dims)
-    found = {name: value for name, value in results if name in graph.outputs}
+    results = run_definitions(graph.behind(graph.results), tensors, dims, in_place=True)
+    last = {state: version for version, state in graph.versions.items()}
+    kept = {*graph.outputs, *last.values()}
+    found = {name: value for name, value in results if name in kept}
+    for state, version in last.items():
+        if found[version] is not tensors[state]:
+            np.copyto(tensors[state], found[version])
     return {name: found[name] for name in graph.outputs}
 
 
@@ -40,12 +48,22 @@ def run_definitions(
     tensors: Arrays,
     dims: Mapping[str, int] | None,
     disturb: Disturb | None = None,
+    in_place: bool = False,
 ) -> Iterator[tuple[str, Array]]:
-    """Each buffer that they write, with its value. Only live values are kept, so memory stays level."""
+    """Each buffer that they write, with its value. Only live values are kept, so memory stays level.
+
+    An append copies its cache, so that no array changes. With `in_place` it writes into the cache's own.
+    """
     definitions, values = list(definitions), dict(tensors)
     last_reader = {name: definition for definition in definitions for name in definition.reads}
     for definition in definitions:
         for output, node in zip(definition.outputs, definition.values, strict=True):
+            if node.op is ops.APPEND:
+                cache, *others = (_stored(argument, values, dims) for argument in node.args)
+                is_free = in_place and last_reader[node.args[0].name] is definition
+                values[output.buffer] = node.op.reference(node, cache if is_free else cache.copy(), *others)
+                yield output.buffer, values[output.buffer]
+                continue
             value = evaluate(node, values, dims)
             if dims is not None:  # a matmul's operand may be stored once for each matrix of the batch
                 value = np.broadcast_to(value, resolve(output.shape, dims))
@@ -58,9 +76,13 @@ def run_definitions(
 
 def evaluate(node: Node, tensors: Arrays, dims: Mapping[str, int] | None = None) -> Array:
     """`node` in float64. Only casts and the outputs of users' kernels are rounded. Only views need `dims`."""
+    return np.asarray(_check_exact(_stored(node, tensors, dims)), np.float64)
+
+
+def _stored(node: Node, tensors: Arrays, dims: Mapping[str, int] | None) -> Array:
+    """In its stored type where it has one, so that a product can widen it piece by piece."""
 
     def stored(node: Node) -> Array:
-        """In its stored type where it has one, so that a product can widen it piece by piece."""
         if node.op is ops.TENSOR:
             if node.name not in tensors:
                 raise InputError(f"the tensor '{node.name}' has no value")
@@ -78,7 +100,7 @@ def evaluate(node: Node, tensors: Arrays, dims: Mapping[str, int] | None = None)
         return node.op.reference(node, *arguments)
 
     with np.errstate(all="ignore"):
-        return np.asarray(_check_exact(stored(node)), np.float64)
+        return stored(node)
 
 
 def _check_exact(values: Array) -> Array:
@@ -90,7 +112,7 @@ def _check_exact(values: Array) -> Array:
 
 def _view(operand: Operand, buffer: Array, dims: Mapping[str, int] | None) -> Array:
     """A weight is given as it was declared, and any other buffer as its definition wrote it."""
-    if dims is None:
+    if dims is None or (operand.role == "state" and not all(isinstance(each, int) for each in operand.shape)):
         return buffer
     shape = resolve(operand.shape, dims)
     if operand.layout in ("strips", "view"):

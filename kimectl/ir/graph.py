@@ -72,12 +72,23 @@ class Graph:
     weights: tuple[Operand, ...]
     definitions: tuple[Definition, ...]
     outputs: tuple[str, ...]
+    state: tuple[Operand, ...] = ()  # as it is when a call starts
 
     @property
     def buffers(self) -> dict[str, Operand]:
         """Each buffer, seen whole."""
         written = (output for definition in self.definitions for output in definition.outputs)
-        return {operand.buffer: operand for operand in (*self.inputs, *self.weights, *written)}
+        return {operand.buffer: operand for operand in (*self.inputs, *self.weights, *self.state, *written)}
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Each buffer that an update writes, in their order, with the name of its state tensor."""
+        return {out.buffer: out.updates for each in self.definitions for out in each.outputs if out.updates}
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The buffers that a call must write: its outputs, and the versions of its state."""
+        return (*self.outputs, *self.versions)
 
     def behind(self, names: Iterable[str], known: Collection[str] = ()) -> list[Definition]:
         """The definitions that these buffers need, in order, where those in `known` are given."""
@@ -95,15 +106,17 @@ class Graph:
             values = tuple(value.with_operands(change) for value in definition.values)
             return replace(definition, outputs=tuple(map(change, definition.outputs)), values=values)
 
-        inputs, weights = (tuple(map(change, each)) for each in (self.inputs, self.weights))
-        return Graph(inputs, weights, tuple(map(changed, self.definitions)), self.outputs)
+        inputs, weights, state = (
+            tuple(map(change, each)) for each in (self.inputs, self.weights, self.state)
+        )
+        return Graph(inputs, weights, tuple(map(changed, self.definitions)), self.outputs, state)
 
     def live(self) -> "Graph":
-        """Without what no output needs."""
-        return replace(self, definitions=tuple(self.behind(self.outputs)))
+        """Without what no output or update needs."""
+        return replace(self, definitions=tuple(self.behind(self.results)))
 
     def __str__(self) -> str:
-        rows = [*map(_declaration, (*self.inputs, *self.weights)), *map(str, self.definitions)]
+        rows = [*map(_declaration, (*self.inputs, *self.weights, *self.state)), *map(str, self.definitions)]
         return "\n".join([*rows, f"return {', '.join(self.outputs)}"])
 
 

@@ -50,6 +50,12 @@ class Operand:
     strides: tuple[Size, ...] = ()
     quantization: Quantization | None = None
     offset: Size = 0
+    updates: str = ""  # the state tensor of which it is a later version
+
+    @property
+    def memory(self) -> str:
+        """The name that a plan has for its buffer. All versions of a state tensor are one memory."""
+        return self.updates or self.buffer
 
     @property
     def element_strides(self) -> tuple[Size, ...]:

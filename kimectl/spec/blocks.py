@@ -8,16 +8,17 @@ from kimectl.spec.arithmetic import read_integer
 from kimectl.spec.declarations import Dims, check_usable
 from kimectl.spec.entry import Entry
 
-BLOCK_KEYS = ("repeat", "weights", "ops")
+BLOCK_KEYS = ("repeat", "weights", "state", "ops")
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A line or a weight, in one round of its blocks. Its entry's key is its whole name."""
+    """A line, a weight or a state tensor, in one round of its blocks. Its entry's key is its whole name."""
 
     entry: Entry
     dims: Dims
     names: Mapping[str, str]  # the whole names that its short ones now stand for
+    updates: str = ""  # the whole name of the state tensor that a line gives a new value
 
     @property
     def is_repeated(self) -> bool:
@@ -27,6 +28,7 @@ class Placed:
 @dataclass
 class Unrolled:
     weights: list[Placed] = field(default_factory=list)
+    state: dict[str, Placed] = field(default_factory=dict)
     lines: list[Placed] = field(default_factory=list)
     carried: dict[str, str] = field(default_factory=dict)  # the spec's own names that a block has replaced
     rounds: int = 0
@@ -38,10 +40,10 @@ def is_block(entry: Entry) -> bool:
 
 def unroll(fields: Mapping[str, Entry], dims: Dims) -> Unrolled:
     found = Unrolled([Placed(entry, dims, {}) for entry in fields["weights"].mapping().values()])
+    found.state = {name: Placed(entry, dims, {}) for name, entry in fields["state"].mapping().items()}
     fixed = {*fields["weights"].mapping(), *fields["constants"].mapping()}
-    names = _add_lines(
-        found, fields["ops"], "", dims, {name: name for name in fields["inputs"].mapping()}, fixed
-    )
+    names = {name: name for name in (*fields["inputs"].mapping(), *found.state)}
+    names = _add_lines(found, fields["ops"], "", dims, names, fixed)
     found.carried = {name: whole for name, whole in names.items() if name != whole}
     return found
 
@@ -56,9 +58,10 @@ def _add_lines(
             continue
         if check_usable(entry, key) in fixed:
             raise entry.error(f"the name '{key}' is already that of a weight or a constant")
-        found.lines.append(Placed(replace(entry, key=prefix + key), dims, names))
+        updates = names[key] if names.get(key) in found.state else ""
+        found.lines.append(Placed(replace(entry, key=prefix + key), dims, names, updates))
         section.check_count(len(found.lines), limits.LINES)
-        names = names | {key: prefix + key}
+        names = names | {key: updates or prefix + key}
     return names
 
 
@@ -83,6 +86,12 @@ def _add_block(
             found.weights.append(Placed(Entry(given or entry.value, start + key, entry.place), own, {}))
             fields["weights"].check_count(len(found.weights), limits.WEIGHTS)
             weights[key] = start + key
-        after = _add_lines(found, fields["ops"], start, own, names | weights, {*fixed, *weights})
+        state = {key: start + key for key in fields["state"].mapping()}
+        for key, entry in fields["state"].mapping().items():
+            if check_usable(entry, key) in names or key in fixed or key in fields["weights"].mapping():
+                raise entry.error(f"the name '{key}' is already that of another tensor")
+            found.state[start + key] = Placed(replace(entry, key=start + key), own, {})
+            fields["state"].check_count(len(found.state), limits.LINES)
+        after = _add_lines(found, fields["ops"], start, own, names | weights | state, {*fixed, *weights})
         names = {name: after[name] for name in names}
     return names

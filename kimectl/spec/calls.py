@@ -24,6 +24,7 @@ _POOLINGS = {
     "first": ops.FIRST,
     "last": ops.LAST,
 }
+_CACHED = ("cache", "lengths", "page_table")
 # Each function's required parameters, and its optional ones.
 _PARAMETERS = {
     "reshape": (("x", "shape"), ()),
@@ -34,7 +35,7 @@ _PARAMETERS = {
     "rope": (("x", "positions"), ("theta", "interleaved", "size", "frequencies")),
     "attention": (
         ("q", "k", "v"),
-        ("causal", "scale", "ends", "key_ends", "window", "bias", "mask", "softcap"),
+        ("causal", "scale", "ends", "key_ends", "window", "bias", "mask", "softcap", *_CACHED),
     ),
     **dict.fromkeys(_POOLINGS, (("x", "ends"), ())),
 }
@@ -91,7 +92,8 @@ class Call:
 
     def _indices(self, name: str, dtype: DType | None = None) -> Node:
         node = self._tensor(name)
-        if not is_integral(node) or node.dtype is DType.BOOL:
+        whole = is_integral(node) or (is_stored(node) and not node.dtype.is_float)
+        if not whole or node.dtype is DType.BOOL:
             raise InputError(f"{name} must be integers, but {quote(self.bound[name])} is not; cast it to i32")
         node = self._held(node, dtype)
         return ops.cast(node, dtype) if dtype and node.dtype is not dtype else node
@@ -204,15 +206,34 @@ class Call:
                     "or give what is to be added as bias="
                 )
             given["mask"] = store(mask, DType.BOOL)
+        if is_cached := not self.bound.keys().isdisjoint(_CACHED):
+            if missing := [name for name in ("ends", *_CACHED) if name not in self.bound]:
+                raise InputError(f"attention over a cache also needs {'= and '.join(missing)}=")
+            if extra := next((name for name in ("key_ends", "bias", "mask") if name in given), None):
+                raise InputError(f"attention over a cache takes no {extra}")
         shape, (left, right) = ops.ATTENTION.shape(given), self._window()
         options = ops.AttentionOptions(
             self._number("scale") or fixed(shape[-1]) ** -0.5,
             left,
             0 if self._flag("causal") else right,
             self._number("softcap"),
-            tuple(given)[3:],
+            () if is_cached else tuple(given)[3:],
         )
+        if is_cached:
+            return self._cached(*given.values(), options=options)
         return Node(ops.ATTENTION, tuple(given.values()), shape, self.arithmetic, options=options)
+
+    def _cached(self, *given: Node, options: ops.AttentionOptions) -> Node:
+        """With its append inside it, which then becomes a definition of its own."""
+        (q, k, v, ends), cache = given, self._tensor("cache")
+        if not cache.source or cache.source.role != "state":
+            raise InputError(
+                f"the cache must be a tensor under `state`, but {quote(self.bound['cache'])} is not"
+            )
+        paging = ends, self._indices("lengths", DType.I32), self._indices("page_table", DType.I32)
+        ops.check_cache(cache, k, *paging)
+        appended = Node(ops.APPEND, (cache, k, v, *paging), cache.shape, cache.dtype)
+        return Node(ops.CACHED_ATTENTION, (q, appended, *paging), q.shape, self.arithmetic, options=options)
 
     def _window(self) -> tuple[int | None, int | None]:
         if "window" not in self.bound:

@@ -22,6 +22,7 @@ from kimectl.spec.declarations import (
     read_constant,
     read_dims,
     read_input,
+    read_state,
     read_weight,
     stored_dims,
 )
@@ -32,6 +33,7 @@ from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Spec
 from kimectl.spec.rows import check_device_sizes
 from kimectl.spec.scope import Scope
+from kimectl.spec.state import Versions, with_load_dims
 from kimectl.spec.syntax import parse_expression
 from kimectl.spec.ties import find_ties, stored_weights
 
@@ -43,6 +45,7 @@ SPEC_KEYS = (
     "inputs",
     "weights",
     "constants",
+    "state",
     "kernels",
     "ops",
     "outputs",
@@ -73,7 +76,7 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     fields = root.fields(SPEC_KEYS, REQUIRED_KEYS)
     name = _name(fields["name"], origin)
     dtype = fields["dtype"].dtype(default=DType.F32)
-    dims = read_dims(fields["dims"])
+    dims = with_load_dims(fields, read_dims(fields["dims"]))
     _check_names(fields)
     given = dict(read_input(entry, dims, dtype) for entry in fields["inputs"].mapping().values())
     inputs = tuple(given)
@@ -102,6 +105,9 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
             node = declared[first.name]
             declared[weight.name] = node if weight.transpose == first.transpose else ops.transposed(node)
     declared |= {key: read_constant(entry) for key, entry in fields["constants"].mapping().items()}
+    state = tuple(read_state(each.entry, each.dims, dtype) for each in unrolled.state.values())
+    lasting = tuple(Operand(each.name, each.shape, each.dtype, "state") for each in state)
+    declared |= {each.buffer: tensor(each) for each in lasting}
     own_lines = [key for key, entry in fields["ops"].mapping().items() if not is_block(entry)]
     scope = Scope(declared, dims.fixed, signatures, own_lines, dims.buckets)
     rounds = not is_stored and dtype.is_float and dtype is not DType.F64
@@ -111,7 +117,11 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     lines = tuple(_lines(unrolled, declared, scope, dtype, integers))
     outputs = _outputs(wanted, lines)
     graph = Graph(
-        tuple(node.operands[0] for node in given.values()), held, lines, tuple(each.name for each in outputs)
+        tuple(node.operands[0] for node in given.values()),
+        held,
+        lines,
+        tuple(each.name for each in outputs),
+        lasting,
     )
     batch_invariant = fields["batch_invariant"].boolean()
     cublaslt = fields["cublaslt"].boolean()
@@ -140,6 +150,8 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         cublaslt=cublaslt,
         device_sizes=fields["device_sizes"].boolean(),
         conditions=tuple(scope.conditions.values()),
+        state=state,
+        state_dims=dims.loaded,
     )
     if spec.device_sizes:
         check_device_sizes(spec)
@@ -156,15 +168,16 @@ def _name(entry: Entry, origin: str) -> str:
 
 
 def _check_names(fields: Mapping[str, Entry]) -> None:
-    """Inputs, weights and lines share one set of names."""
+    """All tensors and lines share one set of names, but a line may update a state tensor."""
     for section in ("inputs", "ops"):
         if not fields[section].mapping():
             raise fields[section].error(f"`{section}` is empty")
     fields["ops"].check_count(len(fields["ops"].mapping()), limits.LINES)
     taken: dict[str, str] = {}
-    for section in ("inputs", "weights", "constants", "ops"):
+    for section in ("inputs", "weights", "constants", "state", "ops"):
         for name, entry in fields[section].mapping().items():
-            if check_usable(entry, name) in taken:
+            is_update = section == "ops" and taken.get(name) == "state" and not is_block(entry)
+            if check_usable(entry, name) in taken and not is_update:
                 raise entry.error(f"the name '{name}' is already used under `{taken[name]}`")
             taken[name] = section
 
@@ -183,6 +196,11 @@ def _wanted(fields: Mapping[str, Entry], unrolled: Unrolled) -> dict[str, Entry]
                 f"a block replaces '{name}'; add a line such as `y: {name}` after it, and return that"
             )
         wanted[name] = entry
+    for name, entry in wanted.items():
+        if name in unrolled.state:
+            raise entry.error(
+                f"'{name}' is state; add a line such as `y: {name}` at the end, and return that"
+            )
     if not wanted:
         raise section.error("`outputs` is empty; leave it out to return the last line")
     return wanted
@@ -192,7 +210,7 @@ def _lines(
     unrolled: Unrolled, tensors: dict[str, Node], outer: Scope, default: DType, integers: IntegerLines | None
 ) -> Iterator[Definition]:
     """`tensors` is the scope's, and gains each line."""
-    terms = 0
+    terms, versions = 0, Versions(tensors)
     for placed in unrolled.lines:
         entry, name = placed.entry, placed.entry.key
         text = entry.text("an expression")
@@ -201,18 +219,24 @@ def _lines(
             scope = replace(outer, tensors=_Renamed(tensors, placed.names), numbers=placed.dims.fixed)
             value, dtype = check_line(tree, scope, default, counting=placed.is_repeated)
             if integers and integers.is_i32(
-                name, tree, scope, may_be=dtype is default and not placed.is_repeated
+                name, tree, scope, may_be=dtype is default and not (placed.is_repeated or placed.updates)
             ):
                 value, dtype = check_line(
                     ast.Call(ast.Name("cast"), [tree, ast.Name("i32")], []), scope, default
                 )
             terms += count_terms(value)
+            appends, value = versions.split_appends(value, entry.place)
+            update = versions.update(placed.updates, value, entry.place) if placed.updates else None
         if terms > limits.SPEC_TERMS:
             raise entry.error(f"the lines together pass the limit of {limits.SPEC_TERMS} terms")
         if not value.operands and not any(isinstance(node.op, ops.Lookup) for node in value.walk()):
             raise entry.error(f"the line '{name}' uses no tensor; write a constant where it is used")
         for shape in dict.fromkeys(node.shape for node in value.walk()):
             check_rows(entry, shape, placed.dims)
+        yield from appends
+        if update:
+            yield update
+            continue
         output = Operand(name, value.shape, dtype, "line")
         tensors[name] = tensor(output)
         yield Definition((output,), (value,), name, entry.place)

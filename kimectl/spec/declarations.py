@@ -1,4 +1,4 @@
-"""The dims, inputs and weights that a spec declares."""
+"""The dims and tensors that a spec declares."""
 
 import itertools
 import keyword
@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -37,7 +37,8 @@ LAYOUTS = ("nhwc", "nwc", "ndhwc", "channels_last", *CHANNELS_FIRST)
 class Dims:
     fixed: Mapping[str, int]
     bucketed: Mapping[str, tuple[int, ...]]
-    names: Names  # both kinds, as arithmetic sees them
+    names: Names  # all kinds, as arithmetic sees them
+    loaded: Mapping[str, int] = field(default_factory=dict)  # sized at load, with their defaults
 
     @property
     def buckets(self) -> list[dict[str, int]]:
@@ -47,7 +48,7 @@ class Dims:
         ]
 
     def with_fixed(self, name: str, size: int) -> "Dims":
-        return Dims({**self.fixed, name: size}, self.bucketed, {**self.names, name: size})
+        return replace(self, fixed={**self.fixed, name: size}, names={**self.names, name: size})
 
 
 def read_dims(section: Entry) -> Dims:
@@ -86,7 +87,7 @@ def stored_dims(section: Entry, dims: Dims, weights: Entry) -> dict[str, object]
             stored[name] = entry.value
             choosing.add(name)
         else:
-            stored[name] = dims.fixed[name]
+            stored[name] = dims.loaded.get(name) or dims.fixed[name]
     return stored
 
 
@@ -98,7 +99,7 @@ def check_usable(entry: Entry, name: str) -> str:
 
 
 def check_rows(entry: Entry, shape: Shape, dims: Dims) -> None:
-    largest = {name: sizes[-1] for name, sizes in dims.bucketed.items()}
+    largest = {name: sizes[-1] for name, sizes in dims.bucketed.items()} | dict(dims.loaded)
     if (columns := max(resolve(shape[-1:], largest), default=1)) > limits.SIZE:
         raise entry.error(
             f"the last axis of {format_shape(shape)} has {columns} elements, past the limit of {limits.SIZE}"
@@ -111,6 +112,15 @@ def check_rows(entry: Entry, shape: Shape, dims: Dims) -> None:
 
 def read_tensor(entry: Entry, dims: Dims, dtype: DType) -> Tensor:
     return _tensor(entry.key, _fields(entry, TENSOR_KEYS), dims, dtype)
+
+
+def read_state(entry: Entry, dims: Dims, dtype: DType) -> Tensor:
+    tensor = read_tensor(entry, dims, dtype)
+    if dim := next((extent for extent in tensor.shape if extent in dims.bucketed), None):
+        raise entry.error(
+            f"the state '{tensor.name}' outlasts a call, so it cannot have the bucketed '{dim}'"
+        )
+    return tensor
 
 
 def read_input(entry: Entry, dims: Dims, dtype: DType) -> tuple[Tensor, Node]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,8 @@ class Spec:
     cublaslt: bool = False  # tuning may choose cuBLASLt for a product
     device_sizes: bool = False  # one graph serves all of a bucket's sizes, which kernels read on the device
     conditions: tuple[Condition, ...] = ()  # on the sizes of a call
+    state: tuple[Tensor, ...] = ()
+    state_dims: Mapping[str, int] = field(default_factory=dict)  # sized at load, with their defaults
 
     @property
     def buckets(self) -> list[dict[str, int]]:
@@ -63,5 +65,5 @@ class Spec:
 
     @property
     def lines(self) -> tuple[Definition, ...]:
-        """Those that an output needs."""
+        """Those that an output or the state needs."""
         return self.graph.live().definitions

@@ -11,6 +11,8 @@ from kimectl.spec.model import Spec
 
 def row_dependence(spec: Spec, dim: str) -> str:
     """Why an entry along `dim` may not give the same result in other company. Empty if it provably does."""
+    if spec.graph.versions:
+        return "it has state, which each call changes"
     for line in spec.lines:
         if any(_mixes(node, dim) for node in _nodes(line.value)):
             return f"the line '{line.name}' makes its rows depend on each other or on their order"
@@ -40,7 +42,9 @@ def check_device_sizes(spec: Spec) -> None:
 def _reads_sizes(node: Node) -> bool:
     """Whether its kernel, which reads the true sizes, looks at no row past them."""
     is_packed = node.op is ops.ATTENTION and "ends" in node.options.extras
-    return is_packed or isinstance(node.op, ops.Pooling) or node.op is ops.ARANGE
+    return (
+        is_packed or isinstance(node.op, ops.Pooling | ops.CacheOp) or node.op in (ops.ARANGE, ops.EMBEDDING)
+    )
 
 
 def _nodes(root: Node) -> Iterator[Node]:
@@ -56,7 +60,7 @@ def _mixes(node: Node, dim: str) -> bool:
     carriers = [each for each in node.args if any(dim in names_in(extent) for extent in each.shape)]
     if not carriers:
         return node.op in (ops.ARANGE, ops.SLICE) and (dim in node.shape or _starts_by(node, dim))
-    if dim not in node.shape or isinstance(node.op, ops.Grouped | ops.Pooling):
+    if dim not in node.shape or isinstance(node.op, ops.Grouped | ops.Pooling | ops.CacheOp):
         return True
     if node.op is ops.RESHAPE:
         before = (

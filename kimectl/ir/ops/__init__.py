@@ -1,6 +1,7 @@
 """Every op. Use them as `ops.LINEAR`, and their classes as `isinstance(node.op, ops.Product)`."""
 
 from kimectl.ir.node import KERNEL, NUMBER, OPS, TENSOR
+from kimectl.ir.ops.caches import APPEND, CACHED_ATTENTION, CacheOp, check_cache
 from kimectl.ir.ops.copies import (
     CHANNELS_LAST,
     DEQUANTIZE,
@@ -94,11 +95,13 @@ from kimectl.ir.ops.windows import (
 __all__ = [
     "ADD",
     "AMAX",
+    "APPEND",
     "ARANGE",
     "ARGMAX",
     "ATTENTION",
     "BATCH_NORM",
     "BOTH",
+    "CACHED_ATTENTION",
     "CAST",
     "CHANNELS_LAST",
     "CONCAT",
@@ -154,6 +157,7 @@ __all__ = [
     "WGRAD_PARTS",
     "WHERE",
     "AttentionOptions",
+    "CacheOp",
     "Convolution",
     "Copy",
     "DataGradient",
@@ -177,6 +181,7 @@ __all__ = [
     "at_sizes",
     "attention_operands",
     "cast",
+    "check_cache",
     "commutes_with_transpose",
     "factors",
     "is_cheap",

@@ -82,7 +82,9 @@ class AttentionOptions:
 
 
 def attention_operands(node: Node) -> dict[str, Node]:
-    return dict(zip(("q", "k", "v", *node.options.extras), node.args, strict=True))
+    """By name, also of an op on a cache."""
+    extras = node.options.extras if node.options else ()
+    return dict(zip((*node.op.operands, *extras), node.args, strict=True))
 
 
 class _Attention(Op):
@@ -136,7 +138,7 @@ class _Attention(Op):
                 np.broadcast_to(given.get(name, each), scores) for name, each in (("bias", 0), ("mask", True))
             )
             for parts in zip(result, q, k, v, bias, mask, strict=True):
-                _attend(node.options, *parts)
+                attend(node.options, *parts)
             return result
         for rows, keys in zip(
             spans(given["ends"], len(q)), spans(given.get("key_ends", given["ends"]), len(k)), strict=True
@@ -147,7 +149,7 @@ class _Attention(Op):
                 check_biased_length(max(queries, count), given["bias"].shape[-1])
                 bias = given["bias"][:, :queries, :count]
             bias, mask = (np.broadcast_to(each, extents) for each in (bias, True))
-            _attend(node.options, result[rows], q[rows], k[keys], v[keys], bias, mask)
+            attend(node.options, result[rows], q[rows], k[keys], v[keys], bias, mask)
         return result
 
 
@@ -195,7 +197,7 @@ def _check_packed(given: dict[str, Node]) -> None:
             )
 
 
-def _attend(
+def attend(
     options: AttentionOptions, result: Array, q: Array, k: Array, v: Array, bias: Array, mask: Array
 ) -> None:
     """One sequence. `bias` and `mask` are [heads, queries, keys]."""

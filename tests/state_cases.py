@@ -1,0 +1,42 @@
+"""Specs with state, and calls of them."""
+
+import numpy as np
+
+from kimectl.base.sizes import resolve
+
+
+def cached(options="causal=True", dtype="bf16", heads=(4, 2), size=16, page_size=4, width=5, **changes):
+    """The document of one attention over a cache."""
+    rows = {name: ["tokens", count, size] for name, count in zip("qkv", (*heads, heads[1]), strict=True)}
+    shapes = {"ends": ["sequences"], "lengths": ["sequences"], "table": ["sequences", width]}
+    paging = "ends=ends, cache=cache, lengths=lengths, page_table=table"
+    return {
+        "dtype": dtype,
+        "dims": {"tokens": [256], "sequences": [64], "pages": 12},
+        "inputs": rows | {name: {"shape": shape, "dtype": "i32"} for name, shape in shapes.items()},
+        "state": {"cache": ["pages", 2, page_size, heads[1], size]},
+        "ops": {"a": f"attention(q, k, v, {options}, {paging})"},
+    } | changes
+
+
+def zeros(spec):
+    return {
+        each.name: np.zeros(resolve(each.shape, spec.state_dims), each.dtype.numpy) for each in spec.state
+    }
+
+
+def paged_call(spec, new, lengths, pages=None, seed=0):
+    """The inputs and the cache for a step of `cached`. All that the step may not read is NaN or -1."""
+    rng, dims = np.random.default_rng(seed), {"tokens": sum(new), "sequences": len(new)}
+    shapes = {each.name: resolve(each.shape, dims) for each in spec.inputs}
+    shape = resolve(spec.state[0].shape, {"pages": pages or spec.state_dims["pages"]})
+    cache, table = np.full(shape, np.nan, spec.dtype.numpy), np.full(shapes["table"], -1, "i4")
+    free = rng.permutation(shape[0]).tolist()
+    for own, count, length in zip(table, new, lengths, strict=True):
+        used = -(-length // shape[2]) if count else 0
+        own[:used], free = free[:used], free[used:]
+        past = np.arange(length - count if count else 0)
+        cache[own[past // shape[2]], :, past % shape[2]] = rng.normal(size=(len(past), 2, *shape[3:]))
+    rows = {name: rng.normal(size=shapes[name]).astype(spec.dtype.numpy) for name in "qkv"}
+    paging = {"ends": np.cumsum(new, dtype="i4"), "lengths": np.array(lengths, "i4"), "table": table}
+    return rows | paging | {"cache": cache}
