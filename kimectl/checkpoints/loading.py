@@ -13,7 +13,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.sizes import format_shape
 from kimectl.base.tensors import Weight
-from kimectl.checkpoints.compressed import compressed_values, is_compressed
+from kimectl.checkpoints.compressed import compressed_values
 from kimectl.checkpoints.fitting import fitted_values, label
 from kimectl.checkpoints.match import Match, Part
 from kimectl.checkpoints.opening import Checkpoint, PlanTensor, open_checkpoint
@@ -80,7 +80,7 @@ def matched_values(match: Match, weights: Iterable[Weight]) -> dict[Weight, Valu
 
 def _part_values(part: Part, checkpoint: Checkpoint) -> Values:
     weight, tensors = part.weight, {key: checkpoint.tensors[key] for key in part.keys}
-    if weight.quantization and is_compressed(part.key, tensors):
+    if part.keys != [part.key]:
         try:
             return compressed_values(weight, part.key, tensors, checkpoint.config)
         except InputError as error:
