@@ -11,10 +11,9 @@ from kimectl.base.files import StrPath, path_text
 from kimectl.base.tensors import Tensor
 from kimectl.checkpoints.config import ModelConfig
 from kimectl.checkpoints.names import listing
-from kimectl.importers.card import TOKENIZER, Card, card_assets, read_card
-from kimectl.importers.families import FAMILIES
+from kimectl.importers.card import TOKENIZER, Card, Generating, card_assets, read_card
 from kimectl.importers.fields import shown
-from kimectl.importers.folder import read_folder
+from kimectl.importers.folder import FAMILIES, read_folder
 from kimectl.importers.tokenizer import has_tokenizer
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
@@ -52,7 +51,7 @@ def assets_for(
             if old:
                 raise
             # A spec that was written by hand may implement what the importer does not.
-            if ModelConfig(folder / "config.json").model_type.replace("_", "-") in FAMILIES:
+            if str(ModelConfig(folder / "config.json").top.get("model_type")) in FAMILIES:
                 warn(f"kimectl.load will take the plan, but load_model will not: {error}")
             return held
         new, tokenizer, brings_tokenizer = model.card, model.tokenizer, has_tokenizer(folder)
@@ -65,10 +64,21 @@ def assets_for(
         # `save_pretrained` of a model alone writes neither of these, and its fine-tune goes on using both.
         if not brings_tokenizer:
             new, tokenizer = replace(new, tokenizing=old.tokenizing), held.get(TOKENIZER)
+            if old.generating and new.generating:
+                new = replace(new, generating=_with_old_tokens(new.generating, old.generating))
         if old.modules and not new.modules:
             new = replace(new, modules=old.modules, sentences=old.sentences)
         new = replace(new, packing=old.packing)
     return card_assets(new, tokenizer)
+
+
+def _with_old_tokens(new: Generating, old: Generating) -> Generating:
+    return replace(
+        new,
+        stop_ids=new.stop_ids or old.stop_ids,
+        chat_template=new.chat_template or old.chat_template,
+        special_tokens=old.special_tokens,
+    )
 
 
 def _check_same_maths(old: Card, new: Card, path: Path) -> None:

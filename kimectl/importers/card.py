@@ -16,6 +16,7 @@ SEQUENCES = "sequence-classification"
 TOKENS = "token-classification"
 QUESTIONS = "question-answering"
 IMAGES = "image-classification"
+GENERATION = "text-generation"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,15 @@ class Sentences:
 
 
 @dataclass(frozen=True)
+class Generating:
+    longest: int  # the most tokens in a sequence. The plan's page table may hold fewer.
+    window: int | None = None  # if every layer has one: how many keys a query sees, its own included
+    stop_ids: tuple[int, ...] = ()
+    chat_template: str = ""  # in Jinja
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # the template's `bos_token` and the like
+
+
+@dataclass(frozen=True)
 class Card:
     task: str
     maths: Mapping[str, Any]  # the config's fields that the spec was made from
@@ -60,6 +70,7 @@ class Card:
     packing: Packing
     tokenizing: Tokenizing
     sentences: Sentences
+    generating: Generating | None = None
 
 
 def card_assets(card: Card, tokenizer: bytes | None) -> dict[str, bytes]:

@@ -1,14 +1,14 @@
-"""Each family's config, as the checked values that its template takes. Defaults are transformers'."""
+"""Each encoder's config, as the checked values that its template takes. Defaults are transformers'."""
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from kimectl.checkpoints.starter import ACTIVATIONS
-from kimectl.importers.card import FEATURES, IMAGES, QUESTIONS, SEQUENCES, TOKENS, Packing
+from kimectl.importers.card import FEATURES, IMAGES, QUESTIONS, SEQUENCES, TOKENS, Generating, Packing
 from kimectl.importers.fields import Fields
 
-_MOST_LAYERS = 256
+MOST_LAYERS = 256
 _TEXT_HEADS = {
     "Model": FEATURES,
     "ForMaskedLM": FEATURES,
@@ -74,6 +74,7 @@ _TIMM_RESNETS = {
 class Network:
     values: Mapping[str, Any]  # for the template
     packing: Packing = field(default_factory=Packing)
+    generating: Generating | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Family:
     tokenizer: str | None = None  # the class that serves where the folder names none
 
 
-def _activation(config: Fields, key: str, default: str) -> str:
+def read_activation(config: Fields, key: str, default: str) -> str:
     return ACTIVATIONS[config.choice(key, default, ACTIVATIONS)]
 
 
@@ -101,8 +102,8 @@ def _transformer(
     hidden, heads, inner, layers = map(config.size, keys, defaults)
     if hidden % heads:
         raise config.error(keys[1], f"which does not divide the `{keys[0]}` of {hidden}")
-    if layers > _MOST_LAYERS:
-        raise config.error(keys[3], f"past the limit of {_MOST_LAYERS}")
+    if layers > MOST_LAYERS:
+        raise config.error(keys[3], f"past the limit of {MOST_LAYERS}")
     config.refuse(
         is_decoder=False,
         is_causal=False,
@@ -134,7 +135,7 @@ def _post_norm(
 def _bert_values(config: Fields, vocabulary: int) -> dict[str, Any]:
     return _transformer(config) | {
         "vocabulary": config.size("vocab_size", vocabulary),
-        "activation": _activation(config, "hidden_act", "gelu"),
+        "activation": read_activation(config, "hidden_act", "gelu"),
         "eps": config.number("layer_norm_eps", 1e-12),
         "names": _BERT_NAMES,
         "summary": ("classifier.dense", "tanh", "classifier.out_proj"),
@@ -169,7 +170,7 @@ def _distilbert(config: Fields, task: str, tensors: Container[str]) -> Network:
     )
     values |= {
         "vocabulary": config.size("vocab_size", 30522),
-        "activation": _activation(config, "activation", "gelu"),
+        "activation": read_activation(config, "activation", "gelu"),
         "eps": 1e-12,
         "names": _DISTILBERT_NAMES,
         "summary": ("pre_classifier", "relu", "classifier"),
@@ -190,7 +191,7 @@ def _modernbert(config: Fields, task: str, tensors: Container[str]) -> Network:
     is_global = _global_layers(config, values["layers"])
     values |= {
         "vocabulary": config.size("vocab_size", 50368),
-        "activation": _activation(config, "hidden_activation", "gelu"),
+        "activation": read_activation(config, "hidden_activation", "gelu"),
         "eps": config.number("norm_eps", 1e-5),
         "norm_bias": config.flag("norm_bias", False),
         "attention_bias": config.flag("attention_bias", False),
@@ -198,11 +199,11 @@ def _modernbert(config: Fields, task: str, tensors: Container[str]) -> Network:
         "window": window,
         "global_theta": global_theta,
         "local_theta": _theta(config, "sliding_attention", "local_rope_theta", local_default),
-        "is_global": _condition(is_global),
+        "is_global": layer_condition(is_global),
     }
     if task != FEATURES:
         values["head_bias"] = config.flag("classifier_bias", False)
-        values["head_activation"] = _activation(config, "classifier_activation", "gelu")
+        values["head_activation"] = read_activation(config, "classifier_activation", "gelu")
     if task == SEQUENCES:
         values["pooling"] = config.choice("classifier_pooling", "cls", ("cls", "mean"))
     first_column = ("logits",) if values.get("pooling") == "cls" else ()
@@ -221,23 +222,36 @@ def _theta(config: Fields, kind: str, old_key: str, default: float) -> float:
 
 
 def _global_layers(config: Fields, layers: int) -> list[bool]:
-    kinds = ("sliding_attention", "full_attention")
-    if (types := config.get("layer_types")) is None:
-        period = config.size("global_attn_every_n_layers", 3)
-        del config.taken["global_attn_every_n_layers"]
-        types = [kinds[layer % period == 0] for layer in range(layers)]
+    period = 1 if config.get("layer_types") else config.unrecorded().size("global_attn_every_n_layers", 3)
+    return full_layers(config, [layer % period == 0 for layer in range(layers)])
+
+
+def full_layers(config: Fields, usual: list[bool]) -> list[bool]:
+    """Which layers attend with no window."""
+    kinds, layers = ("sliding_attention", "full_attention"), len(usual)
+    types = config.get("layer_types", [kinds[each] for each in usual])
     if not isinstance(types, list) or len(types) != layers or not all(each in kinds for each in types):
         raise config.error("layer_types", f"but must be {' or '.join(kinds)} for each of {layers} layers")
     config.taken["layer_types"] = types
     return [each == kinds[1] for each in types]
 
 
-def _condition(holds: list[bool]) -> str:
+def layer_condition(holds: list[bool]) -> str:
     """An expression of `layer` that is true for these layers."""
-    for period in range(1, len(holds) + 1):
-        if holds == [layer % period == 0 for layer in range(len(holds))]:
-            return f"layer % {period} == 0"
-    return " or ".join(f"layer == {layer}" for layer, each in enumerate(holds) if each) or "layer < 0"
+    chosen = [layer for layer, each in enumerate(holds) if each]
+    if not chosen:
+        return "layer < 0"
+    first, count = chosen[0], len(holds)
+    if first and chosen == list(range(first, count)):
+        return f"layer >= {first}"
+    if len(chosen) < count and chosen == list(range(len(chosen))):
+        return f"layer < {len(chosen)}"
+    for period in range(first + 1, count + 1):
+        if chosen == list(range(first, count, period)):
+            return f"layer % {period} == {first}"
+    if 2 * len(chosen) > count:
+        return " and ".join(f"layer != {layer}" for layer, each in enumerate(holds) if not each)
+    return " or ".join(f"layer == {layer}" for layer in chosen)
 
 
 def _vit(config: Fields, task: str, tensors: Container[str]) -> Network:
@@ -245,7 +259,7 @@ def _vit(config: Fields, task: str, tensors: Container[str]) -> Network:
     config.refuse(position_embedding_type="absolute")
     image, patch = config.sizes("image_size", [224, 224], 2), config.sizes("patch_size", [16, 16], 2)
     values |= {
-        "activation": _activation(config, "hidden_act", "gelu"),
+        "activation": read_activation(config, "hidden_act", "gelu"),
         "eps": config.number("layer_norm_eps", 1e-12),
         "channels": config.size("num_channels", 3),
         "image": image,
@@ -258,7 +272,7 @@ def _vit(config: Fields, task: str, tensors: Container[str]) -> Network:
     }
     if task == FEATURES:
         values["pooled"] = config.size("pooler_output_size", values["hidden"])
-        values["pooler_activation"] = _activation(config, "pooler_act", "tanh")
+        values["pooler_activation"] = read_activation(config, "pooler_act", "tanh")
     return Network(values)
 
 
@@ -286,7 +300,7 @@ def _resnet(config: Fields, task: str, tensors: Container[str]) -> Network:
         "stem": stem,
         "stages": _stages(kind, stem, widths, depths, first_stride),
         "early_stride": config.flag("downsample_in_bottleneck", False),
-        "activation": _activation(config, "hidden_act", "relu"),
+        "activation": read_activation(config, "hidden_act", "relu"),
     }
     return Network(values)
 
@@ -314,7 +328,7 @@ def _text(title: str, read: Any, classes: str, prefix: str, tokenizer: str) -> F
 
 
 # By `model_type`.
-FAMILIES = {
+ENCODERS = {
     "bert": _text("BERT", _bert, "Bert", "bert.", "Bert"),
     "roberta": _text("RoBERTa", _roberta, "Roberta", "roberta.", "Roberta"),
     "xlm-roberta": _text("XLM-RoBERTa", _roberta, "XLMRoberta", "roberta.", "XLMRoberta"),

@@ -47,6 +47,10 @@ class Fields:
     def part(self, key: str) -> "Fields":
         return Fields(f"{self.place}: `{key}`", self.get(key, {}))
 
+    def unrecorded(self) -> "Fields":
+        """The same, for fields that the kernels do not depend on, or not as they are spelt."""
+        return Fields(self.place, self.data)
+
     def error(self, key: str, cause: str) -> InputError:
         if key not in self.data:
             return InputError(f"{self.place}: `{key}` is missing, and there is no default that fits")
@@ -74,6 +78,10 @@ class Fields:
         fits = type(value) in (int, float) and 0 <= value < 1e30 and math.isfinite(value)
         return float(self._take(key, value, fits, "a number of 0 or more"))
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        return float(self._take(key, value, is_positive(value), "a number above 0"))
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         return bool(self._take(key, value, isinstance(value, bool), "true or false"))
@@ -94,6 +102,10 @@ class Fields:
         for key, value in harmless.items():
             if self.data.get(key) not in (None, {}, [], value):
                 raise self.error(key, "which kimectl does not implement")
+
+
+def is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-30 < value < 1e30
 
 
 def _is_size(value: object, least: int) -> bool:

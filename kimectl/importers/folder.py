@@ -14,14 +14,28 @@ from kimectl.base.files import StrPath
 from kimectl.base.text import printable
 from kimectl.checkpoints.names import without_tools
 from kimectl.checkpoints.opening import open_checkpoint
-from kimectl.importers.card import FEATURES, IMAGES, QUESTIONS, SEQUENCES, Card, Tokenizing, card_assets
-from kimectl.importers.families import FAMILIES, TIMM_RESNET, Family
+from kimectl.importers.card import (
+    FEATURES,
+    GENERATION,
+    IMAGES,
+    QUESTIONS,
+    SEQUENCES,
+    Card,
+    Tokenizing,
+    card_assets,
+)
+from kimectl.importers.decoders import DECODERS
+from kimectl.importers.families import ENCODERS, TIMM_RESNET, Family
 from kimectl.importers.fields import Fields
+from kimectl.importers.generation import read_generating
+from kimectl.importers.matrices import HEAD, Matrices, has_own_head
 from kimectl.importers.sentence import read_modules, reranker_scores
-from kimectl.importers.tokenizer import has_tokenizer, read_tokenizer
+from kimectl.importers.tokenizer import Made, has_tokenizer, read_tokenizer
 
 if TYPE_CHECKING:
     from kimectl.spec.model import Spec
+
+FAMILIES = ENCODERS | DECODERS
 
 _DTYPES = (DType.F32, DType.F16, DType.BF16)
 _BUCKETED = ("tokens", "sequences", "batch")
@@ -38,6 +52,7 @@ class ModelFolder:
     card: Card
     tokenizer: bytes | None
     surplus: str | None  # a tensor of a layer past the config's last
+    matrices: Matrices
 
     @property
     def assets(self) -> dict[str, bytes]:
@@ -47,7 +62,9 @@ class ModelFolder:
     def title(self) -> str:
         return f"{self.family.title} for {self.card.task.replace('-', ' ')}"
 
-    def text(self, dtype: object, batch_invariant: bool, warn: Callable[[str], None]) -> str:
+    def text(
+        self, dtype: object, batch_invariant: bool, warn: Callable[[str], None], quantize: str | None = None
+    ) -> str:
         """Its spec, as YAML."""
         import jinja2
 
@@ -58,6 +75,12 @@ class ModelFolder:
         chosen = self.dtype if dtype is None else parse_dtype(getattr(dtype, "__name__", str(dtype)))
         if chosen not in _DTYPES:
             raise InputError(f"{self.path} cannot run in {chosen}; give a --dtype of f16, bf16 or f32")
+        if quantize and not self.card.generating:
+            raise InputError(f"--quantize is for decoders, and {self.path} holds {self.title}")
+        if quantize and chosen is DType.F32:
+            raise InputError(f"{self.path} cannot be quantised in f32; give a --dtype of f16 or bf16")
+        if caveat := self.values.get("caveat"):
+            warn(f"{self.path} {caveat}")
         if dtype is None and chosen is DType.F32:
             warn(
                 f"{self.path} holds f32 weights, so its products use no tensor cores; "
@@ -82,6 +105,7 @@ class ModelFolder:
             name=json.dumps(model_name(self.path), ensure_ascii=False),  # a JSON string is YAML too
             dtype=chosen,
             batch_invariant=batch_invariant,
+            matrices=self.matrices.quantized(quantize),
         )
 
     def spec(
@@ -90,6 +114,7 @@ class ModelFolder:
         dtype: object = None,
         batch_invariant: bool = False,
         dims: Mapping[str, object] | None = None,
+        quantize: str | None = None,
     ) -> "Spec":
         import yaml
 
@@ -100,11 +125,20 @@ class ModelFolder:
             name: [size] if name in _BUCKETED and str(size).isdecimal() else size
             for name, size in (dims or {}).items()
         }
-        document = yaml.safe_load(self.text(dtype, batch_invariant, warn))
+        document = yaml.safe_load(self.text(dtype, batch_invariant, warn, quantize))
         try:
-            return spec_from_dict(document, overrides)
+            spec = spec_from_dict(document, overrides)
         except InputError as error:
             raise InputError(f"{self.path}, as a {error}") from None
+        if not self.card.generating:
+            return spec
+        sizes, longest = spec.document["dims"], self.card.generating.longest
+        if sizes["context"] > longest:
+            raise InputError(
+                f"{self.path} has a context of {longest} tokens; --set context can only lower it"
+            )
+        most = spec.buckets[-1]["sequences"]
+        return spec if most == sizes["slots"] else spec_from_dict(document, overrides | {"slots": most})
 
 
 def is_model_folder(path: Path) -> bool:
@@ -118,8 +152,8 @@ def model_name(folder: StrPath) -> str:
     return printable(cached[1] if cached else path.name).strip()[:100] or "model"
 
 
-def read_folder(folder: StrPath, weights: StrPath | None = None) -> ModelFolder:
-    """`weights` is the checkpoint, where the folder has several."""
+def read_folder(folder: StrPath, weights: StrPath | None = None, config_only: bool = False) -> ModelFolder:
+    """`weights` is the checkpoint, where the folder has several. A decoder's config is enough for its spec."""
     path = Path(folder)
     if not os.path.lexists(path / "config.json"):
         open_checkpoint(path)  # it has advice for a model's name, an adapter and the hub's cache
@@ -130,24 +164,41 @@ def read_folder(folder: StrPath, weights: StrPath | None = None) -> ModelFolder:
     config.refuse(quantization_config=None, compression_config=None)
     is_timm = "architecture" in config.data and config.get("model_type") in (None, "timm_wrapper")
     family = TIMM_RESNET if is_timm else FAMILIES[config.choice("model_type", None, FAMILIES)]
+    is_decoder = GENERATION in family.heads.values()
     modules = read_modules(path)
+    if modules.task and is_decoder:
+        raise InputError(
+            f"{path / 'modules.json'} makes embeddings, but kimectl runs {family.title} only to generate"
+        )
     task = IMAGES if is_timm else modules.task or _task(config, family)
     if modules.task and not family.tokenizer:
         raise InputError(f"{path / 'modules.json'} is for a model of texts, and {family.title} takes images")
 
-    stored = open_checkpoint(weights or path).tensors
+    stored = {} if config_only else open_checkpoint(weights or path).tensors
     keys = {without_tools(key): key for key in stored}
     prefix = family.prefix if family.prefix + family.landmark in keys else ""
+    if is_decoder and (config_only or any(name.startswith(family.prefix) for name in keys)):
+        prefix = family.prefix
     network = family.read(config, task, {name.removeprefix(prefix) for name in keys})
-    labels = () if task == FEATURES else _labels(config, "num_classes" if is_timm else "num_labels")
+    labels = (
+        () if task in (FEATURES, GENERATION) else _labels(config, "num_classes" if is_timm else "num_labels")
+    )
     if task == QUESTIONS and len(labels) != 2:
         raise config.error("id2label", "but an answer has two logits, of its start and its end")
 
-    tokenizing, tokenizer = Tokenizing(), None
+    landmark, head = keys.get(prefix + family.landmark), keys.get(HEAD)
+    if is_decoder:
+        # transformers ties them only if the checkpoint does not say otherwise.
+        if network.values["tied"] and landmark and head and has_own_head(stored[landmark], stored[head]):
+            config.taken["tie_word_embeddings"] = False
+        network = replace(network, values={**network.values, "tied": config.taken["tie_word_embeddings"]})
+        landmark = landmark or head
+
+    tokenizing, tokenizer, special = Made(Tokenizing())
     if family.tokenizer:
-        tokenizing, tokenizer = read_tokenizer(path, config, family.tokenizer)
+        tokenizing, tokenizer, special = read_tokenizer(path, config, family.tokenizer)
         if not tokenizing.max_length and not network.packing.longest:
-            length = Fields(config.place, config.data).size("max_position_embeddings", 8192)
+            length = config.unrecorded().size("max_position_embeddings", 8192)
             tokenizing = replace(tokenizing, max_length=length)
     card = Card(
         task,
@@ -158,6 +209,7 @@ def read_folder(folder: StrPath, weights: StrPath | None = None) -> ModelFolder:
         packing=network.packing,
         tokenizing=tokenizing,
         sentences=modules.settings,
+        generating=network.generating and read_generating(path, config, network.generating, special),
     )
     values = {
         "task": task,
@@ -170,15 +222,15 @@ def read_folder(folder: StrPath, weights: StrPath | None = None) -> ModelFolder:
     }
     if not family.tokenizer and "image" not in values:
         values["image"] = _image_size(path)
-    landmark = keys.get(prefix + family.landmark)
-    dtype, next_layer = stored[landmark].dtype if landmark else None, rf"\blayers?\.{values.get('layers')}\."
+    dtype = stored[landmark].dtype if landmark else DType.BF16 if config_only else None
+    next_layer = rf"\b(layers?|h)\.{values.get('layers')}\."
     surplus = next((name for name in keys if re.search(next_layer, name)), None)
-    return ModelFolder(path, family, dtype, values, card, tokenizer, surplus)
+    return ModelFolder(path, family, dtype, values, card, tokenizer, surplus, Matrices())
 
 
 def _task(config: Fields, family: Family) -> str:
     tasks = {family.classes + head: task for head, task in family.heads.items()}
-    classes = config.get("architectures") or [f"{family.classes}Model"]
+    classes = config.get("architectures") or [next(iter(tasks))]
     if not isinstance(classes, list) or not isinstance(classes[0], str) or classes[0] not in tasks:
         raise config.error("architectures", f"which kimectl does not implement; it has {', '.join(tasks)}")
     return tasks[classes[0]]
@@ -189,7 +241,7 @@ def _labels(config: Fields, count_key: str) -> tuple[str, ...]:
     if isinstance(listed := config.get("label_names"), list):  # timm's spelling
         names = {str(index): name for index, name in enumerate(listed)}
     if not names:
-        count = Fields(config.place, config.data).size(count_key, 2)
+        count = config.unrecorded().size(count_key, 2)
         if count > _MOST_LABELS:
             raise config.error(count_key, f"past the limit of {_MOST_LABELS}")
         return tuple(f"LABEL_{index}" for index in range(count))
@@ -202,7 +254,7 @@ def _scores(folder: Path, config: Fields, labels: int) -> str:
     usual = "single_label_classification" if labels > 1 else "multi_label_classification"
     known = {"single_label_classification": "softmax", "multi_label_classification": "sigmoid"}
     known |= {"regression": "none"}
-    problem = Fields(config.place, config.data).choice("problem_type", usual, known)
+    problem = config.unrecorded().choice("problem_type", usual, known)
     stated = reranker_scores(folder, config)
     # A cross-encoder with several labels leaves the softmax to its caller.
     return stated if stated and labels == 1 else known[problem]

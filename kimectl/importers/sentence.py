@@ -66,7 +66,7 @@ def read_modules(folder: Path) -> Modules:
         config = Fields.of(folder / name / "config.json", optional=kind == "Normalize")
         config.refuse(module_input_name=_EMBEDDING, module_output_name=_EMBEDDING, use_residual=False)
         if kind == "Pooling":
-            pools_prompt = Fields(config.place, config.data).flag("include_prompt", True)
+            pools_prompt = config.unrecorded().flag("include_prompt", True)
             modules.modes = _modes(config)
             config.taken = {"pooling_mode": modules.modes}
         else:
@@ -139,7 +139,7 @@ def reranker_scores(folder: Path, config: Fields) -> str | None:
     for fields, key in (
         (Fields.of(folder / _SETTINGS, optional=True), "activation_fn"),
         (config.part("sentence_transformers"), "activation_fn"),
-        (Fields(config.place, config.data), "sbert_ce_default_activation_function"),
+        (config.unrecorded(), "sbert_ce_default_activation_function"),
     ):
         if fields.get(key):
             return known[fields.choice(key, None, known)]

@@ -7,9 +7,9 @@ compiling does not need the `tokenizers` package.
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import read_file
@@ -34,23 +34,29 @@ _SAME_AS = {"DistilBert": "Bert", "Electra": "Bert", "TokenizersBackend": "PreTr
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+class Made(NamedTuple):
+    settings: Tokenizing
+    file: bytes | None = None
+    special: Mapping[str, str] = {}  # `bos_token` and the like
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in FILES)
 
 
-def read_tokenizer(folder: Path, config: Fields, usual_class: str) -> tuple[Tokenizing, bytes | None]:
+def read_tokenizer(folder: Path, config: Fields, usual_class: str) -> Made:
     """A model is of use without its tokenizer, so one that cannot be made is refused only when text comes."""
     if not has_tokenizer(folder):
-        return Tokenizing(f"{folder} has no tokenizer.json, vocab.txt or vocab.json"), None
+        return Made(Tokenizing(f"{folder} has no tokenizer.json, vocab.txt or vocab.json"))
     try:
         return _read(folder, config, usual_class)
     except InputError as error:
-        return Tokenizing(str(error)), None
+        return Made(Tokenizing(str(error)))
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        return Tokenizing(f"the tokenizer's files in {folder} are malformed ({error!r})"), None
+        return Made(Tokenizing(f"the tokenizer's files in {folder} are malformed ({error!r})"))
 
 
-def _read(folder: Path, config: Fields, usual_class: str) -> tuple[Tokenizing, bytes]:
+def _read(folder: Path, config: Fields, usual_class: str) -> Made:
     settings = Fields.of(folder / "tokenizer_config.json", optional=True)
     settings.refuse(auto_map=None, init_inputs=None)
     naming = settings if settings.get("tokenizer_class") else config
@@ -79,7 +85,8 @@ def _read(folder: Path, config: Fields, usual_class: str) -> tuple[Tokenizing, b
         token_types="token_type_ids" in inputs,
         split_special_tokens=settings.flag("split_special_tokens", False),
     )
-    return tokenizing, json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
+    file = json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
+    return Made(tokenizing, file, {f"{role}_token": token for role, token in special.items()})
 
 
 def _lines(path: Path) -> list[str]:
