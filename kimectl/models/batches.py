@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
-from kimectl.base.sizes import format_shape
+from kimectl.base.sizes import format_shape, round_up
 from kimectl.base.tensors import Tensor
 from kimectl.importers.card import Packing
 from kimectl.plan.launch import ADDRESS_ALIGNMENT
@@ -20,6 +21,7 @@ Outputs = dict[str, Any]
 
 # Padding must never be an answer's likeliest start or end.
 _PADDING = {"start_logits": -10000, "end_logits": -10000}
+_LEAST_TABLE = 1 << 14
 
 
 class OnHost:
@@ -41,15 +43,23 @@ class OnHost:
                 ) from None
         return host_array(value, name)
 
-    def put(self, array: Array) -> Any:
-        return array
+    def put(self, *arrays: Array) -> Sequence[Any]:
+        """Each has one axis."""
+        return arrays
 
     def given(self, array: Any, dtype: DType) -> Any:
         """As a plan takes it."""
         return array.astype(dtype.numpy, copy=False)
 
-    def full(self, shape: Sequence[int], value: int, dtype: DType) -> Any:
-        return np.full(shape, value, dtype.numpy)
+    def zeros(self, count: int) -> Any:
+        return np.zeros(count, np.int64)
+
+    def take(self, array: Any, rows: Any) -> Any:
+        return array[rows]
+
+    def with_row(self, array: Any, value: int) -> Any:
+        """With one more row, which is full of `value`."""
+        return np.concatenate([array, np.full((1, *array.shape[1:]), value, array.dtype)])
 
     def is_integer(self, array: Any) -> bool:
         return array.dtype.kind in "iu" or not array.size
@@ -64,51 +74,95 @@ class OnHost:
     def whole_rows(self, rows: int, length: int) -> tuple[Any, Any, Any]:
         """The columns, zeros and ends of a batch that has no padding."""
         ends = np.arange(1, rows + 1, dtype=np.int32) * np.int32(length)
-        return np.tile(np.arange(length), rows), np.zeros(rows * length, np.int64), ends
+        return np.tile(np.arange(length), rows), self.zeros(rows * length), ends
 
 
 class OnDevice(OnHost):
-    """Work in torch, on the GPU of `like`. Nothing here waits for it, except to read a mask."""
+    """Work in torch, on the GPU of `like`. Only a batch with a mask waits for it."""
 
     def __init__(self, like: Any) -> None:
-        super().__init__(like)
-        self.library, self._device = sys.modules["torch"], like.device
+        self.library, self._like, self._device = sys.modules["torch"], like, like.device
 
     def read(self, value: Any, name: str) -> Any:
+        if value is self._like:
+            return value
         if library_of(value) is TORCH:
             return value.to(self._device)
         return OnHost(self._like).result(super().read(value, name))
 
-    def put(self, array: Array) -> Any:
-        return self.library.tensor(array, device=self._device)
+    def put(self, *arrays: Array) -> Sequence[Any]:
+        """In one upload."""
+        starts = [0, *accumulate(round_up(each.nbytes, ADDRESS_ALIGNMENT) for each in arrays)]
+        spans = [(slice(at, at + each.nbytes), each) for at, each in zip(starts, arrays, strict=False)]
+        staged = np.empty(starts[-1], np.uint8)
+        for span, each in spans:
+            staged[span] = each.view(np.uint8)
+        sent = self.library.from_numpy(staged).to(self._device)
+        return [sent[span].view(_torch_type(each.dtype)) for span, each in spans]
 
     def given(self, array: Any, dtype: DType) -> Any:
-        array = array.to(getattr(self.library, dtype.numpy_name)).contiguous()
+        if array.dtype is not (wanted := _torch_type(dtype)) or not array.is_contiguous():
+            array = array.to(wanted).contiguous()
         return array.clone() if array.data_ptr() % ADDRESS_ALIGNMENT else array
 
-    def full(self, shape: Sequence[int], value: int, dtype: DType) -> Any:
-        return self.library.full(
-            shape, value, dtype=getattr(self.library, dtype.numpy_name), device=self._device
-        )
+    def zeros(self, count: int) -> Any:
+        return _tables(count, self._device, self._stream())[1][:count]
+
+    def take(self, array: Any, rows: Any) -> Any:
+        return array.index_select(0, rows)
+
+    def with_row(self, array: Any, value: int) -> Any:
+        return self.library.cat([array, array.new_full((1, *array.shape[1:]), value)])
 
     def is_integer(self, array: Any) -> bool:
-        return not (array.is_floating_point() or array.is_complex() or array.dtype == self.library.bool)
+        dtype = array.dtype
+        return not (dtype.is_floating_point or dtype.is_complex or dtype is self.library.bool)
 
     def result(self, array: Any) -> Any:
         return array
 
     def whole_rows(self, rows: int, length: int) -> tuple[Any, Any, Any]:
-        # A graph outlives the cache's entries, and a stream cannot see when another's are ready or freed.
-        make = _whole_rows.__wrapped__ if self.library.cuda.is_current_stream_capturing() else _whole_rows
-        return make(rows, length, self._device, TORCH.stream(self._device.index))
+        make = _whole_rows.__wrapped__ if (stream := self._stream()) is None else _whole_rows
+        return make(rows, length, self._device, stream)
+
+    def _stream(self) -> int | None:
+        """Whose caches to use: a stream cannot see when another's entries are ready or freed.
+
+        None in a capture, since a graph outlives them.
+        """
+        return None if self.library.cuda.is_current_stream_capturing() else TORCH.stream(self._device.index)
+
+
+@cache
+def _torch_type(dtype: DType | np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.numpy_name if isinstance(dtype, DType) else dtype.name)
 
 
 @lru_cache(maxsize=256)
-def _whole_rows(rows: int, length: int, device: Any, stream: int) -> tuple[Any, Any, Any]:
+def _whole_rows(rows: int, length: int, device: Any, stream: int | None) -> tuple[Any, Any, Any]:
+    """One row needs only views of the tables."""
+    tokens, torch = rows * length, sys.modules["torch"]
+    numbers, zeros, lone_ends = _tables(tokens, device, stream)
+    if rows == 1:
+        return numbers[:tokens], zeros[:tokens], lone_ends[length]
+    if not tokens:
+        return numbers[:0], zeros[:0], lone_ends.new_zeros(rows)
+    ends = torch.arange(length, tokens + 1, length, dtype=torch.int32, device=device)
+    return numbers[:tokens] % length, zeros[:tokens], ends
+
+
+def _tables(count: int, device: Any, stream: int | None) -> tuple[Any, Any, Any]:
+    """The numbers up to `count` at least, as many zeros, and each number as an aligned i32 [1]."""
+    make = _sized_tables.__wrapped__ if stream is None else _sized_tables
+    return make(max(1 << count.bit_length(), _LEAST_TABLE), device, stream)
+
+
+@lru_cache(maxsize=64)
+def _sized_tables(size: int, device: Any, stream: int | None) -> tuple[Any, Any, Any]:
     torch = sys.modules["torch"]
-    columns = torch.arange(length, device=device).repeat(rows)
-    ends = torch.arange(1, rows + 1, dtype=torch.int32, device=device) * length
-    return columns, torch.zeros_like(columns), ends
+    numbers = torch.arange(size, device=device)
+    spaced = numbers[:, None].expand(size, ADDRESS_ALIGNMENT // DType.I32.bytes).int()
+    return numbers, torch.zeros_like(numbers), spaced.contiguous()[:, :1]
 
 
 def workplace(like: Any, plan: LoadedPlan) -> OnHost:
@@ -177,51 +231,63 @@ class Sequences:
         lacking = () if mask is None else self._check_mask(mask)
         if self._packing.padding_id is not None and "position_ids" not in arrays:
             arrays["position_ids"] = self._counted(arrays["input_ids"].reshape(shape), place).reshape(-1)
-        if mask is None:
-            (columns, zeros, ends), lengths = place.whole_rows(*shape), np.full(shape[0], shape[1])
-            last_column = shape[1]
-        else:
-            found, lengths = np.flatnonzero(mask), mask.sum(axis=1)
-            kept, columns, zeros = place.put(np.stack([found, found % shape[1], np.zeros_like(found)]))
-            arrays, ends = {name: array[kept] for name, array in arrays.items()}, None
-            last_column = int(np.max(found % shape[1], initial=0)) + 1
-        self._check_length(int(lengths.max(initial=0)) if "position_ids" in arrays else last_column)
-        outputs = self._packed(
-            {"position_ids": columns, "token_type_ids": zeros} | arrays, lengths, place, ends
-        )
+        outputs = self._whole(arrays, shape, place) if mask is None else self._masked(arrays, mask, place)
         for tensor in self._by_token:
-            rows = outputs[tensor.name]
-            if mask is not None:
-                padded = place.full((mask.size, *rows.shape[1:]), _PADDING.get(tensor.name, 0), tensor.dtype)
-                padded[kept], rows = rows, padded
-            outputs[tensor.name] = rows.reshape((*shape, *rows.shape[1:]))
+            outputs[tensor.name] = outputs[tensor.name].reshape(*shape, *outputs[tensor.name].shape[1:])
         return {name: place.result(array) for name, array in outputs.items() if name not in lacking}
+
+    def _whole(self, arrays: Mapping[str, Any], shape: Sequence[int], place: OnHost) -> Outputs:
+        rows, length = shape
+        self._check_length(length if rows else 0)
+        columns, zeros, ends = place.whole_rows(rows, length)
+        arrays = {"position_ids": columns, "token_type_ids": zeros, **arrays}
+        if self._fits(rows, rows * length):
+            return self._call(arrays, ends, place)
+        return self._packed(arrays, np.arange(rows + 1) * length, place, ends)
+
+    def _masked(self, arrays: Mapping[str, Any], mask: Array, place: OnHost) -> Outputs:
+        """An output with a row for each token gets one for each place in the mask."""
+        found, firsts = np.flatnonzero(mask), np.arange(len(mask) + 1) * mask.shape[1]
+        starts, count = found.searchsorted(firsts), len(found)
+        lengths = starts[1:] - starts[:-1]
+        columns = found - firsts[:-1].repeat(lengths)
+        self._check_length(int(lengths.max() if "position_ids" in arrays else columns.max(initial=0) + 1))
+        sources = np.full(mask.size if self._by_token else 0, count, np.int32)  # padding takes an added row
+        if self._by_token:
+            sources[found] = np.arange(count, dtype=np.int32)
+        kept, columns, ends, sources = place.put(
+            found.astype(np.int32), columns, starts[1:].astype(np.int32), sources
+        )
+        packed = {name: place.take(array, kept) for name, array in arrays.items()}
+        packed = {"position_ids": columns, "token_type_ids": place.zeros(count), **packed}
+        outputs = self._packed(packed, starts, place, ends)
+        for name in (each.name for each in self._by_token):
+            outputs[name] = place.take(place.with_row(outputs[name], _PADDING.get(name, 0)), sources)
+        return outputs
 
     def run_lists(self, ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None) -> Outputs:
         """An output that has a row for each token comes as a list with an array for each sequence."""
-        place, lengths = OnHost(), np.array([len(row) for row in ids], np.int64)
+        place, starts = OnHost(), np.cumsum([0, *map(len, ids)])
         rows = [np.array(row, np.int64) for row in ids]
         counts = self._packing.padding_id is not None
         positions = [self._counted(row[None], place)[0] if counts else np.arange(len(row)) for row in rows]
         arrays = {"input_ids": _flattened(rows), "position_ids": _flattened(positions)}
         arrays["token_type_ids"] = _flattened(types) if types else np.zeros_like(arrays["input_ids"])
-        outputs = self._packed(arrays, lengths, place)
-        return outputs | {
-            each.name: np.split(outputs[each.name], np.cumsum(lengths))[:-1] for each in self._by_token
-        }
+        outputs = self._packed(arrays, starts, place, starts[1:])
+        return outputs | {each.name: np.split(outputs[each.name], starts[1:])[:-1] for each in self._by_token}
 
     def _flat(self, name: str, array: Any, shape: tuple[int, ...], place: OnHost) -> Any:
         if name not in self._inputs and name != "token_type_ids":
             raise InputError(f"{self._plan.name} takes no {name}")
         if not place.is_integer(array):
             raise InputError(f"{name} is {array.dtype}, but must hold integers")
-        if tuple(array.shape) == (1, shape[1]) != shape:
-            array = place.library.broadcast_to(array, shape)
-        if tuple(array.shape) != shape:
+        if array.shape == shape:
+            return array.ravel()
+        if array.shape != (1, shape[1]):
             raise InputError(
                 f"{name} has shape {format_shape(array.shape)}, but input_ids has {format_shape(shape)}"
             )
-        return array.reshape(-1)
+        return place.library.broadcast_to(array, shape).ravel()
 
     def _counted(self, ids: Any, place: OnHost) -> Any:
         """RoBERTa's positions, which follow the ids and not the mask."""
@@ -254,26 +320,27 @@ class Sequences:
                 f"{self._packing.longest}; truncate it"
             )
 
-    def _packed(self, arrays: Mapping[str, Any], lengths: Array, place: OnHost, ends: Any = None) -> Outputs:
-        """`ends` saves an upload, if they are at hand."""
-        starts, parts = np.concatenate([[0], np.cumsum(lengths)]), []
+    def _fits(self, sequences: int, tokens: int) -> bool:
+        return sequences <= self._most_sequences and tokens <= self._most_tokens
+
+    def _call(self, arrays: Mapping[str, Any], ends: Any, place: OnHost) -> Outputs:
+        inputs = {**arrays, "ends": ends}
+        given = {name: place.given(inputs[name], each.dtype) for name, each in self._inputs.items()}
+        return _outputs(self._plan, given)
+
+    def _packed(self, arrays: Mapping[str, Any], starts: Array, place: OnHost, ends: Any) -> Outputs:
+        """`ends` is `starts[1:]`, in the place."""
+        if self._fits(len(starts) - 1, starts[-1]):
+            return self._call(arrays, ends, place)
+        parts = []
         for first, stop in self._groups(starts):
-            if stop - first == len(lengths):
-                inputs = {**arrays, "ends": place.put(starts[1:].astype(np.int32)) if ends is None else ends}
-            else:
-                inputs = {name: array[starts[first] : starts[stop]] for name, array in arrays.items()}
-                rising = starts[first + 1 : stop + 1] - starts[first]
-                inputs["ends"] = place.put(rising) if ends is None else ends[: stop - first]
-            given = {name: place.given(inputs[name], each.dtype) for name, each in self._inputs.items()}
-            parts.append(_outputs(self._plan, given))
+            inputs = {name: array[starts[first] : starts[stop]] for name, array in arrays.items()}
+            parts.append(self._call(inputs, ends[first:stop] - int(starts[first]), place))
         return _joined(parts, place)
 
     def _groups(self, starts: Array) -> Iterator[tuple[int, int]]:
-        """The first sequence of each call, and the one after its last. An empty batch is one call."""
+        """The first sequence of each call, and the one after its last."""
         first, count = 0, len(starts) - 1
-        if count <= self._most_sequences and starts[-1] <= self._most_tokens:
-            yield 0, count
-            return
         while first < count:
             fitting = int(np.searchsorted(starts, starts[first] + self._most_tokens, side="right")) - 1
             if fitting == first:
@@ -308,8 +375,8 @@ def _read_mask(given: Any, shape: tuple[int, ...]) -> Array | None:
             f"attention_mask has shape {format_shape(values.shape)}, but input_ids has {format_shape(shape)}"
         )
     mask: Array = values == 1
-    if mask.all():
+    if (ones := np.count_nonzero(mask)) == mask.size:
         return None
-    if not (mask | (values == 0)).all():
+    if ones + np.count_nonzero(values == 0) != mask.size:
         raise InputError("attention_mask must hold 1 for a token and 0 for padding, and nothing else")
     return mask
