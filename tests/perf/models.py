@@ -4,6 +4,7 @@ python -m tests.perf.models [CASE ...] [--output FOLDER] [--dtype T] [--tune] [-
 python -m tests.perf.models --output FOLDER --table
 
 A name selects the cases that start with it. The models have their published configs, and seeded weights.
+Windows are tried as a mask, in flex_attention and in FlashAttention.
 Each case's peer compiles in a process of its own. Meanwhile each model gets one plan, with those of its usual
 buckets that the cases need, and every case is measured. Then the models are tuned in the order given, and
 each is measured again. The case build-tuned tunes all of BERT-base, and BERT's cases then use its choices.
@@ -40,6 +41,7 @@ from kimectl.runtime.core.device import context_of, find_gpu
 from tests.model_folders import ERROR_RATIO, batch_for, outputs_of, relative_error, seed_weights
 
 Result = dict[str, float]
+Attend = Callable[[Any, Any, Any], Any]  # from [batch, heads, tokens, size] to [batch, tokens, heads, size]
 
 # transformers' defaults are the base models' published configs.
 _MODELS: dict[str, tuple[str, dict[str, int]]] = {
@@ -63,7 +65,16 @@ _LENGTHS = {
 _SERVING, _BUILD_UNTUNED, _BUILD_TUNED = "serving", "build-untuned", "build-tuned"  # all of BERT-base
 _CASES = (*_LENGTHS, _SERVING, _BUILD_UNTUNED, _BUILD_TUNED)
 _RESULTS = "models.json"
-_COLUMNS = ("eager µs", "compiled µs", "untuned µs", "tuned µs", "ratio", "error over eager's")
+_COLUMNS = (
+    "eager µs",
+    "compiled µs",
+    "flex µs",
+    "flash µs",
+    "untuned µs",
+    "tuned µs",
+    "ratio",
+    "error over eager's",
+)
 _ROUNDS, _SAMPLE_MS = 9, 15.0
 _BURSTS, _BURST = 12, 16
 _SECONDS = 900.0
@@ -116,10 +127,23 @@ class Case:
             for layer in peer.modules():
                 if type(layer).__name__.endswith("Layer"):
                     layer.forward = torch.compile(layer.forward, dynamic=False)
-            try:
-                self._capture("compiled")
-            except RuntimeError as error:  # the case is still of use beside the eager peer
-                print(f"{self._name} has no compiled peer: {str(error)[:300]}", flush=True)
+            self._try_capture("compiled")
+            if hasattr(peer.config, "local_attention") and "attention_mask" not in batch:
+                for side, make in (("flex", _flex_window), ("flash", _flash_window)):
+                    self._try_capture(side, make)
+
+    def _try_capture(self, side: str, window: Callable[[int, int, str], Attend] | None = None) -> None:
+        """The case is still of use without this side. `window` makes the attention of the local layers."""
+        try:
+            if window:
+                length, reach = self._batch["input_ids"].shape[1], self._peer.config.local_attention // 2
+                _attend_locally(self._peer, window(length, reach, self._device))
+            self._capture(side)
+            if not self._errors[side] <= ERROR_RATIO * self._errors["eager"]:
+                raise CheckError(f"it is too far from f32: {self._errors}")
+        except Exception as error:
+            self._graphs.pop(side, None)
+            print(f"{self._name} has no {side} peer: {type(error).__name__}: {str(error)[:300]}", flush=True)
 
     def _capture(self, side: str) -> None:
         """Records the peer as it now is in a graph, and the error of a replay."""
@@ -185,6 +209,58 @@ def _keep_masks(module: Any, dtype: Any) -> None:
     for name in ("create_bidirectional_mask", "create_bidirectional_sliding_window_mask"):
         if hasattr(module, name):
             setattr(module, name, partial(kept, getattr(module, name), []))
+
+
+def _flex_window(length: int, reach: int, device: str) -> Attend:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def near(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        return (query - key).abs() <= reach
+
+    blocks = create_block_mask(near, None, None, length, length, device)
+
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        result: Any = flex_attention(q, k, v, block_mask=blocks)
+        return result.transpose(1, 2)
+
+    return attend
+
+
+def _flash_window(length: int, reach: int, device: str) -> Attend:
+    """PyTorch's own FlashAttention takes a window, which its public function does not offer."""
+    import torch
+
+    def attend(*tensors: Any) -> Any:
+        q, k, v = (each.transpose(1, 2) for each in tensors)
+        return torch.ops.aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            None,
+            None,
+            length,
+            length,
+            0.0,
+            False,
+            False,
+            window_size_left=reach,
+            window_size_right=reach,
+        )[0]
+
+    return attend
+
+
+def _attend_locally(peer: Any, local: Attend) -> None:
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
+        if options["sliding_window"] is None:
+            return sdpa_attention_forward(module, q, k, v, mask, **options)
+        return local(q, k, v), None
+
+    peer.config._attn_implementation = name = f"local_{id(local)}"
+    AttentionInterface.register(name, attend)
 
 
 def _packed(torch: Any, plan: kimectl.LoadedPlan, batch: Mapping[str, Any]) -> dict[str, Any]:
