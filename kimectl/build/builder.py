@@ -16,7 +16,7 @@ from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.kernels import Built, Progress
 from kimectl.planner.lock import Lock
-from kimectl.planner.selection import Selection, Site, compile_locally
+from kimectl.planner.selection import Selection, Site, compile_locally, twins
 from kimectl.runtime.core.device import find_gpu, present_target
 from kimectl.spec.model import Spec
 from kimectl.tensorio.values import Values
@@ -191,9 +191,12 @@ class Builder:
         if record:
             record.apply(selection, self._warn)
         selection.choose_by_model(self._progress)
-        for site in self.executor.tune(selection, record.begin(selection) if record else selection.sites):
-            if record:
-                record.record(selection, site, gpu)
+        groups = twins(record.begin(selection) if record else selection.sites)
+        for site in self.executor.tune(selection, list(groups)):
+            for twin in groups[site]:
+                selection.choose(twin, selection.choices[site], selection.built[site], tuned=True)
+                if record:
+                    record.record(selection, twin, gpu)
 
     def __enter__(self) -> Self:
         return self

@@ -134,6 +134,29 @@ def _step_row(group: list[dict[str, Any]]) -> tuple[object, ...]:
     return group_label(first["line"], group), first["kernel"], _brief(first["choice"]), tuned
 
 
+def _print_state(summary: dict[str, Any]) -> None:
+    from kimectl.base.sizes import format_dims, format_shape
+    from kimectl.cli.console import format_bytes, print_table
+    from kimectl.plan.layers import group_label, group_rounds
+
+    groups = group_rounds(
+        summary["state"], lambda each: each["name"], lambda each: (each["dtype"], *each["shape"])
+    )
+    rows = [
+        (
+            group_label(group[0]["name"], group),
+            format_shape(group[0]["shape"]),
+            group[0]["dtype"],
+            format_bytes(sum(each["bytes"] for each in group)),
+        )
+        for group in groups
+    ]
+    sizes = (
+        f", with {format_dims(dims)} unless a load says otherwise" if (dims := summary["state_dims"]) else ""
+    )
+    print_table(f"State{sizes}", ("name", "shape", "dtype", ">size"), rows)
+
+
 def _print_tables(summary: dict[str, Any]) -> None:
     from operator import itemgetter
 
@@ -157,6 +180,8 @@ def _print_tables(summary: dict[str, Any]) -> None:
         for each in summary[f"{role}s"]
     ]
     print_table("Inputs and outputs", ("role", "name", "shape", "dtype"), tensors)
+    if summary["state"]:
+        _print_state(summary)
     alike = itemgetter("dtype", "bytes", "layout", "transpose")
     groups = group_rounds(
         summary["weights"],
@@ -208,9 +233,8 @@ def _print_memory(plan: "Plan") -> None:
 
     rows = []
     for program in plan.programs:
-        memory = predict_memory(program)
-        parts = memory.weights, memory.plans, memory.scratch
+        memory = predict_memory(plan, program)
+        parts = memory.weights, memory.plans, memory.scratch, *([memory.state] if plan.state else [])
         rows.append((program.arch, *map(format_bytes, (*parts, sum(parts)))))
-    print_table(
-        "Device memory, with every bucket built", ("arch", ">weights", ">plans", ">scratch", ">total"), rows
-    )
+    columns = "arch", ">weights", ">plans", ">scratch", *([">state"] if plan.state else []), ">total"
+    print_table("Device memory, with every bucket built", columns, rows)

@@ -18,6 +18,7 @@ from kimectl.base.files import StrPath, path_text, replacing
 from kimectl.base.records import from_data, to_data
 from kimectl.base.sizes import names_in
 from kimectl.base.targets import TARGETS
+from kimectl.base.tensors import Tensor, Weight
 from kimectl.plan.launch import LIBRARY, SIZES, Pointer
 from kimectl.plan.model import Kernel, Movers, Plan, Program
 from kimectl.plan.sharing import SharedProgram, share, unshare
@@ -124,6 +125,8 @@ def write_plan(plan: Plan, path: StrPath, last_check: Callable[[], None] = lambd
     fields = to_data(replace(plan, programs=(), values={}, assets={}), terse=True)
     fields |= to_data(_Programs(tuple(map(share, plan.programs))), terse=True)
     del fields["values"], fields["assets"]
+    if not plan.state_dims:
+        del fields["state_dims"]
     code = {_ASSETS + name: content for name, content in sorted(plan.assets.items())}
     for prefix, kernel in _kernel_fields(fields):
         code[f"{prefix}/cubin"] = kernel.pop("cubin")
@@ -294,6 +297,7 @@ def check_plan(plan: Plan) -> None:
             raise InputError(f"the weight '{weight.name}' has an impossible shape")
         if fault := weight.quantization_fault:
             raise InputError(f"the weight '{weight.name}' is impossible: {fault}")
+    _check_state(plan)
     if not _unique("programs", (program.arch for program in plan.programs)):
         raise InputError("the plan has no program")
     for program in plan.programs:
@@ -316,6 +320,17 @@ def check_plan(plan: Plan) -> None:
     for name, content in plan.assets.items():
         if not (isinstance(name, str) and isinstance(content, bytes)):
             raise InputError(f"the asset {name!r} must be bytes under a name, not {type(content).__name__}")
+
+
+def _check_state(plan: Plan) -> None:
+    given: tuple[Tensor | Weight, ...] = (*plan.inputs, *plan.weights)
+    others = {each.name for each in given}
+    if shared := _unique("state tensors", (tensor.name for tensor in plan.state)) & others:
+        raise InputError(f"the state '{min(shared)}' has the name of an input or a weight")
+    for tensor in plan.state:
+        sizes = (plan.state_dims.get(size) if isinstance(size, str) else size for size in tensor.shape)
+        if not all(isinstance(size, int) and size > 0 for size in sizes):
+            raise InputError(f"the state '{tensor.name}' has an impossible shape")
 
 
 def _check_movers(plan: Plan, program: Program, movers: Movers) -> None:

@@ -147,6 +147,7 @@ class Memory:
     weights: int
     plans: int
     scratch: int
+    state: int = 0
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,8 @@ class Plan:
     assets: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # such as a tokenizer
     conditions: tuple[Condition, ...] = ()
     dims_as_written: bool = False  # format 1 stored a computed dim of the spec as its bare number
+    state: tuple[Tensor, ...] = ()  # starts as zeros, and lasts from call to call
+    state_dims: Mapping[str, int] = field(default_factory=dict)  # sized at load; these are the defaults
 
     @property
     def missing(self) -> list[str]:

@@ -25,25 +25,28 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "missing": plan.missing,
         "inputs": list(map(_tensor, plan.inputs)),
         "outputs": list(map(_tensor, plan.outputs)),
+        "state": [{**_tensor(each), "bytes": each.bytes(plan.state_dims)} for each in plan.state],
+        "state_dims": dict(plan.state_dims),
         "weights": [_weight(plan, weight) for weight in plan.weights],
         "kernels": [_kernel(program, kernel) for program, kernel in kernels if not kernel.is_library],
         "libraries": sorted({kernel.name for _, kernel in kernels if kernel.is_library}),
         "buckets": [
             _bucket(plan, program, bucket) for program in plan.programs for bucket in program.buckets
         ],
-        "memory": to_data(predict_memory(plan.programs[0])),
+        "memory": to_data(predict_memory(plan, plan.programs[0])),
         "device_sizes": any(program.movers for program in plan.programs),
         "assets": {name: len(content) for name, content in plan.assets.items()},
         "spec": to_data(plan.spec),
     }
 
 
-def predict_memory(program: Program) -> Memory:
-    """Device bytes with every bucket built, on one stream, when called with device tensors."""
+def predict_memory(plan: Plan, program: Program) -> Memory:
+    """Device bytes with every bucket built, on one stream, with device tensors and the default state."""
     return Memory(
         weights=program.weight_bytes,
         plans=max((bucket.arena_bytes for bucket in program.buckets), default=0),
         scratch=max((bucket.scratch_bytes for bucket in program.buckets), default=0),
+        state=sum(tensor.bytes(plan.state_dims) for tensor in plan.state),
     )
 
 
@@ -73,7 +76,7 @@ def _kernel(program: Program, kernel: Kernel) -> dict[str, Any]:
 
 
 def _bucket(plan: Plan, program: Program, bucket: Bucket) -> dict[str, Any]:
-    sizes = {**bucket.dims, MULTIPROCESSORS: TARGETS[program.arch].multiprocessors}
+    sizes = {**bucket.dims, **plan.state_dims, MULTIPROCESSORS: TARGETS[program.arch].multiprocessors}
     return {
         "arch": program.arch,
         "dims": dict(bucket.dims),

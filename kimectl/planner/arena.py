@@ -19,7 +19,7 @@ def place_buffers(
     for index, task in enumerate(tasks):
         live = [buffer for buffer in live if last_read[buffer.name] >= index]
         for output in task.outputs:
-            if output.buffer in outputs:
+            if output.buffer in outputs or output.role == "state":
                 continue
             size = round_up(evaluate(output.bytes, dims), BUFFER_ALIGNMENT)
             scratch = output.role == "scratch" and shares_scratch

@@ -1,9 +1,9 @@
 """From finished drafts to a Plan."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from kimectl.base.sizes import evaluate, product, round_up, total
+from kimectl.base.sizes import Size, evaluate, product, round_up, total
 from kimectl.base.tensors import Tensor
 from kimectl.families.mover import inward_kernel, outward_kernel, record_bytes
 from kimectl.families.pack import pack_kernel, unpack_launch
@@ -24,7 +24,15 @@ def assemble_plan(spec: Spec, selections: Sequence[Selection], values: Mapping[s
     programs = tuple(map(assemble_program, selections))
     tensors = spec.inputs, spec.outputs, spec.weights
     return Plan(
-        spec.name, spec.document, *tensors, programs, values, conditions=spec.conditions, dims_as_written=True
+        spec.name,
+        spec.document,
+        *tensors,
+        programs,
+        values,
+        conditions=spec.conditions,
+        dims_as_written=True,
+        state=spec.state,
+        state_dims=spec.state_dims,
     )
 
 
@@ -39,7 +47,10 @@ def assemble_program(selection: Selection, chains: Sequence[Sequence[Site]] = ()
         key=lambda each: each.shared_bytes,
     )
     named = {kernel.name: kernel for kernel in kernels}
-    buckets = tuple(_bucket(selection, chain) for chain in chains or selection.chains)
+    step = _step_maker(selection)
+    buckets = tuple(
+        _bucket(selection.spec, chain, tuple(map(step, chain))) for chain in chains or selection.chains
+    )
     ordered = tuple(named[name] for name in sorted(named))
     return Program(selection.target.name, ordered, slots, buckets, folds, movers)
 
@@ -87,19 +98,34 @@ def _movers(selection: Selection) -> tuple[Movers | None, list[Kernel]]:
     return Movers(*steps), [inward.kernel, outward.kernel]
 
 
-def _bucket(selection: Selection, chain: Sequence[Site]) -> Bucket:
-    steps = tuple(
-        Step(
-            site.task.line,
-            str(selection.choices[site]),
-            site in selection.tuned,
-            site.task.flops,
-            site.task.bytes,
-            selection.step(site).launch,
-        )
-        for site in chain
-    )
-    spec, dims = selection.spec, chain[0].dims
+def in_memory(launch: Launch, versions: Mapping[str, str]) -> Launch:
+    """With each state tensor's own name for its `versions`."""
+    names = launch.buffers
+    if versions.keys().isdisjoint(names):
+        return launch
+    return launch.renamed({name: versions.get(name, name) for name in names})
+
+
+def _step_maker(selection: Selection) -> Callable[[Site], Step]:
+    """Buckets that make one choice for a task share its step, and alike tasks their counts of work."""
+    versions = selection.lowered.graph.versions
+    steps: dict[tuple[int, str, bool], Step] = {}
+    counts: dict[str, tuple[Size, Size]] = {}
+
+    def step(site: Site) -> Step:
+        task, choice, tuned = site.task, str(selection.choices[site]), site in selection.tuned
+        if site.signature not in counts:
+            counts[site.signature] = task.flops, task.bytes
+        if (key := (id(task), choice, tuned)) not in steps:
+            launch = in_memory(selection.step(site).launch, versions)
+            steps[key] = Step(task.line, choice, tuned, *counts[site.signature], launch)
+        return steps[key]
+
+    return step
+
+
+def _bucket(spec: Spec, chain: Sequence[Site], steps: tuple[Step, ...]) -> Bucket:
+    dims = {name: chain[0].dims[name] for name in spec.dims}
     outputs = {output.name for output in spec.outputs}
     buffers = place_buffers(
         [site.task for site in chain], outputs, dims, shares_scratch=not spec.device_sizes

@@ -1,10 +1,12 @@
 """A program in the making: a spec's tasks for one target, and the choice made so far for each."""
 
+import math
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kimectl.base.errors import InputError
-from kimectl.base.sizes import format_dims
+from kimectl.base.sizes import format_dims, names_in
 from kimectl.base.targets import Target
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.table import Choice, ranked_choices
@@ -20,6 +22,8 @@ from kimectl.spec.model import Spec
 # How far down the ranking to look for a kernel that does not spill, in each round of compiling.
 _ROUNDS = ((0, 1), (1, 3), (3, 9), (9, 25))
 
+Work = tuple[str | int, ...]
+
 
 @dataclass(frozen=True)
 class Site:
@@ -28,7 +32,13 @@ class Site:
     signature: str
     bucket: str
     task: Task = field(compare=False)
-    dims: Dims = field(compare=False)
+    dims: Dims = field(compare=False)  # the bucket's, and the defaults of those that are sized at load
+    used: frozenset[str] = field(compare=False)  # the dims that the task depends on
+
+    @property
+    def work(self) -> Work:
+        """The same for *twins*: sites whose buckets differ only in dims that the task does not use."""
+        return self.signature, *(size for name, size in self.dims.items() if name in self.used)
 
     def __str__(self) -> str:
         return f"line '{self.task.line}' at {self.bucket}"
@@ -47,6 +57,29 @@ def compile_locally(
 def moved_launch(old: Task, launch: Launch, new: Task) -> Launch:
     """`old`'s launch on the tensors of `new`, which has the same signature."""
     return launch.renamed(dict(zip(old.writes + old.reads, new.writes + new.reads, strict=True)))
+
+
+def _used_dims(task: Task, spec: Spec) -> frozenset[str]:
+    if task.kernel:  # its launch and its constraints may name any
+        return frozenset(spec.dims)
+    sizes = [
+        size for each in (*task.outputs, *task.operands) for size in (*each.shape, *each.strides, each.offset)
+    ]
+    sizes += [size for value in task.values for node in value.walk() for size in node.shape]
+    return frozenset(name for size in sizes for name in names_in(size))
+
+
+def twins(sites: Iterable[Site]) -> dict[Site, list[Site]]:
+    """Each group under the member to measure, whose bucket's other dims are the nearest to those it uses."""
+
+    def distance(site: Site) -> float:
+        own = max((site.dims[name] for name in site.used), default=1)
+        return sum(abs(math.log(size / own)) for size in site.dims.values())
+
+    groups: dict[Work, list[Site]] = {}
+    for site in sites:
+        groups.setdefault(site.work, []).append(site)
+    return {min(group, key=distance): group for group in groups.values()}
 
 
 def _check_fp8(spec: Spec, lowered: Lowered, target: Target) -> None:
@@ -70,20 +103,24 @@ class Selection:
         _check_fp8(spec, lowered, target)
         self._compile = compile
         self.spec, self.lowered, self.target = spec, lowered, target
-        buckets = list(zip(spec.buckets, bucket_tasks(lowered, spec.buckets, target), strict=True))
-        distinct = {id(task): task for _, tasks in buckets for task in tasks}
+        sizes = [{**bucket, **spec.state_dims} for bucket in spec.buckets]
+        chains = bucket_tasks(lowered, sizes, target)
+        distinct = {id(task): task for tasks in chains for task in tasks}
         signatures = {key: signature(task) for key, task in distinct.items()}
+        used = {signatures[key]: task for key, task in distinct.items()}
+        dims_used = {key: _used_dims(task, spec) for key, task in used.items()}
         # For each bucket, each task's site.
         self.chains = [
-            [Site(signatures[id(task)], format_dims(dims), task, dims) for task in tasks]
-            for dims, tasks in buckets
+            [Site(key := signatures[id(task)], label, task, dims, dims_used[key]) for task in tasks]
+            for label, dims, tasks in zip(map(format_dims, spec.buckets), sizes, chains, strict=True)
         ]
         self.sites = list(dict.fromkeys(site for chain in self.chains for site in chain))
         self.choices: dict[Site, Choice] = {}
         self.built: dict[Site, Built] = {}
         self.tuned: set[Site] = set()
-        # One task's launch for each site. Renaming its buffers is far quicker than writing a source again.
-        self._launches: dict[Site, tuple[Task, Launch]] = {}
+        # One task's launch for each choice. Renaming its buffers is far quicker than writing a source again.
+        self._launches: dict[tuple[str, str], tuple[Task, Launch]] = {}
+        self._choosing = threading.Lock()  # a site's twin may be tuned in another thread
 
     def ranked(self, site: Site) -> list[Choice]:
         """Our candidates by the cost models, and then the library's."""
@@ -97,26 +134,32 @@ class Selection:
     def build(
         self, wanted: Iterable[tuple[Site, Choice]], progress: Progress | None = None
     ) -> list[Built | InputError]:
-        return self._compile(list(wanted), self.target, progress)
+        keyed = [((site.work, site.task.writes, str(choice)), (site, choice)) for site, choice in wanted]
+        distinct = dict(keyed)
+        built = dict(
+            zip(distinct, self._compile(list(distinct.values()), self.target, progress), strict=True)
+        )
+        return [built[key] for key, _ in keyed]
 
     def choose(self, site: Site, choice: Choice, built: Built, tuned: bool = False) -> None:
-        self.choices[site], self.built[site] = choice, built
-        self._launches.pop(site, None)
+        with self._choosing:
+            self.choices[site], self.built[site] = choice, built
         if tuned:
             self.tuned.add(site)
 
     def step(self, site: Site) -> Built:
         """The chosen kernel, launched on this site's own tensors."""
-        if site not in self._launches:
-            self._launches[site] = site.task, self.choices[site].kernel(site.task, self.target).launch
-        return replace(self.built[site], launch=moved_launch(*self._launches[site], site.task))
+        with self._choosing:
+            choice, built = self.choices[site], self.built[site]
+        if (key := (site.signature, str(choice))) not in self._launches:
+            self._launches[key] = site.task, choice.kernel(site.task, self.target).launch
+        return replace(built, launch=moved_launch(*self._launches[key], site.task))
 
     def choose_by_model(self, progress: Progress | None = None) -> None:
         """Gives each site that has no choice its best-ranked one that compiles without spilling."""
+        groups = twins(site for site in self.sites if site not in self.choices)
         open_sites: Mapping[Site, list[Choice]] = {
-            site: ranked_choices(site.task, site.dims, self.target, count=_ROUNDS[-1][1])
-            for site in self.sites
-            if site not in self.choices
+            site: ranked_choices(site.task, site.dims, self.target, count=_ROUNDS[-1][1]) for site in groups
         }
         errors: dict[Site, InputError] = {}
         for start, stop in _ROUNDS:
@@ -125,7 +168,8 @@ class Selection:
                 if isinstance(built, InputError):
                     errors.setdefault(site, built)
                 elif site not in self.built or built.spill_penalty < self.built[site].spill_penalty:
-                    self.choose(site, choice, built)
+                    for twin in groups[site]:
+                        self.choose(twin, choice, built)
             open_sites = {
                 site: ranked
                 for site, ranked in open_sites.items()

@@ -185,7 +185,7 @@ def checked_call(
     return Call(
         BoundCall(request.bucket, tuple(request.dims.items()), addresses),
         new,
-        empty=all(0 in shape for shape in request.shapes.values()),
+        empty=not plan.state and all(0 in shape for shape in request.shapes.values()),
         waits=not library.orders(arrays.values()),
     )
 

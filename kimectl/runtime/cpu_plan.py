@@ -3,12 +3,14 @@
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kimectl.base.dtypes import Array
+from kimectl.base.errors import MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.sizes import resolve
 from kimectl.base.tensors import Weight
@@ -23,11 +25,22 @@ Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 
 class CpuPlan(LoadedPlan):
-    def __init__(self, plan: Plan, reference: Reference) -> None:
-        super().__init__(plan, "cpu")
+    def __init__(self, plan: Plan, reference: Reference, state_dims: Mapping[str, int]) -> None:
+        super().__init__(plan, "cpu", state_dims)
         self._reference, self._lock = reference, threading.Lock()
         # Replaced whole by a refit, so that a call sees only old or only new weights.
         self._values = dict(plan.values)
+        self._state = self._zeros()  # the reference updates these in place
+
+    def _zeros(self) -> dict[str, Array]:
+        try:
+            return {
+                each.name: np.zeros(resolve(each.shape, self.state_dims), each.dtype.numpy)
+                for each in self.state
+            }
+        except MemoryError:
+            size = sum(each.bytes(self.state_dims) for each in self.state)
+            raise MachineError(f"there is no room for the {size:,} bytes of {self.name}'s state") from None
 
     def __call__(
         self, inputs: Arrays | None = None, /, *, out: Any = None, stream: Any = None, **named: Any
@@ -35,12 +48,15 @@ class CpuPlan(LoadedPlan):
         given, out = self._named_arrays(inputs, named, out)
         self._check_call(given, out)
         request, arrays, outputs = self._host_call(given, out)
-        values = self._values
         tensors = {
             each.name: arrays[each.name].reshape(resolve(each.shape, request.dims)) for each in self.inputs
         }
-        tensors |= {weight.name: whole(weight, values[weight.name]) for weight in self.weights}
-        results = {name: np.array(value) for name, value in self._reference(tensors).items()}
+        with self._lock if self.state else nullcontext():
+            values = self._values
+            self._require_ready()
+            tensors |= {weight.name: whole(weight, values[weight.name]) for weight in self.weights}
+            computed = self._reference(tensors | self._state)
+            results = {name: np.array(value) for name, value in computed.items()}
         returned = dict(outputs)
         for tensor in self.outputs:
             if tensor.name not in out and any(library_of(array) is TORCH for array in given.values()):
@@ -63,6 +79,12 @@ class CpuPlan(LoadedPlan):
             self._values = self._values | copies
             self._missing -= copies.keys()
 
+    def reset(self, stream: Any = None) -> None:
+        with self._lock:
+            self._require_open()
+            self._state = self._zeros()
+            self._note_reset()
+
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
         self._require_open()
         find_bucket(self._plan.programs[0].buckets, dims)
@@ -79,4 +101,5 @@ class CpuPlan(LoadedPlan):
         return Memory(0, 0, 0)
 
     def close(self) -> None:
-        self._closed, self._values = True, {}
+        with self._lock:
+            self._closed, self._values, self._state = True, {}, {}

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,14 +34,14 @@ _MOST_CALLS = 1024
 
 
 class GpuPlan(LoadedPlan):
-    def __init__(self, plan: Plan, gpu: Gpu) -> None:
-        super().__init__(plan, f"cuda:{gpu.ordinal}")
+    def __init__(self, plan: Plan, gpu: Gpu, state_dims: Mapping[str, int]) -> None:
+        super().__init__(plan, f"cuda:{gpu.ordinal}", state_dims)
         program, context = program_for(plan, gpu), context_of(gpu)
         values = {each: plan.values[each.name] for each in plan.weights if each.name in plan.values}
-        self._engine = Engine(program, self.inputs + self.outputs, context)
+        self._engine = Engine(program, self.inputs + self.outputs, plan.state, state_dims, context)
         self._engine.load(as_sources(values))
         check_unchanged(values.values())
-        self._context, self._ordinal = context, gpu.ordinal
+        self.context, self._ordinal = context, gpu.ordinal
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._quick: QuickCheck | None = None  # made once torch tensors have come
         self._loans = Loans(context)
@@ -80,6 +80,17 @@ class GpuPlan(LoadedPlan):
         if not call:
             return self._check_and_run(named, out, stream, key)
         return self._run(call, TORCH, named, out, stream)
+
+    def enqueue(self, bucket: int, call: Sequence[int], stream: int) -> None:
+        """An unchecked call of a plan with movers: its dims, and its inputs' and outputs' addresses.
+
+        An output whose address is 0 is not copied.
+        """
+        self._engine.run_fixed(bucket, call, stream, self._require_ready)
+
+    def take_fault(self, stream: int) -> str:
+        """What the calls in this stream have reported so far. It waits only if there is something."""
+        return self._engine.take_fault(stream)
 
     def _check_and_run(self, inputs: Arrays, out: Arrays, stream: Any, key: tuple[Any, ...]) -> Any:
         self._check_call(inputs, out)
@@ -129,7 +140,7 @@ class GpuPlan(LoadedPlan):
 
     def _run_on_host(self, inputs: Arrays, out: Arrays) -> Any:
         request, arrays, outputs = self._host_call(inputs, out)
-        if any(array.size for array in outputs.values()):
+        if self._plan.state or any(array.size for array in outputs.values()):
             send, receive = partial(send_inputs, arrays), partial(receive_outputs, outputs)
             dims = tuple(request.dims.items())
             self._engine.run_staged(request.bucket, dims, send, receive, self._require_ready)
@@ -146,10 +157,11 @@ class GpuPlan(LoadedPlan):
                     "a plan cannot be refitted while its stream is being captured; refit between replays"
                 )
             if check:
-                check_on_device(refit.sources, self._context, refit.stream)
+                check_on_device(refit.sources, self.context, refit.stream)
             with engine.refitting() as write:
                 self._require_open()
                 check_unchanged(values.values())
+                self._begin_write()
                 try:
                     write(as_sources(refit.sources), refit.stream)
                     check_unchanged(values.values())
@@ -165,6 +177,15 @@ class GpuPlan(LoadedPlan):
         if refit.waits:
             engine.wait(refit.stream)
         self._loans.settle()
+
+    def reset(self, stream: Any = None) -> None:
+        handle = ambient_stream(self._ordinal) if stream is None else stream_handle(stream)
+        with self._engine.resetting(handle, self._require_open):
+            self._note_reset()
+            self._state_used = self._is_captured()  # replays use it unseen
+
+    def _is_captured(self) -> bool:
+        return self._engine.is_captured()
 
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
         buckets = self._engine.program.buckets

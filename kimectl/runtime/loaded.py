@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -32,7 +33,7 @@ from kimectl.tensorio.values import Values
 class LoadedPlan(ABC):
     """A plan that is ready to call. Any number of threads may use it at once."""
 
-    def __init__(self, plan: Plan, device: str) -> None:
+    def __init__(self, plan: Plan, device: str, state_dims: Mapping[str, int]) -> None:
         self._plan = replace(plan, values={})
         self._missing = set(plan.missing)
         self._closed = False
@@ -42,7 +43,12 @@ class LoadedPlan(ABC):
         self.outputs: tuple[Tensor, ...] = plan.outputs
         self.weights: tuple[Weight, ...] = plan.weights
         self.assets: Mapping[str, bytes] = plan.assets
+        self.state: tuple[Tensor, ...] = plan.state
+        self.state_dims: Mapping[str, int] = MappingProxyType(dict(state_dims))
         self.refits = 0  # how many have changed weights
+        self._state_used = False  # since the load or the last reset
+        self._state_stale = False  # earlier weights computed it
+        self._keeps_state = False  # as the refit under way was asked to
 
     @abstractmethod
     def __call__(
@@ -62,14 +68,16 @@ class LoadedPlan(ABC):
         prefix: str = "",
         dims: Mapping[str, int] | None = None,
         check: bool = True,
+        keep_state: bool = False,
     ) -> None:
         """Replaces the weights in place, from a checkpoint or a dict: all of them or, on an error, none.
 
         Only tensors whose names start with `prefix` are used. `dims` gives new values to the placeholders
         of the `from:` names, which the plan then keeps. `check=False` skips the scan of device tensors.
+        If calls have written state, further ones are refused until `reset()`, unless `keep_state` is set.
         """
         self._require_open()
-        expect(FLAG, partial=partial, check=check)
+        expect(FLAG, partial=partial, check=check, keep_state=keep_state)
         expect(TEXT, prefix=prefix)
         expect(BY_NAME.or_none(), dims=dims)
         if not isinstance(weights, str | os.PathLike | Mapping):
@@ -89,6 +97,7 @@ class LoadedPlan(ABC):
             if dims:
                 kept = {each.name for each in plan.weights if each not in values and each not in given}
                 check_renamed(self._plan, plan, kept - self._missing)
+            self._keeps_state = keep_state
             self._write(values, given, stream, check)
             self._plan, self.weights, self.assets = plan, plan.weights, plan.assets
 
@@ -98,6 +107,7 @@ class LoadedPlan(ABC):
         with self._refitting:
             match = match_dict(self.weights, tensors, prefix)
             if match.parts:
+                self._keeps_state = False
                 self._write(*sort_given(match, tensors), stream=None, check=True)
         return match
 
@@ -109,7 +119,26 @@ class LoadedPlan(ABC):
 
     def _begin_write(self) -> None:
         """For `_write`, under the lock that keeps calls out, just before the first weight changes."""
+        if self.state and not self._keeps_state:
+            if self._is_captured():
+                raise InputError(
+                    f"a graph has captured {self.name}, and its replays would go on with state that the old "
+                    "weights computed; refit with keep_state=True, and then call reset() or start each "
+                    "sequence again"
+                )
+            self._state_stale |= self._state_used
         self.refits += 1
+
+    def _is_captured(self) -> bool:
+        """Whether a caller's graph may still replay a call."""
+        return False
+
+    @abstractmethod
+    def reset(self, stream: Any = None) -> None:
+        """Sets the state to zeros, after the calls that were made so far."""
+
+    def _note_reset(self) -> None:
+        self._state_used = self._state_stale = False
 
     @abstractmethod
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
@@ -160,6 +189,12 @@ class LoadedPlan(ABC):
         if self._missing:
             missing = ", ".join(weight.name for weight in self.weights if weight.name in self._missing)
             raise InputError(f"{self.name} is stripped: it has no values for {missing}; refit it first")
+        if self._state_stale:
+            raise InputError(
+                f"{self.name} was refitted, and its state still holds what the old weights computed; call "
+                "reset() and start each sequence again, or refit with keep_state=True"
+            )
+        self._state_used = True
 
     def _check_call(self, inputs: Collection[str], out: Arrays) -> None:
         self._require_ready()

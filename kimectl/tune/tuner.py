@@ -138,13 +138,14 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
     # A line's reference does not come from the scratch values that its last launch is given.
     for name in tolerances.keys() & lines:
         tolerances[name] = max(tolerances[name], line_tolerance(lines[name]))
+    earlier, later = ([*map(selection.step, part)] for part in (before, after))
     return TuningContext(
         selection.spec,
         site.dims,
-        (*packers, *(selection.built[each].kernel for each in (*before, *after))),
+        (*packers, *(each.kernel for each in earlier + later)),
         slots,
-        tuple(selection.step(each).launch for each in before),
-        tuple(selection.step(each).launch for each in after),
+        tuple(each.launch for each in earlier),
+        tuple(each.launch for each in later),
         task.reads,
         tolerances,
         frozenset(lines.keys() - {*task.fused, *task.writes}),

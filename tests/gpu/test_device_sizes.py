@@ -63,7 +63,7 @@ def test_one_graph_serves_each_size_and_address_whatever_the_arena_holds(torch, 
         assert same(encoder(call(tokens, sequences, step)), result)
     encoder.check()
     assert lane.fixed == graphs and len(graphs) == 4
-    assert memory == predict_memory(compiled(ENCODER).programs[0]) and not memory.scratch
+    assert memory == predict_memory(compiled(ENCODER), compiled(ENCODER).programs[0]) and not memory.scratch
 
 
 def test_calls_in_a_row_keep_their_own_sizes_and_addresses(torch, encoder):

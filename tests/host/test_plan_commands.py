@@ -89,7 +89,7 @@ def test_refit_imports_no_compiler_or_driver():
 def test_inspect_json():
     summary = json.loads(kimectl("inspect a.kime --json"))
     assert (summary["format"], summary["name"], summary["stripped"]) == (2, "sample", False)
-    assert summary["memory"] == {"weights": 512 + 12, "plans": 256 * 32, "scratch": 512 * 32}
+    assert summary["memory"] == {"weights": 512 + 12, "plans": 256 * 32, "scratch": 512 * 32, "state": 0}
     logical = sample_tensors()["layers.0.w"].T.astype(DType.BF16.numpy).tobytes()
     weight = {"name": "w", "shape": [3, 5], "dtype": "bf16", "sha256": hashlib.sha256(logical).hexdigest()}
     assert weight.items() <= summary["weights"][1].items()

@@ -9,7 +9,7 @@ from kimectl.plan.sharing import SharedProgram
 
 STORED = """
 plan: name spec inputs outputs weights programs values assets conditions=()
-    dims_as_written=False
+    dims_as_written=False state=() state_dims
 inputs: name shape dtype
 weights: name shape dtype source transpose=False quantization=None ignore=() aliases=()
 quantization: scheme group

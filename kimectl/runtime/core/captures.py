@@ -121,6 +121,10 @@ class Captures:
 
         return self._graphs.hold(stream, index, find)
 
+    def any_alive(self) -> bool:
+        self._spare += self._graphs.take_ended()
+        return bool(self._graphs.held)
+
     def collect(self) -> None:
         """Frees what belonged to graphs that are gone. Freeing waits for the device, so no call does it."""
         self._graphs.take_ended()

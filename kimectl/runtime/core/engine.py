@@ -1,10 +1,10 @@
-"""One program on one GPU: its weights, and the arenas, scratch and graphs of the streams that run it."""
+"""One program on one GPU: its weights and state, and the arenas, scratch and graphs of its streams."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from kimectl.base.errors import InputError, KimeError
@@ -29,6 +29,7 @@ from kimectl.runtime.core.resources import (
     synchronize,
 )
 from kimectl.runtime.core.staging import Staging
+from kimectl.runtime.core.state import State
 from kimectl.runtime.core.weights import HostBytes, Packer, Sources
 
 _MOST_GRAPHS = 64  # for each stream
@@ -62,7 +63,8 @@ class _Lane:
     fixed: dict[int, FixedGraph] = field(default_factory=dict)  # by bucket, for a program with movers
     # A call is launched plainly the first time, and is worth a graph when it comes again.
     graphs: dict[BoundCall, Chain | None] = field(default_factory=dict)
-    active: bool = False  # it has run since the last refit, and is ordered after that
+    # It has run since the last refit or reset, and is ordered after that. With state, only one lane is.
+    active: bool = False
 
     def has_changed_hands(self) -> bool:
         return not self.is_legacy and int(check(cuda.cuStreamGetId(self.stream))) != self.identity
@@ -102,21 +104,29 @@ class Engine:
     `admit` is called each time that the lock is taken for a caller, and raises to turn that caller away.
     """
 
-    def __init__(self, program: Program, tensors: Sequence[Tensor], context: Context) -> None:
+    def __init__(
+        self,
+        program: Program,
+        tensors: Sequence[Tensor],
+        state: Sequence[Tensor],
+        state_dims: Mapping[str, int],
+        context: Context,
+    ) -> None:
         """`tensors` are the plan's inputs and outputs."""
         self.program, self._tensors = program, tensors
         self._context, self._lock, self._closed = context, threading.RLock(), False
         with context:
-            self._code = code = ModuleTable(context.gpu, program.kernels)
+            self._code = code = ModuleTable(context.gpu, program.kernels, state_dims)
             self._packer = Packer(code, program.slots, program.folds)
             flag = round_up(program.weight_bytes, 4)
             self._weights = DeviceMemory(flag + 4, "the weights")
+            self._state = State(state, state_dims)
             self._scratch = DeviceMemory(0, "scratch")
             self._scratch_released, self._refitted, self._own_stream = Event(), Event(), Stream()
             # For the launches that no lane sees: folds, and those in callers' graphs.
             reports = any(launch.reports_faults for launch in program.launches)
             self._faults = FaultRecord() if reports else None
-        self._addresses = weight_addresses(program, self._weights.address)
+        self._addresses = weight_addresses(program, self._weights.address) | self._state.addresses
         self._addresses[wire.FLAG] = self._weights.address + flag
         if self._faults:
             self._addresses[wire.FAULT] = self._faults.address
@@ -186,6 +196,10 @@ class Engine:
                 if self._faults:
                     _raise(self._lane(stream).take_fault() or self._faults.take())
 
+    def take_fault(self, stream: int) -> str:
+        with self._context, self._lock:
+            return "" if self._closed else self._lane(stream).take_fault()
+
     def run_staged(
         self,
         bucket: int,
@@ -224,10 +238,30 @@ class Engine:
                 self._build_graph(BoundCall(index, tuple({**own, **dims}.items()), staging.addresses), stream)
 
     def load(self, sources: Sources) -> None:
-        """The first weights, before any other thread has the engine."""
-        if sources or not self.program.slots:  # folds of constants alone wait for no refit
-            with self._context:
+        """The first weights and state, before any other thread has the engine."""
+        with self._context:
+            if self._state.bytes:
+                self._state.zero(self._own_stream.handle)
+                self._own_stream.synchronize()  # a caller's graph waits for no event of ours
+            if sources or not self.program.slots:  # folds of constants alone wait for no refit
                 self._packer.write(sources, self._addresses, self._own_stream.handle)
+
+    @contextmanager
+    def resetting(self, stream: int, admit: Admit) -> Iterator[None]:
+        """Zeroes the state in a stream. No call starts until the block has ended."""
+        with self._context, self._lock:
+            admit()
+            if is_capturing(stream):
+                raise InputError(
+                    "a plan cannot be reset while its stream is being captured; reset between replays"
+                )
+            self._between_calls(partial(self._state.zero, stream), stream)
+            yield
+
+    def is_captured(self) -> bool:
+        """Whether a graph of the caller's that holds its launches is alive."""
+        with self._context, self._lock:
+            return self._captures.any_alive()
 
     @contextmanager
     def refitting(self) -> Iterator[Callable[[Sources, int], None]]:
@@ -250,7 +284,7 @@ class Engine:
             plans = sum(arena.bytes for arena in self._arenas()) + sum(each.arena.bytes for each in captured)
             plans += sum(staging.device.bytes for staging in self._stagings)
             scratch = self._scratch.bytes + sum(each.scratch.bytes for each in captured)
-            return Memory(self.program.weight_bytes, plans, scratch)
+            return Memory(self.program.weight_bytes, plans, scratch, self._state.tensor_bytes)
 
     def close(self) -> None:
         """Waits for its own work alone: a wait for the whole device would break another thread's capture."""
@@ -266,7 +300,7 @@ class Engine:
             for resource in (*self._arenas(), self._scratch, self._own_stream):
                 resource.close()
             self._lanes.clear()
-            self._captures.close(self._free_weights_and_code)
+            self._captures.close(self._free_what_graphs_use)
             # A call in another thread still owns its staging, which is freed when that call ends.
             self._stagings.clear()
             self._idle_stagings = []
@@ -285,12 +319,11 @@ class Engine:
             if lane.faults:  # and what it reports is not this one's
                 lane.finished.synchronize()
                 lane.faults.take()
-            lane.identity, lane.active = int(check(cuda.cuStreamGetId(lane.stream))), False
+            lane.identity = int(check(cuda.cuStreamGetId(lane.stream)))
         if fault := lane.take_fault():
             raise InputError(f"in an earlier call on this stream, {fault}; this call has not run")
         if not lane.active:
-            self._refitted.hold(lane.stream)
-            lane.active = True
+            self._activate(lane)
         self._reserve(lane, bucket.arena_bytes, bucket.scratch_bytes)
         if bucket.scratch_bytes and self._scratch_lane is not lane:
             self._scratch_released.hold(lane.stream)
@@ -307,6 +340,21 @@ class Engine:
             self._scratch_released.record(lane.stream)
             self._scratch_lane = lane
         lane.end_call()
+
+    def _activate(self, lane: _Lane) -> None:
+        self._refitted.hold(lane.stream)
+        if self._state.bytes:
+            self._follow_calls(lane.stream)
+        lane.end_call()  # what follows this lane follows those too, even if this call goes no further
+        lane.active = True
+
+    def _follow_calls(self, stream: Any) -> None:
+        """Orders a stream after all calls so far. The caller must order later ones after that stream."""
+        active = [lane for lane in self._lanes.values() if lane.active]
+        for lane in active:
+            lane.mark().hold(stream)
+        for lane in active:
+            lane.active = False
 
     def _is_ready(self, lane: _Lane, stream: int) -> bool:
         """Whether a call need only launch its graph."""
@@ -335,10 +383,11 @@ class Engine:
             self._scratch = larger
         if arena_bytes > lane.arena.bytes:
             larger = DeviceMemory(arena_bytes, "an arena")
-            if lane.arena.bytes:
-                lane.mark().synchronize()
-            lane.forget_graphs()
-            lane.arena = larger
+            for each in self._lanes.values() if self._state.bytes else [lane]:
+                if each.arena.bytes:
+                    each.mark().synchronize()
+                each.forget_graphs()
+                each.arena = larger
         if self._faults and not lane.faults:
             lane.faults = FaultRecord()
 
@@ -358,17 +407,16 @@ class Engine:
         return graph
 
     def _refit(self, sources: Sources, stream: int) -> None:
-        # Any stream may still be reading the old weights.
-        for lane in self._lanes.values():
-            if lane.active:
-                lane.mark().hold(stream)
+        self._between_calls(partial(self._packer.write, sources, self._addresses, stream), stream)
+
+    def _between_calls(self, write: Callable[[], None], stream: int) -> None:
+        # Any stream may still be reading the old values.
         self._refitted.hold(stream)
+        self._follow_calls(stream)
         try:
-            self._packer.write(sources, self._addresses, stream)
+            write()
         finally:
             self._refitted.record(stream)
-            for lane in self._lanes.values():
-                lane.active = False
 
     def _read(self, weight: Weight, start: int, stop: int, rows: HostBytes) -> None:
         with self._context:
@@ -391,20 +439,24 @@ class Engine:
             with self._lock:
                 idle.append(staging)
 
-    def _free_weights_and_code(self) -> None:
+    def _free_what_graphs_use(self) -> None:
         self._weights.close()
+        self._state.close()
         self._code.close()
         if self._faults:
             self._faults.close()
 
     def _arenas(self) -> list[DeviceMemory]:
-        return [lane.arena for lane in self._lanes.values()]
+        return list(dict.fromkeys(lane.arena for lane in self._lanes.values()))
 
     def _lane(self, stream: int) -> _Lane:
         key = -threading.get_ident() if stream == PER_THREAD_STREAM else stream
-        return self._lanes.get(key) or self._lanes.setdefault(
-            key, _Lane(cuda.CUstream(stream), stream <= LEGACY_STREAM)
-        )
+        if key not in self._lanes:
+            lane = _Lane(cuda.CUstream(stream), stream <= LEGACY_STREAM)
+            if self._state.bytes and self._lanes:  # all calls run in order, so one arena serves them
+                (lane.arena,) = self._arenas()
+            self._lanes[key] = lane
+        return self._lanes[key]
 
     def _lane_addresses(self, lane: _Lane, bucket: Bucket) -> dict[str, int]:
         """All that its eager launches need but for the inputs and outputs."""

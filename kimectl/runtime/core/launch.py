@@ -21,6 +21,7 @@ from kimectl.runtime.core.resources import CudaGraph, Resource
 
 # Of a launch's configuration and a graph's kernel node.
 _SHARED_FIELDS = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
+_PORTABLE_CLUSTER = 8  # blocks
 
 
 def configure(
@@ -78,7 +79,9 @@ class Launcher:
         block, cluster = resolve(launch.block, sizes), resolve(launch.cluster, sizes)
         self._config = configure(grid, block, cluster, evaluate(launch.shared_bytes, sizes), launch.overlap)
         self._sides, self._cluster, self._overlap = (grid, block), cluster, launch.overlap
-        self._plain: Any = None
+        self._plain: Any = None if launch.overlap else self._config
+        if math.prod(cluster) > _PORTABLE_CLUSTER:
+            module.set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         if launch.overlap:
             # Two kernels share a multiprocessor only under the same division of L1 and shared memory.
             module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
@@ -94,9 +97,7 @@ class Launcher:
         self._addresses = [-1] * len(arguments)
 
     def __call__(self, addresses: Mapping[str, int], stream: Any) -> None:
-        if self._config is not None:
-            self._config.hStream = stream
-            check(cuda.cuLaunchKernelEx(self._config, self._module.function, self._arguments(addresses), 0))
+        self._launch(self._config, addresses, stream)
 
     def without_overlap(self, addresses: Mapping[str, int], stream: Any) -> None:
         """For a stream that may be destroyed with work in it.
@@ -104,13 +105,9 @@ class Launcher:
         The driver gives what orders a destroyed stream's overlapping launches to the next new stream at once.
         If both then run such launches, neither ever ends. Those in graphs are safe.
         """
-        if (config := self._config) is not None:
-            if self._overlap:
-                self._plain = config = self._plain or configure(
-                    *self._sides, self._cluster, config.sharedMemBytes
-                )
-            config.hStream = stream
-            check(cuda.cuLaunchKernelEx(config, self._module.function, self._arguments(addresses), 0))
+        if self._config is not None:
+            self._plain = self._plain or configure(*self._sides, self._cluster, self._config.sharedMemBytes)
+            self._launch(self._plain, addresses, stream)
 
     def append_to(self, graph: Any, previous: Any, addresses: Mapping[str, int]) -> Any:
         """Adds the launch to a CUgraph after the node `previous`, if any, and returns the last node."""
@@ -137,6 +134,11 @@ class Launcher:
             check(cuda.cuGraphAddDependencies(graph, [previous], [node], [edge], 1))
         return node
 
+    def _launch(self, config: Any, addresses: Mapping[str, int], stream: Any) -> None:
+        if config is not None:
+            config.hStream = stream
+            check(cuda.cuLaunchKernelEx(config, self._module.function, self._arguments(addresses), 0))
+
     def _arguments(self, addresses: Mapping[str, int]) -> int:
         for index, reference in self._references:
             if (address := reference.find(addresses)) != self._addresses[index]:
@@ -152,10 +154,12 @@ AnyLauncher = Launcher | LibraryLauncher
 
 
 class ModuleTable:
-    """Kernels loaded into the current context, by name."""
+    """Kernels loaded into the current context, by name. All their launches have `state_dims`."""
 
-    def __init__(self, gpu: Gpu, kernels: Iterable[Kernel] = ()) -> None:
-        self.sizes = {MULTIPROCESSORS: gpu.multiprocessors}
+    def __init__(
+        self, gpu: Gpu, kernels: Iterable[Kernel] = (), state_dims: Mapping[str, int] | None = None
+    ) -> None:
+        self.sizes = {**(state_dims or {}), MULTIPROCESSORS: gpu.multiprocessors}
         self.modules: dict[str, Module] = {}
         self._kernels: dict[str, Kernel] = {}
         for kernel in kernels:
@@ -172,7 +176,7 @@ class ModuleTable:
 
     def launcher(self, launch: Launch, sizes: Mapping[str, int]) -> AnyLauncher:
         if launch.library:
-            return LibraryLauncher(launch, sizes)
+            return LibraryLauncher(launch, {**sizes, **self.sizes})
         return Launcher(self.modules[launch.kernel], launch, {**sizes, **self.sizes})
 
     def close(self) -> None:
