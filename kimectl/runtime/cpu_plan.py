@@ -31,6 +31,7 @@ class CpuPlan(LoadedPlan):
         # Replaced whole by a refit, so that a call sees only old or only new weights.
         self._values = dict(plan.values)
         self._state = self._zeros()  # the reference updates these in place
+        self._arrays: dict[str, Array] = {}  # a plan with state takes many small steps, so it keeps them
 
     def _zeros(self) -> dict[str, Array]:
         try:
@@ -54,8 +55,10 @@ class CpuPlan(LoadedPlan):
         with self._lock if self.state else nullcontext():
             values = self._values
             self._require_ready()
-            tensors |= {weight.name: whole(weight, values[weight.name]) for weight in self.weights}
-            computed = self._reference(tensors | self._state)
+            weights = self._arrays or {each.name: whole(each, values[each.name]) for each in self.weights}
+            if self.state:
+                self._arrays = weights
+            computed = self._reference(tensors | weights | self._state)
             results = {name: np.array(value) for name, value in computed.items()}
         returned = dict(outputs)
         for tensor in self.outputs:
@@ -76,7 +79,7 @@ class CpuPlan(LoadedPlan):
         check_unchanged(values.values())
         with self._lock:
             self._begin_write()
-            self._values = self._values | copies
+            self._values, self._arrays = self._values | copies, {}
             self._missing -= copies.keys()
 
     def reset(self, stream: Any = None) -> None:
@@ -102,4 +105,4 @@ class CpuPlan(LoadedPlan):
 
     def close(self) -> None:
         with self._lock:
-            self._closed, self._values, self._state = True, {}, {}
+            self._closed, self._values, self._arrays, self._state = True, {}, {}, {}

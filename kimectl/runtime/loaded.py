@@ -46,6 +46,7 @@ class LoadedPlan(ABC):
         self.state: tuple[Tensor, ...] = plan.state
         self.state_dims: Mapping[str, int] = MappingProxyType(dict(state_dims))
         self.refits = 0  # how many have changed weights
+        self.resets = 0
         self._state_used = False  # since the load or the last reset
         self._state_stale = False  # earlier weights computed it
         self._keeps_state = False  # as the refit under way was asked to
@@ -139,6 +140,7 @@ class LoadedPlan(ABC):
 
     def _note_reset(self) -> None:
         self._state_used = self._state_stale = False
+        self.resets += 1
 
     @abstractmethod
     def warm(self, *, host: bool = False, stream: Any = None, **dims: int) -> None:
