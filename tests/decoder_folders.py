@@ -74,3 +74,18 @@ def add_byte_tokenizer(folder):
         bos_token="<s>",
         **dict.fromkeys(("eos_token", "unk_token", "pad_token"), "</s>"),
     )
+
+
+def assert_same_tokens(folder, texts):
+    """Of a folder that has been read."""
+    import tokenizers
+    import transformers
+
+    found = tokenizers.Tokenizer.from_str(folder.tokenizer.decode())
+    wanted = transformers.AutoTokenizer.from_pretrained(folder.path)
+    assert folder.card.generating.special_tokens == wanted.special_tokens_map
+    for text in texts:
+        ids = wanted.encode(text)
+        assert found.encode(text).ids == ids
+        for skip in (False, True):
+            assert found.decode(ids, skip) == wanted.decode(ids, skip_special_tokens=skip)

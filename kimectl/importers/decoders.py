@@ -295,7 +295,7 @@ def _family(title: str, classes: str, tokenizer: str, read: Any, defaults: Mappi
 
 # By `model_type`.
 DECODERS = {
-    "llama": _family("Llama", "Llama", "Llama", _llama, _LLAMA),
+    "llama": _family("Llama", "Llama", "PreTrained", _llama, _LLAMA),
     "mistral": _family("Mistral", "Mistral", "PreTrained", _mistral, _MISTRAL),
     "qwen2": _family("Qwen2", "Qwen2", "Qwen2", _qwen2, _QWEN),
     "qwen3": _family("Qwen3", "Qwen3", "Qwen2", _qwen3, _QWEN | {"head_dim": 128}),

@@ -153,7 +153,7 @@ def model_name(folder: StrPath) -> str:
 
 
 def read_folder(folder: StrPath, weights: StrPath | None = None, config_only: bool = False) -> ModelFolder:
-    """`weights` is the checkpoint, where the folder has several. A decoder's config is enough for its spec."""
+    """`weights` is the checkpoint, where the folder has several. A decoder's spec needs only a config."""
     path = Path(folder)
     if not os.path.lexists(path / "config.json"):
         open_checkpoint(path)  # it has advice for a model's name, an adapter and the hub's cache

@@ -18,7 +18,14 @@ from kimectl.importers.fields import LARGEST_FILE, Fields, shown
 
 Document = dict[str, Any]
 
-FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model")
+FILES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "tokenizer.model",
+)
 
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _ANGLED = dict(zip(_ROLES, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True))
@@ -28,9 +35,20 @@ _SPECIAL = {
     "MPNet": _ANGLED | {"unk": "[UNK]"},
     "Roberta": _ANGLED,
     "XLMRoberta": _ANGLED,
+    "GPT2": dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>"),
+    "Qwen2": dict.fromkeys(("eos", "unk", "pad"), "<|endoftext|>"),
+    "Llama": {role: _ANGLED[role] for role in ("bos", "eos", "unk")},
+    "Gemma": {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "PreTrained": {},
 }
 _SAME_AS = {"DistilBert": "Bert", "Electra": "Bert", "TokenizersBackend": "PreTrained"}
+# AutoTokenizer gives these types of model their usual class, whatever the folder names.
+_INSISTENT = ("mistral", "phi3", "qwen2")
+_NEEDING_JSON = ("PreTrained", "XLMRoberta", "Llama", "Gemma")
+_QWEN_PIECES = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -61,20 +79,31 @@ def _read(folder: Path, config: Fields, usual_class: str) -> Made:
     settings.refuse(auto_map=None, init_inputs=None)
     naming = settings if settings.get("tokenizer_class") else config
     named = str(naming.get("tokenizer_class", usual_class)).removesuffix("Fast").removesuffix("Tokenizer")
+    if config.get("model_type") in _INSISTENT:
+        named = usual_class
     if (kind := _SAME_AS.get(named, named)) not in _SPECIAL:
         raise naming.error("tokenizer_class", "which kimectl does not implement")
-    saved = Fields.of(folder / "tokenizer.json", optional=kind not in ("PreTrained", "XLMRoberta"))
+    saved = Fields.of(folder / "tokenizer.json", optional=kind not in _NEEDING_JSON)
+    steps = json.dumps([saved.get("pre_tokenizer"), saved.get("decoder")])
+    if kind == "Llama" and '"ByteLevel"' in steps:  # as in DeepSeek's folders, which name the wrong class
+        kind = "PreTrained"
+    if "{Lu}" not in steps:  # the mark of a pattern that is already fixed
+        settings.refuse(fix_mistral_regex=False)
     special, added = _added_tokens(folder, settings, saved, kind)
     document: Document = {"version": "1.0", **saved.data, "truncation": None, "padding": None}
     if kind in ("Bert", "MPNet"):
         document |= _word_pieces(folder, settings, saved, special["unk"])
-    elif kind == "Roberta":
-        document |= _byte_pairs(folder, settings, saved)
+    elif kind in ("Roberta", "GPT2", "Qwen2"):
+        document |= _byte_pairs(folder, settings, saved, kind)
+    elif kind in ("Llama", "Gemma"):
+        document |= _sentence_pieces(settings, saved, kind, special.get("unk"))
     elif kind == "XLMRoberta":
         document |= _unigrams(settings, saved)
     document["added_tokens"], ids = _numbered(added, document["model"]["vocab"])
-    if kind != "PreTrained":
+    if kind in ("Bert", "MPNet", "Roberta", "XLMRoberta"):
         document["post_processor"] = _framing(kind, settings, special, ids)
+    elif not saved.data:
+        document["post_processor"] = _asked_framing(settings, special, ids)
     length = settings.get("model_max_length", settings.get("max_len"))
     side = saved.part("truncation").text("direction", "Right").lower()
     inputs = settings.get("model_input_names", ["token_type_ids"] if named in ("Bert", "Electra") else [])
@@ -127,18 +156,50 @@ def _word_pieces(folder: Path, settings: Fields, saved: Fields, unknown: str) ->
     }
 
 
-def _byte_pairs(folder: Path, settings: Fields, saved: Fields) -> Document:
+def _byte_pairs(folder: Path, settings: Fields, saved: Fields, kind: str) -> Document:
     if saved.data:
         vocabulary, merges = (_saved_model(saved, "BPE").data[key] for key in ("vocab", "merges"))
     else:
         vocabulary = Fields.of(folder / "vocab.json").data
         merges = [line for line in _lines(folder / "merges.txt") if line and not line.startswith("#version")]
     prefix = settings.flag("add_prefix_space", False)
-    return {
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True}
+    document: Document = {
         "normalizer": None,
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True},
+        "pre_tokenizer": to_bytes,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
+        "decoder": to_bytes,
     }
+    if kind == "Qwen2":
+        split = {"type": "Split", "pattern": {"Regex": _QWEN_PIECES}, "behavior": "Isolated", "invert": False}
+        steps = [split, to_bytes | {"use_regex": False}]
+        document |= {
+            "normalizer": {"type": "NFC"},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        }
+    return document
+
+
+def _sentence_pieces(settings: Fields, saved: Fields, kind: str, unknown: str | None) -> Document:
+    """SentencePiece's byte pairs, in which "▁" stands for a space."""
+
+    def replacing(old: str, new: str) -> Document:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    model = {key: _saved_model(saved, "BPE").data[key] for key in ("vocab", "merges")}
+    model |= {"type": "BPE", "fuse_unk": True, "byte_fallback": True}
+    decoders: list[Document] = [replacing("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    document: Document = {"model": model, "decoder": {"type": "Sequence", "decoders": decoders}}
+    if kind == "Gemma":
+        model["unk_token"] = unknown
+        return document | {"normalizer": replacing(" ", "▁"), "pre_tokenizer": None}
+    scheme = "always" if settings.flag("legacy", False) else "first"
+    if settings.flag("add_prefix_space", True):
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    else:
+        scheme = "never"
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return document | {"normalizer": None, "pre_tokenizer": spaces}
 
 
 def _unigrams(settings: Fields, saved: Fields) -> Document:
@@ -173,6 +234,11 @@ def _added_tokens(
         named |= Fields.of(folder / "special_tokens_map.json", optional=True).data
     extra = named.get("extra_special_tokens") or named.get("additional_special_tokens") or []
     roles = {role: named[f"{role}_token"] for role in _ROLES if named.get(f"{role}_token")}
+    roles |= {
+        key.removesuffix("_token"): token
+        for key, token in named.items()
+        if key.endswith("_token") and token and isinstance(token, str)
+    }
     special = {role: _token(token, special=True) for role, token in roles.items()}
     if kind == "MPNet" and isinstance(roles["mask"], str):
         special["mask"]["lstrip"] = True
@@ -191,6 +257,12 @@ def _added_tokens(
     by_text: dict[str, Document] = {}
     for token in (*(listed[index] for index in sorted(listed)), *special.values(), *others):
         by_text.setdefault(token["content"], token)
+    if kind == "Qwen2":  # it adds them again, with no flags
+        by_text |= {text: _token(text, special=True) for text in texts}
+    elif kind != "PreTrained":
+        by_text |= {
+            each["content"]: by_text[each["content"]] | {"special": True} for each in special.values()
+        }
     return {role: token["content"] for role, token in special.items()}, list(by_text.values())
 
 
@@ -215,3 +287,24 @@ def _framing(kind: str, settings: Fields, special: dict[str, str], ids: dict[str
         "trim_offsets": kind == "Roberta",
         "add_prefix_space": prefix,
     } | tokens
+
+
+def _asked_framing(settings: Fields, special: dict[str, str], ids: dict[str, int]) -> Document:
+    """That of a decoder's tokenizer with no tokenizer.json, which otherwise decides."""
+    asked = {role: special[role] for role in special if settings.get(f"add_{role}_token") is True}
+
+    def framed(text: str, type_id: int) -> list[Document]:
+        before, after = (
+            [{"SpecialToken": {"id": asked[role], "type_id": type_id}}] if role in asked else []
+            for role in ("bos", "eos")
+        )
+        return [*before, {"Sequence": {"id": text, "type_id": type_id}}, *after]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": framed("A", 0),
+        "pair": framed("A", 0) + framed("B", 1),
+        "special_tokens": {
+            each: {"id": each, "ids": [ids[each]], "tokens": [each]} for each in asked.values()
+        },
+    }
