@@ -110,6 +110,8 @@ def plan_of(folder, dtype="f32", weights=None, **dims):
         (program,),
         source.values(),
         source.assets,
+        state=spec.state,
+        state_dims=spec.state_dims,
     )
 
 

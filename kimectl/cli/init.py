@@ -26,6 +26,9 @@ def command(
         str | None,
         typer.Option(metavar="T", help="With --model: f16, bf16 or f32. [default: the checkpoint's]"),
     ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="FORM", help="With --model: quantise its products, as compile does.")
+    ] = None,
     match: Annotated[
         str, typer.Option(metavar="PATTERN", help="Use the tensors whose names contain this text or glob.")
     ] = "",
@@ -42,8 +45,8 @@ def command(
         raise InputError("give --template or --weights, not both")
     if model is not None and (template, weights) != (None, None):
         raise InputError("give --model without --template and --weights")
-    if dtype is not None and model is None:
-        raise InputError("--dtype needs --model")
+    if model is None and (dtype, quantize) != (None, None):
+        raise InputError(f"{'--quantize' if dtype is None else '--dtype'} needs --model")
     if match and weights is None:
         raise InputError("--match needs --weights")
     if not {output.suffix.lower(), Path(os.path.realpath(output)).suffix.lower()} <= {".yaml", ".yml"}:
@@ -58,7 +61,7 @@ def command(
         from kimectl.importers.folder import read_folder
 
         folder, weights = read_folder(model), model
-        text, title = folder.text(dtype, False, warn), folder.title
+        text, title = folder.text(dtype, False, warn, quantize), folder.title
     elif weights is None:
         text, title = _from_template(template or _DEFAULT_TEMPLATE)
     else:
