@@ -40,3 +40,25 @@ def paged_call(spec, new, lengths, pages=None, seed=0):
     rows = {name: rng.normal(size=shapes[name]).astype(spec.dtype.numpy) for name in "qkv"}
     paging = {"ends": np.cumsum(new, dtype="i4"), "lengths": np.array(lengths, "i4"), "table": table}
     return rows | paging | {"cache": cache}
+
+
+def sampler(vocabulary, dtype="f32", rows=(64,), **changes):
+    settings = {"temperature": "f32", "top_k": "i32", "top_p": "f32", "seeds": "i64"}
+    inputs = {name: {"shape": ["rows"], "dtype": each} for name, each in settings.items()}
+    return {
+        "dtype": dtype,
+        "dims": {"rows": list(rows)},
+        "inputs": {"logits": ["rows", vocabulary]} | inputs,
+        "ops": {"ids": "sample(logits, temperature, top_k, top_p, seeds)"},
+    } | changes
+
+
+def mixture(options="top_k=2", experts=5, hidden=64, inner=32, tokens=(64,), weight=None, **changes):
+    shapes = {"gate": [inner, hidden], "up": [inner, hidden], "down": [hidden, inner]}
+    return {
+        "dtype": "bf16",
+        "dims": {"tokens": list(tokens)},
+        "inputs": {"x": ["tokens", hidden], "scores": ["tokens", experts]},
+        "weights": {name: {"shape": [experts, *shape]} | (weight or {}) for name, shape in shapes.items()},
+        "ops": {"y": f"x + experts(x, scores, gate, up, down, {options})"},
+    } | changes

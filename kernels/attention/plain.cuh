@@ -2,6 +2,7 @@
 // Needs SIZE and RUN, a number of elements that divides the start of every row of q and k, and SIZE.
 //
 // Each lane scores one key of a block. The lanes then share those weights, and each sums some columns of v.
+// With a cache, k and v are its two halves, and their batches are its pages.
 #pragma once
 #include "attention/scores.cuh"
 
@@ -14,10 +15,13 @@ template <class Join> DEVICE Real across_warp(Real value, Join join) {
   return value;
 }
 
-// With the key that this lane is given.
-template <class Q, class K>
-DEVICE void multiply(Real (&products)[TILE_ROWS], const Strided<Q>& q, const Strided<K>& k, const Tile& tile, int key) {
-  const K* const own = k.row(tile.batch, tile.kv_head(), tile.key_start + key);
+template <class T> DEVICE const T* key_row(const Strided<T>& rows, const Tile& tile, int page, int key) {
+  if constexpr (PAGE) return rows.row(page, tile.kv_head(), u32(key) % max(PAGE, 1));
+  else return rows.row(tile.batch, tile.kv_head(), tile.key_start + key);
+}
+
+// With this lane's own key.
+template <class Q, class K> DEVICE void multiply(Real (&products)[TILE_ROWS], const Strided<Q>& q, const K* own, const Tile& tile) {
 #pragma unroll 1
   for (int column = 0; column < SIZE; column += RUN) {
     Vector<K, RUN> right;
@@ -45,7 +49,8 @@ DEVICE void attend(const Strided<Q>& q, const Strided<K>& k, const Strided<V>& v
     for (int block = tile.first_block; block <= tile.last_block; block += TILE_KEYS) {
       const int count = min(TILE_KEYS, tile.keys - block);
       Real weights[TILE_ROWS] = {};
-      if (lane < count) multiply(weights, q, k, tile, block + lane);
+      const int page = PAGE ? sequences.page(tile, block + lane) : 0;
+      if (lane < count) multiply(weights, q, key_row(k, tile, page, block + lane), tile);
 #pragma unroll
       for (int row = 0; row < TILE_ROWS; row++) {
         const Real score = scoring.sight(tile, tile.query + row, block).score(weights[row], lane);
@@ -59,7 +64,7 @@ DEVICE void attend(const Strided<Q>& q, const Strided<K>& k, const Strided<V>& v
       }
 #pragma unroll 2
       for (int key = 0; key < count; key++) {
-        const V* const values = v.row(tile.batch, tile.kv_head(), tile.key_start + block + key);
+        const V* const values = key_row(v, tile, PAGE ? __shfl_sync(~0u, page, key) : 0, block + key);
         Real held[LANE_COLUMNS];
 #pragma unroll
         for (int i = 0; i < LANE_COLUMNS; i++) held[i] = widen(values[min(32 * i + lane, SIZE - 1)]);

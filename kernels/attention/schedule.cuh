@@ -1,10 +1,10 @@
 // Which queries attend to which keys, and the division of that work into tiles.
-// Needs HEADS, KV_HEADS, PACKED, LEFT and RIGHT (negative if unbounded), TILE_ROWS, TILE_KEYS, BAND and PAIRED.
+// Needs HEADS, KV_HEADS, PACKED, PAGE, LEFT and RIGHT (negative if unbounded), TILE_ROWS, TILE_KEYS, BAND and PAIRED.
 //
 // Queries and keys are counted from their own sequence's first, and so are tiles and blocks of keys. A
 // sequence's bits therefore depend neither on its place nor on its neighbours.
 #pragma once
-#include "common/faults.cuh"
+#include "attention/pages.cuh"
 #include "common/overlap.cuh"
 #include "common/vector.cuh"
 
@@ -15,6 +15,7 @@ struct alignas(16) Tile {
   int whole_from, whole_to;  // a block that starts between these lies inside every query's window
   int query, queries, keys, head;
   int batch, query_start, key_start;  // the sequence's place in the tensors
+  int sequence;                       // if PACKED, its number
 
   DEVICE bool exists() const { return last_block >= 0; }
   DEVICE int kv_head() const { return u32(head) / (HEADS / KV_HEADS); }
@@ -38,9 +39,16 @@ struct Sequences {
   int count;
   int queries, keys;  // of each sequence, or if PACKED of all together
   int longest;        // that a bias covers
-  const i32 *ends, *key_ends;
+  const i32 *ends, *key_ends;  // with a cache, the second are the sequences' lengths
   Faults faults;
-  bool settled;  // no kernel that may still be running writes the ends
+  bool settled;  // no kernel that may still be running writes the ends, the lengths or the page table
+  Pages pages;
+
+  // The page of a key, or of the nearest that the sequence's queries may see. One outside the cache gives 0.
+  DEVICE int page(const Tile& tile, int key) const {
+    if (tile.keys == 0) return 0;
+    return max(pages.find(tile.sequence, min(max(key, tile.lowest(0)), tile.keys - 1), faults), 0);
+  }
 
   // By one warp.
   DEVICE void check(const i32* stops, int rows) const {
@@ -48,10 +56,12 @@ struct Sequences {
       const int start = sequence ? stops[sequence - 1] : 0, stop = stops[sequence];
       if (stop < start || stop > rows) faults.report(BAD_END, stop, rows);
       else if (start >= 0 && stop - start > longest) faults.report(SEQUENCE_TOO_LONG, stop - start, longest);
+      else if (PAGE && start >= 0 && stop > start) pages.allows(key_ends[sequence], stop - start, faults);
     }
   }
   DEVICE void check() const {
-    if constexpr (PACKED) check(ends, queries), check(key_ends, keys);
+    if constexpr (PACKED) check(ends, queries);
+    if constexpr (PACKED && !PAGE) check(key_ends, keys);
   }
 };
 
@@ -82,7 +92,8 @@ struct Walker {
     const bool real = sequence < sequences.count;
     const int end = real ? sequences.ends[sequence] : sequences.queries, key_end = real ? sequences.key_ends[sequence] : 0;
     follow(start, stop, end, sequences.queries);
-    follow(key_start, key_stop, key_end, sequences.keys);
+    if constexpr (PAGE) key_stop = max(min(key_end, sequences.pages.room()), 0);
+    else follow(key_start, key_stop, key_end, sequences.keys);
     tiles_through = last_lane(tiles_through) + warp_scan(ceil_div(stop - start, TILE_ROWS), lane, [](int a, int b) { return a + b; });
     read += 32;
   }
@@ -101,6 +112,7 @@ struct Walker {
         read_ends();
       }
       const auto held = [&](int value) { return __shfl_sync(~0u, value, __ffs(holders) - 1); };
+      tile.sequence = read - 32 + __ffs(holders) - 1;
       tile.query_start = held(start), tile.queries = held(stop - start);
       tile.key_start = held(key_start), tile.keys = min(held(key_stop - key_start), sequences.longest);
       tiles = ceil_div(tile.queries, TILE_ROWS);

@@ -63,9 +63,9 @@ DEVICE void sine_cosine(u64 phase, f32& sine, f32& cosine) {
 }
 DEVICE void sine_cosine(u64 phase, f64& sine, f64& cosine) { sincospi(f64(i64(phase)) * 0x1p-63, &sine, &cosine); }
 
-// The first 2 * PAIRS columns of a head turn, each pair by its `turns` for each position.
+// The first 2 * PAIRS columns of a head turn, each pair by its `turns` for each position, and grow by `scale`.
 template <class Out, int COUNT, int ALIGNMENT, bool INTERLEAVED, class T, int PAIRS>
-DEVICE Vector<Out, COUNT> rotate(const T* head, const u64 (&turns)[PAIRS], i64 position, int column, int columns) {
+DEVICE Vector<Out, COUNT> rotate(const T* head, const u64 (&turns)[PAIRS], i64 position, int column, int columns, Out scale = 1) {
   constexpr bool IN_RUNS = ALIGNMENT % COUNT == 0 && (INTERLEAVED ? COUNT % 2 == 0 : PAIRS % COUNT == 0);
   const auto partner = [](u32 own) { return own >= 2 * PAIRS ? own : INTERLEAVED ? own ^ 1 : own < PAIRS ? own + PAIRS : own - PAIRS; };
   const auto own = load_run<COUNT, ALIGNMENT, true>(head, column, columns);
@@ -81,7 +81,7 @@ DEVICE Vector<Out, COUNT> rotate(const T* head, const u64 (&turns)[PAIRS], i64 p
     Out sine, cosine;
     sine_cosine(position * turns[(INTERLEAVED ? at / 2 : at) % PAIRS], sine, cosine);
     const Out x = widen(own[i]), turned = fma(x, cosine, Out(widen(other)) * (is_first ? -sine : sine));
-    run.put(i, at < 2 * PAIRS ? turned : x);
+    run.put(i, at < 2 * PAIRS ? turned * scale : x);
   }
   return run;
 }

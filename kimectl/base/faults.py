@@ -17,6 +17,7 @@ class Fault(IntEnum):
     LENGTH_TOO_SHORT = 6
     LENGTH_PAST_TABLE = 7
     BAD_LOGITS = 8
+    BAD_SAMPLING = 9
 
     def message(self, value: int, limit: int) -> str:
         return {
@@ -27,5 +28,6 @@ class Fault(IntEnum):
             Fault.PAGE_OUTSIDE: f"the page {value} is outside the cache, which has {limit} pages",
             Fault.LENGTH_TOO_SHORT: f"a sequence's length is {value}, but must count its {limit} new tokens",
             Fault.LENGTH_PAST_TABLE: f"a sequence has {value} tokens, but the page table holds {limit}",
-            Fault.BAD_LOGITS: f"row {value} of the logits has a NaN, so no id can be drawn from it",
+            Fault.BAD_LOGITS: f"row {value} of the logits has a NaN, or only -inf, so it gives no id",
+            Fault.BAD_SAMPLING: f"row {value} has a negative temperature or top_k, or a top_p outside 0 to 1",
         }[self]

@@ -60,8 +60,8 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     (value, normalised), shape = after_normalising(task), task.output.shape
     arguments = [
         code.result(task, live=True),
-        add_formula(code, "Prologue", Formula(x, shape)),
-        add_formula(code, "Epilogue", Formula(value, shape, {normalised: "first"})),
+        add_formula(code, "Prologue", Formula(x, shape), task=task),
+        add_formula(code, "Epilogue", Formula(value, shape, {normalised: "first"}), task=task),
     ]
     for saved in task.outputs[1:]:
         data = code.parameter(f"{saved.dtype}*", Pointer(saved.buffer))

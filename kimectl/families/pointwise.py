@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import combine
+from kimectl.base.sizes import combine, fixed
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
@@ -61,9 +61,25 @@ def _max_pool_kernel(task: Task, target: Target) -> KernelJob:
     return pointwise_kernel(code, task, target, _run(task), f"MaxPool{{{data}}}")
 
 
+def _combine_kernel(task: Task, target: Target) -> KernelJob:
+    rows, weights, places = given = [each.operand for each in task.anchors[0].args]
+    code = KernelSource(
+        "combine",
+        "portable/combine.cuh",
+        Element=rows.dtype,
+        Weight=weights.dtype,
+        TOP_K=fixed(places.columns),
+        COLUMNS=fixed(rows.columns),
+        ALIGNMENT=rows.alignment,
+    )
+    pointers = ", ".join(code.parameter(f"const {each.dtype}*", Pointer(each.buffer)) for each in given)
+    return pointwise_kernel(code, task, target, _run(task), f"Combine{{{pointers}}}")
+
+
 _KERNELS: Mapping[Op | None, Callable[[Task, Target], KernelJob]] = {
     None: _elementwise_kernel,
     ops.MAX_POOL: _max_pool_kernel,
+    ops.COMBINE: _combine_kernel,
     ops.MEAN: mean_kernel,
     ops.CHANNELS_LAST: channels_last_kernel,
     ops.SPACE_TO_DEPTH: space_to_depth_kernel,

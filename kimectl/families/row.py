@@ -82,8 +82,10 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
 
     def in_runs(run: int, task: Task) -> str:
         (own,) = task.anchors
-        prologue = add_formula(code, f"Prologue{run}", Formula(own.args[0], x.shape))
-        epilogue = add_formula(code, f"Epilogue{run}", Formula(task.value, task.output.shape, {own: "first"}))
+        prologue = add_formula(code, f"Prologue{run}", Formula(own.args[0], x.shape), task=task)
+        epilogue = add_formula(
+            code, f"Epilogue{run}", Formula(task.value, task.output.shape, {own: "first"}), task=task
+        )
         return f"along_row<{run}>({sizes}, {prologue}, {epilogue})"
 
     if isinstance(columns, int):
@@ -106,9 +108,8 @@ def _argmax_kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     run = _run(columns) if isinstance(columns, int) else 1
     code = KernelSource("argmax", "portable/argmax.cuh", ROW_THREADS=row_threads, RUN=run)
     sizes = f"{code.result(task)}, {code.live(task, rows)}, {code.integer(columns)}"
-    call = (
-        f"argmax({sizes}, {add_formula(code, 'Prologue', Formula(x, x.shape))}, {add_epilogue(code, task)})"
-    )
+    prologue = add_formula(code, "Prologue", Formula(x, x.shape), task=task)
+    call = f"argmax({sizes}, {prologue}, {add_epilogue(code, task)})"
     return code.finish(call, target, combine("cdiv", rows, threads // row_threads), threads)
 
 

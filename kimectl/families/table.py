@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kimectl.base.targets import Target
+from kimectl.families.attention.append import APPEND
 from kimectl.families.attention.hopper import ATTENTION
 from kimectl.families.attention.portable import PLAIN_ATTENTION, PORTABLE_ATTENTION
 from kimectl.families.cublaslt import CUBLASLT
@@ -13,7 +14,9 @@ from kimectl.families.plain_gemm import PLAIN_GEMM
 from kimectl.families.pointwise import POINTWISE
 from kimectl.families.portable.gemm import PORTABLE
 from kimectl.families.quantized import EXPAND
+from kimectl.families.routing import ROUTING
 from kimectl.families.row import ROW
+from kimectl.families.sample import SAMPLE
 from kimectl.families.sm90.decode import DECODE
 from kimectl.families.sm90.gemm import STREAM, TILE
 from kimectl.families.sm90.norm import TILE_NORM
@@ -23,7 +26,21 @@ from kimectl.families.user import USER
 
 # A tier is asked only if those before it have no candidate.
 _TIERS = (
-    (STREAM, TILE, TILE_NORM, ATTENTION, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
+    (
+        STREAM,
+        TILE,
+        TILE_NORM,
+        ATTENTION,
+        APPEND,
+        SAMPLE,
+        ROUTING,
+        NORM,
+        ROW,
+        POINTWISE,
+        DEPTHWISE,
+        TRANSPOSER,
+        USER,
+    ),
     (PORTABLE, PORTABLE_ATTENTION),
     (PLAIN_GEMM, DIRECT, PLAIN_ATTENTION),
 )

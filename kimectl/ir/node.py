@@ -62,6 +62,10 @@ class Op:
         return f"{node.name} {format_shape(node.shape)}".lstrip()
 
 
+class Standalone(Op):
+    """Its launch reads its arguments from memory, and does no elementwise work."""
+
+
 def _op_named(name: str) -> Op:
     from kimectl.ir import ops
 

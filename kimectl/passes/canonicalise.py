@@ -15,12 +15,12 @@ from kimectl.spec.model import Spec
 def canonicalise(graph: Graph, spec: Spec, target: Target) -> Graph:
     """Drops what no output needs, reads renamed and transposed tensors in place, and simplifies."""
     views: dict[Node, Node] = {}
-    definitions = []
+    definitions, results = [], set(graph.results)
     for definition in graph.live().definitions:
         output = definition.output
         value = unrounded(simplified(definition.value.substitute(views)), output)
         source = ops.untransposed(value)
-        if source.op is ops.TENSOR and source.dtype is output.dtype and output.buffer not in graph.outputs:
+        if source.op is ops.TENSOR and source.dtype is output.dtype and output.buffer not in results:
             views[tensor(output)] = value
         else:
             value = value.rewrite(lambda node: plain_form(node, target))

@@ -23,9 +23,9 @@ def fold(graph: Graph, spec: Spec, target: Target) -> Graph:
         # A weight that is broadcast over a bucketed batch has no size until the call.
         return given and node.op is not ops.KERNEL and _has_fixed_sizes(node)
 
-    folded = set()
+    folded, results = set(), set(graph.results)
     for definition in graph.definitions:
-        if is_constant(definition.value) and definition.name not in graph.outputs:
+        if is_constant(definition.value) and definition.name not in results:
             constant.add(definition.name)
             folded.add(definition.name)
     hoisted: dict[Node, Node] = {}

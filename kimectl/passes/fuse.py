@@ -60,6 +60,8 @@ class _Fusion:
         readers = [self.tasks[each] for each in sorted(self._readers[name], key=self._order.__getitem__)]
         if name in self._outputs:
             return "it is an output"
+        if producer.output.updates:
+            return "it is state"
         if producer.output.role == "fold" and any(each.output.role != "fold" for each in readers):
             return "it depends on weights alone, so it is computed at load and refit"
         if len(readers) > 1:
@@ -96,18 +98,18 @@ class _Fusion:
 def _memory_obstacle(producer: Task, reader: Task) -> str:
     if producer.kernel or reader.kernel:
         return "a kernel of yours is a launch by itself"
-    if producer.op is ops.ATTENTION:
-        return "attention is a launch by itself"
+    if isinstance(producer.op, ops.Standalone):
+        return f"{producer.op} is a launch by itself"
     if isinstance(producer.op, ops.Copy) or producer.op is ops.WGRAD_PARTS:
         return f"it is a {producer.op}, which {reader.name} reads from memory"
     if _in_anchor(producer, reader) and not isinstance(reader.op, ops.RowOp):
         return f"the {reader.op} of {reader.name} reads its operands from memory"
-    if _reads_otherwise(reader, producer.output):
+    if reads_otherwise(reader, producer.output):
         return f"{reader.name} reads it in another shape or order"
     return ""
 
 
-def _reads_otherwise(reader: Task, written: Operand) -> bool:
+def reads_otherwise(reader: Definition, written: Operand) -> bool:
     """Whether it needs elements of that buffer from other places than its own."""
     looked_up = (
         each for node in reader.value.walk() if isinstance(node.op, ops.Lookup) for each in node.operands
@@ -162,7 +164,7 @@ def reasons_for_storing(graph: Graph, spec: Spec, target: Target) -> dict[str, s
 
 
 def merge(graph: Graph, spec: Spec, target: Target) -> Graph:
-    """Products of one x become one launch, and so do a norm and the elementwise line that it normalises."""
+    """Joins products of one x, the parts of one routing, and a norm with the line that it normalises."""
     tasks: list[Task] = []
     for task in (Task.of(definition, spec) for definition in graph.definitions):
         for index, merged in _partners(tasks, task):
@@ -179,28 +181,32 @@ def merge(graph: Graph, spec: Spec, target: Target) -> Graph:
 
 def _partners(earlier: list[Task], task: Task) -> Iterator[tuple[int, Task]]:
     """The places of the earlier tasks that `task` could share a launch with, each with that launch."""
-    is_norm, kind = isinstance(task.op, ops.Norm), _product_kind(task)
-    if task.output.role == "fold" or not (is_norm or kind):
+    is_norm, kind = isinstance(task.op, ops.Norm), _kind(task)
+    if task.output.role in ("fold", "state") or not (is_norm or kind):
         return
     x = task.anchors[0].args[0]
     for index in reversed(range(len(earlier))):
         other = earlier[index]
-        if other.output.role == "fold" or other.real is not task.real:
+        is_alike = other.real is task.real or isinstance(task.op, ops.Routing)
+        if other.output.role in ("fold", "state") or not is_alike:
             continue
         if is_norm and x == tensor(other.output):
-            if not other.op and not _reads_otherwise(task, other.output):
+            if not other.op and not reads_otherwise(task, other.output):
                 value = task.value.substitute({x: rounded(other.value, other.output)})
                 yield index, _side_by_side(replace(task, values=(value,)), other, other, task)
             return
-        independent = set(other.writes).isdisjoint(task.reads)
-        if kind and kind == _product_kind(other) and independent and len(other.outputs) < _MOST_SIBLINGS:
+        repeats = isinstance(task.op, ops.Routing) and any(each.op is task.op for each in other.values)
+        independent = set(other.writes).isdisjoint(task.reads) and not repeats
+        if kind and kind == _kind(other) and independent and len(other.outputs) < _MOST_SIBLINGS:
             yield index, _side_by_side(other, task, other, task)
         if any(each.buffer in other.writes for each in x.operands):
             return
 
 
-def _product_kind(task: Task) -> tuple[object, ...]:
-    """What products must share to be one launch. Empty for a task that cannot join others."""
+def _kind(task: Task) -> tuple[object, ...]:
+    """What tasks must share to be one launch. Empty for a task that cannot join others."""
+    if isinstance(task.op, ops.Routing):
+        return task.value.args[0], task.value.options
     if task.op not in (ops.LINEAR, ops.MATMUL) or len(task.anchors) > len(task.outputs):
         return ()
     product, (_, (w, *_)), output = task.anchors[0], task.factors, task.output

@@ -21,9 +21,11 @@ def legalise(graph: Graph, spec: Spec, target: Target) -> Graph:
             if isinstance(node.op, ops.Convolution):
                 copied = (rewriter.store(each) if each.source else each for each in node.args)
                 return convolutions.legal(rewriter, node.with_args(*copied), spec)
-            if isinstance(node.op, ops.WindowOp) or node.op is ops.KERNEL:
+            if isinstance(node.op, ops.WindowOp) or node.op in (ops.KERNEL, ops.SAMPLE, ops.COMBINE):
                 return node.with_args(*map(rewriter.store, node.args))
-            if node.op is ops.ATTENTION:
+            if isinstance(node.op, ops.Routing):
+                return node.with_args(*map(rewriter.store, node.args))
+            if node.op is ops.ATTENTION or isinstance(node.op, ops.CacheOp):
                 given = ops.attention_operands(node).items()
                 return node.with_args(
                     *(in_memory(each, _attention_reads(name, each)) for name, each in given)

@@ -25,7 +25,7 @@ def choose_anchors(value: Node) -> list[Node]:
     heavy = [
         node
         for node in heavy_nodes(value)
-        if node.op is not ops.KERNEL and (node is value or node.op is not ops.ATTENTION)
+        if node.op is not ops.KERNEL and (node is value or not isinstance(node.op, ops.Standalone))
     ]
     whole = [node for node in heavy if node.shape == value.shape] or [
         node for node in heavy if _is_spread(node, value)
@@ -66,11 +66,16 @@ def _cut(rewriter: Rewriter, value: Node, output: Operand) -> Node:
             node: rewriter.store(ops.cast(node, DType.F64) if node.source else node)
             for node in lookups(value)
         }
-    if value.op is ops.ATTENTION and (
-        output.layout != "dense" or not output.dtype.is_float or output.dtype.is_fp8
-    ):
+    if isinstance(value.op, ops.Standalone) and not _can_write(value, output):
         return rewriter.store(value)
     return value.substitute(kept | others)
+
+
+def _can_write(value: Node, output: Operand) -> bool:
+    """Of the standalone ops, only attention can round its result to another type."""
+    attends = value.op in (ops.ATTENTION, ops.CACHED_ATTENTION)
+    rounds = attends and output.dtype.is_float and not output.dtype.is_fp8
+    return output.layout == "dense" and (rounds or output.dtype is value.dtype)
 
 
 def lookups(value: Node) -> list[Node]:

@@ -14,6 +14,7 @@ from kimectl.passes.fuse import fuse, merge
 from kimectl.passes.layouts import choose_layouts
 from kimectl.passes.legalise import legalise
 from kimectl.passes.partition import expand_quantized, partition
+from kimectl.passes.state import protect_state
 from kimectl.passes.views import resolve_views
 from kimectl.spec.model import Spec
 
@@ -29,6 +30,7 @@ PASSES: Mapping[str, Pass] = {
     "fold": fold,
     "fuse": fuse,
     "merge": merge,
+    "state": protect_state,
 }
 
 

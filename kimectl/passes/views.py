@@ -15,6 +15,7 @@ from kimectl.spec.operands import is_stored
 def resolve_views(graph: Graph, spec: Spec, target: Target) -> Graph:
     """What is computed and then viewed is stored first. A line that is only a view is dropped."""
     views: dict[Node, Node] = {}
+    results = set(graph.results)
 
     def rule(rewriter: Rewriter, value: Node, output: Operand) -> Node:
         def resolved(node: Node) -> Node:
@@ -23,7 +24,7 @@ def resolve_views(graph: Graph, spec: Spec, target: Target) -> Graph:
         if isinstance(value.op, ops.FreeView) and not is_stored(value):
             value = ops.cast(value, output.dtype)
         value = value.substitute(views).rewrite(_round_before_view).rewrite(resolved)
-        if value.source and value.dtype is output.dtype and output.buffer not in graph.outputs:
+        if value.source and value.dtype is output.dtype and output.buffer not in results:
             views[tensor(output)] = value
         return value
 

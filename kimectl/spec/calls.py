@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from kimectl.base.dtypes import DType
@@ -12,11 +12,12 @@ from kimectl.ir import ops
 from kimectl.ir.node import Node, is_integral
 from kimectl.spec import views
 from kimectl.spec.arithmetic import read_option, size_of
+from kimectl.spec.experts import mixture
 from kimectl.spec.operands import is_stored, store
 from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import bind, choose, quote
 
-_ATTENTION_TYPES = (DType.F16, DType.BF16, DType.F32, DType.F64)
+_FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
 _POOLINGS = {
     "sum": ops.POOL_SUM,
     "mean": ops.POOL_MEAN,
@@ -32,7 +33,9 @@ _PARAMETERS = {
     "concat": (("tensors",), ("axis",)),
     "embedding": (("ids", "table"), ()),
     "arange": (("size",), ()),
-    "rope": (("x", "positions"), ("theta", "interleaved", "size", "frequencies")),
+    "rope": (("x", "positions"), ("theta", "interleaved", "size", "frequencies", "scale")),
+    "sample": (ops.SAMPLE.operands, ()),
+    "experts": (("x", "scores", "gate", "up", "down", "top_k"), ("normalize",)),
     "attention": (
         ("q", "k", "v"),
         ("causal", "scale", "ends", "key_ends", "window", "bias", "mask", "softcap", *_CACHED),
@@ -78,6 +81,8 @@ class Call:
             "embedding": self._embedding,
             "rope": self._rope,
             "attention": self._attention,
+            "sample": self._sample,
+            "experts": self._experts,
         }
         return special.get(self.name, self._pooling)()
 
@@ -164,7 +169,9 @@ class Call:
                 f"the positions must broadcast to {format_shape(x.shape[:-2])}, the axes of {x.description} "
                 f"before its heads, but they are {positions.description}"
             )
-        rotation = ops.Rotation(self._frequencies(x.shape[-1]), self._flag("interleaved"))
+        rotation = ops.Rotation(
+            self._frequencies(x.shape[-1]), self._flag("interleaved"), self._number("scale") or 1.0
+        )
         return Node(ops.ROPE, (x, positions), x.shape, self.arithmetic, options=rotation)
 
     def _frequencies(self, head: int) -> tuple[float, ...]:
@@ -187,18 +194,13 @@ class Call:
 
     def _attention(self) -> Node:
         given = dict(zip("qkv", self._alike([self._tensor(name) for name in "qkv"]), strict=True))
-        if given["q"].dtype not in _ATTENTION_TYPES:
+        if given["q"].dtype not in _FLOATS:
             raise InputError(f"q, k and v must be f16, bf16, f32 or f64, but they are {given['q'].dtype}")
         given |= {name: self._indices(name, DType.I32) for name in ("ends", "key_ends") if name in self.bound}
         if "bias" in self.bound:
-            bias = self._tensor("bias")
-            if bias.dtype is DType.BOOL:
+            if self._tensor("bias").dtype is DType.BOOL:
                 raise InputError("a bias is added to the scores, but this one is bool; give it as mask=")
-            given["bias"] = (
-                bias
-                if is_stored(bias) and bias.dtype in _ATTENTION_TYPES
-                else ops.cast(bias, self.arithmetic)
-            )
+            given["bias"] = self._floats("bias", _FLOATS, self.arithmetic)
         if "mask" in self.bound:
             if (mask := self._tensor("mask")).dtype is not DType.BOOL:
                 raise InputError(
@@ -234,6 +236,28 @@ class Call:
         ops.check_cache(cache, k, *paging)
         appended = Node(ops.APPEND, (cache, k, v, *paging), cache.shape, cache.dtype)
         return Node(ops.CACHED_ATTENTION, (q, appended, *paging), q.shape, self.arithmetic, options=options)
+
+    def _floats(self, name: str, dtypes: Collection[DType], default: DType) -> Node:
+        node = self._tensor(name)
+        return node if is_stored(node) and node.dtype in dtypes else ops.cast(node, default)
+
+    def _sample(self) -> Node:
+        given = (
+            self._floats("logits", (DType.F16, DType.BF16, DType.F32), DType.F32),
+            self._floats("temperature", (DType.F32,), DType.F32),
+            self._indices("top_k", DType.I32),
+            self._floats("top_p", (DType.F32,), DType.F32),
+            self._indices("seeds", DType.I64),
+        )
+        return Node(ops.SAMPLE, given, ops.SAMPLE.shape(*given), DType.I64)
+
+    def _experts(self) -> Node:
+        x, *matrices = self._alike([self._tensor(name) for name in ("x", "gate", "up", "down")])
+        if x.dtype not in _FLOATS:
+            raise InputError(f"x and the experts must be f16, bf16, f32 or f64, but they are {x.dtype}")
+        scores = self._floats("scores", _FLOATS, self.arithmetic)
+        top_k = read_option("top_k", self.bound["top_k"], self.scope.numbers)
+        return mixture(x, scores, matrices, top_k, self._flag("normalize"), self.arithmetic)
 
     def _window(self) -> tuple[int | None, int | None]:
         if "window" not in self.bound:

@@ -18,7 +18,8 @@ def is_stored(node: Node) -> bool:
     if node.op is ops.TRANSPOSE or isinstance(node.op, ops.FreeView):
         return is_stored(node.args[0])
     moves = isinstance(node.op, ops.Lookup) and node.op is not ops.ROPE
-    return moves or node.op in (ops.TENSOR, ops.KERNEL, ops.CAST, ops.CHANNELS_LAST)
+    chooses = node.op is ops.SAMPLE or isinstance(node.op, ops.Sorting)
+    return moves or chooses or node.op in (ops.TENSOR, ops.KERNEL, ops.CAST, ops.CHANNELS_LAST)
 
 
 def store(node: Node, dtype: DType) -> Node:

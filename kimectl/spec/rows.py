@@ -48,9 +48,18 @@ def _reads_sizes(node: Node) -> bool:
 
 
 def _nodes(root: Node) -> Iterator[Node]:
-    """A user's kernel is known by its reference."""
-    for node in root.walk():
-        yield from _nodes(node.reference) if node.reference else (node,)
+    """A user's kernel is known by its reference, and `experts` by its last step and its operands."""
+    yield from _nodes(root.reference) if root.reference else (root,)
+    for argument in _given_to_experts(root) if root.op is ops.COMBINE else root.args:
+        yield from _nodes(argument)
+
+
+def _given_to_experts(node: Node) -> Iterator[Node]:
+    for place, argument in enumerate(node.args):
+        is_given = isinstance(node.op, ops.Choosing) or (
+            place == 1 and node.op in (ops.SORTED_ROWS, ops.GROUPED_LINEAR)
+        )
+        yield from (argument,) if is_given else _given_to_experts(argument)
 
 
 def _mixes(node: Node, dim: str) -> bool:

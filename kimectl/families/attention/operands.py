@@ -2,19 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine, divisor, fixed, product, round_up
 from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.task import Task
 from kimectl.ir import ops
+from kimectl.ir.node import Node
 from kimectl.ir.operand import ALIGNMENT, Operand
 from kimectl.plan import wire
 from kimectl.plan.launch import Pointer
 
 # Longer than any sequence, and safe to add to a position in an i32.
 _ENDLESS = 1 << 30
+
+
+def add_pages(code: KernelSource, cache: Operand, table: Operand) -> str:
+    """The `Pages` of kernels/attention/pages.cuh."""
+    address = code.parameter("const i32*", pointer(table))
+    return f"Pages{{{address}, {code.integer(table.shape[1])}, {code.integer(cache.shape[0])}}}"
 
 
 @dataclass(frozen=True)
@@ -24,9 +31,20 @@ class Attention:
     options: ops.AttentionOptions
 
     @staticmethod
-    def of(task: Task) -> "Attention":
-        nodes = ops.attention_operands(task.value)
-        return Attention(task, {name: node.operand for name, node in nodes.items()}, task.value.options)
+    def of(task: Task, node: Node | None = None) -> "Attention":
+        """An argument that the launch computes stands for its first operand. A cache's halves are k and v."""
+        node = node or task.value
+        operands = {name: each.operands[0] for name, each in ops.attention_operands(node).items()}
+        if cache := operands.get("cache"):
+            (pages, _, *page), (page_stride, half, *strides) = cache.shape, cache.element_strides
+            keys = replace(cache, shape=(pages, *page), layout="view", strides=(page_stride, *strides))
+            operands |= {"k": keys, "v": replace(keys, offset=half)}
+        return Attention(task, operands, node.options)
+
+    @property
+    def page(self) -> int:
+        """The tokens of a page, or 0 without a cache."""
+        return fixed(self.operands["cache"].shape[2]) if "cache" in self.operands else 0
 
     @property
     def packed(self) -> bool:
@@ -43,6 +61,9 @@ class Attention:
 
     @property
     def keys(self) -> Size:
+        """With a cache, the most that one sequence can have."""
+        if self.page:
+            return combine("min", combine("*", self.operands["page_table"].shape[1], self.page), _ENDLESS)
         return self.operands["k"].shape[-3]
 
     @property
@@ -115,6 +136,7 @@ class Attention:
             LEFT=left,
             RIGHT=right,
             PACKED=self.packed,
+            PAGE=self.page,
             BIASED=bias is not None,
             MASKED="mask" in self.operands,
             TILE_ROWS=tile_rows,
@@ -141,10 +163,13 @@ class Attention:
         sequences = [code.live(self.task, size) for size in (self.sequences, self.queries, self.keys)]
         sequences.append(str(longest))
         if self.packed:
-            ends = [self.operands["ends"], self.operands.get("key_ends", self.operands["ends"])]
+            given = self.operands
+            ends = [given["ends"], given.get("lengths") or given.get("key_ends", given["ends"])]
             addresses = {each: code.parameter("const i32*", pointer(each)) for each in dict.fromkeys(ends)}
             sequences += [addresses[each] for each in ends]
-            sequences += [code.faults(), self._settled(code, ends)]
+            table = [given["page_table"]] if self.page else []
+            sequences += [code.faults(), self._settled(code, ends + table)]
+            sequences += [add_pages(code, given["cache"], each) for each in table]
         scoring = f"Scoring{{{self.strided(code, 'bias')}, {self.strided(code, 'mask')}, {longest}}}"
         output = code.parameter("Output*", pointer(self.task.output))
         return f"attend({', '.join(tensors)}, Sequences{{{', '.join(sequences)}}}, {scoring}, {output})"

@@ -37,9 +37,14 @@ def _plain_kernel(task: Task, target: Target) -> KernelJob:
     return code.finish(call, target, blocks, _THREADS)
 
 
+def _is_plain(task: Task) -> bool:
+    attends = task.value.op in (ops.ATTENTION, ops.CACHED_ATTENTION)
+    return attends and all(argument.source for argument in task.value.args)
+
+
 PORTABLE_ATTENTION = fixed_family(
     "portable_attention",
     lambda task: task.value.op is ops.ATTENTION and Attention.of(task).suits_tensor_cores,
     _portable_kernel,
 )
-PLAIN_ATTENTION = fixed_family("plain_attention", lambda task: task.value.op is ops.ATTENTION, _plain_kernel)
+PLAIN_ATTENTION = fixed_family("plain_attention", _is_plain, _plain_kernel)

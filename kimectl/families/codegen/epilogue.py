@@ -66,12 +66,13 @@ class Formula:
     given: Mapping[Node, str] = field(default_factory=dict)
 
 
-def add_formula(code: KernelSource, name: str, *formulas: Formula) -> str:
+def add_formula(code: KernelSource, name: str, *formulas: Formula, task: Task | None = None) -> str:
     """Declares the struct `name`, and returns an instance of it made of new kernel parameters.
 
-    With several formulas, its member `part` chooses one, and their operands share registers.
+    With several formulas, its member `part` chooses one, and their operands share registers. With a
+    `task`, a lookup keeps to the true rows of a bucketed table.
     """
-    struct, several = _Struct(code), len(formulas) > 1
+    struct, several = _Struct(code, task), len(formulas) > 1
     expressions = [
         struct.add(formula, f"if (part == {part}) " if several else "")
         for part, formula in enumerate(formulas)
@@ -104,7 +105,7 @@ def add_epilogue(code: KernelSource, task: Task, fetched: Operand | None = None)
         )
         for part in task.parts
     )
-    return add_formula(code, "Epilogue", *formulas)
+    return add_formula(code, "Epilogue", *formulas, task=task)
 
 
 def epilogue_operands(task: Task) -> list[Operand]:
@@ -145,8 +146,8 @@ def _slots(operands: Sequence[Operand]) -> list[_Slot]:
 
 
 class _Struct(Reader):
-    def __init__(self, code: KernelSource) -> None:
-        super().__init__(code)
+    def __init__(self, code: KernelSource, task: Task | None) -> None:
+        super().__init__(code, task)
         self.slots: list[_Slot] = []
         self.loads: list[str] = []
 

@@ -10,8 +10,9 @@ from fractions import Fraction
 import numpy as np
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, product
+from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, names_in, product
 from kimectl.families.codegen.source import KernelSource, pointer
+from kimectl.families.task import Task
 from kimectl.ir import ops
 from kimectl.ir.node import Node
 from kimectl.ir.operand import Operand, even_runs
@@ -27,8 +28,8 @@ def as_operand(node: Node) -> Operand:
 
 
 class Reader:
-    def __init__(self, code: KernelSource) -> None:
-        self._code = code
+    def __init__(self, code: KernelSource, task: Task | None) -> None:
+        self._code, self._task = code, task
         self.members: list[str] = []
         self.initialisers: list[str] = []
 
@@ -60,7 +61,7 @@ class Reader:
             return f"{vector} = {self._run(own, start + self._row_offset(own, rows), count, place)};"
         if node.op is ops.EMBEDDING:
             ids, table = (each.operand for each in node.args)
-            sizes = ", ".join(map(self._size, (table.element_strides[0], table.rows)))
+            sizes = f"{self._size(table.element_strides[0])}, {self._true_size(table.rows)}"
             given = f"{self._address(table)}, {sizes}, {self._element(ids, rows)}, {place}, {self._faults()}"
             return f"{vector} = look_up<{count}, {table.alignment}, RAGGED>({given});"
         (x, positions), rotation = (each.operand for each in node.args), node.options
@@ -68,7 +69,8 @@ class Reader:
         form = f"{node.dtype}, {count}, {x.alignment}, {str(rotation.interleaved).lower()}"
         frequencies = self._table(np.array(turns, np.uint64).tobytes())
         given = f"{self._start(x, rows)}, {frequencies}, {self._element(positions, rows, spare=1)}, {place}"
-        return f"{vector} = rotate<{form}>({given});"
+        scale = f", {rotation.scale!r}" if rotation.scale != 1 else ""
+        return f"{vector} = rotate<{form}>({given}{scale});"
 
     def _concat(self, node: Node, rows: Shape, vector: str, count: str, place: str) -> str:
         (axis,), parts = node.axes, [each.operand for each in node.args]
@@ -118,6 +120,11 @@ class Reader:
         return self._member(
             ctype, self._code.parameter(ctype, Integer(size, "i32" if ctype == "int" else ctype))
         )
+
+    def _true_size(self, size: Size) -> str:
+        if self._task and not names_in(size).isdisjoint(self._task.device_dims):
+            return self._member("int", self._code.live(self._task, size))
+        return self._size(size)
 
     def _faults(self) -> str:
         return self._member("Faults", self._code.faults())

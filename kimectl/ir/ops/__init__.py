@@ -1,6 +1,6 @@
 """Every op. Use them as `ops.LINEAR`, and their classes as `isinstance(node.op, ops.Product)`."""
 
-from kimectl.ir.node import KERNEL, NUMBER, OPS, TENSOR
+from kimectl.ir.node import KERNEL, NUMBER, OPS, TENSOR, Standalone
 from kimectl.ir.ops.caches import APPEND, CACHED_ATTENTION, CacheOp, check_cache
 from kimectl.ir.ops.copies import (
     CHANNELS_LAST,
@@ -33,6 +33,7 @@ from kimectl.ir.ops.elementwise import (
     NO_SHIFT,
     NOT_EQUAL,
     RELU,
+    SILU,
     SQRT,
     SUB,
     WHERE,
@@ -57,6 +58,18 @@ from kimectl.ir.ops.products import (
     Product,
     factors,
 )
+from kimectl.ir.ops.routing import (
+    COMBINE,
+    EXPERT_ENDS,
+    SORTED_PLACES,
+    SORTED_ROWS,
+    TOP_EXPERTS,
+    TOP_WEIGHTS,
+    Choosing,
+    Mixture,
+    Routing,
+    Sorting,
+)
 from kimectl.ir.ops.rows import (
     AMAX,
     ARGMAX,
@@ -69,6 +82,7 @@ from kimectl.ir.ops.rows import (
     Reduction,
     RowOp,
 )
+from kimectl.ir.ops.sampling import SAMPLE
 from kimectl.ir.ops.sequences import (
     ATTENTION,
     FIRST,
@@ -104,6 +118,7 @@ __all__ = [
     "CACHED_ATTENTION",
     "CAST",
     "CHANNELS_LAST",
+    "COMBINE",
     "CONCAT",
     "CONSTANT",
     "DEQUANTIZE",
@@ -111,6 +126,7 @@ __all__ = [
     "EITHER",
     "EMBEDDING",
     "EQUAL",
+    "EXPERT_ENDS",
     "FIRST",
     "GELU",
     "GELU_TANH",
@@ -143,21 +159,28 @@ __all__ = [
     "RMS_NORM",
     "ROPE",
     "ROW_MEAN",
+    "SAMPLE",
     "SCALED_LINEAR",
     "SCALE_BLOCK",
+    "SILU",
     "SLICE",
     "SOFTMAX",
+    "SORTED_PLACES",
+    "SORTED_ROWS",
     "SPACE_TO_DEPTH",
     "SQRT",
     "SUB",
     "SUM",
     "SUM_PARTS",
     "TENSOR",
+    "TOP_EXPERTS",
+    "TOP_WEIGHTS",
     "TRANSPOSE",
     "WGRAD_PARTS",
     "WHERE",
     "AttentionOptions",
     "CacheOp",
+    "Choosing",
     "Convolution",
     "Copy",
     "DataGradient",
@@ -168,12 +191,16 @@ __all__ = [
     "Grouped",
     "Lookup",
     "MatrixProduct",
+    "Mixture",
     "Norm",
     "Pooling",
     "Product",
     "Reduction",
     "Rotation",
+    "Routing",
     "RowOp",
+    "Sorting",
+    "Standalone",
     "Truth",
     "View",
     "WeightGradient",

@@ -12,7 +12,7 @@ from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
 from kimectl.base.sizes import Size, combine, format_shape, product
-from kimectl.ir.node import Node, Op
+from kimectl.ir.node import Node, Standalone
 from kimectl.ir.ops.sequences import attend, spans
 
 # The tokens that a sequence is taken to have in the cache already, in counts of work.
@@ -51,8 +51,8 @@ def _places(
         yield span, found, tokens % page_size
 
 
-class CacheOp(Op):
-    """It is a launch by itself. Its last three arguments are `ends`, `lengths` and the page table."""
+class CacheOp(Standalone):
+    """Its last three arguments are `ends`, `lengths` and the page table."""
 
     def values(self, node: Node) -> tuple[Node, ...]:
         return node.args[:-3]

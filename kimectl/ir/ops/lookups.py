@@ -59,6 +59,11 @@ class Rotation:
 
     frequencies: tuple[float, ...]
     interleaved: bool  # a pair is two neighbours, rather than one column from each half
+    scale: float = 1.0  # of the columns that turn
+
+    def __repr__(self) -> str:
+        scale = f", scale={self.scale}" if self.scale != 1 else ""
+        return f"Rotation(frequencies={self.frequencies}, interleaved={self.interleaved}{scale})"
 
     @property
     def pairs(self) -> tuple[slice, slice]:
@@ -78,7 +83,8 @@ class _Rope(Lookup):
     def reference(self, node: Node, *arguments: Array) -> Array:
         x, angles = arguments[0].astype(np.float64), node.options.angles(arguments[1])
         first, second = node.options.pairs
-        a, b, cos, sin = x[..., first], x[..., second], np.cos(angles), np.sin(angles)
+        a, b = x[..., first], x[..., second]
+        cos, sin = np.cos(angles) * node.options.scale, np.sin(angles) * node.options.scale
         x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
         return x
 

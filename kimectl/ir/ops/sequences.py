@@ -12,7 +12,7 @@ from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
 from kimectl.base.sizes import Shape, Size, combine, fixed, format_shape, product
-from kimectl.ir.node import Node, Op
+from kimectl.ir.node import Node, Op, Standalone
 
 LARGEST_HEAD = 256
 # How many scores the reference holds at a time.
@@ -87,9 +87,7 @@ def attention_operands(node: Node) -> dict[str, Node]:
     return dict(zip((*node.op.operands, *extras), node.args, strict=True))
 
 
-class _Attention(Op):
-    """It is a launch by itself."""
-
+class _Attention(Standalone):
     def shape(self, given: dict[str, Node]) -> Shape:
         q, k, v, packed = given["q"], given["k"], given["v"], "ends" in given
         for name in "qkv":
