@@ -5,8 +5,9 @@
 //
 //   codes   [1 or 2 planes][64 rows][4 lanes][16 bytes]; a lane has an octet for each span of 32 columns
 //   scales  [128 / SCALE_COLUMNS][64 rows], with each row beside the one 8 below, which the same lanes hold
+//   zeros   the same again, where unsigned codes have zero points
 //
-// Integer codes are stored with half their range added. Columns past the end are zero, and rows past the
+// Signed integer codes are stored with half their range added. Columns past the end are zero, and rows past the
 // end are undefined.
 #pragma once
 #include "common/types.cuh"
@@ -15,7 +16,11 @@ constexpr int BLOCK_ROWS = 64, BLOCK_COLUMNS = 128, SPAN = 32;
 constexpr int PLANES = CODE_BITS / 4, PLANE_BYTES = BLOCK_ROWS * 64, CODE_BYTES = PLANES * PLANE_BYTES;
 constexpr int PLANE_SPANS = BLOCK_COLUMNS / SPAN / PLANES, BLOCK_SCALES = BLOCK_COLUMNS / SCALE_COLUMNS;
 constexpr int CODE_BIAS = FLOAT_CODES ? 0 : 1 << (CODE_BITS - 1);
-static_assert(BLOCK_BYTES == CODE_BYTES + BLOCK_SCALES * BLOCK_ROWS * sizeof(Scale));
+
+// Functions, since one more constant would change every cubin that locks record.
+DEVICE constexpr int scale_count() { return BLOCK_SCALES * BLOCK_ROWS; }
+DEVICE constexpr bool has_zeros() { return BLOCK_BYTES == CODE_BYTES + 2 * scale_count() * sizeof(Scale); }
+static_assert(has_zeros() || BLOCK_BYTES == CODE_BYTES + scale_count() * sizeof(Scale));
 
 // A lane's codes in a span: a pair of neighbours from each 8 columns. Four-bit neighbours lie 16 bits apart,
 // so that one mask moves both into the halves of a register.
@@ -47,4 +52,5 @@ struct Blocks {
     Scale* const scales = reinterpret_cast<Scale*>(block(row, column) + CODE_BYTES);
     return scales[column % BLOCK_COLUMNS / SCALE_COLUMNS * BLOCK_ROWS + place];
   }
+  DEVICE Scale& zero(int row, int column) const { return (&scale(row, column))[scale_count()]; }
 };

@@ -19,7 +19,8 @@ struct Dequantized {
 #pragma unroll
     for (int i = 0; i < RUN; i++) {
       const u32 code = weight.octet(row, column, i / 2)[column % SPAN / 8 * 2 + i % 2];
-      values[i] = widen(narrow<Element>(code_value(code) * scale));
+      if constexpr (has_zeros()) values[i] = widen(narrow<Element>((f32(code) - widen(weight.zero(row, column))) * scale));
+      else values[i] = widen(narrow<Element>(code_value(code) * scale));
     }
   }
 };

@@ -6,7 +6,7 @@
 #include "common/any_type.cuh"
 #include "common/blocks.cuh"
 
-constexpr u32 SMALL_FORM_FLIP = CODE_BITS == 8 ? CODE_BIAS : 0;  // its int8 is two's complement
+constexpr u32 SMALL_FORM_FLIP = CODE_BITS == 8 && !has_zeros() ? CODE_BIAS : 0;  // its int8 is two's complement
 
 // `value` is within the codes' range.
 DEVICE u32 nearest_code(f32 value) {
@@ -32,7 +32,7 @@ struct Share {
   template <class Visit> DEVICE void each_span(Visit visit) const { each_span(group * GROUP, (group + 1) * GROUP, visit); }
 
   // `code(column)` is as the blocks hold it. The last group also fills the padding after it.
-  template <class Code> DEVICE void write(Scale scale, Code code) const {
+  template <class Code> DEVICE void write(Scale scale, Code code, Scale zero = {}) const {
     const int end = (group + 1) * GROUP;
     const int padded_end = end == columns ? ceil_div(columns, BLOCK_COLUMNS) * BLOCK_COLUMNS : end;
     each_span(group * GROUP, padded_end, [&](int column) {
@@ -41,20 +41,25 @@ struct Share {
       for (int i = 0; i < 8; i++) octet.put(i, column < end ? code(column + Octet::column(lane(), i)) : CODE_BIAS);
       weight.octet(row, column, lane()) = octet;
       if (lane() == 0 && column % SCALE_COLUMNS == 0) weight.scale(row, column) = column < end ? scale : Scale{};
+      if constexpr (has_zeros())
+        if (lane() == 0 && column % SCALE_COLUMNS == 0) weight.zero(row, column) = zero;
     });
   }
 
   DEVICE Scale& small_scale(u8* small) const { return reinterpret_cast<Scale*>(small + columns / 8 * CODE_BITS)[group]; }
+  DEVICE Scale& small_zero(u8* small) const { return (&small_scale(small))[columns / GROUP]; }
 
   DEVICE void pack(u8* small) const {
     write(small_scale(small), [&](int column) -> u32 {
       if constexpr (CODE_BITS == 4) return small[column / 2] >> column % 2 * 4 & 15;
       else return small[column] ^ SMALL_FORM_FLIP;
-    });
+    }, has_zeros() ? small_zero(small) : Scale{});
   }
 
   DEVICE void unpack(u8* small) const {
     if (member == 0) small_scale(small) = weight.scale(row, group * GROUP);
+    if constexpr (has_zeros())
+      if (member == 0) small_zero(small) = weight.zero(row, group * GROUP);
     each_span([&](int start) {
       const Octet octet = weight.octet(row, start, lane());
 #pragma unroll
@@ -78,12 +83,34 @@ struct Share {
       return;
     }
     const u32 team = ~0u >> (32 - TEAM) << threadIdx.x % 32 / TEAM * TEAM;
+    if constexpr (has_zeros()) return quantize_unsigned(value, team);
     for (int distance = 1; distance < TEAM; distance *= 2) most = max(most, __shfl_xor_sync(team, most, distance));
     const Scale scale = narrow<Scale>(__fdiv_rn(fminf(__uint_as_float(most), f32(CEILING)), LARGEST_CODE));
     write(scale, [&](int column) {
       const f32 ratio = widen(scale) == 0 ? 0 : __fdiv_rn(value(column), widen(scale));
       return nearest_code(fmaxf(-LARGEST_CODE, fminf(ratio, LARGEST_CODE)));
     });
+  }
+
+  template <class Value> DEVICE void quantize_unsigned(Value given, u32 team) const {
+    const auto value = [&](int column) { return fmaxf(-f32(CEILING), fminf(given(column), f32(CEILING))); };
+    f32 below = 0, above = 0;
+    each_span([&](int start) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        const f32 each = value(start + Octet::column(lane(), i));
+        below = fmaxf(below, -each), above = fmaxf(above, each);
+      }
+    });
+    for (int distance = 1; distance < TEAM; distance *= 2) {
+      below = fmaxf(below, __shfl_xor_sync(team, below, distance));
+      above = fmaxf(above, __shfl_xor_sync(team, above, distance));
+    }
+    const Scale scale = narrow<Scale>(__fdiv_rn(fabsf(below), LARGEST_CODE) + __fdiv_rn(fabsf(above), LARGEST_CODE));
+    const auto steps = [&](f32 each) { return widen(scale) == 0 ? 0 : __float2int_rn(__fdiv_rn(each, widen(scale))); };
+    const int zero = min(steps(below), LARGEST_CODE);
+    write(scale, [&](int column) -> u32 { return max(0, min(steps(value(column)) + zero, LARGEST_CODE)); },
+          narrow<Scale>(f32(zero)));
   }
 };
 

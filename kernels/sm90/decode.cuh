@@ -11,7 +11,7 @@
 
 constexpr int BLOCK_SLICES = BLOCK_COLUMNS / 16, BOX_SLICES = ROW_DEPTH / 16;
 static_assert(BLOCK_SLICES % (2 * BURST_SLICES) == 0);
-static_assert(!SHORTCUT || (CODE_BITS == 4 && !FLOAT_CODES && !IS_HALF && BLOCK_SCALES == 1));
+static_assert(!SHORTCUT || (CODE_BITS == 4 && !FLOAT_CODES && !has_zeros() && !IS_HALF && BLOCK_SCALES == 1));
 
 struct DecodingLoop {
   template <class During, class Issued>

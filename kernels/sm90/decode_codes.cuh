@@ -1,6 +1,6 @@
 // From a quantised weight's codes to wgmma's register operand, two neighbouring elements at a time.
 //
-// Each value is code times scale, rounded once, as on the host.
+// Each value is its code, less any zero point, times its scale, rounded once, as on the host.
 #pragma once
 #include "common/blocks.cuh"
 #include "common/vector.cuh"
@@ -99,10 +99,27 @@ template <class S> DEVICE u32 decode_pair(Octet octet, int pair, S scale) {
   }
 }
 
+// What a field of all zeros reads as, for codes with zero points: 1024, 128 or 2^23, where the mantissa counts ones.
+DEVICE constexpr u32 unit_steps() { return CODE_BITS == 8 ? 0x4B000000 : both(IS_HALF ? 0x6400 : 0x4300); }
+
+// `origin` is the zero point with `unit_steps` added, so this takes as many instructions as signed codes do.
+template <class S> DEVICE u32 decode_pair(Octet octet, int pair, S scale, S origin) {
+  if constexpr (CODE_BITS == 4) {
+    const u32 codes = insert(octet.words[0] >> Octet::bit(2 * pair), both(15), unit_steps());
+    return multiply_pairs(subtract_pairs(codes, repeated(origin.bits)), repeated(scale.bits));
+  } else {
+    f32 values[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      values[i] = (__uint_as_float(__byte_perm(octet.words[pair / 2], unit_steps(), 0x7650 + pair % 2 * 2 + i)) - origin) * scale;
+    return narrow_run<Element>(values).words[0];
+  }
+}
+
 // A thread's part of one block: its lane of two rows that lie 8 apart.
 struct Codes {
   uint4 planes[2][PLANES];
-  Vector<Scale, 2> scales[BLOCK_SCALES];
+  Vector<Scale, 2> scales[BLOCK_SCALES * (1 + has_zeros())];  // and then the zero points' origins
   Shortcut shortcuts[2];
 
   // A quarter of a warp reads 128 contiguous bytes, so no banks conflict.
@@ -112,8 +129,14 @@ struct Codes {
     for (int i = 0; i < 2 * PLANES; i++)
       planes[i % 2][i / 2] = reinterpret_cast<const uint4*>(block + i / 2 * PLANE_BYTES)[warp * 64 + i % 2 * 32 + lane];
 #pragma unroll
-    for (int i = 0; i < BLOCK_SCALES; i++)
+    for (int i = 0; i < BLOCK_SCALES * (1 + has_zeros()); i++)
       scales[i].read(reinterpret_cast<const Scale*>(block + CODE_BYTES) + i * BLOCK_ROWS + threadIdx.x % 128 / 4 * 2);
+    if constexpr (has_zeros())
+#pragma unroll
+      for (int i = BLOCK_SCALES; i < 2 * BLOCK_SCALES; i++)
+#pragma unroll
+        for (u32& word : scales[i].words)
+          word = CODE_BITS == 4 ? subtract_pairs(word, unit_steps() | both(0x8000)) : __float_as_uint(__uint_as_float(word) + 0x1p23f);
   }
 
   // For a block with one scale a row. Returns whether this thread may take it.
@@ -135,6 +158,9 @@ struct Codes {
       for (int word = 0; word < PLANES; word++) octet.words[word] = words[span % PLANE_SPANS * PLANES + word];
       const int pair = slice % 2 * 2 + i / 2;
       if constexpr (SHORT) operand[i] = shortcuts[i % 2].pair(octet, pair);
+      else if constexpr (has_zeros())
+        operand[i] = decode_pair(octet, pair, scales[span * SPAN / SCALE_COLUMNS][i % 2],
+                                 scales[(BLOCK_COLUMNS + span * SPAN) / SCALE_COLUMNS][i % 2]);
       else operand[i] = decode_pair(octet, pair, scales[span * SPAN / SCALE_COLUMNS][i % 2]);
     }
   }

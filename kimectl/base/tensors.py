@@ -19,8 +19,15 @@ class Tensor:
         return math.prod(resolve(self.shape, dims)) * self.dtype.bytes
 
 
-# A scheme's bits a code, and the code that a group's largest magnitude gets.
-SCHEMES = {"int4": (4, 7), "fp4": (4, 6), "int8": (8, 127), "fp8": (8, 448)}
+# A scheme's bits a code, and its largest code.
+SCHEMES = {
+    "int4": (4, 7),
+    "uint4": (4, 15),
+    "fp4": (4, 6),
+    "int8": (8, 127),
+    "uint8": (8, 255),
+    "fp8": (8, 448),
+}
 GROUP_MULTIPLE = 32
 
 
@@ -39,14 +46,25 @@ class Quantization:
     def largest(self) -> int:
         return SCHEMES[self.scheme][1]
 
+    @property
+    def has_zeros(self) -> bool:
+        """Whether each group has a zero point, which is held in the type of its scale."""
+        return self.scheme.startswith("u")
+
     def scale_dtype(self, dtype: DType) -> DType:
         """Four-bit codes are scaled by packed multiplications. Checkpoints of bytes have f32 scales."""
         return dtype if self.bits == 4 else DType.F32
 
-    @staticmethod
-    def ceiling(dtype: DType) -> float:
-        """The most that a scale is chosen to reach, so that rounding it up cannot make a value overflow."""
-        return dtype.largest * 63 / 64
+    def group_bytes(self, dtype: DType) -> int:
+        """Those beside its codes."""
+        return self.scale_dtype(dtype).bytes * (2 if self.has_zeros else 1)
+
+    def row_bytes(self, columns: int, dtype: DType) -> int:
+        return columns * self.bits // 8 + columns // self.group * self.group_bytes(dtype)
+
+    def ceiling(self, dtype: DType) -> float:
+        """The most that a scale is chosen to reach, so that no rounding can make a value overflow."""
+        return dtype.largest * (7 / 8 if self.has_zeros else 63 / 64)
 
     def __str__(self) -> str:
         return f"{self.scheme} in groups of {self.group}"
@@ -67,6 +85,7 @@ class Weight:
     quantization: Quantization | None = None  # with one, `shape` and `dtype` are of the dequantised value
     ignore: tuple[str, ...] = ()  # globs for the tensors of its layer that the spec means to leave unused
     aliases: tuple[str, ...] = ()  # the spec's other names for it
+    adapted: bool = False  # its values hold a merged LoRA adapter
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -84,11 +103,10 @@ class Weight:
 
     @property
     def held(self) -> "Weight":
-        """The tensor that a plan holds. A quantised row is bytes: its codes, then its scales."""
+        """The tensor that a plan holds. A quantised row is bytes: its codes, scales and zero points."""
         if not (small := self.quantization):
             return self
-        scales = self.columns // small.group * small.scale_dtype(self.dtype).bytes
-        shape = (*self.shape[:-1], self.columns * small.bits // 8 + scales)
+        shape = (*self.shape[:-1], small.row_bytes(self.columns, self.dtype))
         return replace(self, shape=shape, dtype=DType.U8, transpose=False, quantization=None)
 
     @property

@@ -19,6 +19,7 @@ def compile(
     arch: str | Sequence[str] | None = None,
     dims: Mapping[str, object] | None = None,
     dtype: object = None,
+    quantize: str | None = None,
     batch_invariant: bool = False,
     tune: bool = False,
     lock: LockOption = None,
@@ -31,7 +32,7 @@ def compile(
 
     `spec` is a YAML file, or a dict with the same keys. A dict has no lock beside it, and the sources of its
     kernels are relative to the current folder. It may also be the folder of a Hugging Face model, for which
-    `dtype` replaces the checkpoint's, and `batch_invariant` is as in a spec.
+    `dtype` replaces the checkpoint's, and `quantize` and `batch_invariant` are as in a spec.
 
     `dims` overrides the spec's dims, and `tune` measures candidates on the GPU. Tuned choices are read from
     the .lock file beside the spec, unless `lock` is False or names a file. Tuning writes only a file that
@@ -43,11 +44,12 @@ def compile(
     expect(ARCH.or_several().or_none(), arch=arch)
     expect(BY_NAME.or_none(), dims=dims)
     expect(FLAG, tune=tune, batch_invariant=batch_invariant)
-    expect(TEXT.or_none(), cluster=cluster)
+    expect(TEXT.or_none(), cluster=cluster, quantize=quantize)
     expect(TEXT.or_several().or_none(), gpu=gpu)
     expect(FUNCTION.or_none(), progress=progress)
     expect(FUNCTION, warn=warn)
-    source = read_source(spec, warn, dims, lock, dtype, batch_invariant).with_weights(weights, warn)
+    source = read_source(spec, warn, dims, lock, dtype, batch_invariant, quantize)
+    source = source.with_weights(weights, warn)
     values = source.values()
     with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:
         return source.build(builder, values)

@@ -43,6 +43,7 @@ def read_source(
     lock: LockOption = None,
     dtype: object = None,
     batch_invariant: bool = False,
+    quantize: str | None = None,
 ) -> Source:
     """Only a spec's file has a lock beside it."""
     named = None if lock is None or lock is False else LockFile(lock, named=True)
@@ -50,12 +51,17 @@ def read_source(
         from kimectl.importers.folder import read_folder
 
         folder = read_folder(source)
-        return Source(folder.spec(warn, dtype, batch_invariant, dims), named, source, folder.assets)
+        spec = folder.spec(warn, dtype, batch_invariant, dims, quantize=quantize)
+        return Source(spec, named, source, folder.assets)
     if isinstance(source, Mapping):
         found = Source(spec_from_dict(source, dims), named)
     else:
         found = Source(load_spec(source, dims), find_lock(source, lock, overridden=bool(dims)))
-    if dtype is not None or batch_invariant:
-        option, key = ("--batch-invariant", "batch_invariant") if dtype is None else ("--dtype", "dtype")
-        raise InputError(f"{option} is for a model's folder; in a spec, write `{key}:`")
+    for key, value in {
+        "dtype": dtype,
+        "quantize": quantize,
+        "batch_invariant": batch_invariant or None,
+    }.items():
+        if value is not None:
+            raise InputError(f"--{key.replace('_', '-')} is for a model's folder; in a spec, write `{key}:`")
     return found

@@ -1,71 +1,71 @@
-"""Weights that come quantised, in the compressed-tensors layout. Their codes are taken as they are.
+"""The layouts of weights that come quantised: compressed-tensors, GPTQ and AWQ.
 
-A weight `w` is `w_packed` or `w` itself, with companions whose names start with its own.
+In the first, `w` is `w_packed` or `w` itself, with companions whose names start with its own. In the others,
+`layer.weight` is `layer.qweight`, beside `layer.qzeros` and `layer.scales`.
+Errors' texts continue a sentence that starts with the weight.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import ceil_div, format_shape
-from kimectl.base.tensors import GROUP_MULTIPLE, Quantization, Weight
+from kimectl.base.tensors import Weight
+from kimectl.checkpoints.codes import EXPANDED, Codes, checked_values
 from kimectl.checkpoints.config import ModelConfig
-from kimectl.tensorio.casts import convert
 from kimectl.tensorio.mapped import LazyTensor, fetch, take_rows
-from kimectl.tensorio.quantize import dequantize, join
-from kimectl.tensorio.values import row_chunks
+from kimectl.tensorio.values import Values
 
-PACKED = "_packed"
+Tensors = Mapping[str, LazyTensor]
+
+PACKED, QWEIGHT = "_packed", "qweight"
 # Both multiply the codes, whatever the second's name suggests.
 SCALES = ("_scale", "_scale_inv")
 
-_BLOCK = 128
 _BYTE_SCHEMES: dict[DType | str, str] = {DType.E4M3: "fp8", DType.I8: "int8"}
+# Which field of an AWQ word holds each of its eight rows.
+_AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-@dataclass(frozen=True)
-class CompressedValues:
-    weight: Weight
-    small: Quantization
-    codes: Callable[[], Array]
-    scales: Callable[[], Array]
-    grid: tuple[int, int, int]  # the scales' shape as [matrices, down, across]
-    tile: tuple[int, int]  # the rows and columns that share a scale
-
-    def rows(self, start: int, stop: int) -> Array:
-        stored = self.codes()
-        matrix, row = np.divmod(np.arange(start, stop), self.weight.shape[-2])
-        codes: Array = np.ascontiguousarray(take_rows(stored, start, stop)).view(np.uint8)
-        if stored.itemsize == 4 and self.small.bits == 8:
-            codes = codes ^ 0x80  # packed codes are offset to be unsigned, as our four-bit ones are
-        lines = matrix % self.grid[0] * self.grid[1] + row // self.tile[0]
-        first, last = lines.min(initial=math.prod(self.grid[:2])), lines.max(initial=0)
-        scales = fetch(self.scales().reshape(-1, self.grid[2])[first : last + 1])[lines - first]
-        across = np.arange(0, self.weight.columns, self.small.group) // self.tile[1]
-        return join(codes, convert(scales, self.small.scale_dtype(self.weight.dtype))[:, across])
+def takes_codes(weight: Weight) -> bool:
+    return bool(weight.quantization) or EXPANDED in weight.ignore
 
 
-def keys_of(weight: Weight, key: str, tensors: Mapping[str, LazyTensor]) -> list[str]:
-    """The tensors that give `weight` under the name `key`: that one alone, or codes and their companions."""
-    if not weight.quantization:
-        return [key]
+def packed_names(name: str) -> list[str]:
+    """What its codes may be called."""
+    layer, dot, leaf = name.rpartition(".")
+    return [name + PACKED, *([layer + dot + QWEIGHT] if leaf == "weight" else [])]
+
+
+def plain_name(name: str) -> str:
+    """The unquantised tensor's, if this is the name of packed codes."""
+    layer, dot, leaf = name.rpartition(".")
+    return f"{layer}{dot}weight" if leaf == QWEIGHT else name.removesuffix(PACKED)
+
+
+def code_keys(key: str, tensors: Tensors) -> list[str]:
+    """The codes that stand for `key`, and then their companions; or nothing."""
+    packed = next((name for name in packed_names(key) if name in tensors), "")
+    if packed.endswith(QWEIGHT):
+        layer = packed.removesuffix(QWEIGHT)
+        return [layer + leaf for leaf in (QWEIGHT, "qzeros", "scales", "g_idx") if layer + leaf in tensors]
     scales = [key + suffix for suffix in SCALES if key + suffix in tensors][:1]
-    if key + PACKED in tensors:
-        codes = key + PACKED
-    elif scales and isinstance(dtype := tensors[key].dtype, DType) and dtype.bytes == 1:
-        codes = key
-    else:
-        return [key]
+    if not packed and not (scales and isinstance(dtype := tensors[key].dtype, DType) and dtype.bytes == 1):
+        return []
     others = (key + suffix for suffix in ("_shape", "_zero_point", "_g_idx"))
-    return [codes, *scales, *(name for name in others if name in tensors)]
+    return [packed or key, *scales, *(name for name in others if name in tensors)]
 
 
-def packed_floats(key: str, tensors: Mapping[str, LazyTensor]) -> str:
+def keys_of(weight: Weight, key: str, tensors: Tensors) -> list[str]:
+    """The tensors that give `weight` under the name `key`: that one alone, or codes and their companions."""
+    return (takes_codes(weight) and code_keys(key, tensors)) or [key]
+
+
+def packed_floats(key: str, tensors: Tensors) -> str:
     """The name of the format whose codes are packed in bytes."""
     scales = tensors.get(key + SCALES[0])
     return "NVFP4" if scales and scales.dtype is DType.E4M3 else "MXFP4"
@@ -76,151 +76,153 @@ def is_symmetric(zero_points: LazyTensor) -> bool:
     return zero_points.dtype is not DType.I32 and not fetch(zero_points.load()).any()
 
 
-def is_plain_order(groups: LazyTensor, width: int | None = None) -> bool:
-    """Whether each column's group is that of its neighbours, or is not stated."""
-    order = fetch(groups.load())
-    width = width or max(1, int((order == 0).sum()))
-    return bool((order == -1).all()) or np.array_equal(order, np.arange(order.size) // width)
-
-
-def is_compressed(key: str, tensors: Mapping[str, LazyTensor]) -> bool:
-    return key + PACKED in tensors or tensors[key].dtype in _BYTE_SCHEMES
-
-
-def compressed_values(
-    weight: Weight, key: str, tensors: Mapping[str, LazyTensor], config: ModelConfig
-) -> CompressedValues:
-    """Checked values. An error's text continues a sentence that starts with the weight."""
+def compressed_values(weight: Weight, key: str, tensors: Tensors, config: ModelConfig) -> Values:
     small = weight.quantization
-    assert small
-    if weight.transpose:
+    codes = read_codes(key, tensors, config, weight.shape, small.bits if small else 4)
+    # GPT-2 stores its matrices transposed, and its quantisers turn them back.
+    if weight.transpose and not (codes.name.endswith(QWEIGHT) and config.model_type == "gpt2"):
         raise InputError("says `transpose: true`, but a quantised checkpoint's rows cannot become columns")
-    codes = _codes(weight, small, key, tensors)
-    if not (name := next((key + suffix for suffix in SCALES if key + suffix in tensors), None)):
-        raise InputError(f"comes as {small.scheme} codes without their scales; give '{key}_scale' too")
-    scales = tensors[name]
-    if not (isinstance(scales.dtype, DType) and scales.dtype.is_float):
-        raise InputError(f"needs floats as its scales, and '{name}' is {scales.dtype}")
-    grid, tile = _tiling(weight, name, scales.shape, config)
-    _check_plain(key, tensors, tile[1])
-    if tile[1] % GROUP_MULTIPLE:
+    if codes.shape != weight.shape:
         raise InputError(
-            f"has a scale in '{name}' for every {tile[1]} columns, "
-            f"and groups are multiples of {GROUP_MULTIPLE}"
+            f"needs shape {format_shape(weight.shape)}, but '{codes.name}' holds {format_shape(codes.shape)}"
         )
-    if tile[1] % small.group:
-        raise InputError(
-            f"has `group: {small.group}`, but '{name}' has a scale for every {tile[1]} columns; "
-            f"set `group: {tile[1]}`"
-        )
-    values = CompressedValues(weight, small, codes.load, scales.load, grid, tile)
-    _check_finite(values, name)
-    return values
+    return checked_values(weight, codes, config)
 
 
-def _codes(weight: Weight, small: Quantization, key: str, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
-    name = key + PACKED if key + PACKED in tensors else key
-    codes, shapes = tensors[name], {}
-    if name == key:
-        shapes = {_BYTE_SCHEMES[codes.dtype]: weight.shape}
-    elif codes.dtype is DType.I32:
-        shapes = {f"int{bits}": (*weight.shape[:-1], weight.columns * bits // 32) for bits in (4, 8)}
+def read_codes(
+    key: str, tensors: Tensors, config: ModelConfig, shape: tuple[int, ...] | None = None, bits: int = 4
+) -> Codes:
+    """`shape` and `bits` are those expected, since compressed-tensors' packed words tell neither."""
+    name = code_keys(key, tensors)[0]
+    if name.endswith(QWEIGHT):
+        codes = _gptq_or_awq(name.removesuffix(QWEIGHT), tensors, config)
     else:
-        form = packed_floats(key, tensors) if codes.dtype is DType.U8 else codes.dtype
-        raise InputError(f"comes packed as {form} in '{name}'; only int4 and int8 packed in i32 load")
-    if stated := tensors.get(f"{key}_shape"):
-        shape = tuple(fetch(stated.load().reshape(-1)[:8]).tolist())
-        if shape != weight.shape:
-            raise InputError(f"needs shape {format_shape(weight.shape)}, but '{key}_shape' is {list(shape)}")
-    scheme = next((scheme for scheme, shape in shapes.items() if shape == codes.shape), None)
-    if not scheme:
-        wanted = format_shape(shapes.get(small.scheme, weight.shape))
-        raise InputError(f"needs '{name}' to have shape {wanted}, not {format_shape(codes.shape)}")
-    if scheme != small.scheme:
-        raise InputError(f"is {small.scheme}, but '{name}' holds {scheme} codes; set `quantize: {scheme}`")
+        codes = _compressed_tensors(key, name, tensors, shape, bits)
+    if not (isinstance(dtype := codes.scales.dtype, DType) and dtype.is_float):
+        raise InputError(f"needs floats as its scales, and '{codes.scales_name}' is {dtype}")
     return codes
 
 
-def _tiling(
-    weight: Weight, name: str, shape: tuple[int, ...], config: ModelConfig
-) -> tuple[tuple[int, int, int], tuple[int, int]]:
-    *stack, rows, columns = weight.shape
-    if math.prod(shape) == 1:
-        return (1, 1, 1), (rows, columns)
-    start = f"has shape {format_shape(weight.shape)}, and '{name}', of shape {format_shape(shape)},"
-    tiles: set[tuple[int, int]] = set()
-    if shape[: len(stack)] == tuple(stack) and len(shape) <= len(weight.shape) and 0 not in shape:
-        down, across = (*shape[len(stack) :], 1, 1)[:2]
-        if across == 1 and down in (1, rows):
-            tiles = {(rows // down, columns)}
-        elif config.tiles:
-            tiles = _fitting(config.tiles, weight, down, across)
-            if not tiles:
-                raise InputError(f"{start} does not fit the {_sizes(config.tiles)} blocks of {config.path}")
-        else:
-            tiles = _usual_tiles(weight, down, across)
-        if len(tiles) == 1:
-            return (math.prod(stack), down, across), tiles.pop()
-    advice = "load it from a folder whose config.json states one size in its `quantization_config`"
-    if tiles:
-        raise InputError(f"{start} could have a scale for each {_sizes(tiles)} block; {advice}")
-    raise InputError(
-        f"{start} has a scale neither for the tensor nor for each row, each group of a row or each "
-        f"{_BLOCK}x{_BLOCK} block. If it has other blocks, {advice}"
+def _fields(words: Array, bits: int) -> Array:
+    """Each word's, from the lowest, along the last axis."""
+    octets: Array = np.ascontiguousarray(words).view(np.uint8)
+    return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(*words.shape[:-1], -1)
+
+
+def _word_rows(load: Callable[[], Array], flip: int = 0) -> Callable[[int, int], Array]:
+    return lambda start, stop: np.ascontiguousarray(take_rows(load(), start, stop)).view(np.uint8) ^ flip
+
+
+def _compressed_tensors(
+    key: str, name: str, tensors: Tensors, shape: tuple[int, ...] | None, bits: int
+) -> Codes:
+    stored = tensors[name]
+    if name == key and stored.dtype not in _BYTE_SCHEMES:
+        raise InputError(
+            f"is quantised from floats of 16 bits or more, or from int8 or e4m3 codes, not {stored.dtype}"
+        )
+    if name != key and stored.dtype is not DType.I32:
+        form = packed_floats(key, tensors) if stored.dtype is DType.U8 else stored.dtype
+        raise InputError(f"comes packed as {form} in '{name}'; only int4 and int8 packed in i32 load")
+    if len(stored.shape) < 2 or 0 in stored.shape:
+        raise InputError(f"needs a matrix of codes, and '{name}' has shape {format_shape(stored.shape)}")
+    if tensor := tensors.get(f"{key}_shape"):
+        stated = tuple(int(each) for each in fetch(tensor.load().reshape(-1)[:8]).tolist())
+        if shape and shape != stated:
+            raise InputError(f"needs shape {format_shape(shape)}, but '{key}_shape' is {list(stated)}")
+        shape = stated
+    if name == key:
+        kind, shape = _BYTE_SCHEMES[stored.dtype], stored.shape
+    else:
+        shape = shape or (*stored.shape[:-1], stored.shape[-1] * 32 // bits)
+        shapes = {
+            each: (*shape[:-1], shape[-1] * each // 32) for each in range(1, 9) if shape[-1] * each % 32 == 0
+        }
+        found = next((each for each in shapes if shapes[each] == stored.shape), None)
+        if not found:
+            wanted = format_shape(shapes.get(bits, shape))
+            raise InputError(f"needs '{name}' to have shape {wanted}, not {format_shape(stored.shape)}")
+        kind = _integers(name, found)
+    if not (scales := next((key + suffix for suffix in SCALES if key + suffix in tensors), None)):
+        raise InputError(f"comes as {kind} codes without their scales; give '{key}_scale' too")
+    rows = _word_rows(stored.load, 0x80 if stored.dtype is DType.I8 else 0)
+    codes = Codes(name, kind, shape, rows, scales, tensors[scales], order=tensors.get(f"{key}_g_idx"))
+    zeros = tensors.get(f"{key}_zero_point")
+    return (
+        replace(codes, zeros=_zero_points(codes, key, zeros)) if zeros and not is_symmetric(zeros) else codes
     )
 
 
-def _usual_tiles(weight: Weight, down: int, across: int) -> set[tuple[int, int]]:
-    """What such a grid of scales could mean. Blocks may divide the matrix evenly, or overhang its edge."""
-    rows, columns = weight.shape[-2:]
-    assert weight.quantization
-    if down == rows and columns % across == 0:
-        even = columns // across
-        if even == weight.quantization.group or even % GROUP_MULTIPLE:
-            return {(1, even)}
-        return _fitting({(1, even), *((1, width) for width in (64, 128, 256))}, weight, down, across)
-    if not _fitting({(_BLOCK, _BLOCK)}, weight, down, across):
-        return set()
-    heights, widths = (
-        {_BLOCK, extent // count} if extent % (count * GROUP_MULTIPLE) == 0 else {_BLOCK}
-        for extent, count in ((rows, down), (columns, across))
+def _integers(name: str, bits: float) -> str:
+    if bits not in (4, 8):
+        raise InputError(f"has {bits:g}-bit codes in '{name}', and only those of 4 and 8 bits load")
+    return f"int{bits:g}"
+
+
+def _zero_points(codes: Codes, key: str, zeros: LazyTensor) -> Callable[[], Array]:
+    """They are signed, or else packed down the columns and offset as the codes are."""
+    shape, middle = codes.scales.shape, codes.middle
+    bits = middle.bit_length()
+    packed = middle and len(shape) > 1 and zeros.dtype is DType.I32
+    if packed and zeros.shape == (*shape[:-2], ceil_div(shape[-2] * bits, 32), shape[-1]):
+        return lambda: _fields(fetch(zeros.load()).mT, bits)[..., : shape[-2]].mT
+    fits = zeros.shape == shape or math.prod(zeros.shape) == math.prod(shape) == 1
+    if not (middle and fits and np.isin(fetch(zeros.load()), np.arange(-middle, middle)).all()):
+        raise InputError(
+            f"has zero points in '{key}_zero_point' that do not fit its {codes.kind} codes and scales"
+        )
+    return lambda: fetch(zeros.load()).astype(np.int16) + middle
+
+
+def _gptq_or_awq(layer: str, tensors: Tensors, config: ModelConfig) -> Codes:
+    """Both hold [K, N]. GPTQ packs its words along K, and AWQ along N."""
+    name, method, form = layer + QWEIGHT, config.method, config.packing
+    if absent := [layer + leaf for leaf in ("qzeros", "scales") if layer + leaf not in tensors]:
+        raise InputError(f"comes as GPTQ or AWQ codes in '{name}', but without '{absent[0]}'")
+    words, zeros, scales = (tensors[layer + leaf] for leaf in (QWEIGHT, "qzeros", "scales"))
+    matrices = all(len(each.shape) == 2 and 0 not in each.shape for each in (words, zeros, scales))
+    fits = matrices and words.dtype is zeros.dtype is DType.I32 and zeros.shape[0] == scales.shape[0]
+    is_gptq = fits and method != "awq" and words.shape[1] == scales.shape[1]
+    is_awq = fits and method != "gptq" and 8 * words.shape[1] == 8 * zeros.shape[1] == scales.shape[1]
+    if not (is_gptq or is_awq):
+        raise InputError(
+            f"has a '{name}' that, with its companions, fits neither GPTQ nor AWQ's GEMM packing"
+        )
+    count = scales.shape[1]
+    bits = 32 * zeros.shape[1] // count
+    kind = _integers(name, 32 * zeros.shape[1] / count)
+    turned = LazyTensor(scales.shape[::-1], scales.dtype, lambda: scales.load().T)
+    if is_awq:
+
+        def unpack(packed: Array) -> Array:
+            return _fields(packed, 4).reshape(len(packed), -1, 8)[..., _AWQ_FIELDS].reshape(len(packed), -1)
+
+        def rows(start: int, stop: int) -> Array:
+            fields = unpack(fetch(words.load()[:, start // 8 : ceil_div(stop, 8)]))
+            return np.ascontiguousarray((fields[::2] | fields[1::2] << 4).T[start % 8 :][: stop - start])
+
+        shape = (count, words.shape[0])
+        return Codes(name, kind, shape, rows, layer + "scales", turned, lambda: unpack(fetch(zeros.load())).T)
+
+    # The first format takes one from each zero point, by a subtraction from the whole word.
+    ones, middle = 0xFFFFFFFF // ((1 << bits) - 1), 1 << bits - 1
+    stored = np.unique(fetch(zeros.load())).view(np.uint32).tolist()
+    symmetric = {"gptq": [ones * (middle - 1)], "gptq_v2": [ones * middle]}
+    if not (form := form or next((each for each in symmetric if symmetric[each] == stored), "")):
+        raise InputError(
+            f"has zero points in '{layer}qzeros', whose meaning depends on GPTQ's `checkpoint_format`; "
+            "load it from a folder whose config.json has its `quantization_config`"
+        )
+    if config.quantization.get("sym") is True and stored != symmetric[form] and stored in symmetric.values():
+        raise InputError(f"has zero points in '{layer}qzeros' that contradict `checkpoint_format: {form}`")
+    offset = np.uint32(ones if form == "gptq" else 0)
+    return Codes(
+        name,
+        kind,
+        (count, words.shape[0] * 32 // bits),
+        _word_rows(lambda: words.load().T),
+        layer + "scales",
+        turned,
+        lambda: _fields(fetch(zeros.load()).view(np.uint32) + offset, bits).T,
+        tensors.get(layer + "g_idx"),
     )
-    return _fitting(set(itertools.product(heights, widths)), weight, down, across)
-
-
-def _fitting(tiles: set[tuple[int, int]], weight: Weight, down: int, across: int) -> set[tuple[int, int]]:
-    rows, columns = weight.shape[-2:]
-    return {
-        (min(height, rows), min(width, columns))
-        for height, width in tiles
-        if (ceil_div(rows, height), ceil_div(columns, width)) == (down, across)
-    }
-
-
-def _sizes(tiles: set[tuple[int, int]]) -> str:
-    return " or ".join(f"{height}x{width}" for height, width in sorted(tiles))
-
-
-def _check_plain(key: str, tensors: Mapping[str, LazyTensor], width: int) -> None:
-    """Some symmetric checkpoints store zero points and orders that change nothing."""
-    advice = "; use a symmetric checkpoint without reordering, or the unquantised weights"
-    if (zeros := tensors.get(f"{key}_zero_point")) and not is_symmetric(zeros):
-        raise InputError(f"is quantised asymmetrically: it has '{key}_zero_point'{advice}")
-    if (groups := tensors.get(f"{key}_g_idx")) and not is_plain_order(groups, width):
-        raise InputError(f"is quantised with activation reordering: it has '{key}_g_idx'{advice}")
-
-
-def _check_finite(values: CompressedValues, name: str) -> None:
-    weight, small = values.weight, values.small
-    scale_dtype = small.scale_dtype(weight.dtype)
-    largest = float(np.abs(convert(fetch(values.scales()), scale_dtype).astype(np.float32)).max(initial=0))
-    if not math.isfinite(largest):
-        raise InputError(f"has scales in '{name}' that are NaN or infinite as {scale_dtype}")
-    may_overflow = largest * (small.largest + 1) > weight.dtype.largest
-    for start, stop in row_chunks(weight, 4 << 20) if may_overflow or small.scheme == "fp8" else ():
-        rows = values.rows(start, stop)
-        if small.scheme == "fp8" and (rows[:, : weight.columns] & 0x7F == 0x7F).any():
-            raise InputError("has FP8 codes that are NaN")
-        with np.errstate(over="ignore"):
-            if may_overflow and not np.isfinite(dequantize(weight, rows)).all():
-                raise InputError(f"has values that overflow {weight.dtype} once '{name}' scales them")

@@ -9,7 +9,7 @@ import numpy as np
 
 from kimectl.base.errors import InputError
 from kimectl.base.tensors import INDEX, Weight
-from kimectl.checkpoints.compressed import PACKED, keys_of
+from kimectl.checkpoints.compressed import keys_of, packed_names, plain_name, takes_codes
 from kimectl.checkpoints.fitting import label
 from kimectl.checkpoints.names import (
     listing,
@@ -75,8 +75,9 @@ class Lookup:
         return self._shift.apply(self._sources[weight])
 
     def key(self, weight: Weight, name: str) -> str | None:
-        if weight.quantization and name + PACKED in self.keys:
-            return self.keys[name + PACKED].removesuffix(PACKED)
+        for packed in packed_names(name) if takes_codes(weight) else ():
+            if packed in self.keys:
+                return plain_name(self.keys[packed])
         return self.keys.get(name)
 
     def by_own_names(self, weight: Weight) -> list[Hit]:
@@ -142,7 +143,7 @@ class Lookup:
         absent = (source for weight, source in self._sources.items() if weight not in self.hits)
         names = {each for source in absent for each in self._spellings(source)}
         names |= {name.replace(INDEX, "0") for name in names}
-        names |= {name + PACKED for name in names}
+        names |= {packed for name in names for packed in packed_names(name)}
         return {head for name in self.keys for head in _heads(name) if name[len(head) :] in names}
 
     def _may_add(self, prefix: str, found: int) -> bool:

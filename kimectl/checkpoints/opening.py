@@ -22,8 +22,6 @@ from kimectl.tensorio.mapped import LazyTensor, MappedFile, Stamp, map_file, sta
 from kimectl.tensorio.safetensors import Header, read_header, tensors_header
 from kimectl.tensorio.values import ArrayValues, Values, whole
 
-MERGING_ADVICE = "merge it into its base with PEFT's merge_and_unload(), and use that model's weights"
-
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _NUMBERED = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
@@ -60,11 +58,8 @@ def open_checkpoint(path: StrPath, weights: Sequence[Weight] = ()) -> Checkpoint
     if not path_text(path, "a checkpoint"):
         raise InputError("the checkpoint's path is empty")
     path = Path(path)
-    if _HUB_NAME.fullmatch(str(path)) and not os.path.lexists(path.parent):
-        raise InputError(
-            f"cannot read {path}: there is no such file or folder; "
-            f"if it names a Hugging Face model, `hf download {path}` fetches it and prints its folder"
-        )
+    if advice := hub_advice(path):
+        raise InputError(f"cannot read {path}: there is no such file or folder{advice}")
     if os.path.isdir(path):
         return replace(_open_folder(path, weights), path=path)
     data, config = map_file(path), ModelConfig(path.with_name("config.json"))
@@ -87,6 +82,13 @@ def open_checkpoint(path: StrPath, weights: Sequence[Weight] = ()) -> Checkpoint
                 f"{path} is not a checkpoint: it is {other.value}; "
                 "give a .safetensors file, an index of shards, a model's folder, an .npz archive or a plan"
             )
+
+
+def hub_advice(path: Path) -> str:
+    """The tail of a message, if an absent path looks like a model's name."""
+    if not _HUB_NAME.fullmatch(str(path)) or os.path.lexists(path.parent):
+        return ""
+    return f"; if it names a Hugging Face model, `hf download {path}` fetches it and prints its folder"
 
 
 def _with_aliases(header: Header) -> dict[str, LazyTensor]:
@@ -143,8 +145,9 @@ def _open_folder(folder: Path, weights: Sequence[Weight]) -> Checkpoint:
         (name for name in names if name.startswith(("adapter_model.", "adapter_config."))), None
     ):
         raise InputError(
-            f"{folder} holds a LoRA or other PEFT adapter ({adapter}); {MERGING_ADVICE}. "
-            "For the base alone, name its own file"
+            f"{folder} holds a LoRA or other PEFT adapter ({adapter}); to merge it, refit with the base "
+            "model as --weights and this folder as --lora (`lora=` in Python). If the base is in this folder "
+            "too, name its own file"
         )
     indexes, files, archives, pickles = (
         [name for name in names if name.endswith(suffix)]

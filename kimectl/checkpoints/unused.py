@@ -9,10 +9,20 @@ from dataclasses import dataclass
 
 from kimectl.base.dtypes import DType
 from kimectl.base.tensors import INDEX, Weight
-from kimectl.checkpoints.compressed import PACKED, SCALES, is_plain_order, is_symmetric, packed_floats
+from kimectl.checkpoints.codes import is_plain_order
+from kimectl.checkpoints.compressed import (
+    PACKED,
+    QWEIGHT,
+    SCALES,
+    is_symmetric,
+    packed_floats,
+    plain_name,
+    takes_codes,
+)
 from kimectl.checkpoints.fitting import label
 from kimectl.checkpoints.names import listing, respelling, without_tools, without_wrappers
-from kimectl.checkpoints.opening import MERGING_ADVICE, Checkpoint
+from kimectl.checkpoints.opening import Checkpoint
+from kimectl.tensorio.mapped import fetch
 
 # What `ignore:` calls the tensors past a stack's first axis, and the rotations that config.json names.
 SURPLUS = "surplus_experts"
@@ -35,7 +45,7 @@ _FORMS = re.compile(
 _ENDINGS = re.compile(
     r"|_(bias|packed|blocks|scales?|scale_inv|pre_quant_scale|zero_point|g_idx)|\.(absmax|quant_|lora_).*"
 )
-_REQUANTISING_ADVICE = "use the unquantised model, or a symmetric checkpoint in the compressed-tensors layout"
+_REQUANTISING_ADVICE = "use the unquantised model, or a compressed-tensors, GPTQ or AWQ checkpoint"
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,7 @@ class _Sorted:
             for each, word in self.beside(place, expert):
                 if index < place.weight.shape[0]:
                     yield each, word
-                elif each in (expert, expert + PACKED):
+                elif plain_name(each) == expert:
                     yield each, SURPLUS
 
 
@@ -127,7 +137,7 @@ def rotation_faults(weights: Iterable[Weight], checkpoint: Checkpoint) -> list[s
         f"{label(weight)} may need its activations rotated, as {checkpoint.config.path} says under "
         f"`{ROTATIONS}`; {_ignoring(weight, [ROTATIONS])}"
         for weight in weights
-        if (weight.quantization or weight.dtype.bytes == 1)
+        if (takes_codes(weight) or weight.dtype.bytes == 1)
         and not ignores(weight, ROTATIONS)
         and checkpoint.config.rotates_activations
     ]
@@ -142,8 +152,10 @@ def _is_harmless(place: Place, key: str, word: str, checkpoint: Checkpoint) -> b
     own = word.removesuffix("_scale").removesuffix("_zero_point") == place.name.rpartition(".")[2]
     if _HARMLESS.fullmatch(word.rpartition(".")[2]) and not own:
         return True
-    if place.weight.quantization and word in _ACTIVATION_SCALES:
+    if takes_codes(place.weight) and word in _ACTIVATION_SCALES:
         return True
+    if word == "bias" and key.removesuffix(word) + QWEIGHT in checkpoint.tensors:  # AutoGPTQ adds zeros
+        return not fetch(checkpoint.tensors[key].load()).any()
     if word.endswith("zero_point"):
         return is_symmetric(checkpoint.tensors[key])
     return word.endswith("g_idx") and is_plain_order(checkpoint.tensors[key])
@@ -154,7 +166,10 @@ def foreign_form(keys: Iterable[str], checkpoint: Checkpoint) -> str | None:
     for key in keys:
         found = _FORMS.search(key)
         if found and found.lastgroup == "lora":
-            return f"has a LoRA or other PEFT adapter ({key!r}); {MERGING_ADVICE}"
+            return (
+                f"has a LoRA or other PEFT adapter ({key!r}); refit from the base model with the adapter's "
+                "folder as --lora (`lora=` in Python), or merge it with PEFT's merge_and_unload()"
+            )
         if found and found.lastgroup == "computed":
             return (
                 f"is computed from other tensors ({key!r}), as by weight norm or pruning; make it permanent, "
@@ -166,6 +181,8 @@ def foreign_form(keys: Iterable[str], checkpoint: Checkpoint) -> str | None:
             form = packed_floats(key.removesuffix(PACKED), checkpoint.tensors)
         else:
             continue
+        if found and found.lastgroup == "packed":
+            return f"is quantised as {form} ({key!r}), which only a weight with `quantize:` reads"
         return f"is quantised as {form} ({key!r}), which kimectl does not read; {_REQUANTISING_ADVICE}"
     return None
 

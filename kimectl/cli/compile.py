@@ -1,7 +1,6 @@
 """`kimectl compile`: its options, and which kind of input they belong to."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +12,7 @@ from kimectl.base.errors import InputError
 _SPEC_SUFFIXES = (".yaml", ".yml")
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".ptx")
 _SPEC_OPTIONS = ("weights", "strip", "dims", "tune", "lock", "locks", "no_lock", "cluster", "gpus")
-_MODEL_OPTIONS = ("dtype", "batch_invariant")
+_MODEL_OPTIONS = ("dtype", "batch_invariant", "quantize")
 _SHARED_OPTIONS = ("files", "output", "arch")
 
 Words = list[str] | None
@@ -57,6 +56,9 @@ def command(
     ] = None,
     dtype: Annotated[
         str | None, Option(metavar="T", help="Model: f16, bf16 or f32. Default: the checkpoint's.")
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="Q", help="Model: hold matrices as int4, uint4, fp4, int8, uint8 or fp8.")
     ] = None,
     batch_invariant: Annotated[
         bool, Option("--batch-invariant", help="Model: give an input the same bits in any batch.")
@@ -109,10 +111,10 @@ def command(
     for file in files:
         suffix = _SPEC_SUFFIXES[0] if os.path.isdir(file) else file.suffix.lower()
         if suffix not in _SPEC_SUFFIXES + _KERNEL_SUFFIXES:
-            advice = ""
-            if re.fullmatch(r"[\w-]+/[\w.-]+", str(file)) and not os.path.lexists(file.parent):
-                advice = f"; `hf download {file}` fetches a Hugging Face model, and prints its folder"
-            elif file.name == "config.json" or suffix == ".safetensors":
+            from kimectl.checkpoints.opening import hub_advice
+
+            advice = hub_advice(file)
+            if file.name == "config.json" or suffix == ".safetensors":
                 advice = f", such as {file.parent}"
             raise InputError(
                 f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx), "
@@ -128,6 +130,7 @@ def command(
         request = CompileOptions(
             architectures=architectures,
             dtype=dtype,
+            quantize=quantize,
             batch_invariant=batch_invariant,
             weights=weights,
             strip=strip,

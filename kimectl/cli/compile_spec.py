@@ -27,6 +27,7 @@ _building: ContextVar[Path] = ContextVar("building")
 class CompileOptions:
     architectures: list[str]
     dtype: str | None
+    quantize: str | None
     batch_invariant: bool
     weights: str | None
     strip: bool
@@ -47,7 +48,9 @@ class CompileOptions:
 
     def read(self, spec: Path, warn: Callable[[str], None]) -> Source:
         dims = parse_overrides(self.dims)
-        source = read_source(spec, warn, dims, self.lock_of(spec), self.dtype, self.batch_invariant)
+        source = read_source(
+            spec, warn, dims, self.lock_of(spec), self.dtype, self.batch_invariant, self.quantize
+        )
         return replace(source, weights=None) if self.strip else source.with_weights(self.weights, warn)
 
     def builder(self, warn: Callable[[str], None], progress: Progress | None = None) -> Builder:

@@ -24,7 +24,7 @@ class Blocks:
 
     @property
     def block_bytes(self) -> int:
-        scales = BLOCK_COLUMNS // self.scale_columns * self.quantization.scale_dtype(self.dtype).bytes
+        scales = BLOCK_COLUMNS // self.scale_columns * self.quantization.group_bytes(self.dtype)
         return BLOCK_ROWS * (BLOCK_COLUMNS * self.quantization.bits // 8 + scales)
 
     def bytes(self, rows: Size, columns: Size) -> Size:

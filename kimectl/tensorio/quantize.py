@@ -17,34 +17,49 @@ def _of(weight: Weight) -> Quantization:
     return weight.quantization
 
 
-def join(codes: Array, scales: Array) -> Array:
-    """Rows of the small form, from each row's bytes of codes and its scales."""
-    return np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in (codes, scales)], axis=1)
+def join(*parts: Array) -> Array:
+    """Rows of the small form, from each row's bytes of codes, its scales and any zero points."""
+    return np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], axis=1)
 
 
-def split(weight: Weight, rows: Array) -> tuple[Array, Array]:
-    """The bytes of codes, and the scales."""
+def split(weight: Weight, rows: Array) -> list[Array]:
+    """The parts that `join` takes."""
     small = _of(weight)
     end = weight.columns * small.bits // 8
-    return rows[:, :end], rows[:, end:].copy().view(small.scale_dtype(weight.dtype).numpy)
+    factors = rows[:, end:].copy().view(small.scale_dtype(weight.dtype).numpy)
+    return [rows[:, :end], *np.split(factors, 2 if small.has_zeros else 1, axis=1)]
 
 
 def quantize(weight: Weight, rows: Array) -> Array:
     """The small form of a matrix of finite values in the weight's dtype."""
     small = _of(weight)
     groups = rows.astype(np.float32, order="C").reshape(len(rows), weight.columns // small.group, small.group)
-    reach = np.minimum(np.abs(groups).max(axis=2), np.float32(small.ceiling(weight.dtype)))
-    scales = (reach / np.float32(small.largest)).astype(small.scale_dtype(weight.dtype).numpy)
-    divisors = scales.astype(np.float32)
+    ceiling, largest = np.float32(small.ceiling(weight.dtype)), np.float32(small.largest)
+    if small.has_zeros:
+        groups.clip(-ceiling, ceiling, out=groups)
+        below, above = (np.abs(each(groups, axis=2, initial=0)) for each in (np.min, np.max))
+        steps = below / largest + above / largest
+    else:
+        steps = np.minimum(np.abs(groups).max(axis=2), ceiling) / largest
+    scales = steps.astype(small.scale_dtype(weight.dtype).numpy)
+    divisors, factors = scales.astype(np.float32), [scales]
     groups[divisors == 0] = 0
     divisors[divisors == 0] = 1
     groups /= divisors[:, :, None]
-    codes = _encode(small.scheme, groups.clip(-small.largest, small.largest, out=groups).reshape(rows.shape))
-    return join(codes[:, ::2] | codes[:, 1::2] << 4 if small.bits == 4 else codes, scales)
+    if small.has_zeros:
+        zeros = np.minimum(np.rint(below / divisors), largest)
+        np.rint(groups, out=groups)
+        groups += zeros[:, :, None]
+        factors.append(zeros.astype(scales.dtype))
+    groups.clip(0 if small.has_zeros else -largest, largest, out=groups)
+    codes = _encode(small.scheme, groups.reshape(rows.shape))
+    return join(codes[:, ::2] | codes[:, 1::2] << 4 if small.bits == 4 else codes, *factors)
 
 
 def _encode(scheme: str, quotients: Array) -> Array:
     """Each one's nearest code, in a byte. Ties go to the even code."""
+    if scheme.startswith("u"):
+        return quotients.astype(np.uint8)
     if scheme == "fp8":
         return quotients.astype(DType.E4M3.numpy).view(np.uint8)
     if scheme == "fp4":
@@ -62,18 +77,27 @@ def _encode(scheme: str, quotients: Array) -> Array:
 def _numbers(scheme: str) -> Array:
     """For each byte, the numbers that it codes."""
     every = np.arange(256, dtype=np.uint8)
-    if scheme in ("int8", "fp8"):
-        return every.view(np.int8 if scheme == "int8" else DType.E4M3.numpy).astype(np.float32)
+    if dtype := {"int8": DType.I8, "uint8": DType.U8, "fp8": DType.E4M3}.get(scheme):
+        return every.view(dtype.numpy).astype(np.float32)
     magnitudes = np.array(_FP4_MAGNITUDES, np.float32)
-    nibbles = np.arange(16) - _INT4_OFFSET if scheme == "int4" else np.concatenate([magnitudes, -magnitudes])
+    integers = np.arange(16) - (_INT4_OFFSET if scheme == "int4" else 0)
+    nibbles = np.concatenate([magnitudes, -magnitudes]) if scheme == "fp4" else integers
     return np.stack([nibbles[every & 15], nibbles[every >> 4]], axis=1).astype(np.float32)
+
+
+def numbers(scheme: str, codes: Array) -> Array:
+    """What rows of bytes code, in f32."""
+    table = _numbers(scheme)
+    return table.take(codes, axis=0).reshape(len(codes), codes.shape[1] * table[0].size)
 
 
 def dequantize(weight: Weight, rows: Array) -> Array:
     """The values that rows of the small form stand for, in the weight's dtype."""
     small = _of(weight)
-    codes, scales = split(weight, rows)
-    groups = _numbers(small.scheme).take(codes, axis=0).reshape(*scales.shape, small.group)
+    codes, scales, *zeros = split(weight, rows)
+    groups = numbers(small.scheme, codes).reshape(*scales.shape, small.group)
+    if zeros:
+        groups -= zeros[0].astype(np.float32)[:, :, None]
     groups *= scales.astype(np.float32)[:, :, None]
     return groups.reshape(len(rows), weight.columns).astype(weight.dtype.numpy)
 

@@ -232,7 +232,7 @@ def test_an_earlier_save_is_not_taken_for_the_latest(tmp_path):
 def test_an_adapter_beside_its_base_is_refused(tmp_path, file):
     save_file(TENSORS, tmp_path / "model.safetensors")
     (tmp_path / file).write_text("{}")
-    with pytest.raises(InputError, match=rf"LoRA .*\({file}\).*merge_and_unload"):
+    with pytest.raises(InputError, match=rf"LoRA .*\({file}\).*--lora"):
         loaded(tmp_path)
     assert loaded(tmp_path / "model.safetensors") == as_lists(sample_tensors())
 

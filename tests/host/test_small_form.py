@@ -6,13 +6,12 @@ import pytest
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
-from kimectl.base.tensors import SCHEMES
 from kimectl.checkpoints.loading import host_values
 from kimectl.tensorio.quantize import dequantize, quantize, split
 from kimectl.tensorio.values import quantization_error, whole
 from tests.host.quantized_samples import awkward, bits, quantized
 
-KINDS = list(itertools.product(SCHEMES, (DType.F16, DType.BF16)))
+DTYPES = (DType.F16, DType.BF16)
 # The magnitudes of the codes, in the order of their bits.
 MAGNITUDES = {
     "int4": np.arange(8.0),
@@ -27,7 +26,7 @@ def nearest(magnitudes, quotient):
     return magnitudes[min(range(len(magnitudes)), key=lambda i: (abs(magnitudes[i] - quotient), i % 2))]
 
 
-@pytest.mark.parametrize(("scheme", "dtype"), KINDS)
+@pytest.mark.parametrize(("scheme", "dtype"), list(itertools.product(MAGNITUDES, DTYPES)))
 def test_each_value_gets_the_nearest_code_and_stays_finite(scheme, dtype):
     weight = quantized(scheme, 32, (7, 64), dtype)
     given = awkward(weight)
@@ -41,10 +40,29 @@ def test_each_value_gets_the_nearest_code_and_stays_finite(scheme, dtype):
         assert result[row, column] == dtype.numpy.type(np.float32(code) * scale), (row, column)
 
 
+@pytest.mark.parametrize(("scheme", "dtype"), list(itertools.product(("uint4", "uint8"), DTYPES)))
+def test_with_zero_points_each_value_gets_the_nearest_code_and_zero_is_exact(scheme, dtype):
+    weight = quantized(scheme, 32, (9, 64), dtype)
+    given, small = awkward(weight), weight.quantization
+    given[6], given[7], given[8, ::5] = np.abs(given[6]), -np.abs(given[7]), 0
+    rows = quantize(weight, given)
+    assert rows.shape == weight.held.shape
+    (_, scales, zeros), result = split(weight, rows), dequantize(weight, rows)
+    assert np.isfinite(result).all() and not result[given == 0].any()
+    assert zeros[6:8].tolist() == [[0, 0], [small.largest] * 2]
+    ceiling = np.float32(small.ceiling(dtype))
+    for (row, column), value in np.ndenumerate(given.astype(np.float32).clip(-ceiling, ceiling)):
+        scale, zero = np.float32(scales[row, column // 32]), int(zeros[row, column // 32])
+        steps = np.clip(round(value / scale) if scale else 0, -zero, small.largest - zero)
+        assert result[row, column] == dtype.numpy.type(np.float32(steps) * scale), (row, column)
+
+
 @pytest.mark.parametrize(
     ("scheme", "start", "codes", "scale"),
     [
         ("int4", [14, -14, 1, 3, 0, -5], [0x1F, 0xA8, 0x68], [0x00, 0x40]),
+        ("uint4", [24, -6, 1, 3, 0, -5], [0x0F, 0x53, 0x13], [0x00, 0x40, 0x40, 0x40]),
+        ("uint8", [506, -4, 1, 3], [0xFF, 0, 2, 4], [0, 0, 0, 0x40, 0, 0, 0, 0x40]),
         ("fp4", [12, -12, 0.5, 1.5, -0.0, 10], [0xF7, 0x20, 0x68], [0x00, 0x40]),
         ("int8", [254, -254, 1, 3], [0x7F, 0x81, 0, 2], [0, 0, 0, 0x40]),
         ("fp8", [896, -896, 2, 2**-8], [0x7E, 0xFE, 0x38, 1], [0, 0, 0, 0x40]),
@@ -56,7 +74,9 @@ def test_a_row_is_these_bytes(scheme, start, codes, scale):
     assert (row[: len(codes)], row[4 * weight.quantization.bits :]) == (codes, scale)
 
 
-@pytest.mark.parametrize(("scheme", "bound"), [("int4", 0.13), ("fp4", 0.12), ("int8", 0.008), ("fp8", 0.03)])
+@pytest.mark.parametrize(
+    ("scheme", "bound"), [("int4", 0.13), ("uint4", 0.11), ("fp4", 0.12), ("int8", 0.008), ("fp8", 0.03)]
+)
 def test_the_reported_error_is_the_dequantised_values(scheme, bound):
     weight = quantized(scheme, 128, (700, 1024))
     given = np.random.default_rng(0).standard_normal(weight.shape).astype(weight.dtype.numpy)

@@ -12,7 +12,7 @@ from kimectl.families.sm90.space import Problem
 from kimectl.ir.blocks import BLOCK_COLUMNS
 
 # A warp's instructions for one wgmma's operand, as counted in SASS.
-_INSTRUCTIONS = {"int4": 15, "fp4": 23, "int8": 28, "fp8": 24}
+_INSTRUCTIONS = {"int4": 15, "uint4": 16, "fp4": 23, "int8": 28, "uint8": 29, "fp8": 24}
 _SHORTCUT_INSTRUCTIONS = 11
 _MEMORY_RATE = 3.2e6
 # A cluster must fit one of the GPU's groups of multiprocessors. These sizes explain which launches fit.

@@ -45,7 +45,7 @@ class DecodeConfig(Config):
     @property
     def loop_registers(self) -> int:
         """A block's codes and scales, and two bursts of operands."""
-        scale_words = self.blocks.quantization.scale_dtype(self.blocks.dtype).bytes // 2
+        scale_words = self.blocks.quantization.group_bytes(self.blocks.dtype) // 2
         scales = BLOCK_COLUMNS // self.blocks.scale_columns * scale_words
         interleaved = self.slabs > 1 and self.slabs * self.burst == 4
         operands = (_SHORTCUT_REGISTERS if self.shortcut else _OPERAND_REGISTERS)[self.slabs * self.burst]
