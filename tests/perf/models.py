@@ -14,7 +14,6 @@ that file, and without --tune, takes its tuned plans from those locks.
 """
 
 import argparse
-import json
 import os
 import random
 import statistics
@@ -22,7 +21,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -31,16 +29,24 @@ from pathlib import Path
 from typing import Any
 
 import kimectl
-from kimectl.base.errors import CheckError, KimeError
-from kimectl.base.files import write_file
+from kimectl.base.errors import CheckError
 from kimectl.base.processes import Worker, call_in_child, child_environment
 from kimectl.base.text import figure, markdown_lines
 from kimectl.build.sources import read_source
 from kimectl.planner.lock import read_entries
 from kimectl.runtime.core.device import context_of, find_gpu
 from tests.model_folders import ERROR_RATIO, batch_for, outputs_of, relative_error, seed_weights
+from tests.perf.running import (
+    Log,
+    Result,
+    captured,
+    in_turns,
+    read_results,
+    starting_with,
+    tuned_share,
+    words,
+)
 
-Result = dict[str, float]
 Attend = Callable[[Any, Any, Any], Any]  # from [batch, heads, tokens, size] to [batch, tokens, heads, size]
 
 # transformers' defaults are the base models' published configs.
@@ -75,7 +81,6 @@ _COLUMNS = (
     "ratio",
     "error over eager's",
 )
-_ROUNDS, _SAMPLE_MS = 9, 15.0
 _BURSTS, _BURST = 12, 16
 _SECONDS = 900.0
 
@@ -147,16 +152,10 @@ class Case:
 
     def _capture(self, side: str) -> None:
         """Records the peer as it now is in a graph, and the error of a replay."""
-        torch, attention = self._torch, self._torch.nn.attention
+        attention = self._torch.nn.attention
         backends = [getattr(attention.SDPBackend, f"{name}_ATTENTION") for name in ("CUDNN", "EFFICIENT")]
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        torch.cuda.synchronize()
         with attention.sdpa_kernel(backends, set_priority=True):
-            with torch.cuda.stream(stream):
-                for _ in range(2):
-                    self._peer(**self._batch)
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                outputs = self._peer(**self._batch)
+            graph, outputs = captured(partial(self._peer, **self._batch))
         graph.replay()
         self._graphs[side], self._errors[side] = graph, self._error(outputs)
 
@@ -173,7 +172,7 @@ class Case:
                 if not error <= ERROR_RATIO * self._errors["eager"]:
                     raise CheckError(f"the {name} plan is too far from f32: {self._errors}")
                 sides[name] = partial(model.plan, _packed(self._torch, model.plan, self._batch))
-            times = _in_turns(self._torch, sides | {"model()": partial(model, **self._batch)})
+            times = in_turns(sides | {"model()": partial(model, **self._batch)})
         return {
             **{f"{side} µs": us for side, us in times.items()},
             "ratio": min(times[peer] for peer in self._graphs) / times[name],
@@ -277,27 +276,6 @@ def _packed(torch: Any, plan: kimectl.LoadedPlan, batch: Mapping[str, Any]) -> d
     return {each.name: inputs[each.name] for each in plan.inputs}
 
 
-def _in_turns(torch: Any, sides: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """The median microseconds of a call, on the GPU's clock. The first round only sizes the samples."""
-
-    def sample(call: Callable[[], object], calls: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        call()  # so that the GPU is not waiting for the first timed one
-        start.record()
-        for _ in range(calls):
-            call()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / calls
-
-    counts = {name: max(2, round(_SAMPLE_MS * 1e3 / sample(call, 3))) for name, call in sides.items()}
-    samples: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(_ROUNDS):
-        for name in list(sides)[:: -1 if turn % 2 else 1]:
-            samples[name].append(sample(sides[name], counts[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
-
-
 def _host_microseconds(torch: Any, calls: list[partial[Any]]) -> float:
     """In bursts that are too short for the host to wait. Results are kept, so that each has a new address."""
     times = []
@@ -318,10 +296,10 @@ def _load_seconds(path: Path) -> float:
             return time.perf_counter() - started
 
 
-def _command(*words: object, **environment: str) -> float:
-    started, command = time.perf_counter(), [sys.executable, "-m", "kimectl", *map(str, words)]
+def _command(*given: object, **environment: str) -> float:
+    started, command = time.perf_counter(), [sys.executable, "-m", "kimectl", *map(str, given)]
     if subprocess.run(command, env=child_environment() | environment).returncode:
-        raise CheckError(f"kimectl {words[0]} failed")
+        raise CheckError(f"kimectl {given[0]} failed")
     return time.perf_counter() - started
 
 
@@ -330,7 +308,7 @@ def _build(folder: Path, lock: Path | None) -> Result:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, used := cores if lock else cores[:2])
     try:
-        words = [
+        given = [
             "compile",
             folder,
             "-o",
@@ -338,23 +316,12 @@ def _build(folder: Path, lock: Path | None) -> Result:
             *(["--tune", "--lock", lock] if lock else []),
         ]
         earlier = len(read_entries(lock)) if lock and lock.exists() else 0
-        seconds = _command(*words, KIMECTL_CACHE=str(folder / "cache"))
+        seconds = _command(*given, KIMECTL_CACHE=str(folder / "cache"))
         return {"seconds": seconds, "cores": len(used)} | (
             {"choices at the start": earlier} if earlier else {}
         )
     finally:
         os.sched_setaffinity(0, cores)
-
-
-def _read_results(folder: Path) -> dict[str, Any]:
-    """Each case's GPU, dtype and figures."""
-    return json.loads((folder / _RESULTS).read_text()) if (folder / _RESULTS).exists() else {}
-
-
-def _words(result: Result) -> str:
-    return "; ".join(
-        f"{key}: {value if type(value) is int else figure(value)}" for key, value in result.items()
-    )
 
 
 def markdown(results: Mapping[str, Any]) -> str:
@@ -364,7 +331,7 @@ def markdown(results: Mapping[str, Any]) -> str:
         if name in _LENGTHS:
             races.append(start + [figure(found[key]) if key in found else "" for key in _COLUMNS])
         else:
-            others.append([*start, _words(found)])
+            others.append([*start, words(found)])
     tables = (
         markdown_lines(["case", "GPU", "dtype", *(f">{key}" for key in _COLUMNS)], races),
         markdown_lines(["BERT-base", "GPU", "dtype", "figures"], others),
@@ -378,13 +345,12 @@ class Run:
     def __init__(self, given: argparse.Namespace, workers: Mapping[str, Worker[Case]], root: Path) -> None:
         self._given, self._workers, self._root = given, workers, root
         self._output: Path = given.output or root
-        self._gpu, self._started = find_gpu().name, time.perf_counter()
+        self.log = Log(self._output / _RESULTS, find_gpu().name)
         self._races: dict[str, list[str]] = {}  # by model, in the order given
         for name in workers:
             if name in _LENGTHS or name == _BUILD_TUNED:
                 self._races.setdefault(_model_of(name), []).extend({name} & _LENGTHS.keys())
         self._plans: dict[str, dict[str, Path]] = {}  # by case
-        self.failures = 0
 
     def all(self) -> None:
         races = [name for names in self._races.values() for name in names]
@@ -394,38 +360,26 @@ class Run:
                 for name, worker in self._workers.items()
             }
             for name in races:
-                pool.submit(self._attempt, name, self._prepare, name, saved[name])
+                pool.submit(self.log.attempt, name, self._prepare, name, saved[name])
             for names in filter(None, [*self._races.values(), [_SERVING] if _SERVING in saved else []]):
-                pool.submit(self._attempt, names[0], self._first_plans, names, saved[names[0]])
-        self._say(f"ready, on the {self._gpu} in {self._given.dtype}")
+                pool.submit(self.log.attempt, names[0], self._first_plans, names, saved[names[0]])
+        self.log.say(f"ready, on the {self.log.gpu} in {self._given.dtype}")
         for name in races:
-            self._attempt(name, self._race, name)
+            self.log.attempt(name, self._race, name)
         if _SERVING in saved:
-            self._attempt(_SERVING, self._serve)
+            self.log.attempt(_SERVING, self._serve)
         if _BUILD_UNTUNED in saved:
-            self._attempt(_BUILD_UNTUNED, self._build, _BUILD_UNTUNED, None)
+            self.log.attempt(_BUILD_UNTUNED, self._build, _BUILD_UNTUNED, None)
         for model, names in self._races.items():
             if whole := model == "bert" and _BUILD_TUNED in saved:
-                self._attempt(_BUILD_TUNED, self._build, _BUILD_TUNED, self._lock(model))
+                self.log.attempt(_BUILD_TUNED, self._build, _BUILD_TUNED, self._lock(model))
             if names and (whole or self._given.tune):
-                self._attempt(model, self._tuned_races, names, not whole)
+                self.log.attempt(model, self._tuned_races, names, not whole)
         for name in races if self._given.profile else ():
-            self._attempt(name, self._profile, name)
-
-    def _say(self, text: str) -> None:
-        print(f"[{time.perf_counter() - self._started:3.0f} s] {text}", flush=True)
-
-    def _attempt(self, name: str, step: Callable[..., None], *arguments: object) -> None:
-        try:
-            step(*arguments)
-        except Exception as error:  # the other cases go on
-            self.failures += 1
-            self._say(f"{name}: FAILED: {error if isinstance(error, KimeError) else traceback.format_exc()}")
+            self.log.attempt(name, self._profile, name)
 
     def _record(self, name: str, result: Result) -> None:
-        self._say(f"{name}: {_words(result)}")
-        entry = {"gpu": self._gpu, "dtype": self._given.dtype, "figures": result}
-        write_file(self._output / _RESULTS, json.dumps(_read_results(self._output) | {name: entry}, indent=1))
+        self.log.record(name, self._given.dtype, result)
 
     def _lock(self, model: str) -> Path:
         return self._output / f"{model}-{self._given.dtype}.lock"
@@ -453,16 +407,13 @@ class Run:
             self._plans.setdefault(name, {})[stage] = path
         # A lock may well hold other buckets too.
         for warning in [each for each in warned if "no such work" not in each][:3]:
-            self._say(warning)
-        tuned = [step.tuned for bucket in plan.programs[0].buckets for step in bucket.steps]
-        self._say(
-            f"built {_model_of(names[0])} {dims or 'whole'}: {sum(tuned)} of {len(tuned)} launches tuned"
-        )
+            self.log.say(warning)
+        self.log.say(f"built {_model_of(names[0])} {dims or 'whole'}: {tuned_share(plan)}")
 
     def _tuned_races(self, names: Sequence[str], tune: bool) -> None:
         self._add_plan(names, "tuned", tune)
         for name in names:
-            self._attempt(name, self._race, name)
+            self.log.attempt(name, self._race, name)
 
     def _race(self, name: str) -> None:
         self._record(name, self._workers[name].call(_SECONDS, Case.race, self._plans[name]))
@@ -493,20 +444,18 @@ def main() -> int:
     parser.add_argument("--table", action="store_true", help="only print the folder's results; needs no GPU")
     given = parser.parse_args()
     if given.table:
-        if not (results := given.output and _read_results(given.output)):
+        if not (results := given.output and read_results(given.output / _RESULTS)):
             parser.error(f"--table needs an --output folder that holds {_RESULTS}")
         print(markdown(results))
         return 0
-    if unknown := [word for word in given.cases if not any(name.startswith(word) for name in _CASES)]:
-        parser.error(f"no case starts with {unknown[0]}")
-    chosen = [name for word in given.cases for name in _CASES if name.startswith(word)]
+    chosen = starting_with(given.cases, _CASES, parser.error)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with ExitStack() as cleanup:
         root = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         workers = {name: Worker(Case, name, given.dtype) for name in chosen or [*_LENGTHS, _SERVING]}
         run = Run(given, {name: cleanup.enter_context(each) for name, each in workers.items()}, root)
         run.all()
-    return 1 if run.failures else 0
+    return 1 if run.log.failures else 0
 
 
 if __name__ == "__main__":
