@@ -241,8 +241,6 @@ class Sequences:
         self._check_length(length if rows else 0)
         columns, zeros, ends = place.whole_rows(rows, length)
         arrays = {"position_ids": columns, "token_type_ids": zeros, **arrays}
-        if self._fits(rows, rows * length):
-            return self._call(arrays, ends, place)
         return self._packed(arrays, np.arange(rows + 1) * length, place, ends)
 
     def _masked(self, arrays: Mapping[str, Any], mask: Array, place: OnHost) -> Outputs:
@@ -320,9 +318,6 @@ class Sequences:
                 f"{self._packing.longest}; truncate it"
             )
 
-    def _fits(self, sequences: int, tokens: int) -> bool:
-        return sequences <= self._most_sequences and tokens <= self._most_tokens
-
     def _call(self, arrays: Mapping[str, Any], ends: Any, place: OnHost) -> Outputs:
         inputs = {**arrays, "ends": ends}
         given = {name: place.given(inputs[name], each.dtype) for name, each in self._inputs.items()}
@@ -330,7 +325,7 @@ class Sequences:
 
     def _packed(self, arrays: Mapping[str, Any], starts: Array, place: OnHost, ends: Any) -> Outputs:
         """`ends` is `starts[1:]`, in the place."""
-        if self._fits(len(starts) - 1, starts[-1]):
+        if len(starts) <= self._most_sequences + 1 and starts[-1] <= self._most_tokens:
             return self._call(arrays, ends, place)
         parts = []
         for first, stop in self._groups(starts):
