@@ -1,6 +1,8 @@
 """Attention beside each of PyTorch's backends, back to back and apart. It needs a GPU.
 
-python -m tests.perf.attention [CASES.csv] [--rows 1 2] [--candidates N] [--all-times] [--warm]
+python -m tests.perf.attention [CASES.csv] [--rows 1 2] [--candidates N] [--all-times] [--warm] [--paged]
+
+With one query, our keys and values lie in a cache of shuffled pages, as a decoder's do. Neither side appends.
 """
 
 import argparse
@@ -10,7 +12,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kimectl.base.errors import CheckError
 from kimectl.base.files import PLANS
-from kimectl.base.sizes import ceil_div, evaluate
+from kimectl.base.sizes import ceil_div
+from kimectl.base.targets import Target
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Task
 from kimectl.measure.method import Method
@@ -37,7 +40,8 @@ _BACKENDS = {
 }
 _METHOD = Method()
 _MOST_COPIES, _WARM_CALLS, _LEADERS = 128, 32, 2
-_BUCKET_SEQUENCES = 256
+_BUCKET_SEQUENCES, _PAGE = 256, 64
+_SMALL_DECODE = 4096  # keys in all
 _TABLE_HEAD = """\
 | case | µs apart | untuned | best peer | its backend | ratio, back to back | ratio, apart |
 | --- | --- | --- | --- | --- | --- | --- |"""
@@ -56,16 +60,19 @@ class Case:
     # If given, lengths run evenly from it to `queries`. Ours are packed, and the peers' are padded.
     shortest: int = 0
     window: int = 0
+    paged: int = 0
 
     def __str__(self) -> str:
         sizes = f"{self.batch}x{self.queries}x{self.keys} {self.heads}/{self.kv_heads}x{self.head_size}"
-        options = {name: getattr(self, name) for name in ("causal", "shortest", "window")}
+        options = {name: getattr(self, name) for name in ("causal", "shortest", "window", "paged")}
         return " ".join([sizes, *(f"{name}={value}" for name, value in options.items() if value)])
 
     @property
     def group(self) -> str:
-        if self.shortest or self.queries == 1:
-            return "packed" if self.shortest else "decode"
+        if self.shortest:
+            return "packed"
+        if self.queries == 1:
+            return "small decode" if self.batch * self.keys <= _SMALL_DECODE else "large decode"
         return "encoder" if self.head_size <= 64 and not self.causal else "prefill"
 
 
@@ -83,22 +90,36 @@ class Data:
         )
         keys = (case.batch, case.keys, case.kv_heads, case.head_size)
         shapes = {"q": (case.batch, case.queries, case.heads, case.head_size), "k": keys, "v": keys}
-        self.task = self._task(shapes)
-        copies = max(1, min(ceil_div(rotation_bytes, evaluate(self.task.bytes, self.dims)), _MOST_COPIES))
+        self._pages = torch.randperm(case.batch * ceil_div(case.keys, _PAGE)).view(case.batch, -1)
+        if case.paged:
+            self.dims = {"b": case.batch, "t": case.batch * case.queries, "pages": self._pages.numel()}
+        self.task = self._paged_task() if case.paged else self._task(shapes)
+        moved = 4 * (math.prod(shapes["q"]) + math.prod(keys)) * int(self._real.sum()) // self._real.numel()
+        copies = max(1, min(ceil_div(rotation_bytes, moved), _MOST_COPIES))
         self.padded = [
             {name: torch.randn(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
             for _ in range(copies)
         ]
         # Like the peers, whose allocator gives them one block again and again, ours keeps one output.
         shared = {"y": torch.empty_like(self.rows(self.padded[0]["q"]))}
-        if case.shortest:
+        if self.dims:
             sizes = torch.tensor([case.batch, self.dims["t"]]).int()
             shared |= {"ends": lengths.cumsum(0).int(), wire.SIZES: sizes}
-        self.ours = [{name: self.rows(each) for name, each in copy.items()} | shared for copy in self.padded]
+        if case.paged:
+            shared |= {"lengths": torch.full_like(shared["ends"], case.keys), "table": self._pages.int()}
+        self.ours = [self._own(copy) | shared for copy in self.padded]
         self._wanted = self.rows(self._reference(self.padded[0]))
 
     def rows(self, padded: Any) -> Any:
-        return padded[self._real] if self.case.shortest else padded
+        return padded[self._real] if self.dims else padded
+
+    def _own(self, padded: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.case.paged:
+            return {name: self.rows(each) for name, each in padded.items()}
+        spare = (0, 0, 0, 0, 0, -self.case.keys % _PAGE)
+        halves = [torch.nn.functional.pad(padded[name], spare, value=math.nan) for name in "kv"]
+        pages = torch.stack([each.view(-1, _PAGE, *each.shape[2:]) for each in halves], 1)
+        return {"q": self.rows(padded["q"]), "cache": pages[self._pages.flatten().argsort()]}
 
     def _visible(self) -> Any:
         """[batch or 1, queries or 1, keys]"""
@@ -127,6 +148,29 @@ class Data:
         )
         return Task.of(spec.lines[0], spec)
 
+    def _paged_task(self) -> Task:
+        """The attention that follows the append."""
+        case, dims = self.case, self.dims
+        keys = [case.kv_heads, case.head_size]
+        inputs: dict[str, Any] = {
+            "q": ["t", case.heads, case.head_size],
+            "k": ["t", *keys],
+            "v": ["t", *keys],
+        }
+        shapes = {"ends": ["b"], "lengths": ["b"], "table": ["b", self._pages.shape[1]]}
+        inputs |= {name: {"shape": shape, "dtype": "i32"} for name, shape in shapes.items()}
+        options = f"causal=True, window={case.window or None}, ends=ends, lengths=lengths, page_table=table"
+        document = {
+            "dtype": "bf16",
+            "device_sizes": True,
+            "dims": {"b": [dims["b"]], "t": [dims["t"]], "pages": dims["pages"]},
+            "inputs": inputs,
+            "state": {"cache": ["pages", 2, _PAGE, *keys]},
+            "ops": {"y": f"attention(q, k, v, cache=cache, {options})"},
+        }
+        spec = check_spec(document, "case")
+        return Task.of(spec.lines[-1], spec)
+
     def _reference(self, tensors: Mapping[str, Any]) -> Any:
         """In f32, a head at a time."""
         case, wanted = self.case, torch.empty_like(tensors["q"], dtype=torch.float32)
@@ -135,6 +179,14 @@ class Data:
             scores = tensors["q"][:, :, head].float() @ k.mT * case.head_size**-0.5
             wanted[:, :, head] = scores.masked_fill_(~self._seen, -math.inf).softmax(-1) @ v
         return wanted
+
+    def candidates(self, target: Target, count: int) -> list[Choice]:
+        """The cost models' best of each family."""
+        ranked = ranked_choices(self.task, self.dims, target)
+        families = dict.fromkeys(each.family for each in ranked)
+        return [
+            each for name in families for each in [each for each in ranked if each.family == name][:count]
+        ]
 
     def error(self, rows: Any) -> float:
         return float((rows.float() - self._wanted).norm() / self._wanted.norm())
@@ -170,6 +222,8 @@ class Bench:
         tools.code.add(built.kernel)
         launcher = tools.code.launcher(built.launch, data.dims)
         addresses = [{name: each.data_ptr() for name, each in copy.items()} for copy in data.ours]
+        versions = [each.buffer for each in data.task.operands if each.role == "state"]
+        addresses = [copy | {version: copy["cache"] for version in versions} for copy in addresses]
         self._sides[name] = lambda copy: launcher(addresses[copy], tools.stream.handle)
         output = data.ours[0]["y"].fill_(math.nan)
         self._sides[name](0)
@@ -250,15 +304,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="?", type=Path, default=PLANS / "attention.csv")
     parser.add_argument("--rows", type=int, nargs="+", help="only these cases, counted from 1")
-    parser.add_argument("--candidates", type=int, default=6, help="how many of the cost model's best to time")
+    parser.add_argument("--candidates", type=int, default=6, help="how many of each family's best to time")
     parser.add_argument("--all-times", action="store_true", help="print each candidate's time")
     parser.add_argument(
         "--warm", action="store_true", help="keep one set of tensors, and choose back to back"
     )
+    parser.add_argument("--paged", action="store_true", help="put the causal cases' keys in a cache too")
     arguments = parser.parse_args()
     rows = csv.DictReader(arguments.cases.read_text().splitlines())
     cases = [Case(**{name: int(value) for name, value in row.items()}) for row in rows]
     cases = [cases[row - 1] for row in arguments.rows] if arguments.rows else cases
+    cases = [
+        replace(case, paged=1) if case.queries == 1 or (arguments.paged and case.causal) else case
+        for case in cases
+    ]
     tools, apart, count = DeviceTools(), not arguments.warm, arguments.candidates
     torch.manual_seed(0)
     ratios: dict[str, list[float]] = {}
@@ -270,7 +329,7 @@ def main() -> None:
         target = tools.gpu.target
         enter(
             tools,
-            {each: ranked_choices(each.data.task, each.data.dims, target, count) for each in benches},
+            {each: each.data.candidates(target, count) for each in benches},
             apart,
         )
         enter(tools, {each: each.variants(_LEADERS) for each in benches}, apart)
