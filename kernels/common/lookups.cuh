@@ -38,6 +38,13 @@ DEVICE Vector<T, COUNT> look_up(const T* table, i64 pitch, i64 rows, i64 id, int
   return run;
 }
 
+// The same of a table that a product reads too, which lies as kernels/portable/pack.cuh tiles it.
+template <int COUNT, int BLOCK, class T>
+DEVICE Vector<T, COUNT> look_up_tiled(const T* table, i64 rows, i64 id, int column, int columns, Faults faults) {
+  const u32 block = min(u32(column), u32(columns - 1)) / BLOCK;
+  return look_up<COUNT, COUNT, false>(table + block * rows * BLOCK, BLOCK, rows, id, u32(column) % BLOCK, BLOCK, faults);
+}
+
 // Gives `run` those of its elements that lie in one part of a joined row. `column` counts from the part's start.
 // Every part's start and width are multiples of ALIGNMENT.
 template <int ALIGNMENT, class T, int COUNT> DEVICE void splice(Vector<T, COUNT>& run, const T* part, int column, int width) {

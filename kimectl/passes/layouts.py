@@ -23,6 +23,8 @@ def choose_layouts(graph: Graph, spec: Spec, target: Target) -> Graph:
     declared = {each.buffer: each for each in graph.weights}
     for operand in (each for value in values for each in value.operands if each != declared.get(each.buffer)):
         wishes[operand.buffer].add("dense")  # views are of dense buffers
+    for name in _tables(values):
+        wishes[name].add("tiled" if wishes[name] == {"tiled"} else "dense")
     layouts = {each.buffer: _granted(wishes[each.buffer]) for each in graph.weights if not each.quantization}
 
     # The matrices of a ragged product are all tiled, or none is.
@@ -47,8 +49,13 @@ def _wishes(spec: Spec, target: Target, node: Node, wanted: Layout = "dense") ->
             )
         elif isinstance(node.op, ops.Convolution):
             yield from _wishes(spec, target, argument, convolutions.weight_layout(node, position))
-        else:
+        elif not (node.op is ops.EMBEDDING and position and argument.source):
             yield from _wishes(spec, target, argument)
+
+
+def _tables(values: list[Node]) -> set[str]:
+    """An embedding can share a table with a product that wants it tiled, as a language model's head does."""
+    return {node.args[1].name for value in values for node in value.walk() if node.op is ops.EMBEDDING}
 
 
 def _granted(wishes: set[Layout]) -> Layout:

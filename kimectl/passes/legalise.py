@@ -32,6 +32,8 @@ def legalise(graph: Graph, spec: Spec, target: Target) -> Graph:
                 )
             if isinstance(node.op, ops.Pooling):
                 return node.with_args(in_memory(node.args[0]), rewriter.store(node.args[1]))
+            if node.op is ops.EMBEDDING and ops.is_index(ids := node.args[0]):
+                return node.with_args(ids, in_memory(node.args[1], _has_rows(node.args[1])))
             if isinstance(node.op, ops.Lookup):
                 values = node.op.values(node)
                 return node.with_args(

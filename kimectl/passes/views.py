@@ -23,7 +23,8 @@ def resolve_views(graph: Graph, spec: Spec, target: Target) -> Graph:
 
         if isinstance(value.op, ops.FreeView) and not is_stored(value):
             value = ops.cast(value, output.dtype)
-        value = value.substitute(views).rewrite(_round_before_view).rewrite(resolved)
+        value = value.substitute(views).rewrite(_round_before_view)
+        value = value.rewrite(_with_flat_ids).rewrite(resolved)
         if value.source and value.dtype is output.dtype and output.buffer not in results:
             views[tensor(output)] = value
         return value
@@ -38,6 +39,24 @@ def _round_before_view(node: Node) -> Node:
     """So that the value is stored in its own type, and once."""
     if node.op is ops.CAST and isinstance((view := node.args[0]).op, ops.FreeView) and not is_stored(view):
         return replace(view, args=(_round_before_view(ops.cast(view.args[0], node.dtype)),), dtype=node.dtype)
+    return node
+
+
+def _with_flat_ids(node: Node) -> Node:
+    """Ids that are themselves looked up, in a vector, need no reshape, and so need not be stored."""
+
+    def flat(each: Node) -> Node:
+        if each.op is not ops.RESHAPE:
+            return each
+        (x,) = each.args
+        if x.op is ops.EMBEDDING and x.args[0].shape == each.shape:
+            return replace(x, shape=each.shape)
+        return (
+            tensor(replace(x.source, shape=each.shape)) if x.source and x.source.layout == "dense" else each
+        )
+
+    if node.op is ops.EMBEDDING and ops.is_index(ids := node.args[0].rewrite(flat)):
+        return node.with_args(ids, node.args[1])
     return node
 
 

@@ -60,7 +60,10 @@ def check_fits_one_kernel(task):
         assert not task.anchors[0].tf32 or task.transposed != (True, False)
     read = [node for value in task.values for node in outside(value)]
     read += [] if isinstance(task.op, ops.Product) else inside
-    layouts = {node.operand.layout for node in read if node.op is ops.TENSOR}
+    tables = [
+        node.args[1] for node in read if node.op is ops.EMBEDDING and node.args[1].operand.layout == "tiled"
+    ]
+    layouts = {node.operand.layout for node in read if node.op is ops.TENSOR and node not in tables}
     assert layouts <= ({"dense", "blocks"} if task.op is ops.DEQUANTIZE else {"dense", "view"})
 
 

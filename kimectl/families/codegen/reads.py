@@ -60,10 +60,7 @@ class Reader:
             start = f"reinterpret_cast<const {node.dtype}*>({self._table(values.tobytes())})"
             return f"{vector} = {self._run(own, start + self._row_offset(own, rows), count, place)};"
         if node.op is ops.EMBEDDING:
-            ids, table = (each.operand for each in node.args)
-            sizes = f"{self._size(table.element_strides[0])}, {self._true_size(table.rows)}"
-            given = f"{self._address(table)}, {sizes}, {self._element(ids, rows)}, {place}, {self._faults()}"
-            return f"{vector} = look_up<{count}, {table.alignment}, RAGGED>({given});"
+            return f"{vector} = {self._embedding(node, rows, count, place)};"
         (x, positions), rotation = (each.operand for each in node.args), node.options
         turns = [round(Fraction(each) / _TURN * 2**64) % 2**64 for each in rotation.frequencies]
         form = f"{node.dtype}, {count}, {x.alignment}, {str(rotation.interleaved).lower()}"
@@ -71,6 +68,26 @@ class Reader:
         given = f"{self._start(x, rows)}, {frequencies}, {self._element(positions, rows, spare=1)}, {place}"
         scale = f", {rotation.scale!r}" if rotation.scale != 1 else ""
         return f"{vector} = rotate<{form}>({given}{scale});"
+
+    def _embedding(self, node: Node, rows: Shape, count: str, place: str, ragged: str = "RAGGED") -> str:
+        ids, table = node.args[0], node.args[1].operand
+        address = self._address(table)
+        given = f"{self._true_size(table.rows)}, {self._id(ids, rows)}, {place}, {self._faults()}"
+        if table.layout == "tiled":
+            return f"look_up_tiled<{count}, {table.tile_columns}>({address}, {given})"
+        pitch = self._size(table.element_strides[0])
+        return f"look_up<{count}, {table.alignment}, {ragged}>({address}, {pitch}, {given})"
+
+    def _id(self, node: Node, rows: Shape) -> str:
+        """The i64 that an `ops.is_index` has for this row."""
+        if node.source:
+            return f"i64({self._element(node.source, rows)})"
+        if node.op is ops.NUMBER:
+            return f"{int(np.clip(node.value, -DType.I64.largest, DType.I64.largest))}ll"
+        if node.op is ops.EMBEDDING:
+            return f"i64({self._embedding(node, rows, '1', '0, 1', 'false')}[0])"
+        given = ", ".join(self._id(argument, rows) for argument in node.args)
+        return given if node.op is ops.CAST else f"op::{node.op.name}({given})"
 
     def _concat(self, node: Node, rows: Shape, vector: str, count: str, place: str) -> str:
         (axis,), parts = node.axes, [each.operand for each in node.args]

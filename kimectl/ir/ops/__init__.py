@@ -45,7 +45,7 @@ from kimectl.ir.ops.elementwise import (
     is_cheap,
     multiplicands,
 )
-from kimectl.ir.ops.lookups import ARANGE, CONCAT, CONSTANT, EMBEDDING, ROPE, Lookup, Rotation
+from kimectl.ir.ops.lookups import ARANGE, CONCAT, CONSTANT, EMBEDDING, ROPE, Lookup, Rotation, is_index
 from kimectl.ir.ops.products import (
     GROUPED_LINEAR,
     LINEAR,
@@ -212,6 +212,7 @@ __all__ = [
     "commutes_with_transpose",
     "factors",
     "is_cheap",
+    "is_index",
     "multiplicands",
     "transposed",
     "untransposed",

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kimectl.base.dtypes import Array
+from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
 from kimectl.base.sizes import Shape, Size, canonical, resolve, total
-from kimectl.ir.node import Node, Op
+from kimectl.ir.node import NUMBER, Node, Op, is_integral
+from kimectl.ir.ops.elementwise import ADD, CAST, CLAMP, SUB, WHERE, Truth
 
 
 class Lookup(Op):
@@ -16,7 +17,7 @@ class Lookup(Op):
 
 
 class _Embedding(Lookup):
-    """Of ids, and a table with two axes."""
+    """Of ids, and a table with two axes. Inside other ids, one of a single column has the shape of its own."""
 
     def values(self, node: Node) -> tuple[Node, ...]:
         return node.args[1:]
@@ -24,7 +25,19 @@ class _Embedding(Lookup):
     def reference(self, node: Node, *arguments: Array) -> Array:
         ids, table = arguments[0].astype(np.int64), arguments[1]
         check_ids(ids, len(table))
-        return np.asarray(table[ids])
+        return np.asarray(table[ids] if len(node.shape) > ids.ndim else table[ids, 0])
+
+
+def is_index(node: Node) -> bool:
+    """Whether an embedding's launch can work these ids out on its way, in integers."""
+    if node.op is NUMBER:
+        return is_integral(node)
+    if node.source:
+        return not node.dtype.is_float
+    if node.op is EMBEDDING:
+        return node.shape == node.args[0].shape and all(map(is_index, node.args))
+    is_exact = node.op in (ADD, SUB, CLAMP, WHERE) or (node.op is CAST and node.dtype is DType.I64)
+    return (is_exact or isinstance(node.op, Truth)) and all(map(is_index, node.args))
 
 
 def check_ids(ids: Array, rows: int) -> None:
