@@ -1,6 +1,7 @@
 """The NumPy reference: a graph's values in float64, rounded only where the graph says."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -54,13 +55,12 @@ def run_definitions(
 
     An append copies its cache, so that no array changes. With `in_place` it writes into the cache's own.
     """
-    definitions, values = list(definitions), dict(tensors)
-    last_reader = {name: definition for definition in definitions for name in definition.reads}
-    for definition in definitions:
+    values = dict(tensors)
+    for definition, spent in releasing(definitions, values):
         for output, node in zip(definition.outputs, definition.values, strict=True):
             if node.op is ops.APPEND:
                 cache, *others = (_stored(argument, values, dims) for argument in node.args)
-                is_free = in_place and last_reader[node.args[0].name] is definition
+                is_free = in_place and node.args[0].name in spent
                 values[output.buffer] = node.op.reference(node, cache if is_free else cache.copy(), *others)
                 yield output.buffer, values[output.buffer]
                 continue
@@ -69,9 +69,19 @@ def run_definitions(
                 value = np.broadcast_to(value, resolve(output.shape, dims))
             values[output.buffer] = round_to(disturb(definition, value) if disturb else value, output.dtype)
             yield output.buffer, values[output.buffer]
-        for name in definition.reads:
-            if last_reader[name] is definition:
-                del values[name]
+
+
+def releasing(
+    definitions: Iterable[Definition], values: dict[str, Any]
+) -> Iterator[tuple[Definition, list[str]]]:
+    """Each definition, with the values that it is the last to read. Those leave `values` after its turn."""
+    definitions = list(definitions)
+    last_reader = {name: definition for definition in definitions for name in definition.reads}
+    for definition in definitions:
+        spent = [name for name in definition.reads if last_reader[name] is definition]
+        yield definition, spent
+        for name in spent:
+            del values[name]
 
 
 def evaluate(node: Node, tensors: Arrays, dims: Mapping[str, int] | None = None) -> Array:

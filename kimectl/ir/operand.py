@@ -141,8 +141,7 @@ class Operand:
     def least_bytes(self) -> Size:
         """Without padding."""
         if small := self.quantization:
-            columns, scale = fixed(self.shape[-1]), small.scale_dtype(self.dtype)
-            return combine("*", self.rows, columns * small.bits // 8 + columns // small.group * scale.bytes)
+            return combine("*", self.rows, small.row_bytes(fixed(self.shape[-1]), self.dtype))
         return self.bytes if self.layout == "strips" else product((self.dtype.bytes, *self.shape))
 
 

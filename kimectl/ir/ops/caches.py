@@ -15,8 +15,8 @@ from kimectl.base.sizes import Size, combine, format_shape, product
 from kimectl.ir.node import Node, Standalone
 from kimectl.ir.ops.sequences import attend, spans
 
-# The tokens that a sequence is taken to have in the cache already, in counts of work.
-_TYPICAL_PAST = 1024
+# In counts of work, the tokens already cached for each sequence of a decode step. Prompts have none.
+TYPICAL_PAST = 1024
 
 
 def check_cache(cache: Node, k: Node, ends: Node, lengths: Node, table: Node) -> None:
@@ -32,7 +32,7 @@ def check_cache(cache: Node, k: Node, ends: Node, lengths: Node, table: Node) ->
         raise InputError(f"the page table must be {wanted}, but it is {table.description}")
 
 
-def _places(
+def token_places(
     cache: Array, rows: int, ends: Array, lengths: Array, table: Array, earlier: int | None
 ) -> Iterator[tuple[slice, Array, Array]]:
     """Each sequence's rows, and the pages and slots of those tokens and of at most `earlier` before them."""
@@ -77,7 +77,7 @@ class _Append(CacheOp):
 
     def reference(self, node: Node, *arguments: Array) -> Array:
         cache, k, v, ends, lengths, table = arguments
-        for rows, pages, slots in list(_places(cache, len(k), ends, lengths, table, earlier=0)):
+        for rows, pages, slots in list(token_places(cache, len(k), ends, lengths, table, earlier=0)):
             cache[pages, 0, slots], cache[pages, 1, slots] = k[rows], v[rows]
         return cache
 
@@ -90,9 +90,10 @@ class _CachedAttention(CacheOp):
         q, cache, ends, _, table = node.args
         count = combine("min", q.shape[0], ends.shape[0])
         queries = combine("cdiv", q.shape[0], combine("max", count, 1))
-        past = _TYPICAL_PAST if node.options.left is None else min(_TYPICAL_PAST, node.options.left)
+        past = TYPICAL_PAST if node.options.left is None else min(TYPICAL_PAST, node.options.left)
+        before = combine("*", past, combine("<=", q.shape[0], ends.shape[0]))
         room = combine("*", table.shape[1], cache.shape[2])
-        return count, queries, combine("min", combine("+", queries, past), room)
+        return count, queries, combine("min", combine("+", queries, before), room)
 
     def _tokens(self, node: Node) -> Size:
         count, _, keys = self._typical(node)
@@ -109,7 +110,7 @@ class _CachedAttention(CacheOp):
     def reference(self, node: Node, *arguments: Array) -> Array:
         q, cache, ends, lengths, table = arguments
         result = np.zeros(q.shape)
-        for rows, pages, slots in _places(cache, len(q), ends, lengths, table, node.options.left):
+        for rows, pages, slots in token_places(cache, len(q), ends, lengths, table, node.options.left):
             extents = q.shape[1], len(q[rows]), len(pages)
             bias, mask = (np.broadcast_to(each, extents) for each in (0, True))
             k, v = cache[pages, 0, slots], cache[pages, 1, slots]

@@ -17,7 +17,7 @@ class Lookup(Op):
 
 
 class _Embedding(Lookup):
-    """Of ids, and a table with two axes. Inside other ids, one of a single column has the shape of its own."""
+    """Of ids, and a table with two axes. Inside other ids, that of one column has its own ids' shape."""
 
     def values(self, node: Node) -> tuple[Node, ...]:
         return node.args[1:]
