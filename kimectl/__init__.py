@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from kimectl.custom.compiled import CompiledKernel, compile_kernel
     from kimectl.custom.loaded import LoadedKernel
     from kimectl.custom.maps import TensorMap, tensor_map
-    from kimectl.models.model import Model, load_model
+    from kimectl.models.language import LanguageModel
+    from kimectl.models.loading import load_model
+    from kimectl.models.model import Model
+    from kimectl.models.steps import CachedSequence, Step
     from kimectl.nvrtc.launch_config import LaunchConfig
     from kimectl.plan.model import Memory, Plan
     from kimectl.runtime.loaded import LoadedPlan
@@ -22,11 +25,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CachedSequence",
     "CheckError",
     "CompileError",
     "CompiledKernel",
     "InputError",
     "KimeError",
+    "LanguageModel",
     "LaunchConfig",
     "LoadedKernel",
     "LoadedPlan",
@@ -34,6 +39,7 @@ __all__ = [
     "Memory",
     "Model",
     "Plan",
+    "Step",
     "TensorMap",
     "compile",
     "compile_kernel",
@@ -44,18 +50,21 @@ __all__ = [
 
 # Imported on first use, so that a server never pays for the compiler, nor `--help` for either.
 _HOMES = {
+    "CachedSequence": "models.steps",
     "CompiledKernel": "custom.compiled",
+    "LanguageModel": "models.language",
     "LaunchConfig": "nvrtc.launch_config",
     "LoadedKernel": "custom.loaded",
     "LoadedPlan": "runtime.loaded",
     "Memory": "plan.model",
     "Model": "models.model",
     "Plan": "plan.model",
+    "Step": "models.steps",
     "TensorMap": "custom.maps",
     "compile": "build.api",
     "compile_kernel": "custom.compiled",
     "load": "runtime.loading",
-    "load_model": "models.model",
+    "load_model": "models.loading",
     "tensor_map": "custom.maps",
 }
 

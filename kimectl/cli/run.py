@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -28,7 +28,9 @@ def command(
     texts: Annotated[
         list[str] | None,
         typer.Option(
-            "--text", metavar="TEXT", help="A text for a model to embed, classify or tag. Repeatable."
+            "--text",
+            metavar="TEXT",
+            help="A text for a model to embed, classify, tag or continue. Repeatable.",
         ),
     ] = None,
     pairs: Annotated[
@@ -38,6 +40,27 @@ def command(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results of --text as JSON.")] = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put each --text to a language model as a user's message.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message of --chat.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The most tokens to generate. By default, 256.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="Draw each token. By default the likeliest is taken.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Draw among the K likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Draw among the likeliest tokens that add up to P.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Make the draws repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TOKEN", help="End the answer at this token too. Repeatable.")
+    ] = None,
+    cache_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The room in a language model's cache.")
+    ] = None,
     inputs: Annotated[
         Path | None,
         typer.Option(help="A safetensors file of the inputs. By default they are seeded random values."),
@@ -83,15 +106,28 @@ def command(
     from kimectl.tensorio.safetensors import write_tensors
     from kimectl.verify.once import run_once
 
+    drawing = {"top_k": top_k, "top_p": top_p, "seed": seed}
+    generating: dict[str, Any] = {
+        "chat": chat or None,
+        "system": system,
+        "max_new_tokens": max_new_tokens,
+        "stop": stop or None,
+    }
+    generating |= {"temperature": temperature, **drawing, "cache_tokens": cache_tokens}
+    generating = {name: value for name, value in generating.items() if value is not None}
     if texts:
         from kimectl.cli.run_text import run_texts
 
         if any((inputs, output, lines, check, expect, tolerance is not None, sanitize, dims)):
-            raise InputError("--text goes only with --pair, --json and --device")
+            raise InputError("--text goes only with --pair, --json, --device and the options for generating")
+        if temperature is None and generating.keys() & drawing:
+            raise InputError("--top-k, --top-p and --seed go with --temperature; without it nothing is drawn")
         with _plan_file(plan, device, no_lock, random_weights=False) as file:
-            return run_texts(file, texts, pairs or [], device, as_json)
+            return run_texts(file, texts, pairs or [], device, as_json, generating)
     if pairs or as_json:
         raise InputError("--pair and --json go with --text")
+    if generating:
+        raise InputError(f"--{next(iter(generating)).replace('_', '-')} goes with --text")
     if inputs and dims:
         raise InputError("--set sizes random inputs, so it cannot go with --inputs")
     if expect and not inputs:

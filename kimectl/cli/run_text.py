@@ -7,20 +7,34 @@ from typing import Any
 
 from kimectl.base.errors import InputError
 from kimectl.cli.console import print_table, warn
-from kimectl.importers.card import FEATURES, QUESTIONS, SEQUENCES, TOKENS
-from kimectl.models.model import Model, load_model
+from kimectl.cli.run_generate import run_generate
+from kimectl.importers.card import FEATURES, GENERATION, QUESTIONS, SEQUENCES, TOKENS
+from kimectl.models.language import LanguageModel
+from kimectl.models.loading import load_model
+from kimectl.models.model import Model
 
 _SHOWN_VALUES = 6
 _SHOWN_LABELS = 5
 _SHOWN_CHARACTERS = 60
 
 
-def run_texts(plan: Path, texts: list[str], pairs: list[str], device: str, as_json: bool) -> None:
+def run_texts(
+    plan: Path, texts: list[str], pairs: list[str], device: str, as_json: bool, generating: dict[str, Any]
+) -> None:
+    """`generating` has the options that only a language model takes, if any were given."""
     if len(texts) == 1:
         texts = texts * (len(pairs) or 1)
     if pairs and len(pairs) != len(texts):
         raise InputError("give a --pair for each --text, or one --text for all of them")
-    with load_model(plan, device) as model, warnings.catch_warnings(record=True) as caught:
+    model = load_model(plan, device, cache_tokens=generating.pop("cache_tokens", None))
+    with model, warnings.catch_warnings(record=True) as caught:
+        if pairs and model.task in (FEATURES, TOKENS, GENERATION):
+            raise InputError(f"--pair is for classifying and answering, which {model.plan.name} does not do")
+        if isinstance(model, LanguageModel):
+            return run_generate(model, texts, generating, as_json)
+        if generating:
+            option = next(iter(generating)).replace("_", "-")
+            raise InputError(f"--{option} is for a language model, which {model.plan.name} is not")
         warnings.simplefilter("always", UserWarning)
         key, results = _results(model, texts, pairs)
     for warning in caught:
@@ -42,8 +56,6 @@ def _results(model: Model, texts: list[str], pairs: list[str]) -> tuple[str, lis
         if not pairs:
             raise InputError(f"{model.plan.name} answers questions; give each --text its context with --pair")
         return "answer", model.answer(texts, pairs)
-    if pairs and model.task in (FEATURES, TOKENS):
-        raise InputError(f"--pair is for classifying and answering, which {model.plan.name} does not do")
     if model.task == SEQUENCES:
         return "labels", model.classify(texts, pairs or None)
     if model.task == TOKENS:

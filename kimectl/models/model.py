@@ -1,6 +1,5 @@
-"""`kimectl.load_model`."""
+"""A whole model: its padded batches, and its methods for texts."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,39 +10,21 @@ import numpy as np
 
 from kimectl.base.dtypes import Array
 from kimectl.base.errors import CheckError, InputError
-from kimectl.base.files import StrPath
 from kimectl.base.parameters import TEXT, expect
-from kimectl.importers.card import FEATURES, QUESTIONS, SEQUENCES, TOKENS, Card, read_card
+from kimectl.importers.card import FEATURES, GENERATION, QUESTIONS, SEQUENCES, TOKENS, Card, read_card
 from kimectl.models.batches import Images, Outputs, Sequences
 from kimectl.models.text import Texts, Tokenizer, best_answer, entities, listed, ranked, scores_of
-from kimectl.plan.file import read_plan
-from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
-from kimectl.runtime.loading import load
 
-_TEXT_INPUTS = {"input_ids", "position_ids", "token_type_ids", "ends"}
-_METHODS = {FEATURES: "embed", SEQUENCES: "classify", TOKENS: "tag", QUESTIONS: "answer"}
+_METHODS = {
+    FEATURES: "embed",
+    SEQUENCES: "classify",
+    TOKENS: "tag",
+    QUESTIONS: "answer",
+    GENERATION: "generate",
+}
 # Texts are embedded this many at a time, so that only their hidden states are ever held.
 _TEXTS_AT_ONCE = 1024
-
-
-def load_model(plan: StrPath | Plan, device: object = "cuda") -> "Model":
-    """Loads a plan that was compiled from a model's folder. `device` is as for `load`."""
-    if isinstance(plan, str | os.PathLike) and os.path.isdir(plan):
-        raise InputError(f"{plan} is a folder; `kimectl compile {plan}` makes the plan that load_model takes")
-    opened = plan if isinstance(plan, Plan) else read_plan(plan)
-    if not read_card(opened.assets):
-        raise InputError(
-            f"{opened.name} was not compiled from a model's folder, or with one as its --weights; "
-            "kimectl.load takes any plan"
-        )
-    names = {tensor.name for tensor in opened.inputs}
-    if names != {"pixel_values"} and not {"input_ids", "ends"} <= names <= _TEXT_INPUTS:
-        raise InputError(
-            f"load_model cannot supply the inputs of {opened.name}, which are {', '.join(sorted(names))}; "
-            "kimectl.load takes any plan"
-        )
-    return Model(load(opened, device))
 
 
 @dataclass(frozen=True)
@@ -177,6 +158,10 @@ class Model:
         starts, ends = (map(self._finite, outputs[name]) for name in ("start_logits", "end_logits"))
         results = list(map(best_answer, items, encodings, starts, ends))
         return results[0] if isinstance(questions, str) and isinstance(contexts, str) else results
+
+    def generate(self, prompts: Any, *arguments: Any, **options: Any) -> Any:
+        """Only a `LanguageModel` can."""
+        self._ready(GENERATION)
 
     def close(self) -> None:
         self.plan.close()

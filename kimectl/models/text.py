@@ -28,24 +28,29 @@ def listed(texts: Texts, name: str) -> list[str]:
     return items
 
 
+def open_tokenizer(name: str, card: Card, assets: Mapping[str, bytes]) -> Any:
+    if TOKENIZER not in assets:
+        raise InputError(f"{name} has no tokenizer, so it takes only ids: {card.tokenizing.absent}")
+    try:
+        import tokenizers
+    except ImportError:
+        raise MachineError("texts need the tokenizers package; run: pip install 'kimectl[text]'") from None
+    try:
+        tokenizer = tokenizers.Tokenizer.from_buffer(assets[TOKENIZER])
+    except Exception as error:  # it has no class of its own
+        raise InputError(f"the tokenizer of {name} cannot be read: {error}") from None
+    tokenizer.encode_special_tokens = card.tokenizing.split_special_tokens
+    return tokenizer
+
+
 class Tokenizer:
     def __init__(self, name: str, card: Card, assets: Mapping[str, bytes]) -> None:
-        if TOKENIZER not in assets:
-            raise InputError(f"{name} has no tokenizer, so it takes only ids: {card.tokenizing.absent}")
-        try:
-            import tokenizers
-        except ImportError:
-            raise MachineError(
-                "texts need the tokenizers package; run: pip install 'kimectl[text]'"
-            ) from None
-        try:
-            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_buffer(assets[TOKENIZER])
-        except Exception as error:  # it has no class of its own
-            raise InputError(f"the tokenizer of {name} cannot be read: {error}") from None
-        tokenizer.encode_special_tokens = card.tokenizing.split_special_tokens
+        self._tokenizer = tokenizer = open_tokenizer(name, card, assets)
         if card.sentences.lower_case:
-            steps = [tokenizers.normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
-            tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
+            from tokenizers import normalizers
+
+            steps = [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+            tokenizer.normalizer = normalizers.Sequence(steps)
         limits = card.sentences.max_length or card.tokenizing.max_length, card.packing.longest
         self.max_length = min(filter(None, limits))
         tokenizer.enable_truncation(self.max_length, direction=card.tokenizing.truncation_side)

@@ -1,7 +1,7 @@
 """The examples in the README and the docs, each run as far as it goes with no GPU.
 
 A file that an example reads is a small stand-in, chosen by its suffix, unless the page spells it out.
-The commands of the README, the tutorial and models.md run on real checkpoints instead, in test_tutorial.py.
+The pages in REAL run on real checkpoints instead, in test_tutorial.py.
 """
 
 import ast
@@ -40,7 +40,7 @@ LAYERS = {f"model.layers.{name}.weight": WEIGHTS["up"] for name in ("0.mlp.up", 
 WRITTEN = {"-o", "--output", "--json", "--csv", "--html", "--trace", "--junit", "--markdown"}
 # These would reach another machine.
 REMOTE = re.compile(r"--cluster|cluster=")
-REAL = ("README.md", "docs/tutorial.md", "docs/models.md")
+REAL = ("README.md", "docs/tutorial.md", "docs/models.md", "docs/generation.md")
 
 
 def blocks(*languages):

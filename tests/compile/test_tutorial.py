@@ -1,4 +1,4 @@
-"""The README, the tutorial and models.md, followed step by step on the real checkpoints, with no GPU."""
+"""The README, the tutorial and the pages on models, followed step by step on real checkpoints with no GPU."""
 
 import os
 import re
@@ -99,6 +99,10 @@ def test_the_readmes_example_works_as_typed(reader):
 
 def test_the_page_on_models_shows_what_its_commands_print(reader):
     reader.follow("docs/models.md")
+
+
+def test_the_page_on_generating_works_as_typed(reader):
+    reader.follow("docs/generation.md")
 
 
 def test_the_tutorial_shows_what_its_commands_print(reader):
