@@ -24,6 +24,15 @@ struct DeepRows {
   }
 };
 
+// The same for a grouped product, whose boxes are all whole.
+template <class Whole> struct DeepBoxes : Whole {
+  DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
+#pragma unroll
+    for (int i = 0; i < STEP_BOXES; i++) Whole::load(tile, step * STEP_BOXES + i, destination + i * BOX_BYTES, landed);
+  }
+};
+template <class Whole> DeepBoxes(Whole) -> DeepBoxes<Whole>;
+
 // w, which lands as [PRODUCTS][STEP_BLOCKS][TILE_BLOCKS] blocks. A tile's are contiguous, so they need no map.
 // Blocks past the last row are not loaded, and what lies in their place reaches no stored output.
 struct QuantizedWeights {
@@ -61,5 +70,23 @@ struct QuantizedWeights {
     if (tile.sole) LOAD(".L2::cache_hint", ", once");
     else LOAD("", "");
 #undef LOAD
+  }
+};
+
+// A stack of experts, each of whole blocks. A tile that overhangs one reads on into the next, and stores none of that.
+struct QuantizedExperts {
+  QuantizedWeights stack;
+  int rows;  // of each
+
+  DEVICE Tile in_stack(Tile tile) const {
+    tile.column += tile.group * rows;
+    return tile;
+  }
+
+  DEVICE void prefetch_descriptors() const {}
+  DEVICE int bytes(const Tile& tile) const { return stack.bytes(in_stack(tile)); }
+  DEVICE void prefetch(const Tile& tile, int step) const { stack.prefetch(in_stack(tile), step); }
+  DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
+    stack.load(in_stack(tile), step, destination, landed);
   }
 };

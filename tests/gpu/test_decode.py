@@ -18,6 +18,10 @@ from tests.gpu.test_products import GATED, PLAIN, RESIDUAL, product
 KINDS = [
     ("int4", "bf16", 128, 384),
     ("int4", "f16", 96, 288),
+    ("uint4", "bf16", 128, 384),
+    ("uint4", "f16", 32, 160),
+    ("uint8", "bf16", 64, 320),
+    ("uint8", "f16", 256, 256),
     ("fp4", "bf16", 32, 160),
     ("fp4", "f16", 64, 192),
     ("int8", "bf16", 416, 416),

@@ -15,6 +15,9 @@ from tests.host.quantized_samples import awkward, checkpoint, quantized
 WEIGHTS = {
     "int4-128-bf16": quantized("int4", 128, (136, 256)),
     "int4-96-f16": quantized("int4", 96, (72, 192), DType.F16),
+    "uint4-128-f16": quantized("uint4", 128, (72, 256), DType.F16),
+    "uint4-32-bf16": quantized("uint4", 32, (72, 160)),
+    "uint8-row-bf16": quantized("uint8", 416, (72, 416)),
     "fp4-32-bf16": quantized("fp4", 32, (72, 160)),
     "fp4-64-f16-transposed": quantized("fp4", 64, (64, 128), DType.F16, transpose=True),
     "int8-row-bf16": quantized("int8", 416, (72, 416)),
@@ -53,7 +56,8 @@ def as_stored(weight, array):
 def assert_holds(loaded, weight, wanted, folder, how):
     loaded.save(folder / "saved.kime")
     held = read_plan(folder / "saved.kime").values["w"].rows(0, weight.rows)
-    for part, got, right in zip(("codes", "scales"), split(weight, held), split(weight, wanted), strict=True):
+    parts = zip(split(weight, held), split(weight, wanted), strict=True)
+    for part, (got, right) in zip(("codes", "scales", "zero points"), parts, strict=False):
         np.testing.assert_array_equal(got.view(np.uint8), right.view(np.uint8), f"the {part}, {how}")
 
 

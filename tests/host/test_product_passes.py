@@ -136,7 +136,7 @@ def test_a_grouped_task_counts_the_experts_that_a_random_routing_reads(experts):
         ("linear(w, x)", "sm_90a", ["dequantize", "linear"]),
         ("x @ w", "sm_90a", ["dequantize", "matmul"]),
         ("w.T * 2", "sm_90a", ["dequantize", "transpose"]),
-        ("grouped_linear(x, experts, ends)", "sm_90a", ["dequantize", "grouped_linear"]),
+        ("grouped_linear(x, experts, ends)", "sm_80", ["dequantize", "grouped_linear"]),
     ],
 )
 def test_a_quantised_weight_is_expanded_for_a_reader_that_cannot_decode_it(line, arch, ops):

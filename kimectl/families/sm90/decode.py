@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import combine
+from kimectl.base.sizes import combine, fixed
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import epilogue_operands
 from kimectl.families.codegen.source import KernelSource
@@ -14,20 +14,27 @@ from kimectl.families.sm90.decode_space import DecodeConfig, at_depth, decode_co
 from kimectl.families.sm90.gemm import problem_of
 from kimectl.families.sm90.instruction import wgmma
 from kimectl.families.sm90.mapping import GemmMapping, Wiring, each_w, matrix_map, tail_rows
+from kimectl.families.sm90.products import group_rows, groups_schedule, matrix_argument
 from kimectl.families.sm90.settings import first_settings, other_settings
 from kimectl.families.sm90.source import gemm_kernel, traits_of
 from kimectl.families.sm90.space import Problem
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.ir import ops
-from kimectl.ir.blocks import BLOCK_COLUMNS, Blocks
+from kimectl.ir.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
+from kimectl.ir.operand import Operand
 
 _OWN = ("depth", "burst", "shortcut")
+
+
+def _weights(code: KernelSource, ws: tuple[Operand, ...]) -> str:
+    return f"QuantizedWeights{{{{{', '.join(blocks_argument(code, w) for w in ws)}}}}}"
 
 
 def _mapping(task: Task) -> GemmMapping:
     """Its steps are blocks, of which a stage may hold several."""
     x, ws = task.factors
     blocks = combine("cdiv", ws[0].columns, BLOCK_COLUMNS)
+    experts = fixed(ws[0].shape[0]) if task.op is ops.GROUPED_LINEAR else 0
 
     def wire(code: KernelSource, config: Config) -> Wiring:
         assert isinstance(config, DecodeConfig)
@@ -35,18 +42,19 @@ def _mapping(task: Task) -> GemmMapping:
         code.define(STEP_BLOCKS=config.depth, BURST_SLICES=config.burst, **config.blocks.constants)
         code.define(SHORTCUT=bool(config.shortcut))
         code.declarations.append(wgmma(x.dtype, x.dtype, config, in_registers=True))
-        maps = ", ".join(code.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, config))
-        return Wiring(
-            f"DeepRows{{Rows{{{{{maps}}}, 0}}}}",
-            each_w(
-                task,
-                lambda own: f"QuantizedWeights{{{{{', '.join(blocks_argument(code, w) for w in own)}}}}}",
-            ),
-            f"Single{{{code.integer(combine('//', blocks, config.depth))}}}",
-            "DecodingLoop{}",
-        )
+        steps = combine("//", blocks, config.depth)
+        if experts:
+            boxes = group_rows(code, x, [matrix_argument(code, x, config.tile_m // config.cluster_n)])
+            rows = f"DeepBoxes{{{boxes}}}"
+            w = f"QuantizedExperts{{{_weights(code, ws)}, {code.integer(ws[0].shape[1])}}}"
+            schedule = groups_schedule(code, task, config, experts, [(steps, 2**31 - 1)])
+        else:
+            maps = ", ".join(code.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, config))
+            rows, w = f"DeepRows{{Rows{{{{{maps}}}, 0}}}}", each_w(task, lambda own: _weights(code, own))
+            schedule = f"Single{{{code.integer(steps)}}}"
+        return Wiring(rows, w, schedule, "DecodingLoop{}")
 
-    return GemmMapping(x.rows, blocks, wire)
+    return GemmMapping(x.rows, blocks, wire, groups=experts, may_idle=bool(experts))
 
 
 def _settings(problem: Problem, config: DecodeConfig) -> Settings:
@@ -68,10 +76,12 @@ def _ranked(problem: Problem, blocks: Blocks) -> list[tuple[float, Settings]]:
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if task.op is not ops.LINEAR or target != HOPPER or task.real is not DType.F32:
+    if task.op not in (ops.LINEAR, ops.GROUPED_LINEAR) or target != HOPPER or task.real is not DType.F32:
         return []
     x, ws = task.factors
     if any(operand.quantization for operand in (x, *epilogue_operands(task))):
+        return []
+    if task.op is ops.GROUPED_LINEAR and fixed(ws[0].shape[1]) % BLOCK_ROWS:  # experts would share blocks
         return []
     alike = all(w.quantization and (w.quantization, w.dtype) == (ws[0].quantization, x.dtype) for w in ws)
     return _ranked(problem_of(task, _mapping(task), dims), ws[0].blocks) if alike and x.is_aligned else []

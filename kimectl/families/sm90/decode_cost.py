@@ -45,6 +45,9 @@ H100 = DecodeMachine()
 
 def decode_microseconds(problem: Problem, config: DecodeConfig, machine: DecodeMachine = H100) -> float:
     down, _ = problem.tiles(config)
+    # How many times all of w is read. A routing may leave most experts out.
+    passes = down / (problem.traits.groups or 1)
+    rows = min(config.tile_m, problem.group_rows)
     blocks = problem.blocks(config)
     usable = sum(size - size % config.cluster for size in _GROUPS)
     slots = usable * config.resident
@@ -63,13 +66,13 @@ def decode_microseconds(problem: Problem, config: DecodeConfig, machine: DecodeM
     def wave(sharing: float) -> float:
         return slices * config.slabs * (sharing * config.warpgroups * wgmma + waits)
 
-    outputs = min(config.tile_m, problem.m) * config.tile_n / config.split
+    outputs = rows * config.tile_n / config.split
     tail = outputs * (config.traits.output_bytes + problem.operand_bytes) / machine.write_rate
     sent = 4 * config.traits.products * config.tile_m * config.tile_n * (config.split - 1) / config.split
     tail += sent / machine.split_rate
     x_bytes = min(config.tile_m, problem.m) * 16 * config.blocks.dtype.bytes / config.cluster_n
-    l2 = (blocks * slices * x_bytes + down * problem.w_bytes) / machine.l2_rate
+    l2 = (blocks * slices * x_bytes + passes * problem.w_bytes) / machine.l2_rate
     busy = (waves - 1) * (wave(config.resident) + machine.wave + tail) + wave(together) + l2
-    memory = (problem.w_bytes + problem.memory_bytes) / _MEMORY_RATE
+    memory = (min(passes, 1) * problem.w_bytes + problem.memory_bytes) / _MEMORY_RATE
     late = late_share(blocks, slots)
     return smooth_max(machine.sharpness, busy, memory) + machine.start + machine.late_start * late + tail

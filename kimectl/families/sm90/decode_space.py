@@ -82,7 +82,7 @@ def _shapes(traits: Traits, blocks: Blocks, tile_m: int) -> list[DecodeConfig]:
         for team, (split, across, persistent), resident, store in itertools.product(
             _TEAMS, _CLUSTERS, residents, stores
         )
-        if tile_m // across % 8 == 0
+        if tile_m // across % 8 == 0 and (persistent or not traits.groups)
     )
     # Wider tiles hide the decoding behind the tensor cores.
     shortcut = int(_has_shortcut(blocks) and tile_m <= 64)
@@ -104,12 +104,13 @@ def _suits(problem: Problem, config: DecodeConfig) -> bool:
 
 
 def decode_configs(problem: Problem, blocks: Blocks) -> Iterator[DecodeConfig]:
-    """For few rows, the token tiles are the smallest that cover them in one or two."""
+    """For few rows, the token tiles are the smallest that cover them in one or two. Experts' rows vary."""
     heights = {
         min((tile for tile in _TOKEN_TILES if tile * parts >= problem.m), default=0) for parts in (1, 2)
     }
     for height in _TOKEN_TILES:
-        if height in heights or (problem.m > FEW_ROWS and height >= 64):
+        routed = problem.traits.groups and height >= min(problem.group_rows, 64)
+        if routed or height in heights or (problem.m > FEW_ROWS and height >= 64):
             yield from (
                 config for config in _shapes(problem.traits, blocks, height) if _suits(problem, config)
             )

@@ -24,7 +24,7 @@ def _rows(code: KernelSource, x: Operand, config: Config, rows: Size, batched: b
     return f"Rows{{{{{', '.join(maps)}}}, {int(batched)}}}"
 
 
-def _matrix(code: KernelSource, operand: Operand, box_rows: int, own_rows: Size | None = None) -> str:
+def matrix_argument(code: KernelSource, operand: Operand, box_rows: int, own_rows: Size | None = None) -> str:
     """With `own_rows`, each group has so many rows of it."""
     tensor_map = code.tensor_map(matrix_map(operand, box_rows, rows=own_rows))
     stride = "0" if own_rows is None else code.integer(own_rows) if operand.is_packed else "1"
@@ -36,13 +36,13 @@ def _boxes(is_w: bool, matrices: Sequence[Sequence[str]], *more: str) -> str:
     return f"Boxes<{str(is_w).lower()}, {len(matrices[0])}>{{{', '.join([f'{{{lists}}}', *more])}}}"
 
 
-def _group_rows(code: KernelSource, x: Operand, matrices: Sequence[str]) -> str:
+def group_rows(code: KernelSource, x: Operand, matrices: Sequence[str]) -> str:
     """A large x would push the output out of L2. A small one is better kept, since groups' boxes overlap."""
     return _boxes(False, [matrices], f"{code.integer(combine('<', _KEPT_BYTES, x.bytes))} != 0")
 
 
 def weights(code: KernelSource, ws: Sequence[Operand], config: Config, own_rows: Size | None = None) -> str:
-    return _boxes(True, [[_matrix(code, w, config.tile_n // config.cluster_m, own_rows)] for w in ws])
+    return _boxes(True, [[matrix_argument(code, w, config.tile_n // config.cluster_m, own_rows)] for w in ws])
 
 
 def squares(code: KernelSource, operand: Operand, is_w: bool, batched: bool = False) -> str:
@@ -99,7 +99,7 @@ def _matmul(task: Task) -> GemmMapping | None:
     )
 
 
-def _groups(
+def groups_schedule(
     code: KernelSource, task: Task, config: Config, count: int, sizes: Sequence[tuple[Size, Size]]
 ) -> str:
     ends = code.parameter("const i32*", pointer(task.anchors[0].args[-1].operand))
@@ -114,8 +114,8 @@ def _grouped_linear(task: Task) -> GemmMapping:
     count, columns, steps = fixed(ws[0].shape[0]), ws[0].shape[1], _steps(x.columns, x)
 
     def wire(code: KernelSource, config: Config) -> Wiring:
-        rows = _group_rows(code, x, [_matrix(code, x, config.tile_m // config.cluster_n)])
-        schedule = _groups(code, task, config, count, [(steps, 2**31 - 1)])
+        rows = group_rows(code, x, [matrix_argument(code, x, config.tile_m // config.cluster_n)])
+        schedule = groups_schedule(code, task, config, count, [(steps, 2**31 - 1)])
         return Wiring(rows, weights(code, ws, config, columns), schedule)
 
     return GemmMapping(x.rows, steps, wire, groups=count, may_idle=True)
@@ -129,9 +129,9 @@ def _ragged_linear(task: Task) -> GemmMapping:
         # Each group sees x through a map that ends at its own K, so what lies beyond reads as zeros.
         whole = matrix_map(x, config.tile_m // config.cluster_n)
         maps = [code.tensor_map(replace(whole, extents=(w.columns, *whole.extents[1:]))) for w in ws]
-        rows = _group_rows(code, x, [f"{{&{each}, false, 0}}" for each in maps])
-        matrices = _boxes(True, [[_matrix(code, w, config.tile_n) for w in ws]])
-        return Wiring(rows, matrices, _groups(code, task, config, len(ws), sizes))
+        rows = group_rows(code, x, [f"{{&{each}, false, 0}}" for each in maps])
+        matrices = _boxes(True, [[matrix_argument(code, w, config.tile_n) for w in ws]])
+        return Wiring(rows, matrices, groups_schedule(code, task, config, len(ws), sizes))
 
     return GemmMapping(x.rows, _steps(x.columns, x), wire, groups=len(ws), may_idle=True)
 
