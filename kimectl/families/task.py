@@ -37,7 +37,8 @@ class Task(Definition):
 
     With one output, the anchors are one op, two products of the same x, or none. With several, either each
     output has its own product of the same x, or the first is a norm and the second is what that normalises.
-    A norm may also have a product inside it: see passes/norms.py.
+    The parts of one routing are several outputs too. A norm may have a product inside it, and a product or a
+    cache's ops their operands: see passes/joins.py.
     """
 
     invariant: bool = False  # a row's bits must not depend on the bucket

@@ -27,6 +27,23 @@ def as_operand(node: Node) -> Operand:
     return node.source or Operand("", node.shape, node.dtype)
 
 
+def turns_table(code: KernelSource, rotation: ops.Rotation) -> str:
+    """Declares each pair's turns for one position, in units of 2^-64, and returns the array's name."""
+    turns = [round(Fraction(each) / _TURN * 2**64) % 2**64 for each in rotation.frequencies]
+    return _table(code, np.array(turns, np.uint64).tobytes())
+
+
+def _table(code: KernelSource, content: bytes) -> str:
+    """Declares an array of u64 with these bytes."""
+    words, name = (
+        np.frombuffer(content + bytes(-len(content) % 8), np.uint64),
+        f"TABLE{len(code.declarations)}",
+    )
+    listed = ", ".join(f"{word:#x}" for word in words.tolist())
+    code.declarations.append(f"__device__ __align__(16) const u64 {name}[] = {{{listed}}};")
+    return name
+
+
 class Reader:
     def __init__(self, code: KernelSource, task: Task | None) -> None:
         self._code, self._task = code, task
@@ -57,14 +74,13 @@ class Reader:
         if node.op is ops.CONSTANT:
             values = node.op.reference(node)
             own = as_operand(node)
-            start = f"reinterpret_cast<const {node.dtype}*>({self._table(values.tobytes())})"
+            start = f"reinterpret_cast<const {node.dtype}*>({_table(self._code, values.tobytes())})"
             return f"{vector} = {self._run(own, start + self._row_offset(own, rows), count, place)};"
         if node.op is ops.EMBEDDING:
             return f"{vector} = {self._embedding(node, rows, count, place)};"
         (x, positions), rotation = (each.operand for each in node.args), node.options
-        turns = [round(Fraction(each) / _TURN * 2**64) % 2**64 for each in rotation.frequencies]
         form = f"{node.dtype}, {count}, {x.alignment}, {str(rotation.interleaved).lower()}"
-        frequencies = self._table(np.array(turns, np.uint64).tobytes())
+        frequencies = turns_table(self._code, rotation)
         given = f"{self._start(x, rows)}, {frequencies}, {self._element(positions, rows, spare=1)}, {place}"
         scale = f", {rotation.scale!r}" if rotation.scale != 1 else ""
         return f"{vector} = rotate<{form}>({given}{scale});"
@@ -145,16 +161,6 @@ class Reader:
 
     def _faults(self) -> str:
         return self._member("Faults", self._code.faults())
-
-    def _table(self, content: bytes) -> str:
-        """Declares an array of u64 with these bytes."""
-        words, name = (
-            np.frombuffer(content + bytes(-len(content) % 8), np.uint64),
-            f"TABLE{len(self._code.declarations)}",
-        )
-        listed = ", ".join(f"{word:#x}" for word in words.tolist())
-        self._code.declarations.append(f"__device__ __align__(16) const u64 {name}[] = {{{listed}}};")
-        return name
 
     def _address(self, operand: Operand) -> str:
         ctype = f"const {operand.dtype}*"
