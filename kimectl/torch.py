@@ -21,15 +21,30 @@ __all__ = ["PlanModule"]
 
 # An operator takes only tensors and constants, so it finds its plan by a name.
 _plans: weakref.WeakValueDictionary[str, LoadedPlan] = weakref.WeakValueDictionary()
+# A tensor that stands for a plan's state. Calls claim to write it, so torch.compile keeps each, in order.
+_tokens: weakref.WeakKeyDictionary[LoadedPlan, torch.Tensor] = weakref.WeakKeyDictionary()
 _serials = itertools.count()
 
 
 class PlanModule(torch.nn.Module):  # type: ignore[misc]
-    """Runs a plan, for inference. `device` is where a path or a Plan is loaded, as `.plan`."""
+    """Runs a plan, for inference. A path or a Plan is loaded, as `.plan`, with `device` and `state`."""
 
-    def __init__(self, plan: StrPath | Plan | LoadedPlan, device: object = "cuda") -> None:
+    def __init__(
+        self,
+        plan: StrPath | Plan | LoadedPlan,
+        device: object = "cuda",
+        *,
+        state: Mapping[str, int] | None = None,
+    ) -> None:
         super().__init__()
-        self.plan = plan if isinstance(plan, LoadedPlan) else load(plan, device)
+        if state is not None and isinstance(plan, LoadedPlan):
+            raise InputError(f"{plan.name} is loaded already, so state= cannot size it")
+        self.plan = plan if isinstance(plan, LoadedPlan) else load(plan, device, state=state)
+        self._token = None
+        if self.plan.state:
+            with torch.inference_mode(False):
+                self._token = _tokens.setdefault(self.plan, torch.zeros((), device=self.plan.device))
+            torch._dynamo.mark_static_address(self._token)
         # torch keeps compiled graphs on disk by their constants. The key tells plans of other shapes apart.
         self._handle = f"{self.plan.key}:{next(_serials)}"
         self._input_names = tuple(tensor.name for tensor in self.plan.inputs)
@@ -50,7 +65,9 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
                 raise InputError(f"the input '{name}' must be a torch tensor, not {type(tensor).__name__}")
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise InputError(f"the input '{name}' is sparse or nested; pass a plain, dense tensor")
-        outputs = _run(tensors, self._handle)
+        outputs = (
+            _run(tensors, self._handle) if self._token is None else _step(tensors, self._handle, self._token)
+        )
         return outputs[0] if len(outputs) == 1 else dict(zip(self._output_names, outputs, strict=True))
 
     def refit(
@@ -61,10 +78,11 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
         *,
         dims: Mapping[str, int] | None = None,
         check: bool = True,
+        keep_state: bool = False,
     ) -> None:
         """Takes the weights from the keys that start with `prefix`, as `LoadedPlan.refit` does."""
         expect(BY_NAME, state_dict=state_dict)
-        self.plan.refit(state_dict, partial, prefix=prefix, dims=dims, check=check)
+        self.plan.refit(state_dict, partial, prefix=prefix, dims=dims, check=check, keep_state=keep_state)
 
     def extra_repr(self) -> str:
         return f"{self.plan.name!r} on {self.plan.device}"
@@ -102,6 +120,10 @@ def _call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     plan = _plans[handle]
     result = plan({each.name: _dense(tensor) for each, tensor in zip(plan.inputs, inputs, strict=True)})
     return list(result.values()) if isinstance(result, dict) else [result]
+
+
+def _call_with_state(inputs: list[torch.Tensor], handle: str, token: torch.Tensor) -> list[torch.Tensor]:
+    return _call(inputs, handle)
 
 
 def _traced_size(size: Size, dims: Mapping[Size, Any]) -> Any:
@@ -151,3 +173,5 @@ _no_backward.register_fake(lambda gradients: gradients[0].new_empty(()))
 _run = torch.library.custom_op("kimectl::run", _call, mutates_args=())
 _run.register_fake(_trace_call)
 _run.register_autograd(_backward, setup_context=_remember)
+_step = torch.library.custom_op("kimectl::step", _call_with_state, mutates_args=("token",))
+_step.register_fake(lambda inputs, handle, token: _trace_call(inputs, handle))

@@ -135,6 +135,15 @@ extern "C" __global__ void gather(const __grid_constant__ Work work) {
   }
 }
 
+// result[given[0][row], :] = given[1][row, :], for the rows whose place is not negative.
+extern "C" __global__ void scatter(const __grid_constant__ Work work) {
+  const Operand &places = work.given[0], &x = work.given[1], &y = work.result;
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < work.rows * work.columns; i += i64(gridDim.x) * blockDim.x) {
+    const i64 row = i / work.columns, column = i % work.columns, place = places.read(places.rows.offset(row));
+    if (place >= 0) y.write(y.rows.offset(place) + y.columns.offset(column), x.read(x.rows.offset(row) + x.columns.offset(column)));
+  }
+}
+
 // What one query sees: the rows of k and v from `first` to before `stop`. `key` is the place of `first` in the
 // bias and the mask, and `batch` and `query` are its own.
 struct Sight { i64 first, stop, batch, query, key; };

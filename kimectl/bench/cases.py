@@ -33,13 +33,16 @@ class LineSteps:
     steps: tuple[Step, ...]
     stored: tuple[str, ...]  # the lines that they write
     known: frozenset[str]  # the lines that earlier ones wrote
-    prelude: tuple[Step, ...]  # earlier steps, which write scratch values that these read
+    prelude: tuple[Step, ...]  # earlier steps, which write scratch values or state that these read
     folds: tuple[Fold, ...]
-    tensors: tuple[str, ...]  # inputs, weights and lines
+    tensors: tuple[str, ...]  # inputs, weights, state and lines
     scratch: Mapping[str, int]  # each buffer's bytes
 
 
-def split_lines(bucket: Bucket, lines: Collection[str], folds: Sequence[Fold]) -> Iterator[LineSteps]:
+def split_lines(
+    bucket: Bucket, lines: Collection[str], folds: Sequence[Fold], versions: Mapping[str, str]
+) -> Iterator[LineSteps]:
+    """`versions` has the last version of each state tensor that a call updates."""
     scratch = {
         each.name: each.bytes for each in bucket.buffers if each.name not in lines and each.name != WORKSPACE
     }
@@ -49,12 +52,16 @@ def split_lines(bucket: Bucket, lines: Collection[str], folds: Sequence[Fold]) -
         name: index for index, step in reversed(list(enumerate(bucket.steps))) for name in step.launch.buffers
     }
     stored_lines = [name for name in lines if name in writers and name not in constant]
+    last = {name: index for index, step in enumerate(bucket.steps) for name in step.launch.buffers}
     start = 0
     for label, group in itertools.groupby(bucket.steps, key=lambda step: step.line):
         steps = tuple(group)
         names, prelude = dict.fromkeys(name for step in steps for name in step.launch.buffers), list[Step]()
         for index in reversed(range(start)):
-            if any(writers[name] == index for name in names if name in scratch):
+            shares_state = any(
+                name in versions and name in names for name in bucket.steps[index].launch.buffers
+            )
+            if shares_state or any(writers[name] == index for name in names if name in scratch):
                 prelude.insert(0, bucket.steps[index])
                 names |= dict.fromkeys(bucket.steps[index].launch.buffers)
         needed: list[Fold] = []
@@ -62,11 +69,16 @@ def split_lines(bucket: Bucket, lines: Collection[str], folds: Sequence[Fold]) -
             if fold.name in names:
                 needed.insert(0, fold)
                 names |= dict.fromkeys(fold.launch.buffers)
+        own = range(start, start + len(steps))
+        stored = [name for name in stored_lines if writers[name] in own]
+        stored += [line for name, line in versions.items() if last[name] in own]
+        # What the prelude writes again need not have the reference's bits.
+        stored += [name for name in stored_lines if bucket.steps[writers[name]] in prelude]
         yield LineSteps(
             label,
             steps,
-            tuple(name for name in stored_lines if start <= writers[name] < start + len(steps)),
-            frozenset(name for name in stored_lines if writers[name] < start),
+            tuple(stored),
+            frozenset(name for name in stored_lines if writers[name] < start and name not in stored),
             tuple(prelude),
             tuple(needed),
             tuple(name for name in names if name not in scratch and name not in constant),

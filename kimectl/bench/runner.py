@@ -26,8 +26,9 @@ from kimectl.runtime.core.device import Gpu, driver_version, program_for
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.values import Values
 from kimectl.verify.buffers import Enqueue, GuardedBuffers
+from kimectl.verify.live import last_versions
 from kimectl.verify.plan_under_test import PlanUnderTest
-from kimectl.verify.reference import DeviceReference
+from kimectl.verify.reference import DeviceReference, References
 from kimectl.verify.tolerance import line_tolerance
 from kimectl.verify.tools import DeviceTools
 
@@ -67,6 +68,7 @@ class BenchWorker:
     def __init__(self, device: str) -> None:
         self.tools = DeviceTools(device)
         self.timer = Timer(self.tools)
+        self._references = References(self.tools)
         self._peers: dict[str, Peer] = {}
         self._values: dict[StrPath, Mapping[str, Values]] = {}
         self._admitted: tuple[BenchJob, Case, PlanUnderTest, Implementation] | None = None
@@ -89,13 +91,15 @@ class BenchWorker:
         if job.path and job.path not in self._values:
             self._values = {job.path: read_plan(job.path).values}
         values = self._values[job.path] if job.path else None
-        return DeviceReference(self.tools, check_spec(job.plan.spec, job.plan.name), job.dims, values)
+        return self._references.at(check_spec(job.plan.spec, job.plan.name), job.dims, values)
 
     def admit(self, job: BenchJob) -> Case:
         """Verifies a case, and makes it ready to `race` unless it has a failure. Nothing is timed."""
         self._admitted = None
         tested = self.set_up(job, job.rotation_on(self.tools.gpu))
         case, verdict = describe(job.plan, tested, tested.bucket.steps), tested.verify()
+        if verdict.strayed:
+            self._references.clear()
         if verdict.fault:
             return replace(case, failure=verdict.fault)
         ours = Implementation(plan_replay(tested), verdict.error)
@@ -112,7 +116,7 @@ class BenchWorker:
         reference, notes = tested.guarded.reference, list[str]()
         sides = {OURS: ours} | self._peer_sides(job, job.peers, reference, notes, apart=False)
         timings = {each.side: each for each in self._time(job, sides, tested.guarded, tested.enqueue)}
-        if fault := tested.guarded.judge(tested.tolerances).fault:
+        if fault := tested.judge_again().fault:
             return [replace(case, failure=f"after back-to-back calls, {fault}")]
         del sides, ours  # their memory is not needed any more
         lines = self._measure_lines(job, tested) if job.lines else []
@@ -127,7 +131,7 @@ class BenchWorker:
         replays |= {name: side.replay for name, side in peers.items()}
         for name, samples in self.timer.race_apart(replays, job.method.rounds, job.method.sample_ms).items():
             timings[name] = replace(timings[name], apart=tuple(samples))
-        if fault := tested.guarded.judge(tested.tolerances).fault:
+        if fault := tested.judge_again().fault:
             return [replace(case, failure=f"after calls apart, {fault}")]
         notes = list(dict.fromkeys(notes))
         return [replace(case, timings=tuple(timings.values()), notes=tuple(notes)), *lines]
@@ -151,7 +155,9 @@ class BenchWorker:
         return sides
 
     def _measure_lines(self, job: BenchJob, tested: PlanUnderTest) -> list[Case]:
-        lines = split_lines(tested.bucket, tested.guarded.reference.lines.keys(), tested.program.folds)
+        reference = tested.guarded.reference
+        versions = last_versions(reference.spec.graph)
+        lines = split_lines(tested.bucket, reference.lines.keys(), tested.program.folds, versions)
         return [self._measure_line(job, tested, line) for line in lines]
 
     def _measure_line(self, job: BenchJob, tested: PlanUnderTest, line: LineSteps) -> Case:
@@ -166,7 +172,11 @@ class BenchWorker:
         verdict = guarded.verify(
             guarded.launching([step.launch for step in line.prelude + line.steps]),
             {name: line_tolerance(reference.lines[name]) for name in line.stored},
-            reads=[name for name in line.tensors if name not in line.stored],
+            reads=[
+                name
+                for name in line.tensors
+                if name not in line.stored and reference.tensors[name].role != "state"
+            ],
             known=line.known,
         )
         if verdict.fault:

@@ -7,12 +7,14 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kimectl.base.errors import MachineError
+from kimectl.base.errors import InputError, MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.processes import call_in_child
 from kimectl.plan.file import read_plan
 from kimectl.runtime.core.device import context_of, driver_version, find_gpu, program_for
 from kimectl.runtime.loading import load
+from kimectl.spec.check import check_spec
+from kimectl.verify.live import repeats_itself
 
 _LOADS, _LOADING_SECONDS = 8, 600.0
 
@@ -43,6 +45,11 @@ def measure_serving(plan_path: StrPath, device: str = "cuda") -> Serving:
     """It uses seeded random weights, whatever the plan holds. A wrong result raises CheckError."""
     plan, gpu = replace(read_plan(plan_path), values={}), find_gpu(device)
     bucket = program_for(plan, gpu).buckets[0]
+    if not repeats_itself(check_spec(plan.spec, plan.name).graph):
+        raise InputError(
+            f"{plan_path}: --serving verifies a call by repeating it, and this plan's state moves on "
+            "with each; use `kimectl bench` without it"
+        )
     if not importlib.util.find_spec("torch"):
         raise MachineError("the serving benchmark needs torch; install it with `pip install torch`")
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:

@@ -77,7 +77,7 @@ class _Server:
 
     def __init__(self, plan: Plan, loaded: LoadedPlan, checkpoint: Path) -> None:
         self._plan, self._checkpoint = loaded, checkpoint
-        spec, dims = check_spec(plan.spec, plan.name), loaded.buckets[0]
+        spec, dims = check_spec(plan.spec, plan.name), loaded.buckets[0] | dict(plan.state_dims)
         spread = distributions(spec)
         self._inputs = {
             each.name: _random(each, dims, spread[each.name], seed) for seed, each in enumerate(plan.inputs)
@@ -152,6 +152,7 @@ class _Server:
         for source, label in ((weights, "device tensors"), (checkpoint, "a file")):
             plan.refit(zeros)
             plan.refit(source)
+            plan.reset()
             self._require_verified(plan(self._inputs), f"a call after a refit from {label}")
         size = sum(weight.bytes for weight in plan.weights)
         origin, target = (torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(2))

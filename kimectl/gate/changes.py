@@ -57,6 +57,7 @@ def facts_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str,
     kernels = {kernel.name: f"{kernel.sha256} {kernel.function}" for kernel in program.kernels}
     roles = {each.name: ("input", each) for each in plan.inputs}
     roles |= {each.name: ("output", each) for each in plan.outputs}
+    roles |= {each.name: ("state", each) for each in plan.state}
     weights = {weight.name: weight for weight in plan.weights}
     slots = {slot.weight: slot for slot in program.slots}
     folds = {fold.name: fold for fold in program.folds}

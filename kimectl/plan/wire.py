@@ -55,7 +55,7 @@ def given(tensor: str) -> str:
 
 def plan_key(plan: Plan) -> str:
     """What plans share when they differ only in their weights, assets and default size of state."""
-    weights = tuple(replace(weight, source="", ignore=()) for weight in plan.weights)
+    weights = tuple(replace(weight, source="", ignore=(), adapted=False) for weight in plan.weights)
     # Terse, so that a field added to the records with a default changes no key.
     neutral = replace(plan, spec=_neutral(plan.spec), weights=weights, values={}, dims_as_written=False)
     fields = to_data(neutral, terse=True)

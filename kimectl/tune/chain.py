@@ -10,9 +10,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kimectl.base.processes import Worker
+from kimectl.base.sizes import format_dims, resolve
 from kimectl.families.table import Choice
+from kimectl.ir import ops
+from kimectl.measure.method import Method
 from kimectl.plan.layers import any_round
-from kimectl.plan.model import Plan
+from kimectl.plan.model import Fold, Plan
 from kimectl.planner.kernels import Built
 from kimectl.planner.selection import Selection, Site, moved_launch
 from kimectl.tune.candidates import SETUP_SECONDS
@@ -23,6 +26,7 @@ Finalists = Sequence[tuple[Choice, Built]]  # the present choice first
 
 _LEAST_LAUNCHES = 12
 _OCCURRENCES = 2  # of each repeated site, in the part of the chain that is timed
+_MOST_COPIES = 32  # of that part's weights, through which a sample rotates
 _ROUNDS = 6
 _LEAST_GAIN = 0.002
 
@@ -42,6 +46,42 @@ def timed_part(chain: Sequence[Site]) -> Sequence[Site]:
         if seen[site] == _OCCURRENCES:
             end = index
     return chain[: end + 1]
+
+
+def looked_up(sites: Sequence[Site]) -> frozenset[str]:
+    """The weights that they read only as the table of an `embedding`."""
+    nodes = [node for site in sites for value in site.task.values for node in value.walk()]
+    tables = Counter(node.args[1].name for node in nodes if node.op is ops.EMBEDDING)
+    reads = Counter(node.name for node in nodes if node.source and node.source.is_constant)
+    return frozenset(name for name, count in tables.items() if reads[name] == count)
+
+
+def rotating_bytes(sites: Sequence[Site]) -> int:
+    """Of one copy of the inputs and weights that they read whole, and of the state that they are taken to."""
+    tables = looked_up(sites)
+    operands = {each for site in sites for each in site.task.operands if each.role in ("input", "weight")}
+    sizes = [each.bytes for each in operands if each.buffer not in tables]
+    sizes += [site.task.bytes for site in sites if any(each.role == "state" for each in site.task.operands)]
+    return sum(resolve(sizes, sites[0].dims))
+
+
+def chain_start(plan: Plan, bucket: str, length: int) -> Plan:
+    """Only a bucket's first steps and what they use, so that their own weights can fill a rotation."""
+    (program,) = plan.programs
+    (whole,) = (each for each in program.buckets if format_dims(each.dims) == bucket)
+    steps, folds = whole.steps[:length], list[Fold]()
+    names = {name for step in steps for name in step.launch.buffers}
+    for fold in reversed(program.folds):
+        if fold.name in names:
+            folds.insert(0, fold)
+            names.update(fold.launch.buffers)
+    slots = tuple(slot for slot in program.slots if slot.weight in names)
+    return replace(
+        plan,
+        weights=tuple(each for each in plan.weights if each.name in names),
+        state=tuple(each for each in plan.state if each.name in names),
+        programs=(replace(program, slots=slots, folds=tuple(folds), buckets=(replace(whole, steps=steps),)),),
+    )
 
 
 def chain_winner(samples: Mapping[int, Sequence[float]]) -> int:
@@ -68,8 +108,13 @@ def tune_chain(
     contested = [site for site, own in finalists.items() if len(own) > 1 and counts[site] > 1]
     if not contested:
         return
+    start, dims = chain_start(plan, chain[0].bucket, len(part)), chain[0].dims
+    work = start.programs[0].buckets[0].work(dims)
+    rotation = min(Method().rotation_for(*work), _MOST_COPIES * rotating_bytes(part))
     with turns.shared():
-        worker.call(SETUP_SECONDS, TuningWorker.open_chain, plan, selection.spec, chain[0].dims)
+        worker.call(
+            SETUP_SECONDS, TuningWorker.open_chain, start, selection.spec, dims, rotation, looked_up(part)
+        )
     for site in contested:
         present = [selection.step(each) for each in part]
         for number, (_, built) in enumerate(finalists[site]):

@@ -27,9 +27,10 @@ from kimectl.planner.assemble import assemble_program, weight_slots
 from kimectl.planner.kernels import Built, Progress
 from kimectl.planner.selection import Selection, Site
 from kimectl.tune.candidates import SETUP_SECONDS, CandidatePool
-from kimectl.tune.chain import Finalists, is_deep, tune_chain
+from kimectl.tune.chain import Finalists, is_deep, looked_up, rotating_bytes, tune_chain
 from kimectl.tune.turns import GpuLock
 from kimectl.tune.worker import TuningContext, TuningWorker
+from kimectl.verify.paging import MOST_STATE_BYTES, sample_state_dims
 from kimectl.verify.tolerance import line_tolerance, tolerance
 
 Item = TypeVar("Item")
@@ -47,6 +48,7 @@ _CONFIRMED_GAIN = 0.01
 # In a model, a site with less than this share of the time gets fewer candidates, and a shorter search.
 _MINOR_SHARE, _MINOR_CANDIDATES = 0.03, 4
 _MODEL_SAMPLE_MICROSECONDS, _MODEL_ROTATION_BYTES = 2000, 400_000_000
+_MODEL_COPIES = 10  # of large weights, or what is prefetched of each would survive a rotation
 _MOST_WORKERS, _WORKER_BYTES = 6, 3 << 30
 
 
@@ -111,20 +113,20 @@ def _sampling(site: Site, timed: Sequence[Site], deep: bool) -> tuple[float, int
     rotation = Method().rotation_for(*resolve((site.task.flops, site.task.bytes), site.dims))
     if not deep:
         return microseconds, rotation
-    operands = {each for own in timed for each in own.task.operands if each.role in ("input", "weight")}
-    given = sum(evaluate(each.bytes, site.dims) for each in operands)
-    copies = max(2, int(_MODEL_SAMPLE_MICROSECONDS / (2 * microseconds)))
-    return 2 * microseconds, min(rotation, _MODEL_ROTATION_BYTES, given * copies)
+    given, copies = rotating_bytes(timed), max(2, int(_MODEL_SAMPLE_MICROSECONDS / (2 * microseconds)))
+    return 2 * microseconds, min(rotation, max(_MODEL_ROTATION_BYTES, _MODEL_COPIES * given), given * copies)
 
 
 def context_for(selection: Selection, site: Site) -> TuningContext:
     chain = _chain_of(selection, site)
     index = chain.index(site)
+    # In a model, most of a site's launches follow what its second does, and not the embedding.
+    again = chain.index(site, index + 1) if is_deep(chain) and chain.count(site) > 1 else index
     # A short chain runs in a loop as a whole. A user's kernel is no neighbour: it may be unsound.
     reach = 0 if _is_long(site) else 2 if len(chain) <= 3 else 1
     before, after = (
         [each for each in part if not each.task.kernel]
-        for part in (chain[max(0, index - reach) : index], chain[index + 1 : index + 1 + reach])
+        for part in (chain[max(0, again - reach) : again], chain[index + 1 : index + 1 + reach])
     )
     task = site.task
     slots, packers = weight_slots(
@@ -152,6 +154,7 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
         *_sampling(site, (*before, site, *after), is_deep(chain)),
         selection.target,
         _ragged(selection, site),
+        looked_up((*before, site, *after)) if is_deep(chain) else frozenset(),
     )
 
 
@@ -318,15 +321,25 @@ def _layout(selection: Selection, buckets: Sequence[Sequence[Site]]) -> Plan:
     program = assemble_program(selection, [_chain_of(selection, own[0]) for own in reversed(buckets)])
     kernels = tuple(replace(kernel, ptx="", source="") for kernel in program.kernels)
     spec = selection.spec
-    return Plan(spec.name, {}, spec.inputs, spec.outputs, spec.weights, (replace(program, kernels=kernels),))
+    return Plan(
+        spec.name,
+        {},
+        spec.inputs,
+        spec.outputs,
+        spec.weights,
+        (replace(program, kernels=kernels),),
+        state=spec.state,
+    )
 
 
 def _workers(selection: Selection, free_bytes: int) -> int:
     """As many as there are cores to feed them, and memory for their weights' copies and their f64 values."""
     graph, largest = selection.spec.graph, selection.spec.buckets[-1]
     weights = sum(math.prod(resolve(each.shape, {})) * each.dtype.bytes for each in graph.weights)
-    elements = max(math.prod(resolve(line.output.shape, largest)) for line in graph.definitions)
-    need = _WORKER_BYTES + 4 * weights + 8 * 8 * elements
+    dims = largest | sample_state_dims(selection.spec, largest)
+    elements = max(math.prod(resolve(line.output.shape, dims)) for line in graph.definitions)
+    state = MOST_STATE_BYTES if selection.spec.state_dims else 0
+    need = _WORKER_BYTES + 2 * (weights + state) + 8 * 8 * elements
     return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // 2, free_bytes // need))
 
 

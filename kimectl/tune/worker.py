@@ -1,24 +1,22 @@
 """The worker's half of tuning: verifying and timing one site's candidates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kimectl.base.errors import CheckError
 from kimectl.base.sizes import format_dims
 from kimectl.base.targets import TARGETS, Target
 from kimectl.families.task import Dims, Task
-from kimectl.measure.method import Method
 from kimectl.measure.timing import Replay, Timer, calls_replay, rough_microseconds
 from kimectl.passes.pipeline import exact_tasks
 from kimectl.plan.launch import Launch
 from kimectl.plan.model import Kernel, Plan, Slot
-from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.spec.model import Spec
 from kimectl.tune.drift import shuffled_rounds, steadied
 from kimectl.verify.buffers import GuardedBuffers
 from kimectl.verify.plan_under_test import PlanUnderTest
-from kimectl.verify.reference import DeviceReference
+from kimectl.verify.reference import DeviceReference, References
 from kimectl.verify.tools import DeviceTools
 
 
@@ -39,12 +37,14 @@ class TuningContext:
     rotation_bytes: int
     target: Target
     ragged: Dims | None  # other sizes to verify at, for a kernel that may lack a mask for its last tile
+    tables: frozenset[str]  # weights of which only a few rows are read
 
 
 class TuningWorker:
     def __init__(self, device: str) -> None:
         self._tools = DeviceTools(device)
         self._timer = Timer(self._tools)
+        self._references = References(self._tools)
         self._reference: DeviceReference | None = None
         self._subject: object = None  # of the reference
         self._exact: tuple[object, list[Task]] = None, []  # for the last spec and target
@@ -65,21 +65,27 @@ class TuningWorker:
         around = [name for launch in (*context.before, *context.after) for name in launch.buffers]
         names = dict.fromkeys([*context.reads, *context.tolerances, *around])
         reference.add_scratch(tasks)
-        buffer_sets = [GuardedBuffers(reference, names, context.rotation_bytes, slots=context.slots)]
+        buffer_sets = [
+            GuardedBuffers(
+                reference, names, context.rotation_bytes, slots=context.slots, tables=context.tables
+            )
+        ]
         reference.keep(names)
         if context.ragged:
-            ragged = DeviceReference(self._tools, context.spec, context.ragged)
+            ragged = self._references.at(context.spec, context.ragged)
             ragged.add_scratch(tasks)
             buffer_sets.append(GuardedBuffers(ragged, names, 0, slots=context.slots))
         self._tools.stream.synchronize()
         self._open = context, buffer_sets
 
-    def open_chain(self, plan: Plan, spec: Spec, dims: Dims) -> None:
+    def open_chain(
+        self, plan: Plan, spec: Spec, dims: Dims, rotation_bytes: int, tables: Collection[str]
+    ) -> None:
+        """`plan` has the start of one bucket's chain."""
         (program,) = plan.programs
         reference = self._reset(spec, dims, TARGETS[program.arch])
         reference.keep(())
-        work = program.buckets[find_bucket(program.buckets, dims)].work(dims)
-        self._chain = PlanUnderTest(plan, reference, Method().rotation_for(*work))
+        self._chain = PlanUnderTest(plan, reference, rotation_bytes, tables=tables)
         self._tools.stream.synchronize()
 
     def admit_chain(self, number: int, kernels: Sequence[Kernel], launches: Sequence[Launch]) -> None:
@@ -98,7 +104,7 @@ class TuningWorker:
         self._open, self._chain, self._replays = None, None, {}
         if not self._reference or (spec.document, dims, target) != self._subject:
             self._reference = None
-            self._reference = DeviceReference(self._tools, spec, dims)
+            self._reference = self._references.at(spec, dims)
             self._subject = spec.document, dims, target
         return self._reference
 

@@ -31,7 +31,8 @@ class CheckResult:
 class GuardedBuffers:
     """The reference's tensors in `names`, each between guard bands.
 
-    Inputs, weights and folds have enough copies to fill `rotation_bytes`, so that no call finds them in L2.
+    Inputs, weights, state and folds have enough copies to fill `rotation_bytes`, so that no call finds them
+    in L2. `tables`, of which a call reads a few rows, do not rotate. A state's versions share its buffer.
     Weights that have a slot are packed by `code`, which also computes `folds`.
     `extra` gives the sizes of further buffers. With `apart`, a tick follows each call that is timed.
     """
@@ -46,7 +47,11 @@ class GuardedBuffers:
         extra: Mapping[str, int] | None = None,
         folds: Sequence[Fold] = (),
         apart: bool = False,
+        tables: Collection[str] = (),
     ) -> None:
+        self._versions = versions = reference.spec.graph.versions
+        names = list(dict.fromkeys(versions.get(name, name) for name in names))
+        self._state = [name for name in names if reference.tensors[name].role == "state"]
         self.reference, self._tools, self._apart = reference, reference.tools, apart
         self._code = code or reference.tools.code
         packed = {slot.weight: slot for slot in slots if slot.weight in names}
@@ -56,16 +61,18 @@ class GuardedBuffers:
         self._given = [name for name in names if reference.tensors[name].role in ("input", "weight", "fold")]
         self._sizes |= {fold.name: fold.bytes for fold in folds}
         self._given += [fold.name for fold in folds]
-        given_bytes = sum(self._sizes[name] for name in self._given)
+        rotating = [name for name in self._given + self._state if name not in tables]
+        given_bytes = sum(self._sizes[name] for name in rotating)
         copies = min(_MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
-        self._period = max(copies, 2) if rotation_bytes and self._given else 1
+        self._period = max(copies, 2) if rotation_bytes and rotating else 1
         self._sizes |= {wire.FLAG: 4, **(extra or {})}
         if reference.spec.cublaslt:
             self._sizes[WORKSPACE] = WORKSPACE_BYTES
 
         # There is a second copy even when none rotates, to show whether a kernel changed the first.
         places = [(0, name) for name in self._sizes]
-        places += [(copy, name) for copy in range(1, max(self._period, 2)) for name in self._given]
+        places += [(1, name) for name in self._given + (self._state if self._period > 1 else [])]
+        places += [(copy, name) for copy in range(2, self._period) for name in rotating]
         spans = [
             round_up(self._sizes[name], 1024) + (0 if copy else 2 * _GUARD_BYTES) for copy, name in places
         ]
@@ -78,6 +85,10 @@ class GuardedBuffers:
                 self._sets.append(dict(self._sets[0]))
             self._sets[copy][name] = address + (0 if copy else _GUARD_BYTES)
             address += span
+        for addresses in self._sets:
+            addresses |= {
+                version: addresses[state] for version, state in versions.items() if state in addresses
+            }
         self._load(names, packed, folds)
 
     def _load(self, names: Collection[str], packed: Mapping[str, Slot], folds: Sequence[Fold]) -> None:
@@ -87,13 +98,14 @@ class GuardedBuffers:
         self._restore([name for name in names if name not in packed])
         self.launching([fold.launch for fold in folds])(first)
         for addresses in self._sets[1:]:
-            for name in self._given:
-                tools.copy(addresses[name], first[name], self._sizes[name])
+            for name in self._given + self._state:
+                if addresses[name] != first[name]:
+                    tools.copy(addresses[name], first[name], self._sizes[name])
 
     def _restore(self, names: Collection[str]) -> None:
         self.reference.compute(names)
         for name in names:
-            self._tools.copy(self._sets[0][name], self.reference.address(name), self._sizes[name])
+            self._tools.copy(self._sets[0][name], self.reference.address(name), self.reference.sizes[name])
 
     @property
     def rotation(self) -> list[dict[str, int]]:
@@ -102,7 +114,8 @@ class GuardedBuffers:
 
     def launching(self, launches: Sequence[Launch], dims: Mapping[str, int] | None = None) -> Enqueue:
         """At the reference's sizes, unless others are given."""
-        launchers = [self._code.launcher(launch, dims or self.reference.dims) for launch in launches]
+        sizes = {**self.reference.all_dims, **(dims or {})}
+        launchers = [self._code.launcher(launch, sizes) for launch in launches]
 
         def enqueue(addresses: Addresses) -> None:
             for launcher in launchers:
@@ -120,11 +133,18 @@ class GuardedBuffers:
         """Runs one call on poisoned outputs, named in `tolerances`.
 
         A part of a plan is given the reference's values of its `reads`, and computes no `known` line.
+        State is not poisoned. It starts as the version among `reads`, or else as a whole call finds it.
         """
-        computed = [name for name in reads if name not in self._given]
+        tensors = self.reference.tensors
+        written = {tensors[name].memory for name in tolerances}
+        starts = {name: name for name in self._state}
+        starts |= {self._versions[name]: name for name in reads if name in self._versions}
+        computed = [name for name in reads if name not in self._given and tensors[name].memory not in written]
+        outputs = [name for name in tolerances if name not in self._versions]
 
         def attempt(initial: int | None) -> CheckResult:
-            for name in tolerances if initial is not None else ():
+            self._restore(starts.values())
+            for name in outputs if initial is not None else ():
                 self._tools.set_bytes(self._sets[0][name], initial or 0, self._sizes[name])
             enqueue(self._sets[0])
             return self.judge(tolerances, known)
@@ -142,10 +162,7 @@ class GuardedBuffers:
 
     def judge(self, tolerances: Mapping[str, float], known: Collection[str] = ()) -> CheckResult:
         """Compares the outputs as they now are. After timing, this shows a race between overlapping calls."""
-        comparisons = {
-            name: self.reference.compare(name, self._sets[0][name], allowed, known)
-            for name, allowed in tolerances.items()
-        }
+        comparisons = self.reference.compare_all(self._sets[0], tolerances, known)
         faults = [f"'{name}' {each.fault}" for name, each in comparisons.items() if each.fault]
         return CheckResult(max((each.error for each in comparisons.values()), default=0.0), "; ".join(faults))
 
@@ -158,7 +175,9 @@ class GuardedBuffers:
             for offset in (-_GUARD_BYTES, sizes[name])
         ]
         operands = [(first[name], self._sets[1][name], sizes[name]) for name in self._given]
-        operands += [(first[name], self.reference.address(name), sizes[name]) for name in computed]
+        operands += [
+            (first[name], self.reference.address(name), self.reference.sizes[name]) for name in computed
+        ]
         if not tools.differ(guards + operands):
             return ""
         return "writes out of bounds" if tools.differ(guards) else "writes to its inputs"

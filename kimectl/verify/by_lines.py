@@ -18,17 +18,18 @@ from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.runtime.core.launch import ModuleTable
 from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes
 from kimectl.runtime.refit import ValuePacker
+from kimectl.verify.live import judged_lines, last_versions
 
 POISON = 0xFF  # NaN in every float type
 
 
 @dataclass(frozen=True)
 class BoundBucket:
-    """A bucket whose buffers all have addresses, and whose inputs and weights are in place."""
+    """A bucket whose buffers all have addresses, and whose inputs, weights and state are in place."""
 
     bucket: Bucket
     code: ModuleTable
-    dims: Mapping[str, int]
+    dims: Mapping[str, int]  # with those of the state
     addresses: Mapping[str, int]
     stream: Stream
 
@@ -40,31 +41,34 @@ class BoundBucket:
     def download(self, line: Operand) -> Array:
         array = np.empty(resolve(line.shape, self.dims), line.dtype.numpy)
         if array.size:
-            download(array, self.addresses[line.buffer], self.stream.handle)
+            download(array, self.addresses[line.memory], self.stream.handle)
         return array
 
     def stored_lines(self, graph: Graph) -> Iterator[tuple[Operand, Collection[str]]]:
         """Launches the steps one by one, and yields each line as it is stored, with those stored before.
 
         It goes by the launches alone, and so holds for any way of fusing: a line is stored by the first
-        launch that names it. The caller may overwrite a line's value for later launches to read.
+        launch that names it, and a state tensor has its last version after the last launch that names it.
+        The caller may overwrite a line's value for later launches to read.
         """
         held = {*graph.outputs, *(buffer.name for buffer in self.bucket.buffers)}
         waiting = {line.name: line.output for line in graph.live().definitions if line.name in held}
-        known: set[str] = set()
-        for step in self.bucket.steps:
+        known, buffers, versions = set[str](), graph.buffers, last_versions(graph)
+        last = {name: index for index, step in enumerate(self.bucket.steps) for name in step.launch.buffers}
+        for index, step in enumerate(self.bucket.steps):
             stored = [waiting.pop(name) for name in step.launch.buffers if name in waiting]
             for line in stored:
                 if size := evaluate(line.bytes, self.dims):
                     set_bytes(self.addresses[line.buffer], POISON, size, self.stream.handle)
             self.code.launcher(step.launch, self.dims)(self.addresses, self.stream.handle)
+            stored[:0] = (buffers[line] for state, line in versions.items() if last.get(state) == index)
             yield from ((line, known) for line in stored)
             known.update(line.buffer for line in stored)
 
 
 def first_wrong_line(bound: BoundBucket, graph: Graph, check: Callable[[str, Collection[str]], str]) -> str:
     """`check` says what is wrong with a line, given the known ones, and puts its right value in place."""
-    unseen = set(graph.outputs)
+    unseen = set(judged_lines(graph))
     for line, known in bound.stored_lines(graph):
         unseen.discard(line.buffer)
         if fault := check(line.buffer, known):
@@ -83,11 +87,13 @@ def bind_bucket(
 ) -> BoundBucket:
     """Uploads the inputs and weights, in the current context. `allocate` gives each buffer's address.
 
+    `inputs` may hold state too, which is otherwise zeros, and `dims` its sizes, which have defaults.
     With `in_arena`, the values between launches share memory as they do in the runtime.
     """
     program = program_for(plan, gpu)
-    bucket = program.buckets[find_bucket(program.buckets, dims)]
-    sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs)}
+    own = {name: size for name, size in dims.items() if name not in plan.state_dims}
+    bucket, dims = program.buckets[find_bucket(program.buckets, own)], {**plan.state_dims, **dims}
+    sizes = {tensor.name: tensor.bytes(dims) for tensor in (*plan.inputs, *plan.outputs, *plan.state)}
     sizes |= {slot.weight: slot.bytes for slot in program.slots} | {wire.FLAG: 4}
     sizes |= {fold.name: fold.bytes for fold in program.folds}
     sizes |= {} if in_arena else {buffer.name: buffer.bytes for buffer in bucket.buffers}
@@ -96,6 +102,8 @@ def bind_bucket(
         places = allocate("the arena", bucket.arena_bytes), allocate("scratch", bucket.scratch_bytes)
         addresses |= buffer_addresses(bucket, *places)
     stream, code = Stream(), ModuleTable(gpu, program.kernels)
+    for tensor in plan.state:
+        set_bytes(addresses[tensor.name], 0, sizes[tensor.name], stream.handle)
     for name, array in inputs.items():
         upload(addresses[name], array, stream.handle)
     weights = {weight: plan.values[weight.name] for weight in plan.weights}

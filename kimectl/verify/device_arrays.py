@@ -177,6 +177,12 @@ class DeviceMath:
         self._launch("gather", ceil_div(count * columns, _THREADS), 1, (0, 1, count, columns, rows), operands)
         return out
 
+    def scatter(self, places: DeviceArray, x: DeviceArray, out: DeviceArray) -> None:
+        """`out[places] = x` for two matrices, but for the rows whose place is negative."""
+        rows, columns = x.shape
+        operands = [_operand(out, [0], [1]), _operand(places, [0]), _operand(x, [0], [1])]
+        self._launch("scatter", ceil_div(rows * columns, _THREADS), 1, (0, 1, rows, columns, 0), operands)
+
     def attend(
         self,
         qkv: Sequence[DeviceArray],

@@ -4,16 +4,17 @@ Nothing here comes from the planner or the families, so a fault of theirs cannot
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kimectl.base.dtypes import DType
+from kimectl.base.dtypes import Array, DType
 from kimectl.base.sizes import resolve
 from kimectl.ir import ops
 from kimectl.ir.geometry import taps
 from kimectl.ir.node import Node, Op
+from kimectl.ir.ops.caches import token_places
 from kimectl.ir.ops.sequences import check_biased_length, spans
 from kimectl.verify.device_arrays import DeviceArray, DeviceMath
 
@@ -175,7 +176,7 @@ def _concat(on: DeviceMath, node: Node, y: DeviceArray, *parts: DeviceArray) -> 
 
 def _rope(on: DeviceMath, node: Node, y: DeviceArray, x: DeviceArray, positions: DeviceArray) -> None:
     angles = node.options.angles(on.fetched(positions))
-    cos, sin = on.sent(np.cos(angles)), on.sent(np.sin(angles))
+    cos, sin = (on.sent(node.options.scale * each) for each in (np.cos(angles), np.sin(angles)))
     first, second = ((*[_ALL] * (len(y.shape) - 1), columns) for columns in node.options.pairs)
     on.map("copy", x, out=y)
     on.map("sub", on.map("mul", x[first], cos), on.map("mul", x[second], sin), out=y[first])
@@ -208,7 +209,14 @@ def _attention(on: DeviceMath, node: Node, *arguments: DeviceArray) -> DeviceArr
             for each in (q, k)
         )
         scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-    sights = np.zeros((math.prod(q.shape[:-2]), 5), np.int64)
+    sights = _sights(options, math.prod(q.shape[:-2]), rows, keys, packed)
+    return on.attend(arguments[:3], options, sights, bias.broadcast(scores), mask.broadcast(scores))
+
+
+def _sights(
+    options: ops.AttentionOptions, total: int, rows: Sequence[slice], keys: Sequence[slice], packed: bool
+) -> Array:
+    sights = np.zeros((total, 5), np.int64)
     for batch, (own, seen) in enumerate(zip(rows, keys, strict=True)):
         queries, count = np.arange(own.stop - own.start), seen.stop - seen.start
         places = queries + count - len(queries)
@@ -222,11 +230,71 @@ def _attention(on: DeviceMath, node: Node, *arguments: DeviceArray) -> DeviceArr
             first,
         )
         sights[own] = np.stack(columns, axis=1)
-    return on.attend(arguments[:3], options, sights, bias.broadcast(scores), mask.broadcast(scores))
+    return sights
 
 
-def _given(on: DeviceMath, node: Node) -> DeviceArray:
-    return on.sent(node.op.reference(node))
+def _cache_rows(
+    on: DeviceMath, cache: DeviceArray, tokens: int, paging: Sequence[DeviceArray], earlier: int | None
+) -> Iterator[tuple[slice, Array]]:
+    """Each sequence's new tokens, and the cache's rows of their keys and of `earlier` ones."""
+    ends, lengths, table = (on.fetched(each).astype(np.int64) for each in paging)
+    shaped = np.broadcast_to(0, cache.shape)
+    for span, pages, slots in token_places(shaped, tokens, ends, lengths, table, earlier):
+        yield span, 2 * cache.shape[2] * pages + slots
+
+
+def _as_rows(on: DeviceMath, x: DeviceArray) -> DeviceArray:
+    """With a row for each token's heads."""
+    return on.reshaped(x, (math.prod(x.shape[:-2]), math.prod(x.shape[-2:])))
+
+
+def _append(
+    on: DeviceMath, node: Node, cache: DeviceArray, k: DeviceArray, v: DeviceArray, *paging: DeviceArray
+) -> DeviceArray:
+    result, rows = on.map("copy", cache, out=on.empty(cache.shape, cache.dtype)), np.full(k.shape[0], -1)
+    for span, own in _cache_rows(on, cache, len(rows), paging, earlier=0):
+        rows[span] = own
+    for x, offset in (k, 0), (v, cache.shape[2]):
+        on.scatter(on.sent(np.where(rows < 0, -1, rows + offset)), _as_rows(on, x), _as_rows(on, result))
+    return result
+
+
+def _cached_attention(
+    on: DeviceMath, node: Node, q: DeviceArray, cache: DeviceArray, *paging: DeviceArray
+) -> DeviceArray:
+    found = list(_cache_rows(on, cache, q.shape[0], paging, node.options.left))
+    rows = np.concatenate([np.zeros(0), *(own for _, own in found)])
+    keys = spans(np.cumsum([len(own) for _, own in found]), len(rows))
+    k, v = (
+        on.reshaped(on.gather(on.sent(rows + offset), _as_rows(on, cache)), (len(rows), *cache.shape[3:]))
+        for offset in (0, cache.shape[2])
+    )
+    sights = _sights(node.options, q.shape[0], [span for span, _ in found], keys, packed=True)
+    bias, mask = (DeviceArray.constant(each).broadcast((1, q.shape[1], 1, 1)) for each in (0, 1))
+    return on.attend((q, k, v), node.options, sights, bias, mask)
+
+
+def fetched_arguments(on: DeviceMath, node: Node, arguments: Sequence[DeviceArray]) -> list[Array]:
+    """In f64, but for those that are integers."""
+    return [
+        on.fetched(array).astype(np.float64 if each.dtype.is_float else np.int64, copy=False)
+        for each, array in zip(node.args, arguments, strict=False)
+    ]
+
+
+def _on_host(on: DeviceMath, node: Node, *arguments: DeviceArray) -> DeviceArray:
+    return on.sent(node.op.reference(node, *fetched_arguments(on, node, arguments)))
+
+
+def _sorted_rows(on: DeviceMath, node: Node, chosen: DeviceArray, x: DeviceArray) -> DeviceArray:
+    tokens = node.op.reference(node, *fetched_arguments(on, node, [chosen]), np.arange(x.shape[0]))
+    return on.gather(on.sent(tokens), x)
+
+
+def _combine(
+    on: DeviceMath, node: Node, rows: DeviceArray, weights: DeviceArray, at: DeviceArray
+) -> DeviceArray:
+    return on.reduce(on.map("mul", on.gather(at, rows), on.reshaped(weights, (*weights.shape, 1))), (1,))
 
 
 # These give their result as it is.
@@ -235,15 +303,19 @@ _MOVES: Mapping[Op, Callable[..., DeviceArray]] = {
     ops.PERMUTE: lambda on, node, x: x.permuted(node.axes),
     ops.SLICE: _slice,
     ops.EMBEDDING: lambda on, node, ids, table: on.gather(ids, table),
-    ops.ARANGE: _given,
-    ops.CONSTANT: _given,
     ops.ATTENTION: _attention,
+    ops.APPEND: _append,
+    ops.CACHED_ATTENTION: _cached_attention,
+    ops.SORTED_ROWS: _sorted_rows,
+    **dict.fromkeys((ops.ARANGE, ops.CONSTANT, ops.SAMPLE), _on_host),
+    **dict.fromkeys((ops.TOP_EXPERTS, ops.TOP_WEIGHTS, ops.EXPERT_ENDS, ops.SORTED_PLACES), _on_host),
 }
 # These give a dense result, in which reduced axes remain.
 _ALONG_AXES: Mapping[Op, Callable[..., DeviceArray]] = {
     ops.SUM: lambda on, node, x: on.reduce(x, (-1,)),
     ops.AMAX: lambda on, node, x: on.reduce(x, (-1,), maximum=True),
     ops.ARGMAX: _argmax,
+    ops.COMBINE: _combine,
     ops.MEAN: _mean,
     ops.ROW_MEAN: _mean,
     ops.SOFTMAX: _softmax,

@@ -9,7 +9,8 @@ import numpy as np
 from kimectl.base.dtypes import Array, find_dtype
 from kimectl.base.sizes import resolve
 from kimectl.base.tensors import Tensor
-from kimectl.ir.evaluation import run_definitions
+from kimectl.ir import ops
+from kimectl.ir.evaluation import evaluate, run_definitions
 from kimectl.ir.graph import Definition
 from kimectl.plan.model import Plan
 from kimectl.runtime.arrays import host_view, upload
@@ -20,7 +21,14 @@ from kimectl.tensorio.values import whole
 from kimectl.verify.by_lines import Allocations, bind_bucket, first_wrong_line
 from kimectl.verify.live import LiveLines
 from kimectl.verify.samples import tensor_seed
-from kimectl.verify.tolerance import NOISE, Comparison, compare_arrays, foreign_tolerance, line_tolerance
+from kimectl.verify.tolerance import (
+    NOISE,
+    Comparison,
+    compare_arrays,
+    compare_draws,
+    foreign_tolerance,
+    line_tolerance,
+)
 
 Arrays = Mapping[str, Array]
 
@@ -37,12 +45,23 @@ class Findings:
 
 
 class HostCall:
-    """A plan that has its weights, and inputs that it accepts, as the reference reads them."""
+    """A plan that has its weights, and inputs that it accepts, as the reference reads them.
 
-    def __init__(self, plan: Plan, inputs: Arrays) -> None:
+    `state` is as the call finds it. It is otherwise as a load leaves it: zeros, at the default sizes.
+    """
+
+    def __init__(self, plan: Plan, inputs: Arrays, state: Arrays | None = None) -> None:
         self.plan, self.spec = plan, check_spec(plan.spec, plan.name)
         self._views = {name: host_view(array) for name, array in inputs.items()}
-        self.dims = resolve_request(plan, self._views).dims
+        zeros = {
+            each.name: np.zeros(resolve(each.shape, plan.state_dims), each.dtype.numpy) for each in plan.state
+        }
+        self.state = zeros | dict(state or {})
+        self.dims = resolve_request(plan, self._views).dims | {
+            str(each.shape[0]): len(self.state[each.name])
+            for each in plan.state
+            if plan.state_dims.keys() & each.shape
+        }
         self.inputs = {
             each.name: np.asarray(inputs[each.name], order="C").reshape(resolve(each.shape, self.dims))
             for each in plan.inputs
@@ -50,25 +69,34 @@ class HostCall:
 
     @cached_property
     def tensors(self) -> dict[str, Array]:
-        """The inputs and the weights."""
-        return self.inputs | {
-            each.name: whole(each, self.plan.values[each.name]) for each in self.plan.weights
-        }
+        """The inputs, the state and the weights."""
+        return (
+            self.inputs
+            | self.state
+            | {each.name: whole(each, self.plan.values[each.name]) for each in self.plan.weights}
+        )
 
     def shapes(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
         """Those that these lines would have as outputs, in the spec's order."""
         lines = (line.output for line in self.spec.graph.definitions if line.name in names)
         outputs = tuple(Tensor(line.buffer, line.shape, line.dtype) for line in lines)
-        return resolve_request(replace(self.plan, outputs=outputs), self._views).shapes
+        versions = self.spec.graph.versions
+        sized = tuple(
+            replace(each, shape=resolve(each.shape, self.dims)) if each.name in versions else each
+            for each in outputs
+        )
+        return resolve_request(replace(self.plan, outputs=sized), self._views).shapes
 
 
 class HostCheck(HostCall):
-    """It judges the lines that the outputs need, and any that `lines` names."""
+    """It judges the lines that the outputs and the state need, and any that `lines` names."""
 
-    def __init__(self, plan: Plan, inputs: Arrays, lines: Collection[str] = ()) -> None:
-        super().__init__(plan, inputs)
+    def __init__(
+        self, plan: Plan, inputs: Arrays, lines: Collection[str] = (), state: Arrays | None = None
+    ) -> None:
+        super().__init__(plan, inputs, state)
         graph = self.spec.graph
-        self._lines = {line.name: line for line in graph.behind([*graph.outputs, *lines])}
+        self._lines = {line.name: line for line in graph.behind([*graph.results, *lines])}
         self._disturbed: dict[tuple[tuple[str, ...], int], Array] = {}
 
     @cached_property
@@ -79,20 +107,26 @@ class HostCheck(HostCall):
         """The outputs that the plan gave on this GPU, and each of its launches on the reference's inputs."""
         with context_of(gpu):
             memory = Allocations()
-            bound = bind_bucket(self.plan, self.inputs, self.dims, gpu, memory, in_arena=True)
+            bound = bind_bucket(self.plan, self.inputs | self.state, self.dims, gpu, memory, in_arena=True)
 
             def check(name: str, known: Collection[str]) -> str:
                 self._right.advance(known)
                 self._disturbed.clear()
                 if not (right := self._right[name]).size:
                     return ""
-                result = bound.download(self._lines[name].output)
-                upload(bound.addresses[name], np.asarray(right, order="C"), bound.stream.handle)
+                result = bound.download(line := self._lines[name].output)
+                upload(bound.addresses[line.memory], np.asarray(right, order="C"), bound.stream.handle)
                 return self.compare(name, result, known).fault
 
             wrong = first_wrong_line(bound, self.spec.graph, check)
             bound.stream.synchronize()
-        return Findings({name: self.compare(name, array) for name, array in outputs.items()}, wrong)
+        return Findings(self._compare_outputs(outputs), wrong)
+
+    def _compare_outputs(self, outputs: Arrays) -> dict[str, Comparison]:
+        return {
+            name: self.compare_draws(name, array, outputs) or self.compare(name, array)
+            for name, array in outputs.items()
+        }
 
     def expect(self, outputs: Arrays, expected: Arrays) -> Findings:
         """Outputs and inner lines beside those of another program, which rounds in other places."""
@@ -106,8 +140,26 @@ class HostCheck(HostCall):
 
     def compare(self, name: str, result: Array, known: Collection[str] = ()) -> Comparison:
         """For a result computed from the inputs, the weights and the right values of `known` lines."""
-        found = self.compare_within(name, result, self._right[name], line_tolerance(self._lines[name]))
+        line = self._lines[name]
+        if line.value.op is ops.SAMPLE:
+            settled = {each: self._right[each] for each in line.reads if each in known}
+            if found := self.compare_draws(name, result, settled):
+                return found
+        found = self.compare_within(name, result, self._right[name], line_tolerance(line))
         return self._allowing_drift(name, found, known)
+
+    def compare_draws(self, name: str, ids: Array, lines: Arrays) -> Comparison | None:
+        """For a line that is a `sample`, if `lines` has the very values that it read."""
+        line, tensors = self._lines[name], self.tensors | dict(lines)
+        if line.value.op is not ops.SAMPLE or not tensors.keys() >= set(line.reads):
+            return None
+        arguments = [
+            np.asarray(
+                tensors[each.name] if each.source else evaluate(each, tensors, self.dims), each.dtype.numpy
+            ).reshape(resolve(each.shape, self.dims))
+            for each in line.value.args
+        ]
+        return compare_draws(line.value, ids.reshape(-1), arguments)
 
     def compare_within(self, name: str, result: Array, wanted: Array, allowed: float) -> Comparison:
         found = compare_arrays(result, wanted, allowed)

@@ -25,7 +25,7 @@ def check_line_names(graph: Graph, names: Iterable[str]) -> None:
         if name in lines:
             continue
         if given := graph.buffers.get(name):
-            kind = "an input" if given.role == "input" else "a weight"
+            kind = {"input": "an input", "state": "state"}.get(given.role, "a weight")
             raise InputError(f"--line: '{name}' is {kind}, not a line under `ops`")
         raise InputError(f"--line: the plan has no line '{name}'{suggest(name, lines)}")
 
@@ -56,7 +56,7 @@ def _download(call: HostCall, names: Collection[str], gpu: Gpu) -> dict[str, Arr
     folded = {fold.name for fold in program_for(call.plan, gpu).folds}
     with context_of(gpu):
         memory = Allocations()
-        bound = bind_bucket(call.plan, call.inputs, call.dims, gpu, memory)
+        bound = bind_bucket(call.plan, call.inputs | call.state, call.dims, gpu, memory)
         # Each buffer has memory of its own here, so every line outlasts the launches after it.
         held = {line.buffer: line for line, _ in bound.stored_lines(graph)}
         held |= {line.name: line.output for line in graph.definitions if line.name in folded}

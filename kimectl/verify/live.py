@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
+from kimectl.ir import ops
 from kimectl.ir.graph import Definition, Graph
 
 Value = TypeVar("Value")
@@ -10,11 +11,29 @@ Value = TypeVar("Value")
 Run = Callable[[Sequence[Definition], Mapping[str, Value]], Iterator[tuple[str, Value]]]
 
 
+def last_versions(graph: Graph) -> dict[str, str]:
+    """For each state tensor that a call updates, the line that the call leaves there."""
+    return {state: version for version, state in graph.versions.items()}
+
+
+def judged_lines(graph: Graph) -> list[str]:
+    """All that a call leaves behind."""
+    return [*graph.outputs, *last_versions(graph).values()]
+
+
+def repeats_itself(graph: Graph) -> bool:
+    """Whether a call that is made again gives the same results: only attention uses the state, if any."""
+    nodes = [node for line in graph.definitions for node in line.value.walk()]
+    caches = sum(isinstance(node.op, ops.CacheOp) for node in nodes)
+    return caches == sum(node.operand.role == "state" for node in nodes if node.source)
+
+
 class LiveLines(Generic[Value]):
     """A line that is not held is computed from the nearest that are. `given` and the outputs always stay."""
 
     def __init__(self, graph: Graph, given: Mapping[str, Value], run: Run[Value]) -> None:
         self._graph, self._run = graph, run
+        self._judged = judged_lines(graph)
         self._lasting = {*given, *graph.outputs}
         self.held = dict(given)
 
@@ -37,5 +56,5 @@ class LiveLines(Generic[Value]):
 
     def advance(self, known: Collection[str]) -> None:
         """Keeps only what the rest of the way to the outputs reads, once the `known` lines are behind."""
-        rest = self._graph.behind([name for name in self._graph.outputs if name not in known], known)
+        rest = self._graph.behind([name for name in self._judged if name not in known], known)
         self.keep({name for line in rest for name in line.reads})

@@ -47,10 +47,11 @@ def with_random_weights(plan: Plan) -> Plan:
 
 
 def random_inputs(plan: Plan, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Array]:
-    """A dim that `sizes` leaves out has its smallest bucket's size."""
+    """A dim that `sizes` leaves out has its smallest bucket's size or, if it is the state's, its default."""
     buckets = plan.programs[0].buckets
-    find_bucket(buckets, sizes)
-    spread, dims = distributions(check_spec(plan.spec, plan.name)), {**buckets[0].dims, **sizes}
+    find_bucket(buckets, {name: size for name, size in sizes.items() if name not in plan.state_dims})
+    spread = distributions(check_spec(plan.spec, plan.name))
+    dims = {**buckets[0].dims, **plan.state_dims, **sizes}
     return {tensor.name: random_array(tensor, spread[tensor.name], dims, seed) for tensor in plan.inputs}
 
 
@@ -73,6 +74,7 @@ def run_once(
             f"{path} is stripped: it has no values for {', '.join(stored.missing)}; add them with "
             f"`kimectl refit`{advice}"
         )
+    find_bucket(stored.programs[0].buckets, sizes)
     arrays = random_inputs(stored, sizes) if inputs is None else read_tensors(inputs)
     given = read_tensors(expect) if expect else {}
     plan = with_random_weights(stored)

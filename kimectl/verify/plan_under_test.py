@@ -14,6 +14,7 @@ from kimectl.runtime.core.fixed import FixedGraph
 from kimectl.runtime.core.launch import ModuleTable
 from kimectl.verify.buffers import Addresses, CheckResult, Enqueue, GuardedBuffers
 from kimectl.verify.by_lines import BoundBucket, first_wrong_line
+from kimectl.verify.live import judged_lines, repeats_itself
 from kimectl.verify.reference import DeviceReference
 from kimectl.verify.tolerance import line_tolerance
 
@@ -24,7 +25,12 @@ class PlanUnderTest:
     """The reference is of the plan's own spec, and gives the sizes."""
 
     def __init__(
-        self, plan: Plan, reference: DeviceReference, rotation_bytes: int, apart: bool = False
+        self,
+        plan: Plan,
+        reference: DeviceReference,
+        rotation_bytes: int,
+        apart: bool = False,
+        tables: Collection[str] = (),
     ) -> None:
         gpu, spec = reference.tools.gpu, reference.spec
         self.program = program = program_for(plan, gpu)
@@ -34,18 +40,13 @@ class PlanUnderTest:
         used |= {fold.launch.kernel for fold in program.folds}
         self.kernels = {kernel.name: kernel for kernel in program.kernels if kernel.name in used}
         self.flops, self.bytes = self.bucket.work(reference.dims)
-        self.tolerances = {
-            output.name: line_tolerance(reference.lines[output.name]) for output in spec.outputs
-        }
-        self.names = [
-            *(each.name for each in plan.inputs),
-            *(each.name for each in plan.weights),
-            *self.tolerances,
-        ]
-        self.code = ModuleTable(gpu, self.kernels.values())
-        extra = {_ARENA: self.bucket.arena_bytes, _SCRATCH: self.bucket.scratch_bytes}
+        self.tolerances = {name: line_tolerance(reference.lines[name]) for name in judged_lines(spec.graph)}
+        names = [each.name for each in plan.inputs + plan.state] + [each.name for each in plan.weights]
+        self.code = ModuleTable(gpu, self.kernels.values(), reference.state_dims)
+        extra = {each.name: reference.sizes[each.name] for each in plan.outputs}
+        extra |= {_ARENA: self.bucket.arena_bytes, _SCRATCH: self.bucket.scratch_bytes}
         self.guarded = GuardedBuffers(
-            reference, self.names, rotation_bytes, self.code, program.slots, extra, program.folds, apart
+            reference, names, rotation_bytes, self.code, program.slots, extra, program.folds, apart, tables
         )
         self._buffers = buffer_addresses(
             self.bucket, self.guarded.rotation[0][_ARENA], self.guarded.rotation[0][_SCRATCH]
@@ -82,10 +83,20 @@ class PlanUnderTest:
             return whole
         return replace(whole, fault=self._wrong_line() or whole.fault)
 
+    def judge_again(self) -> CheckResult:
+        """After timing. If the calls have moved the state on, one more runs from its start."""
+        reference = self.guarded.reference
+        if repeats_itself(reference.spec.graph):
+            verdict = self.guarded.judge(self.tolerances)
+        else:
+            verdict = self.guarded.verify(self.enqueue, self.tolerances)
+        reference.keep(())
+        return verdict
+
     def _wrong_line(self) -> str:
         reference, addresses = self.guarded.reference, self.guarded.rotation[0] | self._buffers
         tools = reference.tools
-        bound = BoundBucket(self.bucket, self.code, reference.dims, addresses, tools.stream)
+        bound = BoundBucket(self.bucket, self.code, reference.all_dims, addresses, tools.stream)
 
         def check(name: str, known: Collection[str]) -> str:
             reference.advance(known)

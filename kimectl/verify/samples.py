@@ -1,9 +1,9 @@
-"""Seeded random inputs and weights that keep a spec's values finite and near 1."""
+"""Seeded random inputs, weights and state that keep a spec's values finite and near 1."""
 
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,13 +17,14 @@ from kimectl.ir.node import tensor as leaf
 from kimectl.ir.ops.sequences import typical_sequences
 from kimectl.spec import limits
 from kimectl.spec.model import Spec
+from kimectl.verify.paging import PARTS, Paging, Part
 
 
 @dataclass(frozen=True)
 class Distribution:
     """`shift + scale * z` for normal z, or with `folded` for its magnitude.
 
-    The others are of integers that must fit what they index, and are drawn on the host.
+    The others are of settings, and of integers that must fit what they index. They are drawn on the host.
     """
 
     shift: float = 0.0
@@ -32,14 +33,24 @@ class Distribution:
     routed: Size | None = None  # the ends of groups, to which that many rows are sent uniformly at random
     packed: Size | None = None  # the ends of sequences of unequal lengths, which fill that many rows
     below: Size | None = None  # uniform from 0; with `packed`, a bound on the lengths
+    absent: bool = False  # with `below`, half are -1
+    paged: tuple[Paging, Part] | None = None
+    listed: tuple[float, ...] = ()  # the first entries; the rest are as the very first
 
     @property
     def on_host(self) -> bool:
-        return (self.routed, self.packed, self.below) != (None, None, None)
+        return (self.routed, self.packed, self.below, self.paged, self.listed) != (None, None, None, None, ())
 
 
 _POSITIONS = 4096
 _NEAR_ONE = Distribution(0.5, 0.5, folded=True)
+# The temperature, top_k, top_p and seed of `sample`. Only a few rows draw, since the reference sorts them.
+_SAMPLING = (
+    Distribution(listed=(0, 0.7, 1, 0.6, 1.3, 1)),
+    Distribution(listed=(0, 50, 0, 0, 5, 1)),
+    Distribution(listed=(1, 0.9, 1, 0.95, 1, 0.5)),
+    Distribution(below=100),
+)
 
 
 def _source(node: Node) -> str:
@@ -128,11 +139,29 @@ def _indices(spec: Spec, nodes: list[Node], types: Mapping[str, DType]) -> dict[
             for ends, rows in ("ends", "q"), ("key_ends", "k"):
                 if ends in operands and (name := _source(operands[ends])) in types:
                     bound(name, longest, operands[rows].shape[0])
-    return found
+    for node in nodes:
+        if node.op is ops.LESS and node.args[1].op is ops.NUMBER and node.args[1].value == 0:
+            if (name := _source(node.args[0])) in found:
+                found[name] = replace(found[name], absent=True)
+        elif node.op is ops.SAMPLE:
+            found |= dict(zip(map(_source, node.args[1:]), _SAMPLING, strict=True))
+    return found | _paged(nodes)
+
+
+def _paged(nodes: list[Node]) -> dict[str, Distribution]:
+    appends = [(_source(node.args[-3]), node) for node in nodes if node.op is ops.APPEND]
+    steps: dict[str, Paging] = {}
+    for ends, node in appends:
+        steps[ends] = Paging.of(node).beside(steps.get(ends) or Paging.of(node))
+    return {
+        _source(argument): Distribution(paged=(steps[ends], part))
+        for ends, node in appends
+        for argument, part in zip(node.args[-3:], PARTS, strict=True)
+    }
 
 
 def distributions(spec: Spec) -> dict[str, Distribution]:
-    given: tuple[Tensor | Weight, ...] = (*spec.inputs, *spec.weights)
+    given: tuple[Tensor | Weight, ...] = (*spec.inputs, *spec.weights, *spec.state)
     types = {tensor.name: tensor.dtype for tensor in given}
     largest = {name: sizes[-1] for name, sizes in spec.dims.items()}
     nodes = [node for value in _through_views(spec) for node in _nodes(value)]
@@ -175,13 +204,21 @@ def random_array(
     tensor: Tensor | Weight, distribution: Distribution, dims: Mapping[str, int], seed: int = 0
 ) -> Array:
     random, shape = np.random.default_rng(tensor_seed(tensor.name, seed)), resolve(tensor.shape, dims)
+    if distribution.paged:
+        paging, part = distribution.paged
+        return round_to(paging.array(part, shape, dims, tensor_seed(tensor.name, seed)), tensor.dtype)
+    if listed := distribution.listed:
+        entries = (listed + listed[:1] * math.prod(shape))[: math.prod(shape)]
+        return round_to(np.reshape(entries, shape), tensor.dtype)
     if distribution.routed is not None:
         counts = random.multinomial(evaluate(distribution.routed, dims), np.full(shape, 1 / shape[0]))
         return round_to(counts.cumsum(), tensor.dtype)
     if distribution.below is not None:
         below = evaluate(distribution.below, dims)
         if distribution.packed is None:
-            return round_to(random.integers(max(below, 1), size=shape), tensor.dtype)
+            drawn = random.integers(max(below, 1), size=shape)
+            absent = distribution.absent and random.random(shape) < 0.5
+            return round_to(np.where(absent, -1, drawn), tensor.dtype)
         rows, places = evaluate(distribution.packed, dims), math.prod(shape)
         shares = random.uniform(0.5, 1.5, places) * (
             np.arange(places) < evaluate(typical_sequences(rows, places), {})

@@ -1,7 +1,7 @@
 """When a result counts as right. NaN never does."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ NOISE = 0.25
 _DRIFT_MARGIN, _DRIFT_TRIALS = 3, 8
 # Other programs, such as PyTorch, round after every op where a spec rounds once a line.
 _FOREIGN_TOLERANCES, _FOREIGN_DRIFT_MARGIN = 4, 6
+_ATTENTIONS = (ops.ATTENTION, ops.CACHED_ATTENTION)
 
 
 class UnevenTolerance(float):
@@ -51,7 +52,7 @@ def tolerance(value: Node, stored: DType) -> float:
         return 0.0
     inner = [node for node in nodes if node.op in (ops.CAST, ops.KERNEL) and node is not value]
     roundoffs = [max(stored.roundoff, _SUMMING_ERROR), *map(_cast_error, inner), *map(_product_error, nodes)]
-    kind = UnevenTolerance if any(node.op is ops.ATTENTION for node in nodes) else float
+    kind = UnevenTolerance if any(node.op in _ATTENTIONS for node in nodes) else float
     return kind(2 * math.hypot(*roundoffs))
 
 
@@ -76,7 +77,7 @@ def _cast_error(node: Node) -> float:
 def _product_error(node: Node) -> float:
     if isinstance(node.op, ops.MatrixProduct) and node.args[0].dtype.is_fp8:
         return _FP8_SUMMING_ERROR
-    if node.op is ops.ATTENTION:
+    if node.op in _ATTENTIONS:
         return node.args[0].dtype.roundoff  # its probabilities are rounded to the type of v
     return _TF32_ERROR if node.tf32 else 0
 
@@ -167,6 +168,16 @@ class Comparison:
                     drift_excess=max(judged.drift_excess, margin * trial.excess),
                 )
         return judged
+
+
+def compare_draws(node: Node, ids: Array, arguments: Sequence[Array]) -> Comparison:
+    """For the result of `sample`, given the very arguments that it was drawn from."""
+    if np.isnan(arguments[0]).any() or not (arguments[0].max(axis=1) > -np.inf).all():
+        return compare_arrays(ids, np.full(ids.shape, np.nan), 0)
+    allowed = ops.SAMPLE.allows(ids, *arguments)
+    return compare_arrays(
+        ids, ids if allowed.all() else np.where(allowed, ids, node.op.reference(node, *arguments)), 0
+    )
 
 
 def compare_arrays(result: Array, reference: Array, allowed: float) -> Comparison:

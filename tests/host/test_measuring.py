@@ -119,7 +119,7 @@ def test_a_line_is_given_all_that_it_needs_to_run_alone():
     steps = step("h", "x", "h.1"), step("h", "h.1", "w", "h"), step("y, z", "h.1", "h", "f", "y", "z")
     bucket = Bucket({}, steps, (Buffer("h.1", 0, 256, True), Buffer("h", 0, 512, False)), 512, 256)
     folds = [Fold(name, 0, 8, step("", source, name).launch) for name, source in (("f", "v"), ("other", "u"))]
-    first, second = split_lines(bucket, ["h", "f", "y", "z"], folds)
+    first, second = split_lines(bucket, ["h", "f", "y", "z"], folds, {})
     assert (first.steps, first.stored, first.prelude, first.tensors) == (
         steps[:2],
         ("h",),

@@ -43,7 +43,7 @@ class CublasLtPeer:
     ) -> Implementation | None:
         if needs_torch(reference.spec):
             return None  # a part of its products would be no peer for the whole
-        if call := whole_call(reference.spec, reference.dims):
+        if call := not reference.spec.state and whole_call(reference.spec, reference.dims):
             try:
                 return self._in_turn([self._best(call, reference, rotation_bytes, apart)], "")
             except MachineError:

@@ -42,9 +42,21 @@ def nodes(lines: Iterable[Definition]) -> Iterator[Node]:
 def needs_torch(spec: Spec) -> bool:
     """Whether it has products that cuBLASLt has no call for."""
     return any(
-        isinstance(node.op, ops.Convolution | ops.Grouped) or node.op is ops.ATTENTION
+        isinstance(node.op, ops.Convolution | ops.Grouped | ops.CacheOp) or node.op is ops.ATTENTION
         for node in nodes(spec.lines)
     )
+
+
+def beyond_torch(spec: Spec) -> str:
+    """Why PyTorch is no peer for it, if it is none."""
+    found = {node.op for node in nodes(spec.lines)}
+    if ops.APPEND in found:
+        return "it has no call for attention over a paged cache"
+    if ops.SAMPLE in found:
+        return "it cannot draw the ids that `sample` draws"
+    if ops.COMBINE in found:
+        return "it has no call for `experts`; write the products with grouped_linear to compare them"
+    return "this peer keeps no state between calls" if spec.state else ""
 
 
 def stackable(lines: Iterable[Definition]) -> list[tuple[Node, ...]]:

@@ -9,7 +9,7 @@ import torch
 
 from kimectl.base.errors import MachineError
 from kimectl.base.sizes import evaluate, resolve
-from kimectl.bench.peers.patterns import nodes, peer_lines, stackable
+from kimectl.bench.peers.patterns import beyond_torch, nodes, peer_lines, stackable
 from kimectl.bench.peers.side import Implementation, fastest, first_line
 from kimectl.bench.peers.torch_model import Model, Tensors, prepared, spellings, torch_model
 from kimectl.bench.peers.torch_products import torch_dtype
@@ -38,7 +38,8 @@ class TorchPeer:
 
     def side(self, reference: DeviceReference, rotation_bytes: int, apart: bool = False) -> Implementation:
         """The fastest way to write the spec that gives a right result."""
-        spec = reference.spec
+        if cause := beyond_torch(spec := reference.spec):
+            raise MachineError(cause)
         given = [each.name for each in spec.inputs] + [each.name for each in spec.weights]
         guarded = GuardedBuffers(reference, given, rotation_bytes, apart=apart)
         tasks = lower(spec, self._tools.gpu.target).tasks

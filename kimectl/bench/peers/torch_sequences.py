@@ -64,7 +64,7 @@ def sequence_function(node: Node, flash: bool = False) -> Callable[..., Any] | N
     if node.op is ops.CONSTANT:
         return lambda known: known.tables[key].view(shape)
     if node.op is ops.ROPE:
-        return partial(_rope, key, options.pairs)
+        return partial(_rope, key, options.pairs, options.scale)
     if isinstance(node.op, ops.Pooling):
         return partial(_pool, node.op.name)
     if node.op is ops.ATTENTION:
@@ -90,9 +90,10 @@ def _concat(axis: int, shape: tuple[Any, ...], known: Known, *parts: Any) -> Any
     return torch.cat([part.expand(*whole[:axis], -1, *whole[axis + 1 :]) for part in parts], axis)
 
 
-def _rope(key: int, pairs: tuple[slice, slice], known: Known, x: Any, positions: Any) -> Any:
+def _rope(key: int, pairs: tuple[slice, slice], scale: float, known: Known, x: Any, positions: Any) -> Any:
     angles, (first, second) = positions[..., None, None] * known.tables[key], pairs
-    a, b, cos, sin = x[..., first], x[..., second], angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    cos, sin = ((each if scale == 1 else each * scale).to(x.dtype) for each in (angles.cos(), angles.sin()))
+    a, b = x[..., first], x[..., second]
     turned = (a * cos - b * sin, b * cos + a * sin)
     joined = torch.stack(turned, -1).flatten(-2) if first.step else torch.cat(turned, -1)
     return joined if second.stop == x.shape[-1] else torch.cat([joined, x[..., second.stop :]], -1)
