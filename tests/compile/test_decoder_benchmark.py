@@ -2,8 +2,13 @@
 
 import pytest
 
+from kimectl.base.errors import CheckError
+from kimectl.build.builder import Builder
+from kimectl.plan.file import read_plan
 from tests.model_folders import relative_error
-from tests.perf.decoders import MODELS
+from tests.perf.decoders import CASES, MODELS, build_plan
+from tests.perf.decoding import Sides
+from tests.perf.timeline import Span, timeline
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 
@@ -26,3 +31,37 @@ def test_the_peer_is_transformers_llama(tied):
         each[:, :, -1] = torch.nan
     assert relative_error(logits := peer.step(last, caches, 39, "eager")(), wanted[:, -1]) < 0.02
     assert last[:, 0].equal(logits.argmax(-1))
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("decoders")
+    with Builder(print, arch="sm_90a") as builder:
+        build_plan("tiny-batch:int4", folder, builder).save(folder / "tiny.kime")
+    return folder / "tiny.kime"
+
+
+def test_a_plan_is_timed_only_if_its_logits_are_right(plan):
+    with torch.no_grad():  # to have it restored
+        sides, case = Sides(MODELS["tiny"], "cpu"), CASES["tiny-batch"]
+        result = sides.race(case, plan, ["eager"], rounds=1, unchecked=False)
+        assert result["ratio"] == result["peer µs"] / result["µs"] > 0
+        assert 0.5 < result["error over eager's"] < 1.25
+        sides.llama.config = sides.llama.config | {"rope_theta": 10000.0}
+        with pytest.raises(CheckError, match="errors over eager's"):
+            sides.race(case, plan, [], rounds=1, unchecked=False)
+
+
+def test_a_timeline_is_of_a_whole_call_with_its_layers_grouped(plan):
+    (program,) = read_plan(plan).programs
+    bucket, functions = program.buckets[0], {each.name: each.function for each in program.kernels}
+    names = [functions[step.launch.kernel] for step in program.call_steps(bucket)]
+    spans = [
+        Span(name, 2 * at, 2 * at + 3) for at, name in enumerate([*names[3:], "Memcpy", *names, *names[:2]])
+    ]
+    head, _, *rows = timeline(spans, program, bucket).splitlines()
+    assert head.startswith(f"{len(names)} launches end at {2 * len(names) + 1}.0 µs")
+    assert sum(float(row.split()[4]) for row in rows) == 2 * len(names) + 1
+    assert any("layer.*.a" in row and "×2" in row for row in rows)
+    with pytest.raises(CheckError, match="no call of"):
+        timeline(spans[:-3], program, bucket)

@@ -78,13 +78,14 @@ CASES = {
     "1b-prefill": Case(1, 2048, 1),
     "8b-prefill": Case(1, 2048, 1),
     f"8b-{_MEMORY}": Case(32, 1024, 4),  # with every bucket warm
-    "tiny-one": Case(1, 20, 8),
-    "tiny-batch": Case(3, 20, 8),
+    "tiny-one": Case(1, 20, 16),
+    "tiny-batch": Case(3, 20, 16),
     "tiny-prefill": Case(1, 30, 1),
     f"tiny-{_MEMORY}": Case(3, 20, 4),
 }
 _USUAL = ("1b", "8b-one", "8b-one:int8", "8b-one:int4", "8b-batch", "8b-prefill", f"8b-{_MEMORY}")
 _PEERS = ("eager", "compiled", "autotuned")
+_QUANTISATIONS = ("int8", "int4", "fp8")
 _RESULTS, _LOCK = "decoders.json", "decoders.lock"
 _SECONDS = 240.0
 
@@ -109,7 +110,7 @@ def build_plan(name: str, root: Path, builder: Builder, lock: Path | None = None
             dims[dim] = sorted({each[0] for each in fitting})
     spec = folder.spec(print, "bf16", False, dims, quantize)
     # It may well hold other buckets, and lack some.
-    locked = lock and LockFile(lock, named=builder.tunes, quiet=True)
+    locked = LockFile(lock, named=builder.tunes, quiet=True) if lock else None
     return Source(spec, locked, None, folder.assets).build(builder)
 
 
@@ -169,7 +170,9 @@ class Run:
         self.log.say(f"built {name}: {tuned_share(plan)}")
 
     def _tune(self, name: str) -> None:
-        with Builder(lambda text: "no such work" in text or self.log.say(text), tune=True) as builder:
+        with Builder(
+            lambda text: None if "no such work" in text else self.log.say(text), tune=True
+        ) as builder:
             build_plan(name, self._root, builder, self._output / _LOCK)
         self._build(name)
         self._measure(name)
@@ -221,6 +224,8 @@ def main() -> int:
         for word, colon, quantize in (each.partition(":") for each in given.cases or _USUAL)
         for case in starting_with([word], list(CASES), parser.error)
     ]
+    if any(_parts(name)[2] not in (None, *_QUANTISATIONS) for name in names):
+        parser.error(f"a colon takes one of {', '.join(_QUANTISATIONS)}")
     with ExitStack() as cleanup:
         root = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         if given.output:
