@@ -73,6 +73,7 @@ class Scheduler:
             # The garbage collector may come here in the middle of a step, so this only leaves word.
             for request in left:
                 request.ended = True
+            self._leave(inbox)  # again, in case that was interrupted
 
     def tidy(self) -> None:
         """Under the lock, drops the requests that have ended, and frees the pages of cancelled ones."""
@@ -98,10 +99,13 @@ class Scheduler:
                 if request := inbox.get():
                     return request
         finally:
-            if inbox in callers:
-                callers.remove(inbox)
-            for first in callers[:1]:
-                first.put(None)
+            self._leave(inbox)
+
+    def _leave(self, inbox: Inbox) -> None:
+        if inbox in self._callers:
+            self._callers.remove(inbox)
+        for first in self._callers[:1]:
+            first.put(None)
 
     def _advance(self) -> None:
         """Launches steps until enough are in flight, and reads the oldest."""

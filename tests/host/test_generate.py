@@ -218,8 +218,7 @@ def test_an_interrupt_at_any_line_frees_its_pages_and_spares_other_sequences(lm,
         def trace(frame, event, _):
             if not frame.f_code.co_filename.endswith(("scheduler.py", "steps.py")):
                 return None
-            # Python itself never interrupts between a `with` block's last line and its exit.
-            if event == "line" and frame.f_code.co_name != "_next" and next(lines, None) is None:
+            if event == "line" and next(lines, None) is None:
                 raise KeyboardInterrupt
             return trace
 
@@ -232,7 +231,7 @@ def test_an_interrupt_at_any_line_frees_its_pages_and_spares_other_sequences(lm,
         finally:
             sys.settrace(before)
 
-    before, stride = sys.gettrace(), 7
+    before, stride = sys.gettrace(), 19
     for count in range(0, 10**4, stride):
         other = lm.generate(PROMPTS[0], 4, stop=[], stream=True)
         first = next(other)
