@@ -12,8 +12,8 @@ step at the mean length, so it needs no mask and reads no more of the cache than
 for the quantised cases too. A prefill's time is that of a whole call for one new token.
 
 Peers and plans compile at once, and then every case is measured. With --tune, each case's timed bucket is
-tuned, and the case is measured again. The output folder gets the choices in decoders.lock, and each result in
-decoders.json, as they come. A later run adds to both, and uses the lock with or without --tune.
+tuned, and the case is measured again. The output folder gets each case's lock, and each result in
+decoders.json, as they come. A later run adds to that file, and builds its plans with those locks.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from kimectl.importers.folder import read_folder
 from kimectl.plan.model import Plan
 from kimectl.runtime.core.device import find_gpu
 from tests.perf.decoding import Case, Sides, compile_peer
-from tests.perf.running import Log, read_results, starting_with, tuned_share
+from tests.perf.running import Log, saved_results, starting_with, tuned_share
 
 _LLAMA_3 = {
     "architectures": ["LlamaForCausalLM"],
@@ -86,7 +86,7 @@ CASES = {
 _USUAL = ("1b", "8b-one", "8b-one:int8", "8b-one:int4", "8b-batch", "8b-prefill", f"8b-{_MEMORY}")
 _PEERS = ("eager", "compiled", "autotuned")
 _QUANTISATIONS = ("int8", "int4", "fp8")
-_RESULTS, _LOCK = "decoders.json", "decoders.lock"
+_RESULTS = "decoders.json"
 _SECONDS = 240.0
 
 
@@ -109,7 +109,7 @@ def build_plan(name: str, root: Path, builder: Builder, lock: Path | None = None
             fitting = ([each for each in usual[dim] if each >= size] or usual[dim][-1:] for size in sizes)
             dims[dim] = sorted({each[0] for each in fitting})
     spec = folder.spec(print, "bf16", False, dims, quantize)
-    # It may well hold other buckets, and lack some.
+    # It lacks the buckets that are not timed.
     locked = LockFile(lock, named=builder.tunes, quiet=True) if lock else None
     return Source(spec, locked, None, folder.assets).build(builder)
 
@@ -161,8 +161,11 @@ class Run:
         arguments = MODELS[model], self._given.device, case, mode, self._root / "turns"
         call_in_child(_SECONDS, compile_peer, *arguments)
 
+    def _lock(self, name: str) -> Path:
+        return self._output / f"{name.replace(':', '-')}.lock"
+
     def _build(self, name: str) -> None:
-        lock = self._output / _LOCK
+        lock = self._lock(name)
         with Builder(self.log.say, arch="sm_90a" if self._given.device == "cpu" else None) as builder:
             plan = build_plan(name, self._root, builder, lock if lock.exists() else None)
         plan.save(path := self._root / name / "plan.kime")
@@ -170,10 +173,8 @@ class Run:
         self.log.say(f"built {name}: {tuned_share(plan)}")
 
     def _tune(self, name: str) -> None:
-        with Builder(
-            lambda text: None if "no such work" in text else self.log.say(text), tune=True
-        ) as builder:
-            build_plan(name, self._root, builder, self._output / _LOCK)
+        with Builder(self.log.say, tune=True) as builder:
+            build_plan(name, self._root, builder, self._lock(name))
         self._build(name)
         self._measure(name)
 
@@ -201,7 +202,7 @@ class Run:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default {' '.join(_USUAL)}")
-    parser.add_argument("--output", type=Path, help=f"the folder of {_LOCK} and {_RESULTS}")
+    parser.add_argument("--output", type=Path, help=f"the folder of the locks and of {_RESULTS}")
     parser.add_argument(
         "--peer", choices=("none", *_PEERS), default=_PEERS[-1], help="the most work that the peer may take"
     )
@@ -215,9 +216,7 @@ def main() -> int:
     parser.add_argument("--table", action="store_true", help="only print the folder's results; needs no GPU")
     given = parser.parse_args()
     if given.table:
-        if not (results := given.output and read_results(given.output / _RESULTS)):
-            parser.error(f"--table needs an --output folder that holds {_RESULTS}")
-        print(markdown(results))
+        print(markdown(saved_results(given.output, _RESULTS, parser.error)))
         return 0
     names = [
         case + colon + quantize

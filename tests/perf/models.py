@@ -41,7 +41,7 @@ from tests.perf.running import (
     Result,
     captured,
     in_turns,
-    read_results,
+    saved_results,
     starting_with,
     tuned_share,
     words,
@@ -444,9 +444,7 @@ def main() -> int:
     parser.add_argument("--table", action="store_true", help="only print the folder's results; needs no GPU")
     given = parser.parse_args()
     if given.table:
-        if not (results := given.output and read_results(given.output / _RESULTS)):
-            parser.error(f"--table needs an --output folder that holds {_RESULTS}")
-        print(markdown(results))
+        print(markdown(saved_results(given.output, _RESULTS, parser.error)))
         return 0
     chosen = starting_with(given.cases, _CASES, parser.error)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

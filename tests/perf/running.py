@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from kimectl.base.errors import KimeError
 from kimectl.base.files import write_file
@@ -71,9 +71,15 @@ def tuned_share(plan: Plan) -> str:
     return f"{sum(tuned)} of {len(tuned)} launches tuned"
 
 
-def read_results(path: Path) -> dict[str, Any]:
+def _read_results(path: Path) -> dict[str, Any]:
     """Each case's GPU, dtype and figures."""
     return json.loads(path.read_text()) if path.exists() else {}
+
+
+def saved_results(folder: Path | None, file: str, fail: Callable[[str], NoReturn]) -> dict[str, Any]:
+    if not (results := _read_results(folder / file) if folder else {}):
+        fail(f"--table needs an --output folder that holds {file}")
+    return results
 
 
 def words(result: Result) -> str:
@@ -102,4 +108,4 @@ class Log:
     def record(self, name: str, dtype: str, result: Result) -> None:
         self.say(f"{name}: {words(result)}")
         entry = {"gpu": self.gpu, "dtype": dtype, "figures": result}
-        write_file(self._path, json.dumps(read_results(self._path) | {name: entry}, indent=1))
+        write_file(self._path, json.dumps(_read_results(self._path) | {name: entry}, indent=1))
