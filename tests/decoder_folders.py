@@ -3,7 +3,9 @@
 import string
 from pathlib import Path
 
-from tests.model_folders import write_json
+import numpy as np
+
+from tests.model_folders import ERROR_RATIO, F32_ERROR, outputs_of, relative_error, write_json
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
@@ -33,6 +35,10 @@ DECODERS = {
     "Phi3": _SIZES | {"original_max_position_embeddings": 512},
     "GPT2": _COMMON | {"n_embd": 128, "n_head": 2, "n_layer": 2, "n_positions": 512},
 }
+
+# How many tokens each of three sequences takes in each step. They cross pages and windows.
+PREFILL = (70, 1, 29)
+CACHED = [(1, 1, 1), (0, 40, 33), (1, 1, 1), (1, 0, 1), (1, 1, 1)]
 
 
 def seeded_decoder(folder, family="Llama", seed=0, **config):
@@ -89,3 +95,57 @@ def assert_same_tokens(folder, texts):
         assert found.encode(text).ids == ids
         for skip in (False, True):
             assert found.decode(ids, skip) == wanted.decode(ids, skip_special_tokens=skip)
+
+
+def stepped_logits(plan, ids, steps):
+    """For each step of a loaded plan, the logits of all its tokens. `ids` has a row for each sequence."""
+    shapes = {each.name: each.shape for each in plan.inputs}
+    done, width = np.zeros(len(ids), int), -(-ids.shape[1] // 64)
+    for counts in steps:
+        places = [np.arange(start, start + count) for start, count in zip(done, counts, strict=True)]
+        tokens, done = sum(counts), done + counts
+        rows = max(tokens, len(ids))  # the further sequences are empty
+        table = np.full((rows, shapes["page_table"][1]), -1, "i4")
+        table[: len(ids), :width] = np.arange(len(ids) * width).reshape(width, -1).T[::-1]
+        new = np.concatenate([own[each] for own, each in zip(ids, places, strict=True)])
+        # The first token's id comes from the last slot.
+        previous, carried = np.zeros(shapes["previous_ids"], "i8"), np.full(tokens, -1, "i4")
+        previous[-1], carried[0], new[0] = new[0], len(previous) - 1, 0
+        outputs = plan(
+            input_ids=new,
+            position_ids=np.concatenate(places),
+            carried=carried,
+            previous_ids=previous,
+            ends=np.pad(np.cumsum(counts), (0, rows - len(ids)), "edge").astype("i4"),
+            lengths=np.pad(done, (0, rows - len(ids))).astype("i4"),
+            page_table=table,
+            logit_rows=np.arange(rows, dtype="i4") % tokens,
+            temperature=np.zeros(rows, "f4"),
+            top_k=np.zeros(rows, "i4"),
+            top_p=np.ones(rows, "f4"),
+            seeds=np.zeros(rows, "i8"),
+        )
+        assert np.array_equal(outputs["next_ids"], outputs["logits"].argmax(-1))
+        yield outputs["logits"][:tokens]
+
+
+def assert_steps_accurate(plan, model, dtype="f32", device="cpu", ids=None, steps=(PREFILL, *CACHED)):
+    """The first step's logits, and apart from them the cached steps', are as close to f32 as they should be."""
+    import torch
+
+    ends = np.cumsum(steps, axis=0)
+    if ids is None:
+        ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(len(ends[-1]), ends.max()))
+    found = list(stepped_logits(plan, ids, steps))
+
+    def theirs(dtype, device):
+        logits = outputs_of(model, {"input_ids": torch.tensor(ids)}, dtype, device)["logits"].float().cpu()
+        spans = (zip(logits, end - counts, end, strict=True) for counts, end in zip(steps, ends, strict=True))
+        return [np.concatenate([own[start:stop] for own, start, stop in each]) for each in spans]
+
+    exact, peer = theirs("f32", "cpu"), None if dtype == "f32" else theirs(dtype, device)
+    for name, part in (("prefill", slice(1)), ("cached steps", slice(1, None))):
+        wanted = np.concatenate(exact[part])
+        allowed = ERROR_RATIO * relative_error(np.concatenate(peer[part]), wanted) if peer else F32_ERROR
+        error = relative_error(np.concatenate(found[part]), wanted)
+        assert error <= allowed, f"{type(model).__name__}'s {name}: off by {error:.3g}, not {allowed:.3g}"

@@ -130,7 +130,6 @@ def _rotary_decoder(config: Fields, sliding: list[bool], **features: Any) -> Net
         "head_size": head_size,
         "inner": config.size("intermediate_size"),
         "eps": config.number("rms_norm_eps", 1e-6),
-        "tied": config.flag("tie_word_embeddings", False),
         "context": longest,
         "window": config.taken["sliding_window"],
         "is_sliding": "" if all(sliding) else layer_condition(sliding),
@@ -222,6 +221,11 @@ def _qwen3_moe(config: Fields, tensors: Container[str]) -> Network:
             # transformers 5 holds them so in memory, and may save them so.
             "stacked": f"layers.{sparse.index(True)}.mlp.experts.gate_up_proj" in tensors,
         }
+        if features["experts"]["stacked"]:
+            features["caveat"] = (
+                "joins all experts' gate and up matrices in one tensor, which the plan holds twice and never "
+                "quantises; save it with save_original_format=True"
+            )
     return _rotary_decoder(config, sliding, **features)
 
 
@@ -266,7 +270,6 @@ def _gpt2(config: Fields, tensors: Container[str]) -> Network:
         "inner": config.size("n_inner", 4 * hidden),
         "activation": read_activation(config, "activation_function", "gelu_new"),
         "eps": config.number("layer_norm_epsilon", 1e-5),
-        "tied": config.flag("tie_word_embeddings", True),
         "places": places,
         "context": longest,
         "scaled": config.flag("scale_attn_weights", True),
@@ -282,6 +285,7 @@ def _reader(
 
     def with_defaults(config: Fields, task: str, tensors: Container[str]) -> Network:
         config.data = {**defaults, **config.data}
+        config.flag("tie_word_embeddings", False)
         return read(config, tensors)
 
     return with_defaults
@@ -305,7 +309,7 @@ DECODERS = {
     "gpt2": Family(
         "GPT-2",
         "gpt2",
-        _reader(_gpt2, {"eos_token_id": 50256}),
+        _reader(_gpt2, {"eos_token_id": 50256, "tie_word_embeddings": True}),
         "GPT2",
         {"LMHeadModel": GENERATION},
         prefix="transformer.",

@@ -13,7 +13,8 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.text import printable
 from kimectl.checkpoints.names import without_tools
-from kimectl.checkpoints.opening import open_checkpoint
+from kimectl.checkpoints.opening import Checkpoint, open_checkpoint
+from kimectl.checkpoints.quantizer import plain_name
 from kimectl.importers.card import (
     FEATURES,
     GENERATION,
@@ -41,6 +42,7 @@ _DTYPES = (DType.F32, DType.F16, DType.BF16)
 _BUCKETED = ("tokens", "sequences", "batch")
 _MOST_LABELS = 1 << 20
 _IMAGE_SIDE = 224
+_TIED = "tie_word_embeddings"
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class ModelFolder:
     card: Card
     tokenizer: bytes | None
     surplus: str | None  # a tensor of a layer past the config's last
-    matrices: Matrices
+    checkpoint: Checkpoint
 
     @property
     def assets(self) -> dict[str, bytes]:
@@ -72,13 +74,15 @@ class ModelFolder:
             raise InputError(
                 f"{self.path} is no {self.family.title} model: it lacks '{self.family.landmark}'"
             )
-        chosen = self.dtype if dtype is None else parse_dtype(getattr(dtype, "__name__", str(dtype)))
-        if chosen not in _DTYPES:
-            raise InputError(f"{self.path} cannot run in {chosen}; give a --dtype of f16, bf16 or f32")
         if quantize and not self.card.generating:
             raise InputError(f"--quantize is for decoders, and {self.path} holds {self.title}")
-        if quantize and chosen is DType.F32:
-            raise InputError(f"{self.path} cannot be quantised in f32; give a --dtype of f16 or bf16")
+        matrices = Matrices(self.checkpoint, quantize, warn)
+        usual = matrices.asked.dtype(self.dtype)
+        chosen = usual if dtype is None else parse_dtype(getattr(dtype, "__name__", str(dtype)))
+        if chosen not in _DTYPES:
+            raise InputError(f"{self.path} cannot run in {chosen}; give a --dtype of f16, bf16 or f32")
+        if chosen is DType.F32 and matrices.asked.dtype(chosen) is not chosen:
+            raise InputError(f"{self.path} cannot run quantised in f32; give a --dtype of f16 or bf16")
         if caveat := self.values.get("caveat"):
             warn(f"{self.path} {caveat}")
         if dtype is None and chosen is DType.F32:
@@ -105,7 +109,7 @@ class ModelFolder:
             name=json.dumps(model_name(self.path), ensure_ascii=False),  # a JSON string is YAML too
             dtype=chosen,
             batch_invariant=batch_invariant,
-            matrices=self.matrices.quantized(quantize),
+            matrices=matrices,
         )
 
     def spec(
@@ -159,12 +163,13 @@ def read_folder(folder: StrPath, weights: StrPath | None = None, config_only: bo
         open_checkpoint(path)  # it has advice for a model's name, an adapter and the hub's cache
         raise InputError(f"{path} is not a model's folder: it has no config.json")
     config = Fields.of(path / "config.json")
-    if config.get("auto_map"):
+    if config.get("auto_map") and not _is_in_transformers(config):
         raise config.error("auto_map", "so the model is its own Python code, which kimectl does not run")
-    config.refuse(quantization_config=None, compression_config=None)
     is_timm = "architecture" in config.data and config.get("model_type") in (None, "timm_wrapper")
     family = TIMM_RESNET if is_timm else FAMILIES[config.choice("model_type", None, FAMILIES)]
     is_decoder = GENERATION in family.heads.values()
+    if not is_decoder:
+        config.refuse(quantization_config=None, compression_config=None)
     modules = read_modules(path)
     if modules.task and is_decoder:
         raise InputError(
@@ -174,8 +179,9 @@ def read_folder(folder: StrPath, weights: StrPath | None = None, config_only: bo
     if modules.task and not family.tokenizer:
         raise InputError(f"{path / 'modules.json'} is for a model of texts, and {family.title} takes images")
 
-    stored = {} if config_only else open_checkpoint(weights or path).tensors
-    keys = {without_tools(key): key for key in stored}
+    checkpoint = Checkpoint({}) if config_only else open_checkpoint(weights or path)
+    stored = checkpoint.tensors
+    keys = {without_tools(plain_name(key)): key for key in stored}
     prefix = family.prefix if family.prefix + family.landmark in keys else ""
     if is_decoder and (config_only or any(name.startswith(family.prefix) for name in keys)):
         prefix = family.prefix
@@ -189,9 +195,8 @@ def read_folder(folder: StrPath, weights: StrPath | None = None, config_only: bo
     landmark, head = keys.get(prefix + family.landmark), keys.get(HEAD)
     if is_decoder:
         # transformers ties them only if the checkpoint does not say otherwise.
-        if network.values["tied"] and landmark and head and has_own_head(stored[landmark], stored[head]):
-            config.taken["tie_word_embeddings"] = False
-        network = replace(network, values={**network.values, "tied": config.taken["tie_word_embeddings"]})
+        if config.taken[_TIED] and landmark and head:
+            config.taken[_TIED] = not has_own_head(stored[landmark], stored[head])
         landmark = landmark or head
 
     tokenizing, tokenizer, special = Made(Tokenizing())
@@ -213,6 +218,7 @@ def read_folder(folder: StrPath, weights: StrPath | None = None, config_only: bo
     )
     values = {
         "task": task,
+        "tied": config.taken.get(_TIED),
         "base": prefix,
         "labels": len(labels),
         "modes": modules.modes,
@@ -225,7 +231,13 @@ def read_folder(folder: StrPath, weights: StrPath | None = None, config_only: bo
     dtype = stored[landmark].dtype if landmark else DType.BF16 if config_only else None
     next_layer = rf"\b(layers?|h)\.{values.get('layers')}\."
     surplus = next((name for name in keys if re.search(next_layer, name)), None)
-    return ModelFolder(path, family, dtype, values, card, tokenizer, surplus, Matrices())
+    return ModelFolder(path, family, dtype, values, card, tokenizer, surplus, checkpoint)
+
+
+def _is_in_transformers(config: Fields) -> bool:
+    """Phi-3's folders bring the code that transformers has since taken in, and no longer runs from there."""
+    named = str(config.part("auto_map").get("AutoModelForCausalLM"))
+    return config.get("model_type") == "phi3" and named.endswith("modeling_phi3.Phi3ForCausalLM")
 
 
 def _task(config: Fields, family: Family) -> str:

@@ -5,7 +5,10 @@ import json
 import numpy as np
 import pytest
 
+import kimectl
+from kimectl.importers.folder import read_folder
 from kimectl.plan.file import read_plan
+from tests.decoder_folders import assert_same_tokens, assert_steps_accurate
 from tests.gpu.test_resnet import patches, pytorch_logits
 from tests.model_folders import (
     F32_ERROR,
@@ -14,6 +17,7 @@ from tests.model_folders import (
     downloaded,
     model_of,
     outputs_of,
+    plan_of,
     relative_error,
     seeded,
 )
@@ -54,6 +58,23 @@ def test_a_classifier_whose_folder_has_only_a_vocabulary():
     found, wanted = model.classify(REVIEWS), outputs_of(original, batch)["logits"].softmax(-1).amax(-1)
     assert [labels[0]["label"] for labels in found[:2]] == ["POSITIVE", "NEGATIVE"]
     assert [labels[0]["score"] for labels in found] == pytest.approx(wanted.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "half", "stop_id"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "bf16", 2), ("distilbert/distilgpt2", "f16", 50256)],
+)
+def test_a_decoders_prefill_and_cached_steps(name, half, stop_id):
+    folder = read_folder(downloaded(name))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path)
+    assert_same_tokens(folder, [*REVIEWS, "<|im_start|>user\n  In 1984, 東京 🙂<|im_end|> <|endoftext|>"])
+    assert folder.card.generating.stop_ids == (stop_id,)
+    assert folder.card.generating.chat_template == (tokenizer.chat_template or "")
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder.path, dtype=torch.float32)
+    ids = np.array(tokenizer.encode(" ".join(REVIEWS))[:48]).reshape(2, -1)
+    for dtype in (half, "f32"):
+        with kimectl.load(plan_of(folder.path, dtype, tokens=32, sequences=32), device="cpu") as plan:
+            assert_steps_accurate(plan, original, dtype, ids=ids, steps=[(16, 12), (1, 1), (7, 11)])
 
 
 def test_resnet_50():
