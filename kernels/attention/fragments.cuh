@@ -1,4 +1,4 @@
-// What the two tensor-core kernels share: tiles in shared memory, and the softmax of 16 rows in a warp's
+// What the tensor-core kernels share: tiles in shared memory, and the softmax of 16 rows in a warp's
 // registers. Needs Element, Output, SIZE and PADDED_SIZE.
 //
 // Both instructions give a lane two neighbouring columns in each eight, of two rows that lie eight apart.
@@ -25,10 +25,12 @@ constexpr bool PLAIN_SCORES = !BIASED && SOFTCAP == 0 && SCALE > 1e-30;
 // Otherwise every block needs `score_block`.
 constexpr bool HAS_WHOLE_BLOCKS = PLAIN_SCORES && !MASKED;
 
-DEVICE void score_block(Scores& scores, const Scoring& scoring, const Tile& tile, int block) {
+// `upper` and `lower` are the tile's queries that a lane's two rows hold.
+DEVICE void score_block(Scores& scores, const Scoring& scoring, const Tile& tile, int block, int upper = lane_row(),
+                        int lower = lane_row() + 8) {
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    const Sight sight = scoring.sight(tile, tile.query + lane_row() + 8 * half, block + lane_column());
+    const Sight sight = scoring.sight(tile, tile.query + (half ? lower : upper), block + lane_column());
 #pragma unroll
     for (int i = 0; i < TILE_KEYS / 2; i++) {
       if (half_of(i) != half) continue;
@@ -103,14 +105,17 @@ DEVICE void transpose_in_row(u32 (&words)[4]) {
   }
 }
 
+DEVICE f32 row_total(f32 own) {
+  own += __shfl_xor_sync(~0u, own, 1);
+  return own + __shfl_xor_sync(~0u, own, 2);
+}
+
 DEVICE void store_rows(Output* output, const Tile& tile, const Sums& sums, const f32 (&totals)[2]) {
   const int row = tile.query + lane_row(), rows_left = tile.queries - row;
   Output* const first = output + tile.output_row(row) * SIZE;
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    f32 total = totals[half] + __shfl_xor_sync(~0u, totals[half], 1);
-    total += __shfl_xor_sync(~0u, total, 2);
-    const f32 factor = total == 0 ? 0 : op::reciprocal(total);
+    const f32 total = row_total(totals[half]), factor = total == 0 ? 0 : op::reciprocal(total);
     const auto pair = [&](int eight) {
       return narrow_pair<Output>(sums[4 * eight + 2 * half] * factor, sums[4 * eight + 2 * half + 1] * factor);
     };

@@ -64,15 +64,20 @@ struct alignas(64) TensorMap {
 
   DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-  template <class To> DEVICE void load(To stage, int batch, int row, int head) const {
-    stage.filled().arrive_expecting(To::BYTES);
+  // One box, which lands `offset` rows into the stage.
+  template <class To> DEVICE void load(To stage, int batch, int row, int head, int offset = 0) const {
+    if (offset == 0) stage.filled().arrive_expecting(To::BYTES);
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++)
       asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                   ::"r"(shared_address(stage.offset() + panel * To::PANEL_BYTES)), "l"(this), "r"(panel * PANEL), "r"(row),
-                   "r"(head), "r"(batch), "r"(stage.filled().address) : "memory");
+                   ::"r"(shared_address(stage.offset() + panel * To::PANEL_BYTES + offset * ROW_BYTES)), "l"(this),
+                   "r"(panel * PANEL), "r"(row), "r"(head), "r"(batch), "r"(stage.filled().address) : "memory");
   }
 };
+
+// A block of keys is a part of one page, or several whole pages.
+constexpr int BOX_KEYS = PAGE && PAGE < TILE_KEYS ? PAGE : TILE_KEYS;
+static_assert(PAGE % BOX_KEYS == 0 && TILE_KEYS % BOX_KEYS == 0 && BOX_KEYS % 8 == 0);
 
 DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, const Sequences& sequences) {
   Walker walker{sequences, blockIdx.x, gridDim.x};
@@ -81,8 +86,14 @@ DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
     // An empty k has no memory behind its map's one row.
     const int key_start = tile.keys ? tile.key_start : -TILE_KEYS;
     const auto load = [&](const TensorMap& map, auto stage, int block) {
+      int batches[TILE_KEYS / BOX_KEYS];
+#pragma unroll
+      for (int box = 0; box < TILE_KEYS / BOX_KEYS; box++) batches[box] = PAGE ? sequences.page(tile, block + box * BOX_KEYS) : tile.batch;
+      const int row = PAGE ? u32(block) % max(PAGE, 1) : key_start + block;
       stage.await_room();
-      if (elect()) map.load(stage, tile.batch, key_start + block, tile.kv_head());
+      if (elect())
+#pragma unroll
+        for (int box = 0; box < TILE_KEYS / BOX_KEYS; box++) map.load(stage, batches[box], row, tile.kv_head(), box * BOX_KEYS);
     };
     const auto load_q = [&] {
       const QStage stage(number);

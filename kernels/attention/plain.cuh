@@ -2,7 +2,6 @@
 // Needs SIZE and RUN, a number of elements that divides the start of every row of q and k, and SIZE.
 //
 // Each lane scores one key of a block. The lanes then share those weights, and each sums some columns of v.
-// With a cache, k and v are its two halves, and their batches are its pages.
 #pragma once
 #include "attention/scores.cuh"
 
@@ -13,11 +12,6 @@ template <class Join> DEVICE Real across_warp(Real value, Join join) {
 #pragma unroll
   for (int distance = 16; distance; distance /= 2) value = join(value, __shfl_xor_sync(~0u, value, distance));
   return value;
-}
-
-template <class T> DEVICE const T* key_row(const Strided<T>& rows, const Tile& tile, int page, int key) {
-  if constexpr (PAGE) return rows.row(page, tile.kv_head(), u32(key) % max(PAGE, 1));
-  else return rows.row(tile.batch, tile.kv_head(), tile.key_start + key);
 }
 
 // With this lane's own key.

@@ -3,15 +3,11 @@
 #include "attention/schedule.cuh"
 #include "common/math.cuh"
 
-// Strides are in elements, and 0 along an axis that is broadcast.
-template <class T> struct Strided {
-  const T* data;
-  i64 batch_stride, head_stride, row_stride, column_stride;
-
-  DEVICE const T* row(int batch, int head, int row) const {
-    return data + batch * batch_stride + head * head_stride + row * row_stride;
-  }
-};
+// With a cache, k and v are its two halves, and their batches are its pages.
+template <class T> DEVICE const T* key_row(const Strided<T>& rows, const Tile& tile, int page, int key) {
+  if constexpr (PAGE) return rows.row(page, tile.kv_head(), u32(key) % max(PAGE, 1));
+  else return rows.row(tile.batch, tile.kv_head(), tile.key_start + key);
+}
 
 DEVICE f64 capped(f64 score) { return SOFTCAP * tanh(score / (SOFTCAP ? SOFTCAP : 1)); }
 // The special-function unit's own tanh has 11 bits, and the cap would multiply its error.

@@ -35,6 +35,8 @@ class LoadedKernel:
         with self._context:
             # All shared memory is allowed now, so that other libraries can launch it with any amount.
             self._module: Module | None = Module(cubin, resources.symbol, gpu.target.block_shared_bytes)
+            if gpu.target.capability == (9, 0):
+                self._module.set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         self._graphs, self._loans = CallerGraphs[None](), Loans(self._context)
         self._finalizer = weakref.finalize(
             self, _close, self._context, self._module, self._graphs, self._loans

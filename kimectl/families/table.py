@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from kimectl.base.targets import Target
-from kimectl.families.attention.append import APPEND
+from kimectl.families.attention.append import APPEND, PREPARE
 from kimectl.families.attention.hopper import ATTENTION
 from kimectl.families.attention.portable import PLAIN_ATTENTION, PORTABLE_ATTENTION
+from kimectl.families.attention.split import SPLIT_ATTENTION
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.depthwise import DEPTHWISE
 from kimectl.families.direct import DIRECT
@@ -19,36 +20,28 @@ from kimectl.families.row import ROW
 from kimectl.families.sample import SAMPLE
 from kimectl.families.sm90.decode import DECODE
 from kimectl.families.sm90.gemm import STREAM, TILE
+from kimectl.families.sm90.gemv import GEMV
 from kimectl.families.sm90.norm import TILE_NORM
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.families.transpose import TRANSPOSER
 from kimectl.families.user import USER
+from kimectl.ir import ops
 
+_PRODUCTS = (STREAM, TILE, TILE_NORM, GEMV)
+_SEQUENCES = (ATTENTION, SPLIT_ATTENTION, APPEND, SAMPLE, ROUTING)
 # A tier is asked only if those before it have no candidate.
 _TIERS = (
-    (
-        STREAM,
-        TILE,
-        TILE_NORM,
-        ATTENTION,
-        APPEND,
-        SAMPLE,
-        ROUTING,
-        NORM,
-        ROW,
-        POINTWISE,
-        DEPTHWISE,
-        TRANSPOSER,
-        USER,
-    ),
+    (*_PRODUCTS, *_SEQUENCES, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
     (PORTABLE, PORTABLE_ATTENTION),
     (PLAIN_GEMM, DIRECT, PLAIN_ATTENTION),
 )
 # The only families that can read a quantised weight.
 _DECODERS = (DECODE, EXPAND)
+# The only ones that can compute an operand of a product or of a cache, rather than read it.
+_JOINED = (GEMV, SPLIT_ATTENTION, PREPARE)
 LAST_RESORTS = [family.name for family in _TIERS[-1]]
 # cuBLASLt is in no tier: a selection adds its choices where the spec allows them.
-FAMILIES = {family.name: family for tier in (*_TIERS, _DECODERS, (CUBLASLT,)) for family in tier}
+FAMILIES = {family.name: family for tier in (*_TIERS, _DECODERS, _JOINED, (CUBLASLT,)) for family in tier}
 
 
 @dataclass(frozen=True)
@@ -110,4 +103,7 @@ def speed_tier(task: Task, dims: Dims, target: Target) -> int:
 
 
 def _tiers_for(task: Task) -> tuple[tuple[Family, ...], ...]:
+    readers = (each for each in task.anchors if each.op is ops.LINEAR or isinstance(each.op, ops.CacheOp))
+    if not all(argument.source for each in readers for argument in each.args):
+        return (_JOINED,)
     return (_DECODERS,) if any(operand.quantization for operand in task.operands) else _TIERS

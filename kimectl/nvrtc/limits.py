@@ -23,7 +23,6 @@ _THREAD_REGISTERS = 255
 
 _GRID = (2**31 - 1, 65535, 65535)
 _BLOCK = (1024, 1024, 64)
-_CLUSTER_BLOCKS = 8
 _BLOCK_REGISTERS = 65536
 
 
@@ -79,6 +78,7 @@ def check_configuration(
 ) -> None:
     """`shared_bytes` is static and dynamic together; `max_threads` is the kernel's own launch bound."""
     threads, clustered = math.prod(block), math.prod(cluster)
+    most_clustered = 16 if target.capability == (9, 0) else 8
     faults = (
         (not _within(grid, _GRID), f"a grid of {format_shape(grid)}; sides are 1 to {format_shape(_GRID)}"),
         (
@@ -99,8 +99,8 @@ def check_configuration(
         ),
         (clustered > 1 and target.capability < (9, 0), f"a cluster; {target.name} has none"),
         (
-            min(cluster) < 1 or clustered > _CLUSTER_BLOCKS,
-            f"a cluster of {format_shape(cluster)}; it may hold 1 to {_CLUSTER_BLOCKS} blocks",
+            min(cluster) < 1 or clustered > most_clustered,
+            f"a cluster of {format_shape(cluster)}; it may hold 1 to {most_clustered} blocks",
         ),
         (
             any(side % max(part, 1) for side, part in zip(grid, cluster, strict=True)),

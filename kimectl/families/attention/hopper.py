@@ -9,13 +9,13 @@ from functools import lru_cache
 
 from kimectl.base.sizes import MULTIPROCESSORS, canonical, ceil_div, combine, resolve
 from kimectl.base.targets import Target
-from kimectl.families.attention.operands import Attention
+from kimectl.families.attention.operands import ATTENDING, Attention
+from kimectl.families.attention.split import SPLIT_ATTENTION
 from kimectl.families.codegen.source import pointer
 from kimectl.families.costs import smooth_max
 from kimectl.families.sm90.config import HOPPER
 from kimectl.families.sm90.mapping import at_least_one
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
-from kimectl.ir import ops
 from kimectl.ir.operand import ACCESS_BYTES
 from kimectl.plan.launch import MapArgument
 
@@ -28,6 +28,7 @@ _LANE_REGISTERS = 512  # that the warps of one scheduler share
 _CACHED_BYTES = 32 << 20  # of k and v, that stay in L2
 # A bucket does not say how long packed sequences are, so they get the tiles that suit all these lengths.
 _PACKED_LENGTHS, _PACKED_KEY_TILES = (1024, 256, 128, 48), (32, 64, 128)
+_PROMPT_LENGTHS = (8192, 1024)  # with a cache, where short sequences have another kernel
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Problem:
     reads_extras: bool
     invariant: bool
     packed: bool
+    page: int
 
     @staticmethod
     def of(attention: Attention, dims: Dims) -> "Problem":
@@ -50,16 +52,16 @@ class Problem:
         sequences, queries, keys = (max(size, 1) for size in sizes)
         heads = attention.heads, attention.kv_heads, attention.padded_size
         window = attention.options.left, attention.options.right
-        traits = attention.reads_extras, attention.task.invariant, attention.packed
-        return Problem(sequences, queries, keys, *heads, *window, *traits)
+        traits = attention.reads_extras, attention.task.invariant, attention.packed, attention.page
+        return Problem(sequences, queries, queries if attention.page else keys, *heads, *window, *traits)
 
     @property
     def likely(self) -> list["Problem"]:
         """Dense problems that stand for it."""
         if not self.packed:
             return [self]
-        rows = max(self.queries, self.keys)
-        counts = (min(self.sequences, max(rows // length, 1)) for length in _PACKED_LENGTHS)
+        rows, lengths = max(self.queries, self.keys), _PROMPT_LENGTHS if self.page else _PACKED_LENGTHS
+        counts = (min(self.sequences, max(rows // length, 1)) for length in lengths)
         return [
             replace(
                 self, sequences=count, queries=ceil_div(self.queries, count), keys=ceil_div(self.keys, count)
@@ -123,9 +125,11 @@ def _pairs(problem: Problem, rows: int, resident: int) -> bool:
 
 
 def _key_tiles(problem: Problem) -> tuple[int, ...]:
+    tiles: tuple[int, ...] = _PACKED_KEY_TILES if problem.packed else _KEY_TILES
     if problem.invariant:  # the blocks of keys fix the order of a row's sums
-        return (128 if problem.padded_size <= 128 and not problem.reads_extras else 64,)
-    tiles = _PACKED_KEY_TILES if problem.packed else _KEY_TILES
+        tiles = (128 if problem.padded_size <= 128 and not problem.reads_extras else 64,)
+    if page := problem.page:  # a block is a part of one page, or several pages of whole swizzles
+        return tuple(keys for keys in tiles if page % keys == 0 or (keys % page == 0 and page >= 16))
     return tiles[: bisect.bisect_left(tiles, problem.keys) + 1]
 
 
@@ -178,7 +182,7 @@ def _scored(problem: Problem) -> list[tuple[float, Settings]]:
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if target != HOPPER or task.value.op is not ops.ATTENTION:
+    if target != HOPPER or task.value.op not in ATTENDING or SPLIT_ATTENTION.candidates(task, dims, target):
         return []
     attention = Attention.of(task)
     return _scored(Problem.of(attention, dims)) if attention.suits_tensor_cores else []
@@ -249,7 +253,8 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         _wgmma("wgmma_scores", attention, config.tile_n, in_registers=False),
         _wgmma("wgmma_values", attention, attention.padded_size, in_registers=True),
     ]
-    boxes = {"q": config.tile_m, "k": config.tile_n, "v": config.tile_n}
+    keys = min(config.tile_n, attention.page or config.tile_n)
+    boxes = {"q": config.tile_m, "k": keys, "v": keys}
     maps = [code.tensor_map(_tensor_map(attention, name, rows)) for name, rows in boxes.items()]
     blocks = combine("min", attention.tiles(config.tile_m), combine("*", MULTIPROCESSORS, config.resident))
     threads = 128 * config.warpgroups + (128 if registers[1] else 32)

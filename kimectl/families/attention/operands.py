@@ -1,4 +1,4 @@
-"""An attention task as all three kernels see it, and the part of a source that they share."""
+"""An attention task as all its kernels see it, and the part of a source that they share."""
 
 import math
 from collections.abc import Mapping
@@ -9,11 +9,11 @@ from kimectl.base.sizes import Size, combine, divisor, fixed, product, round_up
 from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.task import Task
 from kimectl.ir import ops
-from kimectl.ir.node import Node
 from kimectl.ir.operand import ALIGNMENT, Operand
 from kimectl.plan import wire
 from kimectl.plan.launch import Pointer
 
+ATTENDING = (ops.ATTENTION, ops.CACHED_ATTENTION)
 # Longer than any sequence, and safe to add to a position in an i32.
 _ENDLESS = 1 << 30
 
@@ -24,16 +24,38 @@ def add_pages(code: KernelSource, cache: Operand, table: Operand) -> str:
     return f"Pages{{{address}, {code.integer(table.shape[1])}, {code.integer(cache.shape[0])}}}"
 
 
+def _strides(operand: Operand) -> tuple[Size, ...]:
+    """Of an operand that is broadcast to four axes."""
+    own = zip(operand.shape, operand.element_strides, strict=True)
+    return (0, 0, 0, 0, *(0 if extent == 1 else stride for extent, stride in own))[-4:]
+
+
+def head_alignment(operand: Operand) -> int:
+    """A number of elements, at most 8, that divides the start and the length of each head's row."""
+    return math.gcd(divisor(operand.shape[-1], operand.offset, *_strides(operand)[:3]), ALIGNMENT)
+
+
+def add_strided(code: KernelSource, operand: Operand, heads_first: bool = False) -> str:
+    """The `Strided` of kernels/attention/pages.cuh. A bias and a mask have their heads before their rows."""
+    batch, second, third, column = _strides(operand)
+    strides = (batch, second, third, column) if heads_first else (batch, third, second, column)
+    ctype = DType.U8 if operand.dtype is DType.BOOL else operand.dtype
+    numbers = (str(each) if isinstance(each, int) else code.integer(each, "i64") for each in strides)
+    data = code.parameter(f"const {ctype}*", pointer(operand))
+    return f"Strided<{ctype}>{{{data}, {', '.join(numbers)}}}"
+
+
 @dataclass(frozen=True)
 class Attention:
     task: Task
     operands: Mapping[str, Operand]
     options: ops.AttentionOptions
+    group: int = 1  # so many neighbouring heads of q count as one
 
     @staticmethod
-    def of(task: Task, node: Node | None = None) -> "Attention":
+    def of(task: Task) -> "Attention":
         """An argument that the launch computes stands for its first operand. A cache's halves are k and v."""
-        node = node or task.value
+        node = task.value
         operands = {name: each.operands[0] for name, each in ops.attention_operands(node).items()}
         if cache := operands.get("cache"):
             (pages, _, *page), (page_stride, half, *strides) = cache.shape, cache.element_strides
@@ -68,7 +90,7 @@ class Attention:
 
     @property
     def heads(self) -> int:
-        return fixed(self.operands["q"].shape[-2])
+        return fixed(self.operands["q"].shape[-2]) // self.group
 
     @property
     def kv_heads(self) -> int:
@@ -92,15 +114,10 @@ class Attention:
         return "bias" in self.operands or "mask" in self.operands
 
     def strides(self, name: str) -> tuple[Size, ...]:
-        """Of an operand that is broadcast to four axes."""
-        operand = self.operands[name]
-        own = zip(operand.shape, operand.element_strides, strict=True)
-        return (0, 0, 0, 0, *(0 if extent == 1 else stride for extent, stride in own))[-4:]
+        return _strides(self.operands[name])
 
     def alignment(self, names: str) -> int:
-        """A number of elements, at most 8, that divides the start and the length of each head's row."""
-        starts = (each for name in names for each in (self.operands[name].offset, *self.strides(name)[:3]))
-        return math.gcd(divisor(self.size, *starts), ALIGNMENT)
+        return math.gcd(*(head_alignment(self.operands[name]) for name in names))
 
     @property
     def suits_tensor_cores(self) -> bool:
@@ -146,15 +163,8 @@ class Attention:
         )
 
     def strided(self, code: KernelSource, name: str) -> str:
-        """The `Strided` of kernels/attention/scores.cuh."""
-        if name not in self.operands:
-            return "{}"
-        operand, (batch, second, third, column) = self.operands[name], self.strides(name)
-        ctype = DType.U8 if name == "mask" else operand.dtype
-        strides = (batch, third, second, column) if name in ("q", "k", "v") else self.strides(name)
-        numbers = (str(each) if isinstance(each, int) else code.integer(each, "i64") for each in strides)
-        data = code.parameter(f"const {ctype}*", pointer(operand))
-        return f"Strided<{ctype}>{{{data}, {', '.join(numbers)}}}"
+        operand = self.operands.get(name)
+        return add_strided(code, operand, heads_first=name in ("bias", "mask")) if operand else "{}"
 
     def call(self, code: KernelSource, tensors: list[str]) -> str:
         """Of the kernel's `attend`, given its q, k and v."""

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from kimectl.base.sizes import MULTIPROCESSORS, Size, combine
 from kimectl.base.targets import Target
-from kimectl.families.attention.operands import Attention
+from kimectl.families.attention.operands import ATTENDING, Attention
 from kimectl.families.task import KernelJob, Task, fixed_family
-from kimectl.ir import ops
 
 _THREADS, _WARPS = 128, 4
 _TILE_ROWS, _WARP_ROWS = 64, 4
@@ -18,9 +17,13 @@ def _blocks(attention: Attention, wanted: Size) -> Size:
     return combine("min", wanted, _PACKED_BLOCKS) if attention.packed else wanted
 
 
+def _tile_keys(attention: Attention) -> int:
+    return 64 if attention.padded_size <= 128 and attention.page % 64 == 0 else 32
+
+
 def _portable_kernel(task: Task, target: Target) -> KernelJob:
     attention = Attention.of(task)
-    keys, group = 64 if attention.padded_size <= 128 else 32, attention.heads // attention.kv_heads
+    keys, group = _tile_keys(attention), attention.heads // attention.kv_heads
     code = attention.source("portable_attention", "attention/portable.cuh", _TILE_ROWS, keys, group)
     call = attention.call(code, [attention.strided(code, name) for name in "qkv"])
     job = code.finish(call, target, _blocks(attention, attention.tiles(_TILE_ROWS)), _THREADS, resident=2)
@@ -37,14 +40,12 @@ def _plain_kernel(task: Task, target: Target) -> KernelJob:
     return code.finish(call, target, blocks, _THREADS)
 
 
-def _is_plain(task: Task) -> bool:
-    attends = task.value.op in (ops.ATTENTION, ops.CACHED_ATTENTION)
-    return attends and all(argument.source for argument in task.value.args)
+def _suits_portable(task: Task) -> bool:
+    if task.value.op not in ATTENDING:
+        return False
+    attention = Attention.of(task)
+    return attention.suits_tensor_cores and attention.page % _tile_keys(attention) == 0
 
 
-PORTABLE_ATTENTION = fixed_family(
-    "portable_attention",
-    lambda task: task.value.op is ops.ATTENTION and Attention.of(task).suits_tensor_cores,
-    _portable_kernel,
-)
-PLAIN_ATTENTION = fixed_family("plain_attention", _is_plain, _plain_kernel)
+PORTABLE_ATTENTION = fixed_family("portable_attention", _suits_portable, _portable_kernel)
+PLAIN_ATTENTION = fixed_family("plain_attention", lambda task: task.value.op in ATTENDING, _plain_kernel)

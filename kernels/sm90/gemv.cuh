@@ -1,0 +1,272 @@
+// A few rows of x times w transposed, for one w, a gated pair or several siblings, after an optional norm.
+//
+// Memory bounds it, so its job is to keep memory busy between launches. It is small enough to share a
+// multiprocessor with its neighbours, loads w while they run, and has little left to do once x exists.
+//
+// Tiles. A tile is TILE_N rows of w with all of K, so blocks never exchange sums. The warps take its chunks of
+// STEPS * 64 columns in turn. Each warp has a ring of STAGES chunks, and refills it through TMA by itself.
+//
+// Shared memory has the rings, then all of x, which every block normalises for itself, and then the warps' sums
+// for BATCH tiles. One thread finishes each output of a batch.
+#pragma once
+#include "common/overlap.cuh"
+#include "common/result.cuh"
+#include "portable/across_row.cuh"
+#include "sm90/shared.cuh"
+#include "sm90/tma.cuh"
+
+constexpr int WARPS = THREADS / 32, CHUNK = 64 * STEPS, CHUNKS = ceil_div(DEPTH, CHUNK);
+constexpr int STEP_BYTES = 128 * TILE_N, CHUNK_BYTES = PRODUCTS * STEPS * STEP_BYTES;
+constexpr int X_PITCH = 2 * CHUNKS * CHUNK + 16;  // neighbouring rows start in other banks
+constexpr int TILE_OUTPUTS = TILE_M * TILE_N, OUTPUTS = BATCH * TILE_OUTPUTS;
+constexpr int X_OFFSET = WARPS * STAGES * CHUNK_BYTES, SUMS_OFFSET = X_OFFSET + TILE_M * X_PITCH;
+constexpr int BARRIER_OFFSET = SUMS_OFFSET + WARPS * PRODUCTS * OUTPUTS * sizeof(f32);
+static_assert(TILE_M <= 8 && TILE_N % 8 == 0 && OUTPUTS <= THREADS && ROW_THREADS * TILE_M == THREADS);
+static_assert(BARRIER_OFFSET + 8 * WARPS * STAGES <= SHARED_BYTES);
+
+extern __shared__ __align__(1024) u8 memory[];
+DEVICE u32 shared_address(int offset) { return __cvta_generic_to_shared(memory) + offset; }
+
+struct Place { int sibling, column; };
+
+struct Work {
+  const TensorMap* maps[SIBLINGS * PRODUCTS];
+  Result results[SIBLINGS];
+  int tiles;
+
+  DEVICE Place place(int tile) const {
+    int sibling = 0;
+#pragma unroll
+    for (int i = 0; i + 1 < SIBLINGS; i++)
+      if (const int own = ceil_div(results[i].columns, TILE_N); sibling == i && tile >= own) sibling++, tile -= own;
+    return {sibling, tile * TILE_N};
+  }
+};
+
+// A warp's chunks, in the order in which it multiplies them.
+struct Feed {
+  const Work& work;
+  int warp, tile, chunk, left;
+
+  DEVICE Feed(const Work& work, int warp)
+      : work(work), warp(warp), tile(blockIdx.x), chunk(warp),
+        left(ceil_div(work.tiles - tile, gridDim.x) * ((CHUNKS + WARPS - 1 - warp) / WARPS)) {}
+
+  // One lane calls `request(product, map, corner)` for each box of the next chunk.
+  template <class Request> DEVICE void take(Request request) {
+    const Place at = work.place(tile);
+    const Corner corner = TILED ? Corner{0, at.column, chunk * STEPS} : Corner{chunk * CHUNK, at.column, 0};
+    if (elect())
+#pragma unroll
+      for (int product = 0; product < PRODUCTS; product++) request(product, *pick(work.maps, at.sibling + product), corner);
+    left--, chunk += WARPS;
+    if (chunk >= CHUNKS) chunk = warp, tile += gridDim.x;
+  }
+};
+
+struct Stage {
+  u32 index;
+
+  DEVICE u32 data() const { return shared_address(index * CHUNK_BYTES); }
+  DEVICE Barrier filled() const { return {shared_address(BARRIER_OFFSET + 8 * index)}; }
+
+  DEVICE void fill(Feed& feed) const {
+    feed.take([&](int product, const TensorMap& map, Corner at) {
+      if (product == 0) filled().arrive_expecting(CHUNK_BYTES);
+#pragma unroll
+      for (int step = 0; step < (TILED ? 1 : STEPS); step++, at.inner += 64)
+        map.load<1>(at, data() + (product * STEPS + step) * STEP_BYTES, filled(), true);
+    });
+  }
+};
+
+constexpr int X_RUNS = ceil_div(CHUNKS * CHUNK, 8 * ROW_THREADS);
+constexpr bool X_RAGGED = DEPTH != X_RUNS * 8 * ROW_THREADS;
+
+DEVICE int x_row() { return threadIdx.x / ROW_THREADS; }
+DEVICE int x_column(int run) { return (run * ROW_THREADS + threadIdx.x % ROW_THREADS) * 8; }
+
+DEVICE void hold_run(int run, const Vector<Element, 8>& values) {
+  if (X_RAGGED && x_column(run) >= CHUNKS * CHUNK) return;
+  const Vector<Element, 8> kept = !X_RAGGED || x_column(run) < DEPTH ? values : Vector<Element, 8>{};
+  kept.write(reinterpret_cast<Element*>(memory + X_OFFSET + x_row() * X_PITCH) + x_column(run));
+}
+
+// An x has `hold(rows, meanwhile)`. It waits for the previous kernel, and calls `meanwhile` behind its first loads.
+struct Stored {
+  const Element* data;
+  int pitch;
+
+  template <class Meanwhile> DEVICE void hold(int rows, Meanwhile meanwhile) const {
+    const Element* const row = data + i64(max(min(x_row(), rows - 1), 0)) * pitch;
+    await_previous_kernel();
+#pragma unroll
+    for (int first = 0; first < X_RUNS; first += 8) {
+      Vector<Element, 8> runs[8];
+#pragma unroll
+      for (int run = first; run < min(first + 8, X_RUNS); run++) runs[run - first] = load_run<8, 8, X_RAGGED>(row, x_column(run), DEPTH);
+      if (first == 0) meanwhile();
+#pragma unroll
+      for (int run = first; run < min(first + 8, X_RUNS); run++) hold_run(run, runs[run - first]);
+    }
+  }
+};
+
+// `affine` reads only weights.
+template <bool CENTRED, class Prologue, class Affine> struct Normalised {
+  Prologue prologue;
+  Affine affine;
+  f32 epsilon;
+
+  template <class Meanwhile> DEVICE void hold(int rows, Meanwhile meanwhile) const {
+    typename Affine::template Operands<8> vectors[X_RUNS];
+    typename Prologue::template Operands<8> inputs[X_RUNS] = {};
+#pragma unroll
+    for (int run = 0; run < X_RUNS; run++) vectors[run] = affine.template load<8, X_RAGGED>(0, x_column(run), DEPTH);
+    await_previous_kernel();
+#pragma unroll
+    for (int run = 0; run < X_RUNS; run++)
+      if (x_row() < rows) inputs[run] = prologue.template load<8, X_RAGGED>(x_row(), x_column(run), DEPTH);
+    meanwhile();
+    const auto total = [&](auto term) {
+      f32 sums[2] = {};
+#pragma unroll
+      for (int i = 0; i < 8 * X_RUNS; i++)
+        if (!X_RAGGED || x_column(i / 8) < DEPTH) sums[i % 2] += term(Prologue::apply(inputs[i / 8], i % 8));
+      return sums[0] + sums[1];
+    };
+    const f32 mean = CENTRED ? op::div(row_sum<0>(total([](f32 x) { return x; })), f32(DEPTH)) : 0;
+    const f32 scale = rsqrt(row_sum<1>(total([&](f32 x) { return (x - mean) * (x - mean); })) * f32(1.0 / DEPTH) + epsilon);
+#pragma unroll
+    for (int run = 0; run < X_RUNS; run++) {
+      f32 values[8];
+#pragma unroll
+      for (int i = 0; i < 8; i++) values[i] = Affine::apply(vectors[run], i, (Prologue::apply(inputs[run], i) - mean) * scale);
+      hold_run(run, narrow_run<Element>(values));
+    }
+  }
+};
+
+// A warp's part of a tile. A lane has two columns in each eight, of the row `lane / 4`.
+struct Sums {
+  f32 units[PRODUCTS][TILE_N / 8][2][4] = {};
+
+  // Any order of K will do if x and w share it, so a lane takes 16 neighbouring columns of each step.
+  DEVICE void add(Stage stage, int chunk) {
+    const u32 row = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
+    const u32 x = shared_address(X_OFFSET) + row % TILE_M * X_PITCH + chunk * (2 * CHUNK), w = stage.data() + row * 128;
+#pragma unroll
+    for (int step = 0; step < STEPS; step++)
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const auto left = load_shared<u32, 4>(x + step * 128 + (first + half) * 16);
+#pragma unroll
+        for (int unit = 0; unit < PRODUCTS * TILE_N / 8; unit++) {
+          const int product = unit / (TILE_N / 8), eight = unit % (TILE_N / 8);
+          const auto right = load_shared<u32, 4>(w + (product * STEPS + step) * STEP_BYTES + eight * 1024 + ((first + half) ^ row) * 16);
+#pragma unroll
+          for (int i = 0; i < 2; i++) multiply(units[product][eight][i], left.words + 2 * i, right.words + 2 * i);
+        }
+      }
+  }
+
+  DEVICE static void multiply(f32 (&sums)[4], const u32* left, const u32* right) {
+#define MULTIPLY(type)                                                                                           \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                     \
+               " {%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %2, %3};"                                \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                      \
+               : "r"(left[0]), "r"(left[1]), "r"(right[0]), "r"(right[1]), "r"(0))
+    if constexpr (SAME<Element, f16>) MULTIPLY("f16");
+    else MULTIPLY("bf16");
+#undef MULTIPLY
+  }
+
+  DEVICE static f32* cell(int warp, int product, int output) {
+    return reinterpret_cast<f32*>(memory + SUMS_OFFSET) + (warp * PRODUCTS + product) * OUTPUTS + output;
+  }
+
+  // As the `member`th tile of its batch.
+  DEVICE void leave(int warp, int member) const {
+    const int row = threadIdx.x % 32 / 4, output = member * TILE_OUTPUTS + row * TILE_N + threadIdx.x % 4 * 2;
+    if (row >= TILE_M) return;
+#pragma unroll
+    for (int unit = 0; unit < PRODUCTS * TILE_N / 8; unit++) {
+      const auto& [even, odd] = units[unit / (TILE_N / 8)][unit % (TILE_N / 8)];
+      *reinterpret_cast<float2*>(cell(warp, unit / (TILE_N / 8), output + unit % (TILE_N / 8) * 8)) = {even[0] + odd[0], even[1] + odd[1]};
+    }
+  }
+
+  DEVICE static f32 whole(int product) {
+    f32 sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) sum += *cell(warp, product, threadIdx.x);
+    return sum;
+  }
+};
+
+// The next launch may start once a warp has at most `lead` chunks left to ask for. Before the wait, each warp
+// brings `prefetch` chunks into L2 beyond those in its ring.
+template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int prefetch, int lead) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  Feed feed(work, warp);
+  if (elect()) {
+#pragma unroll
+    for (int stage = 0; stage < STAGES; stage++) Stage{u32(warp * STAGES + stage)}.filled().initialise(1);
+    fence_for_tma();
+  }
+  __syncwarp();
+  const auto refill = [&](u32 stage) {
+    if (feed.left > 0) Stage{warp * STAGES + stage}.fill(feed);
+    if (warp == 0 && feed.left <= lead) allow_next_kernel(), lead = -1;
+  };
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; stage++) refill(stage);
+#pragma unroll 1
+  for (Feed ahead = feed; ahead.left > max(feed.left - prefetch, 0);)
+    ahead.take([](int, const TensorMap& map, Corner at) {
+#pragma unroll
+      for (int step = 0; step < (TILED ? 1 : STEPS); step++, at.inner += 64) map.prefetch(at);
+    });
+
+  // This thread's output of the batch that starts at a tile.
+  const int rows = work.results[0].rows, row = threadIdx.x % TILE_OUTPUTS / TILE_N;
+  Formulas epilogue = formulas;
+  typename Formulas::template Operands<1> operands;
+  Result result;
+  int column;
+  const auto open_batch = [&](int first) {
+    const int tile = first + threadIdx.x / TILE_OUTPUTS * gridDim.x;
+    const Place at = work.place(tile);
+    result = pick(work.results, at.sibling);
+    column = threadIdx.x < OUTPUTS && tile < work.tiles && row < rows ? at.column + threadIdx.x % TILE_N : result.columns;
+    if constexpr (SIBLINGS > 1) epilogue.part = at.sibling;
+    if (column < result.columns) operands = epilogue.template load<1, false>(row, column, result.columns);
+  };
+  x.hold(rows, [&] { open_batch(blockIdx.x); });
+
+  u32 stage = 0, parity = 0;
+  for (int tile = blockIdx.x;;) {
+    __syncthreads();
+#pragma unroll 1
+    for (int member = 0; member < BATCH && tile < work.tiles; member++, tile += gridDim.x) {
+      Sums sums;
+#pragma unroll 1
+      for (int chunk = warp; chunk < CHUNKS; chunk += WARPS) {
+        const Stage full{warp * STAGES + stage};
+        full.filled().wait(parity);
+        sums.add(full, chunk);
+        __syncwarp();
+        refill(stage);
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+      }
+      sums.leave(warp, member);
+    }
+    __syncthreads();
+    if (column < result.columns) {
+      const Real value[] = {epilogue.apply(operands, 0, Sums::whole(0), Sums::whole(PRODUCTS - 1))};
+      result.store(row, column, narrow_run<Output>(value));
+    }
+    if (tile >= work.tiles) return;
+    open_batch(tile);
+  }
+}

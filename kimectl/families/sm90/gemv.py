@@ -1,0 +1,207 @@
+"""The family `gemv`: a `linear` of a few rows in a whole model, with the norm before it if there is one."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, evaluate, fixed, round_up
+from kimectl.base.targets import Target
+from kimectl.families.codegen.epilogue import Formula, add_epilogue, add_formula
+from kimectl.families.codegen.source import KernelSource, pointer
+from kimectl.families.norm import after_normalising
+from kimectl.families.sm90.config import HOPPER, ROW_BYTES
+from kimectl.families.sm90.mapping import matrix_map
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task, heavy_nodes
+from kimectl.ir import ops
+from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS
+
+_ROWS = (1, 2, 4, 8)
+_MOST_HELD_RUNS = 4  # of a row that is normalised, in each thread
+_MOST_BATCHED = 64  # outputs, beyond one tile's
+# Two blocks fit a multiprocessor, each with the driver's kilobyte and that of the norm's sums.
+_MOST_BYTES = HOPPER.multiprocessor_shared_bytes // 2 - 2048
+_RING_BYTES, _LEAST_RING_BYTES = 64 << 10, 32 << 10
+_BYTES_A_MICROSECOND = 3.1e6
+_AT_ONCE = 1 << 30
+
+
+def _norm_of(task: Task) -> Task | None:
+    """The task that would store its x, if it computes that."""
+    x = task.anchors[0].args[0]
+    if x.source:
+        return None
+    output = replace(task.output, shape=x.shape, dtype=x.dtype, layout="dense")
+    return replace(task, outputs=(output,), values=(x.args[0],))
+
+
+@dataclass(frozen=True)
+class Problem:
+    widths: tuple[int, ...]
+    depth: int
+    products: int
+    tiled: bool
+    normalises: bool
+
+    @staticmethod
+    def of(task: Task) -> "Problem":
+        ws, widths = task.factors[1], tuple(fixed(each.columns) for each in task.outputs)
+        products = len(task.parts[0].anchors)
+        return Problem(widths, fixed(ws[0].columns), products, ws[0].is_packed, bool(_norm_of(task)))
+
+    def tiles(self, tile_n: int) -> int:
+        return sum(ceil_div(width, tile_n) for width in self.widths)
+
+
+@dataclass(frozen=True)
+class Config:
+    tile_m: int
+    tile_n: int
+    warps: int
+    steps: int
+    stages: int = 1
+    prefetch: int = 0
+    lead: int = 0
+
+    def chunk_bytes(self, problem: Problem) -> int:
+        return problem.products * self.steps * self.tile_n * ROW_BYTES
+
+    def chunks(self, problem: Problem) -> int:
+        """The most that one warp has of a tile."""
+        return ceil_div(problem.depth, self.steps * TILE_COLUMNS * self.warps)
+
+    def rounds(self, problem: Problem) -> int:
+        return ceil_div(problem.tiles(self.tile_n), HOPPER.multiprocessors)
+
+    def batch(self, problem: Problem) -> int:
+        return max(1, min(self.rounds(problem), _MOST_BATCHED // (self.tile_m * self.tile_n)))
+
+    def shared_bytes(self, problem: Problem) -> int:
+        x = self.tile_m * (2 * round_up(problem.depth, self.steps * TILE_COLUMNS) + 16)
+        sums = 4 * problem.products * self.batch(problem) * self.tile_m * self.tile_n
+        return x + self.warps * (self.stages * (self.chunk_bytes(problem) + 8) + sums)
+
+    def with_ring(self, problem: Problem, size: int) -> "Config":
+        """With as many stages as it can use in so many bytes, and can fit."""
+        most = min(
+            self.rounds(problem) * self.chunks(problem), size // (self.warps * self.chunk_bytes(problem))
+        )
+        fitting = (replace(self, stages=stages) for stages in range(most, 0, -1))
+        return next((each for each in fitting if each.shared_bytes(problem) <= _MOST_BYTES), self)
+
+    def fits(self, problem: Problem) -> bool:
+        threads, padded = 32 * self.warps, round_up(problem.depth, self.steps * TILE_COLUMNS)
+        held = not problem.normalises or self.tile_m * padded <= _MOST_HELD_RUNS * ALIGNMENT * threads
+        streams = (
+            self.stages > 1 and self.warps * self.stages * self.chunk_bytes(problem) >= _LEAST_RING_BYTES
+        )
+        enough = streams or self.stages == self.rounds(problem) * self.chunks(problem)
+        small = self.tile_m * self.tile_n <= threads and self.shared_bytes(problem) <= _MOST_BYTES
+        return held and enough and small
+
+
+def _configs(problem: Problem, tile_m: int) -> Iterator[Config]:
+    for tile_n, warps, steps in itertools.product((8, 16, 24, 32), (8, 4), (1, 2, 4)):
+        config = Config(tile_m, tile_n, warps, steps).with_ring(problem, _RING_BYTES)
+        if config.fits(problem):
+            yield config
+
+
+def _microseconds(problem: Problem, config: Config) -> float:
+    """Memory's time, and that of the longest warp's chunks where nothing hides it."""
+    size, rounds = config.chunk_bytes(problem), config.rounds(problem)
+    blocks, chunks = ceil_div(problem.tiles(config.tile_n), rounds), rounds * config.chunks(problem)
+    streaming = 2 * problem.products * sum(problem.widths) * problem.depth / _BYTES_A_MICROSECOND
+    crowding = max(1.0, 0.9 * HOPPER.multiprocessors / blocks) ** 0.25
+    scattering = 1 + 0.08 / (config.tile_n if problem.tiled else config.steps)
+    burst = min(chunks, config.stages) * (0.06 + size / 4e4)
+    return streaming * crowding * scattering + burst + 0.002 * chunks + 0.02 * config.tile_m
+
+
+@lru_cache(maxsize=256)
+def _scored(problem: Problem, tile_m: int) -> list[tuple[float, Settings]]:
+    return [(_microseconds(problem, config), asdict(config)) for config in _configs(problem, tile_m)]
+
+
+def _suits(task: Task) -> bool:
+    if not task.device_dims or task.invariant or task.real is not DType.F32:
+        return False
+    x, ws = task.anchors[0].args[0], task.factors[1]
+    halves = x.dtype in (DType.F16, DType.BF16) and fixed(x.shape[-1]) % ALIGNMENT == 0
+    plain = all(
+        w.is_constant and w.is_aligned and not w.quantization and w.layout == ws[0].layout for w in ws
+    )
+    if not (norm := _norm_of(task)):
+        return halves and plain and x.operand.is_aligned
+    if not isinstance(norm.op, ops.Norm) or heavy_nodes(norm.anchors[0].args[0]):
+        return False
+    value, normalised = after_normalising(norm)
+    vectors = value.substitute({normalised: norm.anchors[0].args[-1]})
+    alike = not any(isinstance(node.op, ops.Lookup) for node in vectors.walk())
+    return (
+        halves and plain and alike and all(each.is_constant and each.rows == 1 for each in vectors.operands)
+    )
+
+
+def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
+    if target != HOPPER or task.op is not ops.LINEAR:
+        return []
+    tile_m = next((rows for rows in _ROWS if rows >= evaluate(task.output.rows, dims)), 0)
+    return _scored(Problem.of(task), tile_m) if tile_m and _suits(task) else []
+
+
+def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
+    problem, config = Problem.of(task), Config(**settings)
+    changed = [config.with_ring(problem, size << 10) for size in (48, 64, 96)]
+    wave = HOPPER.multiprocessors * config.warps * config.chunk_bytes(problem)
+    if (left := config.rounds(problem) * config.chunks(problem) - config.stages) > 0:
+        changed += [replace(config, prefetch=min((size << 20) // wave, left)) for size in (0, 4, 8, 16)]
+        changed += [replace(config, lead=lead) for lead in (0, config.stages, _AT_ONCE)]
+    return [asdict(each) for each in dict.fromkeys(changed) if each != config and each.fits(problem)]
+
+
+def _x(code: KernelSource, task: Task) -> str:
+    if not (norm := _norm_of(task)):
+        x = task.factors[0]
+        return f"Stored{{{code.parameter('const Element*', pointer(x))}, {code.integer(x.pitch)}}}"
+    (anchor,), shape, (value, normalised) = norm.anchors, norm.output.shape, after_normalising(norm)
+    prologue = add_formula(code, "Prologue", Formula(anchor.args[0], shape), task=task)
+    affine = add_formula(code, "Affine", Formula(value, shape, {normalised: "first"}))
+    centred, epsilon = str(anchor.op is ops.LAYER_NORM).lower(), float(anchor.args[-1].value)
+    return f"Normalised<{centred}, Prologue, Affine>{{{prologue}, {affine}, f32({epsilon})}}"
+
+
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
+    problem, config, ws = Problem.of(task), Config(**settings), task.factors[1]
+    threads, shared_bytes = 32 * config.warps, config.shared_bytes(problem)
+    code = KernelSource(
+        "gemv",
+        "sm90/gemv.cuh",
+        Element=ws[0].dtype,
+        DEPTH=problem.depth,
+        PRODUCTS=problem.products,
+        SIBLINGS=len(problem.widths),
+        TILED=problem.tiled,
+        TILE_M=config.tile_m,
+        TILE_N=config.tile_n,
+        STEPS=config.steps,
+        STAGES=config.stages,
+        BATCH=config.batch(problem),
+        ROW_THREADS=threads // config.tile_m,
+        SHARED_BYTES=shared_bytes,
+    )
+    depth, tiles = config.steps if problem.tiled else 1, problem.tiles(config.tile_n)
+    maps = ", ".join(f"&{code.tensor_map(matrix_map(w, config.tile_n, depth=depth))}" for w in ws)
+    work = f"Work{{{{{maps}}}, {{{', '.join(code.results(task, live=True))}}}, {code.integer(tiles)}}}"
+    overlap = ", ".join(map(code.integer, (config.prefetch, config.lead)))
+    call = f"gemv({work}, {_x(code, task)}, {add_epilogue(code, task)}, {overlap})"
+    # The fewest blocks that need no more rounds.
+    blocks = combine("cdiv", tiles, combine("cdiv", tiles, MULTIPROCESSORS))
+    job = code.finish(
+        call, target, combine("*", blocks, combine("min", task.output.rows, 1)), threads, resident=3
+    )
+    return replace(job, launch=replace(job.launch, shared_bytes=shared_bytes))
+
+
+GEMV = Family("gemv", _candidates, _kernel, _variants)

@@ -1,0 +1,47 @@
+"""Which launches a decoder's step gets, and that its kernels compile without spilling."""
+
+import pytest
+
+from kimectl.base.targets import TARGETS
+from kimectl.passes.pipeline import lower
+from kimectl.planner.selection import Selection
+from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows
+
+
+def families(spec, arch="sm_90a"):
+    """Those of each bucket's launches."""
+    selection = Selection(spec, lower(spec, TARGETS[arch]), TARGETS[arch])
+    selection.choose_by_model()
+    assert not any(built.spill_penalty for built in selection.built.values())
+    return [[selection.choices[site].family for site in chain] for chain in selection.chains]
+
+
+@pytest.mark.parametrize("name", FEW_ROWS)
+def test_a_few_rows_take_one_launch_with_their_norm(name):
+    assert families(few_rows(*FEW_ROWS[name])) == [["gemv"]]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"dims": {"m": [9]}}, {"batch_invariant": True}, {"device_sizes": False}, {"outputs": ["n", "y"]}],
+)
+def test_otherwise_the_norm_is_stored(change):
+    ((first, _),) = families(few_rows(*FEW_ROWS["gated"], **change))
+    assert first == "norm"
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_a_few_tokens_are_turned_appended_and_attended_in_one_launch(name):
+    before = "append" if name == "as they come" else "prepare"
+    assert families(cached_spec(*CACHED[name])) == [["split_attention"], [before, "attention"]]
+
+
+def test_other_gpus_attend_on_their_tensor_cores():
+    assert families(cached_spec(*CACHED["llama"]), "sm_80") == [
+        ["split_attention"],
+        ["prepare", "portable_attention"],
+    ]
+
+
+def test_an_invariant_plan_has_one_kind_of_attention():
+    assert families(cached_spec(*CACHED["llama"], batch_invariant=True)) == [["prepare", "attention"]] * 2
