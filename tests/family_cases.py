@@ -8,6 +8,7 @@ from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from tests.documents import typed
 from tests.folded_norms import RESIDUAL, spec_of
+from tests.state_cases import cached, mixture, sampler
 
 
 def case(lines, inputs, weights=None, m=70, **keys):
@@ -84,6 +85,14 @@ def cases():
                 ["attention(q, q, q, causal=True, bias=b, mask=b > 0)"],
                 {"q": [2, "m", 2, 64], "b": [2, "m", "m"]},
             ),
+        ],
+        "decoding": [
+            check_spec(document, "case")
+            for document in (
+                cached(size=21, page_size=5, width=60, dims={"tokens": [70], "sequences": [3], "pages": 200}),
+                sampler(40_001, rows=[5]),
+                mixture(hidden=72),
+            )
         ],
         "folded norms": [spec_of(RESIDUAL, 1500, 384, "f16")],
         "library": [case(["x @ w"], x | {"w": [200, 72]}, cublaslt=True)],

@@ -62,3 +62,34 @@ def mixture(options="top_k=2", experts=5, hidden=64, inner=32, tokens=(64,), wei
         "weights": {name: {"shape": [experts, *shape]} | (weight or {}) for name, shape in shapes.items()},
         "ops": {"y": f"x + experts(x, scores, gate, up, down, {options})"},
     } | changes
+
+
+def settings(rows, temperature=1.0, top_k=0, top_p=1.0):
+    """For `sampler`, with a seed for each row. Each setting is a number, or a list that is repeated."""
+    given = {"temperature": (temperature, "f4"), "top_k": (top_k, "i4"), "top_p": (top_p, "f4")}
+    arrays = {name: np.resize(np.array(*each), rows) for name, each in given.items()}
+    return arrays | {"seeds": np.arange(rows) + (-(2**63) + 5)}
+
+
+def updating(lines, **changes):
+    """A spec with two square state tensors, whose last line is its output."""
+    tensors = {"inputs": {"x": [16, 16]}, "weights": {"w": [16, 16]}, "state": {"s": [16, 16], "t": [16, 16]}}
+    return {"dtype": "f32", **tensors, "ops": lines} | changes
+
+
+# Lines for `updating`, with the launches that they take.
+UPDATES = {
+    "in place": ({"s": "s * 0.5 + x", "y": "s + 1"}, 2),
+    "fused into the update": ({"h": "tanh(x)", "s": "s + h", "y": "x + 1"}, 2),
+    "an input": ({"y": "s + x", "s": "x", "z": "y * s"}, 3),
+    "of weights alone": ({"s": "w * 2", "y": "s + x"}, 2),
+    "old value renamed": ({"old": "s", "s": "s + x", "y": "s - old * 2"}, 3),
+    "old value viewed": ({"old": "s[3]", "s": "s + x", "y": "s * old"}, 3),
+    "swap": ({"old": "s", "s": "t + x", "t": "old", "y": "s - t"}, 4),
+    "transposed": ({"s": "s.T + x", "y": "s"}, 3),
+    "own row": ({"s": "s + s[0] + x", "y": "s"}, 3),
+    "shifted": ({"s": "concat([s[1:], x[:1]])", "y": "s"}, 3),
+    "product": ({"s": "tanh(linear(s, w) + x)", "y": "linear(s, w)"}, 3),
+    "siblings": ({"s": "linear(x, w)", "t": "linear(x, w) * 2", "y": "linear(x, w) + s + t"}, 3),
+    "rounds": ({"round": {"repeat": 3, "ops": {"s": "softmax(s + x)"}}, "y": "s"}, 7),
+}

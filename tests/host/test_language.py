@@ -398,3 +398,16 @@ def test_a_kernel_hides_a_function_of_its_name():
     kernel = {"source": "a.cu", "function": "f", "inputs": ["x"], "reference": "x * 2", **sizes}
     spec = spec_of("attention(rope(p))", kernels={"rope": kernel, "attention": kernel})
     np.testing.assert_allclose(run_graph(spec.graph, VALUES)["y"], 4 * P)
+
+
+def test_ropes_scale_multiplies_the_columns_that_turn():
+    plain, scaled = (value_of(f"rope(p, ids, size=2{option})") for option in ("", ", scale=1.5"))
+    np.testing.assert_allclose(scaled, plain * [1.5, 1.5, 1, 1])
+
+
+def test_an_embedding_works_out_its_own_ids_and_shares_a_products_table():
+    line = "embedding(where(ids < 3, ids + 1, embedding(clamp(ids - 2, min=0), ids)), table)"
+    np.testing.assert_array_equal(value_of(line), TABLE[np.where(IDS < 3, IDS + 1, IDS[(IDS - 2).clip(0)])])
+    assert len(lower(spec_of(line)).tasks) == 1
+    tied = lower(spec_of("linear(embedding(ids, table), table)", "bf16")).graph
+    assert tied.weights[0].layout == "tiled"

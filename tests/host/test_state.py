@@ -1,27 +1,31 @@
 """State in specs, and attention over a paged cache, on the reference."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from kimectl.base.errors import InputError
+from kimectl.base.sizes import evaluate
+from kimectl.ir import ops
 from kimectl.ir.evaluation import run_definitions, run_graph
+from kimectl.passes.pipeline import lower
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import spec_from_dict
-from tests.state_cases import cached, paged_call, zeros
+from tests.state_cases import UPDATES, cached, paged_call, updating, zeros
 
 RNG = np.random.default_rng(0)
 
 
-def counter(ops, **changes):
+def counter(lines, **changes):
     document = {
         "dtype": "f32",
         "dims": {"n": 4, "rows": [8]},
         "inputs": {"x": ["rows", 4]},
         "state": {"s": ["n"]},
     }
-    return spec_from_dict(document | {"ops": ops} | changes)
+    return spec_from_dict(document | {"ops": lines} | changes)
 
 
 def test_a_line_gives_state_its_value_for_later_lines_and_calls():
@@ -55,7 +59,7 @@ def test_a_call_that_fails_changes_no_plain_state():
 
 
 @pytest.mark.parametrize(
-    ("ops", "changes", "message"),
+    ("lines", "changes", "message"),
     [
         ({"s": "x", "y": "s"}, {}, r"the state 's' is \[4\], but its line gives \[rows, 4\]"),
         ({"s": "s + 1"}, {}, "'s' is state; add a line"),
@@ -66,9 +70,9 @@ def test_a_call_that_fails_changes_no_plain_state():
         ({"b": {"repeat": 1, "state": {"s": [1]}, "ops": {"z": "x"}}, "y": "x"}, {}, "another tensor"),
     ],
 )
-def test_bad_state_is_refused(ops, changes, message):
+def test_bad_state_is_refused(lines, changes, message):
     with pytest.raises(InputError, match=message):
-        counter(ops, **changes)
+        counter(lines, **changes)
 
 
 def test_a_dim_is_sized_at_load_only_if_nothing_else_needs_its_size():
@@ -171,3 +175,35 @@ def test_a_bad_call_is_refused(old, new, message):
     document["ops"]["a"] = document["ops"]["a"].replace(old, new)
     with pytest.raises(InputError, match=message):
         spec_from_dict(document)
+
+
+def in_one_memory(graph, tensors):
+    """Runs a graph as a plan does, with each version of a state tensor written over the last."""
+    values = dict(tensors)
+    for definition in graph.with_operands(lambda each: replace(each, buffer=each.memory)).definitions:
+        values |= dict(run_definitions([definition], values, {}))
+    return values
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_the_passes_keep_each_version_until_it_has_been_read(name):
+    lines, launches = UPDATES[name]
+    spec = spec_from_dict(updating(lines))
+    given = {name: RNG.normal(size=(16, 16)).astype("f4") for name in "xwst"}
+    lowered = lower(spec)
+    found = in_one_memory(lowered.graph, given)
+    for name, value in (run_graph(spec.graph, given) | given).items():
+        np.testing.assert_allclose(found[name], value, atol=1e-5)
+    assert len(lowered.tasks) == launches
+
+
+def test_two_appends_to_one_cache_keep_their_order_and_copy_nothing():
+    document = cached()
+    document["ops"] |= {"b": document["ops"]["a"].replace("q, k, v", "q, v, k"), "y": "a + b"}
+    spec = spec_from_dict(document)
+    tasks = lower(spec).tasks
+    assert [task.op for task in tasks] == [ops.APPEND, ops.CACHED_ATTENTION] * 2 + [None]
+    # Their counts of work name no size of the cache.
+    step = {"tokens": 3, "sequences": 3}
+    assert [evaluate(task.flops, step) for task in tasks[:2]] == [0, 4 * 3 * 4 * 16 * 20]
+    assert evaluate(tasks[1].bytes, step) == 2 * 3 * (2 * 4 * 16 + 20 * 2 * 2 * 16) + 4 * 3 * 7
