@@ -9,11 +9,11 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import canonical, fixed, format_shape, product
 from kimectl.ir import ops
-from kimectl.ir.node import Node, is_integral
+from kimectl.ir.node import Node
 from kimectl.spec import views
 from kimectl.spec.arithmetic import read_option, size_of
 from kimectl.spec.experts import mixture
-from kimectl.spec.operands import is_stored, store
+from kimectl.spec.operands import is_stored, is_whole, store
 from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import bind, choose, quote
 
@@ -93,12 +93,11 @@ class Call:
 
     def _held(self, node: Node, like: DType | None = None) -> Node:
         """Integers stay integers."""
-        return store(node, like or (DType.I64 if is_integral(node) else self.dtype))
+        return store(node, like or (DType.I64 if is_whole(node) else self.dtype))
 
     def _indices(self, name: str, dtype: DType | None = None) -> Node:
         node = self._tensor(name)
-        whole = is_integral(node) or (is_stored(node) and not node.dtype.is_float)
-        if not whole or node.dtype is DType.BOOL:
+        if not is_whole(node) or node.dtype is DType.BOOL:
             raise InputError(f"{name} must be integers, but {quote(self.bound[name])} is not; cast it to i32")
         node = self._held(node, dtype)
         return ops.cast(node, dtype) if dtype and node.dtype is not dtype else node
@@ -119,7 +118,7 @@ class Call:
         dtype = next((node.dtype for node in nodes if is_stored(node)), None)
         if dtype and dtype.bytes == 1 and not all(map(is_stored, nodes)):
             raise InputError(f"a computed operand would be rounded to {dtype}; cast it to what is meant")
-        if not all(map(is_integral, nodes)) and not (dtype and dtype.is_float):
+        if not all(map(is_whole, nodes)) and not (dtype and dtype.is_float):
             dtype = self.dtype
         held = [self._held(node, dtype) for node in nodes]
         for other in held:

@@ -14,7 +14,7 @@ from kimectl.ir.node import KernelCall, Node, Op, is_integral, number, tensor
 from kimectl.ir.operand import Operand
 from kimectl.spec import calls, limits, views
 from kimectl.spec.arithmetic import read_option
-from kimectl.spec.operands import guard_terms, is_stored, store, with_stored_operands
+from kimectl.spec.operands import guard_terms, is_stored, is_whole, store, with_stored_operands
 from kimectl.spec.scope import KernelDeclaration, Scope
 from kimectl.spec.spellings import not_allowed, plain_form, read_dtype, unknown_function
 from kimectl.spec.syntax import bind, blaming, choose, quote, too_deep
@@ -69,18 +69,20 @@ def _implied_type(tree: ast.expr, value: Node, counting: bool) -> DType | None:
         node.dtype in _INDEX_TYPES or isinstance(node.op, ops.FreeView | ops.Lookup | ops.Pooling)
         for node in nodes
     )
-    if not (counting or indexes) or not is_integral(value) or _writes_a_float(tree):
+    if not (counting or indexes) or not is_whole(value) or _writes_a_float(tree):
         return None
     return DType.I64 if any(node.dtype is DType.I64 for node in nodes) else DType.I32
 
 
 def _writes_a_float(tree: ast.AST) -> bool:
-    """Such as `1.0` or `inf`, where it can reach the result."""
+    """Such as `1.0`, `inf` or `4 / 2`, where it can reach the result."""
     match tree:
-        case ast.Constant(value=float()) | ast.Name(id="inf"):
+        case ast.Constant(value=float()) | ast.Name(id="inf") | ast.BinOp(op=ast.Div()):
             return True
-        case ast.Compare() | ast.Call(func=ast.Name(id="argmax" | "cast")):
+        case ast.Compare() | ast.Call(func=ast.Name(id="cast")):
             return False
+        case ast.Call(func=ast.Name(id=name)) if name in _FUNCTIONS and not _FUNCTIONS[name].integral:
+            return not _FUNCTIONS[name].counts
         case ast.Call(func=ast.Name(id="clamp")):  # whose open end may be written
             return any(isinstance(each, ast.Constant) and _writes_a_float(each) for each in ast.walk(tree))
     return any(map(_writes_a_float, ast.iter_child_nodes(tree)))

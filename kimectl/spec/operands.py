@@ -5,7 +5,7 @@ from dataclasses import replace
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.ir import ops
-from kimectl.ir.node import Node, number
+from kimectl.ir.node import Node, is_integral, number
 from kimectl.ir.ops import transposed
 
 _FP8 = {DType.E4M3, DType.E5M2}
@@ -20,6 +20,16 @@ def is_stored(node: Node) -> bool:
     moves = isinstance(node.op, ops.Lookup) and node.op is not ops.ROPE
     chooses = node.op is ops.SAMPLE or isinstance(node.op, ops.Sorting)
     return moves or chooses or node.op in (ops.TENSOR, ops.KERNEL, ops.CAST, ops.CHANNELS_LAST)
+
+
+def is_whole(node: Node) -> bool:
+    """Whether it is arithmetic on integers, among which are floats that have been cast to one."""
+
+    def settled(each: Node) -> Node:
+        is_integer = each.op in (ops.CAST, ops.KERNEL) and not each.dtype.is_float
+        return number(1.0, each.dtype) if is_integer else each
+
+    return is_integral(node.rewrite(settled))
 
 
 def store(node: Node, dtype: DType) -> Node:

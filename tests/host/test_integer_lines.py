@@ -47,6 +47,10 @@ def dtypes(spec):
     return [str(line.output.dtype) for line in spec.lines]
 
 
+def dtype_in_a_block(load, line):
+    return str(load({"once": {"repeat": 1, "ops": {"z": line}}, "y": "x"}).graph.definitions[0].output.dtype)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f32"])
 def test_ids_are_exact_through_several_lines(load, dtype):
     ids = np.full((4, 16), 30521, np.int32)
@@ -73,7 +77,7 @@ def test_ids_are_exact_through_several_lines(load, dtype):
     ],
 )
 def test_a_line_of_integers_is_i32(load, line):
-    assert dtypes(load({"y": line})) == ["i32"]
+    assert dtypes(load({"y": line})) == ["i32"] == [dtype_in_a_block(load, line)]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_a_line_of_integers_is_i32(load, line):
     ],
 )
 def test_a_float_anywhere_makes_it_the_specs_dtype(load, line):
-    assert dtypes(load({"y": line})) == ["bf16"]
+    assert dtypes(load({"y": line})) == ["bf16"] == [dtype_in_a_block(load, line)]
 
 
 def test_a_spec_whose_dtype_holds_integers_keeps_it(load):
