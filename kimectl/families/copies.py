@@ -36,7 +36,7 @@ def space_to_depth_kernel(task: Task, target: Target) -> KernelJob:
     copy = code.parameter("Output*", Pointer(output.buffer))
     blocks = combine("cdiv", combine("*", output.rows, shape.filters // run), _THREADS)
     return code.finish(
-        f"space_to_depth({source}, {copy}, {code.integer(output.rows)})", target, blocks, _THREADS
+        f"space_to_depth({source}, {copy}, {code.live(task, output.rows)})", target, blocks, _THREADS
     )
 
 
@@ -76,4 +76,4 @@ def channels_last_kernel(task: Task, target: Target) -> KernelJob:
     source = f"{code.parameter('const Element*', Pointer(x.buffer))}, {code.integer(pixels, 'u32')}"
     call = f"channels_last({source}, {code.result(task)}, {add_epilogue(code, task)})"
     blocks = combine("*", combine("cdiv", task.output.rows, rows), combine("cdiv", channels, columns))
-    return code.finish(call, target, blocks, _THREADS)
+    return code.finish(code.if_live(task, blocks, 1, call), target, blocks, _THREADS)

@@ -64,6 +64,6 @@ def _finish(
     )
     code.declarations.append(f"constexpr i64 COUNT = {count};")
     members = f"{code.parameter('const Element*', Pointer(terms.buffer))}, {code.integer(pitch, 'i64')}"
-    call = f"sum_slices({kind}{{{members}}}, {code.result(task)}, {add_epilogue(code, task)})"
+    call = f"sum_slices({kind}{{{members}}}, {code.result(task, live=True)}, {add_epilogue(code, task)})"
     blocks = combine("cdiv", product(task.output.shape), places * run)
     return code.finish(call, target, blocks, round_up(slices * places, 32))
