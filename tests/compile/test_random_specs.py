@@ -12,11 +12,13 @@ from kimectl.spec.check import check_spec
 from tests.family_cases import assignments
 from tests.random_specs import random_spec
 from tests.selections import lower_exactly
+from tests.state_cases import cached, mixture, sampler
 
 
 @pytest.fixture(scope="module")
 def specs():
-    return [check_spec(random_spec(seed)[0], f"seed {seed}") for seed in range(200)]
+    random = [check_spec(random_spec(seed)[0], f"seed {seed}") for seed in range(200)]
+    return random + [check_spec(document, "decoding") for document in (cached(), sampler(99), mixture())]
 
 
 def test_random_specs_reach_every_op(specs):
@@ -32,11 +34,11 @@ def test_every_task_of_a_random_spec_has_a_launch_at_any_size(specs, arch, lower
     for spec in specs:
         lowered, dims = lowering(spec, TARGETS[arch]), spec.buckets[-1]
         for task in lowered.folds + lowered.tasks:
-            choices = ranked_choices(task, dims, TARGETS[arch])
+            choices = ranked_choices(task, dims | spec.state_dims, TARGETS[arch])
             assert choices, f"{task.place}: no family takes {task.op}"
             launch = choices[0].kernel(task, TARGETS[arch]).launch
             for sizes in (dims, dict.fromkeys(dims, 1), dict.fromkeys(dims, 0)):
-                bind_arguments(launch, sizes | {MULTIPROCESSORS: 132})
+                bind_arguments(launch, sizes | spec.state_dims | {MULTIPROCESSORS: 132})
 
 
 def test_every_family_has_a_case_for_memcheck():
