@@ -33,7 +33,7 @@ from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Spec
 from kimectl.spec.rows import check_device_sizes
 from kimectl.spec.scope import Scope
-from kimectl.spec.state import Versions, with_load_dims
+from kimectl.spec.state import Versions, first_axes, with_load_dims
 from kimectl.spec.syntax import parse_expression
 from kimectl.spec.ties import find_ties, stored_weights
 
@@ -127,7 +127,8 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     cublaslt = fields["cublaslt"].boolean()
 
     document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
-    document["dims"] = stored_dims(fields["dims"], dims, fields["weights"])
+    axes = (dim for _, dim in first_axes(fields).values())
+    document["dims"] = stored_dims(fields["dims"], dims, fields["weights"], axes)
     for key in integers.found if integers else ():
         document["ops"][key] = f"cast({document['ops'][key].strip()}, i32)"
     for key, first in ((key, first) for key, first in ties.items() if key in fields["weights"].mapping()):

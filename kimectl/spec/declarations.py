@@ -4,7 +4,7 @@ import itertools
 import keyword
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -71,14 +71,15 @@ def read_dims(section: Entry) -> Dims:
     return Dims(fixed, bucketed, names)
 
 
-def stored_dims(section: Entry, dims: Dims, weights: Entry) -> dict[str, object]:
+def stored_dims(section: Entry, dims: Dims, weights: Entry, axes: Iterable[str]) -> dict[str, object]:
     """The dims as a plan keeps them: as numbers, but as written where they follow a dim of a `from` name.
 
-    A refit may set such a dim, and must see what else depends on it.
+    A refit may set such a dim, and must see what else depends on it. The same goes for the first `axes` of
+    state, which are sized at load only if nothing does.
     """
     mappings = (entry.value for entry in weights.mapping().values() if isinstance(entry.value, dict))
     names = (str(fields["from"].value) for fields in mappings if "from" in fields)
-    choosing = {dim.strip() for name in names for dim in PLACEHOLDER.findall(name)}
+    choosing = {dim.strip() for name in names for dim in PLACEHOLDER.findall(name)} | set(axes)
     stored: dict[str, object] = {}
     for name, entry in section.mapping().items():
         if name in dims.bucketed:

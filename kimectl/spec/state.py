@@ -14,18 +14,19 @@ from kimectl.ir.node import Node, tensor
 from kimectl.spec.declarations import Dims
 from kimectl.spec.entry import Entry
 
-_AS_CACHE = re.compile(r"\bcache\s*=\s*\w+")
+_AS_CACHE = re.compile(r"\bcache\s*=\s*\w+(?=\s*[,)])")
 _WORD = re.compile(r"\w+\b(?!\s*=(?!=))")  # but not a keyword
 
 
 def with_load_dims(fields: Mapping[str, Entry], dims: Dims) -> Dims:
     """A fixed dim is sized at load if it is only the first axis of state that lines use only as `cache=`."""
-    firsts = dict(_first_axes(Entry(dict(fields), "", "")))
+    firsts = first_axes(fields)
     if not firsts:
         return dims
     sections = (entry for key, entry in fields.items() if key not in ("name", "outputs", "ops"))
     words = {word for entry in sections for word in _words(entry, firsts)}
     in_lines = set(_words(fields["ops"], firsts))
+    in_lines |= set(_line_names(fields["ops"]))
     words |= in_lines - fields["inputs"].mapping().keys()  # an input hides a dim of its name
     words |= {dim for name, dim in firsts.values() if name in in_lines}
     axes = (dim for _, dim in firsts.values())
@@ -34,17 +35,24 @@ def with_load_dims(fields: Mapping[str, Entry], dims: Dims) -> Dims:
     return Dims(fixed, dims.bucketed, {**dims.names, **{dim: dim for dim in loaded}}, loaded)
 
 
-def _first_axes(holder: Entry) -> Iterator[tuple[int, tuple[str, str]]]:
-    """Of the state of a spec or a block, where it is a name: its entry's id, the tensor and that name."""
-    fields = holder.mapping()
+def first_axes(fields: Mapping[str, Entry]) -> dict[int, tuple[str, str]]:
+    """Of a spec's or a block's state, those that are names. By each entry's id, its tensor and that name."""
+    found = {}
     for name, entry in fields["state"].mapping().items() if "state" in fields else ():
         shape = entry.value.get("shape", entry) if isinstance(entry.value, dict) else entry
         for axis in shape.value[:1] if isinstance(shape.value, list) else ():
             if (dim := str(axis.value).strip()).isidentifier():
-                yield id(axis), (name, dim)
+                found[id(axis)] = name, dim
     for entry in fields["ops"].mapping().values() if "ops" in fields else ():
         if isinstance(entry.value, dict):
-            yield from _first_axes(entry)
+            found |= first_axes(entry.value)
+    return found
+
+
+def _line_names(section: Entry) -> Iterator[str]:
+    for name, entry in section.mapping().items():
+        inner = entry.value.get("ops") if isinstance(entry.value, dict) else None
+        yield from _line_names(inner) if inner else (name,)
 
 
 def _words(entry: Entry, skipped: Collection[int]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import tracemalloc
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from kimectl.ir import ops
 from kimectl.ir.evaluation import run_definitions, run_graph
 from kimectl.passes.pipeline import lower
 from kimectl.spec.check import check_spec
-from kimectl.spec.load import spec_from_dict
+from kimectl.spec.load import load_spec, spec_from_dict
 from tests.state_cases import UPDATES, cached, paged_call, updating, zeros
 
 RNG = np.random.default_rng(0)
@@ -84,6 +85,32 @@ def test_a_dim_is_sized_at_load_only_if_nothing_else_needs_its_size():
         document["ops"]["y"] = line
         spec = spec_from_dict(document)
         assert spec.state_dims == {} and spec.state[0].shape[0] == 12
+    document = cached()
+    document["dims"]["twice"] = "2 * pages"
+    assert check_spec(spec_from_dict(document).document, "stored").state[0].shape[0] == 12
+    assert counter({"s": "x[0]", "y": "x"}).state[0].shape == (4,)
+
+
+def test_a_shape_that_an_input_shares_by_an_alias_is_fixed(write_spec):
+    text = "dtype: f32\ndims: {n: 4}\nstate: {s: &shape [n]}\ninputs: {x: *shape}\nops: {y: x}"
+    assert load_spec(write_spec(text)).inputs[0].shape == (4,)
+
+
+def random_updates(seed):
+    random, names, lines = Random(seed), ["x", "s", "t"], {}
+    forms = (
+        "{}",
+        "{}.T",
+        "{} + {}",
+        "tanh({}) * {}[2]",
+        "tanh(linear({}, w))",
+        "rms_norm({}, w[0])",
+        "{}[::1]",
+    )
+    for name in random.sample(["s", "t", *"abcd"], 6):
+        lines[name] = random.choice(forms).format(random.choice(names), random.choice(names))
+        names.append(name)
+    return updating(lines | {"y": " + ".join(random.sample(names, 3))})
 
 
 @pytest.mark.parametrize("options", ["causal=True", "causal=True, window=5, softcap=2, scale=0.3"])
@@ -157,7 +184,7 @@ def test_a_bad_step_is_reported_and_writes_nothing(name, place, value, message):
     ("old", "new", "message"),
     [
         (", lengths=lengths", "", "also needs lengths="),
-        ("cache=cache", "cache=k", "must be a tensor under `state`"),
+        *(("cache=cache", f"cache={each}", "must be a tensor under `state`") for each in ("k", "cache[1:]")),
         ("q, k, v", "q, q, q", r"the cache must be \[pages, 2, page size, 4, 16\]"),
         ("page_table=table", "page_table=ends", "the page table must be"),
         ("lengths=lengths", "lengths=table", "must have one shape"),
@@ -188,13 +215,22 @@ def in_one_memory(graph, tensors):
 @pytest.mark.parametrize("name", UPDATES)
 def test_the_passes_keep_each_version_until_it_has_been_read(name):
     lines, launches = UPDATES[name]
-    spec = spec_from_dict(updating(lines))
+    assert len(checked_tasks(updating(lines))) == launches
+
+
+def test_they_do_so_in_random_specs():
+    tasks = [task for seed in range(60) for task in checked_tasks(random_updates(seed))]
+    assert sum(task.name.endswith(".0") for task in tasks) > 10
+
+
+def checked_tasks(document):
+    spec = spec_from_dict(document)
     given = {name: RNG.normal(size=(16, 16)).astype("f4") for name in "xwst"}
     lowered = lower(spec)
     found = in_one_memory(lowered.graph, given)
     for name, value in (run_graph(spec.graph, given) | given).items():
         np.testing.assert_allclose(found[name], value, atol=1e-5)
-    assert len(lowered.tasks) == launches
+    return lowered.tasks
 
 
 def test_two_appends_to_one_cache_keep_their_order_and_copy_nothing():

@@ -55,9 +55,10 @@ def _is_greedy(row: int, logits: Array, temperature: float, top_k: int, top_p: f
 
 def _draws(row: int, *given: Array, errors: tuple[float, float] = (0, 0)) -> Array:
     """The ids that this row may give, where shares and scores are in doubt by `errors`."""
-    logits, (temperature, top_k, top_p, seed) = given[0].astype(np.float64), map(np.generic.item, given[1:])
+    logits = given[0].astype(np.float64)
+    temperature, top_k, top_p, seed = (each.item() for each in given[1:])
     if _is_greedy(row, logits, temperature, top_k, top_p):
-        return np.asarray(logits.argmax(keepdims=True))
+        return np.array([logits.argmax()])
     temperature, doubt = np.clip(temperature, *_TEMPERATURES), errors[0] if top_p < 1 else 0
     scores = logits + temperature * _noise(seed, len(logits))
     surely = kept_ids(logits, temperature, top_k, top_p - doubt)
