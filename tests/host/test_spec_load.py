@@ -180,7 +180,7 @@ def test_limits(load, excess):
         ({"quantize": "INT4"}, Quantization("int4", 64)),
         ({"quantize": "fp4", "group": "k // 6"}, Quantization("fp4", 32)),
         ({"quantize": "int8"}, Quantization("int8", 192)),
-        ({"quantize": "int3"}, "one of int4, fp4, int8, fp8"),
+        ({"quantize": "int3"}, "one of int4, uint4, fp4, int8, uint8, fp8"),
         ({"group": 32}, "no `quantize`"),
         ({"quantize": "int4", "group": 128}, "divides the rows' length 192"),
         ({"quantize": "int4", "group": 0}, "outside the range"),
