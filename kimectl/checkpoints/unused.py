@@ -199,9 +199,9 @@ def _quantizer(kind: str, key: str, checkpoint: Checkpoint) -> str:
 
 def _fault(place: Place, harmful: Mapping[str, str], checkpoint: Checkpoint) -> str:
     weight, leaf = place.weight, place.name.rpartition(".")[2]
-    if form := foreign_form(harmful, checkpoint):
-        return f"{label(weight)} {form}"
     keys, words = listing(harmful), list(dict.fromkeys(harmful.values()))
+    if words != [SURPLUS] and (form := foreign_form(harmful, checkpoint)):
+        return f"{label(weight)} {form}"
     if not weight.quantization and not place.found and leaf + PACKED in words:
         return f"{label(weight)} comes quantised, as {keys}; add `quantize:` to the weight"
     if not place.found:

@@ -1,4 +1,4 @@
-"""Weights that are hard to quantise, and checkpoints in the compressed-tensors layout."""
+"""Weights that are hard to quantise, and checkpoints that come quantised."""
 
 import numpy as np
 
@@ -49,6 +49,38 @@ def checkpoint(weight, tile, scale_shape=None, pack=True, scale_name="_scale", s
         tensors[""] = codes
     values = (codes.astype(np.float32) * spread).astype(weight.dtype.numpy)
     return {weight.source + suffix: tensor for suffix, tensor in tensors.items()}, values
+
+
+def with_zero_points(layout, shape, bits, width, layer="l.", symmetric=False, reordered=False, seed=0):
+    """A layer's tensors, its `quantization_config`, and the f16 values that they stand for."""
+    random, (rows, columns), middle = np.random.default_rng(seed), shape, 1 << bits - 1
+    grid, groups = (rows, -(-columns // width)), np.arange(columns, dtype=np.int32) // width
+    groups = random.permutation(groups) if reordered else groups
+    codes = random.integers(-middle, middle, shape)
+    zeros = np.zeros(grid, int) if symmetric else random.integers(-middle, middle, grid)
+    scales = (random.uniform(0.1, 0.2, grid) / middle).astype(np.float16)
+    values = ((codes - zeros[:, groups]) * scales[:, groups].astype(float)).astype(np.float16)
+    config = {"quant_method": layout.removesuffix("_v2"), "bits": bits, "group_size": width}
+    if layout == "awq":
+        order = np.arange(rows).reshape(-1, 4, 2).mT.reshape(-1)  # 0, 2, 4, 6, 1, 3, 5, 7
+        tensors = {
+            "qweight": packed(codes[order].T, 4),
+            "qzeros": packed(zeros[order].T, 4),
+            "scales": scales.T,
+        }
+    elif layout.startswith("gptq"):
+        ones = packed(np.full(32 // bits, 1 - middle), bits) if layout == "gptq" else 0
+        tensors = {"qweight": packed(codes, bits).T, "qzeros": packed(zeros.T, bits) - ones}
+        tensors |= {"scales": scales.T, "g_idx": groups}
+        config |= {"checkpoint_format": layout}
+    else:
+        tensors = {"weight": codes.astype(np.int8), "weight_zero_point": zeros.astype(np.int8)}
+        if layout == "packed":
+            tensors = {"weight_packed": packed(codes, bits), "weight_zero_point": packed(zeros.T, bits).T}
+        tensors |= {"weight_scale": scales} | ({"weight_g_idx": groups} if reordered else {})
+        weights = {"num_bits": bits, "group_size": width}
+        config = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
+    return {layer + name: np.ascontiguousarray(each) for name, each in tensors.items()}, config, values
 
 
 def bits(array):
