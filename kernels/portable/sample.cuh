@@ -25,10 +25,10 @@ DEVICE u64 ranked(u32 rank, u32 id) { return u64(rank) << 32 | ~id; }
 
 DEVICE Tally across_warp(Tally tally) {
   const u32 rank = __reduce_max_sync(~0u, tally.rank());
-  tally.best = ranked(rank, __reduce_min_sync(~0u, tally.rank() == rank ? tally.id() : ~0u));
+  Tally whole = {ranked(rank, __reduce_min_sync(~0u, tally.rank() == rank ? tally.id() : ~0u))};
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) tally.sum += __shfl_xor_sync(~0u, tally.sum, distance);
-  return tally;
+  for (int shift = 0; shift < 64; shift += 24) whole.sum += u64(__reduce_add_sync(~0u, u32(tally.sum >> shift) & 0xFFFFFF)) << shift;
+  return whole;
 }
 
 DEVICE void await_row() {
