@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kimectl.base.sizes import format_dims, format_shape
 from kimectl.base.targets import TARGETS, Target
-from kimectl.families.task import Task
+from kimectl.families.task import Dims, Task
 from kimectl.ir import ops
 from kimectl.ir.graph import Graph, format_node, unrounded
 from kimectl.ir.operand import Operand
@@ -16,8 +16,6 @@ from kimectl.passes.pipeline import Lowered, lower
 from kimectl.plan.launch import WORKSPACE, Launch
 from kimectl.plan.model import Program
 from kimectl.spec.model import Spec
-
-_JOINS = "; but the norm joins this launch at"
 
 
 @dataclass(frozen=True)
@@ -50,16 +48,38 @@ class Explanation:
 
 
 def explain_spec(spec: Spec, target: Target) -> Explanation:
-    return _explain_lowered(spec, lower(spec, target), target)
+    lowered = lower(spec, target)
+    return _explain_lowered(spec, lowered, _chains(spec, lowered, target), target)
 
 
 def explain_program(spec: Spec, program: Program) -> Explanation:
     """A plan does not store its graph. The passes give it again, unless they have changed since."""
     target = TARGETS[program.arch]
-    lowered = lower(spec, target)
-    return (
-        _explain_lowered(spec, lowered, target) if _agree(program, lowered) else _explain_own(spec, program)
-    )
+    chains = _chains(spec, lowered := lower(spec, target), target)
+    if _agree(program, lowered, chains):
+        return _explain_lowered(spec, lowered, chains, target)
+    return _explain_own(spec, program)
+
+
+def _chains(spec: Spec, lowered: Lowered, target: Target) -> list[list[Task]]:
+    return bucket_tasks(lowered, [{**dims, **spec.state_dims} for dims in spec.buckets], target)
+
+
+def _joins(spec: Spec, lowered: Lowered, chains: Sequence[Sequence[Task]]) -> dict[str, str]:
+    """For each value that some buckets do not store, words that say which."""
+    lacking: dict[str, list[Dims]] = {}
+    for dims, tasks in zip(spec.buckets, chains, strict=True):
+        for name in {task.name for task in lowered.tasks}.difference(*(task.writes for task in tasks)):
+            lacking.setdefault(name, []).append(dims)
+
+    def where(buckets: list[Dims]) -> str:
+        for dim in spec.dims:
+            most = max(dims[dim] for dims in buckets)
+            if len(buckets) > 1 and buckets == [dims for dims in spec.buckets if dims[dim] <= most]:
+                return f"every bucket up to {dim}={most}"
+        return ", ".join(map(format_dims, buckets))
+
+    return {name: f"; but it shares its reader's launch at {where(each)}" for name, each in lacking.items()}
 
 
 def _type(operand: Operand) -> str:
@@ -70,11 +90,11 @@ def _inputs(graph: Graph) -> dict[str, str]:
     return {each.buffer: _type(each) for each in graph.inputs}
 
 
-def _explain_lowered(spec: Spec, lowered: Lowered, target: Target) -> Explanation:
+def _explain_lowered(
+    spec: Spec, lowered: Lowered, chains: Sequence[Sequence[Task]], target: Target
+) -> Explanation:
     graph, reasons = spec.graph, reasons_for_storing(lowered.graph, spec, target)
-    for dims, tasks in zip(spec.buckets, bucket_tasks(lowered, spec.buckets, target), strict=True):
-        for name in {task.name for task in lowered.tasks} - {task.name for task in tasks}:
-            reasons[name] += f"{',' if _JOINS in reasons[name] else _JOINS} {format_dims(dims)}"
+    reasons |= {name: reasons[name] + words for name, words in _joins(spec, lowered, chains).items()}
     order = {line.name: index for index, line in enumerate(graph.definitions)}
 
     def explained(task: Task) -> ExplainedLaunch:
@@ -114,14 +134,14 @@ def _explain_lowered(spec: Spec, lowered: Lowered, target: Target) -> Explanatio
     )
 
 
-def _agree(program: Program, lowered: Lowered) -> bool:
-    def same(launches: list[Launch], tasks: Sequence[Task]) -> bool:
-        return len(launches) == len(tasks) and all(
-            set(task.writes) <= set(launch.buffers) <= {*task.writes, *task.reads, WORKSPACE}
-            for launch, task in zip(launches, tasks, strict=True)
-        )
+def _agree(program: Program, lowered: Lowered, chains: Sequence[Sequence[Task]]) -> bool:
+    def is_of(launch: Launch, task: Task) -> bool:
+        written, read = ({each.memory for each in side} for side in (task.outputs, task.operands))
+        return written <= set(launch.buffers) <= {*written, *read, WORKSPACE}
 
-    chains = bucket_tasks(lowered, [bucket.dims for bucket in program.buckets], TARGETS[program.arch])
+    def same(launches: list[Launch], tasks: Sequence[Task]) -> bool:
+        return len(launches) == len(tasks) and all(map(is_of, launches, tasks))
+
     return same([fold.launch for fold in program.folds], lowered.folds) and all(
         same([step.launch for step in bucket.steps], tasks)
         for bucket, tasks in zip(program.buckets, chains, strict=True)

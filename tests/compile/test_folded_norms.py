@@ -23,7 +23,7 @@ def test_it_is_one_launch_that_does_not_spill(name):
     assert program.buckets[0].work(spec.buckets[0])[0] == 2 * 136 * FOLDED[name][1] * FOLDED[name][2]
     explanation = explain_program(spec, program)
     assert (
-        explanation.current and "the norm joins this launch at m=" in explanation.launches[0].stores[0].reason
+        explanation.current and "shares its reader's launch at m=" in explanation.launches[0].stores[0].reason
     )
 
 

@@ -10,7 +10,7 @@ from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.selection import Selection
 from kimectl.verify.once import with_random_weights
 from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows, steps
-from tests.gpu.checks import covering, expected, faults
+from tests.gpu.checks import choice_faults, covering, expected, faults
 
 
 def each_kind(spec, target, family):
@@ -85,3 +85,10 @@ def test_a_bad_sequence_is_reported_and_harms_no_other(gpu, tokens, name, value,
         with pytest.raises(kimectl.InputError, match=message):
             loaded(bad)
         np.testing.assert_array_equal(loaded(calls[2])[1:].astype(np.float64), wanted[2][1:])
+
+
+@pytest.mark.parametrize(
+    "spec", [cached_spec(*CACHED["normed, in groups of 7"]), few_rows(*FEW_ROWS["siblings"])]
+)
+def test_the_tuner_admits_the_joined_launches(gpu, spec):
+    assert choice_faults(spec, gpu, lambda site: site.task.fused or len(site.task.outputs) > 1) == {}
