@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -27,18 +28,31 @@ def load_values(
     weights: Sequence[Weight], path: StrPath, partial: bool = False, prefix: str = ""
 ) -> dict[str, Values]:
     """The values that a checkpoint holds for `weights`, by their names. Its files stay open."""
+    with opened(path, weights) as checkpoint:
+        match = Match(weights, checkpoint, prefix)
+        match.require(partial)
+        return file_values(checkpoint, matched_values(match, match.parts))
+
+
+@contextmanager
+def opened(path: StrPath, weights: Sequence[Weight]) -> Iterator[Checkpoint]:
     checkpoint = _with_subfolders(open_checkpoint(path, weights), weights)
-    match = Match(weights, checkpoint, prefix)
-    match.require(partial)
     try:
-        checked = matched_values(match, match.parts)
+        yield checkpoint
     except InputError:
         for file in checkpoint.files():  # half of a new file can fail any check
             file.check()
         raise
+
+
+def file_values(checkpoint: Checkpoint, checked: Mapping[Weight, Values]) -> dict[str, Values]:
+    """By their weights' names, and tied to all the files that were read."""
     files = checkpoint.files()
     values: dict[str, Values] = {
-        weight.name: CheckpointValues(each, files) for weight, each in checked.items()
+        weight.name: replace(each, files=each.files + files)
+        if isinstance(each, CheckpointValues)
+        else CheckpointValues(each, files)
+        for weight, each in checked.items()
     }
     check_unchanged(values.values())
     return values
@@ -68,7 +82,7 @@ def matched_values(match: Match, weights: Iterable[Weight]) -> dict[Weight, Valu
     for weight in weights:
         parts = match.parts[weight]
         try:
-            layers = [_part_values(part, match.checkpoint) for part in parts]
+            layers = [part_values(part, match.checkpoint) for part in parts]
             values[weight] = layers[0] if parts[0].weight == weight else StackedValues(weight, layers)
         except InputError as error:
             faults.append(match.checkpoint.blame(str(error)))
@@ -78,7 +92,7 @@ def matched_values(match: Match, weights: Iterable[Weight]) -> dict[Weight, Valu
     return values
 
 
-def _part_values(part: Part, checkpoint: Checkpoint) -> Values:
+def part_values(part: Part, checkpoint: Checkpoint) -> Values:
     weight, tensors = part.weight, {key: checkpoint.tensors[key] for key in part.keys}
     if part.keys != [part.key]:
         try:

@@ -9,9 +9,13 @@ from typing import Any
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.files import StrPath
 from kimectl.base.records import section
-from kimectl.base.tensors import PLACEHOLDER
-from kimectl.checkpoints.loading import load_values
+from kimectl.base.tensors import PLACEHOLDER, Weight
+from kimectl.checkpoints.loading import file_values, matched_values, opened
+from kimectl.checkpoints.match import Match
+from kimectl.checkpoints.names import listing
+from kimectl.checkpoints.opening import Checkpoint, PlanTensor
 from kimectl.plan.model import Plan
+from kimectl.tensorio.values import Values
 
 _LARGEST_DIM = 2**31 - 1
 _USERS = {"dims": "dim", "inputs": "input", "weights": "weight", "ops": "line", "kernels": "kernel"}
@@ -26,12 +30,68 @@ def refit(
     *,
     prefix: str = "",
     dims: Mapping[str, Any] | None = None,
+    lora: StrPath | None = None,
 ) -> Plan:
     """`plan` with the checkpoint's values. If `partial`, weights that it lacks stay as they are."""
     new = with_dims(plan, dims or {})
-    values = load_values(new.weights, path, partial, prefix)
-    check_renamed(plan, new, plan.values.keys() - values.keys())
-    return replace(new, values={**plan.values, **values})
+    values, adapted = read_values(new, path, partial, prefix, lora)
+    kept = plan.values.keys() - values.keys()
+    check_renamed(plan, new, kept)
+    return replace(with_adapted(new, adapted, kept), values={**plan.values, **values})
+
+
+def read_values(
+    plan: Plan, path: StrPath, partial: bool, prefix: str, lora: StrPath | None
+) -> tuple[dict[str, Values], set[str]]:
+    """The new values by their weights' names, and the names of those that hold an adapter."""
+    with opened(path, plan.weights) as checkpoint:
+        match, merged = match_and_merge(plan, checkpoint, partial, prefix, lora)
+        others = matched_values(match, [weight for weight in match.parts if weight not in merged])
+        return file_values(checkpoint, {**others, **merged}), {
+            each.name for each in merged or _adapted(match)
+        }
+
+
+def match_and_merge(
+    plan: Plan, checkpoint: Checkpoint, partial: bool, prefix: str, lora: StrPath | None
+) -> tuple[Match, dict[Weight, Values]]:
+    """The checkpoint's match, and the checked values of the weights that the adapter changes."""
+    if lora is None:
+        match = Match(plan.weights, checkpoint, prefix)
+        match.require(partial)
+        return match, {}
+    from kimectl.checkpoints.merging import Merge  # only now, to keep loading quick
+
+    merge = Merge(plan, checkpoint, lora, prefix, partial)
+    if adapted := _adapted(merge.match):
+        raise InputError(
+            f"{checkpoint.title} has an adapter merged into {listing([each.name for each in adapted])} "
+            "already, and a second would add to it; give the base model's own weights"
+        )
+    return merge.match, merge.values
+
+
+def _adapted(match: Match) -> list[Weight]:
+    """The weights that another plan gives with an adapter in them."""
+    if match.checkpoint.is_dict:
+        return []
+    found = ((weight, match.checkpoint.tensors[parts[0].keys[0]]) for weight, parts in match.parts.items())
+    return [weight for weight, tensor in found if isinstance(tensor, PlanTensor) and tensor.weight.adapted]
+
+
+def with_adapted(plan: Plan, adapted: Collection[str], kept: Collection[str]) -> Plan:
+    """Records which new values hold an adapter. An earlier adapter must go or stay as a whole."""
+    earlier = [weight.name for weight in plan.weights if weight.adapted]
+    if not (earlier or adapted):
+        return plan
+    staying = [name for name in earlier if name in kept]
+    if staying and (adapted or staying != earlier):
+        raise InputError(
+            f"an earlier adapter would stay merged in {listing(staying)}; "
+            "give the base model's values for those too"
+        )
+    weights = (replace(each, adapted=each.name in adapted or each.name in staying) for each in plan.weights)
+    return replace(plan, weights=tuple(weights))
 
 
 def with_dims(plan: Plan, dims: Mapping[str, Any]) -> Plan:

@@ -12,6 +12,10 @@ def command(
         str | None,
         typer.Option(metavar="PATH", help="A safetensors file, index of shards, model folder, .npz or plan."),
     ] = None,
+    lora: Annotated[
+        str | None,
+        typer.Option(metavar="ADAPTER", help="The folder of a PEFT LoRA adapter, to merge into --weights."),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT", help="Write here instead of over PLAN.")
     ] = None,
@@ -32,26 +36,28 @@ def command(
 
     from kimectl.base.errors import InputError
     from kimectl.base.files import taking_turns
-    from kimectl.checkpoints.refit import refit, with_dims
+    from kimectl.checkpoints.refit import refit, with_adapted, with_dims
     from kimectl.cli.arguments import parse_sizes
     from kimectl.cli.console import warn
-    from kimectl.cli.plans import check_plan_output, quantization_lines
+    from kimectl.cli.plans import check_plan_output, checkpoint_files, quantization_lines
     from kimectl.importers.assets import following
     from kimectl.plan.file import check_replaceable, read_plan, write_plan
 
+    if lora is not None and weights is None:
+        raise InputError("--lora needs --weights too: give the base model that the adapter was trained on")
     if strip == (weights is not None) or (strip and (partial or prefix)):
         raise InputError("give either --weights PATH, with or without --partial and --prefix, or --strip")
     sizes, output = parse_sizes(dims or []), output or plan
     in_place = os.path.realpath(output) == os.path.realpath(plan)
     if not in_place:
-        check_plan_output(output, weights)
+        check_plan_output(output, weights, checkpoint_files(lora))
         check_replaceable(output)
     with taking_turns(plan) if in_place else nullcontext(lambda: None) as last_check:
         old = read_plan(plan)
         new = (
-            replace(with_dims(old, sizes), values={})
+            replace(with_adapted(with_dims(old, sizes), (), ()), values={})
             if weights is None
-            else refit(following(old, weights), weights, partial, prefix=prefix, dims=sizes)
+            else refit(following(old, weights), weights, partial, prefix=prefix, dims=sizes, lora=lora)
         )
         write_plan(new, output, last_check)
     if weights is None:
@@ -59,6 +65,8 @@ def command(
         return
     changed = [name for name, values in new.values.items() if values is not old.values.get(name)]
     print(f"wrote {output}: refitted {len(changed)} of {len(new.weights)} weights from {weights}")
+    if lora is not None:
+        print(f"  merged {lora} into {sum(weight.adapted for weight in new.weights)} of them")
     for line in quantization_lines(new, set(changed)):
         print(line)
     if new.missing:

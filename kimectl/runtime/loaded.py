@@ -13,11 +13,10 @@ import numpy as np
 from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
-from kimectl.base.parameters import BY_NAME, FLAG, TEXT, expect
+from kimectl.base.parameters import BY_NAME, FLAG, PATH, TEXT, expect
 from kimectl.base.tensors import Tensor, Weight
-from kimectl.checkpoints.loading import load_values
 from kimectl.checkpoints.match import Match
-from kimectl.checkpoints.refit import check_renamed, with_dims
+from kimectl.checkpoints.refit import check_renamed, match_and_merge, read_values, with_adapted, with_dims
 from kimectl.plan.model import Memory, Plan
 from kimectl.runtime.arrays import (
     Arrays,
@@ -26,7 +25,7 @@ from kimectl.runtime.arrays import (
     is_immutable,
 )
 from kimectl.runtime.call import Request, check_names, resolve_request
-from kimectl.runtime.refit import match_dict, sort_given
+from kimectl.runtime.refit import dict_checkpoint, match_dict, sort_given
 from kimectl.tensorio.values import Values
 
 
@@ -68,6 +67,7 @@ class LoadedPlan(ABC):
         *,
         prefix: str = "",
         dims: Mapping[str, int] | None = None,
+        lora: StrPath | None = None,
         check: bool = True,
         keep_state: bool = False,
     ) -> None:
@@ -75,32 +75,30 @@ class LoadedPlan(ABC):
 
         Only tensors whose names start with `prefix` are used. `dims` gives new values to the placeholders
         of the `from:` names, which the plan then keeps. `check=False` skips the scan of device tensors.
+        `lora` is the folder of a PEFT adapter, which is merged into the values that `weights` gives.
         If calls have written state, further ones are refused until `reset()`, unless `keep_state` is set.
         """
         self._require_open()
         expect(FLAG, partial=partial, check=check, keep_state=keep_state)
         expect(TEXT, prefix=prefix)
         expect(BY_NAME.or_none(), dims=dims)
+        expect(PATH.or_none(), lora=lora)
         if not isinstance(weights, str | os.PathLike | Mapping):
             raise InputError(f"refit takes a checkpoint's path or a dict, not a {type(weights).__name__}")
         with self._refitting:
             plan = with_dims(self._plan, dims or {})
             if isinstance(weights, Mapping):
-                match = match_dict(plan.weights, weights, prefix)
-                match.require(partial)
-                values, given = sort_given(match, weights)
+                match, merged = match_and_merge(plan, dict_checkpoint(weights), partial, prefix, lora)
+                values, given = sort_given(match, weights, merged)
+                values, adapted = values | merged, {each.name for each in merged}
             else:
                 from kimectl.importers.assets import following  # only now, to keep loading quick
 
                 plan = following(plan, weights)
-                found = load_values(plan.weights, weights, partial, prefix)
+                found, adapted = read_values(plan, weights, partial, prefix, lora)
                 values, given = {each: found[each.name] for each in plan.weights if each.name in found}, {}
-            if dims:
-                kept = {each.name for each in plan.weights if each not in values and each not in given}
-                check_renamed(self._plan, plan, kept - self._missing)
             self._keeps_state = keep_state
-            self._write(values, given, stream, check)
-            self._plan, self.weights, self.assets = plan, plan.weights, plan.assets
+            self._replace(plan, values, given, adapted, stream, check)
 
     def _refit_present(self, tensors: Arrays, prefix: str) -> Match:
         """For `load_state_dict`, whose caller judges the absent weights and the stray keys of the match."""
@@ -109,8 +107,25 @@ class LoadedPlan(ABC):
             match = match_dict(self.weights, tensors, prefix)
             if match.parts:
                 self._keeps_state = False
-                self._write(*sort_given(match, tensors), stream=None, check=True)
+                self._replace(self._plan, *sort_given(match, tensors), adapted=(), stream=None, check=True)
         return match
+
+    def _replace(
+        self,
+        plan: Plan,
+        values: Mapping[Weight, Values],
+        given: Mapping[Weight, Any],
+        adapted: Collection[str],
+        stream: Any,
+        check: bool,
+    ) -> None:
+        """Becomes `plan`, with these values in place of its own."""
+        replaced = {each.name for each in (*values, *given)}
+        kept = {each.name for each in plan.weights} - replaced - self._missing
+        check_renamed(self._plan, plan, kept)
+        plan = with_adapted(plan, adapted, kept)
+        self._write(values, given, stream, check)
+        self._plan, self.weights, self.assets = plan, plan.weights, plan.assets
 
     @abstractmethod
     def _write(

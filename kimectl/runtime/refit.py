@@ -1,7 +1,7 @@
 """A plan's weights on their way between the caller's tensors and the engine."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,15 +55,23 @@ class _HostCopies(Mapping[str, LazyTensor]):
         return self._copies[key]
 
 
-def match_dict(weights: Sequence[Weight], tensors: Arrays, prefix: str = "") -> Match:
+def dict_checkpoint(tensors: Arrays) -> Checkpoint:
     expect(BY_NAME, weights=tensors)
-    return Match(weights, Checkpoint(_HostCopies(tensors)), prefix)
+    return Checkpoint(_HostCopies(tensors))
 
 
-def sort_given(match: Match, tensors: Arrays) -> tuple[dict[Weight, Values], dict[Weight, Any]]:
+def match_dict(weights: Sequence[Weight], tensors: Arrays, prefix: str = "") -> Match:
+    return Match(weights, dict_checkpoint(tensors), prefix)
+
+
+def sort_given(
+    match: Match, tensors: Arrays, skipped: Container[Weight] = ()
+) -> tuple[dict[Weight, Values], dict[Weight, Any]]:
     """The checked values of the weights that come in several tensors, and the others' unchecked tensors."""
     given, several = {}, []
     for weight, (part, *_) in match.parts.items():
+        if weight in skipped:
+            continue
         if part.weight is weight and part.keys == [part.key]:
             given[weight] = tensors[part.key]
         else:

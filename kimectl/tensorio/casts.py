@@ -12,7 +12,13 @@ from kimectl.base.dtypes import Array, DType, round_to_odd
 
 def convert(array: Array, target: DType) -> Array:
     with np.errstate(all="ignore"):
-        if array.itemsize == 8 and target.bytes < 4:
+        if array.dtype == np.float64 and target is DType.BF16 and array.ndim:
+            # Going by way of f32 can only mislead where it lands on a tie.
+            single = array.astype(np.float32)
+            if (ties := single.view(np.uint32).astype(np.uint16) == 0x8000).any():
+                single[ties] = round_to_odd(array[ties])
+            array = single
+        elif array.itemsize == 8 and target.bytes < 4:
             array = round_to_odd(array)
         elif array.itemsize < 4 and array.dtype != target.numpy and target.is_float:
             # Exact, and ml_dtypes lacks direct casts between some of its types.
@@ -63,12 +69,23 @@ class Bands:
         sign = 1 << 8 * size - 1
         for block in blocks:
             bits = block.astype(self.source.numpy, copy=False).view(f"u{size}")
-            largest = max(int(bits.view(f"i{size}").max(initial=0)), int(bits.max(initial=0)) - sign)
+            largest = _largest_bits(bits)
             if reached := [bound for bound in at_least if bound <= largest]:
                 magnitudes = bits & (sign - 1)
                 for bound in reached:
                     at_least[bound] += int(np.count_nonzero(magnitudes >= bound))
         return self.census(at_least)
+
+
+def _largest_bits(bits: Array) -> int:
+    sign = 1 << 8 * bits.itemsize - 1
+    return max(int(bits.view(f"i{bits.itemsize}").max(initial=0)), int(bits.max(initial=0)) - sign)
+
+
+def largest_magnitude(blocks: Iterable[Array], dtype: DType) -> float:
+    """NaN, if any value is."""
+    bits = (_largest_bits(block.astype(dtype.numpy, copy=False).view(f"u{dtype.bytes}")) for block in blocks)
+    return float(np.array([max(bits, default=0)], f"u{dtype.bytes}").view(dtype.numpy)[0])
 
 
 @cache
