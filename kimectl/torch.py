@@ -21,7 +21,7 @@ __all__ = ["PlanModule"]
 
 # An operator takes only tensors and constants, so it finds its plan by a name.
 _plans: weakref.WeakValueDictionary[str, LoadedPlan] = weakref.WeakValueDictionary()
-# A tensor that stands for a plan's state. Calls claim to write it, so torch.compile keeps each, in order.
+# A tensor that stands for a plan's state. Traced calls hand it on, so torch.compile keeps each, in order.
 _tokens: weakref.WeakKeyDictionary[LoadedPlan, torch.Tensor] = weakref.WeakKeyDictionary()
 _serials = itertools.count()
 
@@ -65,9 +65,11 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
                 raise InputError(f"the input '{name}' must be a torch tensor, not {type(tensor).__name__}")
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise InputError(f"the input '{name}' is sparse or nested; pass a plain, dense tensor")
-        outputs = (
-            _run(tensors, self._handle) if self._token is None else _step(tensors, self._handle, self._token)
-        )
+        if self._token is not None and torch.compiler.is_compiling():
+            *outputs, token = _run([*tensors, self._token], self._handle)
+            self._token.copy_(token.detach())
+        else:
+            outputs = _run(tensors, self._handle)
         return outputs[0] if len(outputs) == 1 else dict(zip(self._output_names, outputs, strict=True))
 
     def refit(
@@ -117,13 +119,11 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
+    """A token after the inputs comes back after the outputs."""
     plan = _plans[handle]
-    result = plan({each.name: _dense(tensor) for each, tensor in zip(plan.inputs, inputs, strict=True)})
-    return list(result.values()) if isinstance(result, dict) else [result]
-
-
-def _call_with_state(inputs: list[torch.Tensor], handle: str, token: torch.Tensor) -> list[torch.Tensor]:
-    return _call(inputs, handle)
+    result = plan({each.name: _dense(tensor) for each, tensor in zip(plan.inputs, inputs, strict=False)})
+    outputs = list(result.values()) if isinstance(result, dict) else [result]
+    return outputs + [torch.empty_like(token) for token in inputs[len(plan.inputs) :]]
 
 
 def _traced_size(size: Size, dims: Mapping[Size, Any]) -> Any:
@@ -138,7 +138,7 @@ def _trace_call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     plan = _plans[handle]
     dims: dict[Size, Any] = {}
     leading: dict[Size, tuple[Any, ...]] = {}
-    for declared, tensor in zip(plan.inputs, inputs, strict=True):
+    for declared, tensor in zip(plan.inputs, inputs, strict=False):
         shape, extra = tuple(tensor.shape), tensor.dim() - len(declared.shape)
         if extra > 0 and declared.shape and isinstance(declared.shape[0], str):
             leading.setdefault(declared.shape[0], shape[: extra + 1])
@@ -149,7 +149,7 @@ def _trace_call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
         flat = [_traced_size(axis, dims) for axis in declared.shape]
         shape = (*leading.get(declared.shape[0], flat[:1]), *flat[1:]) if flat else ()
         outputs.append(inputs[0].new_empty(shape, dtype=getattr(torch, declared.dtype.numpy.name)))
-    return outputs
+    return outputs + [torch.empty_like(token) for token in inputs[len(plan.inputs) :]]
 
 
 def _refuse(gradients: list[torch.Tensor]) -> torch.Tensor:
@@ -173,5 +173,3 @@ _no_backward.register_fake(lambda gradients: gradients[0].new_empty(()))
 _run = torch.library.custom_op("kimectl::run", _call, mutates_args=())
 _run.register_fake(_trace_call)
 _run.register_autograd(_backward, setup_context=_remember)
-_step = torch.library.custom_op("kimectl::step", _call_with_state, mutates_args=("token",))
-_step.register_fake(lambda inputs, handle, token: _trace_call(inputs, handle))

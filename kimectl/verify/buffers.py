@@ -107,6 +107,11 @@ class GuardedBuffers:
         for name in names:
             self._tools.copy(self._sets[0][name], self.reference.address(name), self.reference.sizes[name])
 
+    def rewind(self, reads: Collection[str] = ()) -> None:
+        """Gives each state tensor its version among `reads`, or else the one that a whole call finds."""
+        versions = {self._versions[name]: name for name in reads if name in self._versions}
+        self._restore([versions.get(name, name) for name in self._state])
+
     @property
     def rotation(self) -> list[dict[str, int]]:
         """The addresses for successive calls."""
@@ -133,17 +138,15 @@ class GuardedBuffers:
         """Runs one call on poisoned outputs, named in `tolerances`.
 
         A part of a plan is given the reference's values of its `reads`, and computes no `known` line.
-        State is not poisoned. It starts as the version among `reads`, or else as a whole call finds it.
+        State is not poisoned, but rewound.
         """
         tensors = self.reference.tensors
         written = {tensors[name].memory for name in tolerances}
-        starts = {name: name for name in self._state}
-        starts |= {self._versions[name]: name for name in reads if name in self._versions}
         computed = [name for name in reads if name not in self._given and tensors[name].memory not in written]
         outputs = [name for name in tolerances if name not in self._versions]
 
         def attempt(initial: int | None) -> CheckResult:
-            self._restore(starts.values())
+            self.rewind(reads)
             for name in outputs if initial is not None else ():
                 self._tools.set_bytes(self._sets[0][name], initial or 0, self._sizes[name])
             enqueue(self._sets[0])

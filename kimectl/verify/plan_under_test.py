@@ -106,6 +106,7 @@ class PlanUnderTest:
             tools.copy(addresses[name], reference.address(name), reference.sizes[name])
             return fault
 
+        self.guarded.rewind()
         wrong = first_wrong_line(bound, reference.spec.graph, check)
         reference.keep(())
         return wrong

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kimectl.base.sizes import resolve
-from kimectl.ir.evaluation import evaluate, round_to
+from kimectl.ir.evaluation import run_definitions
 from kimectl.passes import fold
 from kimectl.plan.launch import Pointer
 from kimectl.runtime.arrays import download, upload
@@ -29,7 +29,7 @@ def tools():
 def values_of(reference):
     values = {}
     for name, stored in reference.tensors.items():
-        values[name] = np.empty(resolve(stored.shape, reference.dims), stored.dtype.numpy)
+        values[name] = np.empty(resolve(stored.shape, reference.all_dims), stored.dtype.numpy)
         download(values[name], reference.address(name), reference.tools.stream.handle)
     return values
 
@@ -39,7 +39,8 @@ def disagreements(tools, spec, dims):
     reference = DeviceReference(tools, spec, dims)
     values = values_of(reference)
     for name, line in reference.lines.items():
-        wanted = round_to(evaluate(line.value, values, dims), line.output.dtype).astype(np.float64)
+        ((_, wanted),) = run_definitions([line], values, dims)
+        wanted = wanted.astype(np.float64)
         near = np.isclose(values[name].astype(np.float64), wanted, rtol=1e-6, atol=1e-9, equal_nan=True)
         if (~near).sum() > 0.01 * near.size or (
             not near.all() and compare_arrays(values[name], wanted, line_tolerance(line)).inner().fault

@@ -9,6 +9,8 @@ def codeless(document):
     """A plan with no kernels, which only the reference can run."""
     spec = check_spec(document, "deep")
     program = Program("sm_90a", (), (), tuple(Bucket(dims, (), (), 0, 0) for dims in spec.buckets))
-    return with_random_weights(
-        Plan(spec.name, spec.document, spec.inputs, spec.outputs, spec.weights, (program,))
+    tensors, state = (
+        (spec.inputs, spec.outputs, spec.weights),
+        {"state": spec.state, "state_dims": spec.state_dims},
     )
+    return with_random_weights(Plan(spec.name, spec.document, *tensors, (program,), **state))

@@ -203,6 +203,7 @@ def test_every_op_has_a_call():
     from kimectl.bench.peers.torch_calls import FUNCTIONS
 
     special = {"cast", "scaled_linear", "ragged_linear", "sum", "amax", "row_mean", "argmax", "attention"}
+    special.add("sample")  # for which the peer is left out
     special |= {name for name, op in OPS.items() if isinstance(op, ops.FreeView | ops.Lookup | ops.Pooling)}
     windows = {"max_pool2d", "mean", "channels_last"} | {
         name for name, op in OPS.items() if isinstance(op, ops.Convolution)
