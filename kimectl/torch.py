@@ -80,11 +80,14 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
         *,
         dims: Mapping[str, int] | None = None,
         check: bool = True,
+        lora: StrPath | None = None,
         keep_state: bool = False,
     ) -> None:
         """Takes the weights from the keys that start with `prefix`, as `LoadedPlan.refit` does."""
         expect(BY_NAME, state_dict=state_dict)
-        self.plan.refit(state_dict, partial, prefix=prefix, dims=dims, check=check, keep_state=keep_state)
+        self.plan.refit(
+            state_dict, partial, prefix=prefix, dims=dims, check=check, lora=lora, keep_state=keep_state
+        )
 
     def extra_repr(self) -> str:
         return f"{self.plan.name!r} on {self.plan.device}"
