@@ -64,12 +64,25 @@ def test_greedy_ids_are_those_of_transformers_though_prompts_wait_for_pages(lm, 
     assert lm.free_tokens == lm.cache_tokens == 256
 
 
-@pytest.mark.parametrize("family", ["GPT2", "Mistral"])
-def test_learned_positions_and_a_window_that_goes_round_its_pages(tmp_path, family):
-    model, (prompt,) = seeded_decoder(tmp_path, family), prompts_of(316)
-    tokens = 192 if family == "Mistral" else 384
-    lm = kimectl.load_model(plan_of(tmp_path, **BUCKETS), "cpu", cache_tokens=tokens)
+def test_pages_pass_between_short_sequences_while_a_long_one_keeps_its_own(lm, llama, wanted):
+    found = lm.generate([PROMPTS[0], *[PROMPTS[3]] * 5], [30, *[4] * 5], stop=[])
+    assert found == [greedy(llama[0], PROMPTS[0], 30), *[wanted[3][:4]] * 5]
+
+
+def test_learned_positions(tmp_path):
+    model = seeded_decoder(tmp_path, "GPT2")
+    assert model_of(tmp_path, **BUCKETS).generate(PROMPTS[1], 8, stop=[]) == greedy(model, PROMPTS[1], 8)
+
+
+def test_under_a_window_a_sequence_goes_round_its_pages_and_outgrows_the_cache(tmp_path):
+    model, (prompt,) = seeded_decoder(tmp_path, "Mistral", sliding_window=60), prompts_of(336)
+    lm = kimectl.load_model(plan_of(tmp_path, **BUCKETS), "cpu", cache_tokens=192)
     assert lm.generate(prompt, 8, stop=[]) == greedy(model, prompt, 8)
+    sequence = lm.sequence()
+    found = [lm.step({sequence: prompt[at : at + 48]}, "last").logits[sequence] for at in range(0, 336, 48)]
+    with torch.no_grad():
+        exact = model(torch.tensor([prompt])).logits[0, 47::48]
+    assert relative_error(np.concatenate(found), exact) < F32_ERROR
 
 
 def test_one_prompt_takes_one_step_for_each_new_id_and_carries_each_on_the_device(lm, wanted, steps):
