@@ -130,7 +130,7 @@ def stepped_logits(plan, ids, steps):
 
 
 def assert_steps_accurate(plan, model, dtype="f32", device="cpu", ids=None, steps=(PREFILL, *CACHED)):
-    """The first step's logits, and apart from them the cached steps', are as close to f32 as they should be."""
+    """The first step's logits, and the cached steps' apart, are as close to f32 as they should be."""
     import torch
 
     ends = np.cumsum(steps, axis=0)

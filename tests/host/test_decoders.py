@@ -1,6 +1,7 @@
 """Seeded decoders on the CPU reference against transformers, and the configs that are refused."""
 
 import json
+from functools import partial
 
 import pytest
 import yaml
@@ -23,6 +24,8 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "factor": 4.0} | TRAINED
 LONGROPE = {"type": "longrope", "short_factor": [1 + i / 8 for i in range(12)], "long_factor": [9.0] * 12}
 MIXED = ["full_attention", "sliding_attention"]
+
+assert_two_steps_accurate = partial(assert_steps_accurate, steps=[(40, 3), (1, 2)])
 
 
 def loaded(folder, dtype="f32"):
@@ -58,7 +61,7 @@ def test_the_comparison_fails_for_a_window_that_is_one_key_wider(tmp_path):
     original = seeded_decoder(tmp_path, "Mistral")
     edit_config(tmp_path, sliding_window=25)
     with pytest.raises(AssertionError, match="off by"):
-        assert_steps_accurate(loaded(tmp_path, "bf16"), original, "bf16")
+        assert_two_steps_accurate(loaded(tmp_path, "bf16"), original, "bf16")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +87,7 @@ def test_the_comparison_fails_for_a_window_that_is_one_key_wider(tmp_path):
 )
 def test_a_configs_options_are_honoured(family, config, tmp_path):
     original = seeded_decoder(tmp_path, family, **config)
-    assert_steps_accurate(loaded(tmp_path), original)
+    assert_two_steps_accurate(loaded(tmp_path), original)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +108,7 @@ def test_a_configs_options_are_honoured(family, config, tmp_path):
 def test_configs_in_the_spelling_of_transformers_4(family, fields, tmp_path):
     seeded_decoder(tmp_path, family)
     edit_config(tmp_path, "rope_parameters", "layer_types", "dtype", **fields)
-    assert_steps_accurate(loaded(tmp_path), from_folder(tmp_path))
+    assert_two_steps_accurate(loaded(tmp_path), from_folder(tmp_path))
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -216,21 +219,55 @@ def test_a_tied_head_is_stored_once_under_either_name_unless_it_differs(tmp_path
     ):
         edit_tensors(tmp_path, change)
         assert ("head" not in {each.name for each in plan_of(tmp_path, **SMALL).weights}) == tied
-        assert_steps_accurate(loaded(tmp_path), from_folder(tmp_path))
+        assert_two_steps_accurate(loaded(tmp_path), from_folder(tmp_path))
 
 
 def test_gpt2s_first_checkpoints_have_no_prefix_and_hold_their_masks(tmp_path):
     original = seeded_decoder(tmp_path, "GPT2")
     masks = {f"h.{layer}.attn.bias": torch.ones(1, 1, 8, 8).tril() for layer in range(2)}
     edit_tensors(tmp_path, lambda found: masks | {k.removeprefix("transformer."): found[k] for k in found})
-    assert_steps_accurate(loaded(tmp_path), original)
+    assert_two_steps_accurate(loaded(tmp_path), original)
 
 
 def test_experts_saved_as_transformers_5_holds_them(tmp_path):
     original = seeded_decoder(tmp_path, "Qwen3Moe")
     original.save_pretrained(tmp_path, save_original_format=False)
-    assert read_folder(tmp_path).values["experts"]["stacked"]
-    assert_steps_accurate(loaded(tmp_path), original)
+    warned = []
+    assert "gate_up_proj" in read_folder(tmp_path).text("bf16", False, warned.append) and "twice" in warned[0]
+    assert_two_steps_accurate(loaded(tmp_path), original)
+
+
+@pytest.mark.parametrize("family", ["Qwen2", "Qwen3Moe", "Phi3", "GPT2"])
+def test_quantising_takes_the_layers_products_and_the_head(family, tmp_path):
+    original = seeded_decoder(tmp_path, family)
+    # Each row is then whole numbers of a power of two, which int8 holds exactly.
+    for name, tensor in original.state_dict().items():
+        if tensor.ndim > 1:
+            rows = tensor.T if ".c_" in name else tensor
+            rows.copy_((rows * 256).round().clamp(-127, 127) / 256)[..., 0] = 127 / 256
+    original.save_pretrained(tmp_path)
+    (tmp_path / "spec.yaml").write_text(read_folder(tmp_path).text(None, False, print, "int8"))
+    plan = plan_of(tmp_path / "spec.yaml", None, tmp_path)
+    whole = {each.name.split(".")[-1] for each in plan.weights if each.shape[1:] and not each.quantization}
+    assert whole - {"places", "router_w"} == {"words"}
+    assert_two_steps_accurate(kimectl.load(plan, device="cpu"), original, "bf16")
+
+
+def test_a_checkpoint_may_quantise_a_matrix_in_only_some_layers(tmp_path):
+    original = seeded_decoder(tmp_path, "Phi3")
+    name = "model.layers.1.mlp.gate_up_proj.weight"
+    matrix = original.state_dict()[name]
+    codes = (matrix * 256).round().clamp(-127, 127)
+    matrix.copy_(codes / 256)
+    scales = torch.full((len(codes), 1), 1 / 256)
+    edit_tensors(tmp_path, lambda tensors: tensors | {name: codes.to(torch.int8), f"{name}_scale": scales})
+    edit_config(
+        tmp_path, quantization_config={"quant_method": "compressed-tensors", "format": "int-quantized"}
+    )
+    assert [each.source for each in plan_of(tmp_path, None, **SMALL).weights if each.quantization] == [name]
+    assert_two_steps_accurate(loaded(tmp_path, "bf16"), original, "bf16")
+    with pytest.raises(InputError, match="quantised in f32"):
+        loaded(tmp_path, "f32")
 
 
 def test_a_fine_tune_brings_its_weights_template_and_stop_ids(tmp_path):
@@ -243,7 +280,7 @@ def test_a_fine_tune_brings_its_weights_template_and_stop_ids(tmp_path):
     assert read_card(plan.assets).generating.chat_template == CHAT_TEMPLATE
     (tmp_path / "tuned/chat_template.jinja").write_text("new")
     plan.refit(tmp_path / "tuned")
-    assert_steps_accurate(plan, tuned)
+    assert_two_steps_accurate(plan, tuned)
     found = read_card(plan.assets).generating
     assert (found.longest, found.stop_ids, found.chat_template) == (256, (EOS, 9), "new")
 
@@ -263,7 +300,7 @@ def test_the_printed_spec_takes_the_folder_as_its_weights(tmp_path, cli):
     assert len((tmp_path / "edited.yaml").read_text().splitlines()) < 80
     plan = plan_of(tmp_path / "edited.yaml", None, tmp_path / "tiny")
     assert read_card(plan.assets).generating.stop_ids == (EOS,)
-    assert_steps_accurate(kimectl.load(plan, device="cpu"), original)
+    assert_two_steps_accurate(kimectl.load(plan, device="cpu"), original)
 
 
 def test_a_condition_holds_in_exactly_the_chosen_layers():
