@@ -27,7 +27,7 @@ from kimectl.spec.check import check_spec
 from kimectl.tensorio.values import Values
 from kimectl.verify.buffers import Enqueue, GuardedBuffers
 from kimectl.verify.live import last_versions
-from kimectl.verify.plan_under_test import PlanUnderTest
+from kimectl.verify.plan_under_test import PlanUnderTest, verifying_deadline
 from kimectl.verify.reference import DeviceReference, References
 from kimectl.verify.tolerance import line_tolerance
 from kimectl.verify.tools import DeviceTools
@@ -240,6 +240,6 @@ def run_jobs(jobs: Sequence[BenchJob], device: str, progress: Progress | None = 
         for done, job in enumerate(jobs):
             if progress:
                 progress("measuring", done, len(jobs))
-            cases += measure(worker, job)
+            cases += measure(worker, job, verifying_deadline(job.plan))
         environment = worker.call(CASE_SECONDS, BenchWorker.environment)
     return Report(environment, jobs[0].method, ceilings, tuple(cases))

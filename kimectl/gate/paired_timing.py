@@ -24,8 +24,8 @@ from kimectl.measure.timing import Replay, Timer, graph_replay, rough_microsecon
 from kimectl.plan.model import Plan
 from kimectl.runtime.core.device import find_gpu
 from kimectl.spec.check import check_spec
-from kimectl.verify.plan_under_test import PlanUnderTest
-from kimectl.verify.reference import DeviceReference
+from kimectl.verify.plan_under_test import PlanUnderTest, verifying_deadline
+from kimectl.verify.reference import DeviceReference, References
 from kimectl.verify.tools import DeviceTools
 
 BASE, NEW = "BASE", "NEW"
@@ -70,6 +70,7 @@ class PairedTimingWorker:
         self._tools, self._random = DeviceTools(device), Random(seed)
         self._sensors = Sensors(self._tools.gpu)
         self._references: list[DeviceReference] = []
+        self._maker = References(self._tools)
         self._plans: dict[str, PlanUnderTest] = {}
         self._timer = Timer(self._tools)
         self._cublaslt: CublasLtPeer | None = None
@@ -91,7 +92,7 @@ class PairedTimingWorker:
         ]:
             return kept[0]
         self._references = [tested.guarded.reference for tested in self._plans.values()]
-        self._references.append(DeviceReference(self._tools, spec, dims))
+        self._references.append(self._maker.at(spec, dims))
         return self._references[-1]
 
     def race(self, extra_calls: float, with_cublaslt: bool) -> tuple[Samples, Conditions]:
@@ -187,7 +188,7 @@ def _admit(worker: Worker[PairedTimingWorker], pair: Comparison, seed: int) -> s
     for side, plan in reversed(sides) if seed % 2 else sides:
         try:
             fault = worker.call(
-                _STEP_SECONDS, PairedTimingWorker.admit, side, replace(plan, values={}), pair.dims
+                verifying_deadline(plan), PairedTimingWorker.admit, side, replace(plan, values={}), pair.dims
             )
         except WorkerLost as error:
             fault = str(error)

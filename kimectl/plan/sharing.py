@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
+from functools import cache
 from typing import TypeVar
 
 from kimectl.base.errors import InputError
@@ -87,6 +88,7 @@ def unshare(shared: SharedProgram) -> Program:
     def launch(use: Use) -> Launch:
         return named(shared.launches[use[0]], use[1])
 
+    @cache  # buckets have many in common
     def step(use: Use) -> Step:
         description = shared.steps[use[0]]
         return replace(description, line=shared.names[use[1]][0], launch=named(description.launch, use[1]))

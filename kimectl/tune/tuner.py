@@ -333,13 +333,14 @@ def _layout(selection: Selection, buckets: Sequence[Sequence[Site]]) -> Plan:
 
 
 def _workers(selection: Selection, free_bytes: int) -> int:
-    """As many as there are cores to feed them, and memory for their weights' copies and their f64 values."""
+    """As many as there are cores to feed them, and memory for the weights, some copies, the state and f64 values."""
     graph, largest = selection.spec.graph, selection.spec.buckets[-1]
-    weights = sum(math.prod(resolve(each.shape, {})) * each.dtype.bytes for each in graph.weights)
+    sizes = [math.prod(resolve(each.shape, {})) * each.dtype.bytes for each in graph.weights]
+    weights = sum(sizes) * 5 // 4 + 3 * max(sizes, default=0)
     dims = largest | sample_state_dims(selection.spec, largest)
     elements = max(math.prod(resolve(line.output.shape, dims)) for line in graph.definitions)
     state = MOST_STATE_BYTES if selection.spec.state_dims else 0
-    need = _WORKER_BYTES + 2 * (weights + state) + 8 * 8 * elements
+    need = _WORKER_BYTES + weights + 2 * state + 8 * 8 * elements
     return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // 2, free_bytes // need))
 
 

@@ -19,6 +19,12 @@ from kimectl.verify.reference import DeviceReference
 from kimectl.verify.tolerance import line_tolerance
 
 _ARENA, _SCRATCH = "$arena", "$scratch"
+_SECONDS = 120.0
+
+
+def verifying_deadline(plan: Plan) -> float:
+    """In seconds. A large model's weights take long to quantise, and its lines to compute in f64."""
+    return _SECONDS * (1 + sum(each.rows * each.columns for each in plan.weights) / 1e9)
 
 
 class PlanUnderTest:

@@ -61,6 +61,22 @@ def test_a_plan_of_format_2_keeps_its_key_and_its_results(tmp_path, name, key):
         np.testing.assert_array_equal(values, tensors[output])
 
 
+def test_a_plan_with_state_keeps_its_key_and_its_results(tmp_path):
+    plan, tensors = (
+        read_plan(GOLDEN / "format-2-state.kime"),
+        read_tensors(GOLDEN / "format-2-state.safetensors"),
+    )
+    plan.save(tmp_path / "again.kime")
+    assert {plan.key, read_plan(tmp_path / "again.kime").key} == {
+        "bd2aa312f0c0e7d7629896f2a3554f49fdc12707099ae2bc2ea3fa5a9dd040c4"
+    }
+    assert ([each.name for each in plan.state], plan.state_dims) == (["cache", "calls"], {"pages": 6})
+    loaded = kimectl.load(plan, "cpu", state={"pages": 9})
+    for calls in (1, 2):
+        y = loaded({each.name: tensors[each.name] for each in plan.inputs})
+        np.testing.assert_array_equal(y, calls * tensors["y"])
+
+
 def test_inspect_gives_a_files_own_format(cli):
     for version in (1, 2):
         summary = json.loads(cli("inspect", GOLDEN / f"format-{version}.kime", "--json").stdout)
