@@ -44,6 +44,7 @@ _HEAD = f"{HEAD}.weight"
 _COUNTERS = (".num_batches_tracked", ".position_ids")
 # transformers saves experts one by one, but holds them as two stacks, and adapters follow those.
 _EXPERT = re.compile(r"(?P<stack>.+)\.(?P<index>\d+)(?:\.(?P<leaf>gate|up|down)_proj\.weight)?")
+_STACKS = {"gate": (".gate_up_proj", 0), "up": (".gate_up_proj", 1), "down": (".down_proj", None)}
 
 
 @dataclass(frozen=True)
@@ -145,13 +146,8 @@ class Merge:
         for name in names:
             change = _Change(self._replacements.get(name), self._biases.get(name), self._updates.get(name))
             if not change.update and (found := _EXPERT.fullmatch(name)):
-                leaf = {"gate": ".gate_up_proj", "up": ".gate_up_proj", "down": ".down_proj"}.get(
-                    found["leaf"], ""
-                )
-                update, half = (
-                    self._updates.get(found["stack"] + leaf),
-                    {"gate": 0, "up": 1}.get(found["leaf"]),
-                )
+                leaf, half = _STACKS.get(found["leaf"], ("", None))
+                update = self._updates.get(found["stack"] + leaf)
                 if update and update.kind == "experts":
                     change = replace(change, update=update, expert=int(found["index"]), half=half)
             if change.keys:
