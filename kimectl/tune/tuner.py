@@ -333,7 +333,7 @@ def _layout(selection: Selection, buckets: Sequence[Sequence[Site]]) -> Plan:
 
 
 def _workers(selection: Selection, free_bytes: int) -> int:
-    """As many as there are cores to feed them, and memory for the weights, some copies, the state and f64 values."""
+    """As many as there are cores to feed them, and memory for their weights, state and f64 values."""
     graph, largest = selection.spec.graph, selection.spec.buckets[-1]
     sizes = [math.prod(resolve(each.shape, {})) * each.dtype.bytes for each in graph.weights]
     weights = sum(sizes) * 5 // 4 + 3 * max(sizes, default=0)

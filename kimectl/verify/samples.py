@@ -139,12 +139,14 @@ def _indices(spec: Spec, nodes: list[Node], types: Mapping[str, DType]) -> dict[
             for ends, rows in ("ends", "q"), ("key_ends", "k"):
                 if ends in operands and (name := _source(operands[ends])) in types:
                     bound(name, longest, operands[rows].shape[0])
+    unguarded = {_source(node.args[0]) for node in nodes if node.op is ops.EMBEDDING}
     for node in nodes:
         if node.op is ops.LESS and node.args[1].op is ops.NUMBER and node.args[1].value == 0:
-            if (name := _source(node.args[0])) in found:
+            if (name := _source(node.args[0])) in found.keys() - unguarded:
                 found[name] = replace(found[name], absent=True)
         elif node.op is ops.SAMPLE:
-            found |= dict(zip(map(_source, node.args[1:]), _SAMPLING, strict=True))
+            for setting, distribution in zip(node.args[1:], _SAMPLING, strict=True):
+                found |= {each.buffer: distribution for each in setting.operands if len(each.shape) < 2}
     return found | _paged(nodes)
 
 

@@ -63,10 +63,10 @@ def test_calls_and_resets_are_ordered_across_streams_that_share_one_arena(torch,
                 total = 0
             results.append(running(given))
             wanted.append(total := total / 2 + number)
+    assert running.memory == before
     assert running(call(0))[0, 0] == total / 2
     torch.cuda.synchronize()
     assert [each[0, 0].item() for each in results] == wanted
-    assert running.memory.plans - before.plans <= 3072  # the staging of the one call with NumPy's arrays
 
 
 def test_no_thread_loses_anothers_update():

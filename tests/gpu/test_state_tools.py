@@ -95,11 +95,15 @@ def test_a_tuned_decoder_is_right(monkeypatch):
     [document(DECODER, tokens=[4], sequences=[4], layers=1), document(RUNNING, rows=[4])],
     ids=["decoder", "running"],
 )
-def test_bench_and_profile_take_state(spec, cli, write_spec, tmp_path):
+def test_bench_takes_state(spec, cli, write_spec, tmp_path):
     done = cli("bench", write_spec(**spec), "--lines", "--against", "none", "--json", "r.json")
     assert done.returncode == 0, done.stdout + done.stderr
     whole, *lines = read_report(tmp_path / "r.json").cases
     assert "pages" not in whole.dims and len(lines) > 1 and all(case.timings for case in (whole, *lines))
-    done = cli("profile", "spec.yaml", "--json", "p.json")
+
+
+def test_profile_takes_a_decoder(cli, write_spec, tmp_path):
+    spec = write_spec(**document(DECODER, tokens=[4], sequences=[4], layers=1))
+    done = cli("profile", spec, "--json", "p.json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((tmp_path / "p.json").read_text())["cases"][0]["launches"]

@@ -108,6 +108,12 @@ def test_ids_are_judged_by_the_logits_that_they_were_drawn_from(step):
     assert check.compare("next_ids", ids, known={"logits"}).fault
 
 
+def test_an_id_is_never_negative_where_it_is_looked_up_as_it_is():
+    inputs, lines = {"ids": {"shape": [64], "dtype": "i32"}}, {"y": "embedding(ids, w) * (ids < 0)[:, None]"}
+    spec = check_spec({"dtype": "f32", "inputs": inputs, "weights": {"w": [9, 4]}, "ops": lines}, "")
+    assert sample(spec, {})["ids"].min() == 0
+
+
 def test_only_caches_let_a_call_be_repeated():
     summed = cached(dims={"tokens": [8], "sequences": [2], "pages": 3})
     summed["ops"] = {"before": "cache[0, 0, 0] * 1", **summed["ops"]}
