@@ -28,9 +28,11 @@ struct Pages {
     return length >= fresh && length <= room();
   }
 
-  // The page of a token below `room()`. One outside the cache is reported, and gives -1.
-  DEVICE int find(int sequence, u32 token, Faults faults) const {
-    const int page = table[i64(sequence) * width + token / max(PAGE, 1)];
+  // For a token below `room()`.
+  DEVICE int entry(int sequence, u32 token) const { return table[i64(sequence) * width + token / max(PAGE, 1)]; }
+
+  // A page outside the cache is reported, and gives -1.
+  DEVICE int checked(int page, Faults faults) const {
     if (u32(page) < u32(count)) return page;
     faults.report(PAGE_OUTSIDE, page, count);
     return -1;
@@ -64,6 +66,6 @@ struct NewTokens {
     const int start = sequence ? ends[sequence - 1] : 0, stop = ends[sequence], length = lengths[sequence];
     if (start < 0 || stop > rows || !pages.allows(length, stop - start, faults)) return {-1};
     const u32 token = length - (stop - row);
-    return {pages.find(sequence, token, faults), token};
+    return {pages.checked(pages.entry(sequence, token), faults), token};
   }
 };

@@ -39,6 +39,7 @@ struct Sequences {
   int count;
   int queries, keys;  // of each sequence, or if PACKED of all together
   int longest;        // that a bias covers
+  int places;         // that the ends have in memory, of which `count` are true
   const i32 *ends, *key_ends;  // with a cache, the second are the sequences' lengths
   Faults faults;
   bool settled;  // no kernel that may still be running writes the ends, the lengths or the page table
@@ -47,7 +48,7 @@ struct Sequences {
   // The page of a key, or of the nearest that the sequence's queries may see. One outside the cache gives 0.
   DEVICE int page(const Tile& tile, int key) const {
     if (tile.keys == 0) return 0;
-    return max(pages.find(tile.sequence, min(max(key, tile.lowest(0)), tile.keys - 1), faults), 0);
+    return max(pages.checked(pages.entry(tile.sequence, min(max(key, tile.lowest(0)), tile.keys - 1)), faults), 0);
   }
 
   // By one warp.
@@ -77,6 +78,13 @@ struct Walker {
   // Packed sequences are read 32 at a time, one in each lane. Ends that fall or stray are clamped. The rows
   // after the last end make one more sequence, which has no keys.
   int read = 0, start = 0, stop = 0, key_start = 0, key_stop = 0, tiles_through = 0;
+  int given_end = 0, given_key_end = 0;
+
+  // It does not wait for the true sizes, which are on their way from memory too.
+  DEVICE void request_ends() {
+    if (const int sequence = read + threadIdx.x % 32; PACKED && sequence < sequences.places)
+      given_end = sequences.ends[sequence], given_key_end = sequences.key_ends[sequence];
+  }
 
   DEVICE static int last_lane(int value) { return __shfl_sync(~0u, value, 31); }
 
@@ -90,14 +98,16 @@ struct Walker {
   DEVICE void read_ends() {
     const int lane = threadIdx.x % 32, sequence = read + lane;
     const bool real = sequence < sequences.count;
-    const int end = real ? sequences.ends[sequence] : sequences.queries, key_end = real ? sequences.key_ends[sequence] : 0;
+    if (read) request_ends();
+    const int end = real ? given_end : sequences.queries, key_end = real ? given_key_end : 0;
     follow(start, stop, end, sequences.queries);
-    if constexpr (PAGE) key_stop = max(min(key_end, sequences.pages.room()), 0);
+    if constexpr (PAGE) key_stop = u32(key_end) <= sequences.pages.room() ? key_end : 0;
     else follow(key_start, key_stop, key_end, sequences.keys);
     tiles_through = last_lane(tiles_through) + warp_scan(ceil_div(stop - start, TILE_ROWS), lane, [](int a, int b) { return a + b; });
     read += 32;
   }
 
+  // The first call must follow `request_ends`.
   DEVICE Tile next() {
     const u32 index = PAIRED ? (round / 2 * workers + worker) * 2 + round % 2
                              : round * workers + (round % 2 ? workers - 1 - worker : worker);
@@ -134,6 +144,7 @@ struct Walker {
   // It waits for the previous kernel as late as it can. Only the first worker waits if it has no work.
   DEVICE Tile first() {
     if (PACKED && !sequences.settled) await_previous_kernel();
+    request_ends();
     const Tile tile = next();
     if (tile.exists() || worker == 0) await_previous_kernel();
     return tile;

@@ -3,17 +3,20 @@
 // A tile's 16 rows are TILE_ROWS queries of GROUP heads that share their keys, so each key is read once. The
 // schedule counts those GROUP heads as one. Every warp has the whole tile, and takes blocks of keys in turn, from
 // the last to the first, through a ring of its own. A long sequence is shared by up to SPLIT thread blocks of a
-// cluster. How many take part depends only on its length, and their sums are merged in a fixed order.
+// cluster. How many take part depends only on its length. Each sends its sums to the inboxes of the blocks that
+// own those outputs, which merge them in a fixed order.
 //
 // With APPENDS the launch also writes the new keys and values, both to the cache and straight into the rings,
 // whose first filling must reach them all. The older ones are then loaded while the previous kernel runs.
 #pragma once
 #include "attention/heads.cuh"
 #include "attention/warps.cuh"
+#include "sm90/cluster.cuh"
 
 constexpr int WARPS = THREADS / 32, RING_BYTES = STAGES * 2 * BLOCK_BYTES, QUERY_BYTES = PANELS * 16 * ROW_BYTES;
-// A warp leaves each row's sums in its ring. After them come its maximum and total, and then the thread block's.
-constexpr int PART_PITCH = SIZE + 8, OWN_TOTALS = SIZE, BLOCK_TOTALS = SIZE + 2;
+// A warp leaves each row's sums in its ring, and after them its maximum and its total.
+constexpr int PART_PITCH = SIZE + 8, QUADS = SIZE / 4;
+constexpr int BARRIER_OFFSET = QUERY_BYTES + WARPS * RING_BYTES, INBOX_OFFSET = BARRIER_OFFSET + 32;
 static_assert(TILE_ROWS * GROUP <= 16 && SIZE % 16 == 0 && 16 * PART_PITCH * sizeof(f32) <= RING_BYTES);
 static_assert(PAGE % TILE_KEYS == 0 && !BIASED && !MASKED);
 
@@ -26,21 +29,17 @@ DEVICE f32* part_row(int warp, int row) { return reinterpret_cast<f32*>(memory +
 
 // Four columns of a row, over some of its keys.
 struct Part {
-  float2 totals;
-  float4 sums;
+  float4 sums, totals;  // of the second, x is the maximum and y the total
 
-  // Of the first `count` rows that `row(i)` gives.
-  template <int MOST, class Row> DEVICE static Part merged(int count, int totals_at, int column, Row row) {
-    Part parts[MOST], whole = {{Softmax::LOWEST, 0}, {}};
+  // Of the first `count` that `part(i)` gives.
+  template <int MOST, class Each> DEVICE static Part merged(int count, Each part) {
+    Part parts[MOST], whole = {{}, {Softmax::LOWEST}};
 #pragma unroll
-    for (int i = 0; i < MOST; i++) {
-      parts[i] = whole;
-      if (i < count) parts[i] = {*reinterpret_cast<const float2*>(row(i) + totals_at), *reinterpret_cast<const float4*>(row(i) + column)};
-    }
+    for (int i = 0; i < MOST; i++) parts[i] = i < count ? part(i) : whole;
 #pragma unroll
     for (const Part& part : parts) whole.totals.x = fmaxf(whole.totals.x, part.totals.x);
 #pragma unroll
-    for (const auto& [totals, sums] : parts) {
+    for (const auto& [sums, totals] : parts) {
       const f32 share = op::power_of_two((totals.x - whole.totals.x) * Softmax::AFTER);
       whole.totals.y = fmaf(totals.y, share, whole.totals.y);
       whole.sums = {fmaf(sums.x, share, whole.sums.x), fmaf(sums.y, share, whole.sums.y), fmaf(sums.z, share, whole.sums.z),
@@ -49,16 +48,29 @@ struct Part {
     return whole;
   }
 
-  DEVICE void store(Output* output, const Tile& tile, int row, int column) const {
+  DEVICE void store(Output* output, const Tile& tile, int quad) const {
+    const int row = quad / QUADS, column = quad % QUADS * 4;
     const f32 factor = totals.y == 0 ? 0 : op::reciprocal(totals.y);
     const f32 values[] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
     narrow_run<Output>(values).write(output + (tile.output_row(tile.query + row / GROUP) * GROUP + row % GROUP) * SIZE + column);
   }
 };
 
+// The first entries of one row of the page table, a lane each. They are read together with the ends, on the guess
+// that each sequence before this tile has one tile too.
+struct Guess {
+  int sequence, entry = 0;
+
+  DEVICE explicit Guess(const Sequences& sequences) : sequence(blockIdx.x / (SPLIT * HEADS)) {
+    if (const int lane = threadIdx.x % 32; PAGE && sequence < sequences.places && lane < sequences.pages.width)
+      entry = sequences.pages.entry(sequence, lane * PAGE);
+  }
+};
+
 // One thread block's work on a tile.
 struct Share {
   const Sequences& sequences;
+  Guess guess;
   Tile tile;
   int rank, parts;
   int rows;       // of the tile's 16
@@ -66,7 +78,8 @@ struct Share {
   int first_new;  // of those, where the cache ends
 
   // A thread block takes part only if each warp gets `grain` blocks of keys.
-  DEVICE Share(const Sequences& sequences, const Tile& tile, int grain) : sequences(sequences), tile(tile), rank(blockIdx.x % SPLIT) {
+  DEVICE Share(const Sequences& sequences, Guess guess, const Tile& tile, int grain)
+      : sequences(sequences), guess(guess), tile(tile), rank(blockIdx.x % SPLIT) {
     const int queries = min(TILE_ROWS, tile.queries - tile.query);
     parts = SPLIT == 1 ? 1 : min(ceil_div((tile.last_block - tile.first_block) / TILE_KEYS + 1, WARPS * grain), SPLIT);
     rows = queries * GROUP, from = tile.lowest(tile.query), to = max(tile.highest(tile.query + queries - 1) + 1, from);
@@ -75,18 +88,36 @@ struct Share {
 
   DEVICE int block(int warp, int step) const { return tile.last_block - ((step * parts + rank) * WARPS + warp) * TILE_KEYS; }
 
+  // Of a key that the sequence has, or -1. A whole warp calls it.
+  DEVICE int page(u32 key) const {
+    const int guessed = __shfl_sync(~0u, guess.entry, key / max(PAGE, 1));
+    const bool is_held = tile.sequence == guess.sequence && key < 32 * PAGE;
+    return sequences.pages.checked(is_held ? guessed : sequences.pages.entry(tile.sequence, key), sequences.faults);
+  }
+
+  // The slots of the tile's first and last queries, which lie in at most two pages.
+  DEVICE void find_slots(Slot (&slots)[2]) const {
+    const int first = tile.keys - tile.queries + tile.query;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const u32 token = first + i * (rows / GROUP - 1);
+      // One tile writes for all the heads that share a key. The schedule reports a length that is too short.
+      slots[i] = {APPENDS && tile.keys >= tile.queries && tile.head % (HEADS / KV_HEADS) == 0 ? page(token) : -1, token};
+    }
+  }
+
   DEVICE void load(const Strided<Element>& k, const Strided<Element>& v, int warp, int step, int stage) const {
     if (const int start = block(warp, step); start >= tile.first_block) {
-      const int page = PAGE ? sequences.page(tile, start) : 0;
+      const int batch = PAGE && from < to ? max(page(start), 0) : 0;
       const auto is_old = [&](int key) { return !APPENDS || start + key < first_new || start + key >= to; };
-      held(KEY, warp, stage).copy<32>(key_row(k, tile, page, start), k.row_stride, from - start, to - start, is_old);
-      held(VALUE, warp, stage).copy<32>(key_row(v, tile, page, start), v.row_stride, from - start, to - start, is_old);
+      held(KEY, warp, stage).copy<32>(key_row(k, tile, batch, start), k.row_stride, from - start, to - start, is_old);
+      held(VALUE, warp, stage).copy<32>(key_row(v, tile, batch, start), v.row_stride, from - start, to - start, is_old);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
   // The tile's queries, and then each new key and its value.
-  DEVICE void prepare(const Heads& heads, Element* cache) const {
+  DEVICE void prepare(const Heads& heads, Element* cache, const Slot (&slots)[2]) const {
     const int count = rows + 2 * (to - first_new), column = run_column(), past = tile.keys - tile.queries;
 #pragma unroll 1
     for (int first = 0; first + threadIdx.x / 32 * (32 / HEAD_LANES) < count; first += HEADS_AT_ONCE) {
@@ -102,41 +133,46 @@ struct Share {
       const u32 number = u32(tile.last_block + TILE_KEYS - 1 - key) / TILE_KEYS, turn = number / WARPS;
       if (turn % parts != rank) continue;
       held(kind, number % WARPS, turn / parts).put(u32(key) % TILE_KEYS, column, run);
-      // The tile that has a token as a query writes it, for the first of the heads that share it.
-      if (u32(key - past - tile.query) >= TILE_ROWS || tile.head % (HEADS / KV_HEADS) || !is_sound()) continue;
-      if (const int page = sequences.pages.find(tile.sequence, key, sequences.faults); page >= 0)
+      const int page = u32(key) / max(PAGE, 1) == slots[0].token / max(PAGE, 1) ? slots[0].page : slots[1].page;
+      if (page >= 0 && key >= slots[0].token && key <= slots[1].token)
         run.write(cache + Slot{page, u32(key)}.index(kind == VALUE) + tile.kv_head() * SIZE + column);
     }
   }
 
-  // The schedule has clamped a length that is not, and reports it.
-  DEVICE bool is_sound() const { return tile.keys >= tile.queries && sequences.key_ends[tile.sequence] == tile.keys; }
+  DEVICE bool is_shared() const { return SPLIT > 1 && parts > 1; }
+  DEVICE static Barrier delivered() { return {shared_address(BARRIER_OFFSET)}; }
+  DEVICE int owned_quads() const { return (rows * QUADS + parts - 1 - rank) / parts; }
+
+  DEVICE void open_inbox() const {
+    if (threadIdx.x == 0) delivered().initialise(1), delivered().arrive_expecting(owned_quads() * parts * sizeof(Part)), publish_barriers();
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
 
   DEVICE void finish(Output* output) const {
-    constexpr int QUADS = SIZE / 4;
+    if (is_shared()) asm volatile("barrier.cluster.wait;" ::: "memory");
 #pragma unroll 1
-    for (int quad = threadIdx.x; quad < rows * QUADS; quad += THREADS) {
-      const int row = quad / QUADS, column = quad % QUADS * 4;
-      const Part part = Part::merged<WARPS>(WARPS, OWN_TOTALS, column, [&](int warp) { return part_row(warp, row); });
-      if (parts == 1) {
-        part.store(output, tile, row, column);
-      } else {
-        *reinterpret_cast<float4*>(part_row(0, row) + column) = part.sums;
-        if (column == 0) *reinterpret_cast<float2*>(part_row(0, row) + BLOCK_TOTALS) = part.totals;
+    for (u32 quad = threadIdx.x; quad < rows * QUADS; quad += THREADS) {
+      const Part part = Part::merged<WARPS>(WARPS, [&](int warp) {
+        const auto row = reinterpret_cast<const float4*>(part_row(warp, quad / QUADS));
+        return Part{row[quad % QUADS], {row[QUADS].x, row[QUADS].y}};
+      });
+      if (!is_shared()) {
+        part.store(output, tile, quad);
+        continue;
       }
+      u32 halves[2][4];
+      memcpy(halves, &part, sizeof(Part));
+      const u32 owner = quad % parts, cell = shared_address(INBOX_OFFSET + (quad - owner + rank) * sizeof(Part));
+      send(owner, cell, delivered(), halves[0]), send(owner, cell + 16, delivered(), halves[1]);
     }
-#if __CUDA_ARCH__ >= 900
-    if (parts == 1) return;
-    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+    if (!is_shared()) return;
 #pragma unroll 1
-    for (int quad = (threadIdx.x / 32 * parts + rank) * 32 + threadIdx.x % 32; quad < rows * QUADS; quad += parts * THREADS) {
-      const int row = quad / QUADS, column = quad % QUADS * 4;
-      const auto remote_row = [&](int other) { return static_cast<const f32*>(__cluster_map_shared_rank(part_row(0, row), other)); };
-      Part::merged<SPLIT>(parts, BLOCK_TOTALS, column, remote_row).store(output, tile, row, column);
+    for (int owned = threadIdx.x; owned < owned_quads(); owned += THREADS) {
+      delivered().wait_for_cluster(0);
+      const Part* const cells = reinterpret_cast<const Part*>(memory + INBOX_OFFSET) + owned * parts;
+      Part::merged<SPLIT>(parts, [&](int sender) { return cells[sender]; }).store(output, tile, owned * parts + rank);
     }
-    // Its shared memory must outlast the others' reads.
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-#endif
   }
 };
 
@@ -146,10 +182,12 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
   allow_next_kernel();
   if (PACKED && !sequences.settled) await_previous_kernel();
   Walker walker{sequences, blockIdx.x / SPLIT, gridDim.x / SPLIT};
+  walker.request_ends();
+  const Guess guess(sequences);
   const Tile tile = walker.next();
-  const Share share(sequences, tile, grain);
-  if (blockIdx.x == gridDim.x - 1 && warp == WARPS - 1) sequences.check();
+  const Share share(sequences, guess, tile, grain);
   if (!tile.exists() || share.rank >= share.parts) {
+    if (blockIdx.x == gridDim.x - 1 && warp == 0) sequences.check();  // a block that never has a tile, if PACKED
     if (blockIdx.x == 0) await_previous_kernel();
     return;
   }
@@ -157,8 +195,11 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
   if constexpr (!LOADS_EARLY) await_previous_kernel();
 #pragma unroll 1
   for (int step = 0; step < STAGES; step++) share.load(k, v, warp, step, step);
+  if (share.is_shared()) share.open_inbox();
+  Slot slots[2];
+  share.find_slots(slots);
   if constexpr (LOADS_EARLY) await_previous_kernel();
-  share.prepare(heads, cache);
+  share.prepare(heads, cache, slots);
   __syncthreads();
 
   u32 queries[SIZE_STEPS][4];
@@ -186,7 +227,7 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
     f32* const row = part_row(warp, lane_row + 8 * half);
     const f32 total = row_total(softmax.total[half]);
     if (lane_row + 8 * half >= share.rows) continue;
-    if (lane_column() == 0) *reinterpret_cast<float2*>(row + OWN_TOTALS) = {softmax.top[half], total};
+    if (lane_column() == 0) *reinterpret_cast<float2*>(row + SIZE) = {softmax.top[half], total};
 #pragma unroll
     for (int eight = 0; eight < SIZE / 8; eight++)
       *reinterpret_cast<float2*>(row + 8 * eight + lane_column()) = {sums[4 * eight + 2 * half], sums[4 * eight + 2 * half + 1]};

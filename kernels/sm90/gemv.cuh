@@ -204,9 +204,11 @@ struct Sums {
   }
 };
 
-// The next launch may start once a warp has at most `lead` chunks left to ask for. Before the wait, each warp
-// brings `prefetch` chunks into L2 beyond those in its ring.
-template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int prefetch, int lead) {
+// The next launch may start once a warp has at most `lead` chunks left to load. Before the wait, each warp brings
+// `prefetch` chunks into L2 beyond those in its ring. Memory would idle while it loads those, so it keeps that
+// far ahead for `follow` more.
+template <class X, class Formulas>
+DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int prefetch, int follow, int lead) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Feed feed(work, warp);
   if (elect()) {
@@ -221,12 +223,17 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
   };
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; stage++) refill(stage);
-#pragma unroll 1
-  for (Feed ahead = feed; ahead.left > max(feed.left - prefetch, 0);)
-    ahead.take([](int, const TensorMap& map, Corner at) {
+  Feed ahead = feed;
+  const int unfetched = max(feed.left - prefetch - follow, 0);
+  const auto fetch_ahead = [&] {
+    if (ahead.left > unfetched)
+      ahead.take([](int, const TensorMap& map, Corner at) {
 #pragma unroll
-      for (int step = 0; step < (TILED ? 1 : STEPS); step++, at.inner += 64) map.prefetch(at);
-    });
+        for (int step = 0; step < (TILED ? 1 : STEPS); step++, at.inner += 64) map.prefetch(at);
+      });
+  };
+#pragma unroll 1
+  for (int chunk = 0; chunk < prefetch; chunk++) fetch_ahead();
 
   // This thread's output of the batch that starts at a tile.
   const int rows = work.results[0].rows, row = threadIdx.x % TILE_OUTPUTS / TILE_N;
@@ -257,6 +264,7 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
         sums.add(full, chunk);
         __syncwarp();
         refill(stage);
+        fetch_ahead();
         if (++stage == STAGES) stage = 0, parity ^= 1;
       }
       sums.leave(warp, member);

@@ -176,7 +176,7 @@ class Attention:
             given = self.operands
             ends = [given["ends"], given.get("lengths") or given.get("key_ends", given["ends"])]
             addresses = {each: code.parameter("const i32*", pointer(each)) for each in dict.fromkeys(ends)}
-            sequences += [addresses[each] for each in ends]
+            sequences += [code.integer(self.sequences), *(addresses[each] for each in ends)]
             table = [given["page_table"]] if self.page else []
             sequences += [code.faults(), self._settled(code, ends + table)]
             sequences += [add_pages(code, given["cache"], each) for each in table]

@@ -20,6 +20,7 @@ _ROWS = 16  # of a tile
 _FEW_TOKENS = 64
 _LIKELY_KEYS = (128, 1024, 4096)  # a bucket does not say how full the cache is
 _RESERVED_BYTES = 1024  # the driver's, of each block
+_PART_BYTES = 32  # that a block sends for four outputs
 _BYTES_A_MICROSECOND, _MEMORY_LATENCY = 3.1e6, 1.4
 
 
@@ -57,14 +58,19 @@ class Config:
     def shared_bytes(self, padded_size: int) -> int:
         return 2 * padded_size * (_ROWS + 2 * self.warps * self.stages * self.tile_n)
 
+    def most_bytes(self, problem: Problem) -> int:
+        """With a full inbox, and the scratch of a norm."""
+        inbox = _ROWS * problem.padded_size // 4 * _PART_BYTES * (self.split > 1)
+        return self.shared_bytes(problem.padded_size) + inbox + 512 * self.warps + 1024
+
     def resident(self, problem: Problem) -> int:
-        held = self.shared_bytes(problem.padded_size) + _RESERVED_BYTES
-        registers = 32 * self.warps * (3 * problem.padded_size // 4 + 64)
+        held = self.most_bytes(problem) + _RESERVED_BYTES
+        registers = 32 * self.warps * min(3 * problem.padded_size // 4 + 76, 256)
         return min(problem.target.multiprocessor_shared_bytes // held, 65536 // registers)
 
     def fits(self, problem: Problem) -> bool:
         reaches = problem.new_tokens <= (self.warps * self.stages - 1) * self.tile_n
-        room = self.shared_bytes(problem.padded_size) + 512 * self.warps <= problem.target.block_shared_bytes
+        room = self.most_bytes(problem) <= problem.target.block_shared_bytes
         # Some Hopper GPUs have no 16 multiprocessors that can form a cluster.
         placed = self.resident(problem) > (self.split > 8)
         return reaches and room and placed and problem.page % self.tile_n == 0
@@ -151,10 +157,13 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     cache = code.parameter("Element*", pointer(task.outputs[1])) if appends else "nullptr"
     tensors = [heads.add(code), *(attention.strided(code, name) for name in "kv"), cache]
     call = attention.call(code, [*tensors, code.integer(config.grain)])
-    job = code.finish(
-        call, target, combine("*", grouped.tiles(_ROWS // group), config.split), 32 * config.warps
-    )
-    shared_bytes = config.shared_bytes(attention.padded_size)
+    tiles = grouped.tiles(_ROWS // group)
+    # One more cluster checks the ends.
+    clusters = combine("+", tiles, combine("min", tiles, int(attention.packed)))
+    job = code.finish(call, target, combine("*", clusters, config.split), 32 * config.warps)
+    rows = combine("*", combine("min", attention.queries, _ROWS // group), group)
+    inbox = combine("*", combine("+", combine("*", rows, attention.size // 4), config.split + 1), _PART_BYTES)
+    shared_bytes = combine("+", config.shared_bytes(attention.padded_size), inbox if config.split > 1 else 0)
     return replace(job, launch=replace(job.launch, shared_bytes=shared_bytes, cluster=(config.split, 1, 1)))
 
 

@@ -62,6 +62,7 @@ class Config:
     steps: int
     stages: int = 1
     prefetch: int = 0
+    follow: int = 0
     lead: int = 0
 
     def chunk_bytes(self, problem: Problem) -> int:
@@ -194,7 +195,7 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     depth, tiles = config.steps if problem.tiled else 1, problem.tiles(config.tile_n)
     maps = ", ".join(f"&{code.tensor_map(matrix_map(w, config.tile_n, depth=depth))}" for w in ws)
     work = f"Work{{{{{maps}}}, {{{', '.join(code.results(task, live=True))}}}, {code.integer(tiles)}}}"
-    overlap = ", ".join(map(code.integer, (config.prefetch, config.lead)))
+    overlap = ", ".join(map(code.integer, (config.prefetch, config.follow, config.lead)))
     call = f"gemv({work}, {_x(code, task)}, {add_epilogue(code, task)}, {overlap})"
     # The fewest blocks that need no more rounds.
     blocks = combine("cdiv", tiles, combine("cdiv", tiles, MULTIPROCESSORS))
