@@ -100,7 +100,7 @@ def _microseconds(problem: Problem, config: Config, keys: int) -> float:
     memory = 4 * problem.tiles * keys * problem.padded_size / _BYTES_A_MICROSECOND
     # Shared memory that it leaves lets its neighbours in a model load their weights.
     room = config.shared_bytes(problem.padded_size) / 2e5 * bool(problem.page)
-    return 1 + smooth_max(4, serial, memory) + 0.7 * (parts > 1) + 0.02 * config.split + room
+    return 1 + smooth_max(4, serial, memory) + 0.7 * (parts > 1) + 0.8 * (config.split > 8) + room
 
 
 @lru_cache(maxsize=256)

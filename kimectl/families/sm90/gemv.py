@@ -23,7 +23,8 @@ _MOST_BATCHED = 64  # outputs, beyond one tile's
 # Two blocks fit a multiprocessor, each with the driver's kilobyte and that of the norm's sums.
 _MOST_BYTES = HOPPER.multiprocessor_shared_bytes // 2 - 2048
 _RING_BYTES, _LEAST_RING_BYTES = 64 << 10, 32 << 10
-_BYTES_A_MICROSECOND = 3.1e6
+# Above memory's rate, since in a chain it takes about a sixth less than `stream`'s model gives for that family.
+_BYTES_A_MICROSECOND = 3.8e6
 _AT_ONCE = 1 << 30
 
 
