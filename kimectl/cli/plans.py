@@ -1,10 +1,12 @@
 """For the commands that write or fill a plan: where it may go, and what they say of its quantised weights."""
 
 import os
+import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 
 from kimectl.base.errors import InputError
+from kimectl.base.tensors import INDEX
 from kimectl.cli.outputs import check_output
 from kimectl.plan.file import check_replaceable
 from kimectl.plan.model import Plan
@@ -34,11 +36,15 @@ def checkpoint_files(weights: str | None) -> list[Path]:
 
 
 def quantization_lines(plan: Plan, names: Container[str]) -> list[str]:
-    """One for each quantised weight among `names`, which all have values."""
-    lines = []
+    """One for each quantised weight among `names`, which all have values. A block's rounds share one."""
+    kinds: dict[str, list[float | None]] = {}
     for weight in plan.weights:
         if weight.quantization and weight.name in names:
-            error = quantization_error(plan.values[weight.name])
-            loss = "quantisation error unknown" if error is None else f"quantisation error {error:.2%}"
-            lines.append(f"  {weight.name}: {weight.quantization}, {loss}")
+            kind = f"{re.sub(r'(?<=[.])[0-9]+(?=[.])', INDEX, weight.name)}: {weight.quantization}"
+            kinds.setdefault(kind, []).append(quantization_error(plan.values[weight.name]))
+    lines = []
+    for kind, errors in kinds.items():
+        known = [error for error in errors if error is not None]
+        loss = "unknown" if known != errors else f"{'up to ' if errors[1:] else ''}{max(known):.2%}"
+        lines.append(f"  {kind}, quantisation error {loss}")
     return lines
