@@ -75,5 +75,5 @@ def test_the_option_is_for_folders_in_16_bits(tmp_path):
     with pytest.raises(InputError, match="quantize takes"):
         kimectl.compile(tmp_path, quantize=4)
     seeded_decoder(tmp_path)
-    with pytest.raises(InputError, match="only f16 and bf16 weights can be quantised"):
+    with pytest.raises(InputError, match="cannot run quantised in f32"):
         kimectl.compile(tmp_path, arch="sm_90a", dtype="f32", quantize="int8")
