@@ -1,7 +1,7 @@
 """A quantised weight as a kernel's argument, and the family that expands it to dense on any GPU."""
 
 from kimectl.base.targets import Target
-from kimectl.families.codegen.source import KernelSource
+from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.pointwise import pointwise_kernel
 from kimectl.families.task import KernelJob, Task, fixed_family
 from kimectl.ir import ops
@@ -14,11 +14,15 @@ def blocks_argument(code: KernelSource, weight: Operand) -> str:
 
 
 def _kernel(task: Task, target: Target) -> KernelJob:
-    weight = task.anchors[0].args[0].operand
+    weight, *ids = (each.operand for each in task.anchors[0].args)
     code = KernelSource(
         "dequantize", "portable/dequantize.cuh", Element=weight.dtype, **weight.blocks.constants
     )
     anchor = f"Dequantized{{{blocks_argument(code, weight)}}}"
+    if ids:
+        given = code.parameter(f"const {ids[0].dtype}*", pointer(ids[0]))
+        code.include("portable/picked_rows.cuh")
+        anchor = f"PickedRows<{ids[0].dtype}>{{{anchor}, {given}, {code.faults()}}}"
     return pointwise_kernel(code, task, target, ALIGNMENT, anchor)
 
 
