@@ -105,6 +105,11 @@ class Task(Definition):
             table = node.args[1].operand
             taken = product((table.dtype.bytes, *node.shape))
             sizes[table.buffer, table.offset] = combine("min", taken, table.least_bytes)
+        if self.op is ops.DEQUANTIZE and self.anchors[0].args[1:]:
+            table = self.anchors[0].args[0].operand
+            sizes[table.buffer, 0] = combine(
+                "*", self.output.rows, combine("//", table.least_bytes, table.rows)
+            )
         on_caches = [
             node for value in self.values for node in value.walk() if isinstance(node.op, ops.CacheOp)
         ]

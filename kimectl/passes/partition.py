@@ -107,14 +107,43 @@ def _beside(rewriter: Rewriter, node: Node) -> Node:
     return rewriter.store(node)
 
 
+def _stored_ids(rewriter: Rewriter, ids: Node) -> Node:
+    """They are computed as a column, since a launch looks up one id for each of its rows."""
+
+    def column(node: Node) -> Node:
+        shape = (*node.shape, 1)
+        if source := node.source:
+            return tensor(replace(source, shape=shape, strides=source.strides and (*source.strides, 1)))
+        args = node.args if node.op is ops.EMBEDDING else tuple(map(column, node.args))
+        return replace(node, args=args, shape=shape) if args else node
+
+    if ids.source:
+        return rewriter.store(ids)
+    return tensor(replace(rewriter.store(column(ids)).operand, shape=ids.shape))
+
+
 def expand_quantized(graph: Graph, spec: Spec, target: Target) -> Graph:
-    """Writes quantised weights out in full for each launch that no family can do with them as they are."""
+    """Writes quantised weights out in full for each launch that no family can do with them as they are.
+
+    An embedding writes out only the rows that it takes.
+    """
 
     def rule(rewriter: Rewriter, value: Node, output: Operand) -> Node:
-        small = [tensor(operand) for operand in value.operands if operand.quantization]
+        def rows_alone(node: Node) -> Node:
+            if node.op is not ops.EMBEDDING or not node.args[1].operand.quantization:
+                return node
+            ids, table = node.args
+            return rewriter.store(
+                Node(ops.DEQUANTIZE, (table, _stored_ids(rewriter, ids)), node.shape, node.dtype)
+            )
+
         task = Task.of(rewriter.current, spec)
-        if not small or all(ranked_choices(task, dims, target) for dims in spec.buckets):
+        if not any(operand.quantization for operand in value.operands) or all(
+            ranked_choices(task, dims, target) for dims in spec.buckets
+        ):
             return value
+        value = value.rewrite(rows_alone)
+        small = [tensor(operand) for operand in value.operands if operand.quantization]
         return value.substitute(
             {w: rewriter.store(Node(ops.DEQUANTIZE, (w,), w.shape, w.dtype)) for w in small}
         )

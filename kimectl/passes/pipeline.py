@@ -71,6 +71,8 @@ def exact_tasks(spec: Spec, target: Target, skipped: Collection[str] = ()) -> li
     def plain(node: Node) -> Node:
         if node.source and node.source.role == "weight" and node.source.layout != "view":
             return tensor(replace(node.source, layout="dense", quantization=None))
+        if node.op is ops.DEQUANTIZE and node.args[1:]:
+            return replace(node, op=ops.EMBEDDING, args=node.args[::-1])
         return node.args[0] if node.op is ops.DEQUANTIZE else node.reference or node
 
     graph, tasks = lower(spec, target).graph, []

@@ -5,7 +5,9 @@ import pytest
 
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import canonical, format_shape
+from kimectl.ir import ops
 from kimectl.ir.evaluation import run_graph
+from kimectl.passes.partition import lookups
 from kimectl.passes.pipeline import lower
 from kimectl.planner.signature import signature
 from kimectl.spec.check import check_spec
@@ -411,3 +413,20 @@ def test_an_embedding_works_out_its_own_ids_and_shares_a_products_table():
     assert len(lower(spec_of(line)).tasks) == 1
     tied = lower(spec_of("linear(embedding(ids, table), table)", "bf16")).graph
     assert tied.weights[0].layout == "tiled"
+
+
+@pytest.mark.parametrize(
+    "ids", ["ids", "ids[::2] + 1", "where(ids < 3, ids, embedding(clamp(ids - 2, min=0), ids))"]
+)
+def test_of_a_quantised_table_only_the_rows_taken_are_expanded(ids):
+    weights = {"table": {"shape": [10, 32], "quantize": "int8"}}
+    spec = spec_of(f"embedding({ids}, table)", "bf16", weights=weights)
+    given, lowered = (
+        VALUES | {"table": RANDOM.standard_normal((10, 32)).astype(spec.dtype.numpy)},
+        lower(spec),
+    )
+    assert run_graph(lowered.graph, given)["y"].tobytes() == run_graph(spec.graph, given)["y"].tobytes()
+    assert all(task.output.shape[0] != 10 for task in lowered.tasks)
+    # A launch reads an embedding along its rows, so each that is not inside other ids has that axis.
+    read = [node for task in lowered.tasks for node in lookups(task.value) if node.op is ops.EMBEDDING]
+    assert all(node.shape[:-1] == node.args[0].shape for node in read)

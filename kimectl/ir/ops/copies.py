@@ -7,6 +7,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.sizes import fixed, format_shape, resolve
 from kimectl.ir.geometry import filter_places, taps
 from kimectl.ir.node import Node, Op
+from kimectl.ir.ops.lookups import EMBEDDING
 from kimectl.ir.ops.windows import filled
 
 
@@ -78,10 +79,16 @@ class _SumParts(Op):
 
 
 class _Dequantize(Op):
-    """A quantised weight, written out in full. References are given it so from the start."""
+    """A quantised weight, written out in full, or only the rows that a second argument's ids pick.
+
+    References are given it in full from the start.
+    """
+
+    def values(self, node: Node) -> tuple[Node, ...]:
+        return node.args[:1]
 
     def reference(self, node: Node, *arguments: Array) -> Array:
-        return arguments[0]
+        return EMBEDDING.reference(node, *arguments[::-1]) if arguments[1:] else arguments[0]
 
 
 TRANSPOSE = _Transpose("transpose", internal=True, integral=True)
