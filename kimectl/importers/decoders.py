@@ -121,7 +121,7 @@ def _rotary_decoder(config: Fields, sliding: list[bool], **features: Any) -> Net
     config.taken["layer_types"] = ["sliding_attention" if each else "full_attention" for each in sliding]
     config.taken["sliding_window"] = window if any(sliding) else None
 
-    values = _PLAIN | {
+    values: dict[str, Any] = _PLAIN | {
         "vocabulary": config.size("vocab_size"),
         "layers": len(sliding),
         "hidden": hidden,

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,8 @@ from kimectl.importers.sentence import read_modules, reranker_scores
 from kimectl.importers.tokenizer import Made, has_tokenizer, read_tokenizer
 
 if TYPE_CHECKING:
+    import jinja2
+
     from kimectl.spec.model import Spec
 
 FAMILIES = ENCODERS | DECODERS
@@ -68,8 +71,6 @@ class ModelFolder:
         self, dtype: object, batch_invariant: bool, warn: Callable[[str], None], quantize: str | None = None
     ) -> str:
         """Its spec, as YAML."""
-        import jinja2
-
         if self.dtype is None:
             raise InputError(
                 f"{self.path} is no {self.family.title} model: it lacks '{self.family.landmark}'"
@@ -96,14 +97,7 @@ class ModelFolder:
             warn(
                 f"{self.path} holds {self.surplus!r}, but its config has only {self.values['layers']} layers"
             )
-        templates = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        return templates.get_template(f"{self.family.template}.yaml.jinja").render(
+        return _template(self.family.template).render(
             self.values,
             title=self.title,
             name=json.dumps(model_name(self.path), ensure_ascii=False),  # a JSON string is YAML too
@@ -143,6 +137,20 @@ class ModelFolder:
             )
         most = spec.buckets[-1]["sequences"]
         return spec if most == sizes["slots"] else spec_from_dict(document, overrides | {"slots": most})
+
+
+@cache
+def _template(name: str) -> "jinja2.Template":
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return templates.get_template(f"{name}.yaml.jinja")
 
 
 def is_model_folder(path: Path) -> bool:

@@ -58,4 +58,4 @@ def has_own_head(table: LazyTensor, head: LazyTensor) -> bool:
     rows = table.shape[0]
     spans = ((start, min(start + _COMPARED_ROWS, rows)) for start in range(0, rows, _COMPARED_ROWS))
     parts = ([take_rows(each.load(), *span).view(np.uint8) for each in (table, head)] for span in spans)
-    return not all(np.array_equal(*pair) for pair in parts)
+    return not all(np.array_equal(first, second) for first, second in parts)

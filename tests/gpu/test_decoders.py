@@ -16,7 +16,7 @@ CONFIGS = {
 
 @pytest.mark.parametrize(
     ("dtype", "families"),
-    [("bf16", "Llama Qwen3 Gemma2"), ("f16", "Mistral Qwen2 Phi3 GPT2"), ("f32", "Qwen3Moe")],
+    [("bf16", "Llama Qwen3 Gemma2"), ("f16", "Mistral Qwen2 Phi3 Qwen3Moe"), ("f32", "GPT2")],
     ids=["bf16", "f16", "f32"],
 )
 def test_each_family_is_as_accurate_as_transformers(dtype, families, tmp_path):

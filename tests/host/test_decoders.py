@@ -12,7 +12,7 @@ from kimectl.importers.card import read_card
 from kimectl.importers.families import layer_condition
 from kimectl.importers.folder import read_folder
 from tests.decoder_folders import CHAT_TEMPLATE, DECODERS, EOS, assert_steps_accurate, seeded_decoder
-from tests.model_folders import plan_of, write_json
+from tests.model_folders import plan_of, seeded, write_json
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -251,6 +251,12 @@ def test_quantising_takes_the_layers_products_and_the_head(family, tmp_path):
     whole = {each.name.split(".")[-1] for each in plan.weights if each.shape[1:] and not each.quantization}
     assert whole - {"places", "router_w"} == {"words"}
     assert_two_steps_accurate(kimectl.load(plan, device="cpu"), original, "bf16")
+
+
+def test_an_encoder_is_not_quantised(tmp_path):
+    seeded(tmp_path, "BertModel")
+    with pytest.raises(InputError, match="--quantize is for decoders"):
+        read_folder(tmp_path).text("f16", False, print, "int8")
 
 
 def test_a_checkpoint_may_quantise_a_matrix_in_only_some_layers(tmp_path):
