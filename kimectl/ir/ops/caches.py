@@ -100,12 +100,7 @@ class _CachedAttention(CacheOp):
         return combine("*", count, keys)
 
     def flops(self, node: Node) -> Size:
-        (_, queries, keys), options = self._typical(node), node.options
-        if options.right == 0:
-            keys = combine("-", keys, combine("//", combine("min", queries, keys), 2))
-        if options.left is not None and options.right is not None:
-            keys = combine("min", keys, options.left + options.right + 1)
-        return product((4, *node.shape, keys))
+        return product((4, *node.shape, node.options.keys_seen(*self._typical(node)[1:])))
 
     def reference(self, node: Node, *arguments: Array) -> Array:
         q, cache, ends, lengths, table = arguments

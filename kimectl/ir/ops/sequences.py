@@ -74,6 +74,14 @@ class AttentionOptions:
     softcap: float | None = None
     extras: tuple[str, ...] = ()  # the arguments after q, k and v: of ends, key_ends, bias and mask
 
+    def keys_seen(self, queries: Size, keys: Size) -> Size:
+        """By an average query, in counts of work. A causal mask is taken to hide half of a square."""
+        if self.right == 0:
+            keys = combine("-", keys, combine("//", combine("min", queries, keys), 2))
+        if self.left is not None and self.right is not None:
+            keys = combine("min", keys, self.left + self.right + 1)
+        return keys
+
     def hidden(self, queries: range, shift: int, keys: int) -> Array:
         """[queries, keys], where query 0 stands at key position `shift`."""
         distance = np.arange(keys) - (np.arange(queries.start, queries.stop)[:, None] + shift)
@@ -114,17 +122,13 @@ class _Attention(Standalone):
         return tuple(each for name, each in attention_operands(node).items() if not name.endswith("ends"))
 
     def flops(self, node: Node) -> Size:
-        """Packed sequences are taken to be typical and equal, and a causal mask to hide half of a square."""
+        """Packed sequences are taken to be typical and equal."""
         given, options = attention_operands(node), node.options
         queries, keys = given["q"].shape[-3], given["k"].shape[-3]
         if ends := given.get("ends"):
             count = combine("max", typical_sequences(queries, ends.shape[0]), 1)
             queries, keys = (combine("cdiv", each, count) for each in (queries, keys))
-        if options.right == 0:
-            keys = combine("-", keys, combine("//", combine("min", queries, keys), 2))
-        if options.left is not None and options.right is not None:
-            keys = combine("min", keys, options.left + options.right + 1)
-        return product((4, *node.shape, keys))
+        return product((4, *node.shape, options.keys_seen(queries, keys)))
 
     def reference(self, node: Node, *arguments: Array) -> Array:
         given = dict(zip(attention_operands(node), arguments, strict=True))
