@@ -9,7 +9,7 @@ from kimectl.plan.file import read_plan
 from kimectl.tensorio.quantize import dequantize, error_of, quantize, squares
 from kimectl.tensorio.safetensors import read_tensors, write_tensors
 from kimectl.tensorio.values import quantization_error
-from tests.host.quantized_samples import checkpoint, quantized
+from tests.host.quantized_samples import checkpoint, embedding_spec, quantized
 
 WEIGHT = quantized("int4", 64, (128, 128), source="l.weight")
 GIVEN = np.random.default_rng(0).standard_normal(WEIGHT.shape).astype(WEIGHT.dtype.numpy)
@@ -89,3 +89,9 @@ def test_the_commands_report_quantisation_error_apart(cli, spec, tmp_path):
     assert checked.returncode == 0 and "quantisation error" in checked.stdout
     assert read_tensors(tmp_path / "y.safetensors")["y"].any()
     assert line in cli("refit", "p.kime", "--weights", "w.safetensors").stdout
+
+
+@pytest.mark.parametrize(("arch", "ids"), [("sm_90a", "ids"), ("sm_80", "clamp(ids[1:], min=0)")])
+def test_an_embedding_expands_only_the_rows_that_it_takes(arch, ids):
+    plan = kimectl.compile(embedding_spec(ids, rows=100_000), arch=arch)
+    assert max(bucket.arena_bytes for bucket in plan.programs[0].buckets) < 100_000

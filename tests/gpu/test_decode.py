@@ -14,6 +14,7 @@ from kimectl.tensorio.values import whole
 from kimectl.verify.once import with_random_weights
 from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.test_products import GATED, PLAIN, RESIDUAL, product
+from tests.host.quantized_samples import embedding_spec
 
 KINDS = [
     ("int4", "bf16", 128, 384),
@@ -106,3 +107,16 @@ def test_int4_is_exact_on_both_sides_of_the_shortcuts_limit(write_spec, gpu, sho
         found = [loaded(x=x, **others) for x in np.eye(512).astype(given.dtype).reshape(-1, 16, 512)]
     expected = whole(weight, values["w"]).astype(np.float32)
     np.testing.assert_array_equal(np.concatenate(found).T.astype(np.float32), expected)
+
+
+@pytest.mark.parametrize(
+    ("ids", "scheme", "id_type"), [("ids", "int8", "i64"), ("clamp(ids[1:], min=0, max=299)", "uint4", "i32")]
+)
+def test_an_embedding_takes_rows_of_a_quantised_table(compile_spec, ids, scheme, id_type):
+    assert_right(compile_spec(**embedding_spec(ids, scheme=scheme, id_type=id_type)))
+
+
+def test_an_id_outside_a_quantised_table_is_reported(compile_spec):
+    plan = with_random_weights(compile_spec(**embedding_spec()))
+    with kimectl.load(plan) as loaded, pytest.raises(kimectl.InputError, match="300"):
+        loaded(ids=np.full(37, 300))

@@ -83,5 +83,15 @@ def with_zero_points(layout, shape, bits, width, layer="l.", symmetric=False, re
     return {layer + name: np.ascontiguousarray(each) for name, each in tensors.items()}, config, values
 
 
+def embedding_spec(ids="ids", rows=300, scheme="int8", id_type="i64"):
+    return {
+        "dtype": "bf16",
+        "inputs": {"ids": {"shape": [37], "dtype": id_type}},
+        "weights": {"table": {"shape": [rows, 160], "quantize": scheme}, "g": [160]},
+        "ops": {"x": f"embedding({ids}, table) * 3", "y": "rms_norm(x, g)"},
+        "outputs": ["x", "y"],
+    }
+
+
 def bits(array):
     return np.ascontiguousarray(array).view(np.uint8)
