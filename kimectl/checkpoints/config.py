@@ -91,7 +91,7 @@ class ModelConfig:
     def bits(self) -> int:
         """Of compressed-tensors' packed codes."""
         groups = _sections(section(self.quantization, "config_groups"))
-        return 8 if all(section(group, "weights").get("num_bits") == 8 for group in groups) else 4
+        return 8 if {str(section(group, "weights").get("num_bits")) for group in groups} == {"8"} else 4
 
     @cached_property
     def tiles(self) -> set[tuple[int, int]]:

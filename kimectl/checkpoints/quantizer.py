@@ -42,10 +42,10 @@ class Quantizer:
         keys = [self._keys[name] for name in found]
         tensors, scheme = self._checkpoint.tensors, self._scheme
         # The logits suffer most from a coarse head.
-        scheme = "int8" if scheme and head and SCHEMES[scheme][0] == 4 else scheme
+        fresh = "int8" if scheme and head and SCHEMES[scheme][0] == 4 else scheme
         if not (coded := [key for key in keys if code_keys(key, tensors)]):
             shape = tensors[keys[0]].shape if keys and scheme else ()
-            return self._fresh(source, scheme, shape[0 if transpose else -1] if shape else columns)
+            return self._fresh(source, fresh, shape[0 if transpose else -1] if shape else columns)
 
         forms, lengths = zip(*map(self._form, coded), strict=True)
         kinds = {form.scheme.removeprefix("u") for form in forms if form}
@@ -56,17 +56,13 @@ class Quantizer:
             cause = "is not quantised alike for all experts"
         elif group % GROUP_MULTIPLE:
             cause = f"has groups that are no multiple of {GROUP_MULTIPLE}"
-        elif scheme and scheme.removeprefix("u") not in kinds:
+        elif scheme and fresh and kinds.isdisjoint(each.removeprefix("u") for each in (scheme, fresh)):
             cause = f"comes as {kinds.pop()}"
         else:
             return f", quantize: {max(form.scheme for form in forms)}, group: {group}"
-        result = (
-            f"quantised again as {scheme}"
-            if scheme
-            else "held unquantised; --quantize int8 halves their size"
-        )
+        result = f"quantised again as {fresh}" if fresh else "held in full; --quantize int8 halves them"
         self._warn_once(source, f"{cause}, so such matrices are expanded and {result}")
-        return f"{self._fresh(source, scheme, lengths[0])}, ignore: [{EXPANDED}]"
+        return f"{self._fresh(source, fresh, lengths[0])}, ignore: [{EXPANDED}]"
 
     @cached_property
     def _keys(self) -> dict[str, str]:

@@ -70,6 +70,14 @@ def test_zero_points_in_the_middle_need_no_room_and_no_config(saved, layout, bit
         np.testing.assert_array_equal(whole(weight, from_dict([weight], tensors)[0][weight]), wanted)
 
 
+@pytest.mark.parametrize("head", [False, True])
+def test_asking_for_the_codes_that_it_has_keeps_them(saved, head):
+    folder = saved(*with_zero_points("awq", SHAPE, 4, 64)[:2])
+    assert keys_and_warnings(folder, "int4", head=head) == (", quantize: uint4, group: 64", [])
+    keys, (warning,) = keys_and_warnings(folder, "fp8", head=head)
+    assert keys == ", quantize: fp8, group: 192, ignore: [quantization]" and "comes as int4" in warning
+
+
 def test_gptqs_format_is_not_guessed(saved):
     tensors, config, wanted = with_zero_points("gptq", SHAPE, 4, 64)
     with pytest.raises(InputError, match="depends on GPTQ's `checkpoint_format`"):
