@@ -6,6 +6,7 @@ from kimectl.passes.pipeline import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
+from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows
 from tests.documents import typed
 from tests.folded_norms import RESIDUAL, spec_of
 from tests.state_cases import cached, mixture, sampler
@@ -94,6 +95,11 @@ def cases():
                 mixture(hidden=72),
             )
         ],
+        "few tokens": [
+            few_rows(*FEW_ROWS["siblings"]),
+            cached_spec(*CACHED["partly turned"], tokens=[5]),
+            cached_spec(*CACHED["normed, in groups of 7"], tokens=[70]),
+        ],
         "folded norms": [spec_of(RESIDUAL, 1500, 384, "f16")],
         "library": [case(["x @ w"], x | {"w": [200, 72]}, cublaslt=True)],
     }
@@ -102,7 +108,7 @@ def cases():
 def offered(selection, site):
     """A choice of each family that can do a site's work, even where a better one hides it."""
     choices = [*selection.ranked(site), *selection.library_choices(site)]
-    if not any(stored.quantization for stored in site.task.operands):
+    if not site.task.fused and not any(stored.quantization for stored in site.task.operands):
         for name, family in FAMILIES.items():
             candidates = (
                 [] if name == "cublaslt" else family.candidates(site.task, site.dims, selection.target)

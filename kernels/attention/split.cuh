@@ -176,10 +176,14 @@ struct Share {
   }
 };
 
-DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<Element>& v, Element* cache, int grain,
+// When the next launch may start to load its weights. Memory is idle from the previous kernel's last load until this
+// one ends, and only loads that are asked for about then can fill that gap.
+enum Trigger { AT_ONCE, AFTER_FIRST_KEYS, AFTER_WAITING };
+
+DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<Element>& v, Element* cache, int grain, int trigger,
                    const Sequences& sequences, const Scoring& scoring, Output* output) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane_row = threadIdx.x % 32 / 4;
-  allow_next_kernel();
+  if (trigger == AT_ONCE) allow_next_kernel();
   if (PACKED && !sequences.settled) await_previous_kernel();
   Walker walker{sequences, blockIdx.x / SPLIT, gridDim.x / SPLIT};
   walker.request_ends();
@@ -198,7 +202,12 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
   if (share.is_shared()) share.open_inbox();
   Slot slots[2];
   share.find_slots(slots);
+  if (LOADS_EARLY && trigger == AFTER_FIRST_KEYS && warp == 0) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+    allow_next_kernel();
+  }
   if constexpr (LOADS_EARLY) await_previous_kernel();
+  allow_next_kernel();
   share.prepare(heads, cache, slots);
   __syncthreads();
 

@@ -21,19 +21,23 @@ template <class T, int ALIGNMENT> struct Saved {
   }
 };
 
-template <class... Saves>
+// With EARLY, the epilogue reads only weights, and those are on their way while the previous kernel runs.
+template <bool EARLY = false, class... Saves>
 DEVICE void norm(const Result& result, const Prologue& prologue, const Epilogue& epilogue, const Saves&... saved) {
   allow_next_kernel();
   const int row = blockIdx.x * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
   const int source_row = min(row, result.rows - 1);  // spare threads still take part in the barriers
   const auto column = [](int run) { return (run * ROW_THREADS + int(threadIdx.x % ROW_THREADS)) * RUN; };
-  await_previous_kernel();
-
   Real held[UNROLLED][RUN];
   Epilogue::Operands<RUN> operands[UNROLLED];
+  if constexpr (EARLY)
+#pragma unroll
+    for (int run = 0; run < UNROLLED; run++) operands[run] = epilogue.load<RUN, RAGGED>(source_row, column(run), COLUMNS);
+  await_previous_kernel();
+
   const auto read = [&](int run, int slot) {
     const auto inputs = prologue.load<RUN, RAGGED>(source_row, column(run), COLUMNS);
-    operands[slot] = epilogue.load<RUN, RAGGED>(source_row, column(run), COLUMNS);
+    if constexpr (!EARLY) operands[slot] = epilogue.load<RUN, RAGGED>(source_row, column(run), COLUMNS);
 #pragma unroll
     for (int i = 0; i < RUN; i++) held[slot][i] = Prologue::apply(inputs, i);
   };

@@ -43,17 +43,25 @@ def after_normalising(task: Task) -> tuple[Node, Node]:
     return task.value.substitute({anchor: affine}), normalised
 
 
+def has_constant_vectors(task: Task) -> bool:
+    """Whether all that it reads after normalising is weights that are the same for every row."""
+    value, _ = after_normalising(task)
+    looks_up = any(isinstance(node.op, ops.Lookup) for node in value.walk())
+    return not looks_up and all(each.is_constant and each.rows == 1 for each in value.operands)
+
+
 def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     (anchor,), row_threads = task.anchors, settings["row_threads"]
     x, *_, epsilon = anchor.args
     columns, threads = evaluate(task.output.columns, {}), max(row_threads, _LEAST_THREADS)
+    held = columns <= _MOST_HELD_RUNS * ALIGNMENT * row_threads
     code = KernelSource(
         "norm",
         "portable/norm.cuh",
         COLUMNS=columns,
         RUN=ALIGNMENT,
         ROW_THREADS=row_threads,
-        HELD=columns <= _MOST_HELD_RUNS * ALIGNMENT * row_threads,
+        HELD=held,
         CENTRED=anchor.op is ops.LAYER_NORM,
         EPSILON=float(epsilon.value),
     )
@@ -67,7 +75,9 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         data = code.parameter(f"{saved.dtype}*", Pointer(saved.buffer))
         arguments.append(f"Saved<{saved.dtype}, {saved.alignment}>{{{data}}}")
     blocks = combine("cdiv", task.output.rows, threads // row_threads)
-    call = f"norm({', '.join(arguments)})"
+    # In a whole model, the vectors have left L2 since the last call.
+    early = "<true>" if task.device_dims and held and has_constant_vectors(task) else ""
+    call = f"norm{early}({', '.join(arguments)})"
     return code.finish(
         code.if_live(task, task.output.rows, threads // row_threads, call), target, blocks, threads
     )

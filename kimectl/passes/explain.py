@@ -11,7 +11,7 @@ from kimectl.ir.graph import Graph, format_node, unrounded
 from kimectl.ir.operand import Operand
 from kimectl.passes.canonicalise import canonicalise, simplified
 from kimectl.passes.fuse import reasons_for_storing
-from kimectl.passes.norms import bucket_tasks
+from kimectl.passes.joins import bucket_tasks
 from kimectl.passes.pipeline import Lowered, lower
 from kimectl.plan.launch import WORKSPACE, Launch
 from kimectl.plan.model import Program

@@ -12,7 +12,7 @@ from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.table import Choice, ranked_choices
 from kimectl.families.task import Dims, Task
 from kimectl.ir import ops
-from kimectl.passes.norms import bucket_tasks
+from kimectl.passes.joins import bucket_tasks
 from kimectl.passes.pipeline import Lowered
 from kimectl.plan.launch import Launch
 from kimectl.planner.kernels import Built, Progress, build

@@ -22,12 +22,13 @@ from kimectl.tune.candidates import SETUP_SECONDS
 from kimectl.tune.turns import GpuLock
 from kimectl.tune.worker import TuningWorker
 
-Finalists = Sequence[tuple[Choice, Built]]  # the present choice first
+Finalists = Sequence[tuple[Choice, Built]]  # the present choice among them
 
 _LEAST_LAUNCHES = 12
 _OCCURRENCES = 2  # of each repeated site, in the part of the chain that is timed
 _MOST_COPIES = 32  # of that part's weights, through which a sample rotates
 _ROUNDS = 6
+_NARROW_FIELD = 8
 _LEAST_GAIN = 0.002
 
 
@@ -115,9 +116,12 @@ def tune_chain(
         worker.call(
             SETUP_SECONDS, TuningWorker.open_chain, start, selection.spec, dims, rotation, looked_up(part)
         )
-    for site in contested:
+    # With wide fields, one site's choice changes what suits the others.
+    wide = any(len(finalists[site]) > _NARROW_FIELD for site in contested)
+    for site in contested * (2 if wide else 1):
         present = [selection.step(each) for each in part]
-        for number, (_, built) in enumerate(finalists[site]):
+        field = sorted(finalists[site], key=lambda each: each[0] != selection.choices[site])
+        for number, (_, built) in enumerate(field):
             steps = [
                 replace(built, launch=moved_launch(site.task, built.launch, each.task))
                 if each == site
@@ -129,5 +133,5 @@ def tune_chain(
             with turns.shared():
                 worker.call(SETUP_SECONDS, TuningWorker.admit_chain, number, light, [s.launch for s in steps])
         with turns.alone():
-            samples = worker.call(SETUP_SECONDS, TuningWorker.race, range(len(finalists[site])), _ROUNDS, 0)
-        selection.choose(site, *finalists[site][chain_winner(samples)], tuned=True)
+            samples = worker.call(SETUP_SECONDS, TuningWorker.race, range(len(field)), _ROUNDS, 0)
+        selection.choose(site, *field[chain_winner(samples)], tuned=True)

@@ -296,7 +296,10 @@ class Tuner:
             and not confirmed_win(samples[winner], samples[incumbent[0]])
         ):
             return [pool.entrants[incumbent[0]]]
-        return [pool.entrants[number] for number in ranking(samples)]
+        # A decoder's short launches overlap several neighbours, so only the chain can tell them apart.
+        overlapping = selection.spec.state and not any(map(_is_long, chain))
+        others = range(len(pool.entrants)) if overlapping else ()
+        return [pool.entrants[number] for number in dict.fromkeys([*ranking(samples), *others])]
 
 
 def _compile(selection: Selection, sites: Sequence[Site], progress: Progress | None) -> Compiled:

@@ -5,7 +5,7 @@ import pytest
 import kimectl
 from kimectl.base.targets import DEFAULT_TARGET, TARGETS
 from kimectl.passes.explain import explain_program
-from kimectl.passes.norms import bucket_tasks
+from kimectl.passes.joins import bucket_tasks
 from kimectl.passes.pipeline import lower
 from tests.folded_norms import FOLDED, RESIDUAL, spec_of
 

@@ -2,7 +2,7 @@
 
 python -m tests.perf.attention [CASES.csv] [--rows 1 2] [--candidates N] [--all-times] [--warm] [--paged]
 
-With one query, our keys and values lie in a cache of shuffled pages, as a decoder's do. Neither side appends.
+With --paged, our keys and values lie in a cache of shuffled pages, as a decoder's do. Neither side appends.
 """
 
 import argparse
@@ -309,13 +309,13 @@ def main() -> None:
     parser.add_argument(
         "--warm", action="store_true", help="keep one set of tensors, and choose back to back"
     )
-    parser.add_argument("--paged", action="store_true", help="put the causal cases' keys in a cache too")
+    parser.add_argument("--paged", action="store_true", help="keep the decoders' keys in a cache")
     arguments = parser.parse_args()
     rows = csv.DictReader(arguments.cases.read_text().splitlines())
     cases = [Case(**{name: int(value) for name, value in row.items()}) for row in rows]
     cases = [cases[row - 1] for row in arguments.rows] if arguments.rows else cases
     cases = [
-        replace(case, paged=1) if case.queries == 1 or (arguments.paged and case.causal) else case
+        replace(case, paged=1) if arguments.paged and (case.queries == 1 or case.causal) else case
         for case in cases
     ]
     tools, apart, count = DeviceTools(), not arguments.warm, arguments.candidates

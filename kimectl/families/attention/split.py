@@ -18,7 +18,7 @@ from kimectl.ir import ops
 _ROWS = 16  # of a tile
 # With a cache, a step of more tokens than this suits the kernel only if each can have its own sequence.
 _FEW_TOKENS = 64
-_LIKELY_KEYS = (128, 1024, 4096)  # a bucket does not say how full the cache is
+_LIKELY_KEYS = (128, 1024, 8192)  # a bucket does not say how full the cache is
 _RESERVED_BYTES = 1024  # the driver's, of each block
 _PART_BYTES = 32  # that a block sends for four outputs
 _BYTES_A_MICROSECOND, _MEMORY_LATENCY = 3.1e6, 1.4
@@ -54,6 +54,7 @@ class Config:
     stages: int
     split: int
     grain: int
+    trigger: int
 
     def shared_bytes(self, padded_size: int) -> int:
         return 2 * padded_size * (_ROWS + 2 * self.warps * self.stages * self.tile_n)
@@ -80,7 +81,7 @@ def _configs(problem: Problem) -> Iterator[Config]:
     target = problem.target
     splits = (1, 2, 4, 8, 16) if target.capability == (9, 0) else (1,)
     for keys, warps, stages, split in itertools.product((16, 32), (4, 8), (2, 3), splits):
-        config = Config(keys, warps, stages, split, grain=2)
+        config = Config(keys, warps, stages, split, grain=2, trigger=int(problem.new_tokens > 0))
         useful = split == 1 or (
             problem.tiles * split <= 4 * target.multiprocessors
             and max(problem.keys) > keys * warps * split // 2
@@ -98,6 +99,8 @@ def _microseconds(problem: Problem, config: Config, keys: int) -> float:
     step = 0.08 + config.tile_n * problem.padded_size / 12000 * max(1, 0.7 * crowd)
     serial = waves * (1.5 + steps * max(step, _MEMORY_LATENCY / config.stages * (steps > config.stages)))
     memory = 4 * problem.tiles * keys * problem.padded_size / _BYTES_A_MICROSECOND
+    if problem.tiles > multiprocessors:  # blocks that pile up three deep finish unevenly
+        memory *= 1 + 0.02 * (config.resident(problem) > 2)
     # Shared memory that it leaves lets its neighbours in a model load their weights.
     room = config.shared_bytes(problem.padded_size) / 2e5 * bool(problem.page)
     return 1 + smooth_max(4, serial, memory) + 0.7 * (parts > 1) + 0.8 * (config.split > 8) + room
@@ -141,8 +144,9 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
 
 
 def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
-    grains = (1, 2, 4) if settings["split"] > 1 else ()
-    return [{**settings, "grain": grain} for grain in grains if grain != settings["grain"]]
+    changes = [{"grain": grain} for grain in (1, 2, 4) if settings["split"] > 1]
+    changes += [{"trigger": trigger} for trigger in (0, 1, 2) if len(task.outputs) > 1]
+    return [changed for change in changes if (changed := {**settings, **change}) != settings]
 
 
 def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
@@ -156,7 +160,7 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     code.define(GROUP=group, STAGES=config.stages, SPLIT=config.split, APPENDS=appends, LOADS_EARLY=early)
     cache = code.parameter("Element*", pointer(task.outputs[1])) if appends else "nullptr"
     tensors = [heads.add(code), *(attention.strided(code, name) for name in "kv"), cache]
-    call = attention.call(code, [*tensors, code.integer(config.grain)])
+    call = attention.call(code, [*tensors, *map(code.integer, (config.grain, config.trigger))])
     tiles = grouped.tiles(_ROWS // group)
     # One more cluster checks the ends.
     clusters = combine("+", tiles, combine("min", tiles, int(attention.packed)))

@@ -10,7 +10,7 @@ from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, evaluate, fix
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import Formula, add_epilogue, add_formula
 from kimectl.families.codegen.source import KernelSource, pointer
-from kimectl.families.norm import after_normalising
+from kimectl.families.norm import after_normalising, has_constant_vectors
 from kimectl.families.sm90.config import HOPPER, ROW_BYTES
 from kimectl.families.sm90.mapping import matrix_map
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task, heavy_nodes
@@ -22,8 +22,8 @@ _MOST_HELD_RUNS = 4  # of a row that is normalised, in each thread
 _MOST_BATCHED = 64  # outputs, beyond one tile's
 # Two blocks fit a multiprocessor, each with the driver's kilobyte and that of the norm's sums.
 _MOST_BYTES = HOPPER.multiprocessor_shared_bytes // 2 - 2048
-_RING_BYTES, _LEAST_RING_BYTES = 64 << 10, 32 << 10
-# Above memory's rate, since in a chain it takes about a sixth less than `stream`'s model gives for that family.
+_LEAST_RING_BYTES, _RING_BYTES, _WHOLE_RING_BYTES = 32 << 10, 64 << 10, 96 << 10
+# Above memory's rate, so that it comes before `stream`, which is slower in a chain.
 _BYTES_A_MICROSECOND = 3.8e6
 _AT_ONCE = 1 << 30
 
@@ -92,33 +92,44 @@ class Config:
         fitting = (replace(self, stages=stages) for stages in range(most, 0, -1))
         return next((each for each in fitting if each.shared_bytes(problem) <= _MOST_BYTES), self)
 
+    def is_whole(self, problem: Problem) -> bool:
+        """Whether a block's rings hold all its share of w."""
+        return self.stages == self.rounds(problem) * self.chunks(problem)
+
     def fits(self, problem: Problem) -> bool:
         threads, padded = 32 * self.warps, round_up(problem.depth, self.steps * TILE_COLUMNS)
         held = not problem.normalises or self.tile_m * padded <= _MOST_HELD_RUNS * ALIGNMENT * threads
         streams = (
             self.stages > 1 and self.warps * self.stages * self.chunk_bytes(problem) >= _LEAST_RING_BYTES
         )
-        enough = streams or self.stages == self.rounds(problem) * self.chunks(problem)
         small = self.tile_m * self.tile_n <= threads and self.shared_bytes(problem) <= _MOST_BYTES
-        return held and enough and small
+        return held and small and (streams or self.is_whole(problem))
 
 
 def _configs(problem: Problem, tile_m: int) -> Iterator[Config]:
     for tile_n, warps, steps in itertools.product((8, 16, 24, 32), (8, 4), (1, 2, 4)):
-        config = Config(tile_m, tile_n, warps, steps).with_ring(problem, _RING_BYTES)
+        config = Config(tile_m, tile_n, warps, steps).with_ring(problem, _WHOLE_RING_BYTES)
+        if not config.is_whole(problem):
+            config = config.with_ring(problem, _RING_BYTES)
+        # The launch after a gated pair would take its room too soon. Any other is short, or attends.
         if config.fits(problem):
-            yield config
+            yield replace(config, lead=config.stages if problem.products == 1 else 0)
 
 
 def _microseconds(problem: Problem, config: Config) -> float:
-    """Memory's time, and that of the longest warp's chunks where nothing hides it."""
+    """Memory's time, and that of the longest warp's chunks where nothing hides it.
+
+    The small factors order the configurations as whole steps of Llama models did on an H100.
+    """
     size, rounds = config.chunk_bytes(problem), config.rounds(problem)
     blocks, chunks = ceil_div(problem.tiles(config.tile_n), rounds), rounds * config.chunks(problem)
     streaming = 2 * problem.products * sum(problem.widths) * problem.depth / _BYTES_A_MICROSECOND
-    crowding = max(1.0, 0.9 * HOPPER.multiprocessors / blocks) ** 0.25
-    scattering = 1 + 0.08 / (config.tile_n if problem.tiled else config.steps)
-    burst = min(chunks, config.stages) * (0.06 + size / 4e4)
-    return streaming * crowding * scattering + burst + 0.002 * chunks + 0.02 * config.tile_m
+    streaming *= max(1.0, 0.85 * HOPPER.multiprocessors / blocks) ** 0.25
+    streaming *= 1 + 0.08 / (config.tile_n if problem.tiled else config.steps)
+    if rounds > 2:
+        streaming *= 1 + 0.01 * (config.tile_n != 24) + 0.01 * (config.warps > 4)
+    burst = min(chunks, config.stages) * (0.06 + size / 4e4) + 0.5 * (not config.is_whole(problem))
+    return streaming + burst + 0.002 * chunks + 0.02 * config.tile_m
 
 
 @lru_cache(maxsize=256)
@@ -136,14 +147,8 @@ def _suits(task: Task) -> bool:
     )
     if not (norm := _norm_of(task)):
         return halves and plain and x.operand.is_aligned
-    if not isinstance(norm.op, ops.Norm) or heavy_nodes(norm.anchors[0].args[0]):
-        return False
-    value, normalised = after_normalising(norm)
-    vectors = value.substitute({normalised: norm.anchors[0].args[-1]})
-    alike = not any(isinstance(node.op, ops.Lookup) for node in vectors.walk())
-    return (
-        halves and plain and alike and all(each.is_constant and each.rows == 1 for each in vectors.operands)
-    )
+    simple = isinstance(norm.op, ops.Norm) and not heavy_nodes(norm.anchors[0].args[0])
+    return halves and plain and simple and has_constant_vectors(norm)
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
@@ -158,8 +163,9 @@ def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     changed = [config.with_ring(problem, size << 10) for size in (48, 64, 96)]
     wave = HOPPER.multiprocessors * config.warps * config.chunk_bytes(problem)
     if (left := config.rounds(problem) * config.chunks(problem) - config.stages) > 0:
-        changed += [replace(config, prefetch=min((size << 20) // wave, left)) for size in (0, 4, 8, 16)]
-        changed += [replace(config, lead=lead) for lead in (0, config.stages, _AT_ONCE)]
+        ahead = (min(max((size << 20) // wave, 1), left) for size in (4, 8, 12))
+        changed += [replace(config, prefetch=chunks, follow=2 * chunks) for chunks in (0, *ahead)]
+        changed += [replace(config, lead=lead) for lead in (0, config.stages, 2 * config.stages, _AT_ONCE)]
     return [asdict(each) for each in dict.fromkeys(changed) if each != config and each.fits(problem)]
 
 
