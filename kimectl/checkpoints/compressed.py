@@ -8,6 +8,7 @@ Errors' texts continue a sentence that starts with the weight.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -183,7 +184,8 @@ def _gptq_or_awq(layer: str, tensors: Tensors, config: ModelConfig) -> Codes:
     matrices = all(len(each.shape) == 2 and 0 not in each.shape for each in (words, zeros, scales))
     fits = matrices and words.dtype is zeros.dtype is DType.I32 and zeros.shape[0] == scales.shape[0]
     is_gptq = fits and method != "awq" and words.shape[1] == scales.shape[1]
-    is_awq = fits and method != "gptq" and 8 * words.shape[1] == 8 * zeros.shape[1] == scales.shape[1]
+    is_awq = fits and method != "gptq" and words.shape[0] % 2 == 0
+    is_awq = is_awq and 8 * words.shape[1] == 8 * zeros.shape[1] == scales.shape[1]
     if not (is_gptq or is_awq):
         raise InputError(
             f"has a '{name}' that, with its companions, fits neither GPTQ nor AWQ's GEMM packing"
@@ -193,16 +195,8 @@ def _gptq_or_awq(layer: str, tensors: Tensors, config: ModelConfig) -> Codes:
     kind = _integers(name, 32 * zeros.shape[1] / count)
     turned = LazyTensor(scales.shape[::-1], scales.dtype, lambda: scales.load().T)
     if is_awq:
-
-        def unpack(packed: Array) -> Array:
-            return _fields(packed, 4).reshape(len(packed), -1, 8)[..., _AWQ_FIELDS].reshape(len(packed), -1)
-
-        def rows(start: int, stop: int) -> Array:
-            fields = unpack(fetch(words.load()[:, start // 8 : ceil_div(stop, 8)]))
-            return np.ascontiguousarray((fields[::2] | fields[1::2] << 4).T[start % 8 :][: stop - start])
-
-        shape = (count, words.shape[0])
-        return Codes(name, kind, shape, rows, layer + "scales", turned, lambda: unpack(fetch(zeros.load())).T)
+        awq = Codes(name, kind, (count, words.shape[0]), partial(_awq_rows, words), layer + "scales", turned)
+        return replace(awq, zeros=lambda: _awq_fields(fetch(zeros.load())).T)
 
     # The first format takes one from each zero point, by a subtraction from the whole word.
     ones, middle = 0xFFFFFFFF // ((1 << bits) - 1), 1 << bits - 1
@@ -226,3 +220,16 @@ def _gptq_or_awq(layer: str, tensors: Tensors, config: ModelConfig) -> Codes:
         lambda: _fields(fetch(zeros.load()).view(np.uint32) + offset, bits).T,
         tensors.get(layer + "g_idx"),
     )
+
+
+def _awq_fields(words: Array) -> Array:
+    return _fields(words, 4).reshape(len(words), -1, 8)[..., _AWQ_FIELDS].reshape(len(words), -1)
+
+
+def _awq_rows(stored: LazyTensor, start: int, stop: int) -> Array:
+    """Neighbouring columns are paired while they are still in words, which is many times quicker."""
+    words = fetch(stored.load()[:, start // 8 : ceil_div(stop, 8)]).view(np.uint32)
+    pairs = (words[::2] >> shift & 0x0F0F0F0F | (words[1::2] >> shift & 0x0F0F0F0F) << 4 for shift in (0, 4))
+    halves = [np.ascontiguousarray(each.T).view(np.uint8) for each in pairs]
+    rows = np.stack([halves[field % 2][:, field // 2 :: 4] for field in _AWQ_FIELDS], axis=1)
+    return rows.reshape(-1, len(words) // 2)[start % 8 :][: stop - start]
