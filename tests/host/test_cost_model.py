@@ -79,7 +79,9 @@ def test_the_command_prints_constants_and_regret(tmp_path):
     assert re.search(r"fitted constants: mean 1\.\d+, worst 1\.\d+", text)
 
 
-@pytest.mark.parametrize("content", [b"text", gzip.compress(b"{}\n"), gzip.compress(b"{}" * 99)[:-9]])
+@pytest.mark.parametrize(
+    "content", [b"text", gzip.compress(b"{}\n", mtime=0), gzip.compress(b"{}" * 99, mtime=0)[:-9]]
+)
 def test_another_file_is_refused(tmp_path, content):
     (tmp_path / "races").write_bytes(content)
     with pytest.raises(InputError, match="is not a file of races"):

@@ -52,8 +52,16 @@ class Problem:
         sequences, queries, keys = (max(size, 1) for size in sizes)
         heads = attention.heads, attention.kv_heads, attention.padded_size
         window = attention.options.left, attention.options.right
-        traits = attention.reads_extras, attention.task.invariant, attention.packed, attention.page
-        return Problem(sequences, queries, queries if attention.page else keys, *heads, *window, *traits)
+        traits = attention.reads_extras, attention.task.invariant, attention.packed
+        return Problem(
+            sequences,
+            queries,
+            queries if attention.page else keys,
+            *heads,
+            *window,
+            *traits,
+            page=attention.page,
+        )
 
     @property
     def likely(self) -> list["Problem"]:

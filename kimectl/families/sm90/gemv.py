@@ -123,7 +123,7 @@ def _microseconds(problem: Problem, config: Config) -> float:
     """
     size, rounds = config.chunk_bytes(problem), config.rounds(problem)
     blocks, chunks = ceil_div(problem.tiles(config.tile_n), rounds), rounds * config.chunks(problem)
-    streaming = 2 * problem.products * sum(problem.widths) * problem.depth / _BYTES_A_MICROSECOND
+    streaming: float = 2 * problem.products * sum(problem.widths) * problem.depth / _BYTES_A_MICROSECOND
     streaming *= max(1.0, 0.85 * HOPPER.multiprocessors / blocks) ** 0.25
     streaming *= 1 + 0.08 / (config.tile_n if problem.tiled else config.steps)
     if rounds > 2:
