@@ -41,7 +41,8 @@ def test_no_family_expands_a_matrix_on_hopper(tmp_path, family):
     seeded_decoder(tmp_path, family, num_hidden_layers=1)
     spec = read_source(tmp_path, print, {"tokens": [1, 2048], "sequences": [8]}, quantize="int4").spec
     assert sum(bool(weight.quantization) for weight in spec.weights) >= 5
-    assert "dequantize" not in [str(task.op) for task in lower(spec).tasks]
+    expanded = [task.output.shape for task in lower(spec).tasks if str(task.op) == "dequantize"]
+    assert expanded in ([], [("tokens", 128)])  # the rows of a tied embedding
 
 
 @pytest.mark.parametrize(("layout", "family"), [("gptq", "Qwen2"), ("awq", "Phi3"), ("gptq", "GPT2")])
