@@ -249,7 +249,7 @@ def test_quantising_takes_the_layers_products_and_the_head(family, tmp_path):
     (tmp_path / "spec.yaml").write_text(read_folder(tmp_path).text(None, False, print, "int8"))
     plan = plan_of(tmp_path / "spec.yaml", None, tmp_path)
     whole = {each.name.split(".")[-1] for each in plan.weights if each.shape[1:] and not each.quantization}
-    assert whole - {"places", "router_w"} == {"words"}
+    assert whole - {"places", "router_w"} == (set() if original.config.tie_word_embeddings else {"words"})
     assert_two_steps_accurate(kimectl.load(plan, device="cpu"), original, "bf16")
 
 
