@@ -123,13 +123,13 @@ def _microseconds(problem: Problem, config: Config) -> float:
     """
     size, rounds = config.chunk_bytes(problem), config.rounds(problem)
     blocks, chunks = ceil_div(problem.tiles(config.tile_n), rounds), rounds * config.chunks(problem)
-    streaming: float = 2 * problem.products * sum(problem.widths) * problem.depth / _BYTES_A_MICROSECOND
+    streaming = 2 * problem.products * sum(problem.widths) * problem.depth / _BYTES_A_MICROSECOND
     streaming *= max(1.0, 0.85 * HOPPER.multiprocessors / blocks) ** 0.25
     streaming *= 1 + 0.08 / (config.tile_n if problem.tiled else config.steps)
     if rounds > 2:
         streaming *= 1 + 0.01 * (config.tile_n != 24) + 0.01 * (config.warps > 4)
     burst = min(chunks, config.stages) * (0.06 + size / 4e4) + 0.5 * (not config.is_whole(problem))
-    return streaming + burst + 0.002 * chunks + 0.02 * config.tile_m
+    return float(streaming) + burst + 0.002 * chunks + 0.02 * config.tile_m
 
 
 @lru_cache(maxsize=256)
