@@ -1,10 +1,13 @@
 """Seeded decoders that transformers writes, and comparisons of a plan's steps with its logits."""
 
+import json
 import string
 from pathlib import Path
 
 import numpy as np
 
+from kimectl.tensorio.safetensors import read_tensors, write_tensors
+from tests.host.quantized_samples import with_zero_points
 from tests.model_folders import ERROR_RATIO, F32_ERROR, outputs_of, relative_error, write_json
 
 CHAT_TEMPLATE = (
@@ -60,6 +63,32 @@ def seeded_decoder(folder, family="Llama", seed=0, **config):
     model.save_pretrained(folder)
     add_byte_tokenizer(folder)
     return model.eval()
+
+
+def quantized_decoder(folder, layout, family="Llama"):
+    """Layer 0 is quantised, with one of its matrices reordered if the layout can be. Layer 1 is not.
+
+    Returns transformers' model with the same values, and the names of the quantised matrices.
+    """
+    import torch
+
+    model = seeded_decoder(folder, family)
+    tensors = {
+        name: each.astype(np.float16) for name, each in read_tensors(folder / "model.safetensors").items()
+    }
+    matrices = [name for name in tensors if ".0." in name and tensors[name].ndim == 2]
+    for seed, name in enumerate(matrices):
+        turn = np.transpose if family == "GPT2" else np.asarray
+        shape, reordered = turn(tensors.pop(name)).shape, layout == "gptq" and seed == 0
+        codes, settings, values = with_zero_points(
+            layout, shape, 4, 32, name.removesuffix("weight"), reordered=reordered, seed=seed
+        )
+        tensors |= codes
+        model.state_dict()[name].copy_(torch.tensor(turn(values)))
+    write_tensors(folder / "model.safetensors", tensors)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return model, matrices
 
 
 def add_byte_tokenizer(folder):

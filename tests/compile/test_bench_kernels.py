@@ -14,7 +14,7 @@ from kimectl.verify.device_arrays import reference_job
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_the_reference_compiles(arch):
     functions = compile_source(reference_job(TARGETS[arch])).functions
-    assert {each.name for each in functions} == {"map", "reduce", "contract", "gather", "attend"}
+    assert {each.name for each in functions} == {"map", "reduce", "contract", "gather", "scatter", "attend"}
 
 
 @pytest.mark.parametrize("dtype", [each for each in DType if each.is_float])

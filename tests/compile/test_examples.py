@@ -23,6 +23,9 @@ from kimectl.cli import main
 from kimectl.cli.app import app
 from kimectl.runtime.core.device import list_gpus
 from kimectl.tensorio.safetensors import write_tensors
+from tests.adapters import write_adapter
+from tests.decoder_folders import quantized_decoder, seeded_decoder
+from tests.host import test_lora
 from tests.host.synthetic_reports import case, report
 from tests.host.test_manual import PAGES, ROOT
 
@@ -40,6 +43,7 @@ LAYERS = {f"model.layers.{name}.weight": WEIGHTS["up"] for name in ("0.mlp.up", 
 WRITTEN = {"-o", "--output", "--json", "--csv", "--html", "--trace", "--junit", "--markdown"}
 # These would reach another machine.
 REMOTE = re.compile(r"--cluster|cluster=")
+DECODERS = {"llama/": seeded_decoder, "llama-awq/": partial(quantized_decoder, layout="awq")}
 REAL = ("README.md", "docs/tutorial.md", "docs/models.md", "docs/generation.md")
 
 
@@ -97,6 +101,10 @@ def provide(stand_ins, tmp_path, monkeypatch):
         assert not path.is_absolute() and ".." not in path.parts, f"{word} is outside the reader's folder"
         if path.parts[:1] == ("plans",):
             assert list(ROOT.glob(word)), f"there is no {word}"
+        if word in DECODERS:
+            pytest.importorskip("transformers")
+            DECODERS[word](path)
+            return word
         if word.endswith("/") or path.name == "plans":
             path /= "mlp.yaml" if path.name == "plans" else "model.safetensors"
         if not (stand_in := stand_ins / f"mlp{path.suffix}").exists():
@@ -114,6 +122,15 @@ def provide(stand_ins, tmp_path, monkeypatch):
     return provide
 
 
+def adapt(plan, base, adapter):
+    """Replaces these stand-ins by ones whose layers have names that an adapter can have."""
+    layers = test_lora.plan_of()
+    layers.save(plan, strip=True)
+    write_tensors(base / "model.safetensors", test_lora.tensors_of(layers))
+    shutil.rmtree(adapter)
+    write_adapter(adapter, test_lora.LAYERS)
+
+
 @pytest.mark.parametrize("line", commands())
 def test_a_command_succeeds_or_stops_only_for_want_of_a_gpu(line, provide, monkeypatch, capsys, tmp_path):
     _, name, *words = shlex.split(line)
@@ -128,6 +145,10 @@ def test_a_command_succeeds_or_stops_only_for_want_of_a_gpu(line, provide, monke
             Path(named[1]).write_text(source)
     if name == "run" and not {"--sanitize", "--device"} & set(words):
         words += ["--device", "cpu"]
+    if "--lora" in words:
+        adapt(words[0], *(Path(words[words.index(option) + 1]) for option in ("--weights", "--lora")))
+    if DECODERS.keys() & words:  # one bucket is quicker to compile
+        words += ["--set", "tokens=256", "--set", "sequences=256"]
     if name == "cache":
         monkeypatch.setenv("KIMECTL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "argv", ["kimectl", name, *words])

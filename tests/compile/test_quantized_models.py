@@ -1,8 +1,5 @@
 """`compile FOLDER --quantize`, and folders that come quantised."""
 
-import json
-
-import numpy as np
 import pytest
 
 import kimectl
@@ -10,10 +7,8 @@ from kimectl import InputError
 from kimectl.build.sources import read_source
 from kimectl.passes.pipeline import lower
 from kimectl.plan.file import read_plan
-from kimectl.tensorio.safetensors import read_tensors, write_tensors
 from kimectl.tensorio.values import whole
-from tests.decoder_folders import DECODERS, assert_steps_accurate, seeded_decoder
-from tests.host.quantized_samples import with_zero_points
+from tests.decoder_folders import DECODERS, assert_steps_accurate, quantized_decoder, seeded_decoder
 from tests.model_folders import plan_of
 
 torch = pytest.importorskip("torch")
@@ -47,23 +42,7 @@ def test_no_family_expands_a_matrix_on_hopper(tmp_path, family):
 
 @pytest.mark.parametrize(("layout", "family"), [("gptq", "Qwen2"), ("awq", "Phi3"), ("gptq", "GPT2")])
 def test_a_folder_that_comes_quantised_gives_transformers_logits(tmp_path, layout, family):
-    """Layer 0 is quantised, with one of its matrices reordered if the layout can be. Layer 1 is not."""
-    model = seeded_decoder(tmp_path, family)
-    tensors = {
-        name: each.astype(np.float16) for name, each in read_tensors(tmp_path / "model.safetensors").items()
-    }
-    matrices = [name for name in tensors if ".0." in name and tensors[name].ndim == 2]
-    for seed, name in enumerate(matrices):
-        turn = np.transpose if family == "GPT2" else np.asarray
-        shape, reordered = turn(tensors.pop(name)).shape, layout == "gptq" and seed == 0
-        codes, settings, values = with_zero_points(
-            layout, shape, 4, 32, name.removesuffix("weight"), reordered=reordered, seed=seed
-        )
-        tensors |= codes
-        model.state_dict()[name].copy_(torch.tensor(turn(values)))
-    write_tensors(tmp_path / "model.safetensors", tensors)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    model, matrices = quantized_decoder(tmp_path, layout, family)
     plan = plan_of(tmp_path, None)
     assert sum(bool(weight.quantization) for weight in plan.weights) == len(matrices) - (layout == "gptq")
     with kimectl.load(plan, "cpu") as loaded:
