@@ -11,7 +11,7 @@ NORM, LAYER_NORM = {"n": "rms_norm(x, g)"}, {"n": "layer_norm(x + 1, g, g)"}
 FEW_ROWS = {
     "residual": ({"y": "linear(x, w) + b + r"}, 1, 4096, 1048),
     "one ragged step": ({"y": "relu(linear(x, w))"}, 7, 40, 13),
-    "long rows": ({"y": "linear(x, w)"}, 2, 9000, 72),
+    "long rows": ({"y": "linear(x, w)"}, 1, 9000, 72),
     "gated": (NORM | {"y": "silu(linear(n, w)) * linear(n, w2)"}, 1, 2048, 4000),
     "siblings": (
         NORM | {"y": "linear(n, w) + b", "z": "linear(n, w2) * r", "u": "linear(n, w3)"},

@@ -1,7 +1,8 @@
 // A few rows of x times w transposed, for one w, a gated pair or several siblings, after an optional norm.
 //
 // Memory bounds it, so its job is to keep memory busy between launches. It is small enough to share a
-// multiprocessor with its neighbours, loads w while they run, and has little left to do once x exists.
+// multiprocessor with its neighbours, loads w while they run, and has little left to do once x exists. Bringing more
+// of w into L2 meanwhile gains nothing: it delays the launch before by as much.
 //
 // Tiles. A tile is TILE_N rows of w with all of K, so blocks never exchange sums. The warps take its chunks of
 // STEPS * 64 columns in turn. Each warp has a ring of STAGES chunks, and refills it through TMA by itself.
@@ -43,6 +44,13 @@ struct Work {
   }
 };
 
+struct Stage {
+  u32 index;
+
+  DEVICE u32 data() const { return shared_address(index * CHUNK_BYTES); }
+  DEVICE Barrier filled() const { return {shared_address(BARRIER_OFFSET + 8 * index)}; }
+};
+
 // A warp's chunks, in the order in which it multiplies them.
 struct Feed {
   const Work& work;
@@ -52,31 +60,20 @@ struct Feed {
       : work(work), warp(warp), tile(blockIdx.x), chunk(warp),
         left(ceil_div(work.tiles - tile, gridDim.x) * ((CHUNKS + WARPS - 1 - warp) / WARPS)) {}
 
-  // One lane calls `request(product, map, corner)` for each box of the next chunk.
-  template <class Request> DEVICE void take(Request request) {
+  DEVICE void fill(Stage stage) {
     const Place at = work.place(tile);
-    const Corner corner = TILED ? Corner{0, at.column, chunk * STEPS} : Corner{chunk * CHUNK, at.column, 0};
-    if (elect())
+    if (elect()) {
+      stage.filled().arrive_expecting(CHUNK_BYTES);
 #pragma unroll
-      for (int product = 0; product < PRODUCTS; product++) request(product, *pick(work.maps, at.sibling + product), corner);
+      for (int product = 0; product < PRODUCTS; product++)
+#pragma unroll
+        for (int step = 0; step < (TILED ? 1 : STEPS); step++) {
+          const Corner corner = TILED ? Corner{0, at.column, chunk * STEPS} : Corner{chunk * CHUNK + 64 * step, at.column, 0};
+          pick(work.maps, at.sibling + product)->load<1>(corner, stage.data() + (product * STEPS + step) * STEP_BYTES, stage.filled(), true);
+        }
+    }
     left--, chunk += WARPS;
     if (chunk >= CHUNKS) chunk = warp, tile += gridDim.x;
-  }
-};
-
-struct Stage {
-  u32 index;
-
-  DEVICE u32 data() const { return shared_address(index * CHUNK_BYTES); }
-  DEVICE Barrier filled() const { return {shared_address(BARRIER_OFFSET + 8 * index)}; }
-
-  DEVICE void fill(Feed& feed) const {
-    feed.take([&](int product, const TensorMap& map, Corner at) {
-      if (product == 0) filled().arrive_expecting(CHUNK_BYTES);
-#pragma unroll
-      for (int step = 0; step < (TILED ? 1 : STEPS); step++, at.inner += 64)
-        map.load<1>(at, data() + (product * STEPS + step) * STEP_BYTES, filled(), true);
-    });
   }
 };
 
@@ -204,11 +201,8 @@ struct Sums {
   }
 };
 
-// The next launch may start once a warp has at most `lead` chunks left to load. Before the wait, each warp brings
-// `prefetch` chunks into L2 beyond those in its ring. Memory would idle while it loads those, so it keeps that
-// far ahead for `follow` more.
-template <class X, class Formulas>
-DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int prefetch, int follow, int lead) {
+// The next launch may start once a warp has at most `lead` chunks left to load.
+template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int lead) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Feed feed(work, warp);
   if (elect()) {
@@ -218,22 +212,11 @@ DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int pre
   }
   __syncwarp();
   const auto refill = [&](u32 stage) {
-    if (feed.left > 0) Stage{warp * STAGES + stage}.fill(feed);
+    if (feed.left > 0) feed.fill({warp * STAGES + stage});
     if (warp == 0 && feed.left <= lead) allow_next_kernel(), lead = -1;
   };
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; stage++) refill(stage);
-  Feed ahead = feed;
-  const int unfetched = max(feed.left - prefetch - follow, 0);
-  const auto fetch_ahead = [&] {
-    if (ahead.left > unfetched)
-      ahead.take([](int, const TensorMap& map, Corner at) {
-#pragma unroll
-        for (int step = 0; step < (TILED ? 1 : STEPS); step++, at.inner += 64) map.prefetch(at);
-      });
-  };
-#pragma unroll 1
-  for (int chunk = 0; chunk < prefetch; chunk++) fetch_ahead();
 
   // This thread's output of the batch that starts at a tile.
   const int rows = work.results[0].rows, row = threadIdx.x % TILE_OUTPUTS / TILE_N;
@@ -264,7 +247,6 @@ DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int pre
         sums.add(full, chunk);
         __syncwarp();
         refill(stage);
-        fetch_ahead();
         if (++stage == STAGES) stage = 0, parity ^= 1;
       }
       sums.leave(warp, member);

@@ -40,6 +40,7 @@ def _heads(task: Task, attention: Attention) -> Heads | None:
 @dataclass(frozen=True)
 class Problem:
     tiles: int
+    heads: int  # the tiles of one sequence
     keys: tuple[int, ...]
     padded_size: int
     page: int
@@ -101,16 +102,19 @@ def _microseconds(problem: Problem, config: Config, keys: int) -> float:
     memory = 4 * problem.tiles * keys * problem.padded_size / _BYTES_A_MICROSECOND
     if problem.tiles > multiprocessors:  # blocks that pile up three deep finish unevenly
         memory *= 1 + 0.02 * (config.resident(problem) > 2)
-    # Shared memory that it leaves lets its neighbours in a model load their weights.
-    room = config.shared_bytes(problem.padded_size) / 2e5 * bool(problem.page)
+    # In a model, more warps with short rings did better than fewer with long ones.
+    room = config.stages * config.tile_n * problem.padded_size / 1e4 * bool(problem.page)
     return 1 + smooth_max(4, serial, memory) + 0.7 * (parts > 1) + 0.8 * (config.split > 8) + room
 
 
 @lru_cache(maxsize=256)
 def _scored(problem: Problem) -> list[tuple[float, Settings]]:
+    """A bucket with a cache also serves steps of far fewer sequences."""
+    emptier = [replace(problem, tiles=max(problem.tiles // 4, problem.heads))] if problem.page else []
+    likely = list(itertools.product([problem, *emptier], problem.keys))
     return [
         (
-            statistics.geometric_mean(_microseconds(problem, config, keys) for keys in problem.keys),
+            statistics.geometric_mean(_microseconds(each, config, keys) for each, keys in likely),
             asdict(config),
         )
         for config in _configs(problem)
@@ -134,8 +138,16 @@ def _problem(task: Task, dims: Dims, target: Target) -> Problem | None:
         sequences = max(min(sequences, queries), ceil_div(queries, _ROWS // group))
     seen = keys if attention.options.left is None else min(keys, attention.options.left + 1)
     likely = tuple(max(min(each, seen), 1) for each in (_LIKELY_KEYS if attention.page else (keys,)))
-    tiles = max(sequences, 1) * attention.heads // group
-    return Problem(tiles, likely, attention.padded_size, attention.page, queries * appends, target)
+    heads = attention.heads // group
+    return Problem(
+        max(sequences, 1) * heads,
+        heads,
+        likely,
+        attention.padded_size,
+        attention.page,
+        queries * appends,
+        target,
+    )
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:

@@ -19,6 +19,7 @@ from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS
 
 _ROWS = (1, 2, 4, 8)
 _MOST_HELD_RUNS = 4  # of a row that is normalised, in each thread
+_MOST_HELD = 16384  # elements of x, beyond which they leave too little room for w
 _MOST_BATCHED = 64  # outputs, beyond one tile's
 # Two blocks fit a multiprocessor, each with the driver's kilobyte and that of the norm's sums.
 _MOST_BYTES = HOPPER.multiprocessor_shared_bytes // 2 - 2048
@@ -62,8 +63,6 @@ class Config:
     warps: int
     steps: int
     stages: int = 1
-    prefetch: int = 0
-    follow: int = 0
     lead: int = 0
 
     def chunk_bytes(self, problem: Problem) -> int:
@@ -155,16 +154,14 @@ def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Set
     if target != HOPPER or task.op is not ops.LINEAR:
         return []
     tile_m = next((rows for rows in _ROWS if rows >= evaluate(task.output.rows, dims)), 0)
-    return _scored(Problem.of(task), tile_m) if tile_m and _suits(task) else []
+    small = 0 < tile_m * fixed(task.anchors[0].args[0].shape[-1]) <= _MOST_HELD
+    return _scored(Problem.of(task), tile_m) if small and _suits(task) else []
 
 
 def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     problem, config = Problem.of(task), Config(**settings)
     changed = [config.with_ring(problem, size << 10) for size in (48, 64, 96)]
-    wave = HOPPER.multiprocessors * config.warps * config.chunk_bytes(problem)
-    if (left := config.rounds(problem) * config.chunks(problem) - config.stages) > 0:
-        ahead = (min(max((size << 20) // wave, 1), left) for size in (4, 8, 12))
-        changed += [replace(config, prefetch=chunks, follow=2 * chunks) for chunks in (0, *ahead)]
+    if not config.is_whole(problem):
         changed += [replace(config, lead=lead) for lead in (0, config.stages, 2 * config.stages, _AT_ONCE)]
     return [asdict(each) for each in dict.fromkeys(changed) if each != config and each.fits(problem)]
 
@@ -202,8 +199,7 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     depth, tiles = config.steps if problem.tiled else 1, problem.tiles(config.tile_n)
     maps = ", ".join(f"&{code.tensor_map(matrix_map(w, config.tile_n, depth=depth))}" for w in ws)
     work = f"Work{{{{{maps}}}, {{{', '.join(code.results(task, live=True))}}}, {code.integer(tiles)}}}"
-    overlap = ", ".join(map(code.integer, (config.prefetch, config.follow, config.lead)))
-    call = f"gemv({work}, {_x(code, task)}, {add_epilogue(code, task)}, {overlap})"
+    call = f"gemv({work}, {_x(code, task)}, {add_epilogue(code, task)}, {code.integer(config.lead)})"
     # The fewest blocks that need no more rounds.
     blocks = combine("cdiv", tiles, combine("cdiv", tiles, MULTIPROCESSORS))
     job = code.finish(
