@@ -56,7 +56,7 @@ def command(
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Make the draws repeatable.")] = None,
     stop: Annotated[
-        list[str] | None, typer.Option(metavar="TOKEN", help="End the answer at this token too. Repeatable.")
+        list[str] | None, typer.Option(metavar="TEXT", help="End the answer at this text too. Repeatable.")
     ] = None,
     cache_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The room in a language model's cache.")

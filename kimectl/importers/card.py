@@ -54,7 +54,6 @@ class Sentences:
 @dataclass(frozen=True)
 class Generating:
     longest: int  # the most tokens in a sequence. The plan's page table may hold fewer.
-    window: int | None = None  # if every layer has one: how many keys a query sees, its own included
     stop_ids: tuple[int, ...] = ()
     chat_template: str = ""  # in Jinja
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # the template's `bos_token` and the like

@@ -143,8 +143,7 @@ def _rotary_decoder(config: Fields, sliding: list[bool], **features: Any) -> Net
         values["caveat"] = (
             f"changes its RoPE's frequencies past {longest} tokens, so the plan takes no longer sequence"
         )
-    generating = Generating(longest, window if all(sliding) else None)
-    return Network(values, Packing(longest, hole_span=values["window"]), generating)
+    return Network(values, Packing(longest, hole_span=values["window"]), Generating(longest))
 
 
 def _all_layers(config: Fields, slide: object) -> list[bool]:

@@ -13,15 +13,17 @@ from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError
 from kimectl.base.parameters import BY_NAME, FLAG, Kind, expect
 from kimectl.importers.card import Packing
+from kimectl.models.answers import Answer, Pieces
 from kimectl.models.batches import OnHost, Outputs, Sequences
 from kimectl.models.model import Model
-from kimectl.models.prompts import Pieces, Prompter, as_prompts, checked_ids, is_chat
+from kimectl.models.prompts import Prompter, as_prompts, checked_ids, is_chat
 from kimectl.models.sampling import COUNT, checked_sampling
 from kimectl.models.scheduler import Request, Scheduler
 from kimectl.models.steps import CachedSequence, Limits, Step, Stepper
 from kimectl.runtime.loaded import LoadedPlan
 
 _USUAL_NEW_TOKENS = 256
+_NUMBERS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
 _MOST = COUNT.or_none()
 _VARIABLES = BY_NAME.or_none()
 _LOGITS = Kind("None, 'last' or 'all'", lambda value: value is None or str(value) in ("last", "all"))
@@ -42,7 +44,7 @@ class LanguageModel(Model):
         self.context_tokens, self.cache_tokens = limits.longest, stepper.pages * limits.page_size
         self.step_tokens, self.step_sequences, self.page_size = limits.tokens, limits.rows, limits.page_size
         self._room = limits.longest if stepper.pages >= limits.held else self.cache_tokens
-        packing = replace(self._carried.card.packing, longest=limits.longest)
+        packing = replace(self._carried.card.packing, longest=limits.longest, hole_span=limits.narrowest)
         self._batches = _Scored(self._scheduler, stepper, packing, self._room)
         stepper.ring.warm(**plan.buckets[-1])  # an arena that grew later would drop the graphs
 
@@ -65,37 +67,49 @@ class LanguageModel(Model):
         `stream` gives an iterator of new ids or pieces of text, or for a list of prompts of (index, piece).
         """
         expect(FLAG, stream=stream)
-        expect(_VARIABLES, variables=variables)
         items, alone = as_prompts(prompts)
-        prompter, requests, texts = self.prompter, [], list[Pieces | None]()
-        stops = prompter.stops(stop)
-        numbers = _for_each(
-            len(items),
+        answers = self.answers(
+            items,
+            stop,
+            stream,
+            variables,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             seed=seed,
         )
-        for index, (prompt, most, *drawing) in enumerate(zip(items, *numbers, strict=True)):
+        if stream:
+            return self._streamed(answers, alone)
+        with closing(self.news(answers)) as news:
+            for answer in news:
+                answer.read()
+        return answers[0].result if alone else [answer.result for answer in answers]
+
+    def answers(
+        self, prompts: Sequence[Any], stop: Any, stream: bool, variables: Any = None, **numbers: Any
+    ) -> list[Answer]:
+        """Checks what `generate` was given, and runs nothing."""
+        expect(_VARIABLES, variables=variables)
+        prompter, answers = self.prompter, []
+        stop_ids, stop_texts = prompter.stops(stop)
+        columns = (_for_each(len(prompts), name, numbers.get(name)) for name in _NUMBERS)
+        for index, (prompt, most, *drawing) in enumerate(zip(prompts, *columns, strict=True)):
             ids = prompter.ids(prompt, name := f"prompt {index}", variables)
             most = self._new_tokens(name, len(ids), most)
-            requests.append(Request(index, ids, most, checked_sampling(*drawing), stops, stream))
-            if isinstance(prompt, str):
-                texts.append(Pieces(prompter.decode, ids[-16:].tolist()))
-            else:
-                texts.append(Pieces(prompter.decode, []) if is_chat(prompt) else None)
-        news = self._scheduler.run([request for request in requests if request.most])
-        if stream:
-            return _streamed(news, texts, alone)
-        with closing(news):
-            for _ in news:
-                pass
-        results = [
-            pieces.whole(_spoken(request, request.new)) if pieces else request.new
-            for request, pieces in zip(requests, texts, strict=True)
-        ]
-        return results[0] if alone else results
+            streams = stream or bool(stop_texts)
+            request = Request(index, ids, most, checked_sampling(*drawing), stop_ids, streams)
+            is_text, pieces = isinstance(prompt, str) or is_chat(prompt), None
+            if is_text or stop_texts:
+                pieces = Pieces(prompter.decode, [] if is_chat(prompt) else ids[-16:].tolist())
+            answers.append(Answer(request, is_text, pieces, stop_texts))
+        return answers
+
+    def news(self, answers: Sequence[Answer]) -> Generator[Answer, None, None]:
+        """Runs them, and gives one whenever it may have more to read. Closing this cancels them."""
+        with closing(self._scheduler.run([each.request for each in answers if each.request.most])) as news:
+            for request in news:
+                yield answers[request.index]
 
     def tokenize(self, texts: Any, pairs: None = None, *, variables: Any = None) -> list[list[int]]:  # type: ignore[override]
         """The ids that `generate` starts from, for each text or chat."""
@@ -161,6 +175,12 @@ class LanguageModel(Model):
             self._prompts = Prompter(self.plan.name, assets, self._limits)
         return self._prompts
 
+    def _streamed(self, answers: Sequence[Answer], alone: bool) -> Generator[Any, None, None]:
+        with closing(self.news(answers)) as news:
+            for answer in news:
+                for each in answer.read():
+                    yield each if alone else (answer.request.index, each)
+
     def _new_tokens(self, prompt: str, length: int, most: Any) -> int:
         expect(_MOST, max_new_tokens=most)
         if not length:
@@ -214,34 +234,12 @@ class _Scored(Sequences):
         return {"logits": place.read(logits, "logits")}
 
 
-def _for_each(count: int, **options: Any) -> list[Sequence[Any]]:
-    for name, value in options.items():
-        if isinstance(value, list | tuple) and len(value) != count:
-            raise InputError(
-                f"{name} is {reprlib.repr(value)}; give one value, or one for each of {count} prompts"
-            )
-    return [value if isinstance(value, list | tuple) else [value] * count for value in options.values()]
-
-
-def _spoken(request: Request, ids: list[int]) -> list[int]:
-    """A stop token ends the ids, but is no part of the text."""
-    return ids[:-1] if ids and ids[-1] in request.stop else ids
-
-
-def _streamed(
-    news: Generator[Request, None, None], texts: Sequence[Pieces | None], alone: bool
-) -> Generator[Any, None, None]:
-    taken, done = [0] * len(texts), set()
-    with closing(news):
-        for request in news:
-            # Another thread may add to it meanwhile, so its end is read before its ids.
-            index, ended = request.index, request.ended
-            fresh: Sequence[Any]
-            fresh = ids = request.new[taken[index] :]
-            taken[index] += len(ids)
-            if (pieces := texts[index]) and index not in done:
-                fresh = [text] if (text := pieces.add(_spoken(request, ids), ended)) else []
-                if ended:
-                    done.add(index)
-            for each in fresh:
-                yield each if alone else (index, each)
+def _for_each(count: int, name: str, given: Any) -> Sequence[Any]:
+    value = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(value, list | tuple | range):
+        return [value] * count
+    if len(value) != count:
+        raise InputError(
+            f"{name} is {reprlib.repr(value)}; give one value, or one for each of {count} prompts"
+        )
+    return value

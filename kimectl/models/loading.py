@@ -1,11 +1,12 @@
 """`kimectl.load_model`."""
 
 import os
+import sys
 
 from kimectl.base.errors import InputError, MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import Kind, expect
-from kimectl.importers.card import Generating, read_card
+from kimectl.importers.card import read_card
 from kimectl.models.language import LanguageModel
 from kimectl.models.model import Model
 from kimectl.models.sampling import COUNT
@@ -42,7 +43,8 @@ def load_model(plan: StrPath | Plan, device: object = "cuda", *, cache_tokens: i
             "kimectl.load takes any plan"
         )
     if card.generating:
-        return _language_model(opened, card.generating, str(device), cache_tokens)
+        windows = _windows(opened) if card.packing.hole_span else []
+        return _language_model(opened, card.generating.longest, windows, str(device), cache_tokens)
     if cache_tokens:
         raise InputError(f"{opened.name} is no language model, so it has no cache for cache_tokens to size")
     return Model(load(opened, device))
@@ -52,7 +54,9 @@ def _is_encoder(inputs: set[str]) -> bool:
     return inputs == {"pixel_values"} or {"input_ids", "ends"} <= inputs <= _TEXT_INPUTS
 
 
-def _language_model(plan: Plan, generating: Generating, device: str, tokens: int | None) -> LanguageModel:
+def _language_model(
+    plan: Plan, longest: int, windows: list[int], device: str, tokens: int | None
+) -> LanguageModel:
     if not (
         {"next_ids", "logits"} <= {tensor.name for tensor in plan.outputs}
         and plan.programs[0].buckets[-1].dims.keys() == {"tokens", "sequences"}
@@ -63,9 +67,20 @@ def _language_model(plan: Plan, generating: Generating, device: str, tokens: int
             f"load_model needs {plan.name} to keep device_sizes, the outputs next_ids and logits, the "
             "bucketed dims tokens and sequences, and a cache of pages; kimectl.load takes any plan"
         )
-    limits = Limits.of(plan, generating.longest, generating.window)
+    limits = Limits.of(plan, longest, windows)
     pages = limits.pages(int(tokens)) if tokens else default_pages(limits, _spare(plan, device))
     return LanguageModel(load(plan, device, state={"pages": pages}), limits)
+
+
+def _windows(plan: Plan) -> list[int]:
+    """They come from the spec, since `--set` or an edit may have changed the folder's."""
+    from kimectl.ir import ops
+    from kimectl.spec.check import check_spec
+
+    lines = check_spec(plan.spec, plan.name).graph.definitions
+    nodes = (node for line in lines for value in line.values for node in value.walk())
+    lefts = [node.options.left for node in nodes if node.op is ops.CACHED_ATTENTION]
+    return [sys.maxsize if left is None else left + 1 for left in lefts]
 
 
 def _spare(plan: Plan, device: str) -> int | None:

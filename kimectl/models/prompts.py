@@ -1,7 +1,7 @@
 """From a language model's prompts to ids, and from its new ids back to text."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -18,8 +18,6 @@ from kimectl.models.text import listed, open_tokenizer
 if TYPE_CHECKING:
     from kimectl.models.chat import ChatTemplate
 
-_UNFINISHED = "\ufffd"  # what decoding gives for the first bytes of a character
-_LONGEST_CONTEXT = 8  # tokens
 # A text with more characters than this for each position is judged by its start.
 _CHARACTERS = 16
 _LISTS = (list, tuple)
@@ -76,6 +74,11 @@ class Prompter:
         return open_tokenizer(self._name, self._card, self.assets)
 
     @cached_property
+    def _special(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {token.content: index for index, token in added.items() if token.special}
+
+    @cached_property
     def _template(self) -> "ChatTemplate":
         from kimectl.models.chat import ChatTemplate
 
@@ -96,26 +99,30 @@ class Prompter:
             prompt = self._encode(prompt, name, framed=True)
         return checked_ids(prompt, name, self._limits.vocabulary)
 
-    def stops(self, given: Any) -> frozenset[int]:
-        """Of ids and tokens' texts. None stands for the folder's."""
+    def stops(self, given: Any) -> tuple[frozenset[int], list[str]]:
+        """The ids and the texts that end a result. Texts add to the folder's ids, and ids replace those."""
         if given is None:
-            return self.stop_ids
-        items = [given] if isinstance(given, str | bytes) or not isinstance(given, Iterable) else given
-        ids = [self._token(each) if isinstance(each, str) else each for each in items]
-        return frozenset(checked_ids(ids, "stop", self._limits.vocabulary).tolist() if ids else ())
+            return self.stop_ids, []
+        items = [given] if isinstance(given, str | bytes) or not isinstance(given, Iterable) else list(given)
+        texts = listed([each for each in items if isinstance(each, str)], "stop")
+        others = [each for each in items if not isinstance(each, str)]
+        ids = set(checked_ids(others, "stop", self._limits.vocabulary).tolist())
+        if not texts:
+            return frozenset(ids), []
+        special = self._special
+        for text in texts:
+            if not text:
+                raise InputError("stop has an empty text, which would end every result at once")
+            if text not in special and (inner := next((each for each in special if each in text), None)):
+                raise InputError(
+                    f"stop has {reprlib.repr(text)}, but no result's text holds the special token {inner}; "
+                    "give that token alone"
+                )
+        spelled = {special[text] for text in texts if text in special}
+        return frozenset(ids or self.stop_ids) | spelled, [text for text in texts if text not in special]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
-
-    def _token(self, text: str) -> int:
-        (text,) = listed(text, "stop")
-        if (found := self._tokenizer.token_to_id(text)) is not None:
-            return int(found)
-        # Some tokenizers put a space of its own before a text.
-        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
-        if len(ids := [each for each in ids if self._tokenizer.id_to_token(each) != "▁"]) != 1:
-            raise InputError(f"stop takes single tokens, but {reprlib.repr(text)} is {len(ids)} of them")
-        return int(ids[0])
 
     def _encode(self, text: str, name: str, framed: bool) -> Any:
         """`framed` adds the tokens that go round a text, which a chat template writes itself."""
@@ -133,34 +140,3 @@ class Prompter:
         raise InputError(
             f"{name} has over {2 * longest} tokens, but {self._name} has positions for {longest}; shorten it"
         )
-
-
-class Pieces:
-    """The text of ids that come a few at a time. What a token reads as depends on the one before it."""
-
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
-        self._decode, self._pending = decode, list[int]()
-        tails = (prompt[-count:] for count in range(1, _LONGEST_CONTEXT + 1))
-        self._before = next(
-            (each for each in tails if (text := decode(each)) and _UNFINISHED not in text), []
-        )
-
-    def add(self, ids: Iterable[int], last: bool = False) -> str:
-        """Unless they are the `last`, it holds back the ids of a character that is not yet whole."""
-        pieces = []
-        for each in ids:
-            self._pending.append(each)
-            if (text := self._text()) and not text.endswith(_UNFINISHED):
-                pieces.append(text)
-                self._before, self._pending = self._pending, []
-        return "".join(pieces) + (self._text() if last and self._pending else "")
-
-    def whole(self, ids: list[int]) -> str:
-        """What `add` gives for all of them, mostly sooner."""
-        self._pending = ids
-        text, self._pending = self._text(), []
-        return self.add(ids, last=True) if _UNFINISHED in text else text
-
-    def _text(self) -> str:
-        before, text = self._decode(self._before), self._decode(self._before + self._pending)
-        return text[len(before) :] if text.startswith(before) else self._decode(self._pending)

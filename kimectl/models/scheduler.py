@@ -43,6 +43,11 @@ class Request:
     unfed: int = field(init=False)
     epoch: tuple[int, int] | None = None  # of its first step
 
+    def cancel(self) -> None:
+        """Its caller needs no lock for this. The next step frees its pages."""
+        self.ended = True
+        self.inbox.put(self)
+
 
 class Scheduler:
     def __init__(self, stepper: Stepper) -> None:

@@ -41,15 +41,17 @@ class Limits:
     page_bytes: int  # over all the layers
     longest: int  # the tokens of a sequence
     held: int  # the most pages that a sequence needs at once
+    narrowest: int | None = None  # of the layers' windows
 
     @classmethod
-    def of(cls, plan: Plan, longest: int, window: int | None) -> Self:
+    def of(cls, plan: Plan, longest: int, windows: Sequence[int]) -> Self:
+        """`windows` has the keys that a query sees in each layer, where that is known."""
         largest = plan.programs[0].buckets[-1].dims
         shapes = {each.name: resolve(each.shape, largest) for each in (*plan.inputs, *plan.outputs)}
         tokens, page_size = largest["tokens"], resolve(plan.state[0].shape, plan.state_dims)[2]
         longest = min(longest, shapes["page_table"][1] * page_size)
         # A step reads a window before its first token, and may start anywhere in a page.
-        reach = min(longest, window + tokens + page_size) if window else longest
+        reach = min(longest, max(windows, default=longest) + tokens + page_size)
         return cls(
             tokens,
             min(largest["sequences"], *shapes["previous_ids"]),
@@ -58,6 +60,7 @@ class Limits:
             sum(each.bytes({"pages": 1}) for each in plan.state),
             longest,
             -(-reach // page_size),
+            min(windows, default=None),
         )
 
     def pages(self, tokens: int) -> int:

@@ -125,7 +125,7 @@ def test_absent_fields_have_transformers_defaults(family, tmp_path):
     [
         ({"model_type": "mistral"}, 512, None),
         ({"model_type": "mistral", "sliding_window": 511}, 512, 511),
-        ({"model_type": "gemma2", "sliding_window": 9}, 512, None),
+        ({"model_type": "gemma2", "sliding_window": 9}, 512, 9),
         ({"model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 2}}, 512, None),
         ({"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4}}, 2048, None),
         (
@@ -138,7 +138,7 @@ def test_absent_fields_have_transformers_defaults(family, tmp_path):
 def test_the_context_is_the_longest_for_which_the_plan_is_right(fields, longest, window, tmp_path):
     write_json(tmp_path / "config.json", max_position_embeddings=512, num_hidden_layers=2, **fields)
     model, warned = read_folder(tmp_path, config_only=True), []
-    assert (model.card.generating.longest, model.card.generating.window) == (longest, window)
+    assert (model.card.generating.longest, model.card.packing.hole_span) == (longest, window)
     assert yaml.safe_load(model.text(None, False, warned.append))["dims"]["context"] == longest
     assert [f"past {longest} tokens" in each for each in warned] == [True] * (longest < 512)
 

@@ -15,7 +15,7 @@ from kimectl.models.loading import default_pages
 from kimectl.models.steps import Limits
 from tests.decoder_folders import EOS, VOCABULARY, seeded_decoder
 from tests.generation_checks import greedy, prompts_of
-from tests.model_folders import F32_ERROR, model_of, plan_of, relative_error, seeded
+from tests.model_folders import F32_ERROR, model_of, plan_of, relative_error, seeded, write_json
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -85,6 +85,14 @@ def test_under_a_window_a_sequence_goes_round_its_pages_and_outgrows_the_cache(t
     assert relative_error(np.concatenate(found), exact) < F32_ERROR
 
 
+def test_a_window_that_was_widened_when_compiling_keeps_all_its_pages(tmp_path):
+    model, (prompt,) = seeded_decoder(tmp_path, "Mistral", sliding_window=300, **SMALL), prompts_of(336)
+    write_json(tmp_path / "config.json", sliding_window=24)
+    lm = model_of(tmp_path, window=300, **BUCKETS)
+    assert lm.generate(prompt, 4, stop=[]) == greedy(model, prompt, 4)
+    assert lm(input_ids=[[1] * 30], attention_mask=[[1, 0] + [1] * 28])["logits"].any()
+
+
 def test_one_prompt_takes_one_step_for_each_new_id_and_carries_each_on_the_device(lm, wanted, steps):
     assert lm.generate(PROMPTS[0], max_new_tokens=8, stop=[]) == wanted[0]
     assert [step["carried"].tolist() for step in steps] == [[-1] * 5] + [[0]] * 7
@@ -101,6 +109,7 @@ def test_prompts_may_be_arrays_or_tensors(lm, wanted):
     assert lm.generate(np.array(prompt, np.int32), 2) == wanted[0][:2]
     assert lm.generate(torch.tensor([prompt, prompt]), 2) == [wanted[0][:2]] * 2
     assert lm.generate([torch.tensor(prompt), tuple(prompt)], [np.int64(1), 0]) == [wanted[0][:1], []]
+    assert lm.generate([prompt] * 2, np.array([1, 2])) == [wanted[0][:1], wanted[0][:2]]
     assert lm.generate([]) == []
 
 
@@ -175,7 +184,8 @@ def test_logits_are_those_of_transformers_at_every_position(lm, llama, side):
         (lambda lm: lm.generate([1], temperature=float("nan")), "temperature takes"),
         (lambda lm: lm.generate([1], temperature=1, top_p=0), "top_p takes"),
         (lambda lm: lm.generate([[1], [2]], seed=[1]), "one for each of 2 prompts"),
-        (lambda lm: lm.generate([1], stop="two words"), "stop takes single tokens"),
+        (lambda lm: lm.generate([1], stop=["a", ""]), "stop has an empty text"),
+        (lambda lm: lm.generate([1], stop=".</s>"), "the special token </s>; give that token alone"),
         (lambda lm: lm.generate([1], stop=[999]), "stop has the id 999"),
         (lambda lm: lm.generate([1] * 600, stream=True), "positions for 512"),
         (lambda lm: lm(input_ids=[[1] * 300]), "holds 256"),

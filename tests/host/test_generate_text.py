@@ -10,9 +10,10 @@ import pytest
 import kimectl
 from kimectl import InputError
 from kimectl.cli import main
+from kimectl.models.answers import Answer, Pieces
 from kimectl.models.chat import ChatTemplate
-from kimectl.models.prompts import Pieces
-from tests.decoder_folders import seeded_decoder
+from kimectl.models.scheduler import Inbox, Request
+from tests.decoder_folders import BOS, EOS, seeded_decoder
 from tests.generation_checks import greedy
 from tests.model_folders import plan_of, seeded, write_json
 
@@ -86,11 +87,32 @@ def test_texts_and_chats_are_continued_as_by_transformers_and_streams_join_to_th
     assert ["".join(piece for index, piece in pieces if index == each) for each in range(3)] == wanted
 
 
-def test_a_stop_token_may_be_spelled_and_is_no_part_of_the_text(lm, tokenizer):
+def test_a_stop_token_is_no_part_of_the_text(lm, tokenizer):
     ids = lm.generate(tokenizer.encode("Once upon"), 12, stop=[])
     at = next(at for at in range(1, 12) if ids[at] not in ids[:at] and lm.decode([ids[at]]).isascii())
-    assert lm.generate("Once upon", 12, stop=lm.decode([ids[at]])) == lm.decode(ids[:at])
+    assert lm.generate("Once upon", 12, stop=ids[at]) == lm.decode(ids[:at])
     assert "".join(lm.generate("Once upon", 12, stop=ids[at], stream=True)) == lm.decode(ids[:at])
+
+
+def test_a_stop_text_ends_its_own_result_and_frees_its_pages_at_once(lm, tokenizer):
+    options = {"max_new_tokens": 40, "temperature": 50.0, "seed": 1}
+    whole, other = lm.generate(["a", CHAT], stop=[], **{**options, "seed": [1, 2]})
+    stop = re.search(r"(?<=..)[ -~]{4}", whole)[0]
+    assert len(tokenizer.encode(stop)) > 1 and stop not in other
+    wanted = whole[: whole.index(stop)]
+    assert lm.generate(["a", CHAT], stop=[stop, BOS], **{**options, "seed": range(1, 3)}) == [wanted, other]
+    assert "".join(lm.generate("a", stop=stop, stream=True, **options)) == wanted
+    ids = lm.generate(tokenizer.encode("a"), stop=stop, **options)
+    assert stop in lm.decode(ids) and stop not in lm.decode(ids[:-1])
+    (answer,) = answers = lm.answers(["a"], stop, False, **options)
+    assert ["".join(each.read()) for each in lm.news(answers)][-1] == ""
+    assert answer.request.new == ids and lm.free_tokens == lm.cache_tokens
+
+
+def test_texts_add_to_the_folders_stop_tokens_and_ids_replace_them(lm):
+    stops = lm.prompter.stops
+    assert stops("ab") == ({EOS}, ["ab"]) and stops(["<s>"]) == ({BOS, EOS}, [])
+    assert stops([0, "ab"]) == ({0}, ["ab"]) and stops([]) == (set(), [])
 
 
 @pytest.mark.parametrize(
@@ -166,6 +188,33 @@ def test_pieces_keep_their_spaces_and_never_split_a_character(prompt, ids, wante
     assert Pieces(decode, prompt).whole(ids) == "".join(wanted)
 
 
+@pytest.mark.parametrize(
+    ("stops", "wanted", "count"),
+    [
+        (["ts a"], [" ca", "", ""], 3),
+        (["at"], [" c"], 1),
+        (["s a", "cats a"], [" ", "", ""], 3),
+        (["ts!", "é?"], [" ca", "", "ts a", "", "é"], 0),
+        (["aé"], [" cat", "s", " ", "", ""], 5),
+    ],
+)
+def test_a_stream_holds_back_only_what_may_start_a_stop_text(stops, wanted, count):
+    ids = [3, 4, 2, *spelled("é")]
+
+    def answered(strides):
+        request = Request(0, [2], len(ids))
+        request.inbox, pieces = Inbox(), []
+        answer = Answer(request, True, Pieces(llama2_tokenizer().decode, [2]), stops)
+        for end in strides:
+            if not answer.ended_by:
+                request.new, request.ended = ids[:end], end == len(ids)
+                pieces.append("".join(answer.read()))
+        assert (answer.ids, answer.ended_by) == ((ids[:count], "stop") if count else (ids, "length"))
+        return pieces
+
+    assert answered(range(1, 6)) == wanted and answered([5]) == ["".join(wanted)]
+
+
 def test_a_refit_renews_the_template_and_the_stop_tokens(model, folder, tmp_path):
     lm = kimectl.load_model(folder / "tiny.kime", "cpu")
     assert "[USER" in lm.decode(lm.tokenize(CHAT)[0])
@@ -210,9 +259,8 @@ def test_run_gives_json_for_each_chat(run, lm):
     assert [each["ids"] for each in found] == lm.generate(lm.tokenize(chats), 5)
     assert found[0]["ended_by"] == "length" and found[0]["tokens_per_second"] > 0
     assert "\n---\n" in (plain := run(*words))[1] and "cut off" in plain[2]
-    token = lm.prompter._tokenizer.id_to_token(found[0]["ids"][0])
-    stopped = json.loads(run(*words, "--json", "--stop", token)[1])[0]
-    assert (stopped["answer"], stopped["ended_by"], len(stopped["ids"])) == ("", "stop", 1)
+    stopped = json.loads(run(*words, "--json", "--stop", found[0]["answer"][:2])[1])[0]
+    assert (stopped["answer"], stopped["ended_by"]) == ("", "stop") and len(stopped["ids"]) < 5
 
 
 @pytest.mark.parametrize(
