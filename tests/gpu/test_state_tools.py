@@ -107,3 +107,26 @@ def test_profile_takes_a_decoder(cli, write_spec, tmp_path):
     done = cli("profile", spec, "--json", "p.json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads((tmp_path / "p.json").read_text())["cases"][0]["launches"]
+
+
+def test_the_gate_and_the_costs_of_serving_take_a_decoder(cli, write_spec, tmp_path):
+    spec = write_spec(**document(DECODER, tokens=[4], sequences=[4], layers=1))
+    done = cli("gate", spec, spec, "--max-slowdown", "50%", "--max-processes", 6)
+    assert done.returncode == 0 and "cases measured" in done.stderr, done.stdout + done.stderr
+    done = cli("bench", spec, "--serving", "--json", "serving.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    costs = json.loads((tmp_path / "serving.json").read_text())["costs"]
+    assert costs and all(each["us"] > 0 for each in costs)
+
+
+def test_a_torch_module_keeps_state_on_the_gpu():
+    import torch
+
+    from kimectl.torch import PlanModule
+
+    module = PlanModule(compiled(document(RUNNING)))
+    step, x = torch.ones(256, device="cuda"), torch.zeros(1, 256, device="cuda")
+    module.refit({"gain": step})
+    run = torch.compile(lambda: (module(step, x), module(4 * step, x)), backend="aot_eager", fullgraph=True)
+    with torch.inference_mode():
+        assert [each[0, 0].item() for _ in range(2) for each in run()] == [1, 4.5, 3.25, 5.625]
