@@ -47,8 +47,9 @@ def run_generate(model: LanguageModel, texts: list[str], options: Mapping[str, A
         return
     for answer in answers[1:]:
         print(f"\n---\n\n{answer.text}")
+    noun = "token" if sum(lengths) == 1 else "tokens"
     summary = (
-        f"{sum(lengths)} tokens in and {len(times) - 1} out on {model.plan.device}: "
+        f"{sum(lengths)} {noun} in and {len(times) - 1} out on {model.plan.device}: "
         f"the first after {figure(1000 * (times[1] - times[0]))} ms, {figure(rate)} tokens a second"
     )
     if any(answer.ended_by == "length" for answer in answers):

@@ -73,10 +73,12 @@ def assets_for(
 
 
 def _with_old_tokens(new: Generating, old: Generating) -> Generating:
+    chatting = new if new.chat_template else old
     return replace(
         new,
         stop_ids=new.stop_ids or old.stop_ids,
-        chat_template=new.chat_template or old.chat_template,
+        chat_template=chatting.chat_template,
+        tool_template=chatting.tool_template,
         special_tokens=old.special_tokens,
     )
 

@@ -56,6 +56,7 @@ class Generating:
     longest: int  # the most tokens in a sequence. The plan's page table may hold fewer.
     stop_ids: tuple[int, ...] = ()
     chat_template: str = ""  # in Jinja
+    tool_template: str = ""  # takes its place for a chat with tools
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # the template's `bos_token` and the like
 
 

@@ -13,6 +13,8 @@ from kimectl.base.files import read_file
 
 LARGEST_FILE = 256 << 20
 _LARGEST_SIZE = 2**31 - 1
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80  # a class's name stays whole
 
 
 def read_json(path: Path) -> Any:
@@ -24,7 +26,7 @@ def read_json(path: Path) -> Any:
 
 def shown(value: object) -> str:
     """As JSON spells it, and short."""
-    return json.dumps(value) if value is None or isinstance(value, bool) else reprlib.repr(value)
+    return json.dumps(value) if value is None or isinstance(value, bool) else _SHORT.repr(value)
 
 
 class Fields:

@@ -11,6 +11,7 @@ from kimectl.importers.card import Generating
 from kimectl.importers.fields import Fields
 
 _LARGEST_TEMPLATE = 1 << 20
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 def read_generating(
@@ -18,7 +19,8 @@ def read_generating(
 ) -> Generating:
     settings = Fields.of(folder / "generation_config.json", optional=True)
     stop_ids = _stop_ids(settings) or _stop_ids(config)
-    return replace(sizes, stop_ids=stop_ids, chat_template=_chat_template(folder), special_tokens=special)
+    chat, tools = _chat_templates(folder)
+    return replace(sizes, stop_ids=stop_ids, chat_template=chat, tool_template=tools, special_tokens=special)
 
 
 def _stop_ids(config: Fields) -> tuple[int, ...]:
@@ -30,14 +32,21 @@ def _stop_ids(config: Fields) -> tuple[int, ...]:
     return tuple(dict.fromkeys(each for each in ids if 0 <= each < 2**31))
 
 
-def _chat_template(folder: Path) -> str:
-    if os.path.lexists(path := folder / "chat_template.jinja"):
-        try:
-            return read_file(path, _LARGEST_TEMPLATE, "a chat template").decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text") from None
+def _chat_templates(folder: Path) -> list[str]:
+    """The default one, and the one for chats with tools. Either may be empty."""
+    paths = [folder / name for name in _TEMPLATE_FILES.values()]
+    if any(map(os.path.lexists, paths)):
+        return [_template_file(path) if os.path.lexists(path) else "" for path in paths]
     settings = Fields.of(folder / "tokenizer_config.json", optional=True)
-    if isinstance(named := settings.get("chat_template"), list):
-        entries = (Fields(f"{settings.place}: `chat_template`", each) for each in named)
-        return next((each.text("template", "") for each in entries if each.get("name") == "default"), "")
-    return settings.text("chat_template", "")
+    if not isinstance(listed := settings.get("chat_template"), list):
+        return [settings.text("chat_template", ""), ""]
+    entries = (Fields(f"{settings.place}: `chat_template`", each) for each in listed)
+    named = {each.text("name", ""): each.text("template", "") for each in entries}
+    return [named.get(name, "") for name in _TEMPLATE_FILES]
+
+
+def _template_file(path: Path) -> str:
+    try:
+        return read_file(path, _LARGEST_TEMPLATE, "a chat template").decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None

@@ -83,11 +83,16 @@ def _read(folder: Path, config: Fields, usual_class: str) -> Made:
         named = usual_class
     if (kind := _SAME_AS.get(named, named)) not in _SPECIAL:
         raise naming.error("tokenizer_class", "which kimectl does not implement")
-    saved = Fields.of(folder / "tokenizer.json", optional=kind not in _NEEDING_JSON)
+    if kind in _NEEDING_JSON and not os.path.lexists(folder / "tokenizer.json"):
+        raise InputError(
+            f"{folder} has no tokenizer.json; "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) adds one"
+        )
+    saved = Fields.of(folder / "tokenizer.json", optional=True)
     steps = json.dumps([saved.get("pre_tokenizer"), saved.get("decoder")])
     if kind == "Llama" and '"ByteLevel"' in steps:  # as in DeepSeek's folders, which name the wrong class
         kind = "PreTrained"
-    if "{Lu}" not in steps:  # the mark of a pattern that is already fixed
+    if _takes_regex_fix(config, saved) and "{Lu}" not in steps:  # the mark of a pattern that is already fixed
         settings.refuse(fix_mistral_regex=False)
     special, added = _added_tokens(folder, settings, saved, kind)
     document: Document = {"version": "1.0", **saved.data, "truncation": None, "padding": None}
@@ -116,6 +121,15 @@ def _read(folder: Path, config: Fields, usual_class: str) -> Made:
     )
     file = json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
     return Made(tokenizing, file, {f"{role}_token": token for role, token in special.items()})
+
+
+def _takes_regex_fix(config: Fields, saved: Fields) -> bool:
+    """transformers ignores `fix_mistral_regex` in any other folder, and GPTQModel writes it into all."""
+    return (
+        config.get("model_type") == "mistral"
+        and int(str(config.get("transformers_version") or 0).split(".")[0]) < 5
+        and len(saved.part("model").get("vocab", ())) > 100_000
+    )
 
 
 def _lines(path: Path) -> list[str]:

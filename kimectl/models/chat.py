@@ -61,6 +61,8 @@ class ChatTemplate:
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
     def render(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
+        if variables.get("continue_final_message"):  # transformers does that itself, and no template does
+            raise InputError("continue_final_message is not implemented; give the chat's ids or text")
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
                 raise InputError(

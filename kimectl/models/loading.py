@@ -57,9 +57,15 @@ def _is_encoder(inputs: set[str]) -> bool:
 def _language_model(
     plan: Plan, longest: int, windows: list[int], device: str, tokens: int | None
 ) -> LanguageModel:
+    bucketed = plan.programs[0].buckets[-1].dims.keys()
+    if fixed := {"tokens", "sequences"} - bucketed:
+        raise InputError(
+            f"load_model needs buckets of {min(fixed)}, but {plan.name} was compiled for one fixed size; "
+            f"for one bucket of a spec, end it with a comma, as in --set {min(fixed)}=8,"
+        )
     if not (
         {"next_ids", "logits"} <= {tensor.name for tensor in plan.outputs}
-        and plan.programs[0].buckets[-1].dims.keys() == {"tokens", "sequences"}
+        and len(bucketed) == 2
         and plan.state_dims.keys() == {"pages"}
         and plan.spec.get("device_sizes")
     ):

@@ -68,6 +68,7 @@ class Prompter:
         self.assets, self._name, self._card, self._limits = assets, name, card, limits
         self._generating: Generating = card.generating
         self.stop_ids = frozenset(card.generating.stop_ids)
+        self._templates: dict[str, ChatTemplate] = {}  # by their source
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -78,18 +79,21 @@ class Prompter:
         added = self._tokenizer.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
 
-    @cached_property
-    def _template(self) -> "ChatTemplate":
+    def _template(self, has_tools: bool) -> "ChatTemplate":
         from kimectl.models.chat import ChatTemplate
 
-        if not (source := self._generating.chat_template):
+        generating = self._generating
+        if not (source := (generating.tool_template if has_tools else "") or generating.chat_template):
             raise InputError(f"the folder of {self._name} had no chat template; give it plain text")
-        return ChatTemplate(self._name, source, self._generating.special_tokens)
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(self._name, source, generating.special_tokens)
+        return self._templates[source]
 
     def ids(self, prompt: Any, name: str, variables: Mapping[str, Any] | None) -> Array:
+        variables = variables or {}
         if is_chat(prompt):
             try:
-                text = self._template.render(prompt, variables or {})
+                text = self._template(variables.get("tools") is not None).render(prompt, variables)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
             prompt = self._encode(text, name, framed=False)

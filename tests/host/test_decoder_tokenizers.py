@@ -88,12 +88,33 @@ def test_a_vocabulary_and_merges_alone(model_type, settings, tmp_path):
     assert_same_tokens(read(tmp_path), TEXTS)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "version", "more", "is_refused"),
+    [
+        ("mistral", "4.57.1", 100_000, True),
+        ("mistral", "5.1.0", 100_000, False),
+        ("mistral", "4.57.1", 0, False),
+        ("qwen2", "4.57.1", 100_000, False),
+    ],
+)
+def test_fix_mistral_regex_is_refused_only_where_it_acts(model_type, version, more, is_refused, tmp_path):
+    start(tmp_path, model_type, byte_pairs, fix_mistral_regex=True)
+    write_json(tmp_path / "config.json", transformers_version=version)
+    model = json.loads((tmp_path / "tokenizer.json").read_text())["model"]
+    model["vocab"] |= {f"word{each}": each for each in range(len(model["vocab"]), more + 1)}
+    write_json(tmp_path / "tokenizer.json", model=model)
+    if is_refused:
+        assert "`fix_mistral_regex` is true" in read(tmp_path).card.tokenizing.absent
+    else:
+        assert_same_tokens(read(tmp_path), TEXTS)
+
+
 def test_sentencepieces_own_file_is_not_enough_and_only_text_is_refused(tmp_path):
     write_json(tmp_path / "config.json", model_type="llama", num_hidden_layers=1)
     (tmp_path / "tokenizer.model").write_bytes(b"\n\x0e")
     warned = []
     assert read(tmp_path).text(None, False, warned.append)
-    assert len(warned) == 1 and "no text" in warned[0] and "tokenizer.json" in warned[0]
+    assert len(warned) == 1 and "no text" in warned[0] and "save_pretrained(FOLDER) adds" in warned[0]
 
 
 def test_the_chat_template_comes_from_its_file_or_else_the_tokenizers_config(tmp_path):

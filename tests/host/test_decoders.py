@@ -313,3 +313,9 @@ def test_a_condition_holds_in_exactly_the_chosen_layers():
     for bits in range(1 << 6):
         holds = [bool(bits >> layer & 1) for layer in range(6)]
         assert [eval(layer_condition(holds), {"layer": layer}) for layer in range(6)] == holds
+
+
+def test_a_refused_class_is_named_whole(tmp_path):
+    write_json(tmp_path / "config.json", model_type="llama", architectures=["LlamaForSequenceClassification"])
+    with pytest.raises(InputError, match="LlamaForSequenceClassification"):
+        read_folder(tmp_path, config_only=True)

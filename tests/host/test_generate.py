@@ -383,6 +383,13 @@ def test_the_default_cache_follows_the_context_and_the_free_memory():
     assert default_pages(limits, None) == 128
 
 
+def test_a_plan_with_a_fixed_size_is_refused_with_the_spelling_of_a_bucket(llama):
+    (program,) = llama[1].programs
+    fixed = replace(program, buckets=(replace(program.buckets[0], dims={"tokens": 4}),))
+    with pytest.raises(InputError, match=r"needs buckets of sequences.* --set sequences=8,$"):
+        kimectl.load_model(replace(llama[1], programs=(fixed,)), "cpu")
+
+
 def test_only_a_language_model_has_a_cache_and_generates(tmp_path, llama):
     seeded(tmp_path, "BertModel")
     with pytest.raises(InputError, match="no language model"):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -125,6 +126,24 @@ def test_a_chat_has_the_ids_of_apply_chat_template(lm, tokenizer, variables):
     assert lm.tokenize(chat, variables=variables) == [wanted]
 
 
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_chat_with_tools_takes_the_template_for_them(model, folder, tmp_path, in_files):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    named = [{"name": "tool_use", "template": "{{ tools[0].name }}"}, {"name": "default", "template": "b"}]
+    write_json(tmp_path / "tokenizer_config.json", chat_template=named)
+    if in_files:
+        transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
+        assert (tmp_path / "chat_template.jinja").exists()
+    lm = kimectl.load_model(folder / "tiny.kime", "cpu")
+    lm.plan.refit(tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for variables, text in (({"tools": [{"name": "f"}]}, "f"), ({"tools": None}, "b")):
+        assert theirs.apply_chat_template(CHAT, tokenize=False, **variables) == text
+        assert lm.decode(lm.tokenize(CHAT, variables=variables)[0]) == text
+    with pytest.raises(InputError, match="continue_final_message is not implemented"):
+        lm.tokenize(CHAT, variables={"continue_final_message": True})
+
+
 @pytest.mark.parametrize(
     ("chat", "message"),
     [
@@ -245,7 +264,7 @@ def test_run_prints_the_answer_as_text_and_its_rate_apart(run, lm):
     assert status == 0 and not re.search(r"[\0-\x08\x0e-\x1f\x7f-\x9f]", out)
     assert re.sub(r"\\(x..|r)|\s", "", out) == re.sub(r"[\0-\x1f\x7f-\x9f\s]", "", answer)
     assert re.fullmatch(
-        r"1 tokens in and \d+ out on cpu: the first after .* ms, .* tokens a second.*\n", errors
+        r"1 token in and \d+ out on cpu: the first after .* ms, .* tokens a second.*\n", errors
     )
 
 
