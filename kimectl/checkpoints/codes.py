@@ -179,8 +179,8 @@ def checked_values(weight: Weight, codes: Codes, config: ModelConfig) -> Values:
     if EXPANDED in weight.ignore:
         if codes.order and reordered:
             groups = fetch(codes.order.load())
-        if groups.shape != (weight.columns,) or not np.isin(groups, np.arange(tiling.grid[2])).all():
-            raise InputError(f"has a `g_idx` that does not give each column one of {tiling.grid[2]} groups")
+        if groups.shape != (weight.columns,) or set(groups.tolist()) != set(range(tiling.grid[2])):
+            raise InputError(f"has a `g_idx` that does not share its columns among {tiling.grid[2]} groups")
         expanded = _ExpandedValues(weight.dtype, codes, tiling, groups.astype(np.intp))
         _check_finite(weight, DType.F32, expanded)
         return QuantizedValues(weight, expanded) if small else expanded

@@ -24,7 +24,7 @@ from kimectl.tensorio.values import Values
 Tensors = Mapping[str, LazyTensor]
 
 PACKED, QWEIGHT = "_packed", "qweight"
-# Both multiply the codes, whatever the second's name suggests.
+# Both multiply the codes, whatever the second's name suggests, unless a config says that it divides.
 SCALES = ("_scale", "_scale_inv")
 
 _BYTE_SCHEMES: dict[DType | str, str] = {DType.E4M3: "fp8", DType.I8: "int8"}
@@ -101,6 +101,15 @@ def read_codes(
         codes = _compressed_tensors(key, name, tensors, shape, bits)
     if not (isinstance(dtype := codes.scales.dtype, DType) and dtype.is_float):
         raise InputError(f"needs floats as its scales, and '{codes.scales_name}' is {dtype}")
+    if config.is_asymmetric and not codes.zeros and f"{key}_zero_point" not in tensors:
+        raise InputError(f"lacks '{key}_zero_point', although {config.path} says `symmetric: false`")
+    if config.is_reordered and not codes.order and codes.tiling(config).width < codes.shape[-1]:
+        raise InputError(f"lacks its `g_idx`, although {config.path} says that its columns are reordered")
+    if codes.scales_name.endswith(SCALES[1]) and config.divides_by_scales:
+        with np.errstate(all="ignore"):
+            return replace(
+                codes, scales=LazyTensor.of(np.asarray(1 / fetch(codes.scales.load()).astype("f4")))
+            )
     return codes
 
 
@@ -128,6 +137,8 @@ def _compressed_tensors(
     if len(stored.shape) < 2 or 0 in stored.shape:
         raise InputError(f"needs a matrix of codes, and '{name}' has shape {format_shape(stored.shape)}")
     if tensor := tensors.get(f"{key}_shape"):
+        if not isinstance(tensor.dtype, DType) or tensor.dtype.is_float or math.prod(tensor.shape) < 2:
+            raise InputError(f"needs '{key}_shape' to hold a whole number for each axis")
         stated = tuple(int(each) for each in fetch(tensor.load().reshape(-1)[:8]).tolist())
         if shape and shape != stated:
             raise InputError(f"needs shape {format_shape(shape)}, but '{key}_shape' is {list(stated)}")

@@ -47,51 +47,84 @@ class ModelConfig:
         return isinstance(classes, list) and any(str(name).endswith(_LANGUAGE_HEADS) for name in classes)
 
     @cached_property
-    def quantization(self) -> Section:
+    def _statements(self) -> dict[str, Section]:
+        """The quantiser's settings, by how a message names their keys. GPTQ's tools add their own file."""
         parts = (self.top, section(self.top, "text_config"))
         keys = ("quantization_config", "compression_config")
         stated = next((found for part in parts for key in keys if (found := section(part, key))), {})
-        # AutoGPTQ writes a file of its own.
-        if not stated and self.path and (own := _read(self.path.with_name("quantize_config.json"))):
-            return {"quant_method": "gptq", **own}
-        return stated
+        statements = {f"{self.path}: `quantization_config.": stated} if stated else {}
+        if self.path and (not stated or str(stated.get("quant_method")).lower() in ("gptq", "awq")):
+            path = self.path.with_name("quantize_config.json")
+            if own := _read(path):
+                statements[f"{path}: `"] = own if stated else {"quant_method": "gptq", **own}
+        return statements
+
+    @property
+    def quantization(self) -> Section:
+        return next(iter(self._statements.values()), {})
 
     @cached_property
     def method(self) -> str:
         """How its weights are quantised, if they are. One that is not read is refused."""
-        stated = self.quantization
-        usual = "compressed-tensors" if "config_groups" in stated else None
-        method = str(stated.get("quant_method") or usual).lower() if stated else ""
-        if method and method not in _METHODS:
-            raise self._unread("quant_method", method, _METHODS)
+        if not (stated := self.quantization):
+            return ""
+        place, usual = (
+            next(iter(self._statements)),
+            "compressed-tensors" if "config_groups" in stated else None,
+        )
+        if (method := str(stated.get("quant_method") or usual).lower()) not in _METHODS:
+            raise _unread(place + "quant_method", method, _METHODS)
         if (sparse := section(stated, "sparsity_config").get("format", "dense")) != "dense":
-            raise self._unread("sparsity_config.format", sparse, ["dense"])
+            raise _unread(place + "sparsity_config.format", sparse, ["dense"])
         return method
 
     @cached_property
     def packing(self) -> str:
-        """Of GPTQ or AWQ."""
+        """Of GPTQ or AWQ. Libraries differ in which file they believe, so both must agree."""
         if not (known := _METHODS.get(self.method)):
             return ""
-        if self.quantization.get("is_marlin_format"):
-            raise self._unread("is_marlin_format", True, ["false"])
         keys = ("version",) * (self.method == "awq") + ("checkpoint_format", "format")
-        key = next((key for key in keys if self.quantization.get(key)), "")
-        if (packing := str(self.quantization.get(key, known[0])).lower()) not in known:
-            raise self._unread(key, packing, known)
-        return packing
+        packings: dict[str, str] = {}
+        for place, stated in self._statements.items():
+            for key, harmless in (("is_marlin_format", "false"), ("rotation", "null")):
+                if stated.get(key):
+                    raise _unread(place + key, stated[key], [harmless])
+            if key := next((key for key in keys if stated.get(key)), ""):
+                if (packing := str(stated[key]).lower()) not in known:
+                    raise _unread(place + key, packing, known)
+                packings[packing] = f"{place}{key}` is {packing!r}"
+        if len(packings) > 1:
+            raise InputError(f"{', but '.join(packings.values())}; correct the one that is wrong")
+        return next(iter(packings), known[0])
 
-    def _unread(self, key: str, value: object, known: Iterable[str]) -> InputError:
-        return InputError(
-            f"{self.path}: `quantization_config.{key}` is {str(value)[:60]!r}, which kimectl does not "
-            f"implement; it has {', '.join(known)}"
-        )
+    @property
+    def divides_by_scales(self) -> bool:
+        """GPTQModel's `weight_scale_inv` is what its name says."""
+        return self.quantization.get("weight_scale_semantics") == "inverse"
+
+    @cached_property
+    def _weights(self) -> list[Section]:
+        """compressed-tensors' settings for each group of layers."""
+        groups = _sections(section(self.quantization, "config_groups"))
+        return [weights for group in groups if (weights := section(group, "weights"))]
+
+    def _all_say(self, key: str, *values: object) -> bool:
+        return bool(self._weights) and all(each.get(key) in values for each in self._weights)
 
     @property
     def bits(self) -> int:
         """Of compressed-tensors' packed codes."""
-        groups = _sections(section(self.quantization, "config_groups"))
-        return 8 if {str(section(group, "weights").get("num_bits")) for group in groups} == {"8"} else 4
+        return 8 if self._all_say("num_bits", 8) else 4
+
+    @property
+    def is_asymmetric(self) -> bool:
+        return self._all_say("symmetric", False)
+
+    @property
+    def is_reordered(self) -> bool:
+        if self.quantization.get("desc_act") is True:
+            return self.method == "gptq" and not self.quantization.get("static_groups")
+        return self._all_say("actorder", True, "group", "dynamic")
 
     @cached_property
     def tiles(self) -> set[tuple[int, int]]:
@@ -99,8 +132,7 @@ class ModelConfig:
         stated = [self.quantization.get("weight_block_size")]
         if self.quantization.get("group_size") not in (None, -1):
             stated.append([1, self.quantization["group_size"]])
-        for group in _sections(section(self.quantization, "config_groups")):
-            weights = section(group, "weights")
+        for weights in self._weights:
             if block := weights.get("block_structure"):
                 stated.append(block.split("x") if isinstance(block, str) else block)
             elif weights.get("group_size") not in (None, -1):
@@ -124,6 +156,12 @@ class ModelConfig:
             for use in group["apply"]
         )
         return any(isinstance(use, dict) and use.get("location") in ("input", "output") for use in uses)
+
+
+def _unread(key: str, value: object, known: Iterable[str]) -> InputError:
+    return InputError(
+        f"{key}` is {str(value)[:60]!r}, which kimectl does not implement; it has {', '.join(known)}"
+    )
 
 
 def _read(path: Path) -> Section:

@@ -9,7 +9,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.tensors import GROUP_MULTIPLE, INDEX, SCHEMES, Quantization, default_group
 from kimectl.checkpoints.codes import EXPANDED
-from kimectl.checkpoints.compressed import code_keys, plain_name, read_codes
+from kimectl.checkpoints.compressed import SCALES, code_keys, plain_name, read_codes
 from kimectl.checkpoints.names import without_tools
 from kimectl.checkpoints.opening import Checkpoint
 
@@ -25,8 +25,11 @@ class Quantizer:
         self._warned: set[str] = set()
 
     def dtype(self, stored: DType | str) -> DType | str:
-        """The model's, where none is asked for. Quantised weights stand for 16-bit ones."""
-        if stored is not DType.F32 or not (self._scheme or self._is_quantized):
+        """The model's, where none is asked for. Quantised weights stand for 16-bit ones.
+
+        `stored` is the embedding's, which may itself come as codes.
+        """
+        if stored in (DType.F16, DType.BF16) or not (self._scheme or self._is_quantized):
             return stored
         tensors = self._checkpoint.tensors
         scales = (tensors[key].dtype for key in tensors if key.endswith((".scales", ".weight_scale")))
@@ -44,6 +47,11 @@ class Quantizer:
         # The logits suffer most from a coarse head.
         fresh = "int8" if scheme and head and SCHEMES[scheme][0] == 4 else scheme
         if not (coded := [key for key in keys if code_keys(key, tensors)]):
+            if keys and keys[0] + SCALES[0] in tensors:
+                fault = (
+                    f"{keys[0]!r} has scales but is not in codes; save the model with save_compressed=True"
+                )
+                raise InputError(self._checkpoint.blame(fault))
             shape = tensors[keys[0]].shape if keys and scheme else ()
             return self._fresh(source, fresh, shape[0 if transpose else -1] if shape else columns)
 

@@ -182,7 +182,10 @@ def foreign_form(keys: Iterable[str], checkpoint: Checkpoint) -> str | None:
         else:
             continue
         if found and found.lastgroup == "packed":
-            return f"is quantised as {form} ({key!r}), which only a weight with `quantize:` reads"
+            return (
+                f"is in a layer that is quantised as {form} ({key!r}), which only a weight with `quantize:` "
+                "reads; compile a plan for this checkpoint"
+            )
         return f"is quantised as {form} ({key!r}), which kimectl does not read; {_REQUANTISING_ADVICE}"
     return None
 

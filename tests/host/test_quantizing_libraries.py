@@ -23,7 +23,7 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
-def assert_reads(folder, model, dequantized, scheme):
+def assert_reads(folder, model, dequantized, scheme, rtol=0):
     """`dequantized(module)` is the library's [N, K]. With no `scheme`, they are to be expanded."""
     warnings = []
     source = read_source(folder, warnings.append)
@@ -33,7 +33,8 @@ def assert_reads(folder, model, dequantized, scheme):
     values = source.values()
     for weight in matrices:
         wanted = dequantized(model.get_submodule(weight.source.removesuffix(".weight")))
-        np.testing.assert_array_equal(whole(weight, values[weight.name]), wanted.detach().half().numpy())
+        found = whole(weight, values[weight.name])
+        np.testing.assert_allclose(found, wanted.detach().half().numpy(), rtol, rtol / 1e4, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,11 @@ def test_llm_compressor(base, tmp_path, preset, scheme):
     ],
 )
 def test_gptq_model(base, tmp_path, monkeypatch, scheme, settings):
+    model = gptq_model(base, tmp_path, monkeypatch, "torch", **settings)
+    assert_reads(tmp_path / "small", model, lambda module: module.dequantize_weight().T, scheme)
+
+
+def gptq_model(base, tmp_path, monkeypatch, backend, **settings):
     monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")  # it needs two, and takes half of the cores
     monkeypatch.chdir(tmp_path)  # for its logs
     library = pytest.importorskip("gptqmodel")
@@ -111,10 +117,15 @@ def test_gptq_model(base, tmp_path, monkeypatch, scheme, settings):
     model = library.GPTQModel.load(str(base), config, dtype=torch.float16)
     model.quantize([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in SAMPLES])
     model.save(str(tmp_path / "small"))
-    model = library.GPTQModel.load(
-        str(tmp_path / "small"), device="cpu", backend="torch", dtype=torch.float16
-    )
-    assert_reads(tmp_path / "small", model.model, lambda module: module.dequantize_weight().T, scheme)
+    return library.GPTQModel.load(
+        str(tmp_path / "small"), device="cpu", backend=backend, dtype=torch.float16
+    ).model
+
+
+def test_gptq_models_fp8_scales_divide(base, tmp_path, monkeypatch):
+    model = gptq_model(base, tmp_path, monkeypatch, "auto", bits=8, quant_method="fp8", format="fp8")
+    # Its loader rounds the scales to f16.
+    assert_reads(tmp_path / "small", model, lambda module: module.dequantize_weight().T, "fp8", rtol=3e-3)
 
 
 def test_auto_awq(base, tmp_path):

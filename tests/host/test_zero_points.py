@@ -41,6 +41,10 @@ def loaded(weight, folder):
     return whole(weight, load_values([weight], folder)["w"])
 
 
+def grouped(**weights):
+    return {"config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 64} | weights}}}
+
+
 def keys_and_warnings(folder, scheme=None, source="l.weight", **options):
     warnings = []
     return Quantizer(open_checkpoint(folder), scheme, warnings.append).keys(source, **options), warnings
@@ -90,6 +94,41 @@ def test_gptqs_format_is_not_guessed(saved):
         loaded(UINT4, saved(tensors, config | {"sym": True}))
 
 
+def test_gptqs_own_file_completes_the_config_and_must_agree_with_it(saved):
+    tensors, config, wanted = with_zero_points("gptq_v2", SHAPE, 4, 64)
+    folder = saved(tensors, config | {"checkpoint_format": None})
+    (folder / "quantize_config.json").write_text(json.dumps(config))
+    np.testing.assert_array_equal(loaded(UINT4, folder), wanted)
+    with pytest.raises(InputError, match=r"is 'gptq', but .*quantize_config.json: `checkpoint_format` is"):
+        loaded(UINT4, saved(tensors, config | {"checkpoint_format": "gptq"}))
+    (folder / "quantize_config.json").write_text('{"rotation": "random"}')
+    with pytest.raises(InputError, match=r"quantize_config.json: `rotation` is 'random'"):
+        loaded(UINT4, saved(tensors, config))
+
+
+@pytest.mark.parametrize(
+    ("layout", "width", "settings"),
+    [("gptq", 192, {"desc_act": True}), ("packed", 64, grouped(actorder="weight"))],
+)
+def test_an_order_that_leaves_groups_whole_needs_no_index(saved, layout, width, settings):
+    tensors, config, wanted = with_zero_points(layout, SHAPE, 4, width)
+    tensors.pop("l.g_idx", None)
+    np.testing.assert_array_equal(loaded(UINT4, saved(tensors, config | settings)), wanted)
+
+
+@pytest.mark.parametrize(("semantics", "value"), [(None, 12), ("inverse", 0.75)])
+def test_inverse_scales_divide_only_where_the_config_says_so(saved, semantics, value):
+    tensors = {"l.weight": np.full(SHAPE, 3, DType.E4M3.numpy), "l.weight_scale_inv": np.full(24, 4, "f4")}
+    folder = saved(tensors, {"quant_method": "fp8", "weight_scale_semantics": semantics})
+    assert (loaded(quantized("fp8", 192, SHAPE, DType.F16, "l.weight"), folder) == value).all()
+
+
+@pytest.mark.parametrize("stored", [DType.I32, DType.I8, DType.E4M3, DType.F32])
+def test_a_model_whose_embedding_is_not_in_16_bits_takes_its_scales_type(saved, stored):
+    checkpoint = open_checkpoint(saved(*with_zero_points("packed", SHAPE, 4, 64)[:2]))
+    assert Quantizer(checkpoint, None, print).dtype(stored) is DType.F16
+
+
 @pytest.mark.parametrize("layout", ["gptq", "packed"])
 def test_reordered_columns_are_expanded_exactly(saved, layout):
     tensors, config, wanted = with_zero_points(layout, SHAPE, 4, 64, reordered=True)
@@ -137,7 +176,14 @@ def test_only_a_bias_of_zeros_may_go_unused(saved):
         ("gptq", {"l.qweight": np.zeros((20, 24), np.int32)}, {}, r"holds \[24, 160\]"),
         ("gptq", {"l.scales": np.full((3, 24), np.nan, np.float16)}, {}, "NaN or infinite"),
         ("gptq", {"l.scales": np.full((3, 24), 6e4, np.float16)}, {}, "overflow f16"),
-        ("gptq", {"l.g_idx": np.arange(192) // 64 * 2}, {}, "does not give each column one of 3 groups"),
+        ("gptq", {"l.g_idx": np.arange(192) // 64 * 2}, {}, "does not share its columns among 3 groups"),
+        ("gptq", {"l.g_idx": np.zeros(192, np.int32)}, {}, "does not share its columns among 3 groups"),
+        ("gptq", {"l.g_idx": None}, {"desc_act": True}, "lacks its `g_idx`"),
+        ("gptq", {}, {"rotation": "hadamard"}, "rotation` is 'hadamard'"),
+        ("packed", {}, grouped(actorder="group"), "lacks its `g_idx`"),
+        ("packed", {"l.weight_zero_point": None}, grouped(symmetric=False), "lacks 'l.weight_zero_point'"),
+        ("packed", {"l.weight_shape": np.full(2, np.nan)}, {}, "a whole number for each axis"),
+        ("packed", {"l.weight_packed": None, "l.weight": np.ones(SHAPE)}, {}, "save_compressed=True"),
         ("packed", {"l.weight_packed": np.zeros((24, 18), np.int32)}, {}, "3-bit codes"),
         ("packed", {"l.weight_zero_point": np.full((24, 3), 8, np.int8)}, {}, "do not fit its int4 codes"),
         ("packed", {"l.weight_zero_point": np.ones((24, 1), np.int8)}, {}, "do not fit its int4 codes"),
