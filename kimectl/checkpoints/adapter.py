@@ -110,8 +110,9 @@ class Adapter:
                 innermost_first = [wrappers[depth] for depth in sorted(wrappers, reverse=True)]
                 for parameter, pieces in self._parameters(module, innermost_first):
                     self._add(module, parameter, pieces)
-        except re.error as error:
-            raise InputError(f"{self._config}: {error.pattern!r} is no regular expression: {error}") from None
+        except (re.error, OverflowError) as error:
+            pattern = repr(error.pattern) if isinstance(error, re.error) else "a pattern"
+            raise InputError(f"{self._config}: {pattern} is no regular expression: {error}") from None
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.path}: {cause}")

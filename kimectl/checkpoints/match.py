@@ -10,6 +10,7 @@ import numpy as np
 from kimectl.base.errors import InputError
 from kimectl.base.tensors import INDEX, Weight
 from kimectl.checkpoints.compressed import keys_of, packed_names, plain_name, takes_codes
+from kimectl.checkpoints.experts import with_single_experts
 from kimectl.checkpoints.fitting import label
 from kimectl.checkpoints.names import (
     listing,
@@ -212,8 +213,8 @@ class Match:
     """The tensors under `prefix` that give `weights`. A layer that would be misread is refused at once."""
 
     def __init__(self, weights: Sequence[Weight], checkpoint: Checkpoint, prefix: str = "") -> None:
-        self.checkpoint, self._weights = checkpoint, weights
-        self._lookup = lookup = Lookup(weights, checkpoint, prefix)
+        self.checkpoint, self._weights = with_single_experts(checkpoint, weights), weights
+        self._lookup = lookup = Lookup(weights, self.checkpoint, prefix)
         self.absent = [weight for weight in weights if weight not in lookup.hits]
         self.parts = {weight: self._parts(weight, hit) for weight, hit in lookup.hits.items()}
         # The keys under the prefix that belong to no layer that is read, by their names after it.

@@ -17,6 +17,8 @@ from kimectl.base.records import section
 from kimectl.base.sizes import format_shape
 from kimectl.base.tensors import INDEX, Weight
 from kimectl.checkpoints.adapter import HEAD, MERGE_ELSEWHERE, Adapter, Update
+from kimectl.checkpoints.codes import EXPANDED
+from kimectl.checkpoints.experts import STACKS
 from kimectl.checkpoints.fitting import check_census, check_tensor, fitted_values, label
 from kimectl.checkpoints.loading import part_values
 from kimectl.checkpoints.match import Match, Part
@@ -42,9 +44,7 @@ Item = TypeVar("Item")
 
 _HEAD = f"{HEAD}.weight"
 _COUNTERS = (".num_batches_tracked", ".position_ids")
-# transformers saves experts one by one, but holds them as two stacks, and adapters follow those.
 _EXPERT = re.compile(r"(?P<stack>.+)\.(?P<index>\d+)(?:\.(?P<leaf>gate|up|down)_proj\.weight)?")
-_STACKS = {"gate": (".gate_up_proj", 0), "up": (".gate_up_proj", 1), "down": (".down_proj", None)}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Merge:
         if brought:
             match = Match([weight for weight in plan.weights if weight not in brought], base, prefix)
         match.require(allow_absent)
-        self.match = match
+        self.match, self._base = match, match.checkpoint
         parts = {**match.parts, **{weight: [Part(weight, prefix + weight.source, [])] for weight in brought}}
         targets = {weight: list(self._targets(weight, each)) for weight, each in parts.items()}
         self._check_reached([target for each in targets.values() for target in each])
@@ -146,7 +146,7 @@ class Merge:
         for name in names:
             change = _Change(self._replacements.get(name), self._biases.get(name), self._updates.get(name))
             if not change.update and (found := _EXPERT.fullmatch(name)):
-                leaf, half = _STACKS.get(found["leaf"], ("", None))
+                leaf, half = STACKS.get(found["leaf"], ("", None))
                 update = self._updates.get(found["stack"] + leaf)
                 if update and update.kind == "experts":
                     change = replace(change, update=update, expert=int(found["index"]), half=half)
@@ -219,21 +219,28 @@ class Merge:
     def _merged(self, target: _Target, change: _Change) -> Values:
         """Not yet quantised."""
         adapter, weight = self._adapter, replace(target.part.weight, quantization=None)
-        _, stored = self._checked(target, change)
-        values = ArrayValues(weight, stored.load, weight.transpose and not stored.logical)
+        part = replace(target.part, weight=weight)
+        blocks: Iterator[Array]
+        if EXPANDED in weight.ignore and part.keys[1:] and not (change.replacement or target.place):
+            values = base = self._unchanged(part)
+            blocks, dtype = (base.rows(*chunk) for chunk in row_chunks(weight)), weight.dtype
+        else:
+            _, stored = self._checked(target, change)
+            assert isinstance(stored.dtype, DType)
+            values = ArrayValues(weight, stored.load, weight.transpose and not stored.logical)
+            base = replace(values, weight=replace(weight, dtype=stored.dtype))
+            blocks, dtype = base.blocks(), stored.dtype
         if not (change.update or change.bias):
             return values
         if not weight.dtype.is_float or weight.dtype.bytes == 1:
             raise adapter.error(f"it changes {label(weight)}, which is {weight.dtype}; {MERGE_ELSEWHERE}")
-        assert isinstance(stored.dtype, DType)
-        base = replace(values, weight=replace(weight, dtype=stored.dtype))
         merged = (
             self._with_update(weight, base, change)
             if change.update
             else self._with_bias(weight, base, change)
         )
         # Nearly always, a bound shows that nothing overflows, and the sums need not be made twice.
-        if not merged.bound(largest_magnitude(base.blocks(), stored.dtype)) <= weight.dtype.largest:
+        if not merged.bound(largest_magnitude(blocks, dtype)) <= weight.dtype.largest:
             try:
                 census = bands(DType.F64, weight.dtype).count(merged.blocks())
                 check_census(target.part.weight, DType.F64, census)
@@ -246,9 +253,12 @@ class Merge:
         stored = self._base.tensors[part.key] if part.keys == [part.key] else None
         if not stored or (isinstance(stored, PlanTensor) and stored.weight.quantization):
             form = "only quantised, and quantising it again would lose much of the change"
+            advice = "give the unquantised model as the base"
+            if stored is None and not target.place:
+                advice += f", or compile a spec whose weight has `ignore: [{EXPANDED}]`, for more bits"
             raise self._adapter.error(
                 f"it changes {label(part.weight)}, which {self._base.title} "
-                + (f"holds {form}; give the unquantised model as the base" if part.keys else "lacks")
+                + (f"holds {form}; {advice}" if part.keys else "lacks")
             )
         if not target.place:
             return stored

@@ -17,6 +17,7 @@ from kimectl.tensorio.casts import convert
 from kimectl.tensorio.safetensors import read_tensors, write_tensors
 from tests.adapters import held, write_adapter
 from tests.host.codeless_plans import codeless
+from tests.host.quantized_samples import with_zero_points
 
 LAYERS = {"mlp.up": (96, 64), "mlp.down": (64, 96)}
 UP_A, UP_B = (f"base_model.model.mlp.up.lora_{factor}.weight" for factor in "AB")
@@ -157,6 +158,7 @@ CONFIGS = [
     ({"lora_alpha": float("nan")}, "an alpha of nan"),
     ({"use_rslora": "false"}, "use_rslora: expected true or false"),
     ({"rank_pattern": {"(": 4}}, "no regular expression"),
+    ({"target_modules": "a{99999999999999999999}"}, "no regular expression"),
     ({"rank_pattern": {"down": 2}}, r"down\.lora_A.* the rank 2"),
     ({"target_modules": ["up"]}, "'mlp.down', which `target_modules`"),
     ({"target_modules": "up|down"}, "which `target_modules`"),
@@ -199,6 +201,20 @@ def test_codes_with_scales_of_their_own_take_no_adapter(base, adapter):
     codes = replace(plan.weights[0], dtype=DType.E4M3)
     with pytest.raises(InputError, match=r"changes the weight 'up' .*fp8_e4m3"):
         refit(replace(plan, weights=(codes, *plan.weights[1:])), base, lora=adapter)
+
+
+def test_codes_take_an_adapter_once_they_are_expanded(tmp_path):
+    codes, config, values = with_zero_points("gptq", LAYERS["mlp.up"], 4, 32, "mlp.up.")
+    others = {name: each for name, each in tensors_of(plan_of()).items() if name != "mlp.up.weight"}
+    write_tensors(tmp_path / "model.safetensors", others | codes)
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    change = write_adapter(tmp_path / "a", LAYERS)["mlp.up.weight"]
+    with pytest.raises(InputError, match=r"only quantised.*`ignore: \[quantization\]`"):
+        refit(plan_of("f16", quantize="uint4", group=32), tmp_path, lora=tmp_path / "a")
+    found = held(refit(plan_of("f16", ignore=["quantization"]), tmp_path, lora=tmp_path / "a"))["up"]
+    assert np.array_equal(found, (values + change).astype(np.float16))
+    again = refit(plan_of("f16", ignore=["quantization"], quantize="int8"), tmp_path, lora=tmp_path / "a")
+    assert 0 < np.abs(held(again)["up"] - found).max() < np.abs(found).max() / 200
 
 
 def test_weights_that_a_spec_joins_must_change_alike(tmp_path):

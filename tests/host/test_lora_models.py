@@ -212,6 +212,18 @@ def test_experts_merge_from_a_plan_and_from_an_adapter_of_single_experts(base, t
         assert_same_weights(refit(plan, weights, lora=tmp_path / "a"), wanted, plan)
 
 
+def test_transformers_state_dict_gives_experts_from_its_stacks(base, tmp_path):
+    folder, model, plan = base("Qwen3Moe")
+    adapted(model, tmp_path / "a", target_modules=ATTENTION, target_parameters=STACKS)
+    loaded, tensors = kimectl.load(replace(plan, values={}), "cpu"), model.state_dict()
+    loaded.refit(tensors, lora=tmp_path / "a")
+    loaded.save(tmp_path / "tuned.kime")
+    assert_same_weights(read_plan(tmp_path / "tuned.kime"), refit(plan, folder, lora=tmp_path / "a"), plan)
+    scales = {"model.layers.0.mlp.experts.down_proj_scale": np.ones(4)}
+    with pytest.raises(InputError, match="lacks 3 of"):
+        loaded.refit(tensors | scales)
+
+
 @pytest.mark.parametrize(("family", "stacks"), [("Qwen2", None), ("Qwen3Moe", STACKS)])
 def test_quantised_weights_get_the_codes_of_the_merged_model(base, tmp_path, family, stacks):
     folder, model, _ = base(family)
