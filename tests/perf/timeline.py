@@ -23,7 +23,7 @@ class _Row(NamedTuple):
 
 
 def kernels_of(work: Callable[[], object]) -> list[Span]:
-    """In the order in which they started, in microseconds."""
+    """In microseconds, and in the order of their ends, which overlapping launches keep."""
     import torch
     from torch.profiler import ProfilerActivity, profile
 
@@ -32,7 +32,7 @@ def kernels_of(work: Callable[[], object]) -> list[Span]:
         torch.cuda.synchronize()
     events = [each for each in profiler.events() if each.device_type is not torch.autograd.DeviceType.CPU]
     spans = (Span(each.name, each.time_range.start, each.time_range.end) for each in events)
-    return sorted(spans, key=lambda span: span.start)
+    return sorted(spans, key=lambda span: span.end)
 
 
 def timeline(spans: Sequence[Span], program: Program, bucket: Bucket) -> str:
