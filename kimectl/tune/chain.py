@@ -38,13 +38,19 @@ def is_deep(chain: Sequence[Site]) -> bool:
     return repeated and len(set(chain)) < len(chain) >= _LEAST_LAUNCHES
 
 
+def _repeated(chain: Sequence[Site]) -> set[Site]:
+    """Those that several rounds of a block have, and not just two lines that happen to be alike."""
+    counts = Counter((site, any_round(site.task.line)) for site in chain)
+    return {site for (site, _), count in counts.items() if count > 1}
+
+
 def timed_part(chain: Sequence[Site]) -> Sequence[Site]:
     """Its start, as far as it takes to meet each repeated site again."""
     seen: Counter[Site] = Counter()
-    end = 0
+    end, repeated = 0, _repeated(chain)
     for index, site in enumerate(chain, 1):
         seen[site] += 1
-        if seen[site] == _OCCURRENCES:
+        if seen[site] == _OCCURRENCES and site in repeated:
             end = index
     return chain[: end + 1]
 
@@ -105,8 +111,8 @@ def tune_chain(
     finalists: Mapping[Site, Finalists],
 ) -> None:
     """Settles the repeated sites, one after another. `plan` gives the bucket's weights, folds and arena."""
-    part, counts = timed_part(chain), Counter(chain)
-    contested = [site for site, own in finalists.items() if len(own) > 1 and counts[site] > 1]
+    part, repeated = timed_part(chain), _repeated(chain)
+    contested = [site for site, own in finalists.items() if len(own) > 1 and site in repeated]
     if not contested:
         return
     start, dims = chain_start(plan, chain[0].bucket, len(part)), chain[0].dims

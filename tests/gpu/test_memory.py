@@ -132,7 +132,7 @@ def test_memory_agrees_with_the_driver_and_closing_frees_it(torch, free_bytes):
     close(*use())  # the driver and torch keep some memory from their first graphs
     start = free_bytes()
     plan, graph = use()
-    assert min(astuple(plan.memory)) > 7 * GRANULE
+    assert min(plan.memory.weights, plan.memory.plans, plan.memory.scratch) > 7 * GRANULE
     # One for each of seven allocations, and one for the code.
     assert abs(start - free_bytes() - sum(astuple(plan.memory))) <= 8 * GRANULE
     close(plan, graph)

@@ -107,3 +107,11 @@ def test_a_spec_with_no_block_is_no_model():
 )
 def test_a_finalist_must_make_the_chain_faster_steadily(other, winner):
     assert chain_winner({0: [100] * 6, 1: other}) == winner
+
+
+def test_two_lines_that_are_alike_after_the_layers_do_not_lengthen_the_timed_part():
+    document = yaml.safe_load(ENCODER.replace("layers: 4", "layers: 24"))
+    part = timed_part(chain_of(check_spec(document, "encoder")))
+    document["ops"] |= {"once": "softmax(pooled)", "twice": "softmax(once)"}
+    chain = chain_of(check_spec(document | {"outputs": ["pooled", "once", "twice"]}, "encoder"))
+    assert chain[-1] == chain[-2] and len(timed_part(chain)) == len(part)
