@@ -223,7 +223,8 @@ class Bench:
         launcher = tools.code.launcher(built.launch, data.dims)
         addresses = [{name: each.data_ptr() for name, each in copy.items()} for copy in data.ours]
         versions = [each.buffer for each in data.task.operands if each.role == "state"]
-        addresses = [copy | {version: copy["cache"] for version in versions} for copy in addresses]
+        for version in versions:
+            addresses = [copy | {version: copy["cache"]} for copy in addresses]
         self._sides[name] = lambda copy: launcher(addresses[copy], tools.stream.handle)
         output = data.ours[0]["y"].fill_(math.nan)
         self._sides[name](0)
