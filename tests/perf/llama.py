@@ -160,7 +160,7 @@ class Llama:
             weight, form = self.named[name := f"{name}.weight"], forms.get(name)
             return (dequantized(weight, form) if form else weight).to(dtype)
 
-        x = self.named[f"{_WORDS}.weight"][ids.reshape(-1)].to(dtype)
+        x = held(_WORDS)[ids.reshape(-1)]
         added, cache = torch.zeros_like(x), self._cache(len(ids), ids.shape[1], dtype)
         layer = partial(
             self._layer, (_before, _after), turns=self._turns(0, ids.shape[1], dtype), cache=cache
