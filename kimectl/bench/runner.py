@@ -26,7 +26,6 @@ from kimectl.runtime.core.device import Gpu, driver_version, program_for
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.values import Values
 from kimectl.verify.buffers import Enqueue, GuardedBuffers
-from kimectl.verify.live import last_versions
 from kimectl.verify.plan_under_test import PlanUnderTest, verifying_deadline
 from kimectl.verify.reference import DeviceReference, References
 from kimectl.verify.tolerance import line_tolerance
@@ -156,7 +155,7 @@ class BenchWorker:
 
     def _measure_lines(self, job: BenchJob, tested: PlanUnderTest) -> list[Case]:
         reference = tested.guarded.reference
-        versions = last_versions(reference.spec.graph)
+        versions = reference.spec.graph.last_versions
         lines = split_lines(tested.bucket, reference.lines.keys(), tested.program.folds, versions)
         return [self._measure_line(job, tested, line) for line in lines]
 

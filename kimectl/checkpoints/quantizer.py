@@ -13,8 +13,6 @@ from kimectl.checkpoints.compressed import SCALES, code_keys, plain_name, read_c
 from kimectl.checkpoints.names import without_tools
 from kimectl.checkpoints.opening import Checkpoint
 
-__all__ = ["Quantizer", "plain_name"]
-
 
 class Quantizer:
     def __init__(self, checkpoint: Checkpoint, scheme: str | None, warn: Callable[[str], None]) -> None:

@@ -17,9 +17,9 @@ from kimectl.importers.families import (
 )
 from kimectl.importers.fields import Fields
 from kimectl.importers.rotary import read_rotary
+from kimectl.ir.ops.products import MOST_GROUPS
+from kimectl.ir.ops.sequences import LARGEST_HEAD
 
-_LARGEST_HEAD = 256
-_MOST_EXPERTS = 1024
 _LONGEST = 1 << 20  # a step's page table has room for the whole context, for each sequence
 
 _LLAMA = {
@@ -93,8 +93,8 @@ def _refuse_variants(config: Fields) -> None:
 
 
 def _head_size(config: Fields, key: str, size: int) -> int:
-    if not 0 < size <= _LARGEST_HEAD:
-        raise config.error(key, f"so a head has {size} columns, and attention takes 1 to {_LARGEST_HEAD}")
+    if not 0 < size <= LARGEST_HEAD:
+        raise config.error(key, f"so a head has {size} columns, and attention takes 1 to {LARGEST_HEAD}")
     return size
 
 
@@ -197,8 +197,8 @@ def _qwen3_moe(config: Fields, tensors: Container[str]) -> Network:
     sliding = _all_layers(config, _qwen_slides(config))
     key = "num_experts" if config.get("num_experts") is not None else "num_local_experts"
     count = config.taken["num_experts"] = config.unrecorded().size(key, 128, least=0)
-    if count > _MOST_EXPERTS:
-        raise config.error(key, f"past the limit of {_MOST_EXPERTS}")
+    if count > MOST_GROUPS:
+        raise config.error(key, f"past the limit of {MOST_GROUPS}")
     step, listed = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(listed, list) or not all(type(layer) is int for layer in listed):
         raise config.error("mlp_only_layers", "but must be a list of layers' numbers")

@@ -13,9 +13,9 @@ from kimectl.base.dtypes import DType, parse_dtype
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.text import printable
+from kimectl.checkpoints.compressed import plain_name
 from kimectl.checkpoints.names import without_tools
 from kimectl.checkpoints.opening import Checkpoint, open_checkpoint
-from kimectl.checkpoints.quantizer import plain_name
 from kimectl.importers.card import (
     FEATURES,
     GENERATION,

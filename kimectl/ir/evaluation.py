@@ -35,7 +35,7 @@ def run_graph(graph: Graph, tensors: Arrays) -> dict[str, Array]:
         if isinstance(axis, str)
     }
     results = run_definitions(graph.behind(graph.results), tensors, dims, in_place=True)
-    last = {state: version for version, state in graph.versions.items()}
+    last = graph.last_versions
     kept = {*graph.outputs, *last.values()}
     found = {name: value for name, value in results if name in kept}
     for state, version in last.items():

@@ -86,6 +86,11 @@ class Graph:
         return {out.buffer: out.updates for each in self.definitions for out in each.outputs if out.updates}
 
     @property
+    def last_versions(self) -> dict[str, str]:
+        """For each state tensor that a call updates, the line that the call leaves there."""
+        return {state: version for version, state in self.versions.items()}
+
+    @property
     def results(self) -> tuple[str, ...]:
         """The buffers that a call must write: its outputs, and the versions of its state."""
         return (*self.outputs, *self.versions)

@@ -16,7 +16,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError, KimeError
-from kimectl.base.sizes import resolve
+from kimectl.base.sizes import ceil_div, resolve
 from kimectl.models.sampling import Sampling
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
@@ -59,12 +59,12 @@ class Limits:
             page_size,
             sum(each.bytes({"pages": 1}) for each in plan.state),
             longest,
-            -(-reach // page_size),
+            ceil_div(reach, page_size),
             min(windows, default=None),
         )
 
     def pages(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return ceil_div(tokens, self.page_size)
 
 
 @dataclass(eq=False, slots=True)

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from kimectl.base.dtypes import Array
+from kimectl.base.sizes import ceil_div
 from kimectl.base.tensors import Weight
 from kimectl.tensorio.casts import convert
 from kimectl.tensorio.values import Values
@@ -33,7 +34,7 @@ class LowRankValues:
 
         (left, right), gains = self.factors(), self._gains
         per = self.weight.rows // len(left)
-        first, last = start // per, -(-stop // per)
+        first, last = start // per, ceil_div(stop, per)
         result = np.empty((last - first, right.shape[1]), self.weight.dtype.numpy)
 
         def fill(part: slice) -> None:

@@ -18,7 +18,7 @@ from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.runtime.core.launch import ModuleTable
 from kimectl.runtime.core.resources import DeviceMemory, Stream, set_bytes
 from kimectl.runtime.refit import ValuePacker
-from kimectl.verify.live import judged_lines, last_versions
+from kimectl.verify.live import judged_lines
 
 POISON = 0xFF  # NaN in every float type
 
@@ -53,7 +53,7 @@ class BoundBucket:
         """
         held = {*graph.outputs, *(buffer.name for buffer in self.bucket.buffers)}
         waiting = {line.name: line.output for line in graph.live().definitions if line.name in held}
-        known, buffers, versions = set[str](), graph.buffers, last_versions(graph)
+        known, buffers, versions = set[str](), graph.buffers, graph.last_versions
         last = {name: index for index, step in enumerate(self.bucket.steps) for name in step.launch.buffers}
         for index, step in enumerate(self.bucket.steps):
             stored = [waiting.pop(name) for name in step.launch.buffers if name in waiting]

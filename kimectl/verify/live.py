@@ -11,14 +11,9 @@ Value = TypeVar("Value")
 Run = Callable[[Sequence[Definition], Mapping[str, Value]], Iterator[tuple[str, Value]]]
 
 
-def last_versions(graph: Graph) -> dict[str, str]:
-    """For each state tensor that a call updates, the line that the call leaves there."""
-    return {state: version for version, state in graph.versions.items()}
-
-
 def judged_lines(graph: Graph) -> list[str]:
     """All that a call leaves behind."""
-    return [*graph.outputs, *last_versions(graph).values()]
+    return [*graph.outputs, *graph.last_versions.values()]
 
 
 def repeats_itself(graph: Graph) -> bool:
