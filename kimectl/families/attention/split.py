@@ -21,7 +21,7 @@ _FEW_TOKENS = 64
 _LIKELY_KEYS = (128, 1024, 8192)  # a bucket does not say how full the cache is
 _RESERVED_BYTES = 1024  # the driver's, of each block
 _PART_BYTES = 32  # that a block sends for four outputs
-_BYTES_A_MICROSECOND, _MEMORY_LATENCY = 3.1e6, 1.4
+_BYTES_A_MICROSECOND, _MEMORY_LATENCY, _WAVE_GAP = 3.1e6, 1.4, 3.3
 
 
 def _group(attention: Attention) -> int:
@@ -102,6 +102,8 @@ def _microseconds(problem: Problem, config: Config, keys: int) -> float:
     memory = 4 * problem.tiles * keys * problem.padded_size / _BYTES_A_MICROSECOND
     if problem.tiles > multiprocessors:  # blocks that pile up three deep finish unevenly
         memory *= 1 + 0.02 * (config.resident(problem) > 2)
+    if parts > 1:  # a cluster starts only once all its places are free, so memory idles between waves
+        memory += _WAVE_GAP * (waves - 1)
     # In a model, more warps with short rings did better than fewer with long ones.
     room = config.stages * config.tile_n * problem.padded_size / 1e4 * bool(problem.page)
     return 1 + smooth_max(4, serial, memory) + 0.7 * (parts > 1) + 0.8 * (config.split > 8) + room
