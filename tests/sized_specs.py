@@ -48,3 +48,20 @@ ROWS = {
         "ops": {"y": "linear(x[:, 1, 64:], w[128:256]) + r[:, 128:]"},
     },
 }
+
+
+def long_spec(layers):
+    """Three launches a layer, with no word on `device_sizes`."""
+    weights, ops = {}, {}
+    for i in range(layers):
+        weights |= {f"g{i}": [256], f"u{i}": [512, 256], f"d{i}": [256, 512]}
+        ops[f"n{i}"] = f"rms_norm(x{i}, g{i})"
+        ops[f"h{i}"] = f"gelu(linear(n{i}, u{i}))"
+        ops[f"x{i + 1}"] = f"linear(h{i}, d{i}) / 4 + x{i}"
+    return {
+        "dtype": "bf16",
+        "dims": {"t": [16, 1024]},
+        "inputs": {"x0": ["t", 256]},
+        "weights": weights,
+        "ops": ops,
+    }

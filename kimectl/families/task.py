@@ -45,13 +45,21 @@ class Task(Definition):
     exact: bool = False  # compute in f64, as a reference
     kernel: UserKernel | None = None
     device_dims: tuple[str, ...] = ()  # whose true sizes its kernel may read on the device, in their order
+    whole_model: bool = False  # as its spec says; only with `device_dims`
 
     @staticmethod
     def of(definition: Definition, spec: Spec) -> "Task":
         kernel = spec.kernels[definition.value.name] if definition.value.call else None
         head = definition.outputs, definition.values, definition.line, definition.place, definition.fused
         device_dims = tuple(spec.dims) if spec.device_sizes else ()
-        return Task(*head, invariant=spec.batch_invariant, kernel=kernel, device_dims=device_dims)
+        whole_model = spec.whole_model and bool(device_dims)
+        return Task(
+            *head,
+            invariant=spec.batch_invariant,
+            kernel=kernel,
+            device_dims=device_dims,
+            whole_model=whole_model,
+        )
 
     @property
     def definition(self) -> Definition:

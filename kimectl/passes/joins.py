@@ -90,9 +90,8 @@ class _Finder:
         return index if (task.op or task.value.op) in wanted else None
 
     def norms_after(self) -> Iterator[_Join]:
-        """Only with `device_sizes`, which is for whole models."""
         for index, (product, norm) in enumerate(itertools.pairwise(self._tasks)):
-            if norm.device_dims and isinstance(norm.op, ops.Norm) and len(norm.outputs) == 1:
+            if norm.whole_model and isinstance(norm.op, ops.Norm) and len(norm.outputs) == 1:
                 x, *vectors = norm.anchors[0].args
                 # Its kernel holds the row only until it has normalised it.
                 once = sum(node.name == product.name for node in norm.value.walk()) == 1
@@ -117,7 +116,7 @@ class _Finder:
 
     def norms_before(self) -> Iterator[_Join]:
         for index, product in enumerate(self._tasks):
-            if not (product.device_dims and product.op is ops.LINEAR):
+            if not (product.whole_model and product.op is ops.LINEAR):
                 continue
             x = product.anchors[0].args[0]
             uses = sum(node.name == x.name for value in product.values for node in value.walk())

@@ -26,7 +26,7 @@ def signature(task: Task) -> str:
 
     operands = ", ".join(map(_operand, (*task.outputs, *task.operands)))
     whole = f"({';'.join(map(text, task.values))!r}, [{operands}], {task.invariant})"
-    if task.device_dims:
+    if task.whole_model:  # sizes that go to the device by default change no candidate, so locks still hold
         whole += f" device_dims={task.device_dims}"
     return hashlib.sha256(whole.encode()).hexdigest()[:12]
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from kimectl.base.dtypes import DType
-from kimectl.base.errors import suggest
+from kimectl.base.errors import InputError, suggest
 from kimectl.base.tensors import Tensor
 from kimectl.ir import ops
 from kimectl.ir.graph import Definition, Graph
@@ -31,7 +31,7 @@ from kimectl.spec.expression import check_line, count_terms
 from kimectl.spec.integers import IntegerLines
 from kimectl.spec.kernels import read_kernel, relative_source
 from kimectl.spec.model import Spec
-from kimectl.spec.rows import check_device_sizes
+from kimectl.spec.rows import device_sizes_fault, gains_from_device_sizes
 from kimectl.spec.scope import Scope
 from kimectl.spec.state import Versions, first_axes, with_load_dims
 from kimectl.spec.syntax import parse_expression
@@ -124,7 +124,7 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         lasting,
     )
     batch_invariant = fields["batch_invariant"].boolean()
-    cublaslt = fields["cublaslt"].boolean()
+    cublaslt, whole_model = fields["cublaslt"].boolean(), fields["device_sizes"].boolean()
 
     document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
     axes = (dim for _, dim in first_axes(fields).values())
@@ -149,13 +149,16 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         batch_invariant=batch_invariant,
         document=document,
         cublaslt=cublaslt,
-        device_sizes=fields["device_sizes"].boolean(),
+        device_sizes=whole_model,
+        whole_model=whole_model,
         conditions=tuple(scope.conditions.values()),
         state=state,
         state_dims=dims.loaded,
     )
-    if spec.device_sizes:
-        check_device_sizes(spec)
+    if whole_model and (fault := device_sizes_fault(spec)):
+        raise InputError(fault)
+    if fields["device_sizes"].value is None and gains_from_device_sizes(spec):
+        return replace(spec, device_sizes=True)
     return spec
 
 

@@ -55,6 +55,7 @@ class Spec:
     document: Mapping[str, Any]
     cublaslt: bool = False  # tuning may choose cuBLASLt for a product
     device_sizes: bool = False  # one graph serves all of a bucket's sizes, which kernels read on the device
+    whole_model: bool = False  # it asked for `device_sizes`, which also opens the joins made for models
     conditions: tuple[Condition, ...] = ()  # on the sizes of a call
     state: tuple[Tensor, ...] = ()
     state_dims: Mapping[str, int] = field(default_factory=dict)  # sized at load, with their defaults

@@ -1,12 +1,13 @@
-"""Whether the rows along a bucketed dim are independent, so that several sequences can run as one."""
+"""Whether rows along a bucketed dim are independent, so that sequences can run as one or stay unbound."""
 
 from collections.abc import Iterator
 
-from kimectl.base.errors import InputError
-from kimectl.base.sizes import canonical, format_shape, names_in, product
+from kimectl.base.sizes import canonical, evaluate, format_shape, names_in, product
 from kimectl.ir import ops
-from kimectl.ir.node import Node
+from kimectl.ir.node import Node, Standalone
 from kimectl.spec.model import Spec
+
+_MANY_LAUNCHES, _COPIED_SHARE = 16, 1 / 8
 
 
 def row_dependence(spec: Spec, dim: str) -> str:
@@ -22,7 +23,7 @@ def row_dependence(spec: Spec, dim: str) -> str:
     return ""
 
 
-def check_device_sizes(spec: Spec) -> None:
+def device_sizes_fault(spec: Spec) -> str:
     """Launches bound at a bucket's sizes must give the true rows their values, whatever the others hold."""
     for line in spec.lines:
         for node in _nodes(line.value):
@@ -34,9 +35,25 @@ def check_device_sizes(spec: Spec) -> None:
             elif dim := next((dim for dim in spec.dims if _mixes(node, dim) and not _reads_sizes(node)), ""):
                 cause = f"makes the rows along '{dim}' depend on each other, other than through ends="
             if cause:
-                raise InputError(
+                return (
                     f"{line.place}: with `device_sizes: true`, the line '{line.name}' cannot run: it {cause}"
                 )
+    return ""
+
+
+def gains_from_device_sizes(spec: Spec) -> bool:
+    """Whether it has many launches to bind, little to copy, and kernels that skip the rows past a call's."""
+    nodes = [node for line in spec.lines for node in line.value.walk()]
+    heavy = [node for node in nodes if isinstance(node.op, ops.Product | ops.RowOp | Standalone)]
+    if len(heavy) < _MANY_LAUNCHES or spec.cublaslt or spec.kernels or any(node.window for node in nodes):
+        return False
+    products = (node for node in heavy if isinstance(node.op, ops.Product))
+    if any(node.args[0].dtype.bytes > 2 or len(node.args[1].shape) > 2 for node in products):
+        return False
+    dims = {**spec.buckets[-1], **spec.state_dims}
+    copied = sum(each.bytes(dims) for each in (*spec.inputs, *spec.outputs))
+    computed = sum(evaluate(product((*node.shape, spec.dtype.bytes)), dims) for node in heavy)
+    return copied <= _COPIED_SHARE * computed and not device_sizes_fault(spec)
 
 
 def _reads_sizes(node: Node) -> bool:

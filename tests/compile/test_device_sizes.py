@@ -18,7 +18,7 @@ from kimectl.runtime.core.binding import AddressOf, bind_arguments
 from kimectl.spec.check import check_spec
 from kimectl.tune import tuner
 from kimectl.tune.worker import TuningWorker
-from tests.sized_specs import ENCODER, ROWS
+from tests.sized_specs import ENCODER, ROWS, long_spec
 
 
 def test_a_plan_carries_movers_and_fixed_buffers_through_its_file(write_spec, cli, tmp_path):
@@ -108,3 +108,23 @@ def test_the_chain_has_the_last_word_on_a_repeated_site(monkeypatch):
     buckets = assemble_plan(spec, [selection], {}).programs[0].buckets
     assert len(launched) >= 8
     assert launched.keys() <= {step.launch for bucket in buckets for step in bucket.steps}
+
+
+def test_a_long_spec_reads_its_sizes_on_the_device_unless_it_cannot_or_declines(write_spec):
+    def spec(layers=8, **changes):
+        return check_spec(long_spec(layers) | changes, "long")
+
+    assert spec().device_sizes and not spec().whole_model
+    assert not spec(layers=2).device_sizes
+    assert not spec(device_sizes=False).device_sizes
+    assert not spec(cublaslt=True).device_sizes
+    assert not spec(dtype="f32").device_sizes
+    assert not spec(ops=long_spec(8)["ops"] | {"y": "x8 @ x8.T"}).device_sizes
+    assert not spec(outputs=[f"h{layer}" for layer in range(8)]).device_sizes
+
+    def signatures(spec):
+        return [site.signature for site in Selection(spec, lower(spec), DEFAULT_TARGET).sites]
+
+    # So a lock holds whichever way the default falls.
+    assert signatures(spec()) == signatures(spec(device_sizes=False)) != signatures(spec(device_sizes=True))
+    assert kimectl.compile(write_spec(**long_spec(8)), arch="sm_90a").programs[0].movers

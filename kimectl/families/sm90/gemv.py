@@ -137,7 +137,7 @@ def _scored(problem: Problem, tile_m: int) -> list[tuple[float, Settings]]:
 
 
 def _suits(task: Task) -> bool:
-    if not task.device_dims or task.invariant or task.real is not DType.F32:
+    if not task.whole_model or task.invariant or task.real is not DType.F32:
         return False
     x, ws = task.anchors[0].args[0], task.factors[1]
     halves = x.dtype in (DType.F16, DType.BF16) and fixed(x.shape[-1]) % ALIGNMENT == 0
