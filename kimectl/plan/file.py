@@ -138,11 +138,11 @@ def write_plan(plan: Plan, path: StrPath, last_check: Callable[[], None] = lambd
     errors = {weight.name: _error_text(None) for weight in held if weight.quantization}
     layout += [(name, (len(content),), DType.U8.numpy) for name, content in code.items()]
     digests = {name: hashlib.sha256(code.get(name, b"")) for name, _, _ in layout}
+    metadata = {"kimectl_format": str(FORMAT), "kimectl_checksum": _BLANK, "kimectl_key": plan.key}
 
     def header() -> bytes:
         manifest = {"plan": fields, "sha256": {name: digest.hexdigest() for name, digest in digests.items()}}
         manifest |= {"quantization_errors": errors} if errors else {}
-        metadata = {"kimectl_format": str(FORMAT), "kimectl_checksum": _BLANK}
         blank = encode_header(layout, metadata | {"manifest": json.dumps(manifest, separators=(",", ":"))})
         return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import kimectl
 from kimectl.base.dtypes import DType
@@ -75,6 +76,15 @@ def test_a_plan_with_state_keeps_its_key_and_its_results(tmp_path):
     for calls in (1, 2):
         y = loaded({each.name: tensors[each.name] for each in plan.inputs})
         np.testing.assert_array_equal(y, calls * tensors["y"])
+
+
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.kime")), ids=lambda path: path.stem)
+def test_a_saved_file_states_its_key(tmp_path, path):
+    plan = read_plan(path)
+    for strip in (False, True):
+        plan.save(tmp_path / "again.kime", strip=strip)
+        with safe_open(tmp_path / "again.kime", "numpy") as file:
+            assert file.metadata()["kimectl_key"] == plan.key == read_plan(tmp_path / "again.kime").key
 
 
 def test_inspect_gives_a_files_own_format(cli):
