@@ -6,6 +6,7 @@ SPEC ?= plans/bert-ffn.yaml
 GPU_WORKERS ?= 8
 FIGURES ?= build/figures
 LOWEST ?= build/lowest
+SMALL ?= build/small
 
 ifdef PYTHON
 installed =
@@ -24,7 +25,7 @@ LOWEST_TESTS := $(patsubst %,tests/host/test_%.py,bindings dtypes gate_statistic
 	ops_reference page plan_commands spec_load weights) \
 	$(patsubst %,tests/compile/test_%.py,cluster command_line compile_command golden_lock)
 
-.PHONY: demo demo-gpu demo-cpu test test-lowest test-gpu require-gpu figures figure-tables lint
+.PHONY: demo demo-gpu demo-cpu test test-lowest test-small test-gpu require-gpu figures figure-tables lint
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -51,6 +52,10 @@ test-lowest: $(call installed,dev)
 		--requirements pyproject.toml --extra cluster
 	$(PYTHON) -m uv pip install --quiet --python $(LOWEST) hypothesis pytest pytest-timeout pytest-xdist safetensors
 	PYTHONPATH=$(CURDIR) $(LOWEST)/bin/python -m pytest -n auto $(LOWEST_TESTS)
+
+# Follows "A small install" in docs/runtime.md, in an environment of its own.
+test-small: $(call installed,dev)
+	$(PYTHON) -m tests.small_install.install $(SMALL)
 
 # The GPU is looked for before the large packages are installed.
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)

@@ -7,7 +7,14 @@ the other modules are not.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kimectl.base.errors import CheckError, CompileError, InputError, KimeError, MachineError
+from kimectl.base.errors import (
+    CheckError,
+    CompileError,
+    InputError,
+    KimeError,
+    MachineError,
+    needing_packages,
+)
 
 if TYPE_CHECKING:
     from kimectl.build.api import compile
@@ -72,4 +79,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'kimectl' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"kimectl.{_HOMES[name]}"), name)
+    with needing_packages(f"kimectl.{name}"):
+        return getattr(importlib.import_module(f"kimectl.{_HOMES[name]}"), name)

@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 # The system's errors that are the machine's lack, and no fault of the input.
 LACKS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EIO, errno.EMFILE, errno.ENFILE)
@@ -36,6 +37,20 @@ class MachineError(KimeError):
 
 class RefusedError(MachineError):
     """The driver or cuBLASLt will not run this one launch, though it may run another for the same work."""
+
+
+@contextmanager
+def needing_packages(purpose: str, requirement: str = "kimectl") -> Iterator[None]:
+    """Around imports that a small install may lack. `requirement` is what pip must be given to mend that."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "kimectl").partition(".")[0]
+        if package == "kimectl":
+            raise
+        raise MachineError(
+            f"{purpose} needs the module {package}, which is not installed; run: pip install {requirement}"
+        ) from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ import gc
 import sys
 from collections.abc import Callable
 
-from kimectl.base.errors import KimeError, MachineError
+from kimectl.base.errors import KimeError, MachineError, needing_packages
 
 _INTERRUPTED = 130
 # Imports and the ranking of kernels make many lasting objects, which Python would scan after each 700.
@@ -30,14 +30,15 @@ def main(program: Callable[[], object] | None = None) -> None:
 
 
 def _run(program: Callable[[], object] | None) -> None:
-    from kimectl.cli.app import app
-
     try:
         if program:
             program()
         else:
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-            app(prog_name="kimectl")
+            with needing_packages("the command line"):
+                from kimectl.cli.app import app
+
+                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+                app(prog_name="kimectl")
     except KimeError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

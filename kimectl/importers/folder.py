@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kimectl.base.dtypes import DType, parse_dtype
-from kimectl.base.errors import InputError
+from kimectl.base.errors import InputError, needing_packages
 from kimectl.base.files import StrPath
 from kimectl.base.text import printable
 from kimectl.checkpoints.compressed import plain_name
@@ -141,7 +141,8 @@ class ModelFolder:
 
 @cache
 def _template(name: str) -> "jinja2.Template":
-    import jinja2
+    with needing_packages("compiling a model's folder"):
+        import jinja2
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kimectl.base.dtypes import Array
-from kimectl.base.errors import InputError
+from kimectl.base.errors import InputError, needing_packages
 from kimectl.importers.card import Generating, read_card
 from kimectl.models.batches import OnHost
 from kimectl.models.steps import Limits
@@ -80,7 +80,8 @@ class Prompter:
         return {token.content: index for index, token in added.items() if token.special}
 
     def _template(self, has_tools: bool) -> "ChatTemplate":
-        from kimectl.models.chat import ChatTemplate
+        with needing_packages("a chat", "jinja2"):
+            from kimectl.models.chat import ChatTemplate
 
         generating = self._generating
         if not (source := (generating.tool_template if has_tools else "") or generating.chat_template):

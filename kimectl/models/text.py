@@ -34,7 +34,7 @@ def open_tokenizer(name: str, card: Card, assets: Mapping[str, bytes]) -> Any:
     try:
         import tokenizers
     except ImportError:
-        raise MachineError("texts need the tokenizers package; run: pip install 'kimectl[text]'") from None
+        raise MachineError("texts need the tokenizers package; run: pip install 'tokenizers<1'") from None
     try:
         tokenizer = tokenizers.Tokenizer.from_buffer(assets[TOKENIZER])
     except Exception as error:  # it has no class of its own

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cache
 from itertools import zip_longest
 
 import numpy as np
@@ -106,12 +107,20 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def _gelu(x: Array) -> Array:
-    # SciPy takes longer to import than a cached compile takes to run.
-    from scipy.special import erfc
+@cache
+def _erfc() -> Callable[[Array], Array]:
+    # SciPy takes longer to import than a cached compile takes to run, and a small install lacks it.
+    try:
+        from scipy.special import erfc
+    except ModuleNotFoundError:
+        return np.vectorize(math.erfc, otypes=[np.float64])
+    quick: Callable[[Array], Array] = erfc
+    return quick
 
+
+def _gelu(x: Array) -> Array:
     # erfc(-z) is 1 + erf(z) without the cancellation in the negative tail.
-    return np.asarray(0.5 * x * erfc(-x / math.sqrt(2)))
+    return np.asarray(0.5 * x * _erfc()(-x / math.sqrt(2)))
 
 
 def _gelu_tanh(x: Array) -> Array:
