@@ -173,6 +173,10 @@ def _print_tables(summary: dict[str, Any]) -> None:
         print(f"needs {library} at load, which does {steps.count(library)} of its {len(steps)} launches")
     if assets := [f"{name} ({format_bytes(size)})" for name, size in summary["assets"].items()]:
         print(printable(f"carries {', '.join(assets)}"))
+    if versions := summary["versions"]:
+        print(printable(f"compiled by kimectl {versions['kimectl']} with NVRTC {versions['nvrtc']}"))
+    else:
+        print("compiled by unknown versions of kimectl and NVRTC")
     print(f"key {summary['key']}\n")
     tensors = [
         (role, each["name"], format_shape(each["shape"]), each["dtype"])

@@ -151,6 +151,14 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Versions:
+    """Of what compiled a plan."""
+
+    kimectl: str
+    nvrtc: str
+
+
+@dataclass(frozen=True)
 class Plan:
     name: str
     spec: Mapping[str, Any]  # the spec's document
@@ -164,6 +172,7 @@ class Plan:
     dims_as_written: bool = False  # format 1 stored a computed dim of the spec as its bare number
     state: tuple[Tensor, ...] = ()  # starts as zeros, and lasts from call to call
     state_dims: Mapping[str, int] = field(default_factory=dict)  # sized at load; these are the defaults
+    versions: Versions | None = None  # older files do not say
 
     @property
     def missing(self) -> list[str]:

@@ -20,6 +20,7 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "format": FORMAT,
         "name": plan.name,
         "key": plan.key,
+        "versions": to_data(plan.versions),
         "archs": [program.arch for program in plan.programs],
         "stripped": bool(plan.weights) and not plan.values,
         "missing": plan.missing,

@@ -54,11 +54,11 @@ def given(tensor: str) -> str:
 
 
 def plan_key(plan: Plan) -> str:
-    """What plans share when they differ only in their weights, assets and default size of state."""
+    """What plans share when they differ only in their weights, assets, versions and default size of state."""
     weights = tuple(replace(weight, source="", ignore=(), adapted=False) for weight in plan.weights)
     # Terse, so that a field added to the records with a default changes no key.
     neutral = replace(plan, spec=_neutral(plan.spec), weights=weights, values={}, dims_as_written=False)
-    fields = to_data(neutral, terse=True)
+    fields = to_data(replace(neutral, versions=None), terse=True)
     del fields["assets"], fields["state_dims"]
     for program in fields["programs"]:
         for kernel in program["kernels"]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+from kimectl import __version__
+from kimectl.base.libraries import find_library
 from kimectl.base.sizes import Size, evaluate, product, round_up, total
 from kimectl.base.tensors import Tensor
 from kimectl.families.mover import inward_kernel, outward_kernel, record_bytes
@@ -10,7 +12,7 @@ from kimectl.families.pack import pack_kernel, unpack_launch
 from kimectl.families.table import ranked_choices
 from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch
-from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Movers, Plan, Program, Slot, Step
+from kimectl.plan.model import Bucket, Buffer, Fold, Kernel, Movers, Plan, Program, Slot, Step, Versions
 from kimectl.planner.arena import extent, place_buffers, place_in_turn
 from kimectl.planner.kernels import build_all
 from kimectl.planner.selection import Selection, Site
@@ -33,6 +35,8 @@ def assemble_plan(spec: Spec, selections: Sequence[Selection], values: Mapping[s
         dims_as_written=True,
         state=spec.state,
         state_dims=spec.state_dims,
+        # A cluster's workers are refused unless they have the same two.
+        versions=Versions(__version__, find_library("nvrtc").version),
     )
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import kimectl
 from kimectl import InputError, MachineError
+from kimectl.plan.file import read_plan
 from tests.clusters import running_cluster, wait_until
 from tests.compile.test_cluster_jobs import SPEC, user_spec  # noqa: F401
 
@@ -48,6 +49,7 @@ def test_plans_are_the_local_ones_byte_for_byte(shared, user_spec, write_spec, c
     assert (done.returncode, done.stderr) == (2, cli(*words, "-o", "near").stderr)
     for name in ("twice.kime", "norm.kime"):
         assert (tmp_path / "far" / name).read_bytes() == (tmp_path / "near" / name).read_bytes()
+    assert read_plan(tmp_path / "far/norm.kime").versions.kimectl == kimectl.__version__
     assert len(list(shared.folder.glob("steady/compiled/*.entry"))) >= 4
 
 

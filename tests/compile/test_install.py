@@ -46,6 +46,7 @@ def test_an_installed_copy_compiles_and_runs_a_spec(tmp_path, package):
     found = run(sys.executable, "-c", "from kimectl.base.files import KERNELS; print(KERNELS)", **options)
     assert Path(found.strip()).is_relative_to(site)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "kimectl"}
+    assert (site / "kimectl/plan/schema.json").is_file()
     run(command, "init", "ffn.yaml", "--template", "bert-ffn", **options)
     run(command, "compile", "ffn.yaml", "--set", "tokens=4,", **options)
     assert "[4, 768]" in run(command, "run", "ffn.kime", "--device", "cpu", "--check", **options)

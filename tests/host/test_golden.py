@@ -10,6 +10,7 @@ from safetensors import safe_open
 import kimectl
 from kimectl.base.dtypes import DType
 from kimectl.plan.file import read_plan
+from kimectl.plan.model import Versions
 from kimectl.plan.wire import DTYPE_CODES, SMALL_FORM
 from kimectl.tensorio.safetensors import read_tensors
 
@@ -48,6 +49,7 @@ def test_a_plan_with_folds_keeps_its_key_and_its_results(tmp_path):
     [
         ("format-2", "632d09bb2d3769ee0c8ec4117eaafd95509a615f3fa37d31e67e250d7d0cd3aa"),
         ("format-2-views", "69b1c42a9a7a099a3e1c0dc7198c55b12e78e75e2f4da400a441023eb6cc6a1d"),
+        ("format-2-versions", "c8a997ff66b3d0d472a68ef3d6ae25d41a2377e5a8ec2ef8fe82114241464288"),
     ],
 )
 def test_a_plan_of_format_2_keeps_its_key_and_its_results(tmp_path, name, key):
@@ -85,6 +87,13 @@ def test_a_saved_file_states_its_key(tmp_path, path):
         plan.save(tmp_path / "again.kime", strip=strip)
         with safe_open(tmp_path / "again.kime", "numpy") as file:
             assert file.metadata()["kimectl_key"] == plan.key == read_plan(tmp_path / "again.kime").key
+
+
+def test_versions_are_those_of_the_file_or_unknown(tmp_path, cli):
+    assert read_plan(GOLDEN / "format-2-versions.kime").versions == Versions("0.1.0", "13.0.88")
+    read_plan(GOLDEN / "format-1.kime").save(tmp_path / "again.kime")
+    assert json.loads(cli("inspect", "again.kime", "--json").stdout)["versions"] is None
+    assert "compiled by unknown versions" in cli("inspect", GOLDEN / "format-2.kime").stdout
 
 
 def test_inspect_gives_a_files_own_format(cli):

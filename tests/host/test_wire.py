@@ -9,7 +9,7 @@ from kimectl.plan.sharing import SharedProgram
 
 STORED = """
 plan: name spec inputs outputs weights programs values assets conditions=()
-    dims_as_written=False state=() state_dims
+    dims_as_written=False state=() state_dims versions=None
 inputs: name shape dtype
 weights: name shape dtype source transpose=False quantization=None ignore=() aliases=() adapted=False
 quantization: scheme group
@@ -31,6 +31,7 @@ buffers: name offset bytes scratch
 folds: name offset bytes launch
 movers: inward outward
 conditions: holds text
+versions: kimectl nvrtc
 """
 SHARED = """
 programs: arch kernels launches steps names slots folds buckets movers=None
