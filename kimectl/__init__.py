@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kimectl.models.steps import CachedSequence, Step
     from kimectl.nvrtc.launch_config import LaunchConfig
     from kimectl.plan.model import Memory, Plan
+    from kimectl.runtime.gpu_plan import device_memory
     from kimectl.runtime.loaded import LoadedPlan
     from kimectl.runtime.loading import load
 
@@ -50,6 +51,7 @@ __all__ = [
     "TensorMap",
     "compile",
     "compile_kernel",
+    "device_memory",
     "load",
     "load_model",
     "tensor_map",
@@ -70,6 +72,7 @@ _HOMES = {
     "TensorMap": "custom.maps",
     "compile": "build.api",
     "compile_kernel": "custom.compiled",
+    "device_memory": "runtime.gpu_plan",
     "load": "runtime.loading",
     "load_model": "models.loading",
     "tensor_map": "custom.maps",

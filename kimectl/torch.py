@@ -12,7 +12,6 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import BY_NAME, expect
 from kimectl.base.sizes import OPERATORS, Size
-from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
 from kimectl.runtime.loading import load
@@ -115,16 +114,10 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
             unexpected_keys += match.strays.values()
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_contiguous() and not tensor.data_ptr() % ADDRESS_ALIGNMENT:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
 def _call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     """A token after the inputs comes back after the outputs."""
     plan = _plans[handle]
-    result = plan({each.name: _dense(tensor) for each, tensor in zip(plan.inputs, inputs, strict=False)})
+    result = plan({each.name: tensor for each, tensor in zip(plan.inputs, inputs, strict=False)})
     outputs = list(result.values()) if isinstance(result, dict) else [result]
     return outputs + [torch.empty_like(token) for token in inputs[len(plan.inputs) :]]
 

@@ -48,7 +48,11 @@ def _random(
     shape = tensor.stored_shape if isinstance(tensor, Weight) else resolve(tensor.shape, dims)
     normal = torch.randn(shape, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))
     values = (normal.abs_() if spread.folded else normal).mul_(spread.scale).add_(spread.shift)
-    return values.to(getattr(torch, tensor.dtype.numpy.name))
+    return values.to(_dtype(tensor))
+
+
+def _dtype(tensor: Tensor | Weight) -> Any:
+    return getattr(torch, tensor.dtype.numpy.name)
 
 
 def _on_host(tensors: Tensors) -> dict[str, Any]:
@@ -78,10 +82,8 @@ class _Server:
     def __init__(self, plan: Plan, loaded: LoadedPlan, checkpoint: Path) -> None:
         self._plan, self._checkpoint = loaded, checkpoint
         spec, dims = check_spec(plan.spec, plan.name), loaded.buckets[0] | dict(plan.state_dims)
-        spread = distributions(spec)
-        self._inputs = {
-            each.name: _random(each, dims, spread[each.name], seed) for seed, each in enumerate(plan.inputs)
-        }
+        self._spread = spread = distributions(spec)
+        self._dims, self._inputs = dims, self._draw(dims)
         self._weights = {
             each.source: _random(each, dims, spread[each.name], seed)
             for seed, each in enumerate(plan.weights, len(plan.inputs))
@@ -90,13 +92,9 @@ class _Server:
         if plan.weights:
             plan = replace(plan, values=load_values(plan.weights, checkpoint))
             loaded.refit(self._weights)
-        self._verified = _on_host(self._named(loaded(self._inputs)))
-        if (
-            fault := HostCheck(plan, _on_host(self._inputs))
-            .verify(self._verified, find_gpu(loaded.device))
-            .fault
-        ):
-            raise CheckError(f"{plan.name}: {fault}")
+        self._reference = plan
+        self._verified = self._verify(self._inputs, loaded(self._inputs))
+        loaded.warm()
 
     def calls(self) -> list[Row]:
         plan, inputs, side = self._plan, self._inputs, torch.cuda.Stream()
@@ -143,6 +141,13 @@ class _Server:
             return [(name + suffix, us[name], "F.linear", us["linear"]) for name in runs]
 
         rows = measure(runs)
+        if bursts := self._sized_bursts():
+            self._verify(bursts[0][-1][0], burst(bursts[0]))
+            later = iter(bursts[1:])
+            us = _medians(
+                {"sized": lambda: burst(next(later)), "linear": linear}, len(bursts) - 1, _BURST, False
+            )
+            rows.append(("call with out=, new buffers and size", us["sized"], "F.linear", us["linear"]))
         with torch.cuda.stream(side):
             return rows + measure({"call with out=": runs["call with out="]}, ", side stream")
 
@@ -177,6 +182,35 @@ class _Server:
             ("refit from device tensors, check=False", us["unchecked"], "device copy", us["copy"]),
             ("refit from a cached file", us["file"], "map and upload", us["upload"]),
         ]
+
+    def _sized_bursts(self) -> list[list[tuple[Tensors, Tensors]]]:
+        """Calls at sizes that no other has had, along the longest dim. Empty if it has too few."""
+        largest, calls, held = self._plan.buckets[-1], [], 0
+        if not largest or self._plan.state:
+            return []
+        dim = max(largest, key=largest.__getitem__)
+        for size in range(self._dims[dim] + 1, largest[dim] + 1)[: (_CALL_ROUNDS + 1) * _BURST]:
+            dims = self._dims | {dim: size}
+            held += sum(each.bytes(dims) for each in (*self._plan.inputs, *self._plan.outputs))
+            if held > _MOST_FRESH_BYTES:
+                break
+            out = {
+                each.name: torch.zeros(resolve(each.shape, dims), dtype=_dtype(each), device="cuda")
+                for each in self._plan.outputs
+            }
+            calls.append((self._draw(dims), out))
+        bursts = [calls[end - _BURST : end] for end in range(_BURST, len(calls) + 1, _BURST)]
+        return bursts if len(bursts) > 1 else []
+
+    def _draw(self, dims: Mapping[str, int]) -> Tensors:
+        inputs = enumerate(self._plan.inputs)
+        return {each.name: _random(each, dims, self._spread[each.name], seed) for seed, each in inputs}
+
+    def _verify(self, inputs: Tensors, result: Any) -> dict[str, Any]:
+        found, check = _on_host(self._named(result)), HostCheck(self._reference, _on_host(inputs))
+        if fault := check.verify(found, find_gpu(self._plan.device)).fault:
+            raise CheckError(f"{self._plan.name}: {fault}")
+        return found
 
     def _named(self, result: Any) -> Tensors:
         return result if isinstance(result, dict) else {self._plan.outputs[0].name: result}

@@ -5,7 +5,7 @@ import math
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -15,11 +15,11 @@ from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.sizes import Condition, Size, evaluate, format_dims, format_shape, resolve
 from kimectl.base.tensors import Tensor
-from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Bucket, Plan
 from kimectl.runtime.arrays import ArrayLibrary, View, device_of
-from kimectl.runtime.core.engine import BoundCall
+from kimectl.runtime.core.routes import BoundCall, Routes
 from kimectl.runtime.core.staging import Staging
+from kimectl.runtime.placement import check_placement, place_views
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,18 @@ def _check_merging(plan: Plan, tensor: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
+def leading_axes(plan: Plan, views: Mapping[str, View]) -> dict[str, int] | None:
+    """In a checked call, the dims that several axes stand for, with their number.
+
+    None if that was allowed only because all but the last of them are 1.
+    """
+    counts = {each: len(views[each.name].shape) - len(each.shape) + 1 for each in plan.inputs}
+    leading = {str(each.shape[0]): count for each, count in counts.items() if count > 1}
+    if any(_row_dependence(json.dumps(plan.spec), dim) for dim in leading):
+        return None
+    return leading
+
+
 @lru_cache(maxsize=64)
 def _row_dependence(document: str, dim: str) -> str:
     # Only now, so that other calls need no part of the spec language.
@@ -128,33 +140,14 @@ def _check_dtype(kind: str, tensor: Tensor, view: View) -> None:
         raise InputError(f"the {kind} '{tensor.name}' is {view.dtype}, but must be {tensor.dtype}")
 
 
-def check_placement(views: Mapping[str, View], outputs: Collection[str]) -> None:
-    """Kernels use device arrays where they lie, so they must be dense, aligned and apart from outputs."""
-    filled = {name: view for name, view in views.items() if view.bytes}
-    for name, view in filled.items():
-        if not view.is_dense:
-            raise InputError(
-                f"'{name}' is not contiguous (its strides are {view.strides}); pass a contiguous copy"
-            )
-        if view.address % ADDRESS_ALIGNMENT:
-            raise InputError(f"'{name}' is not aligned to {ADDRESS_ALIGNMENT} bytes; pass a copy")
-    for name in filled.keys() & outputs:
-        written = filled[name]
-        if not written.writable:
-            raise InputError(f"the output '{name}' cannot be written to")
-        for other, view in filled.items():
-            if other != name and -written.bytes < written.address - view.address < view.bytes:
-                raise InputError(
-                    f"the output '{name}' overlaps '{other}' in memory; a plan cannot work in place"
-                )
-
-
 @dataclass(frozen=True)
 class Call:
     """A call whose arrays passed every check."""
 
     work: BoundCall
-    new: tuple[tuple[str, tuple[int, ...], DType], ...]  # the outputs to allocate
+    new: tuple[
+        tuple[str, tuple[int, ...], DType, int], ...
+    ]  # the outputs to allocate, with their words' places
     empty: bool
     waits: bool  # some array's library cannot be ordered after the stream
 
@@ -174,16 +167,22 @@ def checked_call(
     views: Mapping[str, View],
     out: Collection[str],
     library: ArrayLibrary,
+    routes: Routes,
 ) -> Call:
     """The arrays are on the plan's GPU, and those named in `out` are outputs."""
     request = resolve_request(plan, views)
     check_placement(views, out)
-    addresses = tuple((name, view.address) for name, view in views.items())
+    tensors, first = (*plan.inputs, *plan.outputs), len(request.dims)
+    addresses = (views[each.name].address if each.name in views else 0 for each in tensors)
+    in_place = partial(routes.reads_in_place, request.bucket)
+    pitches, copies = place_views(plan.inputs, plan.outputs, views, first, in_place)
     new = tuple(
-        (each.name, request.shapes[each.name], each.dtype) for each in plan.outputs if each.name not in out
+        (each.name, request.shapes[each.name], each.dtype, place)
+        for place, each in enumerate(plan.outputs, first + len(plan.inputs))
+        if each.name not in out
     )
     return Call(
-        BoundCall(request.bucket, tuple(request.dims.items()), addresses),
+        BoundCall(request.bucket, (*request.dims.values(), *addresses, *pitches), copies),
         new,
         empty=not plan.state and all(0 in shape for shape in request.shapes.values()),
         waits=not library.orders(arrays.values()),

@@ -1,8 +1,9 @@
 """A plan on a GPU."""
 
 import os
+import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,26 +12,29 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.tensors import Weight
 from kimectl.plan.model import Memory, Plan
-from kimectl.runtime.arrays import TORCH, ArrayLibrary, Arrays, device_of, device_view, library_of
+from kimectl.runtime.arrays import TORCH, ArrayLibrary, Arrays, View, device_of, device_view, library_of
 from kimectl.runtime.call import (
     Call,
     check_conditions,
     check_device,
     checked_call,
     find_bucket,
+    leading_axes,
     receive_outputs,
     send_inputs,
 )
-from kimectl.runtime.core.device import Context, Gpu, context_of, program_for
-from kimectl.runtime.core.engine import BoundCall, Engine
+from kimectl.runtime.core.arenas import pool_of
+from kimectl.runtime.core.device import Context, Gpu, context_of, find_gpu, program_for
+from kimectl.runtime.core.engine import Engine
 from kimectl.runtime.core.resources import is_capturing
 from kimectl.runtime.loaded import LoadedPlan
-from kimectl.runtime.quick import QuickCheck
+from kimectl.runtime.quick import MOST_TENSORS, QuickCheck, quick_check
 from kimectl.runtime.refit import ReadBack, as_sources, check_on_device, checked_refit
 from kimectl.runtime.streams import Loans, ambient_stream, stream_handle
 from kimectl.tensorio.values import Values, check_unchanged, quantization_error
 
-_MOST_CALLS = 1024
+_MOST_CALLS, _MOST_FORMS = 1024, 4
+_NO_OUTPUTS: Arrays = {}
 
 
 class GpuPlan(LoadedPlan):
@@ -43,7 +47,12 @@ class GpuPlan(LoadedPlan):
         check_unchanged(values.values())
         self.context, self._ordinal = context, gpu.ordinal
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._quick: QuickCheck | None = None  # made once torch tensors have come
+        self._quick: tuple[
+            QuickCheck, ...
+        ] = ()  # one for each of the `_forms` that torch tensors have come in
+        self._forms: set[tuple[int, ...]] = set()
+        self._torch_stream: Callable[[], int] = int
+        self._tensor_type: type = type(None)
         self._loans = Loans(context)
         self._errors = {name: quantization_error(values) for name, values in plan.values.items()}
         self._finalizer = weakref.finalize(self, _close, context, self._engine, self._loans)
@@ -53,24 +62,23 @@ class GpuPlan(LoadedPlan):
     def __call__(
         self, inputs: Arrays | None = None, /, *, out: Any = None, stream: Any = None, **named: Any
     ) -> Any:
-        out = {} if out is None else out
-        if type(inputs) is dict and not named:
-            named = inputs
-            inputs = None
+        if out is None:
+            out = _NO_OUTPUTS
         if inputs is not None or type(out) is not dict:
-            given, out = self._named_arrays(inputs, named, out)
-            named = dict(given)
-        if self._quick and stream is None and (passed := self._quick(named, out)):
-            bucket, words, outputs = passed
-            self._loans.settle()
-            self._engine.run_fixed(bucket, words, TORCH.stream(self._ordinal), self._require_ready)
-            return self._result(outputs)
+            named, out = self._by_name(inputs, named, out)
+        if stream is None:
+            for quick in self._quick:
+                if passed := quick(named, out):
+                    if self._loans.pending:
+                        self._loans.settle()
+                    self._engine.call(passed[0], passed[1], self._torch_stream(), self._require_ready)
+                    return passed[2]
         # Torch tensors that passed the checks once are known again by all that the checks look at.
         try:
             key = (
                 len(out),
                 *[
-                    (n, type(t), t.data_ptr(), t.shape, t.dtype, t.is_contiguous(), t.is_neg())
+                    (n, type(t), t.data_ptr(), t.shape, t.dtype, t.stride(), t.is_neg())
                     for n, t in (*named.items(), *out.items())
                 ],
             )
@@ -86,11 +94,37 @@ class GpuPlan(LoadedPlan):
 
         An output whose address is 0 is not copied.
         """
-        self._engine.run_fixed(bucket, call, stream, self._require_ready)
+        self._engine.call(bucket, tuple(call), stream, self._require_ready)
 
     def take_fault(self, stream: int) -> str:
         """What the calls in this stream have reported so far. It waits only if there is something."""
         return self._engine.take_fault(stream)
+
+    def _by_name(self, inputs: Any, named: dict[str, Any], out: Any) -> tuple[dict[str, Any], Arrays]:
+        """`_named_arrays`, without its cost in the commonest cases."""
+        if not named and self._quick:
+            tensor = self._tensor_type
+            if type(inputs) is tensor and len(self.inputs) == 1:
+                inputs = {self.inputs[0].name: inputs}
+            if type(out) is tensor and len(self.outputs) == 1:
+                out = {self.outputs[0].name: out}
+            if type(inputs) is dict and type(out) is dict:
+                return inputs, out
+        given, out = self._named_arrays(inputs, named, out)
+        return dict(given), out
+
+    def _learn_form(self, views: Mapping[str, View]) -> None:
+        """Writes the quick check for torch tensors that have as many axes as these."""
+        form = tuple(len(views[each.name].shape) for each in self.inputs)
+        if form in self._forms or len(self._forms) >= _MOST_FORMS:
+            return
+        self._forms.add(form)
+        leading = leading_axes(self._plan, views)
+        if leading is not None and len(self.inputs + self.outputs) <= MOST_TENSORS:
+            torch = sys.modules["torch"]
+            self._torch_stream = partial(torch._C._cuda_getCurrentRawStream, self._ordinal)
+            self._tensor_type = torch.Tensor
+            self._quick += (quick_check(self._plan, self.device, leading),)
 
     def _check_and_run(self, inputs: Arrays, out: Arrays, stream: Any, key: tuple[Any, ...]) -> Any:
         self._check_call(inputs, out)
@@ -103,9 +137,9 @@ class GpuPlan(LoadedPlan):
         handle = library.stream(self._ordinal) if stream is None else stream_handle(stream)
         # A view may own its memory, as a DLPack capsule can. Those last until the call has waited.
         views = {name: device_view(array, library, handle, f"'{name}'") for name, array in arrays.items()}
-        call = checked_call(self._plan, arrays, views, out, library)
-        if library is TORCH and self._engine.program.movers and not self._quick:
-            self._quick = QuickCheck(self._plan, self.device)
+        call = checked_call(self._plan, arrays, views, out, library, self._engine.routes)
+        if library is TORCH:
+            self._learn_form(views)
         if key and library is TORCH and not call.waits:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
@@ -130,19 +164,24 @@ class GpuPlan(LoadedPlan):
         """Gives all the outputs."""
         work, engine = call.work, self._engine
         if call.new:
-            like = next(iter({**inputs, **out}.values()))
-            made = {name: library.empty(like, shape, dtype) for name, shape, dtype in call.new}
-            addresses = tuple((name, library.address(array, stream)) for name, array in made.items())
-            work, out = BoundCall(work.bucket, work.dims, work.addresses + addresses), {**out, **made}
-        if not call.empty and (call.waits or not engine.replay(work, stream)):
+            like, words, out = next(iter({**inputs, **out}.values())), list(work.words), dict(out)
+            for name, shape, dtype, place in call.new:
+                out[name] = library.empty(like, shape, dtype)
+                words[place] = library.address(out[name], stream)
+            work = work._replace(words=tuple(words))
+        if call.empty:
+            return out
+        if call.waits or work.copies:
             (engine.run_and_wait if call.waits else engine.run)(work, stream, self._require_ready)
+        else:
+            engine.call(work.bucket, work.words, stream, self._require_ready)
         return out
 
     def _run_on_host(self, inputs: Arrays, out: Arrays) -> Any:
         request, arrays, outputs = self._host_call(inputs, out)
         if self._plan.state or any(array.size for array in outputs.values()):
             send, receive = partial(send_inputs, arrays), partial(receive_outputs, outputs)
-            dims = tuple(request.dims.items())
+            dims = tuple(request.dims.values())
             self._engine.run_staged(request.bucket, dims, send, receive, self._require_ready)
         return self._result(outputs | dict(out))
 
@@ -220,9 +259,19 @@ class GpuPlan(LoadedPlan):
         return self._engine.memory()
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self._quick = True, ()
         self._calls.clear()
         self._finalizer()
+
+
+def device_memory(device: object = "cuda") -> Memory:
+    """The bytes that all loaded plans hold on a GPU. What they share counts once, under `plans`."""
+    context = context_of(find_gpu(str(device)))
+    plans = [plan for plan in list(_plans) if plan.context is context]
+    own = [plan.memory for plan in plans]
+    with context:
+        shared = pool_of(context).bytes + sum(plan._engine.staging_bytes for plan in plans)
+    return Memory(sum(each.weights for each in own), shared, 0, sum(each.state for each in own))
 
 
 def _close(context: Context, engine: Engine, loans: Loans) -> None:
@@ -235,7 +284,7 @@ def _forget_calls() -> None:
     """In a forked child, every call then takes the way on which it is told why it cannot run."""
     for plan in _plans:
         plan._calls.clear()
-        plan._quick = None
+        plan._quick = ()
 
 
 _plans = weakref.WeakSet[GpuPlan]()

@@ -1,121 +1,123 @@
 """Checking a call with torch tensors in a few microseconds, at a size and an address never seen before.
 
-It passes only the plainest calls of a plan with `device_sizes`. For any other it gives None, and call.py then
-either passes it or says what is wrong.
+It passes only plain, dense tensors. For any other call it gives None, and call.py then either passes it or
+says what is wrong.
 """
 
-import math
 import sys
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from kimectl.base.sizes import resolve
+from kimectl.base.sizes import Shape, product
 from kimectl.base.tensors import Tensor
 from kimectl.plan.launch import ADDRESS_ALIGNMENT
 from kimectl.plan.model import Plan
 from kimectl.runtime.arrays import Arrays
-from kimectl.runtime.call import find_bucket
+from kimectl.runtime.core.straight import Function
+
+# From the inputs and the outputs that were given, to a BoundCall's bucket and words, and the call's result.
+QuickCheck = Callable[[Arrays, Arrays], tuple[int, tuple[int, ...], Any] | None]
+
+MOST_TENSORS = 64  # each output is compared with every other tensor
 
 
-class _Form(NamedTuple):
-    dtype: Any
-    dim: int  # the place among the dims of its first axis, or -1 if that is not bucketed
-    rest: tuple[int, ...]  # its fixed axes
-    bytes: int  # of those
-    place: int  # of its address in the call
+def quick_check(plan: Plan, device: str, leading: Mapping[str, int]) -> QuickCheck:
+    """`leading` has the dims that several first axes stand for, with their number."""
+    torch, buckets = sys.modules["torch"], plan.programs[0].buckets
+    place, tensors = torch.device(device), (*plan.inputs, *plan.outputs)
+    dims = {name: f"d{index}" for index, name in enumerate(buckets[0].dims)}
+    parts = {dim: tuple(f"$axis {axis} of {dim}" for axis in range(count)) for dim, count in leading.items()}
+    axes = {name: f"e{index}" for index, name in enumerate(sum(parts.values(), ()))}
+    code, variables = Function("inputs, out", dims | axes), dims | axes
 
+    def shape_of(tensor: Tensor) -> Shape:
+        first = tensor.shape[:1]
+        return (*parts.get(str(first[0]), first), *tensor.shape[1:]) if first else ()
 
-class QuickCheck:
-    def __init__(self, plan: Plan, device: str) -> None:
-        torch = sys.modules["torch"]
-        self._tensor, self._device = torch.Tensor, torch.device(device)
-        self._buckets = plan.programs[0].buckets
-        self._dims = list(self._buckets[0].dims)
-        self._limits = [sorted({bucket.dims[dim] for bucket in self._buckets}) for dim in self._dims]
-        self._found: dict[tuple[int, ...], int] = {}  # each bucket, by the limit that each size falls under
+    def spelled(sizes: Shape) -> str:
+        return f"({''.join(f'{code.size(size)}, ' for size in sizes)})"
 
-        def forms(tensors: Sequence[Tensor], start: int) -> dict[str, _Form]:
-            found = {}
-            for place, tensor in enumerate(tensors, start):
-                rest = tuple(size for size in tensor.shape if isinstance(size, int))
-                dim = self._dims.index(str(tensor.shape[0])) if rest != tensor.shape else -1
-                dtype = getattr(torch, tensor.dtype.numpy.name)
-                found[tensor.name] = _Form(dtype, dim, rest, math.prod(rest) * tensor.dtype.bytes, place)
-            return found
+    def dtype_of(tensor: Tensor) -> str:
+        return code.constant(getattr(torch, tensor.dtype.numpy.name))
 
-        self._inputs = forms(plan.inputs, len(self._dims))
-        self._outputs = forms(plan.outputs, len(self._dims) + len(plan.inputs))
-        self._blank = [0] * (len(self._dims) + len(plan.inputs) + len(plan.outputs))
-        self._strides = {
-            each.name: tuple(
-                math.prod(resolve(each.shape[axis + 1 :], {})) for axis in range(len(each.shape))
+    def require(condition: str) -> None:
+        code.line(f"if not ({condition}): return None")
+
+    def check(index: int, tensor: Tensor, unknown: set[str]) -> None:
+        require(f"type(t{index}) is {code.constant(torch.Tensor)}")
+        code.line(f"shape = t{index}.shape")
+        for axis, size in enumerate(shape_of(tensor)):
+            if isinstance(size, str) and size in unknown:
+                unknown.remove(size)
+                code.line(f"{variables[size]} = shape[{axis}]")
+        require(
+            f"shape == {spelled(shape_of(tensor))} and t{index}.dtype is {dtype_of(tensor)}"
+            f" and t{index}.device == {code.constant(place)}"
+            f" and t{index}.is_contiguous() and not t{index}.is_neg()"
+        )
+
+    def allocate(index: int, tensor: Tensor) -> None:
+        shape = shape_of(tensor)
+        strides = tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+        empty = code.constant(_allocator(place))
+        code.line(f"t{index} = {empty}()({spelled(shape)}, {spelled(strides)}, {dtype_of(tensor)})")
+
+    with code.block("try"):
+        require(f"len(inputs) == {len(plan.inputs)}")
+        unknown = {size for tensor in plan.inputs for size in shape_of(tensor) if isinstance(size, str)}
+        others = [dim for dim in parts if dim in unknown]
+        for index, tensor in enumerate(plan.inputs):
+            code.line(f"t{index} = inputs[{code.constant(tensor.name)}]")
+            check(index, tensor, unknown)
+        for dim, names in parts.items():
+            merged = code.size(product(names))
+            if dim in others:
+                require(f"{dims[dim]} == {merged}")
+            code.line(f"{dims[dim]} = {merged}")
+        require(" and ".join([*dims.values(), "True"]))
+        for index, bucket in enumerate(buckets):
+            fits = " and ".join(
+                [*(f"{dims[name]} <= {size:d}" for name, size in bucket.dims.items()), "True"]
             )
-            for each in plan.outputs
-        }
-        self._empty = partial(torch.empty_strided, device=self._device)
-        # What torch.compile's code allocates with, on the current device, in a third of the time.
-        self._bare_empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{self._device.type}", None)
-        self._current = getattr(torch._C, f"_{self._device.type}_getDevice", lambda: None)
+            code.line(f"{'elif' if index else 'if'} {fits}: bucket = {index}")
+        code.line("else: return None")
+        for condition in plan.conditions:
+            require(code.size(condition.holds))
+        outputs = list(enumerate(plan.outputs, len(plan.inputs)))
+        code.line("left = len(out)")
+        for index, tensor in outputs:
+            with code.block(f"if {(name := code.constant(tensor.name))} in out"):
+                code.line(f"t{index}, left = out[{name}], left - 1")
+                check(index, tensor, set())
+            with code.block("else"):
+                allocate(index, tensor)
+        for index in range(len(tensors)):
+            code.line(f"a{index} = t{index}.data_ptr()")
+        addresses = [f"a{index}" for index in range(len(tensors))]
+        require(
+            f"not left and {' and '.join(addresses)} and not ({' | '.join(addresses)}) % {ADDRESS_ALIGNMENT}"
+        )
+        sizes = [code.size(product((each.dtype.bytes, *each.shape))) for each in tensors]
+        for index, _ in outputs:
+            require(sizes[index])
+            for other in range(index):
+                require(f"a{index} >= a{other} + {sizes[other]} or a{other} >= a{index} + {sizes[index]}")
+        named = ", ".join(f"{code.constant(tensor.name)}: t{index}" for index, tensor in outputs)
+        result = f"{{{named}}}" if len(outputs) > 1 else f"t{outputs[0][0]}"
+        code.line(f"return bucket, ({', '.join([*dims.values(), *addresses])},), {result}")
+    # An unknown name, a tensor with too few axes or no plain memory, or outputs that there is no room for.
+    with code.block("except (LookupError, RuntimeError, ZeroDivisionError)"):
+        pass
+    return code.finish()
 
-    def __call__(self, inputs: Arrays, out: Arrays) -> tuple[int, list[int], Arrays] | None:
-        """The bucket, the sizes and addresses as a FixedGraph takes them, and all the outputs."""
-        call = self._blank.copy()
-        spans: list[tuple[int, int]] = []
-        try:
-            if len(inputs) != len(self._inputs) or not self._take(inputs, self._inputs, call, spans):
-                return None
-            if out and not self._take(out, self._outputs, call, spans):
-                return None
-        except (LookupError, RuntimeError):  # an unknown name, or a tensor with no axis or no plain memory
-            return None
-        bucket = self._found.get(place := tuple(map(bisect_left, self._limits, call)))
-        if bucket is None:
-            if any(index == len(limits) for index, limits in zip(place, self._limits, strict=True)):
-                return None
-            dims = dict(zip(self._dims, call, strict=False))
-            bucket = self._found[place] = find_bucket(self._buckets, dims)
-        return bucket, call, out if len(out) == len(self._outputs) else self._completed(call, out)
 
-    def _take(
-        self, tensors: Arrays, forms: Mapping[str, _Form], call: list[int], spans: list[tuple[int, int]]
-    ) -> bool:
-        """Adds their sizes and addresses to the call, if all are as declared, and apart from outputs."""
-        plain, device, written = self._tensor, self._device, forms is self._outputs
-        for name, tensor in tensors.items():
-            if type(tensor) is not plain:
-                return False
-            dtype, dim, wanted, size, place = forms[name]
-            shape = tensor.shape
-            if dim >= 0:
-                rows = call[dim] = call[dim] or shape[0]
-                wanted, size = (rows,) + wanted, rows * size  # noqa: RUF005 (unpacking is slower)
-            call[place] = start = tensor.data_ptr()
-            if (
-                shape != wanted
-                or tensor.dtype is not dtype
-                or tensor.device != device
-                or not (size and start)
-                or start % ADDRESS_ALIGNMENT
-                or not tensor.is_contiguous()
-                or tensor.is_neg()
-            ):
-                return False
-            stop = start + size
-            if written:
-                for low, high in spans:
-                    if start < high and low < stop:
-                        return False
-            spans.append((start, stop))
-        return True
+def _allocator(device: Any) -> Callable[[], Callable[..., Any]]:
+    """Gives what torch.compile's code allocates with, in a third of the time, if the device is current."""
+    torch = sys.modules["torch"]
+    bare = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    current = getattr(torch._C, f"_{device.type}_getDevice", lambda: None)
 
-    def _completed(self, call: list[int], out: Arrays) -> Arrays:
-        """Allocates the outputs that the caller left out, and puts their addresses in the call."""
-        outputs, bare = {**out}, self._current() == self._device.index and self._bare_empty
-        for name, (dtype, dim, rest, _, place) in self._outputs.items():
-            if name not in out:
-                shape, strides = rest if dim < 0 else (call[dim], *rest), self._strides[name]
-                made = bare(shape, strides, dtype) if bare else self._empty(shape, strides, dtype=dtype)
-                outputs[name], call[place] = made, made.data_ptr()
-        return outputs
+    def plain(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return lambda: (current() == device.index and bare) or plain

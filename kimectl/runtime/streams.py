@@ -42,7 +42,7 @@ class Loans:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._pending: dict[int, deque[tuple[Event, object]]] = {}  # by stream, the oldest first
+        self.pending: dict[int, deque[tuple[Event, object]]] = {}  # by stream, the oldest first
         self._lock = threading.RLock()
 
     @contextmanager
@@ -64,17 +64,17 @@ class Loans:
             finally:
                 event.record(stream)
                 with self._lock:
-                    self._pending.setdefault(stream, deque()).append((event, arrays))
+                    self.pending.setdefault(stream, deque()).append((event, arrays))
 
     def settle(self, wait: bool = False) -> None:
         """Lets go of the arrays whose work has ended."""
-        if not self._pending:
+        if not self.pending:
             return
         with self._context, self._lock:
-            for stream, loans in list(self._pending.items()):
+            for stream, loans in list(self.pending.items()):
                 if wait:
                     cuda.cuEventSynchronize(loans[-1][0].handle)
                 while loans and loans[0][0].has_ended():
                     loans.popleft()
                 if not loans:
-                    del self._pending[stream]
+                    del self.pending[stream]

@@ -77,9 +77,9 @@ class PlanUnderTest:
         calls: list[Callable[[], None]] = []
         for rotated in self.guarded.rotation:
             addresses = rotated | self._buffers | self._fixed
-            graph = FixedGraph(self.code, self.program.movers, self.bucket, addresses, stream)
+            graph = FixedGraph(self.code, self.program.movers, self.bucket, addresses)
             words = [*(dims[name] for name in self.bucket.dims), *(rotated[name] for name in self._callers)]
-            calls.append(partial(graph.launch, words))
+            calls.append(partial(graph.launch, words, int(stream)))
         return calls
 
     def verify(self) -> CheckResult:

@@ -82,7 +82,7 @@ def test_a_call_keeps_the_order_of_its_stream(torch, mlp, way):
     given, stream = on_gpu(inputs(MLP, 20)), torch.cuda.Stream()
     x, y = torch.zeros_like(given["x"]), poisoned(MLP, 20)["y"]
     mlp.warm(stream=stream)
-    for _ in range(3):  # launched plainly, then as a new graph, then as a known one
+    for _ in range(4):  # launched plainly, then as a new graph, then as a known one
         x.zero_()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
@@ -154,10 +154,8 @@ BAD_CALLS = {
     "unknown output": (lambda x, y: {"x": x, "out": {"yy": y}}, "no output 'yy'"),
     "output dtype": (lambda x, y: {"x": x, "out": y.float()}, "'y' is f32"),
     "output size": (lambda x, y: {"x": x, "out": y[:7]}, r"'y' has shape \[7, 256\]"),
-    "strided": (lambda x, y: {"x": x.repeat(1, 2)[:, :256]}, "'x' is not contiguous"),
-    "same address, other strides": (lambda x, y: {"x": x.view(256, 8).T}, "'x' is not contiguous"),
-    "broadcast output": (lambda x, y: {"x": x, "out": y[:1].expand(8, 256)}, "'y' is not contiguous"),
-    "misaligned": (lambda x, y: {"x": x.repeat(2, 1).view(-1)[1:2049].view(8, 256)}, "'x' is not aligned"),
+    "broadcast output": (lambda x, y: {"x": x, "out": y[:1].expand(8, 256)}, "'y' overlaps itself"),
+    "strided overlap": (lambda x, y: {"x": y[::2], "out": y[4:]}, "'y' overlaps 'x'"),
     "in place": (lambda x, y: {"x": y}, "'y' overlaps 'x'"),
     "overlap": (lambda x, y: {"x": y[:5], "out": y[3:]}, "'y' overlaps 'x'"),
     "stream": (lambda x, y: {"x": x, "stream": "fast"}, "stream= takes"),

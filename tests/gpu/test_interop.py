@@ -85,8 +85,7 @@ def test_cupy_in_and_out_on_its_current_stream(torch, cupy, mlp):
     assert type(y) is cupy.ndarray
     assert_right(MLP, y, given)
     assert_right(MLP, out, given, new)
-    with pytest.raises(InputError, match="not contiguous"):
-        mlp(x=x[::2])
+    assert_right(MLP, mlp(x=x[::-2]), {"x": given["x"][::-2]}, new)
 
 
 def test_a_torch_input_is_awaited_by_a_call_on_cupys_stream(torch, cupy, mixed):

@@ -77,23 +77,21 @@ def test_numpy_calls_add_the_staging_that_inspect_predicts(mlp):
     assert mlp.memory.plans == bucket["arena_bytes"] + bucket["staging_bytes"]
 
 
-def test_each_stream_has_its_own_arenas(torch, mlp):
+def test_each_warmed_stream_has_its_own_arena(torch, mlp):
     mlp.warm()
     one = mlp.memory
     mlp.warm(stream=torch.cuda.Stream())
     assert mlp.memory == Memory(one.weights, 2 * one.plans, one.scratch)
 
 
-def test_eager_calls_share_a_scratch_that_grows_to_the_largest_need(torch, mixed):
+def test_scratch_grows_to_the_largest_need_under_the_graphs_that_use_it(torch, mixed):
     needs = [bucket.scratch_bytes for bucket in compiled(MIXED).programs[0].buckets]
     small, large = on_gpu(inputs(MIXED, 8)), on_gpu(inputs(MIXED, 129))
     out = poisoned(MIXED, 8)
     for _ in range(3):
         mixed(small, out=out)
     assert mixed.memory.scratch == needs[0]
-    with torch.cuda.stream(torch.cuda.Stream()):
-        assert_right(MIXED, mixed(large), large)
-    # The small call's graph held the old scratch's address.
+    assert_right(MIXED, mixed(large), large)
     small["x"].neg_()
     assert_right(MIXED, mixed(small, out=out), small)
     assert mixed.memory.scratch == needs[2]

@@ -12,7 +12,7 @@ def module(mlp):
     return PlanModule(mlp)
 
 
-def test_strided_and_misaligned_inputs_are_copied(torch, module):
+def test_inputs_may_be_strided_or_misaligned(torch, module):
     x = on_gpu(inputs(MLP, 12))["x"]
     y = module(x)
     assert_right(MLP, y, {"x": x})

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from kimectl.runtime.quick import QuickCheck
+from kimectl.runtime.quick import quick_check
 from kimectl.spec.check import check_spec
 from tests.host.sample_plans import plan_of
 from tests.sized_specs import ENCODER
@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 
 @pytest.fixture
 def quick():
-    return QuickCheck(plan_of(check_spec(yaml.safe_load(ENCODER), "encoder")), "cpu")
+    return quick_check(plan_of(check_spec(yaml.safe_load(ENCODER), "encoder")), "cpu", {})
 
 
 def half(*shape):
@@ -35,7 +35,7 @@ def test_it_finds_the_bucket_the_sizes_and_the_addresses(quick, tokens, sequence
     given, wanted = inputs(tokens, sequences), {"states": half(tokens, 128), "pooled": half(sequences, 128)}
     found, call, outputs = quick(given, {name: wanted[name] for name in named})
     arrays = [*(given[name] for name in ("ids", "keep", "skip", "ends")), *map(outputs.get, wanted)]
-    assert (found, call) == (bucket, [tokens, sequences, *(array.data_ptr() for array in arrays)])
+    assert (found, call) == (bucket, (tokens, sequences, *(array.data_ptr() for array in arrays)))
     for name, array in wanted.items():
         assert (outputs[name].shape, outputs[name].dtype) == (array.shape, array.dtype)
         assert outputs[name].stride() == array.stride()
@@ -74,3 +74,24 @@ def test_it_passes_no_wrong_name_size_or_overlap(quick):
     assert quick(given | {"more": half(1)}, {}) is None
     assert quick({name.replace("skip", "more"): each for name, each in given.items()}, {}) is None
     assert [quick(inputs(*sizes), {}) for sizes in [(513, 3), (8, 17), (0, 3), (8, 0)]] == [None] * 4
+
+
+def quick_for(inputs, line, leading):
+    document = {"dtype": "f16", "dims": {"t": [4, 32]}, "inputs": inputs, "ops": {"y": line}}
+    return quick_check(plan_of(check_spec(document, "spec")), "cpu", leading)
+
+
+def test_several_axes_may_stand_for_a_dim():
+    quick = quick_for({"x": ["t", 8], "r": ["t", 8]}, "x + r", {"t": 2})
+    bucket, call, y = quick({"x": half(2, 5, 8), "r": half(2, 5, 8)}, {})
+    assert (bucket, call[0], y.shape, y.stride()) == (1, 10, (2, 5, 8), (40, 8, 1))
+    assert quick({"x": half(2, 5, 8), "r": half(5, 2, 8)}, {}) is None
+    assert quick({"x": half(2, 5, 8), "r": half(2, 5, 8)}, {"y": half(5, 2, 8)}) is None
+    assert quick({"x": half(7, 5, 8), "r": half(7, 5, 8)}, {}) is None
+
+
+def test_an_outputs_shape_may_be_arithmetic_and_a_dim_any_axis():
+    quick = quick_for({"x": [8, "t"]}, "reshape(x[:, 1:], [-1]) * 2", {})
+    assert quick({"x": half(8, 3)}, {})[2].shape == (16,)
+    assert quick({"x": half(8, 3)}, {"y": half(24)}) is None
+    assert quick({"x": half(8, 1)}, {}) is None

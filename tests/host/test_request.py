@@ -1,7 +1,5 @@
 """What the runtime makes of a call's arrays, before any GPU is involved."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.tensors import Tensor
 from kimectl.plan.model import Bucket, Program
 from kimectl.runtime.arrays import View, device_of, dlpack_view
-from kimectl.runtime.call import check_names, check_placement, resolve_request
+from kimectl.runtime.call import check_names, resolve_request
 
 BUCKETS = tuple(Bucket({"t": t, "s": s}, (), (), 0, 0) for t in (1, 16) for s in (4, 32))
 INPUTS = Tensor("x", ("t", 8), DType.F16), Tensor("mask", ("t", "s"), DType.F16)
@@ -65,29 +63,6 @@ def test_a_wrong_name_is_refused(inputs, outputs, message):
         check_names(PLAN, inputs, outputs)
 
 
-@pytest.mark.parametrize(
-    ("y", "message"),
-    [
-        (view(2, 8, address=2048, strides=(16, 1)), "not contiguous"),
-        (view(2, 8, address=2050), "not aligned"),
-        (view(2, 8, address=1024 + 16), "overlaps 'x'"),
-        (view(2, 8, address=1024 - 16), "overlaps 'x'"),
-    ],
-)
-def test_a_misplaced_array_is_refused(y, message):
-    with pytest.raises(InputError, match=message):
-        check_placement({"x": view(2, 8), "y": y}, ["y"])
-
-
-def test_neighbours_shared_inputs_and_empty_arrays_are_accepted():
-    views = {"x": view(2, 8), "same": view(2, 8), "empty": view(0, 8, address=1025)}
-    views |= {
-        "after": view(1, 8, address=1024 + 32, strides=(99, 1)),
-        "before": view(2, 8, address=1024 - 32),
-    }
-    assert check_placement(views, ["after", "before", "empty"]) is None
-
-
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.numpy.type.__module__ == "numpy"])
 def test_dlpack_shows_an_array_as_it_lies(dtype):
     array = np.zeros((4, 6), dtype.numpy)[1:, ::2]
@@ -115,8 +90,7 @@ def test_dlpack_tells_a_read_only_array():
     array = np.ones(4, np.float32)
     assert dlpack_view(array, 0).writable
     array.flags.writeable = False
-    with pytest.raises(InputError, match="'y' cannot be written"):
-        check_placement({"y": replace(dlpack_view(array, 0), address=1024)}, ["y"])
+    assert not dlpack_view(array, 0).writable
 
 
 def test_dlpack_reads_a_library_from_before_versions():

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import evaluate, resolve
@@ -14,11 +15,12 @@ from kimectl.plan.model import Bucket, Program
 from kimectl.runtime.core.device import driver_release
 from kimectl.runtime.core.driver import check, cuda
 
-_FORMATS = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q", "f32": "<f", "f64": "<d"}
+SCALAR_FORMATS = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q", "f32": "<f", "f64": "<d"}
 
 MAP_BYTES = 128
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
-_NOWHERE = 256  # for an empty tensor, which has no address and is never loaded; the driver refuses 0
+NOWHERE = 256  # for an empty tensor, which has no address and is never loaded; the driver refuses 0
+UNSAFE_BIT = 10, 0x20  # a byte of a map, and its mask
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class AddressOf:
 
 def scalar_bytes(value: float, ctype: str) -> bytes:
     try:
-        return struct.pack(_FORMATS[ctype], value)
+        return struct.pack(SCALAR_FORMATS[ctype], value)
     except (struct.error, OverflowError):
         raise InputError(f"the argument {value} does not fit {ctype}") from None
 
@@ -93,22 +95,35 @@ def fixed_addresses(bucket: Bucket, arena: int) -> dict[str, int]:
     return {buffer.name: arena + buffer.offset for buffer in bucket.fixed}
 
 
-@lru_cache(maxsize=4096)
-def encode_map(layout: MapLayout, address: int) -> bytes:
-    element = "TFLOAT32" if layout.tf32 else _MAP_TYPES[layout.element_bytes]
-    tensor = (
-        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        len(layout.extents),
-        address or _NOWHERE,
-        [cuda.cuuint64_t(extent) for extent in layout.extents],
-        [cuda.cuuint64_t(stride) for stride in layout.strides or (0,)],
+def map_modes(element_bytes: int, tf32: bool, swizzle: int) -> tuple[Any, ...]:
+    """A map's type of element, and then the last four arguments of its encoding."""
+    element, swizzled = (
+        "TFLOAT32" if tf32 else _MAP_TYPES[element_bytes],
+        f"{swizzle}B" if swizzle else "NONE",
     )
-    swizzle = f"{layout.swizzle}B" if layout.swizzle else "NONE"
-    modes = (
+    return (
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzled}"),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+
+def unsafe_below() -> int:
+    """Drivers up to 13.1 set a map's bit 85, which is unsafe for small tensors. CUTLASS clears it too."""
+    return 128 << 10 if driver_release() <= 13010 else 0
+
+
+@lru_cache(maxsize=4096)
+def encode_map(layout: MapLayout, address: int) -> bytes:
+    element, *modes = map_modes(layout.element_bytes, layout.tf32, layout.swizzle)
+    tensor = (
+        element,
+        len(layout.extents),
+        address or NOWHERE,
+        [cuda.cuuint64_t(extent) for extent in layout.extents],
+        [cuda.cuuint64_t(stride) for stride in layout.strides or (0,)],
     )
     if walk := layout.im2col:
         steps = [cuda.cuuint32_t(step) for step in (1, *walk.steps, 1)]
@@ -119,7 +134,6 @@ def encode_map(layout: MapLayout, address: int) -> bytes:
         box = [cuda.cuuint32_t(side) for side in layout.box]
         encoded = cuda.cuTensorMapEncodeTiled(*tensor, box, [cuda.cuuint32_t(1)] * len(box), *modes)
     content = bytearray(ctypes.string_at(check(encoded).getPtr(), MAP_BYTES))
-    # Drivers up to 13.1 set bit 85, which is unsafe for tensors under 128 KiB. CUTLASS clears it too.
-    if driver_release() <= 13010 and math.prod(layout.extents) * layout.element_bytes < 128 << 10:
-        content[10] &= ~0x20
+    if math.prod(layout.extents) * layout.element_bytes < unsafe_below():
+        content[UNSAFE_BIT[0]] &= ~UNSAFE_BIT[1]
     return bytes(content)

@@ -4,12 +4,9 @@ import _thread
 import ctypes
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from kimectl.plan.model import Bucket
 from kimectl.runtime.core.driver import check, cuda
-from kimectl.runtime.core.resources import DeviceMemory
 
 Held = TypeVar("Held")
 
@@ -88,48 +85,3 @@ class CallerGraphs(Generic[Held]):
             _thread.start_new_thread(outlast, ())
         else:
             release()
-
-
-@dataclass(frozen=True)
-class Workspace:
-    bucket: int
-    arena: DeviceMemory
-    scratch: DeviceMemory
-
-
-class Captures:
-    """The memory of a plan's captured calls."""
-
-    def __init__(self) -> None:
-        self._graphs = CallerGraphs[Workspace]()
-        self._spare: list[Workspace] = []  # their graphs are gone
-
-    @property
-    def workspaces(self) -> list[Workspace]:
-        return self._graphs.held + self._spare
-
-    def workspace(self, stream: Any, index: int, bucket: Bucket) -> Workspace:
-        """Calls that one capture puts in one stream run in order, so they share it."""
-
-        def find() -> Workspace:
-            self._spare += self._graphs.take_ended()
-            if found := next((each for each in self._spare if each.bucket == index), None):
-                self._spare.remove(found)
-                return found
-            arena = DeviceMemory(bucket.arena_bytes, "a captured call's arena")
-            return Workspace(index, arena, DeviceMemory(bucket.scratch_bytes, "a captured call's scratch"))
-
-        return self._graphs.hold(stream, index, find)
-
-    def any_alive(self) -> bool:
-        self._spare += self._graphs.take_ended()
-        return bool(self._graphs.held)
-
-    def collect(self) -> None:
-        """Frees what belonged to graphs that are gone. Freeing waits for the device, so no call does it."""
-        self._graphs.take_ended()
-        self._spare.clear()
-
-    def close(self, release: Callable[[], None]) -> None:
-        self._spare.clear()
-        self._graphs.close(release)

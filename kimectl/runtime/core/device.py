@@ -136,17 +136,13 @@ class Context:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.handle = check(cuda.cuDevicePrimaryCtxRetain(check(cuda.cuDeviceGet(gpu.ordinal))))
-        self._address, self._process = int(self.handle), os.getpid()
+        self._process = os.getpid()
         self._threads = threading.local()
 
     @property
     def is_inherited(self) -> bool:
         """Whether this process is a fork of the one that it belongs to."""
         return os.getpid() != self._process
-
-    def is_current(self) -> bool:
-        status, current = cuda.cuCtxGetCurrent()
-        return not status and int(current) == self._address
 
     def __enter__(self) -> None:
         if self.is_inherited:

@@ -1,14 +1,16 @@
 """The CUDA driver, with its failures as kimectl's errors."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 from kimectl.base.errors import CheckError, KimeError, MachineError, RefusedError
 
-__all__ = ["beside_capture", "check", "cuda", "fork_error", "relax"]
+__all__ = ["beside_capture", "check", "cuda", "direct", "failure", "fork_error", "pointer", "relax"]
 
 # A kernel faulted. These ruin the context, for every library in the process.
 _FAULTS = (700, 702, 710, *range(714, 720))
@@ -20,8 +22,19 @@ _RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 def check(result: tuple[Any, ...]) -> Any:
     """What a driver call returned beside its status, if it succeeded."""
     if result[0]:
-        raise _error(result[0])
+        raise failure(result[0])
     return result[1] if len(result) == 2 else result[1:]
+
+
+@cache
+def direct() -> ctypes.CDLL:
+    """The same driver with no conversions, for a call's path. Its functions return only a status."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def pointer(address: int) -> Any:
+    """As `direct`'s functions take it fastest."""
+    return ctypes.c_void_p.from_param(address)
 
 
 def fork_error() -> MachineError:
@@ -31,7 +44,8 @@ def fork_error() -> MachineError:
     )
 
 
-def _error(status: Any) -> KimeError:
+def failure(code: int) -> KimeError:
+    status = cuda.CUresult(code)
     if status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # every path has called cuInit
         return fork_error()
     text = f"{status.name} ({(cuda.cuGetErrorString(status)[1] or b'').decode()})"

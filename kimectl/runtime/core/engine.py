@@ -1,26 +1,26 @@
-"""One program on one GPU: its weights and state, and the arenas, scratch and graphs of its streams."""
+"""One program on one GPU: its weights and state, and the order of its calls and refits across streams."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from types import SimpleNamespace
 
 from kimectl.base.errors import InputError, KimeError
 from kimectl.base.sizes import round_up
 from kimectl.base.tensors import Tensor, Weight
 from kimectl.plan import wire
-from kimectl.plan.model import Bucket, Memory, Program
-from kimectl.runtime.core.binding import buffer_addresses, fixed_addresses, weight_addresses
-from kimectl.runtime.core.captures import Captures
+from kimectl.plan.model import Memory, Program
+from kimectl.runtime.core.arenas import LEGACY, MOST_ARENAS, Arena, identity_of
+from kimectl.runtime.core.binding import weight_addresses
 from kimectl.runtime.core.device import Context
-from kimectl.runtime.core.driver import check, cuda
+from kimectl.runtime.core.driver import direct, failure
 from kimectl.runtime.core.fixed import FixedGraph
-from kimectl.runtime.core.launch import AnyLauncher, Chain, Launcher, ModuleTable, build_chain
+from kimectl.runtime.core.lanes import Lane, Lanes, Words
+from kimectl.runtime.core.launch import Chain, Launcher, ModuleTable, build_chain
 from kimectl.runtime.core.resources import (
     LEGACY_STREAM,
-    PER_THREAD_STREAM,
     DeviceMemory,
     Event,
     FaultRecord,
@@ -28,78 +28,19 @@ from kimectl.runtime.core.resources import (
     is_capturing,
     synchronize,
 )
+from kimectl.runtime.core.routes import Bases, BoundCall, Routes
 from kimectl.runtime.core.staging import Staging
 from kimectl.runtime.core.state import State
+from kimectl.runtime.core.strided import enqueue_copy
 from kimectl.runtime.core.weights import HostBytes, Packer, Sources
-
-_MOST_GRAPHS = 64  # for each stream
-_MOST_SIZES = 512
+from kimectl.runtime.core.workspaces import ALIGNMENT, Room, Workspaces
 
 Admit = Callable[[], None]
 WeightReader = Callable[[Weight, int, int, HostBytes], None]  # fills the bytes with a range of rows
 
 
-class BoundCall(NamedTuple):
-    """A checked call."""
-
-    bucket: int
-    dims: tuple[tuple[str, int], ...]
-    addresses: tuple[tuple[str, int], ...]  # of the inputs and outputs
-
-
-@dataclass
-class _Lane:
-    """What belongs to one stream. Its calls run in order, so they can share an arena.
-
-    The caller may destroy a stream at any time between calls, so only the legacy one is used outside them.
-    """
-
-    stream: Any
-    is_legacy: bool
-    finished: Event = field(default_factory=Event)  # follows its last call, or on the legacy stream, `mark`
-    identity: int | None = None  # of the stream, since the driver gives a destroyed one's handle to another
-    arena: DeviceMemory = field(default_factory=lambda: DeviceMemory(0, "an arena"))
-    faults: FaultRecord | None = None  # once it has run a program that can report any
-    fixed: dict[int, FixedGraph] = field(default_factory=dict)  # by bucket, for a program with movers
-    # A call is launched plainly the first time, and is worth a graph when it comes again.
-    graphs: dict[BoundCall, Chain | None] = field(default_factory=dict)
-    # It has run since the last refit or reset, and is ordered after that. With state, only one lane is.
-    active: bool = False
-
-    def has_changed_hands(self) -> bool:
-        return not self.is_legacy and int(check(cuda.cuStreamGetId(self.stream))) != self.identity
-
-    def end_call(self) -> None:
-        if not self.is_legacy:
-            self.finished.record(self.stream)
-
-    def mark(self) -> Event:
-        """An event that follows all its calls so far."""
-        if self.is_legacy:
-            # This fails, and breaks nothing, where using the legacy stream would break another's capture.
-            check(cuda.cuStreamIsCapturing(self.stream))
-            self.finished.record(self.stream)
-        return self.finished
-
-    def take_fault(self) -> str:
-        """The message of any fault that its calls have reported so far. Only then does it wait for them."""
-        if not (self.faults and self.faults.words[0]):
-            return ""
-        self.mark().synchronize()
-        return self.faults.take()
-
-    def forget_graphs(self) -> None:
-        self.graphs.clear()
-        self.fixed.clear()
-
-    def remember(self, work: BoundCall, graph: Chain | None) -> None:
-        self.graphs[work] = graph
-        if len(self.graphs) > _MOST_GRAPHS:
-            del self.graphs[next(iter(self.graphs))]
-
-
 class Engine:
-    """Any thread may call it. It takes its own lock and makes its own context current.
+    """Any thread may call it. It takes its own lock, then an arena's, and makes its own context current.
 
     `admit` is called each time that the lock is taken for a caller, and raises to turn that caller away.
     """
@@ -121,8 +62,7 @@ class Engine:
             flag = round_up(program.weight_bytes, 4)
             self._weights = DeviceMemory(flag + 4, "the weights")
             self._state = State(state, state_dims)
-            self._scratch = DeviceMemory(0, "scratch")
-            self._scratch_released, self._refitted, self._own_stream = Event(), Event(), Stream()
+            self._refitted, self._own_stream = Event(), Stream()
             # For the launches that no lane sees: folds, and those in callers' graphs.
             reports = any(launch.reports_faults for launch in program.launches)
             self._faults = FaultRecord() if reports else None
@@ -130,41 +70,31 @@ class Engine:
         self._addresses[wire.FLAG] = self._weights.address + flag
         if self._faults:
             self._addresses[wire.FAULT] = self._faults.address
-        self._scratch_lane: _Lane | None = None
-        self._lanes: dict[int, _Lane] = {}
-        self._captures = Captures()
+        self.routes = Routes(program, [each.name for each in tensors], code, self._addresses)
+        self._lanes, self._workspaces = Lanes(), Workspaces(context)
         self._stagings: list[Staging] = []
         self._idle_stagings: list[Staging] = []
+        self._staging_turns = threading.BoundedSemaphore(MOST_ARENAS)
+        self._has_movers, self._context_address = bool(program.movers), int(context.handle)
+        self._driver, self._answer = direct(), ctypes.c_uint64()
+        self._answer_place = ctypes.byref(self._answer)
+        self._current_context = partial(self._driver.cuCtxGetCurrent, self._answer_place)
 
-        @lru_cache(maxsize=_MOST_SIZES)
-        def launchers(bucket: int, dims: tuple[tuple[str, int], ...]) -> list[AnyLauncher]:
-            return [code.launcher(step.launch, dict(dims)) for step in program.buckets[bucket].steps]
-
-        self._launchers = launchers
-
-    def replay(self, work: BoundCall, stream: int) -> bool:
-        """Does what `run` would, if that is only to launch a graph. A server's host time is spent here."""
+    def call(self, bucket: int, words: Words, stream: int, admit: Admit) -> None:
+        """`run`, made short where the stream's lane is ready. A server's host time is spent here."""
         with self._lock:
-            lane = self._lanes.get(stream)
-            if not (lane and (graph := lane.graphs.get(work)) and self._is_ready(lane, stream)):
-                return False
-            if self.program.buckets[work.bucket].scratch_bytes:
-                return False
-            graph.launch(lane.stream)
-            lane.end_call()
-            return True
-
-    def run_fixed(self, bucket: int, call: Sequence[int], stream: int, admit: Admit) -> None:
-        """`run` for a program with movers, given the call as a FixedGraph takes it."""
-        with self._lock:
-            lane = self._lanes.get(stream)
-            if lane and (graph := lane.fixed.get(bucket)) and self._is_ready(lane, stream):
-                graph.launch(call)
-                lane.end_call()
-                return
-        dims = tuple(zip(self.program.buckets[bucket].dims, call, strict=False))
-        addresses = zip((tensor.name for tensor in self._tensors), call[len(dims) :], strict=True)
-        self.run(BoundCall(bucket, dims, tuple(addresses)), stream, admit)
+            if not self._current_context() and self._answer.value == self._context_address:
+                lane = self._lanes.get(LEGACY) if stream <= LEGACY_STREAM else self._eager_lane(stream)
+                if lane and lane.active and not (lane.faults and lane.faults.words[0]):
+                    tenancy = lane.tenancy
+                    with tenancy.lock:
+                        if tenancy.is_current and bucket in lane.bases:
+                            try:
+                                return self._launch(lane, bucket, words)
+                            finally:
+                                if stream > LEGACY_STREAM:
+                                    tenancy.end_call()
+        self.run(BoundCall(bucket, words), stream, admit)
 
     def run(self, work: BoundCall, stream: int, admit: Admit) -> None:
         with self._context, self._lock:
@@ -181,7 +111,7 @@ class Engine:
             synchronize(stream)
             self.run(work, stream, admit)
             synchronize(stream)
-            _raise(self._lane(stream).take_fault())
+            _raise(self.take_fault(stream))
 
     def check(self, stream: int, admit: Admit) -> None:
         """Waits for the stream, and raises what its calls, or the launches that no lane sees, reported."""
@@ -194,16 +124,16 @@ class Engine:
             with self._lock:
                 admit()
                 if self._faults:
-                    _raise(self._lane(stream).take_fault() or self._faults.take())
+                    _raise(self.take_fault(stream) or self._faults.take())
 
     def take_fault(self, stream: int) -> str:
         with self._context, self._lock:
-            return "" if self._closed else self._lane(stream).take_fault()
+            return self._lanes.take_fault(identity_of(stream))
 
     def run_staged(
         self,
         bucket: int,
-        dims: tuple[tuple[str, int], ...],
+        dims: Words,
         send: Callable[[Staging], None],
         receive: Callable[[Staging], None],
         admit: Admit,
@@ -212,12 +142,13 @@ class Engine:
         with self._context, self._borrow_staging(bucket, admit) as staging:
             send(staging)
             stream = int(staging.stream.handle)
-            with self._lock:
-                admit()
-                lane = self._lane(stream)
-                self._run(BoundCall(bucket, dims, staging.addresses), stream)
+            self.call(bucket, dims + staging.addresses, stream, admit)
             receive(staging)
-            _raise(lane.take_fault())
+            if self._faults:
+                with self._lock:
+                    if self._closed:  # which dropped the lane, and any fault in it
+                        admit()
+                    _raise(self.take_fault(stream))
 
     def wait(self, stream: int) -> None:
         with self._context:
@@ -230,12 +161,12 @@ class Engine:
 
     def warm_staged(self, buckets: Sequence[int], dims: Mapping[str, int], admit: Admit) -> None:
         """Builds the graph of a staged call at `dims`. A dim that is left out has its bucket's size."""
-        with self._context, self._lock, self._borrow_staging(max(buckets), admit) as staging:
-            stream = int(staging.stream.handle)
-            self._warm(buckets, stream)
-            for index in () if self.program.movers else buckets:
+        with self._context, self._borrow_staging(max(buckets), admit) as staging, self._lock:
+            admit()
+            lane = self._warm(buckets, int(staging.stream.handle))
+            for index in () if self._has_movers else buckets:
                 staging.arrange(own := self.program.buckets[index].dims)
-                self._build_graph(BoundCall(index, tuple({**own, **dims}.items()), staging.addresses), stream)
+                self._build_graph(lane, index, (*{**own, **dims}.values(), *staging.addresses))
 
     def load(self, sources: Sources) -> None:
         """The first weights and state, before any other thread has the engine."""
@@ -261,7 +192,7 @@ class Engine:
     def is_captured(self) -> bool:
         """Whether a graph of the caller's that holds its launches is alive."""
         with self._context, self._lock:
-            return self._captures.any_alive()
+            return self._workspaces.is_captured()
 
     @contextmanager
     def refitting(self) -> Iterator[Callable[[Sources, int], None]]:
@@ -279,12 +210,13 @@ class Engine:
         with self._context, self._lock:
             if self._closed:
                 return Memory(0, 0, 0)
-            self._captures.collect()
-            captured = self._captures.workspaces
-            plans = sum(arena.bytes for arena in self._arenas()) + sum(each.arena.bytes for each in captured)
-            plans += sum(staging.device.bytes for staging in self._stagings)
-            scratch = self._scratch.bytes + sum(each.scratch.bytes for each in captured)
+            plans, scratch = self._workspaces.bytes()
+            plans += self.staging_bytes
             return Memory(self.program.weight_bytes, plans, scratch, self._state.tensor_bytes)
+
+    @property
+    def staging_bytes(self) -> int:
+        return sum(staging.device.bytes for staging in self._stagings)
 
     def close(self) -> None:
         """Waits for its own work alone: a wait for the whole device would break another thread's capture."""
@@ -295,115 +227,147 @@ class Engine:
                 self._refitted.synchronize()
             for lane in self._lanes.values():
                 with suppress(KimeError):
-                    lane.mark().synchronize()
-                lane.forget_graphs()
-            for resource in (*self._arenas(), self._scratch, self._own_stream):
-                resource.close()
+                    lane.tenancy.mark().synchronize()
             self._lanes.clear()
-            self._captures.close(self._free_what_graphs_use)
+            self._own_stream.close()
+            self._workspaces.close(self._free_what_graphs_use)
             # A call in another thread still owns its staging, which is freed when that call ends.
             self._stagings.clear()
             self._idle_stagings = []
 
+    def _eager_lane(self, stream: int) -> Lane | None:
+        """A stream that is being captured has none, and may not be asked for its id."""
+        handle, answer, place = ctypes.c_void_p(stream), self._answer, self._answer_place
+        answer.value = 0
+        if self._driver.cuStreamIsCapturing(handle, place) or answer.value:
+            return None
+        return None if self._driver.cuStreamGetId(handle, place) else self._lanes.get(answer.value)
+
     def _run(self, work: BoundCall, stream: int) -> None:
-        lane = self._lane(stream)
-        bucket = self.program.buckets[work.bucket]
+        room = self._room(work.bucket, sum(round_up(each.bytes, ALIGNMENT) for each in work.copies))
         if is_capturing(stream):
-            private = self._captures.workspace(lane.stream, work.bucket, bucket)
-            buffers = buffer_addresses(bucket, private.arena.address, private.scratch.address)
-            self._enqueue(work, buffers | self._addresses, lane.stream, overlap=True)
+            with self._workspaces.capturing(stream, room) as start:
+                bases = start, start + room.scratch_start, self._addresses.get(wire.FAULT, 0)
+                with self._dense_words(work, start + room.copies_start, stream) as words:
+                    self._enqueue(work.bucket, words, bases, stream, overlap=True)
             return
-        if lane.has_changed_hands():
-            # The last stream with this handle may still be at work in the arena.
-            lane.finished.hold(lane.stream)
-            if lane.faults:  # and what it reports is not this one's
-                lane.finished.synchronize()
-                lane.faults.take()
-            lane.identity = int(check(cuda.cuStreamGetId(lane.stream)))
-        if fault := lane.take_fault():
+        if fault := self._lanes.take_fault(identity_of(stream)):
             raise InputError(f"in an earlier call on this stream, {fault}; this call has not run")
-        if not lane.active:
-            self._activate(lane)
-        self._reserve(lane, bucket.arena_bytes, bucket.scratch_bytes)
-        if bucket.scratch_bytes and self._scratch_lane is not lane:
-            self._scratch_released.hold(lane.stream)
-        if self.program.movers:
-            addresses = dict(work.addresses)
-            call = [*(size for _, size in work.dims), *(addresses[each.name] for each in self._tensors)]
-            self._fixed_graph(lane, work.bucket).launch(call)
-        elif graph := lane.graphs.get(work) or (work in lane.graphs and self._build_graph(work, stream)):
-            graph.launch(lane.stream)
+        with self._seated(stream, {work.bucket: room}) as lane:
+            if not lane.active:
+                self._refitted.hold(stream)
+                if self._state.bytes:
+                    self._follow_calls(stream)
+                lane.active = True
+            with self._dense_words(work, lane.arena.address + room.copies_start, stream) as words:
+                self._launch(lane, work.bucket, words)
+
+    def _launch(self, lane: Lane, bucket: int, words: Words) -> None:
+        """In a lane that is active, and whose arena is its own and large enough."""
+        tenancy = lane.tenancy
+        if self._has_movers:
+            (lane.fixed.get(bucket) or self._build_fixed(lane, bucket)).launch(words, tenancy.stream)
+        elif graph := lane.graphs.get(words) or (
+            lane.is_worth_a_graph(words) and self._build_graph(lane, bucket, words)
+        ):
+            if status := graph.replay(tenancy.handle):
+                raise failure(status)
+        elif (rebinder := self.routes.rebinder(bucket, words)) and rebinder.bind(words, lane.bases[bucket]):
+            rebinder.launch(tenancy)
         else:
-            lane.remember(work, None)
-            self._enqueue(work, self._lane_addresses(lane, bucket), lane.stream, overlap=lane.is_legacy)
-        if bucket.scratch_bytes:
-            self._scratch_released.record(lane.stream)
-            self._scratch_lane = lane
-        lane.end_call()
+            with self._context:
+                self._enqueue(bucket, words, lane.bases[bucket], tenancy.stream, tenancy.is_legacy)
 
-    def _activate(self, lane: _Lane) -> None:
-        self._refitted.hold(lane.stream)
-        if self._state.bytes:
-            self._follow_calls(lane.stream)
-        lane.end_call()  # what follows this lane follows those too, even if this call goes no further
-        lane.active = True
+    def _enqueue(self, bucket: int, words: Words, bases: Bases, stream: int, overlap: bool) -> None:
+        launchers, addresses = self.routes.launchers(bucket, words, bases)
+        for launch in launchers:
+            if isinstance(launch, Launcher) and not overlap:
+                launch.without_overlap(addresses, stream)
+            else:
+                launch(addresses, stream)
 
-    def _follow_calls(self, stream: Any) -> None:
+    @contextmanager
+    def _dense_words(self, work: BoundCall, start: int, stream: int) -> Iterator[Words]:
+        """Around a call's launches. Gives its words, with dense copies at `start` in place of some views."""
+        words = list(work.words)
+        for copy in work.copies:
+            words[copy.place], start = start, start + round_up(copy.bytes, ALIGNMENT)
+
+        def enqueue(outputs: bool) -> None:
+            for copy in work.copies:
+                if copy.is_output == outputs:
+                    enqueue_copy(self._context, copy, work.words[copy.place], words[copy.place], stream)
+
+        enqueue(outputs=False)
+        yield tuple(words)
+        enqueue(outputs=True)
+
+    def _room(self, bucket: int, copies: int = 0) -> Room:
+        return Room(
+            self.program.buckets[bucket].arena_bytes, self.program.buckets[bucket].scratch_bytes, copies
+        )
+
+    @contextmanager
+    def _seated(self, stream: int, rooms: Mapping[int, Room]) -> Iterator[Lane]:
+        """Gives the stream's lane, and keeps for it an arena that has room for these buckets."""
+        identity = identity_of(stream)
+        lane = self._lanes.get(identity) or self._lanes.take_spare()
+        arena = self._arena_for(identity, lane, any(room.bytes for room in rooms.values()))
+        for room in sorted(rooms.values(), key=lambda room: -room.bytes):
+            self._workspaces.reserve(arena, room)
+        with arena.lock:
+            tenancy = arena.take(stream, identity)
+            if not lane:
+                lane = Lane(arena, tenancy, FaultRecord() if self._faults else None)
+            elif lane.arena is not arena:
+                lane.move_to(arena)
+            lane.tenancy, self._lanes[identity] = tenancy, lane
+            faults = lane.faults.address if lane.faults else 0
+            for bucket, room in rooms.items():
+                start = arena.address if room.bytes else 0
+                lane.bases.setdefault(bucket, (start, start + room.scratch_start, faults))
+            try:
+                yield lane
+            finally:
+                tenancy.end_call()
+
+    def _arena_for(self, identity: int, lane: Lane | None, needed: bool) -> Arena:
+        present = lane.arena if lane and lane.arena in self._workspaces.eager else None
+        if self._state.bytes and self._workspaces.eager:  # all calls run in order, so one arena serves them
+            return self._arenas()[0]
+        if needed or present:
+            return self._workspaces.pool.choose(identity, present)
+        # An empty one of its own, so that it waits for no other stream.
+        return lane.arena if lane else Arena(self._context)
+
+    def _follow_calls(self, stream: int) -> None:
         """Orders a stream after all calls so far. The caller must order later ones after that stream."""
         active = [lane for lane in self._lanes.values() if lane.active]
         for lane in active:
-            lane.mark().hold(stream)
+            lane.tenancy.mark().hold(stream)
         for lane in active:
             lane.active = False
 
-    def _is_ready(self, lane: _Lane, stream: int) -> bool:
-        """Whether a call need only launch its graph."""
-        if not lane.active or (lane.faults and lane.faults.words[0]) or not self._context.is_current():
-            return False
-        return lane.is_legacy or not (is_capturing(stream) or lane.has_changed_hands())
+    def _warm(self, buckets: Sequence[int], stream: int) -> Lane:
+        with self._seated(stream, {index: self._room(index) for index in buckets}) as lane:
+            lane.is_claimed = lane.tenancy.is_claimed = True
+        for index in buckets:
+            if not self._has_movers:
+                self.routes.rebinder(index, ())
+            elif index not in lane.fixed:
+                self._build_fixed(lane, index)
+        return lane
 
-    def _warm(self, indices: Sequence[int], stream: int) -> None:
-        lane, buckets = self._lane(stream), [self.program.buckets[index] for index in indices]
-        self._reserve(
-            lane, max(each.arena_bytes for each in buckets), max(each.scratch_bytes for each in buckets)
-        )
-        for index, bucket in zip(indices, buckets, strict=True):
-            if self.program.movers:
-                self._fixed_graph(lane, index)
-            else:
-                self._launchers(index, tuple(bucket.dims.items()))
+    def _build_fixed(self, lane: Lane, bucket: int) -> FixedGraph:
+        with self._context:
+            lane.fixed[bucket] = graph = self.routes.fixed_graph(bucket, lane.bases[bucket])
+        return graph
 
-    def _reserve(self, lane: _Lane, arena_bytes: int, scratch_bytes: int) -> None:
-        """Allocates what a lane's eager calls need. Graphs go with the memory that they were bound to."""
-        if scratch_bytes > self._scratch.bytes:
-            larger = DeviceMemory(scratch_bytes, "scratch")
-            self._scratch_released.synchronize()
-            for each in self._lanes.values():
-                each.forget_graphs()
-            self._scratch = larger
-        if arena_bytes > lane.arena.bytes:
-            larger = DeviceMemory(arena_bytes, "an arena")
-            for each in self._lanes.values() if self._state.bytes else [lane]:
-                if each.arena.bytes:
-                    each.mark().synchronize()
-                each.forget_graphs()
-                each.arena = larger
-        if self._faults and not lane.faults:
-            lane.faults = FaultRecord()
-
-    def _fixed_graph(self, lane: _Lane, index: int) -> FixedGraph:
-        if index not in lane.fixed:
-            assert self.program.movers
-            bucket = self.program.buckets[index]
-            addresses = self._lane_addresses(lane, bucket) | fixed_addresses(bucket, lane.arena.address)
-            lane.fixed[index] = FixedGraph(self._code, self.program.movers, bucket, addresses, lane.stream)
-        return lane.fixed[index]
-
-    def _build_graph(self, work: BoundCall, stream: int) -> Chain:
-        """For a call whose memory is reserved."""
-        lane = self._lane(stream)
-        addresses = self._lane_addresses(lane, self.program.buckets[work.bucket]) | dict(work.addresses)
-        lane.remember(work, graph := build_chain(self._launchers(work.bucket, work.dims), addresses))
+    def _build_graph(self, lane: Lane, bucket: int, words: Words) -> Chain:
+        with self._context:
+            lane.remember(
+                words, graph := build_chain(*self.routes.launchers(bucket, words, lane.bases[bucket]))
+            )
         return graph
 
     def _refit(self, sources: Sources, stream: int) -> None:
@@ -425,19 +389,20 @@ class Engine:
 
     @contextmanager
     def _borrow_staging(self, bucket: int, admit: Admit) -> Iterator[Staging]:
-        with self._lock:
-            admit()
-            idle = self._idle_stagings
-            if not idle:
-                self._stagings.append(Staging(self._tensors, mirrored=not self.program.movers))
-                idle.append(self._stagings[-1])
-            idle[-1].arrange(self.program.buckets[bucket].dims)
-            staging = idle.pop()
-        try:
-            yield staging
-        finally:
+        with self._staging_turns:
             with self._lock:
-                idle.append(staging)
+                admit()
+                idle = self._idle_stagings
+                if not idle:
+                    self._stagings.append(Staging(self._tensors, mirrored=not self._has_movers))
+                    idle.append(self._stagings[-1])
+                idle[-1].arrange(self.program.buckets[bucket].dims)
+                staging = idle.pop()
+            try:
+                yield staging
+            finally:
+                with self._lock:
+                    idle.append(staging)
 
     def _free_what_graphs_use(self) -> None:
         self._weights.close()
@@ -446,30 +411,16 @@ class Engine:
         if self._faults:
             self._faults.close()
 
-    def _arenas(self) -> list[DeviceMemory]:
-        return list(dict.fromkeys(lane.arena for lane in self._lanes.values()))
+    def _arenas(self) -> list[Arena]:
+        return list(self._workspaces.eager)
 
-    def _lane(self, stream: int) -> _Lane:
-        key = -threading.get_ident() if stream == PER_THREAD_STREAM else stream
-        if key not in self._lanes:
-            lane = _Lane(cuda.CUstream(stream), stream <= LEGACY_STREAM)
-            if self._state.bytes and self._lanes:  # all calls run in order, so one arena serves them
-                (lane.arena,) = self._arenas()
-            self._lanes[key] = lane
-        return self._lanes[key]
-
-    def _lane_addresses(self, lane: _Lane, bucket: Bucket) -> dict[str, int]:
-        """All that its eager launches need but for the inputs and outputs."""
-        addresses = buffer_addresses(bucket, lane.arena.address, self._scratch.address) | self._addresses
-        return addresses | ({wire.FAULT: lane.faults.address} if lane.faults else {})
-
-    def _enqueue(self, work: BoundCall, addresses: Mapping[str, int], stream: Any, overlap: bool) -> None:
-        addresses = {**addresses, **dict(work.addresses)}
-        for launch in self._launchers(work.bucket, work.dims):
-            if isinstance(launch, Launcher) and not overlap:
-                launch.without_overlap(addresses, stream)
-            else:
-                launch(addresses, stream)
+    @property
+    def _scratch(self) -> SimpleNamespace:
+        """Where the largest scratch of its first lane lies."""
+        bases = next((lane.bases for lane in self._lanes.values()), {})
+        spans = [(self.program.buckets[index].scratch_bytes, bases[index][1]) for index in bases]
+        size, address = max(spans, default=(0, 0))
+        return SimpleNamespace(address=address, bytes=size)
 
 
 def _raise(fault: str) -> None:

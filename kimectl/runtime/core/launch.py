@@ -21,6 +21,8 @@ from kimectl.runtime.core.resources import CudaGraph, Resource
 
 # Of a launch's configuration and a graph's kernel node.
 _SHARED_FIELDS = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
+# A CUlaunchConfig starts with those as u32. Its stream and its count of attributes are at these bytes.
+CONFIG_STREAM, CONFIG_ATTRIBUTES = 32, 48
 _PORTABLE_CLUSTER = 8  # blocks
 
 
@@ -33,15 +35,15 @@ def configure(
 ) -> Any:
     """A CUlaunchConfig that lacks only its stream."""
     attributes = []
-    if overlap:
-        attributes.append(early := cuda.CUlaunchAttribute())
-        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
     if math.prod(cluster) > 1:
         attributes.append(grouped := cuda.CUlaunchAttribute())
         grouped.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         sides = grouped.value.clusterDim
         sides.x, sides.y, sides.z = cluster
+    if overlap:
+        attributes.append(early := cuda.CUlaunchAttribute())
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = block
@@ -58,6 +60,13 @@ class Module(Resource):
         static = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         dynamic = shared_bytes - check(cuda.cuFuncGetAttribute(static, self.function))
         self.set("MAX_DYNAMIC_SHARED_SIZE_BYTES", max(dynamic, 0))
+
+    def allow(self, cluster: Sequence[int], overlap: bool) -> None:
+        if math.prod(cluster) > _PORTABLE_CLUSTER:
+            self.set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        if overlap:
+            # Two kernels share a multiprocessor only under the same division of L1 and shared memory.
+            self.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
 
     def set(self, attribute: str, value: int) -> None:
         check(
@@ -80,11 +89,7 @@ class Launcher:
         self._config = configure(grid, block, cluster, evaluate(launch.shared_bytes, sizes), launch.overlap)
         self._sides, self._cluster, self._overlap = (grid, block), cluster, launch.overlap
         self._plain: Any = None if launch.overlap else self._config
-        if math.prod(cluster) > _PORTABLE_CLUSTER:
-            module.set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
-        if launch.overlap:
-            # Two kernels share a multiprocessor only under the same division of L1 and shared memory.
-            module.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
+        module.allow(cluster, launch.overlap)
         arguments = bind_arguments(launch, sizes)
         self._cells = [
             ctypes.create_string_buffer(each if isinstance(each, bytes) else b"", MAP_BYTES)
@@ -198,6 +203,10 @@ class MixedGraph:
     def launch(self, stream: Any) -> None:
         for leg in self._legs:
             leg(stream)
+
+    def replay(self, stream: ctypes.c_void_p) -> int:
+        self.launch(stream.value or 0)
+        return 0
 
 
 Chain = CudaGraph | MixedGraph

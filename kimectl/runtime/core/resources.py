@@ -4,13 +4,14 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from kimectl.base.errors import MachineError
 from kimectl.base.faults import RECORD_BYTES, Fault
-from kimectl.runtime.core.driver import beside_capture, check, cuda
+from kimectl.runtime.core.driver import beside_capture, check, cuda, direct, pointer
 
-LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # 0 is the first of them too
+LEGACY_STREAM = 1  # 0 is the same
 
 
 def _release(process: int, context: Any, destroy: Callable[[Any], object], handle: Any) -> None:
@@ -43,16 +44,22 @@ class Resource:
         self.close()
 
 
+def out_of_memory(purpose: str, size: int, free: int) -> MachineError:
+    return MachineError(f"out of GPU memory for {purpose}: {size:,} bytes needed, {free:,} bytes free")
+
+
+def allocated(result: tuple[Any, ...], size: int, purpose: str) -> Any:
+    """What an allocation of the driver's returned."""
+    if result[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise out_of_memory(purpose, size, check(cuda.cuMemGetInfo())[0])
+    return check(result)
+
+
 class DeviceMemory(Resource):
     def __init__(self, size: int, purpose: str) -> None:
         with beside_capture():
-            result = cuda.cuMemAlloc(size) if size else (0, 0)
-            if result[0] == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                free, _ = check(cuda.cuMemGetInfo())
-                raise MachineError(
-                    f"out of GPU memory for {purpose}: {size:,} bytes needed, {free:,} bytes free"
-                )
-        self.address, self.bytes = int(check(result)), size
+            self.address = int(allocated(cuda.cuMemAlloc(size), size, purpose)) if size else 0
+        self.bytes = size
         super().__init__(self.address, cuda.cuMemFree)
 
 
@@ -121,6 +128,8 @@ class CudaGraph(Resource):
     def __init__(self, description: Resource) -> None:
         with description, beside_capture():
             super().__init__(check(cuda.cuGraphInstantiate(description.handle, 0)), cuda.cuGraphExecDestroy)
+        # `launch` for a call's path: it takes a stream as a c_void_p, and returns a status.
+        self.replay: Callable[[Any], int] = partial(direct().cuGraphLaunch, pointer(int(self.handle)))
 
     @classmethod
     def capture(cls, stream: Stream, enqueue: Callable[[], None]) -> Self:

@@ -19,7 +19,7 @@ class Staging:
         self._dims: Mapping[str, int] | None = None
         self.device, self.host, self.stream = DeviceMemory(0, "staging"), PinnedMemory(1), Stream()
         self.offsets: dict[str, int] = {}
-        self.addresses: tuple[tuple[str, int], ...] = ()
+        self.addresses: tuple[int, ...] = ()
 
     def arrange(self, dims: Mapping[str, int]) -> None:
         """Makes room for the bucket of these dims."""
@@ -35,7 +35,7 @@ class Staging:
             self.device, self.host = larger
         base = self.device.address if self._mirrored else self.host.address
         self._dims, self.offsets = dims, offsets
-        self.addresses = tuple((name, base + offset) for name, offset in offsets.items())
+        self.addresses = tuple(base + offset for offset in offsets.values())
 
     def send(self, name: str, size: int) -> None:
         """Starts to copy a tensor's first `size` bytes to the device."""
