@@ -9,7 +9,19 @@ from typer.core import TyperCommand
 
 from kimectl import __version__
 
-COMMANDS = ("init", "compile", "inspect", "run", "refit", "bench", "profile", "gate", "doctor", "cache")
+COMMANDS = (
+    "init",
+    "compile",
+    "inspect",
+    "run",
+    "refit",
+    "export",
+    "bench",
+    "profile",
+    "gate",
+    "doctor",
+    "cache",
+)
 _WRITTEN = ("output", "lock", "json", "csv", "html", "trace", "junit", "markdown")
 
 

@@ -50,3 +50,7 @@ def test_an_installed_copy_compiles_and_runs_a_spec(tmp_path, package):
     run(command, "init", "ffn.yaml", "--template", "bert-ffn", **options)
     run(command, "compile", "ffn.yaml", "--set", "tokens=4,", **options)
     assert "[4, 768]" in run(command, "run", "ffn.kime", "--device", "cpu", "--check", **options)
+    run(command, "export", "ffn.kime", "-o", "ffn", **options)
+    assert all(
+        (tmp_path / "ffn" / name).is_file() for name in ("CMakeLists.txt", "src/driver.h", "src/plan.c")
+    )
