@@ -21,11 +21,12 @@ typedef struct {
 } Bytes;
 
 static const char *const TOKENS[] = {
-    "\"", "\\", "\\\"", "\\\\", "\\u", "\\u0000", "\\ud83d", "\\ud83d\\ude00", "\\\\ud83d\\\\u", "\\udfff", "\\u00e9", "\\x",
-    "{", "}", "[", "]", ",", ":", "{}", "[]", "[[[[[[[[", "\"\"", "null", " ", "-1", "0", "3", "1e9", "4294967296",
-    "72057594037927935", "18446744073709551615", "99999999999999999999999", "\"__metadata__\":{},", "\"shape\":[3,5,1],",
-    "\"data_offsets\":[0,0],", "\"\":{\"dtype\":\"\",\"shape\":[],\"data_offsets\":[0,0]},", "\"kimectl_checksum\":\"",
-    "\"weights/w\":{\"dtype\":\"BF16\",\"shape\":[3,5],\"data_offsets\":[0,0]},", "\\\"sha256\\\":{},"};
+    "\"", "\\", "\\\"", "\\\\", "\\u", "\\u0000", "\\ud83d", "\\ud83d\\ude00", "\\\\ud83d\\\\u", "\\udfff", "\\u00e9",
+    "\\x", "{", "}", "[", "]", ",", ":", "{}", "[]", "[[[[[[[[", "\"\"", "null", " ", "-1", "0", "3", "1e9",
+    "4294967296", "72057594037927935", "18446744073709551615", "99999999999999999999999", "\"__metadata__\":{},",
+    "\"shape\":[3,5,1],", "\"data_offsets\":[0,0],", "\"\":{\"dtype\":\"\",\"shape\":[],\"data_offsets\":[0,0]},",
+    "\"kimectl_checksum\":\"", "\"weights/w\":{\"dtype\":\"BF16\",\"shape\":[3,5],\"data_offsets\":[0,0]},",
+    "\\\"sha256\\\":{},"};
 
 static uint64_t seed = 1;
 
@@ -119,7 +120,8 @@ int main(int argc, char **argv) {
       repair(&changed);
       splice(&changed, changed.size, 0, original.data + header_bytes, below(8) ? original.size - header_bytes : 0);
     }
-    if (pwrite(scratch, changed.data, changed.size, 0) != (ssize_t)changed.size || ftruncate(scratch, (off_t)changed.size))
+    if (pwrite(scratch, changed.data, changed.size, 0) != (ssize_t)changed.size ||
+        ftruncate(scratch, (off_t)changed.size))
       stop("cannot write the scratch file", round);
     const kime_status status = kime_check_file(argv[2]);
     printf("%d %s\n", status, status == KIME_OK ? "accepted" : kime_last_error());

@@ -102,7 +102,8 @@ int main(int argc, char **argv) {
     check(kime_tensor_shape(i, sizes, NULL, &array->bytes));
     array->on_host = zeros(array->bytes, 1);
     if (i < described->input_count && array->path) read_input(array);
-    if (array->bytes && (allocate(&array->on_device, array->bytes) || copy(array->on_device, array->on_host, array->bytes)))
+    if (array->bytes &&
+        (allocate(&array->on_device, array->bytes) || copy(array->on_device, array->on_host, array->bytes)))
       stop("cannot put on the GPU: ", described->tensors[i].name);
     check(kime_bind(context, i, array->on_device, array->bytes));
   }

@@ -68,7 +68,8 @@ static kime_status build_graph(kime_context *context, const Bucket *bucket, Buck
 }
 
 static kime_status build_launchers(const Bucket *bucket, BucketWork *work) {
-  if (!(work->launchers = calloc((size_t)bucket->step_count + 1, sizeof *work->launchers))) return kime_no_host_memory();
+  if (!(work->launchers = calloc((size_t)bucket->step_count + 1, sizeof *work->launchers)))
+    return kime_no_host_memory();
   for (int32_t i = 0; i < bucket->step_count; i++)
     TRY(kime_launcher_create(&work->launchers[i], bucket->steps[i].launch->argument_count));
   return KIME_OK;

@@ -1,4 +1,4 @@
-/* A call: its sizes, its addresses and its launches. A server's host time is spent here, and nothing allocates or waits. */
+/* A call: its sizes, its addresses and its launches. Nothing here allocates or waits for the GPU. */
 #define _POSIX_C_SOURCE 200809L
 #include <string.h>
 
@@ -152,7 +152,8 @@ static kime_status run_call(kime_context *context) {
   if (is_capturing) {
     context->was_captured = true;
   } else {
-    TRY(kime_faults_peek(context->faults, ", in an earlier call; this one has not run, and kime_synchronize clears that"));
+    TRY(kime_faults_peek(context->faults,
+                         ", in an earlier call; this one has not run, and kime_synchronize clears that"));
     if (STATE_COUNT > 0) TRY(take_state(context));
   }
   if (STATE_COUNT > 0) plan->state_is_used = true;

@@ -23,12 +23,14 @@ kime_status kime_faults_peek(const FaultRecord *record, const char *advice) {
   const int64_t kind = record->kind;
   if (kind <= 0) return KIME_OK;
   atomic_thread_fence(memory_order_acquire);
-  const char *pattern = kind <= kime_tables.fault_count ? kime_tables.faults[kind - 1] : "a kernel refused the value \1";
+  const char *pattern =
+      kind <= kime_tables.fault_count ? kime_tables.faults[kind - 1] : "a kernel refused the value \1";
   char text[256];
   size_t length = 0;
   for (; *pattern && length < sizeof text - sizeof "-9223372036854775808"; pattern++) {
+    const int64_t number = *pattern == 1 ? record->value : record->limit;
     if (*pattern != 1 && *pattern != 2) text[length++] = *pattern;
-    else length += (size_t)snprintf(text + length, sizeof text - length, "%" PRId64, *pattern == 1 ? record->value : record->limit);
+    else length += (size_t)snprintf(text + length, sizeof text - length, "%" PRId64, number);
   }
   return kime_fail(KIME_DEVICE_FAULT, "%.*s%s", (int)length, text, advice);
 }

@@ -1,4 +1,4 @@
-/* Where kernels report a value that they cannot use. It is pinned host memory, so looking takes no call of the driver. */
+/* Where kernels report a value that they cannot use. It is pinned, so looking takes no call of the driver. */
 #ifndef KIME_FAULTS_H
 #define KIME_FAULTS_H
 

@@ -42,15 +42,14 @@ static CUresult encode(const MapLayout *map, CUtensorMap *encoded) {
   const MapForm *form = &map->form;
   void *address = (void *)(uintptr_t)(map->address ? map->address : NOWHERE);
   const CUresult result =
-      form->im2col
-          ? kime_driver.cuTensorMapEncodeIm2col(encoded, element_type(form), (uint32_t)form->rank, address, map->extents,
-                                                map->strides, form->lower, form->upper, map->box[0], map->box[1],
-                                                form->steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(form),
-                                                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
-          : kime_driver.cuTensorMapEncodeTiled(encoded, element_type(form), (uint32_t)form->rank, address, map->extents,
-                                               map->strides, map->box, form->steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                               swizzle_mode(form), CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      form->im2col ? kime_driver.cuTensorMapEncodeIm2col(
+                         encoded, element_type(form), (uint32_t)form->rank, address, map->extents, map->strides,
+                         form->lower, form->upper, map->box[0], map->box[1], form->steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                         swizzle_mode(form), CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+                   : kime_driver.cuTensorMapEncodeTiled(
+                         encoded, element_type(form), (uint32_t)form->rank, address, map->extents, map->strides,
+                         map->box, form->steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(form),
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   double bytes = form->element_bytes;
   for (int32_t axis = 0; axis < form->rank; axis++) bytes *= (double)map->extents[axis];
   /* Drivers up to 13.1 set bit 85, which is unsafe for tensors under 128 KiB. */
@@ -111,7 +110,8 @@ static CUlaunchAttributeValue cluster_sides(const Geometry *geometry) {
   .blockDimX = (geometry)->block[0], .blockDimY = (geometry)->block[1], .blockDimZ = (geometry)->block[2], \
   .sharedMemBytes = (geometry)->shared_bytes
 
-kime_status kime_launcher_run(const Launcher *launcher, const CUfunction *functions, CUstream stream, bool may_overlap) {
+kime_status kime_launcher_run(const Launcher *launcher, const CUfunction *functions, CUstream stream,
+                              bool may_overlap) {
   const Geometry *geometry = &launcher->geometry;
   const Launch *launch = launcher->step->launch;
   if (geometry->is_empty) return KIME_OK;
@@ -128,11 +128,12 @@ kime_status kime_launcher_run(const Launcher *launcher, const CUfunction *functi
   }
   const CUlaunchConfig config = {GEOMETRY_FIELDS(geometry), .hStream = stream, .attrs = count ? attributes : NULL,
                                  .numAttrs = count};
-  return checked(kime_driver.cuLaunchKernelEx(&config, functions[launch->kernel], launcher->arguments, NULL), "launching",
-                 launcher->step->line);
+  return checked(kime_driver.cuLaunchKernelEx(&config, functions[launch->kernel], launcher->arguments, NULL),
+                 "launching", launcher->step->line);
 }
 
-kime_status kime_launcher_append(const Launcher *launcher, const CUfunction *functions, CUgraph graph, CUgraphNode *last) {
+kime_status kime_launcher_append(const Launcher *launcher, const CUfunction *functions, CUgraph graph,
+                                 CUgraphNode *last) {
   const Geometry *geometry = &launcher->geometry;
   const Launch *launch = launcher->step->launch;
   if (geometry->is_empty) return KIME_OK;

@@ -30,6 +30,7 @@ kime_status kime_launcher_move(Launcher *launcher, const Frame *frame);
 /* `functions` has one for each of the program's kernels. */
 kime_status kime_launcher_run(const Launcher *launcher, const CUfunction *functions, CUstream stream, bool may_overlap);
 /* Adds it after the node `*last`, if there is one, and makes it the last. */
-kime_status kime_launcher_append(const Launcher *launcher, const CUfunction *functions, CUgraph graph, CUgraphNode *last);
+kime_status kime_launcher_append(const Launcher *launcher, const CUfunction *functions, CUgraph graph,
+                                 CUgraphNode *last);
 
 #endif

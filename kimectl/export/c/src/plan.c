@@ -23,7 +23,8 @@ static kime_status open_device(kime_plan *plan, int32_t ordinal, bool *from_ptx)
   int count, major, minor, shared_bytes, multiprocessors;
   TRY(kime_open_driver());
   TRY(DRIVER(cuDeviceGetCount, &count));
-  if (ordinal < 0 || ordinal >= count) return kime_fail(KIME_NO_GPU, "there is no GPU %d; this machine has %d", ordinal, count);
+  if (ordinal < 0 || ordinal >= count)
+    return kime_fail(KIME_NO_GPU, "there is no GPU %d; this machine has %d", ordinal, count);
   TRY(DRIVER(cuDeviceGet, &plan->device, ordinal));
   TRY(DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, plan->device));
   TRY(DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, plan->device));
@@ -47,7 +48,8 @@ static kime_status load_kernel(kime_plan *plan, int32_t index, bool from_ptx) {
   CUmodule module;
   CUfunction function;
   int static_bytes;
-  TRY(checked(kime_driver.cuModuleLoadData(&module, from_ptx ? kernel->ptx : kernel->cubin), "loading", kernel->function));
+  TRY(checked(kime_driver.cuModuleLoadData(&module, from_ptx ? kernel->ptx : kernel->cubin), "loading",
+              kernel->function));
   plan->modules[index] = module;
   TRY(DRIVER(cuModuleGetFunction, &function, module, kernel->function));
   plan->functions[index] = function;
@@ -56,7 +58,8 @@ static kime_status load_kernel(kime_plan *plan, int32_t index, bool from_ptx) {
   const int dynamic_bytes = kernel->shared_bytes > static_bytes ? kernel->shared_bytes - static_bytes : 0;
   TRY(DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes));
   /* Two kernels share a multiprocessor only under the same division of L1 and shared memory. */
-  if (kernel->overlaps) TRY(DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100));
+  if (kernel->overlaps)
+    TRY(DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100));
   if (kernel->has_large_clusters)
     TRY(DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
   return KIME_OK;

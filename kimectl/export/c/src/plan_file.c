@@ -176,7 +176,8 @@ static int by_offsets(const void *first, const void *second) {
 
 static int by_name(const void *first, const void *second) {
   const Text left = ((const FileTensor *)first)->name, right = ((const FileTensor *)second)->name;
-  return left.length != right.length ? compare(left.length, right.length) : memcmp(left.start, right.start, left.length);
+  return left.length != right.length ? compare(left.length, right.length)
+                                     : memcmp(left.start, right.start, left.length);
 }
 
 /* Every byte after the header must belong to exactly one tensor. */
@@ -191,7 +192,8 @@ static kime_status index_tensors(PlanFile *file) {
     return damaged(file, file->header_bytes + covered > file->bytes ? "it is truncated" : "it has bytes past its end");
   qsort(file->tensors, file->tensor_count, sizeof *file->tensors, by_name);
   for (size_t i = 1; i < file->tensor_count; i++)
-    if (!by_name(&file->tensors[i - 1], &file->tensors[i])) return damaged_tensor(file, &file->tensors[i], "comes twice");
+    if (!by_name(&file->tensors[i - 1], &file->tensors[i]))
+      return damaged_tensor(file, &file->tensors[i], "comes twice");
   return KIME_OK;
 }
 
@@ -224,7 +226,8 @@ static kime_status parse_hashes(PlanFile *file, Text manifest) {
   }
   if (!kime_json_ended(&json)) return damaged(file, "its manifest is not valid JSON");
   for (size_t i = 0; i < file->tensor_count; i++)
-    if (file->tensors[i].sha256.length != SHA256_DIGITS) return damaged_tensor(file, &file->tensors[i], "has no checksum");
+    if (file->tensors[i].sha256.length != SHA256_DIGITS)
+      return damaged_tensor(file, &file->tensors[i], "has no checksum");
   return KIME_OK;
 }
 
@@ -287,7 +290,8 @@ kime_status kime_file_open(PlanFile *file, const char *path) {
   *file = (PlanFile){.path = path, .descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
   struct stat status;
   if (file->descriptor < 0 || fstat(file->descriptor, &status)) return unreadable(file, errno);
-  if (!S_ISREG(status.st_mode)) return kime_fail(KIME_UNREADABLE_FILE, "cannot read %s: it is not a regular file", path);
+  if (!S_ISREG(status.st_mode))
+    return kime_fail(KIME_UNREADABLE_FILE, "cannot read %s: it is not a regular file", path);
   file->bytes = (uint64_t)status.st_size;
   file->modified = status.st_mtim;
   Metadata metadata = {0};
@@ -311,7 +315,8 @@ void kime_file_close(PlanFile *file) {
 static kime_status check_hash(const PlanFile *file, const FileTensor *tensor, Sha256 *hash) {
   char found[SHA256_DIGITS];
   kime_sha256_finish(hash, found);
-  return memcmp(found, tensor->sha256.start, SHA256_DIGITS) ? damaged_tensor(file, tensor, "fails its checksum") : KIME_OK;
+  return memcmp(found, tensor->sha256.start, SHA256_DIGITS) ? damaged_tensor(file, tensor, "fails its checksum")
+                                                            : KIME_OK;
 }
 
 static kime_status verify_tensor(const PlanFile *file, const FileTensor *tensor, char *buffer) {

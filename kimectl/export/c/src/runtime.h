@@ -1,6 +1,7 @@
 /* A loaded plan and its contexts. plan.c, weights.c, context.c and enqueue.c share these.
  *
- * An enqueue holds its context's lock or, if the plan has state, the plan's. A refit holds all of them, the plan's first. */
+ * An enqueue holds its context's lock or, if the plan has state, the plan's. A refit takes the plan's,
+ * and then every context's. */
 #ifndef KIME_RUNTIME_H
 #define KIME_RUNTIME_H
 

@@ -33,7 +33,8 @@ static void compress_portably(uint32_t state[8], const unsigned char *data, size
     uint32_t e = state[4], f = state[5], g = state[6], h = state[7];
     for (int i = 0; i < 64; i++) {
       const uint32_t chosen = (e & f) ^ (~e & g), majority = (a & b) ^ (a & c) ^ (b & c);
-      const uint32_t first = h + (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) + chosen + ROUND_CONSTANTS[i] + words[i];
+      const uint32_t first =
+          h + (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) + chosen + ROUND_CONSTANTS[i] + words[i];
       const uint32_t second = (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22)) + majority;
       h = g, g = f, f = e, e = d + first;
       d = c, c = b, b = a, a = first + second;

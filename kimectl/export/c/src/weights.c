@@ -27,12 +27,15 @@ static bool is_given(const Source *source) { return source->stored || source->gi
 
 static bool is_on_device(const Source *source) { return source->given && source->given->on_device; }
 
-static uint64_t row_bytes(const StoredWeight *weight) { return weight->bytes ? weight->bytes / (uint64_t)weight->rows : 0; }
+static uint64_t row_bytes(const StoredWeight *weight) {
+  return weight->bytes ? weight->bytes / (uint64_t)weight->rows : 0;
+}
 
 static uint64_t chunk_bytes(const StoredWeight *weight) { return row_bytes(weight) * (uint64_t)weight->chunk_rows; }
 
 static bool is_searched(const Refit *refit, int32_t weight) {
-  return refit->sources[weight].given && kime_tables.weights[weight].least_nan && !(refit->flags & KIME_REFIT_UNCHECKED);
+  return refit->sources[weight].given && kime_tables.weights[weight].least_nan &&
+         !(refit->flags & KIME_REFIT_UNCHECKED);
 }
 
 static kime_status allocate_staging(Refit *refit) {
@@ -251,7 +254,8 @@ static kime_status match_one(const kime_values *given, Source *sources) {
                        kime_tables.weights[i].bytes, weight->dtype, given->bytes);
     if (given->bytes && !given->data) return kime_fail(KIME_BAD_ARGUMENT, "the weight '%s' is at NULL", weight->name);
     if (given->on_device && (uintptr_t)given->data % ADDRESS_ALIGNMENT)
-      return kime_fail(KIME_BAD_ARGUMENT, "the weight '%s' is not aligned to %d bytes", weight->name, ADDRESS_ALIGNMENT);
+      return kime_fail(KIME_BAD_ARGUMENT, "the weight '%s' is not aligned to %d bytes", weight->name,
+                       ADDRESS_ALIGNMENT);
     sources[i].given = given;
     return KIME_OK;
   }
