@@ -62,12 +62,25 @@ def quick_check(plan: Plan, device: str, leading: Mapping[str, int]) -> QuickChe
         empty = code.constant(_allocator(place))
         code.line(f"t{index} = {empty}()({spelled(shape)}, {spelled(strides)}, {dtype_of(tensor)})")
 
+    outputs = list(enumerate(plan.outputs, len(plan.inputs)))
+    every = ", ".join(f"t{index}" for index in range(len(tensors)))
+    named = ", ".join(f"{code.constant(tensor.name)}: t{index}" for index, tensor in outputs)
+    result = f"{{{named}}}" if len(outputs) > 1 else f"t{outputs[0][0]}"
+    # The last call that gave all its outputs: its bucket, its words and, once it has come twice, its guard.
+    last = code.constant([(0, (), None)])
     with code.block("try"):
         require(f"len(inputs) == {len(plan.inputs)}")
+        for index, tensor in enumerate(plan.inputs):
+            code.line(f"t{index} = inputs[{code.constant(tensor.name)}]")
+        code.line(f"bucket, before, guard = {last}[0]")
+        with code.block(f"if guard and len(out) == {len(outputs)}"):
+            for index, tensor in outputs:
+                code.line(f"t{index} = out[{code.constant(tensor.name)}]")
+            unmoved = (f"t{index}.data_ptr() == before[{len(dims) + index}]" for index in range(len(tensors)))
+            code.line(f"if guard({every}) and {' and '.join(unmoved)}: return bucket, before, {result}")
         unknown = {size for tensor in plan.inputs for size in shape_of(tensor) if isinstance(size, str)}
         others = [dim for dim in parts if dim in unknown]
         for index, tensor in enumerate(plan.inputs):
-            code.line(f"t{index} = inputs[{code.constant(tensor.name)}]")
             check(index, tensor, unknown)
         for dim, names in parts.items():
             merged = code.size(product(names))
@@ -83,7 +96,6 @@ def quick_check(plan: Plan, device: str, leading: Mapping[str, int]) -> QuickChe
         code.line("else: return None")
         for condition in plan.conditions:
             require(code.size(condition.holds))
-        outputs = list(enumerate(plan.outputs, len(plan.inputs)))
         code.line("left = len(out)")
         for index, tensor in outputs:
             with code.block(f"if {(name := code.constant(tensor.name))} in out"):
@@ -102,13 +114,20 @@ def quick_check(plan: Plan, device: str, leading: Mapping[str, int]) -> QuickChe
             require(sizes[index])
             for other in range(index):
                 require(f"a{index} >= a{other} + {sizes[other]} or a{other} >= a{index} + {sizes[index]}")
-        named = ", ".join(f"{code.constant(tensor.name)}: t{index}" for index, tensor in outputs)
-        result = f"{{{named}}}" if len(outputs) > 1 else f"t{outputs[0][0]}"
-        code.line(f"return bucket, ({', '.join([*dims.values(), *addresses])},), {result}")
+        code.line(f"words = ({', '.join([*dims.values(), *addresses])},)")
+        with code.block(f"if len(out) == {len(outputs)}"):
+            code.line(f"{last}[0] = bucket, words, words == before and {code.constant(_guard)}({every})")
+        code.line(f"return bucket, words, {result}")
     # An unknown name, a tensor with too few axes or no plain memory, or outputs that there is no room for.
     with code.block("except (LookupError, RuntimeError, ZeroDivisionError)"):
         pass
     return code.finish()
+
+
+def _guard(*tensors: Any) -> Callable[..., bool] | None:
+    """Tells in one step whether tensors are like these in all but their memory, as torch.compile does."""
+    guards = getattr(sys.modules["torch"]._C._dynamo.guards, "TensorGuards", None)
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check if guards else None
 
 
 def _allocator(device: Any) -> Callable[[], Callable[..., Any]]:

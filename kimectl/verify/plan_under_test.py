@@ -78,8 +78,8 @@ class PlanUnderTest:
         for rotated in self.guarded.rotation:
             addresses = rotated | self._buffers | self._fixed
             graph = FixedGraph(self.code, self.program.movers, self.bucket, addresses)
-            words = [*(dims[name] for name in self.bucket.dims), *(rotated[name] for name in self._callers)]
-            calls.append(partial(graph.launch, words, int(stream)))
+            words = (*(dims[name] for name in self.bucket.dims), *(rotated[name] for name in self._callers))
+            calls.append(partial(graph.bound(words).launch, stream))
         return calls
 
     def verify(self) -> CheckResult:

@@ -90,6 +90,21 @@ def test_more_busy_streams_than_arenas_take_turns(torch, more):
         assert len(plan._engine._lanes) <= MOST_LANES
 
 
+@pytest.mark.parametrize("more", ["", "device_sizes: true"], ids=["plain", "movers"])
+def test_queued_calls_keep_their_own_arguments_and_do_not_wait(torch, more):
+    spec = MLP + more
+    with loaded(spec) as plan:
+        calls = [(on_gpu(inputs(spec, 65 + seed, seed)), poisoned(spec, 65 + seed)) for seed in range(100)]
+        wanted = [plan(given).cpu() for given, _ in calls]
+        for _ in range(25):
+            stall()
+        (stalled := torch.cuda.Event()).record()
+        for given, out in calls:
+            plan(given, out=out)
+        assert not stalled.query()
+        assert all(torch.equal(out["y"].cpu(), right) for (_, out), right in zip(calls, wanted, strict=True))
+
+
 def test_streams_that_follow_each_other_hold_one_arena(torch, mlp):
     given, out = on_gpu(inputs(MLP, 256)), poisoned(MLP, 256)
     for stream in [Stream() for _ in range(20)]:

@@ -65,6 +65,43 @@ def test_it_passes_no_odd_tensor(quick, kind):
     assert quick(inputs(), {"states": ODD[kind]()}) is None
 
 
+def repeated(quick):
+    given, out = inputs(), {"states": half(8, 128), "pooled": half(3, 128)}
+    first, _, third = (quick(given, out) for _ in range(3))
+    assert first[:2] == third[:2] and all(third[2][name] is out[name] for name in out)
+    assert quick(given, out)[1] is third[1]  # so it was known again, and not checked anew
+    return given, out
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.view(torch.bfloat16),
+        lambda x: x[:7],
+        lambda x: x.as_strided((8, 128), (1, 8)),
+        lambda x: x.view(2, 4, 128),
+        torch._neg_view,
+        lambda x: x.resize_(4, 256),
+        lambda x: x.numpy(),
+    ],
+)
+@pytest.mark.parametrize("name", ["skip", "states"])
+def test_another_tensor_at_a_repeated_calls_address_is_not_taken_for_it(quick, change, name):
+    given, out = repeated(quick)
+    arrays = given if name in given else out
+    arrays[name] = change(arrays[name])
+    assert quick(given, out) is None
+
+
+def test_a_repeated_call_follows_a_tensor_whose_memory_was_replaced(quick):
+    given, out = repeated(quick)
+    given["skip"].set_(half(8, 128))
+    assert given["skip"].data_ptr() in quick(given, out)[1]
+    given, out = repeated(quick)
+    out["states"].set_(given["skip"])
+    assert quick(given, out) is None
+
+
 def test_it_passes_no_wrong_name_size_or_overlap(quick):
     given, room = inputs(), half(11, 128)
     assert quick(given, {"states": room[:8], "pooled": room[8:]})

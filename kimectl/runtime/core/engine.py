@@ -17,8 +17,9 @@ from kimectl.runtime.core.binding import weight_addresses
 from kimectl.runtime.core.device import Context
 from kimectl.runtime.core.driver import direct, failure
 from kimectl.runtime.core.fixed import FixedGraph
+from kimectl.runtime.core.graphs import Chain, build_chain
 from kimectl.runtime.core.lanes import Lane, Lanes, Words
-from kimectl.runtime.core.launch import Chain, Launcher, ModuleTable, build_chain
+from kimectl.runtime.core.launch import Launcher, ModuleTable
 from kimectl.runtime.core.resources import (
     LEGACY_STREAM,
     DeviceMemory,
@@ -229,6 +230,7 @@ class Engine:
                 with suppress(KimeError):
                     lane.tenancy.mark().synchronize()
             self._lanes.clear()
+            self.routes.drop_rebinders()
             self._own_stream.close()
             self._workspaces.close(self._free_what_graphs_use)
             # A call in another thread still owns its staging, which is freed when that call ends.
@@ -265,18 +267,21 @@ class Engine:
     def _launch(self, lane: Lane, bucket: int, words: Words) -> None:
         """In a lane that is active, and whose arena is its own and large enough."""
         tenancy = lane.tenancy
-        if self._has_movers:
-            (lane.fixed.get(bucket) or self._build_fixed(lane, bucket)).launch(words, tenancy.stream)
-        elif graph := lane.graphs.get(words) or (
-            lane.is_worth_a_graph(words) and self._build_graph(lane, bucket, words)
-        ):
+        if graph := lane.graphs.get(words) or self._bind(lane, bucket, words):
             if status := graph.replay(tenancy.handle):
                 raise failure(status)
-        elif (rebinder := self.routes.rebinder(bucket, words)) and rebinder.bind(words, lane.bases[bucket]):
-            rebinder.launch(tenancy)
         else:
             with self._context:
                 self._enqueue(bucket, words, lane.bases[bucket], tenancy.stream, tenancy.is_legacy)
+
+    def _bind(self, lane: Lane, bucket: int, words: Words) -> Chain | None:
+        """A graph for a call that has none of its own yet, if any can serve it."""
+        if self._has_movers:
+            return (lane.fixed.get(bucket) or self._build_fixed(lane, bucket)).bound(words)
+        if lane.is_worth_a_graph(words):
+            return self._build_graph(lane, bucket, words)
+        rebinder = self.routes.rebinder(bucket, words)
+        return rebinder.bound(words, lane.bases[bucket], lane) if rebinder else None
 
     def _enqueue(self, bucket: int, words: Words, bases: Bases, stream: int, overlap: bool) -> None:
         launchers, addresses = self.routes.launchers(bucket, words, bases)

@@ -2,14 +2,14 @@
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 
 from kimectl.base.sizes import resolve
 from kimectl.plan.launch import Pointer
 from kimectl.plan.model import Bucket, Movers
-from kimectl.runtime.core.driver import direct, failure, pointer
-from kimectl.runtime.core.launch import CONFIG_STREAM, ModuleTable, build_chain, configure
+from kimectl.runtime.core.driver import failure
+from kimectl.runtime.core.graphs import EditableGraph, nodes_of
+from kimectl.runtime.core.launch import KernelNode, ModuleTable
 
 
 class FixedGraph:
@@ -18,11 +18,7 @@ class FixedGraph:
     def __init__(
         self, code: ModuleTable, movers: Movers, bucket: Bucket, addresses: Mapping[str, int]
     ) -> None:
-        launches = [step.launch for step in (*bucket.steps, movers.outward)]
-        self._graph = build_chain([code.launcher(each, bucket.dims) for each in launches], addresses)
         inward, sizes = movers.inward.launch, {**bucket.dims, **code.sizes}
-        self._config = configure(resolve(inward.grid, sizes), resolve(inward.block, sizes), (1, 1, 1), 0)
-        self._stream = ctypes.c_void_p.from_address(self._config.getPtr() + CONFIG_STREAM)
         own = [
             addresses[each.buffer]
             for each in inward.arguments
@@ -32,17 +28,21 @@ class FixedGraph:
         self._words = (ctypes.c_uint64 * count)(*[0] * (count - len(own)), *own)
         start = ctypes.addressof(self._words)
         self._pointers = (ctypes.c_void_p * count)(*range(start, start + 8 * count, 8))
-        places = (
-            self._config.getPtr(),
-            int(code.modules[inward.kernel].function),
-            ctypes.addressof(self._pointers),
-        )
-        self._move_in = partial(direct().cuLaunchKernelEx, *map(pointer, places), None)
+        geometry = (*resolve(inward.grid, sizes), *resolve(inward.block, sizes), 0)
+        mover = KernelNode(code.modules[inward.kernel].parameters(geometry, ctypes.addressof(self._pointers)))
+        launchers = [code.launcher(step.launch, bucket.dims) for step in (*bucket.steps, movers.outward)]
+        first, *others = nodes_of(launchers, addresses)
+        # Kernels read the sizes early, so none may start before the mover has ended.
+        self._graph = EditableGraph([mover, first._replace(overlap=False), *others])
         self._write = struct.Struct(f"{count - len(own)}Q").pack_into
+        self._call: tuple[int, ...] = ()
 
-    def launch(self, call: Sequence[int], stream: int) -> None:
+    def bound(self, call: tuple[int, ...]) -> EditableGraph:
         """`call` has the true size of each dim, and then the address of each input and each output."""
-        self._write(self._words, 0, *call)
-        self._stream.value = stream
-        if status := self._move_in() or self._graph.replay(self._stream):
-            raise failure(status)
+        if call != self._call:
+            self._call = ()
+            self._write(self._words, 0, *call)
+            if status := self._graph.edits[0]():
+                raise failure(status)
+            self._call = call
+        return self._graph

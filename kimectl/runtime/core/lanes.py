@@ -5,7 +5,7 @@ from typing import Any
 
 from kimectl.runtime.core.arenas import LEGACY, Arena, Tenancy
 from kimectl.runtime.core.fixed import FixedGraph
-from kimectl.runtime.core.launch import Chain
+from kimectl.runtime.core.graphs import Chain
 from kimectl.runtime.core.resources import FaultRecord
 
 Words = tuple[int, ...]

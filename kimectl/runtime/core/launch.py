@@ -1,14 +1,9 @@
-"""Loaded kernels, launches of them, and a call's launches bound to their addresses and ready to replay.
-
-Graphs are built node by node, since a capture would make other threads' synchronisations fail.
-"""
+"""Loaded kernels, and launches of them bound to their addresses."""
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kimectl.base.sizes import MULTIPROCESSORS, evaluate, resolve
 from kimectl.plan.launch import Launch
@@ -17,13 +12,20 @@ from kimectl.runtime.core.binding import MAP_BYTES, AddressOf, bind_arguments, e
 from kimectl.runtime.core.cublaslt import LibraryLauncher, current_handle
 from kimectl.runtime.core.device import Gpu
 from kimectl.runtime.core.driver import check, cuda
-from kimectl.runtime.core.resources import CudaGraph, Resource
+from kimectl.runtime.core.resources import Resource
 
-# Of a launch's configuration and a graph's kernel node.
-_SHARED_FIELDS = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
-# A CUlaunchConfig starts with those as u32. Its stream and its count of attributes are at these bytes.
-CONFIG_STREAM, CONFIG_ATTRIBUTES = 32, 48
+# Of a launch's configuration and a graph's kernel node. In a node they are u32, after the function.
+GEOMETRY = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
+NODE_GEOMETRY = 8  # bytes
 _PORTABLE_CLUSTER = 8  # blocks
+
+
+class KernelNode(NamedTuple):
+    """A launch as a graph takes it."""
+
+    parameters: Any  # a CUDA_KERNEL_NODE_PARAMS
+    cluster: Sequence[int] = (1, 1, 1)
+    overlap: bool = False
 
 
 def configure(
@@ -67,6 +69,14 @@ class Module(Resource):
         if overlap:
             # Two kernels share a multiprocessor only under the same division of L1 and shared memory.
             self.set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
+
+    def parameters(self, geometry: Iterable[int], arguments: int) -> Any:
+        """Of a graph's node. `arguments` is the address of their addresses."""
+        parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = self.function, arguments
+        for name, value in zip(GEOMETRY, geometry, strict=True):
+            setattr(parameters, name, value)
+        return parameters
 
     def set(self, attribute: str, value: int) -> None:
         check(
@@ -114,30 +124,13 @@ class Launcher:
             self._plain = self._plain or configure(*self._sides, self._cluster, self._config.sharedMemBytes)
             self._launch(self._plain, addresses, stream)
 
-    def append_to(self, graph: Any, previous: Any, addresses: Mapping[str, int]) -> Any:
-        """Adds the launch to a CUgraph after the node `previous`, if any, and returns the last node."""
+    def node(self, addresses: Mapping[str, int]) -> KernelNode | None:
+        """None if its grid is empty. The node's arguments last until the launcher's next use."""
         if self._config is None:
-            return previous
-        parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
-        parameters.func, parameters.kernelParams = self._module.function, self._arguments(addresses)
-        for name in _SHARED_FIELDS:
-            setattr(parameters, name, getattr(self._config, name))
-        node = check(cuda.cuGraphAddKernelNode(graph, None, 0, parameters))
-        if math.prod(self._cluster) > 1:
-            value = cuda.CUkernelNodeAttrValue()
-            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = self._cluster
-            check(
-                cuda.cuGraphKernelNodeSetAttribute(
-                    node, cuda.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value
-                )
-            )
-        if previous is not None:
-            edge = cuda.CUgraphEdgeData()
-            if self._overlap:
-                edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-                edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-            check(cuda.cuGraphAddDependencies(graph, [previous], [node], [edge], 1))
-        return node
+            return None
+        geometry = (getattr(self._config, name) for name in GEOMETRY)
+        parameters = self._module.parameters(geometry, self._arguments(addresses))
+        return KernelNode(parameters, self._cluster, self._overlap)
 
     def _launch(self, config: Any, addresses: Mapping[str, int], stream: Any) -> None:
         if config is not None:
@@ -187,42 +180,3 @@ class ModuleTable:
     def close(self) -> None:
         for module in self.modules.values():
             module.close()
-
-
-class MixedGraph:
-    """Graphs of our kernels, and between them the library's calls, which only a capture could record."""
-
-    def __init__(self, launchers: Iterable[AnyLauncher], addresses: Mapping[str, int]) -> None:
-        self._legs: list[Callable[[Any], None]] = []
-        for ours, run in groupby(launchers, _is_kernel):
-            if ours:
-                self._legs.append(_graph(run, addresses).launch)
-            else:
-                self._legs += [partial(call, addresses) for call in run]
-
-    def launch(self, stream: Any) -> None:
-        for leg in self._legs:
-            leg(stream)
-
-    def replay(self, stream: ctypes.c_void_p) -> int:
-        self.launch(stream.value or 0)
-        return 0
-
-
-Chain = CudaGraph | MixedGraph
-
-
-def build_chain(launchers: Sequence[AnyLauncher], addresses: Mapping[str, int]) -> Chain:
-    return (_graph if all(map(_is_kernel, launchers)) else MixedGraph)(launchers, addresses)
-
-
-def _is_kernel(launcher: AnyLauncher) -> bool:
-    return isinstance(launcher, Launcher)
-
-
-def _graph(launchers: Iterable[AnyLauncher], addresses: Mapping[str, int]) -> CudaGraph:
-    description, last = Resource(check(cuda.cuGraphCreate(0)), cuda.cuGraphDestroy), None
-    for launcher in launchers:
-        assert isinstance(launcher, Launcher)
-        last = launcher.append_to(description.handle, last, addresses)
-    return CudaGraph(description)

@@ -1,15 +1,14 @@
-"""A bucket's launches for calls that do not repeat: each rewrites what its sizes and addresses change."""
+"""A bucket's graph for calls that do not repeat: each rewrites what its sizes and addresses change."""
 
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from kimectl.base.sizes import Size, combine, names_in, product, resolve, round_up, substitute
 from kimectl.plan.launch import Argument, Integer, Launch, MapArgument, Pointer, Real
-from kimectl.runtime.core.arenas import Tenancy
 from kimectl.runtime.core.binding import (
     MAP_BYTES,
     NOWHERE,
@@ -19,8 +18,9 @@ from kimectl.runtime.core.binding import (
     scalar_bytes,
     unsafe_below,
 )
-from kimectl.runtime.core.driver import direct, failure, pointer
-from kimectl.runtime.core.launch import CONFIG_ATTRIBUTES, CONFIG_STREAM, ModuleTable, configure
+from kimectl.runtime.core.driver import direct, pointer
+from kimectl.runtime.core.graphs import EditableGraph
+from kimectl.runtime.core.launch import GEOMETRY, NODE_GEOMETRY, KernelNode, ModuleTable
 from kimectl.runtime.core.straight import Function
 
 _MAP_ALIGNMENT = 64
@@ -67,72 +67,60 @@ class Rebinder:
         variables = {name: f"w{place}" for place, name in enumerate((*bases, *names))}
         self._writers = [Function(", ".join(variables.values()), variables) for _ in range(3)]
         self._kept: list[object] = []
-        self._configs: list[tuple[int, bool, _Cells, _Cells]] = []
-        self._launches: list[Callable[[], int] | None] = [None] * len(launches)
-        for index, launch in enumerate(launches):
-            self._add(index, launch)
+        self._edited: list[list[int]] = [[] for _ in self._writers]  # the nodes that each level changes
+        self._nodes = [self._node(index, launch) for index, launch in enumerate(launches)]
         self._rewrite = [each.finish() for each in self._writers]
         del self._writers
-        self._bound: tuple[object, object] = None, None
-        self._stream: int | None = None
+        self._graphs: dict[Hashable, EditableGraph] = {}
+        self._bound: tuple[object, object, object] = None, None, None
 
-    def bind(self, words: tuple[int, ...], bases: tuple[int, ...]) -> bool:
-        """False if some size is impossible, which binding the launches one by one then explains."""
-        sizes, (old_sizes, old_bases) = words[: self._first] + words[self._last :], self._bound
-        self._bound, level = (None, None), _ADDRESSES
-        if bases != old_bases:
-            level = _LANE
-        elif sizes != old_sizes:
-            level = _LANE if None in self._launches else _SIZES  # what was empty has no arguments yet
+    def bound(self, words: tuple[int, ...], bases: tuple[int, ...], lane: Hashable) -> EditableGraph | None:
+        """The lane's graph, ready for this call. Replays of one graph wait for each other, so none is shared.
+
+        None if a launch is empty or impossible at these sizes. They must then be bound one by one.
+        """
+        sizes = words[: self._first] + words[self._last :]
+        (old_sizes, old_bases, old_lane), self._bound = self._bound, (None, None, None)
+        level = (
+            _LANE
+            if lane is not old_lane or bases != old_bases
+            else _SIZES
+            if sizes != old_sizes
+            else _ADDRESSES
+        )
         try:
             self._rewrite[level](*bases, *words)
         except (ValueError, ZeroDivisionError):
-            return False
-        self._bound = sizes, bases
-        return True
+            return None
+        if graph := self._graphs.get(lane):
+            edits = graph.edits
+            for index in self._edited[level]:
+                if edits[index]():
+                    return None
+        else:
+            self._graphs[lane] = graph = EditableGraph(self._nodes)
+        self._bound = sizes, bases, lane
+        return graph
 
-    def launch(self, tenancy: Tenancy) -> None:
-        if tenancy.stream != self._stream:
-            self._stream = None
-            for attributes, overlaps, stream, count in self._configs:
-                # See Launcher.without_overlap. That attribute is the last.
-                stream.values[0] = tenancy.stream
-                count.values[0] = attributes - (overlaps and not tenancy.is_legacy)
-            self._stream = tenancy.stream
-        for launch in self._launches:
-            if launch and (status := launch()):
-                raise failure(status)
-
-    def _add(self, index: int, launch: Launch) -> None:
+    def _node(self, index: int, launch: Launch) -> KernelNode:
         module, cluster = self._code.modules[launch.kernel], resolve(launch.cluster, {})
         module.allow(cluster, launch.overlap)
-        config = configure((0, 0, 0), (0, 0, 0), cluster, 0, launch.overlap)
-        start = config.getPtr()
-        self._configs.append(
-            (
-                config.numAttrs,
-                launch.overlap,
-                _Cells("Q", 1, start + CONFIG_STREAM),
-                _Cells("I", 1, start + CONFIG_ATTRIBUTES),
-            )
-        )
-        steps = [self._stores(_Cells("I", 7, start), (*launch.grid, *launch.block, launch.shared_bytes))]
-        parameters = _Cells("Q", len(launch.arguments))
+        self._kept.append(places := _Cells("Q", len(launch.arguments)))
+        parameters = module.parameters([0] * len(GEOMETRY), places.address)
+        geometry = _Cells("I", len(GEOMETRY), parameters.getPtr() + NODE_GEOMETRY)
+        steps = [self._stores(geometry, (*launch.grid, *launch.block, launch.shared_bytes))]
         for place, argument in enumerate(launch.arguments):
-            parameters.values[place], step = self._argument(argument)
+            places.values[place], step = self._argument(argument)
             steps.append(step)
-        self._kept += [config, parameters]
-        start_it = partial(
-            direct().cuLaunchKernelEx, pointer(start), pointer(int(module.function)), parameters.pointer, None
-        )
         for level, function in enumerate(self._writers):
-            slot = f"{function.constant(self._launches)}[{index}]"
-            if level != _ADDRESSES:
-                blocks = function.size(self._simplest(product(launch.grid)))
-                function.line(f"{slot} = {function.constant(start_it)} if {blocks} else None")
-            with function.block(f"if {slot}"):  # an empty launch's arguments may be impossible
-                for step in steps:
-                    step(function, level)
+            if self._changes(blocks := self._simplest(product(launch.grid)), level) or level == _LANE:
+                function.line(f"if not {function.size(blocks)}: raise ValueError")
+            before = function.length
+            for step in steps:
+                step(function, level)
+            if function.length > before:
+                self._edited[level].append(index)
+        return KernelNode(parameters, cluster, launch.overlap)
 
     def _argument(self, argument: Argument) -> tuple[int, _Writer]:
         """Where its bytes lie, and what writes them."""

@@ -123,10 +123,10 @@ class Event(Resource):
 
 
 class CudaGraph(Resource):
-    """A CUgraph, which it takes over, made ready to replay in any stream."""
+    """A CUgraph, made ready to replay in any stream."""
 
     def __init__(self, description: Resource) -> None:
-        with description, beside_capture():
+        with beside_capture():
             super().__init__(check(cuda.cuGraphInstantiate(description.handle, 0)), cuda.cuGraphExecDestroy)
         # `launch` for a call's path: it takes a stream as a c_void_p, and returns a status.
         self.replay: Callable[[Any], int] = partial(direct().cuGraphLaunch, pointer(int(self.handle)))
@@ -141,7 +141,8 @@ class CudaGraph(Resource):
                 enqueue()
             finally:
                 ended = cuda.cuStreamEndCapture(stream.handle)
-        return cls(Resource(check(ended), cuda.cuGraphDestroy))
+        with Resource(check(ended), cuda.cuGraphDestroy) as description:
+            return cls(description)
 
     def launch(self, stream: Any) -> None:
         check(cuda.cuGraphLaunch(self.handle, stream))

@@ -73,9 +73,12 @@ class Routes:
         key = (bucket, *words[self._plain_words :: 2]) if len(words) > self._plain_words else bucket
         if key not in self._rebinders:
             if len(self._rebinders) >= len(self._program.buckets) + _MOST_ROUTES:
-                self._rebinders.clear()
+                self.drop_rebinders()
             self._rebinders[key] = self._new_rebinder(bucket, words[self._plain_words :: 2])
         return self._rebinders[key]
+
+    def drop_rebinders(self) -> None:
+        self._rebinders.clear()
 
     def fixed_graph(self, bucket: int, bases: Bases) -> FixedGraph:
         assert self._program.movers

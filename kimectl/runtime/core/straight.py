@@ -24,6 +24,10 @@ class Function:
         self._known: dict[Size, str] = dict(sizes.items())
         self._constants: dict[str, object] = {}
 
+    @property
+    def length(self) -> int:
+        return len(self._lines)
+
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
 

@@ -46,24 +46,20 @@ Frame kime_fixed_frame(const kime_context *context, const Bucket *bucket) {
   return frame;
 }
 
-static kime_status add_steps(kime_context *context, const Bucket *bucket, CUgraph graph) {
-  const Frame frame = kime_fixed_frame(context, bucket);
-  CUgraphNode last = NULL;
-  for (int32_t i = 0; i < bucket->step_count; i++) {
-    TRY(kime_launcher_bind(&context->spare, &bucket->steps[i], &frame));
-    TRY(kime_launcher_append(&context->spare, context->plan->functions, graph, &last));
-  }
-  return KIME_OK;
-}
-
 /* Node by node, since a capture would make other threads' synchronisations fail. */
 static kime_status build_graph(kime_context *context, const Bucket *bucket, BucketWork *work) {
-  CUgraph graph;
-  TRY(DRIVER(cuGraphCreate, &graph, 0));
-  kime_status status = add_steps(context, bucket, graph);
-  if (status == KIME_OK) status = DRIVER(cuGraphInstantiateWithFlags, &work->graph, graph, 0);
-  kime_driver.cuGraphDestroy(graph);
-  TRY(status);
+  const Frame frame = kime_fixed_frame(context, bucket);
+  const CUfunction *functions = context->plan->functions;
+  TRY(DRIVER(cuGraphCreate, &work->description, 0));
+  TRY(kime_launcher_bind(&context->spare, bucket->inward, &frame));
+  TRY(kime_launcher_append(&context->spare, functions, work->description, &work->mover, false));
+  CUgraphNode last = work->mover;
+  for (int32_t i = 0; i < bucket->step_count; i++) {
+    TRY(kime_launcher_bind(&context->spare, &bucket->steps[i], &frame));
+    /* Kernels read the sizes early, so none may start before the mover has ended. */
+    TRY(kime_launcher_append(&context->spare, functions, work->description, &last, last != work->mover));
+  }
+  TRY(DRIVER(cuGraphInstantiateWithFlags, &work->graph, work->description, 0));
   return DRIVER(cuGraphUpload, work->graph, context->stream); /* or its first launch would */
 }
 
@@ -129,8 +125,10 @@ static void destroy(kime_context *context) {
   const Program *program = context->plan->program;
   CUstreamCaptureMode mode;
   if (kime_enter(context->plan->cuda, &mode) == KIME_OK) {
-    for (int32_t i = 0; context->work && i < program->bucket_count; i++)
+    for (int32_t i = 0; context->work && i < program->bucket_count; i++) {
       if (context->work[i].graph) kime_driver.cuGraphExecDestroy(context->work[i].graph);
+      if (context->work[i].description) kime_driver.cuGraphDestroy(context->work[i].description);
+    }
     if (context->own_arena) kime_driver.cuMemFree(context->own_arena);
     kime_faults_destroy(context->faults);
     kime_leave(mode);

@@ -56,6 +56,7 @@
   X(cuGraphInstantiateWithFlags, "", (CUgraphExec *, CUgraph, unsigned long long))                                   \
   X(cuGraphUpload, "", (CUgraphExec, CUstream))                                                                      \
   X(cuGraphLaunch, "", (CUgraphExec, CUstream))                                                                      \
+  X(cuGraphExecKernelNodeSetParams, "_v2", (CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS *))              \
   X(cuGraphExecDestroy, "", (CUgraphExec))                                                                           \
   X(cuTensorMapEncodeTiled, "",                                                                                      \
     (CUtensorMap *, CUtensorMapDataType, uint32_t, void *, const uint64_t *, const uint64_t *, const uint32_t *,     \

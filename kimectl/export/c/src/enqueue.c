@@ -83,6 +83,7 @@ static kime_status rebind(kime_context *context) {
   const Step *inward = bucket->inward;
   TRY(check_bindings(context));
   if (inward) TRY(update(context, &context->inward, inward));
+  work_of(context, bucket)->is_stale = true;
   for (int32_t i = 0; !inward && i < bucket->step_count; i++)
     TRY(update(context, &work_of(context, bucket)->launchers[i], &bucket->steps[i]));
   context->change = CHANGED_NOTHING;
@@ -100,6 +101,7 @@ static kime_status launch_steps(kime_context *context) {
 static kime_status launch_fixed_steps(kime_context *context) {
   const Bucket *bucket = context->bucket;
   const Frame frame = kime_fixed_frame(context, bucket);
+  TRY(kime_launcher_run(&context->inward, context->plan->functions, context->stream, false));
   bool may_overlap = false; /* kernels read the sizes early, so none may start before the mover has ended */
   for (int32_t i = 0; i < bucket->step_count; i++) {
     TRY(kime_launcher_bind(&context->spare, &bucket->steps[i], &frame));
@@ -109,11 +111,13 @@ static kime_status launch_fixed_steps(kime_context *context) {
   return KIME_OK;
 }
 
-/* Two calls of the driver, whatever the sizes, the addresses and the number of launches. */
+/* An edit and a graph, whatever the sizes, the addresses and the number of launches. */
 static kime_status launch_with_movers(kime_context *context, bool is_capturing) {
-  TRY(kime_launcher_run(&context->inward, context->plan->functions, context->stream, false));
   if (is_capturing) return launch_fixed_steps(context);
-  return DRIVER(cuGraphLaunch, work_of(context, context->bucket)->graph, context->stream);
+  BucketWork *work = work_of(context, context->bucket);
+  if (work->is_stale) TRY(kime_launcher_replace(&context->inward, context->plan->functions, work->graph, work->mover));
+  work->is_stale = false;
+  return DRIVER(cuGraphLaunch, work->graph, context->stream);
 }
 
 /* Orders the context's stream after that of the last one to touch the state. */

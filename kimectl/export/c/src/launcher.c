@@ -132,13 +132,23 @@ kime_status kime_launcher_run(const Launcher *launcher, const CUfunction *functi
                  "launching", launcher->step->line);
 }
 
+static CUDA_KERNEL_NODE_PARAMS node_parameters(const Launcher *launcher, const CUfunction *functions) {
+  return (CUDA_KERNEL_NODE_PARAMS){.func = functions[launcher->step->launch->kernel],
+                                   GEOMETRY_FIELDS(&launcher->geometry), .kernelParams = launcher->arguments};
+}
+
+kime_status kime_launcher_replace(const Launcher *launcher, const CUfunction *functions, CUgraphExec graph,
+                                  CUgraphNode node) {
+  const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(launcher, functions);
+  return checked(kime_driver.cuGraphExecKernelNodeSetParams(graph, node, &parameters), "binding", launcher->step->line);
+}
+
 kime_status kime_launcher_append(const Launcher *launcher, const CUfunction *functions, CUgraph graph,
-                                 CUgraphNode *last) {
+                                 CUgraphNode *last, bool may_overlap) {
   const Geometry *geometry = &launcher->geometry;
   const Launch *launch = launcher->step->launch;
   if (geometry->is_empty) return KIME_OK;
-  const CUDA_KERNEL_NODE_PARAMS parameters = {.func = functions[launch->kernel], GEOMETRY_FIELDS(geometry),
-                                              .kernelParams = launcher->arguments};
+  const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(launcher, functions);
   CUgraphNode node;
   TRY(checked(kime_driver.cuGraphAddKernelNode(&node, graph, NULL, 0, &parameters), "adding to a graph",
               launcher->step->line));
@@ -148,7 +158,7 @@ kime_status kime_launcher_append(const Launcher *launcher, const CUfunction *fun
   }
   if (*last) {
     CUgraphEdgeData edge = {0};
-    if (launch->overlap) {
+    if (may_overlap && launch->overlap) {
       edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
       edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
     }

@@ -31,6 +31,9 @@ kime_status kime_launcher_move(Launcher *launcher, const Frame *frame);
 kime_status kime_launcher_run(const Launcher *launcher, const CUfunction *functions, CUstream stream, bool may_overlap);
 /* Adds it after the node `*last`, if there is one, and makes it the last. */
 kime_status kime_launcher_append(const Launcher *launcher, const CUfunction *functions, CUgraph graph,
-                                 CUgraphNode *last);
+                                 CUgraphNode *last, bool may_overlap);
+/* Puts it in that node's place, for the graph's later launches. */
+kime_status kime_launcher_replace(const Launcher *launcher, const CUfunction *functions, CUgraphExec graph,
+                                  CUgraphNode node);
 
 #endif

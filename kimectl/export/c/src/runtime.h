@@ -36,7 +36,10 @@ struct kime_plan {
 typedef struct {
   bool is_built;
   CUgraphExec graph;   /* with movers */
-  Launcher *launchers; /* without: one for each step */
+  CUgraph description; /* of that graph, kept since `mover` is a node of it */
+  CUgraphNode mover;
+  bool is_stale;       /* that node lacks the call's sizes or addresses */
+  Launcher *launchers; /* without movers: one for each step */
 } BucketWork;
 
 typedef enum { CHANGED_NOTHING, CHANGED_ADDRESSES, CHANGED_SIZES } Change;
