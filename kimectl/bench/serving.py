@@ -4,6 +4,7 @@ import importlib.util
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class Serving:
     costs: tuple[Cost, ...]
 
 
-def measure_serving(plan_path: StrPath, device: str = "cuda") -> Serving:
+def measure_serving(plan_path: StrPath, device: str, warn: Callable[[str], None]) -> Serving:
     """It uses seeded random weights, whatever the plan holds. A wrong result raises CheckError."""
     plan, gpu = replace(read_plan(plan_path), values={}), find_gpu(device)
     bucket = program_for(plan, gpu).buckets[0]
@@ -58,7 +59,7 @@ def measure_serving(plan_path: StrPath, device: str = "cuda") -> Serving:
         first, *later = call_in_child(_LOADING_SECONDS, _time_loads, stripped, gpu.ordinal)
         from kimectl.bench.serving_torch import time_calls_and_refits
 
-        timed = time_calls_and_refits(plan, gpu, Path(folder, "weights.safetensors"))
+        timed = time_calls_and_refits(plan, gpu, Path(folder), warn)
     costs = (
         *(Cost(*row) for row in timed),
         Cost("load stripped, first in a process", first),

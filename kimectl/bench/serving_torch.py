@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from kimectl.base.errors import CheckError, MachineError
-from kimectl.base.sizes import resolve
+from kimectl.base.errors import CheckError, InputError, MachineError
+from kimectl.base.sizes import evaluate, resolve
 from kimectl.base.tensors import Tensor, Weight
+from kimectl.bench.serving_c import Call, ExportedPlan
 from kimectl.checkpoints.loading import load_values
 from kimectl.plan.model import Plan
 from kimectl.runtime.arrays import host_array, upload
@@ -24,20 +25,21 @@ from kimectl.verify.host_check import HostCheck
 from kimectl.verify.samples import Distribution, distributions, random_array
 
 Tensors = dict[str, torch.Tensor]
-Row = tuple[str, float, str, float]
+Row = tuple[str, float, str, float | None]
 
 # A burst is far shorter than the launch queue, so the host never waits for the GPU within one.
 _BURST, _CALL_ROUNDS = 16, 15
 _MOST_FRESH_BYTES = 2 << 30
 
 
-def time_calls_and_refits(plan: Plan, gpu: Gpu, checkpoint: Path) -> list[Row]:
-    """Each cost's name and microseconds, and its baseline's. `checkpoint` is a file to write."""
+def time_calls_and_refits(plan: Plan, gpu: Gpu, folder: Path, warn: Callable[[str], None]) -> list[Row]:
+    """Each cost's name and microseconds, and its baseline's. `folder` is for files of its own."""
     if not torch.cuda.is_available():
         raise MachineError(f"torch {torch.__version__} cannot use the GPU; install a CUDA build of it")
     with torch.cuda.device(gpu.ordinal), context_of(gpu), load(plan, gpu.ordinal) as loaded:
-        server = _Server(plan, loaded, checkpoint)
-        return server.calls() + (server.refits() if plan.weights else [])
+        server = _Server(plan, loaded, folder / "weights.safetensors")
+        rows = server.calls() + server.enqueues(folder / "export", gpu, warn)
+        return rows + (server.refits() if plan.weights else [])
 
 
 def _random(
@@ -94,6 +96,7 @@ class _Server:
             loaded.refit(self._weights)
         self._reference = plan
         self._verified = self._verify(self._inputs, loaded(self._inputs))
+        self._sized = self._sized_bursts()
         loaded.warm()
 
     def calls(self) -> list[Row]:
@@ -102,17 +105,18 @@ class _Server:
         size = sum(tensor.nbytes for tensor in (inputs | out).values())
         rounds = max(1, min(_CALL_ROUNDS, _MOST_FRESH_BYTES // (size * _BURST) - 1))
         fresh = [
-            (
+            Call(
+                self._dims,
                 {name: x.clone() for name, x in inputs.items()},
                 {name: torch.zeros_like(y) for name, y in out.items()},
             )
             for _ in range((rounds + 1) * _BURST)
         ]
-        unseen, known = iter(fresh), [(inputs, out)] * _BURST
+        unseen, known = iter(fresh), [Call(self._dims, inputs, out)] * _BURST
         x, w = (torch.ones(rows, 4096, dtype=torch.bfloat16, device="cuda") for rows in (1, 4096))
 
-        def burst(calls: list[tuple[Tensors, Tensors]]) -> Any:
-            for given, written in calls:
+        def burst(calls: list[Call]) -> Any:
+            for _, given, written in calls:
                 result = plan(**given, out=written)
             return result
 
@@ -141,8 +145,8 @@ class _Server:
             return [(name + suffix, us[name], "F.linear", us["linear"]) for name in runs]
 
         rows = measure(runs)
-        if bursts := self._sized_bursts():
-            self._verify(bursts[0][-1][0], burst(bursts[0]))
+        if bursts := self._sized:
+            self._verify(bursts[0][-1].inputs, burst(bursts[0]))
             later = iter(bursts[1:])
             us = _medians(
                 {"sized": lambda: burst(next(later)), "linear": linear}, len(bursts) - 1, _BURST, False
@@ -150,6 +154,27 @@ class _Server:
             rows.append(("call with out=, new buffers and size", us["sized"], "F.linear", us["linear"]))
         with torch.cuda.stream(side):
             return rows + measure({"call with out=": runs["call with out="]}, ", side stream")
+
+    def enqueues(self, folder: Path, gpu: Gpu, warn: Callable[[str], None]) -> list[Row]:
+        """Every call that is timed must give the bits that it gives in Python."""
+        try:
+            exported = ExportedPlan(self._reference, folder)
+        except InputError as error:
+            warn(f"an enqueue from C was not timed: {error}")
+            return []
+        same = Call(self._dims, self._inputs, self._named(self._plan(self._inputs)))
+        bursts = [[same] * _BURST] * (_CALL_ROUNDS + 1) + self._sized
+        calls = [same, *(call for burst in self._sized for call in burst)]
+        for tensor in (tensor for call in calls for tensor in call.out.values()):
+            tensor.zero_()
+        torch.cuda.synchronize()
+        times = exported.time(gpu.ordinal, bursts)
+        for call in calls:
+            self._require_bits(call.out, _on_host(self._named(self._plan(call.inputs))), "an enqueue from C")
+        kinds = {"": times[1 : _CALL_ROUNDS + 1], ", new buffers and size": times[_CALL_ROUNDS + 2 :]}
+        return [
+            (f"enqueue from C{kind}", statistics.median(us), "", None) for kind, us in kinds.items() if us
+        ]
 
     def refits(self) -> list[Row]:
         plan, weights, checkpoint, repeats = self._plan, self._weights, self._checkpoint, 4
@@ -183,7 +208,7 @@ class _Server:
             ("refit from a cached file", us["file"], "map and upload", us["upload"]),
         ]
 
-    def _sized_bursts(self) -> list[list[tuple[Tensors, Tensors]]]:
+    def _sized_bursts(self) -> list[list[Call]]:
         """Calls at sizes that no other has had, along the longest dim. Empty if it has too few."""
         largest, calls, held = self._plan.buckets[-1], [], 0
         if not largest or self._plan.state:
@@ -191,6 +216,8 @@ class _Server:
         dim = max(largest, key=largest.__getitem__)
         for size in range(self._dims[dim] + 1, largest[dim] + 1)[: (_CALL_ROUNDS + 1) * _BURST]:
             dims = self._dims | {dim: size}
+            if not all(evaluate(each.holds, dims) for each in self._reference.conditions):
+                continue
             held += sum(each.bytes(dims) for each in (*self._plan.inputs, *self._plan.outputs))
             if held > _MOST_FRESH_BYTES:
                 break
@@ -198,7 +225,7 @@ class _Server:
                 each.name: torch.zeros(resolve(each.shape, dims), dtype=_dtype(each), device="cuda")
                 for each in self._plan.outputs
             }
-            calls.append((self._draw(dims), out))
+            calls.append(Call(dims, self._draw(dims), out))
         bursts = [calls[end - _BURST : end] for end in range(_BURST, len(calls) + 1, _BURST)]
         return bursts if len(bursts) > 1 else []
 
@@ -216,6 +243,9 @@ class _Server:
         return result if isinstance(result, dict) else {self._plan.outputs[0].name: result}
 
     def _require_verified(self, result: Any, what: str) -> None:
+        self._require_bits(result, self._verified, what)
+
+    def _require_bits(self, result: Any, wanted: Mapping[str, Any], what: str) -> None:
         for name, array in _on_host(self._named(result)).items():
-            if array.tobytes() != self._verified[name].tobytes():
+            if array.tobytes() != wanted[name].tobytes():
                 raise CheckError(f"{self._plan.name}: {what} changed the bits of '{name}'")

@@ -144,9 +144,9 @@ def _report_serving(plan_path: Path, json_path: Path | None, device: str) -> Non
     from kimectl.base.records import to_data
     from kimectl.base.sizes import format_dims
     from kimectl.bench.serving import measure_serving
-    from kimectl.cli.console import format_bytes, print_table
+    from kimectl.cli.console import format_bytes, print_table, warn
 
-    serving = measure_serving(plan_path, device)
+    serving = measure_serving(plan_path, device, warn)
     title = (
         f"{serving.plan} on {serving.gpu}: {serving.launches} launches at {format_dims(serving.dims)}, "
         f"{format_bytes(serving.weight_bytes)} of weights; a call's cost is the host's time"

@@ -53,7 +53,8 @@ def test_a_text_models_commands_and_calls(tmp_path, cli):
     costs = {
         each["name"]: each["us"] for each in json.loads((tmp_path / "serving.json").read_text())["costs"]
     }
-    assert "call with out=, new buffers" in costs and all(0 < us < np.inf for us in costs.values())
+    assert {"call with out=, new buffers", "enqueue from C, new buffers and size"} <= costs.keys()
+    assert all(0 < us < np.inf for us in costs.values())
 
     done = cli("gate", plan, folder, "--max-slowdown", "50%", "--max-processes", 6)
     assert done.returncode == 0 and "cases measured" in done.stderr, done.stdout + done.stderr
