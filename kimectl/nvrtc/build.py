@@ -21,6 +21,7 @@ from kimectl.nvrtc.resources import read_functions
 
 # Raise it when the same job would give another entry: a new flag, field or layout.
 _ENTRY_FORMAT = 4
+_MOST_COMPILERS = 32  # each takes some 30 MB
 
 
 def _key(job: Job, headers: Headers) -> str:
@@ -122,7 +123,7 @@ def compile_many(jobs: Iterable[Job], done: Callable[[], None] | None = None) ->
     ordered = list(jobs)
     counts = Counter(ordered)
     results: dict[Job, Binary | CompileError] = {}
-    compilers = [Compiler() for _ in os.sched_getaffinity(0)]
+    compilers = [Compiler() for _ in range(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))]
     idle = compilers.copy()
 
     def work(job: Job) -> Binary | CompileError:

@@ -73,7 +73,7 @@ def _cut(rewriter: Rewriter, value: Node, output: Operand) -> Node:
 
 def _can_write(value: Node, output: Operand) -> bool:
     """Of the standalone ops, only attention can round its result to another type."""
-    attends = value.op in (ops.ATTENTION, ops.CACHED_ATTENTION)
+    attends = value.op in ops.ATTENTIONS
     rounds = attends and output.dtype.is_float and not output.dtype.is_fp8
     return output.layout == "dense" and (rounds or output.dtype is value.dtype)
 

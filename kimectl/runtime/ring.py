@@ -97,7 +97,7 @@ class _CpuRing(Ring):
 
 
 class _GpuRing(Ring):
-    """The movers read and write its pinned memory themselves, so a step is two launches and an event."""
+    """The movers read and write its pinned memory themselves, so a step is one graph and an event."""
 
     def __init__(self, plan: GpuPlan) -> None:
         self._plan, self._context = plan, plan.context

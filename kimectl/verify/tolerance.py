@@ -28,7 +28,6 @@ NOISE = 0.25
 _DRIFT_MARGIN, _DRIFT_TRIALS = 3, 8
 # Other programs, such as PyTorch, round after every op where a spec rounds once a line.
 _FOREIGN_TOLERANCES, _FOREIGN_DRIFT_MARGIN = 4, 6
-_ATTENTIONS = (ops.ATTENTION, ops.CACHED_ATTENTION)
 
 
 class UnevenTolerance(float):
@@ -52,7 +51,7 @@ def tolerance(value: Node, stored: DType) -> float:
         return 0.0
     inner = [node for node in nodes if node.op in (ops.CAST, ops.KERNEL) and node is not value]
     roundoffs = [max(stored.roundoff, _SUMMING_ERROR), *map(_cast_error, inner), *map(_product_error, nodes)]
-    kind = UnevenTolerance if any(node.op in _ATTENTIONS for node in nodes) else float
+    kind = UnevenTolerance if any(node.op in ops.ATTENTIONS for node in nodes) else float
     return kind(2 * math.hypot(*roundoffs))
 
 
@@ -77,7 +76,7 @@ def _cast_error(node: Node) -> float:
 def _product_error(node: Node) -> float:
     if isinstance(node.op, ops.MatrixProduct) and node.args[0].dtype.is_fp8:
         return _FP8_SUMMING_ERROR
-    if node.op in _ATTENTIONS:
+    if node.op in ops.ATTENTIONS:
         return node.args[0].dtype.roundoff  # its probabilities are rounded to the type of v
     return _TF32_ERROR if node.tf32 else 0
 

@@ -9,13 +9,14 @@ from functools import lru_cache
 
 from kimectl.base.sizes import MULTIPROCESSORS, canonical, ceil_div, combine, resolve
 from kimectl.base.targets import Target
-from kimectl.families.attention.operands import ATTENDING, Attention
+from kimectl.families.attention.operands import RESERVED_BYTES, Attention
 from kimectl.families.attention.split import SPLIT_ATTENTION
 from kimectl.families.codegen.source import pointer
 from kimectl.families.costs import smooth_max
 from kimectl.families.sm90.config import HOPPER
 from kimectl.families.sm90.mapping import at_least_one
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
+from kimectl.ir import ops
 from kimectl.ir.operand import ACCESS_BYTES
 from kimectl.plan.launch import MapArgument
 
@@ -23,7 +24,7 @@ _KEY_TILES = (32, 64, 80, 96, 128, 160, 176, 208)
 # Warpgroups of consumers, and resident blocks.
 _TEAMS = ((2, 1), (3, 1), (4, 1), (1, 1), (1, 2), (1, 3), (2, 2))
 _MOST_STAGES, _MOST_QUERY_STAGES = 4, 3
-_BOOKKEEPING_BYTES, _RESERVED_BYTES = 1024, 1024  # descriptions and barriers; the driver's, of each block
+_BOOKKEEPING_BYTES = 1024  # descriptions and barriers
 _LANE_REGISTERS = 512  # that the warps of one scheduler share
 _CACHED_BYTES = 32 << 20  # of k and v, that stay in L2
 # A bucket does not say how long packed sequences are, so they get the tiles that suit all these lengths.
@@ -115,7 +116,7 @@ class Config:
         return None
 
     def fits(self, problem: Problem) -> bool:
-        shared = self.resident * (self.shared_bytes(problem.padded_size) + _RESERVED_BYTES)
+        shared = self.resident * (self.shared_bytes(problem.padded_size) + RESERVED_BYTES)
         enough = self.registers(problem.padded_size, problem.reads_extras)
         return shared <= HOPPER.multiprocessor_shared_bytes and enough is not None
 
@@ -190,7 +191,11 @@ def _scored(problem: Problem) -> list[tuple[float, Settings]]:
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if target != HOPPER or task.value.op not in ATTENDING or SPLIT_ATTENTION.candidates(task, dims, target):
+    if (
+        target != HOPPER
+        or task.value.op not in ops.ATTENTIONS
+        or SPLIT_ATTENTION.candidates(task, dims, target)
+    ):
         return []
     attention = Attention.of(task)
     return _scored(Problem.of(attention, dims)) if attention.suits_tensor_cores else []

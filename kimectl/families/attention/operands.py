@@ -13,7 +13,7 @@ from kimectl.ir.operand import ALIGNMENT, Operand
 from kimectl.plan import wire
 from kimectl.plan.launch import Pointer
 
-ATTENDING = (ops.ATTENTION, ops.CACHED_ATTENTION)
+RESERVED_BYTES = 1024  # of shared memory: the driver's, in each block
 # Longer than any sequence, and safe to add to a position in an i32.
 _ENDLESS = 1 << 30
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from kimectl.base.sizes import MULTIPROCESSORS, Size, combine
 from kimectl.base.targets import Target
-from kimectl.families.attention.operands import ATTENDING, Attention
+from kimectl.families.attention.operands import Attention
 from kimectl.families.task import KernelJob, Task, fixed_family
+from kimectl.ir import ops
 
 _THREADS, _WARPS = 128, 4
 _TILE_ROWS, _WARP_ROWS = 64, 4
@@ -41,11 +42,11 @@ def _plain_kernel(task: Task, target: Target) -> KernelJob:
 
 
 def _suits_portable(task: Task) -> bool:
-    if task.value.op not in ATTENDING:
+    if task.value.op not in ops.ATTENTIONS:
         return False
     attention = Attention.of(task)
     return attention.suits_tensor_cores and attention.page % _tile_keys(attention) == 0
 
 
 PORTABLE_ATTENTION = fixed_family("portable_attention", _suits_portable, _portable_kernel)
-PLAIN_ATTENTION = fixed_family("plain_attention", lambda task: task.value.op in ATTENDING, _plain_kernel)
+PLAIN_ATTENTION = fixed_family("plain_attention", lambda task: task.value.op in ops.ATTENTIONS, _plain_kernel)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from kimectl.base.sizes import ceil_div, combine, resolve
 from kimectl.base.targets import Target
 from kimectl.families.attention.heads import Heads
-from kimectl.families.attention.operands import ATTENDING, Attention
+from kimectl.families.attention.operands import RESERVED_BYTES, Attention
 from kimectl.families.codegen.source import pointer
 from kimectl.families.costs import smooth_max
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
@@ -19,7 +19,6 @@ _ROWS = 16  # of a tile
 # With a cache, a step of more tokens than this suits the kernel only if each can have its own sequence.
 _FEW_TOKENS = 64
 _LIKELY_KEYS = (128, 1024, 8192)  # a bucket does not say how full the cache is
-_RESERVED_BYTES = 1024  # the driver's, of each block
 _PART_BYTES = 32  # that a block sends for four outputs
 _BYTES_A_MICROSECOND, _MEMORY_LATENCY, _WAVE_GAP = 3.1e6, 1.4, 3.3
 
@@ -66,7 +65,7 @@ class Config:
         return self.shared_bytes(problem.padded_size) + inbox + 512 * self.warps + 1024
 
     def resident(self, problem: Problem) -> int:
-        held = self.most_bytes(problem) + _RESERVED_BYTES
+        held = self.most_bytes(problem) + RESERVED_BYTES
         registers = 32 * self.warps * min(3 * problem.padded_size // 4 + 76, 256)
         return min(problem.target.multiprocessor_shared_bytes // held, 65536 // registers)
 
@@ -124,7 +123,7 @@ def _scored(problem: Problem) -> list[tuple[float, Settings]]:
 
 
 def _problem(task: Task, dims: Dims, target: Target) -> Problem | None:
-    if task.value.op not in ATTENDING or task.invariant:
+    if task.value.op not in ops.ATTENTIONS or task.invariant:
         return None
     attention = Attention.of(task)
     sequences, queries, keys = resolve((attention.sequences, attention.queries, attention.keys), dims)

@@ -1,7 +1,7 @@
 """Every op. Use them as `ops.LINEAR`, and their classes as `isinstance(node.op, ops.Product)`."""
 
 from kimectl.ir.node import KERNEL, NUMBER, OPS, TENSOR, Standalone
-from kimectl.ir.ops.caches import APPEND, CACHED_ATTENTION, CacheOp, check_cache
+from kimectl.ir.ops.caches import APPEND, ATTENTIONS, CACHED_ATTENTION, CacheOp, check_cache
 from kimectl.ir.ops.copies import (
     CHANNELS_LAST,
     DEQUANTIZE,
@@ -113,6 +113,7 @@ __all__ = [
     "ARANGE",
     "ARGMAX",
     "ATTENTION",
+    "ATTENTIONS",
     "BATCH_NORM",
     "BOTH",
     "CACHED_ATTENTION",

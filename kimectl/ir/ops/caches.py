@@ -13,7 +13,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
 from kimectl.base.sizes import Size, combine, format_shape, product
 from kimectl.ir.node import Node, Standalone
-from kimectl.ir.ops.sequences import attend, spans
+from kimectl.ir.ops.sequences import ATTENTION, attend, spans
 
 # In counts of work, the tokens already cached for each sequence of a decode step. Prompts have none.
 TYPICAL_PAST = 1024
@@ -116,3 +116,4 @@ class _CachedAttention(CacheOp):
 _PAGING = ("ends", "lengths", "page_table")
 APPEND = _Append("append", ("cache", "k", "v", *_PAGING), internal=True)
 CACHED_ATTENTION = _CachedAttention("cached_attention", ("q", "cache", *_PAGING), internal=True)
+ATTENTIONS = (ATTENTION, CACHED_ATTENTION)
