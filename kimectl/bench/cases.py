@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kimectl.bench.report import Case
+from kimectl.gate.changes import facts_of
 from kimectl.plan.launch import WORKSPACE
 from kimectl.plan.model import Bucket, Fold, Plan, Step
 from kimectl.verify.plan_under_test import PlanUnderTest
@@ -22,6 +23,7 @@ def describe(plan: Plan, tested: PlanUnderTest, steps: tuple[Step, ...], line: s
         (),
         line,
         quantization_error=None if line else tested.guarded.reference.quantization_error,
+        code="" if line else facts_of(plan, tested.program, tested.bucket, {}).sha256,
     )
 
 

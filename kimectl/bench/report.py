@@ -66,6 +66,7 @@ class Case:
     # ||dequantised - given|| / ||given|| of its worst weight. A timing's error is against dequantised ones.
     quantization_error: float | None = None
     untuned: Timing | None = None  # in some stored reports: of the cost model's choices, in the same race
+    code: str = ""  # of a whole plan: a hash of all that its launches do. Older reports have none.
 
     @property
     def label(self) -> str:

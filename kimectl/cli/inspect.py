@@ -1,24 +1,41 @@
-"""`kimectl inspect`: what a plan holds."""
+"""`kimectl inspect`: its options, and what a plan holds."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kimectl.cli.arguments import NoLock, compile_stripped, is_spec
+from kimectl.cli.arguments import NoLock, compile_stripped, is_spec, parse_sizes
+from kimectl.cli.kernel_options import Defines, Flags, Includes, Instances, Standard, kernel_options
 
 if TYPE_CHECKING:
-    from kimectl.plan.model import Kernel, Plan
+    from kimectl.cli.inspect_code import Kernels, View
+    from kimectl.plan.model import Plan
+
+_KERNEL = "KERNEL|LINE"
 
 
 def command(
-    path: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec to compile.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A plan, a spec to compile, or a .cu, .ptx or .cubin file.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     source: Annotated[
-        str | None, typer.Option(metavar="KERNEL", help="Print a kernel's CUDA source.")
+        str | None, typer.Option(metavar=_KERNEL, help="Print a kernel's CUDA source, ready to compile.")
     ] = None,
-    ptx: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's PTX.")] = None,
-    sass: Annotated[str | None, typer.Option(metavar="KERNEL", help="Print a kernel's SASS.")] = None,
+    ptx: Annotated[str | None, typer.Option(metavar=_KERNEL, help="Print a kernel's PTX.")] = None,
+    sass: Annotated[
+        str | None, typer.Option(metavar=_KERNEL, help="Print a kernel's SASS beside its source lines.")
+    ] = None,
+    mix: Annotated[
+        str | None, typer.Option(metavar=_KERNEL, help="Count a kernel's instructions by class.")
+    ] = None,
+    diff: Annotated[
+        Path | None, typer.Option(metavar="NEW", help="Show how this later version's code differs.")
+    ] = None,
+    sizes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="DIM=V", help="Take kernels from this size's bucket.")
+    ] = None,
     graph: Annotated[
         bool, typer.Option("--graph", help="Show what each launch fuses and stores, and why.")
     ] = False,
@@ -28,44 +45,86 @@ def command(
     ] = None,
     arch: Annotated[str | None, typer.Option(help="Look at this architecture's code only.")] = None,
     no_lock: NoLock = False,
+    defines: Defines = None,
+    include_dirs: Includes = None,
+    instances: Instances = None,
+    standard: Standard = None,
+    flags: Flags = None,
 ) -> None:
-    """Verify a plan file, and show its tensors, kernels, buckets and memory."""
-    import json
-
+    """Show a plan's tensors, kernels, buckets and memory, or the code of a plan or a kernel file."""
     from kimectl.base.errors import InputError
-    from kimectl.plan.file import read_plan, stored_format
-    from kimectl.plan.summary import summarise
+    from kimectl.cli import inspect_code
+    from kimectl.cli.console import warn
+    from kimectl.plan.file import read_plan
+    from kimectl.sass.files import FileKernels, is_kernel_file, is_source, read_kernels
 
-    if as_json + sum(name is not None for name in (source, ptx, sass)) > 1:
-        raise InputError("give only one of --json, --source, --ptx and --sass")
+    asked: dict[View, str | None] = {"source": source, "ptx": ptx, "sass": sass, "mix": mix}
+    views = [(view, name) for view, name in asked.items() if name is not None]
+    paths = [path, diff] if diff else [path]
+    options = kernel_options(defines, include_dirs, instances, standard, flags)
+    if len(views) + (as_json and mix is None) > 1:
+        raise InputError(
+            "give only one of --json, --source, --ptx, --sass and --mix; --mix may go with --json"
+        )
     if (passes or output) and not graph:
         raise InputError("--passes and -o go with --graph")
+    if graph and (views or diff):
+        raise InputError("--graph cannot go with --source, --ptx, --sass, --mix or --diff")
+    if graph and is_kernel_file(path):
+        raise InputError(f"--graph shows a plan or a spec, but {path} is a kernel file")
+    if diff and as_json:
+        raise InputError(
+            "--diff cannot go with --json; compare each side's --json, or use `kimectl gate --static`"
+        )
+    if sizes and (not (views or diff) or all(map(is_kernel_file, paths))):
+        raise InputError("--set chooses a plan's bucket for --source, --ptx, --sass, --mix or --diff")
+    if any((defines, include_dirs, instances, standard, flags)) and not any(map(is_source, paths)):
+        raise InputError("-D, -I, --instance, --std and --flag are for .cu and .ptx files")
+
+    def plan_of(file: Path) -> "Plan":
+        return compile_stripped(file, arch, no_lock) if is_spec(file) else read_plan(file)
+
+    def kernels_of(file: Path) -> "Kernels":
+        if is_kernel_file(file):
+            return FileKernels(read_kernels(file, arch, options), any_name=bool(diff))
+        from kimectl.sass.plans import PlanKernels
+
+        return PlanKernels(_only(plan_of(file), arch), file.parent, parse_sizes(sizes or ()), warn)
+
     if graph:
         from kimectl.cli.inspect_graph import show_graph
 
-        if (source, ptx, sass) != (None, None, None):
-            raise InputError("--graph cannot go with --source, --ptx or --sass")
         stored = None if is_spec(path) else _only(read_plan(path), arch)
         show_graph(path, stored, arch, as_json=as_json, passes=passes, output=output)
-        return
-    plan = compile_stripped(path, arch, no_lock) if is_spec(path) else read_plan(path)
-    shown = _only(plan, arch)
-    if source is not None:
-        print(_kernel(shown, source).source.rstrip("\n"))
-    elif ptx is not None:
-        print(_kernel(shown, ptx).ptx.rstrip("\n"))
-    elif sass is not None:
-        from kimectl.nvrtc.toolkit import disassemble
-
-        print(disassemble(_kernel(shown, sass).cubin).rstrip("\n"))
-    else:
-        summary = summarise(shown) | {"key": plan.key}
-        summary |= {} if is_spec(path) else {"format": stored_format(path)}
-        if as_json:
-            print(json.dumps(summary, indent=2))
+    elif views:
+        ((view, name),) = views
+        old, *new = (kernels_of(file).pick(name) for file in paths)
+        if new:
+            inspect_code.show_difference(old, new[0], view, paths)
         else:
-            _print_tables(summary)
-            _print_memory(shown)
+            inspect_code.show_kernel(old, view, as_json)
+    elif diff:
+        inspect_code.show_differences(kernels_of(path), kernels_of(diff), paths)
+    elif is_kernel_file(path):
+        inspect_code.show_file(path, read_kernels(path, arch, options), as_json)
+    else:
+        _show_plan(path, plan_of(path), arch, as_json)
+
+
+def _show_plan(path: Path, plan: "Plan", arch: str | None, as_json: bool) -> None:
+    import json
+
+    from kimectl.plan.file import stored_format
+    from kimectl.plan.summary import summarise
+
+    shown = _only(plan, arch)
+    summary = summarise(shown) | {"key": plan.key}
+    summary |= {} if is_spec(path) else {"format": stored_format(path)}
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _print_tables(summary)
+        _print_memory(shown)
 
 
 def _only(plan: "Plan", arch: str | None) -> "Plan":
@@ -79,20 +138,6 @@ def _only(plan: "Plan", arch: str | None) -> "Plan":
     if programs := tuple(program for program in plan.programs if program.arch == parse_target(arch).name):
         return replace(plan, programs=programs)
     raise InputError(f"the plan has no code for {arch}, only for {', '.join(p.arch for p in plan.programs)}")
-
-
-def _kernel(plan: "Plan", name: str) -> "Kernel":
-    """The kernel of that name, with or without its hash, in the first program that has it."""
-    from kimectl.base.errors import InputError, suggest
-
-    kernels = {kernel.name: kernel for program in reversed(plan.programs) for kernel in program.kernels}
-    kernels = {name: kernel for name, kernel in kernels.items() if not kernel.is_library}
-    found = [name] if name in kernels else [each for each in kernels if each.rpartition("_")[0] == name]
-    if not found:
-        raise InputError(f"the plan has no kernel '{name}'{suggest(name, kernels)}")
-    if len(found) > 1:
-        raise InputError(f"{len(found)} kernels are called '{name}', so name one: {', '.join(found[:12])}")
-    return kernels[found[0]]
 
 
 def _error(weight: dict[str, Any]) -> str:

@@ -14,7 +14,15 @@ from kimectl.gate.verdicts import Check, Footprint
 from kimectl.spec.document import parse_yaml
 from kimectl.spec.entry import Entry, read_entries
 
-MEASURES = ("launches", "registers", "spill_bytes", "shared_bytes", "arena_bytes", "scratch_bytes")
+MEASURES = (
+    "launches",
+    "registers",
+    "spill_bytes",
+    "stack_bytes",
+    "shared_bytes",
+    "arena_bytes",
+    "scratch_bytes",
+)
 FLOOR = "min_cublaslt_ratio"
 KEYS = ("plan", "dims", FLOOR, *(f"max_{measure}" for measure in MEASURES))
 UNITS = {"": 1, "B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}

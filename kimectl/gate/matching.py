@@ -27,7 +27,9 @@ def case_key(plan: str, dims: Mapping[str, int]) -> Key:
     return plan, frozenset(dims.items())
 
 
-def match_plans(base: Mapping[str, Plan], new: Mapping[str, Plan]) -> tuple[list[Pairing], list[Check]]:
+def match_plans(
+    base: Mapping[str, Plan], new: Mapping[str, Plan], must_match: bool = True
+) -> tuple[list[Pairing], list[Check]]:
     """The cases to judge, and the failed checks of those that vanished or changed their meaning."""
     before, after = _cases(base), _cases(new)
     matches, failed = [], []
@@ -39,7 +41,7 @@ def match_plans(base: Mapping[str, Plan], new: Mapping[str, Plan]) -> tuple[list
             failed.append(Check(name, dims, "case", Verdict.INCOMPARABLE, difference))
         else:
             matches.append(Pairing(name, dims, base[name] if key in before else None, new[name]))
-    if not any(match.base for match in matches):
+    if must_match and not any(match.base for match in matches):
         raise no_match(failed, [case_label(match.plan, match.dims) for match in matches])
     return matches, failed
 

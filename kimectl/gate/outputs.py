@@ -53,7 +53,7 @@ def as_junit(judgement: Judgement) -> str:
     for check in judgement.checks:
         names = {"classname": printable(check.plan), "name": printable(f"{check.label}: {check.kind}")}
         test = ElementTree.SubElement(suite, "testcase", names)
-        if check.verdict is not Verdict.PASS:
+        if check.verdict.exit_status:
             tag = "error" if check.verdict is Verdict.UNDECIDED else "failure"
             ElementTree.SubElement(test, tag, type=check.verdict.value, message=printable(check.reason))
         lines = [f"{column.lstrip('>')}: {printable(text)}" for column, text in _cells(check).items() if text]

@@ -1,7 +1,7 @@
 """The gate over two saved bench reports."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from kimectl.base.errors import InputError
 from kimectl.bench.report import CUBLASLT, Case, Report, Timing
@@ -10,9 +10,11 @@ from kimectl.gate.matching import Key, case_key, no_match
 from kimectl.gate.verdicts import ADDED, VANISHED, Check, Judgement, Verdict, decide, explain
 from kimectl.measure.statistics import over_rounds
 
+SAME_CODE = "same code, so any difference in time is the machine's"
+
 
 def judge_reports(
-    base: Report, new: Report, budgets: Sequence[Budget], margin: float, noise: float
+    base: Report, new: Report, budgets: Sequence[Budget], margin: float, noise: float, must_match: bool = True
 ) -> Judgement:
     _refuse_unlike(base, new)
     before, after = _whole_plans(base, "BASE"), _whole_plans(new, "NEW")
@@ -32,6 +34,7 @@ def judge_reports(
         samples = {"new": (ours,), side: (rival.samples,)}
         return Check(case.plan, case.dims, kind, decide(estimate), explain(estimate, kind), estimate, samples)
 
+    same_library = base.environment.versions.get(CUBLASLT) == new.environment.versions.get(CUBLASLT)
     checks = []
     for key, case in (before | failures | after).items():
         if wrong := failures.get(key):
@@ -39,7 +42,10 @@ def judge_reports(
             checks.append(Check(case.plan, case.dims, "case", Verdict.WRONG, reason))
             continue
         if key in shared:
-            checks.append(compare(case, "time", "base", next(iter(before[key].timings), None), 1 + margin))
+            timed = compare(case, "time", "base", next(iter(before[key].timings), None), 1 + margin)
+            # cuBLASLt's code is in no plan.
+            is_same = case.code and case.code == before[key].code and (same_library or not case.uses_library)
+            checks.append(replace(timed, verdict=Verdict.PASS, reason=SAME_CODE) if is_same else timed)
         elif key not in after:
             checks.append(Check(case.plan, case.dims, "case", Verdict.VANISHED, VANISHED))
         elif key in before:
@@ -50,7 +56,7 @@ def judge_reports(
         if key in floors:
             peer = next((each for each in case.timings if each.side.lower() == CUBLASLT.lower()), None)
             checks.append(compare(case, "floor", CUBLASLT, peer, 1 / floors[key]))
-    if not shared and not failures:
+    if must_match and not shared and not failures:
         failed = [check for check in checks if check.verdict in (Verdict.VANISHED, Verdict.INCOMPARABLE)]
         raise no_match(failed, [case.label for case in after.values()])
     return Judgement("reports", margin, tuple(checks), _notes(base, new, budgets, noise))

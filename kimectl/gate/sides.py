@@ -1,62 +1,181 @@
-"""From the paths BASE and NEW to their plans, by name."""
+"""From the paths BASE and NEW to their plans or kernels, by name."""
 
-from collections.abc import Callable, Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import file_error
 from kimectl.base.targets import parse_target
+from kimectl.gate.verdicts import Check, Verdict, some
 from kimectl.importers.folder import is_model_folder
+from kimectl.nvrtc.model import Options
 from kimectl.plan.model import Plan
+from kimectl.sass.files import KernelCode, is_kernel_file, is_source, read_kernels
 
 SPECS = (".yaml", ".yml")
 
 Load = Callable[[Path], Plan]
+Content = TypeVar("Content")
+
+# In the system's words, and in the compiler's.
+_MISSING_FILE = re.compile(r"No such file|(cannot|could not) open source file")
 
 
-def kind_of(path: Path) -> str:
+class Kind(StrEnum):
+    PLAN = "plan or spec"
+    KERNELS = "kernel file"
+    REPORT = "bench report"
+    FOLDER = "folder"
+
+
+_IN_FOLDERS = {Kind.PLAN: (".kime", *SPECS), Kind.KERNELS: (".cu", ".ptx", ".cubin")}
+
+
+@dataclass(frozen=True)
+class Side:
+    path: Path
+    warn: Callable[[str], None]
+    options: Options = field(default_factory=Options)  # for kernels' sources
+    # For a side from git: its messages as users should see them, and whether the revision lacks it.
+    spell: Callable[[str], str] = str
+    is_absent: bool = False
+
+
+@dataclass(frozen=True)
+class Sides(Generic[Content]):
+    base: Mapping[str, Content]
+    new: Mapping[str, Content]
+    paths: Mapping[str, Path]  # NEW's
+    failures: Sequence[Check]  # of the files that could not be loaded
+    notes: Sequence[str]
+
+    @property
+    def are_whole(self) -> bool:
+        """Whether both are there, and were loaded in full."""
+        return bool(self.base) and not self.failures
+
+
+def kind_of(path: Path) -> Kind:
     try:
         path.stat()
     except OSError as error:
         raise file_error("read", path, error) from None
     if path.is_dir():
-        return "plan or spec" if is_model_folder(path) else "folder"
-    return "bench report" if path.suffix.lower() == ".json" else "plan or spec"
+        return Kind.PLAN if is_model_folder(path) else Kind.FOLDER
+    if is_kernel_file(path):
+        return Kind.KERNELS
+    return Kind.REPORT if path.suffix.lower() == ".json" else Kind.PLAN
+
+
+def content_kind(base: Side, new: Side, skipped: Collection[Path]) -> Kind:
+    """What the sides are, or hold. Kernel files that lie among specs are taken for the specs' sources."""
+    kind = kind_of(new.path)
+    if not base.is_absent and (old := kind_of(base.path)) is not kind:
+        raise InputError(f"{base.path} is a {old} and {new.path} is a {kind}; give two of a kind")
+    if kind is not Kind.FOLDER:
+        return kind
+    for kind in _IN_FOLDERS:
+        if any(_listings(base, new, kind, skipped)):
+            return kind
+    raise InputError(f"{new.path} holds no plan (.kime), no spec (.yaml) and no kernel (.cu, .ptx, .cubin)")
+
+
+def _listings(
+    base: Side, new: Side, kind: Kind, skipped: Collection[Path]
+) -> tuple[dict[str, Path], dict[str, Path]]:
+    # Budgets and waivers are YAML too, and where they live among NEW's specs, BASE's copies do as well.
+    inside = [
+        path.resolve().relative_to(side.path.resolve())
+        for side in (base, new)
+        for path in skipped
+        if path.resolve().is_relative_to(side.path.resolve())
+    ]
+    before = {} if base.is_absent else _listing(base.path, kind, inside, new.path)
+    return before, _listing(new.path, kind, inside, base.path)
 
 
 def load_sides(
-    base: Path, new: Path, budgets: Path | None, load: Load
-) -> tuple[dict[str, Plan], dict[str, Plan]]:
-    """Two folders' files pair up by their paths. Two files always pair up, under the name of NEW's plan."""
-    if kind_of(new) != "folder":
-        before, after = load(base), load(new)
-        return {after.name: before}, {after.name: after}
-    # A budgets file is YAML too, and where it lives among NEW's specs, BASE's copy does as well.
-    skipped = [
-        budgets.resolve().relative_to(side.resolve())
-        for side in (base, new)
-        if budgets and budgets.resolve().is_relative_to(side.resolve())
+    base: Side, new: Side, kind: Kind, skipped: Collection[Path], load: Callable[[Side, Path], Content]
+) -> Sides[Content]:
+    """Two folders' files pair up by their paths. Two files always pair up, under NEW's name."""
+    notes = [f"{base.spell(str(base.path))} does not exist, so all of NEW is new."] if base.is_absent else []
+    if kind_of(new.path) is Kind.FOLDER:
+        old_files, new_files = _listings(base, new, kind, skipped)
+        if not new_files:
+            raise InputError(f"{new.path} holds no {kind}")
+        if not (old_files or notes):
+            notes.append(f"{base.spell(str(base.path))} holds no {kind}, so all of NEW is new.")
+        after, errors = _load_all(new, new_files, load)
+        if not after:
+            raise next(iter(errors.values()))
+    else:
+        content = load(new, new.path)
+        name = content.name if isinstance(content, Plan) else new.path.name
+        old_files, new_files = {} if base.is_absent else {name: base.path}, {name: new.path}
+        after, errors = {name: content}, {}
+    failures = [
+        Check(name, {}, "load", Verdict.BROKEN, f"NEW: {_brief(error)}") for name, error in errors.items()
     ]
-    old_files, new_files = list_folder(base, skipped, new), list_folder(new, skipped, base)
-    return (
-        {name: load(path) for name, path in old_files.items()},
-        {name: load(path) for name, path in new_files.items()},
+    before, old_errors = _load_all(
+        base, {name: path for name, path in old_files.items() if name not in errors}, load
     )
+    for name, error in old_errors.items():
+        is_compiled = old_files[name].suffix.lower() in SPECS or is_source(old_files[name])
+        if not is_compiled and kind_of(new.path) is not Kind.FOLDER:
+            raise error
+        failures.append(_old_failure(name, base.spell(_brief(error)), is_compiled, name in after))
+    return Sides(before, after, new_files, failures, notes)
 
 
-def list_folder(
-    folder: Path, skipped: Collection[Path] = (), other_side: Path | None = None
-) -> dict[str, Path]:
-    """Its plans and specs at any depth, by their paths in it without the suffix."""
+def _load_all(
+    side: Side, files: Mapping[str, Path], load: Callable[[Side, Path], Content]
+) -> tuple[dict[str, Content], dict[str, InputError]]:
+    loaded, errors = {}, {}
+    for name, path in files.items():
+        try:
+            loaded[name] = load(side, path)
+        except InputError as error:
+            errors[name] = error
+    return loaded, errors
+
+
+def _brief(error: InputError) -> str:
+    return some([line.strip() for line in str(error).splitlines() if line.strip(" ^~")], " | ")
+
+
+def _old_failure(name: str, error: str, is_compiled: bool, is_kept: bool) -> Check:
+    """The change that mends a source must pass. But a missing file may be the fault of BASE's copy alone."""
+    if not is_compiled:
+        return Check(name, {}, "load", Verdict.BROKEN, f"BASE: {error}")
+    if _MISSING_FILE.search(error):
+        return Check(
+            name, {}, "load", Verdict.UNDECIDED, f"BASE lacks a file, so nothing was compared: {error}"
+        )
+    fate = "is judged as new" if is_kept else "has dropped it"
+    return Check(name, {}, "load", Verdict.PASS, f"BASE does not compile, and NEW {fate}: {error}")
+
+
+def list_folder(folder: Path) -> dict[str, Path]:
+    """Its plans and specs."""
+    if not (found := _listing(folder, Kind.PLAN, (), None)):
+        raise InputError(f"{folder} holds no plan (.kime) and no spec (.yaml)")
+    return found
+
+
+def _listing(folder: Path, kind: Kind, skipped: Collection[Path], other_side: Path | None) -> dict[str, Path]:
+    """At any depth, by their paths in it. A plan or a spec goes without its suffix."""
     found: dict[str, Path] = {}
     for path in _files(folder, {other_side.resolve()} if other_side else set()):
         inside = path.relative_to(folder)
-        if path.suffix.lower() not in (".kime", *SPECS) or inside in skipped:
+        if path.suffix.lower() not in _IN_FOLDERS[kind] or inside in skipped:
             continue
-        if (first := found.setdefault(inside.with_suffix("").as_posix(), path)) != path:
+        name = inside.with_suffix("") if kind is Kind.PLAN else inside
+        if (first := found.setdefault(name.as_posix(), path)) != path:
             raise InputError(f"{path.parent} holds both {first.name} and {path.name}; keep one of them")
-    if not found:
-        raise InputError(f"{folder} holds no plan (.kime) and no spec (.yaml)")
     return found
 
 
@@ -73,6 +192,10 @@ def _files(folder: Path, barred: set[Path]) -> Iterator[Path]:
                 yield from _files(path, barred)
     except OSError as error:
         raise file_error("read", folder, error) from None
+
+
+def load_kernels(side: Side, path: Path, arch: str | None) -> tuple[KernelCode, ...]:
+    return read_kernels(path, arch, side.options)
 
 
 def load_plan(path: Path, arch: str | None, use_lock: bool, warn: Callable[[str], None]) -> Plan:

@@ -1,19 +1,17 @@
 """The gate that needs no GPU: what two plans ask of the machine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from kimectl.base.errors import InputError
 from kimectl.gate.budgets import MEASURES, Budget, excesses, refuse_idle
 from kimectl.gate.changes import BucketFacts, facts_of, list_changes, renamed_tensors
 from kimectl.gate.matching import Pairing, match_plans
-from kimectl.gate.verdicts import ADDED, VANISHED, Check, Footprint, Judgement, Verdict
-from kimectl.plan.model import Kernel, Plan, Step
+from kimectl.gate.verdicts import ADDED, VANISHED, Check, Footprint, Judgement, Verdict, some
+from kimectl.gate.worsening import Code, grown_totals, line_faults, lost_tuning
+from kimectl.plan.model import Plan
 
-# A bucket's steps, each with its kernel.
-Code = list[tuple[Step, Kernel]]
-
-_CHANGES_SHOWN = 4
+FLOORS_UNCHECKED = "Floors need a GPU, and were not checked."
 
 
 @dataclass(frozen=True)
@@ -23,35 +21,41 @@ class _Measured:
     behaviour: BucketFacts
 
 
-def judge_static(base: Mapping[str, Plan], new: Mapping[str, Plan], budgets: Sequence[Budget]) -> Judgement:
-    matches, failed = match_plans(base, new)
+def judge_static(
+    base: Mapping[str, Plan], new: Mapping[str, Plan], budgets: Sequence[Budget], must_match: bool = True
+) -> Judgement:
+    matches, failed = match_plans(base, new, must_match)
     refuse_idle(budgets, [*matches, *failed])
     checks = [check for match in matches for check in _compare(match, budgets)]
-    if not any(len(check.footprints) == 2 for check in checks):
-        ours, theirs = (
-            ", ".join(sorted({program.arch for plan in side.values() for program in plan.programs}))
-            for side in (base, new)
+    if must_match and not any(len(check.footprints) == 2 for check in checks):
+        raise no_architecture(
+            *({program.arch for plan in side.values() for program in plan.programs} for side in (base, new))
         )
-        raise InputError(
-            f"BASE and NEW have no architecture in common: BASE has {ours}, and NEW has {theirs}"
-        )
-    notes = ["Floors need a GPU, and were not checked."] if any(budget.floor for budget in budgets) else []
+    notes = [FLOORS_UNCHECKED] if any(budget.floor for budget in budgets) else []
     return Judgement("static", None, (*checks, *failed), tuple(notes))
+
+
+def no_architecture(base: Collection[str], new: Collection[str]) -> InputError:
+    ours, theirs = (", ".join(sorted(side)) for side in (base, new))
+    return InputError(f"BASE and NEW have no architecture in common: BASE has {ours}, and NEW has {theirs}")
 
 
 def check_budgets(match: Pairing, budgets: Sequence[Budget]) -> list[Check]:
     """NEW against the limits that cover it, for each of its architectures."""
     if not any(budget.limits and budget.covers(match.plan, match.dims) for budget in budgets):
         return []
-    checks = []
-    for arch, measured in _measure(match.new, match.dims, {}).items():
-        footprint = measured.footprint
-        faults = excesses(budgets, match.plan, match.dims, footprint)
-        verdict, reason = Verdict.REGRESSION if faults else Verdict.PASS, "; ".join(faults)
-        checks.append(
-            Check(match.plan, match.dims, f"budget {arch}", verdict, reason, footprints={"new": footprint})
-        )
-    return checks
+    return [
+        budget_check(match.plan, match.dims, arch, measured.footprint, budgets)
+        for arch, measured in _measure(match.new, match.dims, {}).items()
+    ]
+
+
+def budget_check(
+    plan: str, dims: Mapping[str, int], arch: str, used: Footprint, budgets: Sequence[Budget]
+) -> Check:
+    faults = excesses(budgets, plan, dims, used)
+    verdict = Verdict.REGRESSION if faults else Verdict.PASS
+    return Check(plan, dims, f"budget {arch}", verdict, "; ".join(faults), footprints={"new": used})
 
 
 def _compare(match: Pairing, budgets: Sequence[Budget]) -> list[Check]:
@@ -60,18 +64,17 @@ def _compare(match: Pairing, budgets: Sequence[Budget]) -> list[Check]:
     after = _measure(match.new, match.dims, renamed)
     checks = []
     for arch in before | after:
-        footprints = {
-            side: found[arch].footprint for side, found in (("base", before), ("new", after)) if arch in found
-        }
-        changes = list_changes(before[arch].behaviour, after[arch].behaviour) if len(footprints) == 2 else []
-        if arch in after:
-            faults = _new_spills(before[arch].code if arch in before else [], after[arch].code)
-            faults += excesses(budgets, match.plan, match.dims, footprints["new"])
+        old, new, changes = before.get(arch), after.get(arch), list[str]()
+        footprints = {side: each.footprint for side, each in (("base", old), ("new", new)) if each}
+        if old and new:
+            changes = list_changes(old.behaviour, new.behaviour)
+            faults = grown_totals(**footprints) + lost_tuning(old.code, new.code)
+            if by_line := line_faults(old.code, new.code, arch, match.dims):
+                faults.append(some(by_line))
             verdict = Verdict.REGRESSION if faults else Verdict.PASS
-            summary = _summary(changes, renamed, **footprints) if arch in before else ADDED
-            reason = "; ".join([*faults, summary])
+            reason = "; ".join([*faults, _summary(changes, renamed, **footprints)])
         else:
-            verdict, reason = Verdict.VANISHED, VANISHED
+            verdict, reason = (Verdict.PASS, ADDED) if new else (Verdict.VANISHED, VANISHED)
         checks.append(
             Check(
                 match.plan,
@@ -83,7 +86,10 @@ def _compare(match: Pairing, budgets: Sequence[Budget]) -> list[Check]:
                 changes=tuple(changes),
             )
         )
-    return checks
+    limits = (
+        budget_check(match.plan, match.dims, arch, each.footprint, budgets) for arch, each in after.items()
+    )
+    return checks + [check for check in limits if check.verdict is not Verdict.PASS]
 
 
 def _measure(plan: Plan, dims: Mapping[str, int], renamed: Mapping[str, str]) -> dict[str, _Measured]:
@@ -100,6 +106,7 @@ def _measure(plan: Plan, dims: Mapping[str, int], renamed: Mapping[str, str]) ->
                 launches=len(code),
                 registers=max((kernel.registers for kernel in used), default=0),
                 spill_bytes=sum(kernel.spill_bytes for kernel in used),
+                stack_bytes=max((kernel.stack_bytes for kernel in used), default=0),
                 shared_bytes=max((kernel.shared_bytes for kernel in used), default=0),
                 arena_bytes=bucket.arena_bytes,
                 scratch_bytes=bucket.scratch_bytes,
@@ -108,22 +115,12 @@ def _measure(plan: Plan, dims: Mapping[str, int], renamed: Mapping[str, str]) ->
     return found
 
 
-def _new_spills(before: Code, after: Code) -> list[str]:
-    """Line by line, so that a cure in one line does not hide a spill in another."""
-    known = {kernel.sha256 for _, kernel in before}
-    faults = []
-    for step, kernel in after:
-        was = max((old.spill_bytes for earlier, old in before if earlier.line == step.line), default=0)
-        if kernel.spill_bytes > was and kernel.sha256 not in known:
-            faults.append(f"line {step.line} spills {kernel.spill_bytes} bytes, up from {was}")
-    return list(dict.fromkeys(faults))
+def changed_measures(base: Footprint, new: Footprint) -> list[str]:
+    values = ((measure, getattr(base, measure), getattr(new, measure)) for measure in MEASURES)
+    return [f"{measure} {was} → {now}" for measure, was, now in values if was != now]
 
 
 def _summary(changes: Sequence[str], renamed: Mapping[str, str], base: Footprint, new: Footprint) -> str:
-    shown = list(changes[:_CHANGES_SHOWN])
-    if rest := changes[_CHANGES_SHOWN:]:
-        shown.append(f"and {len(rest)} more")
-    parts = [f"code {base.code[:8]} → {new.code[:8]} ({'; '.join(shown)})" if changes else "same code"]
+    parts = [f"code {base.code[:8]} → {new.code[:8]} ({some(changes)})" if changes else "same code"]
     parts += [f"{old} is renamed {name}" for name, old in renamed.items()]
-    values = [(measure, getattr(base, measure), getattr(new, measure)) for measure in MEASURES]
-    return ", ".join([*parts, *(f"{measure} {was} → {now}" for measure, was, now in values if was != now)])
+    return ", ".join([*parts, *changed_measures(base, new)])

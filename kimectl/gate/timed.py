@@ -134,8 +134,9 @@ def judge_timed(
     budgets: Sequence[Budget],
     rule: StoppingRule,
     measure: Measure,
+    must_match: bool = True,
 ) -> Judgement:
-    matches, failed = match_plans(base, new)
+    matches, failed = match_plans(base, new, must_match)
     refuse_idle(budgets, [*matches, *failed])
     comparisons = [
         Comparison(match.plan, match.dims, match.base, match.new, floor_for(budgets, match.plan, match.dims))
@@ -145,7 +146,8 @@ def judge_timed(
     checks = []
     for match, found in zip(matches, timed, strict=True):
         checks += found + check_budgets(match, budgets)
-    return Judgement("timed", rule.margin, (*checks, *failed), describe(conditions), tuple(conditions))
+    notes = describe(conditions) if conditions else ()
+    return Judgement("timed", rule.margin, (*checks, *failed), notes, tuple(conditions))
 
 
 def describe(conditions: Sequence[Conditions]) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
@@ -18,16 +18,20 @@ if TYPE_CHECKING:
 class Verdict(StrEnum):
     """From the worst to the best."""
 
+    BROKEN = "broken"
     WRONG = "wrong"
+    CHANGED = "changed"
     REGRESSION = "regression"
     VANISHED = "vanished"
     INCOMPARABLE = "incomparable"
+    UNLOCKED = "unlocked"
     UNDECIDED = "undecided"
+    WAIVED = "waived"
     PASS = "pass"
 
     @property
     def exit_status(self) -> int:
-        return {Verdict.PASS: 0, Verdict.UNDECIDED: 3}.get(self, 1)
+        return {Verdict.PASS: 0, Verdict.WAIVED: 0, Verdict.BROKEN: 2, Verdict.UNDECIDED: 3}.get(self, 1)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Footprint:
     launches: int
     registers: int  # the most that a kernel uses
     spill_bytes: int
+    stack_bytes: int  # the most that a kernel uses
     shared_bytes: int  # the most that a kernel uses
     arena_bytes: int
     scratch_bytes: int
@@ -49,7 +54,7 @@ class Check:
 
     plan: str
     dims: Mapping[str, int]
-    kind: str  # case, time, floor, or static or budget with an architecture
+    kind: str  # load, case, outputs, lock, time, floor, or static or budget with an architecture
     verdict: Verdict
     reason: str = ""
     estimate: Estimate | None = None
@@ -57,6 +62,7 @@ class Check:
     samples: Mapping[str, tuple[tuple[float, ...], ...]] = field(default_factory=dict)
     footprints: Mapping[str, Footprint] = field(default_factory=dict)  # by side
     changes: tuple[str, ...] = ()  # each difference between what the sides do
+    change: str = ""  # what a waiver must name, where one could accept the verdict
 
     @property
     def label(self) -> str:
@@ -79,11 +85,19 @@ class Judgement:
 
     @property
     def verdict(self) -> Verdict:
-        return next(iter(self.counts), Verdict.UNDECIDED)
+        worst = next(iter(self.counts), Verdict.UNDECIDED)
+        return Verdict.PASS if worst is Verdict.WAIVED else worst
 
 
 VANISHED = "BASE has this case and NEW does not"
 ADDED = "only NEW has this case"
+_SHOWN = 4
+
+
+def some(parts: Sequence[str], separator: str = "; ") -> str:
+    """The first few, and the number of the rest."""
+    rest = [f"and {len(parts) - _SHOWN} more"] if len(parts) > _SHOWN else []
+    return separator.join([*parts[:_SHOWN], *rest])
 
 
 def decide(estimate: Estimate) -> Verdict:

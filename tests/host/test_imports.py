@@ -25,6 +25,7 @@ ROWS = [
     "passes",
     "planner",
     "runtime",
+    "sass",
     "verify",
     "measure",
     "tune build",

@@ -1,0 +1,86 @@
+"""From a compiled kernel back to its source: a text that compiles alone, and each instruction's line."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+
+from kimectl.base.errors import InputError, KimeError
+from kimectl.nvrtc.build import compile_source
+from kimectl.nvrtc.headers import source_folder
+from kimectl.nvrtc.model import Job
+from kimectl.sass.diff import diff_lines
+from kimectl.sass.files import KernelCode
+from kimectl.sass.listing import Instruction, read_sass
+
+_DEFAULT_DEVICE = "--device-as-default-execution-space"
+_QUOTED_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
+
+
+def instructions(kernel: KernelCode) -> tuple[Instruction, ...]:
+    return read_sass(kernel.cubin, kernel.function.name).reached_from(kernel.function.symbol)
+
+
+def traced_instructions(kernel: KernelCode, warn: Callable[[str], None]) -> tuple[Instruction, ...]:
+    """With their lines. A second compile supplies those, provided that it gives the same instructions."""
+    code = instructions(kernel)
+    if any(each.places for each in code):
+        return code
+    cause = "it was compiled without --line-info"
+    if job := kernel.job:
+        try:
+            binary = compile_source(replace(job, options=replace(job.options, line_info=True)))
+            symbol = binary.function(kernel.function.symbol).symbol
+        except KimeError as error:
+            cause = f"its source does not compile here: {error}"
+        else:
+            traced = read_sass(binary.cubin, job.source.name).reached_from(symbol)
+            if diff_lines(code, traced):
+                cause = "its source compiles to other code here, as with other headers or another NVRTC"
+            elif any(each.places for each in traced):
+                return traced
+    warn(f"{kernel.function.name} is shown without source lines: {cause}")
+    return code
+
+
+def known_texts(kernel: KernelCode) -> dict[str, str]:
+    """Its source, under the path that its lines name. A plan's is on no disk."""
+    job = kernel.job
+    return {os.path.join(source_folder(job), job.source.name): job.source.text} if job else {}
+
+
+def standalone_source(kernel: KernelCode) -> str:
+    """Its source, with the macros, instances and headers that options supplied written into it."""
+    if not (job := kernel.job):
+        raise InputError(
+            f"a cubin holds no source; `--sass {shlex.quote(kernel.function.name)}` shows its code"
+        )
+    if job.source.is_ptx:
+        return job.source.text
+    options = job.options
+    head = [f"#define {name} {value}" for name, value in options.defines]
+    if _DEFAULT_DEVICE in options.flags:
+        head.append("#include <cuda.h>  // makes functions with no execution space device functions")
+    if flags := [f"--flag={flag}" for flag in options.flags if flag != _DEFAULT_DEVICE]:
+        head.insert(
+            0, f"// For the very same instructions, compile it with {ascii(shlex.join(flags))[1:-1]}."
+        )
+    if head:
+        head.append(f"#line 1 {json.dumps(job.source.name, ensure_ascii=False)}")
+    tail = [f"template __global__ decltype({name}) {name};" for name in options.instances]
+    return "\n".join([*head, _with_whole_paths(job).rstrip("\n"), *tail])
+
+
+def _with_whole_paths(job: Job) -> str:
+    """The text will be saved in some other folder than its own headers."""
+
+    def whole(include: re.Match[str]) -> str:
+        for folder in filter(None, (job.source.folder, *job.options.include_dirs)):
+            path = os.path.realpath(folder / include[2])
+            if os.path.isfile(path) and path.isprintable() and '"' not in path:
+                return f'{include[1]}"{path}"'
+        return include[0]
+
+    return _QUOTED_INCLUDE.sub(whole, job.source.text)
