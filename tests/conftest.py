@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 import yaml
 
 import kimectl
+from kimectl.cli import main
 
 ROOT = Path(__file__).parent.parent
 
@@ -45,5 +47,19 @@ def cli(tmp_path):
         )
         assert "Traceback" not in done.stderr, done.stderr
         return done
+
+    return run
+
+
+@pytest.fixture
+def run_line(tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process, in the test's folder. It gives the status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["kimectl", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
 
     return run

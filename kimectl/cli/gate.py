@@ -80,7 +80,6 @@ def command(
     that does not compile or no matching case, 3 when undecided, and 4 with no GPU.
     """
     from kimectl.base.files import write_file
-    from kimectl.base.targets import parse_target
     from kimectl.base.text import printable
     from kimectl.cli.outputs import GATE_JSON, GATE_JUNIT, GATE_MARKDOWN, check_reports
     from kimectl.gate import outputs
@@ -92,8 +91,6 @@ def command(
     check_reports([(json, GATE_JSON), (junit, GATE_JUNIT), (markdown, GATE_MARKDOWN)], inputs)
     rule = StoppingRule(_percent("--max-slowdown", max_slowdown), max_processes)
     options = kernel_options(defines, include_dirs, instances, standard, flags)
-    for name in arch.split(",") if arch else ():
-        parse_target(name)
     if locked and no_lock:
         raise InputError("--locked and --no-lock exclude each other")
 

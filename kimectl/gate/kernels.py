@@ -62,7 +62,7 @@ def _compare(name: str, arch: str, old: KernelCode | None, new: KernelCode | Non
         return Check(name, {}, f"static {arch}", verdict, reason, footprints=footprints)
     was, now = old.function, new.function
     threads = (was.max_threads or _DEFAULT_THREADS, now.max_threads or _DEFAULT_THREADS)
-    faults = [f"it {fault}" for fault in kernel_faults(was, now, arch, threads)]
+    faults = [f"it {fault}" for fault in kernel_faults(was, now, new.target, threads)]
     changes = [] if old.sha256 == new.sha256 else [f"code {old.sha256[:8]} → {new.sha256[:8]}"]
     if was.parameter_bytes != now.parameter_bytes:
         changes.append(f"parameters' bytes {list(was.parameter_bytes)} → {list(now.parameter_bytes)}")

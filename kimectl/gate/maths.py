@@ -25,7 +25,7 @@ Dims = Mapping[str, int]
 # A larger tensor repeats this many random values. It is a prime, so that no two rows are alike.
 _POOL = 1_000_003
 # Roughly what NumPy takes on one core, in nanoseconds. Counts and not a clock, so that every machine agrees.
-_GIVEN_ELEMENT, _QUANTISED_ELEMENT, _COMPUTED_ELEMENT, _FLOP = 6, 40, 25, 0.05
+_GIVEN_ELEMENT, _QUANTISED_ELEMENT, _COMPUTED_ELEMENT, _FLOP = 10, 30, 30, 0.04
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from kimectl.base.tensors import Tensor, Weight
 from kimectl.gate.matching import Pairing
 from kimectl.gate.maths import Dims, Given, Part, exact_graph, identities, identity, is_wide
 from kimectl.gate.verdicts import Check, Verdict
+from kimectl.ir.ops.sequences import AttentionOptions
 from kimectl.spec.check import check_spec
 from kimectl.spec.model import Spec
 from kimectl.verify.samples import Distribution, distributions
@@ -26,8 +27,8 @@ from kimectl.verify.tolerance import compare_arrays
 Declared = TypeVar("Declared", Tensor, Weight)
 
 # By `Part.seconds`: for one plan, for one run of both sides, and for a run that only tries larger sizes.
-PLAN_SECONDS, _RUN_SECONDS, _LARGER_SECONDS = 40.0, 20.0, 4.0
-_SMALL_SIZE, _CACHE_PAGES = 16, 64
+PLAN_SECONDS, _RUN_SECONDS, _LARGER_SECONDS = 30.0, 20.0, 2.0
+_SMALL_SIZE, _CACHE_PAGES = 4, 64
 # An output may move by its own rounding, within these bounds.
 _LEAST_ERROR, _MOST_ERROR = 1e-6, DType.BF16.roundoff
 # Random values lose what is known of a line, such as its sign. So a difference is tried from further back.
@@ -126,6 +127,14 @@ class _Side:
         self.dtypes = {line.name: line.output.dtype for line in spec.lines}
         self.known = identities(self.lines.values(), {name: each.identity for name, each in given.items()})
 
+    @property
+    def windows(self) -> list[tuple[int | None, int | None]]:
+        """How far each attention looks, which only a long enough sample can show."""
+        options = (node.options for line in self.lines.values() for node in line.value.walk())
+        return sorted(
+            {(each.left, each.right) for each in options if isinstance(each, AttentionOptions)}, key=str
+        )
+
     def part(self, names: Collection[str], shared: Collection[str]) -> Part:
         """What computes these lines. It starts from random values for lines whose identity is `shared`."""
         cuts = {
@@ -164,6 +173,7 @@ class _Comparison:
         self._base, self._new = map(_Side, (base, new), _given(base, new, largest))
         self._sizes, self._seconds = _sizes((base, new), dims), seconds
         self._remembered: dict[object, _Outcome | None] = {}
+        self._settled: set[str] = set()  # the identities of lines that were run and found equal
         # BASE's line for each of NEW's that a caller can see.
         self._results = {name: old.name for name, old in _pairs(base.outputs, new.outputs, largest).items()}
         before, after = base.graph.last_versions, new.graph.last_versions
@@ -186,16 +196,21 @@ class _Comparison:
         if whole and whole.differs:
             origin = f"; the change starts at line {first}" if first not in ("", whole.name) else ""
             return Verdict.CHANGED, f"{self._difference(whole)}{origin}"
-        if not whole or whole.rung < len(self._sizes) - 1:
-            if suspect := self._by_lines(cleared=whole.rung if whole else -1):
-                return (
-                    Verdict.CHANGED,
-                    f"{self._difference(suspect)}, on random values of the lines before it",
-                )
-            if not self._unlike():
-                return Verdict.PASS, "the same outputs: each line that is written otherwise has BASE's values"
+        cleared = whole.rung if whole else -1
+        if cleared < len(self._sizes) - 1 and (suspect := self._by_lines(cleared)):
+            return Verdict.CHANGED, f"{self._difference(suspect)}, on random values of the lines before it"
+        if self._base.windows != self._new.windows:
+            return Verdict.UNDECIDED, "an attention's window differs, past the length of the samples"
+        if not self._unlike():
+            return (
+                Verdict.PASS,
+                "the same outputs: each rewritten line agrees with BASE's, to within rounding",
+            )
         if whole:
-            return Verdict.PASS, f"the same outputs, to {whole.error:.1g}{self._at(whole)}"
+            return (
+                Verdict.PASS,
+                f"the same outputs, with a relative error of {whole.error:.1g}{self._at(whole)}",
+            )
         return Verdict.UNDECIDED, (
             f"{next(iter(self._unlike()))} is computed otherwise, and the lines that differ are too large "
             "for the CPU reference, or not finite on its samples"
@@ -242,6 +257,7 @@ class _Comparison:
                     break
                 if not outcome.differs and all(each.rung <= outcome.rung for each in open_lines):
                     new.known[name] = base.known[was]
+                    self._settled.add(base.known[was])
                 elif outcome.differs and outcome.rung > cleared:
                     suspects[name] = replace(outcome, name=name)
             if new.known[name] in old:
@@ -263,7 +279,11 @@ class _Comparison:
         if (same_work := (*key, self._new.dtypes[name])) not in self._remembered:
             self._remembered[same_work] = self._run({name: was}, shared)
         outcome = self._remembered[same_work]
-        if steps_back and (not outcome or outcome.differs) and (cuts := starts.keys() & shared):
+        if (
+            steps_back
+            and (not outcome or outcome.differs)
+            and (cuts := (starts.keys() & shared) - self._settled)
+        ):
             return self._run_line(name, was, set(shared) - cuts, steps_back - 1) or outcome
         return outcome
 

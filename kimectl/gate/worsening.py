@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from kimectl.base.sizes import MULTIPROCESSORS, resolve
-from kimectl.base.targets import TARGETS
+from kimectl.base.targets import TARGETS, Target
 from kimectl.gate.verdicts import Footprint, some
 from kimectl.nvrtc.limits import occupancy
 from kimectl.nvrtc.model import Function
@@ -34,7 +34,8 @@ def lost_tuning(before: Code, after: Code) -> list[str]:
 
 def line_faults(before: Code, after: Code, arch: str, dims: Mapping[str, int]) -> list[str]:
     """Line by line, so that a cure in one line does not hide a fault in another."""
-    sizes = {**dims, MULTIPROCESSORS: TARGETS[arch].multiprocessors if arch in TARGETS else 1}
+    target = TARGETS.get(arch)
+    sizes = {**dims, MULTIPROCESSORS: target.multiprocessors if target else 1}
     hashes = {kernel.name: kernel.sha256 for kernel in {kernel.name: kernel for _, kernel in after}.values()}
     known = {kernel.sha256 for kernel in {kernel.name: kernel for _, kernel in before}.values()}
     by_line: dict[str, list[tuple[Step, Kernel]]] = {}
@@ -51,7 +52,7 @@ def line_faults(before: Code, after: Code, arch: str, dims: Mapping[str, int]) -
             losses = [
                 [
                     *_less_occupancy(
-                        old, kernel, arch, (math.prod(resolve(old_step.launch.block, sizes)), threads)
+                        old, kernel, target, (math.prod(resolve(old_step.launch.block, sizes)), threads)
                     )
                 ]
                 for old_step, old in alike
@@ -61,9 +62,9 @@ def line_faults(before: Code, after: Code, arch: str, dims: Mapping[str, int]) -
     return list(dict.fromkeys(faults))
 
 
-def kernel_faults(old: Function, new: Function, arch: str, threads: tuple[int, int]) -> list[str]:
+def kernel_faults(old: Function, new: Function, target: Target | None, threads: tuple[int, int]) -> list[str]:
     """`threads` has each side's block size."""
-    return [*_more_local_memory([old], new), *_less_occupancy(old, new, arch, threads)]
+    return [*_more_local_memory([old], new), *_less_occupancy(old, new, target, threads)]
 
 
 def _more_local_memory(earlier: Sequence[Kernel | Function], new: Kernel | Function) -> Iterator[str]:
@@ -75,16 +76,16 @@ def _more_local_memory(earlier: Sequence[Kernel | Function], new: Kernel | Funct
 
 
 def _less_occupancy(
-    old: Kernel | Function, new: Kernel | Function, arch: str, threads: tuple[int, int]
+    old: Kernel | Function, new: Kernel | Function, target: Target | None, threads: tuple[int, int]
 ) -> Iterator[str]:
     """More registers or shared memory cost nothing until fewer warps fit a multiprocessor."""
     if new.registers <= old.registers and new.shared_bytes <= old.shared_bytes:
         return
-    if arch not in TARGETS:
-        yield f"takes more registers or shared memory, on {arch}, whose limits kimectl does not know"
+    if not target:
+        yield "takes more registers or shared memory, on a GPU whose limits kimectl does not know"
         return
     was, now = (
-        occupancy(TARGETS[arch], each.registers, count, each.shared_bytes)
+        occupancy(target, each.registers, count, each.shared_bytes)
         for each, count in zip((old, new), threads, strict=True)
     )
     if now.warps < was.warps and now.limit in ("registers", "shared memory"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import read_file
-from kimectl.base.targets import DEFAULT_TARGET, parse_target
+from kimectl.base.targets import DEFAULT_TARGET, TARGETS, Target, parse_target
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.limits import RESERVED_SHARED_BYTES
 from kimectl.nvrtc.model import Binary, Function, Job, Options, read_source
@@ -30,6 +30,11 @@ class KernelCode:
     cubin: bytes = field(repr=False)
     ptx: str = field(default="", repr=False)
     job: Job | None = field(default=None, repr=False)  # a cubin has none
+
+    @property
+    def target(self) -> Target | None:
+        """A cubin may be for a GPU that kimectl does not know."""
+        return self.job.target if self.job else TARGETS.get(self.arch)
 
 
 def is_source(path: Path) -> bool:

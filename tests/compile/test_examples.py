@@ -8,6 +8,7 @@ import ast
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -115,6 +116,8 @@ def provide(stand_ins, tmp_path, monkeypatch):
             shutil.copy(stand_ins / "mlp.lock", path.with_suffix(".lock"))
         if before == "--budgets":
             path.write_text("- max_spill_bytes: 0")
+        elif before == "--waivers":
+            path.write_text("")
         elif before == "--inputs":
             write_tensors(path, {"x": np.ones((2, 64), "bfloat16")})
         return word.replace("*", "mlp")
@@ -143,6 +146,10 @@ def test_a_command_succeeds_or_stops_only_for_want_of_a_gpu(line, provide, monke
     for _, _, source in blocks("cuda") if "--instance" in words else ():
         if named := re.match(r"// (\w+\.cu)\n", source):
             Path(named[1]).write_text(source)
+    if "--base" in words:
+        commit = "-c user.name=Reader -c user.email=reader@example.org commit --allow-empty --message example"
+        for step in ("init --initial-branch main", "add .", commit, commit):
+            subprocess.run(["git", *step.split()], check=True, capture_output=True)
     if name == "run" and not {"--sanitize", "--device"} & set(words):
         words += ["--device", "cpu"]
     if "--lora" in words:

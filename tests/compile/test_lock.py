@@ -78,6 +78,28 @@ def test_a_lock_rebuilds_the_same_cubins_from_an_empty_cache(spec, selection, lo
     assert len(before.splitlines()) == len(selection.sites) + 2
 
 
+def test_the_gate_sees_a_lock_that_is_deleted_and_with_locked_one_that_is_stale(spec, lock, cli, tmp_path):
+    def gate(*words):
+        done = cli("gate", "base.kime", spec, "--static", "--arch", "sm_90a", *words)
+        return done.returncode, " ".join(done.stdout.split())
+
+    rebuild(spec, None)[0].save(tmp_path / "base.kime")
+    assert gate("--locked")[0] == 0
+    whole = lock.read_text()
+    for change, cause, by_default in (
+        (lambda entries: entries[0].update(cubin="0" * 12), "its code has changed since it was tuned", 0),
+        (lambda entries: entries.append(entries[0] | {"bucket": "tokens=9"}), "it no longer applies", 0),
+        (lambda entries: entries.pop(), "line y at tokens=256 on sm_90a is not tuned", 1),
+    ):
+        lock.write_text(whole)
+        edit(lock, change)
+        status, out = gate("--locked")
+        assert (status, cause in out, gate()[0]) == (1, True, by_default), out
+    lock.unlink()
+    status, out = gate("--locked")
+    assert status == 1 and "no longer tuned: line h, line y" in out and "no spec.lock beside spec.yaml" in out
+
+
 def test_every_command_builds_the_same_code_from_a_spec(spec, selection, lock, cli, tmp_path):
     before, locked = lock.read_bytes(), assemble_plan(selection.spec, [selection], {}).key
     unlocked = rebuild(spec, False)[0].key

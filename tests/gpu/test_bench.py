@@ -26,6 +26,7 @@ def test_a_spec_is_timed_whole_and_by_line_beside_cublaslt(cli, write_spec, tmp_
     assert report.environment.gpu == gpu.name and CUBLASLT in report.environment.versions
     assert [(each.side, each.note) for each in whole.timings] == [(OURS, ""), (CUBLASLT, "products only")]
     assert [(case.line, len(case.timings)) for case in lines] == [("h", 1), ("y", 1)]
+    assert len(whole.code) == 64 and not any(case.code for case in lines)
     assert whole.flops == sum(case.flops for case in lines) == 2 * 2 * 16 * 256 * 512
     for ours in (case.timings[0] for case in report.cases):
         assert len(ours.samples) == report.method.rounds and min(ours.latency) > 0 and ours.error < 0.02

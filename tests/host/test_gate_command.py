@@ -14,6 +14,7 @@ from kimectl.cli import main
 from kimectl.gate import outputs
 from kimectl.gate.timed import StoppingRule, judge_timed
 from kimectl.gate.verdicts import Check, Judgement, Verdict
+from kimectl.gate.waivers import read_waivers
 from kimectl.measure.method import Method
 from tests.host.synthetic_pairs import measuring, plan, steady
 from tests.host.synthetic_reports import HOSTILE, case, report
@@ -43,6 +44,7 @@ OTHER = case(tokens=32)
         (report(case(), OTHER), 0, "assume 2.1% of noise"),
         (report(case(ours=5), OTHER, case(tokens=64)), 0, "only NEW has this case"),
         (report(case(ours=10.6), OTHER), 1, "at least 3.8% slower"),
+        (report(case(ours=10.6, code="a"), OTHER), 1, "at least 3.8% slower"),
         (report(case(ours=10.4), OTHER), 3, "could have seen is 5.2%"),
         (report(case(timings=(Timing(OURS, (5.0,), 0.0),)), OTHER), 3, "too few rounds"),
         (report(OTHER), 1, "VANISHED"),
@@ -69,6 +71,106 @@ def test_the_margin_the_noise_and_floors_apply_to_saved_reports(gate):
     for tokens, floor, status in ((16, 1.0, 0), (16, 1.3, 1), (32, 1.0, 3)):
         Path("budgets.yaml").write_text(f"- {{dims: {{tokens: {tokens}}}, min_cublaslt_ratio: {floor}}}")
         assert gate("base.json new.json --max-slowdown 10% --budgets budgets.yaml")[0] == status
+
+
+def test_reports_of_the_same_code_pass_whatever_their_times(gate):
+    def status(old, new, library="1", **fields):
+        write_report(report(case(code=old, **fields)), "base.json")
+        slower = report(case(ours=20, code=new, **fields))
+        versions = {} if library == "1" else {"cuBLASLt": library}
+        write_report(replace(slower, environment=replace(slower.environment, versions=versions)), "new.json")
+        return gate("base.json new.json")[0]
+
+    assert [status("a", "a"), status("a", "b"), status("", "")] == [0, 1, 1]
+    assert status("a", "a", library="2") == status("a", "a", choices=("cublaslt rank=0",)) == 0
+    assert status("a", "a", library="2", choices=("cublaslt rank=0",)) == 1
+
+
+def waiver_lines(out, reason="Reviewed."):
+    lines = [line for line in out.splitlines() if line.startswith("- {plan:")]
+    return "".join(line.replace('reason: ""', f'reason: "{reason}"') + "\n" for line in lines)
+
+
+@pytest.mark.parametrize("name", ["mlp", 'a: "b", [é] #c'])
+def test_a_waiver_accepts_its_change_and_no_other(gate, name):
+    Path("base/mlp.kime").rename(f"base/{name}.kime")
+    plan(launches=2).save(f"new/{name}.kime")
+    status, out = gate("base new --static")
+    assert status == 1
+    Path("new/waivers.yaml").write_bytes(("\ufeff" + waiver_lines(out)).replace("\n", "\r\n").encode())
+    command = "base new --static --waivers new/waivers.yaml --junit g.xml"
+    status, out = gate(command)
+    assert (status, "PASS (2 waived)" in out, "Reviewed." in out) == (0, True, True)
+    assert ElementTree.parse("g.xml").find("testsuite").get("failures") == "0"
+
+    Path("budgets.yaml").write_text("max_launches: 1")
+    assert "REGRESSION (2 regression, 2 waived)" in gate(f"{command} --budgets budgets.yaml")[1]
+    plan(launches=3).save(f"new/{name}.kime")
+    assert gate(command)[0] == 1
+    # Once merged, it fails nothing, and does not cover the same step from another base.
+    plan(launches=2).save(f"new/{name}.kime")
+    plan(launches=2).save(f"base/{name}.kime")
+    status, out = gate(command)
+    assert (status, "waivers.yaml:1 accepts nothing" in out) == (0, True)
+    plan(cubin=b"later").save(f"base/{name}.kime")
+    assert gate(command)[0] == 1
+
+
+def test_a_renamed_plan_and_a_slower_report_can_be_waived_but_not_a_wrong_result(gate):
+    plan().save("new/other.kime")
+    write_report(report(case(ours=20), OTHER), "slow.json")
+    write_report(report(case(ours=20), case(tokens=32, timings=(), failure="y is wrong")), "wrong.json")
+    assert gate("base new --static")[0] == 2
+    for sides, waived in (("base new --static", 0), ("base.json slow.json", 0), ("base.json wrong.json", 1)):
+        Path("waivers.yaml").write_text("# none yet\n")
+        status, out = gate(f"{sides} --waivers waivers.yaml")
+        Path("waivers.yaml").write_text(waiver_lines(out))
+        assert (status, gate(f"{sides} --waivers waivers.yaml")[0]) == (1, waived)
+
+
+@pytest.mark.parametrize("change", ["001234567890", "123456789e12"])
+def test_a_change_that_looks_like_a_number_is_read_as_it_is_written(tmp_path, change):
+    (tmp_path / "w.yaml").write_text(f"- {{plan: mlp, change: {change}, reason: fine}}")
+    assert read_waivers(tmp_path / "w.yaml")[0].change == change
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("yes please", ": expected a list of waivers"),
+        ("- mlp", ":1: a waiver: expected a mapping"),
+        ("- {plan: mlp, change: 0123456789ab}", ":1: a waiver needs `reason:`"),
+        ('- {plan: mlp, change: 0123456789ab, reason: ""}', ":1: reason: expected why"),
+        ("- plan: mlp\n  change: '*'\n  reason: all", ":2: change: expected the 12 hexadecimal digits"),
+        ("- plan: mlp\n  chnage: 0123456789ab", ":2: unknown key 'chnage'; did you mean 'change'?"),
+        ("- [", ":2: invalid YAML"),
+        pytest.param("#" * 300_000, ": a waivers file may hold at most 256 KiB", id="large"),
+    ],
+)
+def test_a_bad_waiver_is_refused_with_its_place(gate, text, message):
+    Path("w.yaml").write_text(text)
+    status, out = gate("base base --static --waivers w.yaml")
+    assert (status, f"w.yaml{message}" in out) == (2, True), out
+
+
+def test_an_empty_base_passes_what_keeps_the_budgets(gate):
+    Path("empty").mkdir()
+    Path("budgets.yaml").write_text("max_registers: 39")
+    assert gate("empty base --static")[0] == 0
+    assert gate("empty base --static --budgets budgets.yaml")[0] == 1
+    assert gate("missing base --static")[0] == 2
+
+
+def test_a_built_plan_is_locked_if_every_launch_is_tuned(gate):
+    (program,) = plan().programs
+    buckets = [
+        replace(each, steps=(replace(each.steps[0], tuned=each.dims["tokens"] == 1),))
+        for each in program.buckets
+    ]
+    replace(plan(), programs=(replace(program, buckets=tuple(buckets)),)).save("part.kime")
+    assert gate("base base --static --locked")[0] == gate("part.kime part.kime --static")[0] == 0
+    status, out = gate("part.kime part.kime --static --locked")
+    assert (status, "line y at tokens=32 on sm_90a is not tuned" in out) == (1, True)
 
 
 def test_folders_pair_by_stem_and_two_files_always_pair(gate):
@@ -146,6 +248,10 @@ def test_a_failing_gate_still_writes_its_files(gate):
         ("base base --static --arch sm_80", "mlp.kime has no code for sm_80"),
         ("base base --static --arch h200x", "unknown architecture"),
         pytest.param(f"{'a' * 300} --calibrate 5", "name too long", id="long name"),
+        ("base base --locked --no-lock", "exclude each other"),
+        ("base.json base.json --locked", "has no lock"),
+        ("base base --static -D N=1", "are for .cu and .ptx files"),
+        ("base base --base HEAD", "give one path"),
         ("base base --calibrate 5", "--calibrate takes only"),
     ],
 )

@@ -32,12 +32,57 @@ def timed(base, new, budgets=(), draw=lambda *_: steady(), **seen):
     )
 
 
-def test_changes_are_listed_and_pass():
+def test_changes_that_are_no_worse_are_listed_and_pass():
     assert static(plan(), plan()).checks[0].reason == "same code"
-    judgement = static(plan(), plan(cubin=b"new", registers=64, launches=2, arena_bytes=512))
+    judgement = static(plan(cubin=b"old", registers=64, launches=2, arena_bytes=512), plan())
     assert judgement.verdict is Verdict.PASS
     assert judgement.checks[0].reason.startswith("code ")
-    assert judgement.checks[0].reason.endswith("launches 1 → 2, registers 40 → 64, arena_bytes 256 → 512")
+    assert judgement.checks[0].reason.endswith("launches 2 → 1, registers 64 → 40, arena_bytes 512 → 256")
+
+
+def with_steps(source, **changes):
+    (program,) = source.programs
+    buckets = tuple(
+        replace(bucket, steps=tuple(replace(step, **changes) for step in bucket.steps))
+        for bucket in program.buckets
+    )
+    return replace(source, programs=(replace(program, buckets=buckets),))
+
+
+@pytest.mark.parametrize(
+    ("worse", "fault"),
+    [
+        (plan(launches=5), "5 launches, up from 1"),
+        (plan(arena_bytes=257), "257 bytes of arena, up from 256"),
+        (plan(cubin=b"new", stack_bytes=1024), "line y has 1024 bytes of stack, up from 0"),
+        (
+            plan(cubin=b"new", registers=64),
+            "line y has an occupancy of 50%, down from 75%, for its registers",
+        ),
+        (plan(shared_bytes=100 << 10), "occupancy of 12%, down from 75%, for its shared memory"),
+        (with_steps(plan(), tuned=False), "no longer tuned: line y"),
+        (with_steps(plan(), tuned=False, line="z"), "no longer tuned: line z"),
+    ],
+)
+def test_new_may_be_no_worse_than_base(worse, fault):
+    judgement = static(plan(), worse)
+    assert judgement.counts == {Verdict.REGRESSION: 2} and fault in judgement.checks[0].reason
+    assert static(worse, worse).verdict is Verdict.PASS
+    assert static(worse, plan()).verdict is Verdict.PASS
+
+
+def test_registers_and_shared_memory_are_free_until_they_cost_occupancy_and_a_new_choice_may_trade_them():
+    assert (
+        static(plan(registers=33), plan(cubin=b"new", registers=40, shared_bytes=8192)).verdict
+        is Verdict.PASS
+    )
+    assert static(plan(), with_steps(plan(registers=200), choice="tile [64x64]")).verdict is Verdict.PASS
+
+
+def test_only_a_budget_holds_a_new_case_to_its_spills_and_stack(budgets):
+    base, new = plan(sizes=(1,), spill_bytes=8, stack_bytes=16), plan(spill_bytes=8, stack_bytes=16)
+    assert static(base, new, budgets("max_stack_bytes: 16")).verdict is Verdict.PASS
+    assert static(base, new, budgets("max_stack_bytes: 15")).counts[Verdict.REGRESSION] == 2
 
 
 @pytest.mark.parametrize(
