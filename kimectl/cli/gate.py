@@ -163,6 +163,7 @@ def _judge_since(revision: str, new: Side, request: Request) -> Judgement:
             replace(new.options, include_dirs=tuple(folders)),
             checkout.spell,
             is_absent=not os.path.lexists(path),
+            is_from_git=True,
         )
         try:
             return judge(base, new, request)

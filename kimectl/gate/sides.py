@@ -43,6 +43,7 @@ class Side:
     # For a side from git: its messages as users should see them, and whether the revision lacks it.
     spell: Callable[[str], str] = str
     is_absent: bool = False
+    is_from_git: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,8 @@ def load_sides(
     )
     for name, error in old_errors.items():
         is_compiled = old_files[name].suffix.lower() in SPECS or is_source(old_files[name])
-        if not is_compiled and kind_of(new.path) is not Kind.FOLDER:
+        # One file that was typed, and does not load, may well be the wrong file.
+        if kind_of(new.path) is not Kind.FOLDER and not (is_compiled and base.is_from_git):
             raise error
         failures.append(_old_failure(name, base.spell(_brief(error)), is_compiled, name in after))
     return Sides(before, after, new_files, failures, notes)

@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from kimectl.gate.judging import Request, judge
+from kimectl.gate.sides import Side
+from kimectl.gate.timed import StoppingRule
+from tests.host.synthetic_pairs import measuring, steady
 from tests.kernel_files import HEADER, SOURCE, WITH_STACK, write_kernels
 
 SPEC = """
@@ -73,6 +77,23 @@ def test_one_plan_that_does_not_compile_leaves_the_others_judged(gate):
     assert "NEW: new/a.yaml:4" in out and "BASE does not compile" in out and "y differs from BASE's" in out
     write({"new/a.yaml": SPEC, "new/b.yaml": SPEC})
     assert gate("base new")[0] == 0
+    assert gate("budgets.yaml new/a.yaml")[0] == 2
+
+
+def test_the_timed_gate_compares_outputs_too_and_needs_no_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write({"base/a.yaml": SPEC, "new/a.yaml": SPEC.replace("gelu", "relu"), "empty/.keep": ""})
+    write({"wider/a.yaml": SPEC.replace("128", "256")})
+    measure = measuring(lambda *_: steady())
+    request = Request(StoppingRule(0.03), measure, 0.0, None, None, "sm_90a", True, False, must_match=False)
+
+    def verdicts(*paths):
+        judgement = judge(*(Side(Path(path), pytest.fail) for path in paths), request)
+        return {check.kind: check.verdict for check in judgement.checks}
+
+    assert verdicts("base", "new") == {"time": "pass", "outputs": "changed"}
+    assert verdicts("empty", "new") == {"case": "pass"}
+    assert verdicts("base", "wider") == {"case": "incomparable"}
 
 
 def test_a_base_that_was_copied_without_its_sources_does_not_pass(gate, tmp_path):
