@@ -33,6 +33,8 @@ _SMALL_SIZE, _CACHE_PAGES = 4, 64
 _LEAST_ERROR, _MOST_ERROR = 1e-6, DType.BF16.roundoff
 # Random values lose what is known of a line, such as its sign. So a difference is tried from further back.
 _STEPS_BACK = 2
+# A difference that has spread to this many lines is not followed further.
+_MOST_OPEN_LINES = 4
 
 
 def compare_results(matches: Sequence[Pairing]) -> list[Check]:
@@ -252,6 +254,8 @@ class _Comparison:
                 open_lines = [
                     suspects[each.name] for each in new.part([name], shared).lines if each.name in suspects
                 ]
+                if len(open_lines) >= _MOST_OPEN_LINES:
+                    break
                 outcome = self._run_line(name, was, shared, 0 if open_lines else _STEPS_BACK)
                 if not outcome:
                     break

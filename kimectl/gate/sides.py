@@ -1,7 +1,7 @@
 """From the paths BASE and NEW to their plans or kernels, by name."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -9,20 +9,19 @@ from typing import Generic, TypeVar
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import file_error
-from kimectl.base.targets import parse_target
-from kimectl.gate.verdicts import Check, Verdict, some
+from kimectl.base.targets import DEFAULT_TARGET, parse_target
+from kimectl.gate.verdicts import VANISHED, Check, Verdict, some
 from kimectl.importers.folder import is_model_folder
-from kimectl.nvrtc.model import Options
+from kimectl.nvrtc.headers import find_headers
+from kimectl.nvrtc.model import Job, Options, read_source
 from kimectl.plan.model import Plan
 from kimectl.sass.files import KernelCode, is_kernel_file, is_source, read_kernels
+from kimectl.spec.load import load_spec
 
 SPECS = (".yaml", ".yml")
 
 Load = Callable[[Path], Plan]
 Content = TypeVar("Content")
-
-# In the system's words, and in the compiler's.
-_MISSING_FILE = re.compile(r"No such file|(cannot|could not) open source file")
 
 
 class Kind(StrEnum):
@@ -129,7 +128,18 @@ def load_sides(
         # One file that was typed, and does not load, may well be the wrong file.
         if kind_of(new.path) is not Kind.FOLDER and not (is_compiled and base.is_from_git):
             raise error
-        failures.append(_old_failure(name, base.spell(_brief(error)), is_compiled, name in after))
+        cause = base.spell(_brief(error))
+        if not is_compiled:
+            failures.append(Check(name, {}, "load", Verdict.BROKEN, f"BASE: {cause}"))
+        elif name not in after:
+            failures.append(Check(name, {}, "load", Verdict.VANISHED, f"{VANISHED}; in BASE: {cause}"))
+        # The change that mends a source must pass. But a missing file may be the fault of BASE's copy alone.
+        elif lacking := _files_named(base, old_files[name])[False] & _files_named(new, new_files[name])[True]:
+            reason = f"BASE lacks {min(lacking)}, so nothing was compared: {cause}"
+            failures.append(Check(name, {}, "load", Verdict.UNDECIDED, reason))
+        else:
+            reason = f"BASE does not compile, so NEW is judged as new: {cause}"
+            failures.append(Check(name, {}, "load", Verdict.PASS, reason))
     return Sides(before, after, new_files, failures, notes)
 
 
@@ -149,16 +159,21 @@ def _brief(error: InputError) -> str:
     return some([line.strip() for line in str(error).splitlines() if line.strip(" ^~")], " | ")
 
 
-def _old_failure(name: str, error: str, is_compiled: bool, is_kept: bool) -> Check:
-    """The change that mends a source must pass. But a missing file may be the fault of BASE's copy alone."""
-    if not is_compiled:
-        return Check(name, {}, "load", Verdict.BROKEN, f"BASE: {error}")
-    if _MISSING_FILE.search(error):
-        return Check(
-            name, {}, "load", Verdict.UNDECIDED, f"BASE lacks a file, so nothing was compared: {error}"
-        )
-    fate = "is judged as new" if is_kept else "has dropped it"
-    return Check(name, {}, "load", Verdict.PASS, f"BASE does not compile, and NEW {fate}: {error}")
+def _files_named(side: Side, path: Path) -> dict[bool, set[str]]:
+    """The sources and headers that a spec or a source names, by whether they are there."""
+    named: dict[bool, set[str]] = {True: set(), False: set()}
+    sources = [path] if is_source(path) else []
+    if path.suffix.lower() in SPECS:
+        with suppress(InputError):
+            sources = [kernel.source for kernel in load_spec(path).kernels.values()]
+    for source in sources:
+        named[source.is_file()].add(source.name)
+        with suppress(InputError):
+            for include, found in find_headers(
+                Job(read_source(source), DEFAULT_TARGET, side.options)
+            ).paths.items():
+                named[bool(found)].add(include.name)
+    return named
 
 
 def list_folder(folder: Path) -> dict[str, Path]:

@@ -78,6 +78,8 @@ def test_one_plan_that_does_not_compile_leaves_the_others_judged(gate):
     write({"new/a.yaml": SPEC, "new/b.yaml": SPEC})
     assert gate("base new")[0] == 0
     assert gate("budgets.yaml new/a.yaml")[0] == 2
+    Path("new/d.yaml").unlink()
+    assert gate("base new")[1]["d"] == "vanished"
 
 
 def test_the_timed_gate_compares_outputs_too_and_needs_no_base(tmp_path, monkeypatch):
@@ -103,6 +105,8 @@ def test_a_base_that_was_copied_without_its_sources_does_not_pass(gate, tmp_path
     write({"base/src/k.cu": SOURCE})
     assert gate("base/plans plans")[:2] == (3, {"own": "undecided"})
     write({"base/src/maths.cuh": HEADER})
+    assert gate("base/plans plans")[0] == 0
+    write({"base/src/k.cu": SOURCE.replace("maths.cuh", "mahts.cuh")})
     assert gate("base/plans plans")[0] == 0
 
 
