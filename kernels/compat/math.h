@@ -2,10 +2,10 @@
 #pragma once
 
 #ifndef INFINITY
-#define INFINITY __int_as_float(0x7f800000)
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #endif
 #ifndef NAN
-#define NAN __int_as_float(0x7fc00000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
 #endif
 #ifndef M_PI
 #define M_PI 3.14159265358979323846

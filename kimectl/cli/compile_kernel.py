@@ -8,13 +8,14 @@ from typing import Any
 
 from kimectl.base.errors import CheckError, CompileError, InputError
 from kimectl.base.files import write_file
-from kimectl.base.targets import Target, parse_target
+from kimectl.base.targets import Target
 from kimectl.cli.console import print_table, warn
 from kimectl.cli.outputs import CUBIN, PTX, check_output
+from kimectl.nvrtc.architectures import parse_architecture
 from kimectl.nvrtc.build import compile_many
 from kimectl.nvrtc.diagnostics import warnings
 from kimectl.nvrtc.limits import occupancy
-from kimectl.nvrtc.model import Binary, Function, Job, Options, read_source
+from kimectl.nvrtc.model import Binary, Function, Job, Options, Skipped, read_source
 
 _DEFAULT_THREADS = 256
 
@@ -33,7 +34,7 @@ def _outputs(file: Path, output: Path | None, architectures: list[str]) -> dict[
     output = output or Path(f"{file.stem}.cubin")
     if output.suffix.lower() not in (".cubin", ".ptx"):
         raise InputError(f"cannot write {output}: a kernel compiles to a .cubin or a .ptx file")
-    targets = list(dict.fromkeys(map(parse_target, architectures)))
+    targets = list(dict.fromkeys(map(parse_architecture, architectures)))
     if not targets:
         from kimectl.runtime.core.device import present_target
 
@@ -77,6 +78,20 @@ def _print_kernels(file: Path, kernels: list[dict[str, Any]]) -> None:
     print_table(str(file), columns, rows)
 
 
+def _print_skipped(skipped: Skipped) -> None:
+    code = list(skipped.host_code)
+    if skipped.in_headers:
+        code.append(f"{skipped.in_headers} in headers")
+    if skipped.headers:
+        print(f"skipped host headers: {', '.join(skipped.headers)}")
+    if code:
+        print(f"skipped host code: {', '.join(code)}")
+    if skipped.templates:
+        print(
+            "not instantiated; name each with --instance and its arguments:", *skipped.templates, sep="\n  "
+        )
+
+
 def _compile(file: Path, targets: list[Target], options: Options) -> dict[Target, Binary]:
     for folder in options.include_dirs:
         if not os.path.isdir(folder):
@@ -112,9 +127,16 @@ def compile_kernel(
         write_file(path, binaries[target].ptx if path.suffix.lower() == ".ptx" else binaries[target].cubin)
     if reporting.as_json:
         files = {target.name: str(path) for target, path in written.items()}
-        print(json.dumps({"source": str(file), "outputs": files, "kernels": kernels}, indent=2))
+        skipped = {target.name: asdict(binary.skipped) for target, binary in binaries.items()}
+        print(
+            json.dumps(
+                {"source": str(file), "outputs": files, "kernels": kernels, "skipped": skipped}, indent=2
+            )
+        )
     else:
         _print_kernels(file, kernels)
+        for each in dict.fromkeys(binary.skipped for binary in binaries.values()):
+            _print_skipped(each)
         for path in written.values():
             print(f"wrote {path}")
     if failed:

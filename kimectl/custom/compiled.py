@@ -10,12 +10,12 @@ from typing import Any
 from kimectl.base.errors import InputError, MachineError, suggest
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import ARCH, BY_NAME, FLAG, PATH, TEXT, WHOLE, Kind, expect
-from kimectl.base.targets import TARGETS, parse_target
 from kimectl.custom.arguments import bind_values
 from kimectl.custom.loaded import LoadedKernel
+from kimectl.nvrtc.architectures import parse_architecture
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.launch_config import LaunchConfig, changed, check_launch
-from kimectl.nvrtc.model import Function, Job, Options, Source, read_source
+from kimectl.nvrtc.model import Function, Job, Options, Skipped, Source, read_source
 from kimectl.nvrtc.resources import Signature, read_signature
 from kimectl.runtime.core.device import find_gpu, present_target
 
@@ -41,6 +41,7 @@ class CompiledKernel:
     cubin: bytes = field(repr=False)
     log: str = field(repr=False)
     config: LaunchConfig | None = None
+    skipped: Skipped = field(default=Skipped(), repr=False)
 
     @property
     def name(self) -> str:
@@ -48,7 +49,9 @@ class CompiledKernel:
 
     def check(self, *arguments: Any, **changes: Any) -> None:
         """Raises what a launch would of these arguments' types and of the configuration, with no GPU."""
-        check_launch(self.resources, self.signature, TARGETS[self.arch], changed(self.config, changes))
+        check_launch(
+            self.resources, self.signature, parse_architecture(self.arch), changed(self.config, changes)
+        )
         bind_values(self.name, self.signature.parameters, arguments)
 
     def load(self, device: object = "cuda") -> LoadedKernel:
@@ -56,7 +59,7 @@ class CompiledKernel:
         if str(device) == "cpu":
             raise InputError(f"{self.name} runs only on a GPU; use cuda or cuda:N")
         gpu = find_gpu(str(device))
-        if not TARGETS[self.arch].runs_on(gpu.capability):
+        if not parse_architecture(self.arch).runs_on(gpu.capability):
             raise MachineError(
                 f"{self.name} was compiled for {self.arch}, but the {gpu.name} is {gpu.arch}; "
                 f"compile it again with arch='{gpu.target.name}'"
@@ -107,11 +110,13 @@ def compile_kernel(
         (flags,) if isinstance(flags, str) else tuple(flags),
         **options,
     )
-    target = present_target() if arch is None else parse_target(str(arch))
+    target = present_target() if arch is None else parse_architecture(str(arch))
     binary = compile_source(Job(_read(source), target, chosen))
     found = binary.function(function)
     signature = read_signature(binary.ptx, found)
-    return CompiledKernel(target.name, chosen, found, signature, binary.ptx, binary.cubin, binary.log, config)
+    return CompiledKernel(
+        target.name, chosen, found, signature, binary.ptx, binary.cubin, binary.log, config, binary.skipped
+    )
 
 
 def _read(source: StrPath) -> Source:
@@ -120,4 +125,4 @@ def _read(source: StrPath) -> Source:
         return read_source(source)
     text = source.removeprefix("\ufeff").replace("\r\n", "\n")
     is_ptx = re.search(r"^[ \t]*\.version\s+\d", text, re.MULTILINE)
-    return Source(text, "kernel.ptx" if is_ptx else "kernel.cu")
+    return Source(text, "kernel.ptx" if is_ptx else "kernel.cu", from_user=True)

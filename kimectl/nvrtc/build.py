@@ -13,39 +13,42 @@ from kimectl.base.libraries import find_library
 from kimectl.nvrtc import cuda as nvrtc
 from kimectl.nvrtc import link
 from kimectl.nvrtc.cache import open_cache
+from kimectl.nvrtc.diagnostics import could_be_host_code
 from kimectl.nvrtc.flags import changes_compiler, check_ptx_options, is_cacheable
 from kimectl.nvrtc.headers import Headers, find_headers, possible_names, search_path, source_folder
 from kimectl.nvrtc.isolated import Compiler
-from kimectl.nvrtc.model import Binary, Function, Job
+from kimectl.nvrtc.model import Binary, Function, Job, Skipped
 from kimectl.nvrtc.resources import read_functions
 
 # Raise it when the same job would give another entry: a new flag, field or layout.
-_ENTRY_FORMAT = 4
+_ENTRY_FORMAT = 5
 _MOST_COMPILERS = 32  # each takes some 30 MB
 
 
-def _key(job: Job, headers: Headers) -> str:
+def _key(job: Job, digest: str, headers: Headers) -> str:
     source, options = job.source, job.options
     libraries = [] if source.is_ptx else ["nvrtc"]
     if source.is_ptx or options.link_time_optimization:
         libraries.append("nvJitLink")
     parts = (
         (_ENTRY_FORMAT, [find_library(name).version for name in libraries], job.target.name),
-        (source.text, source.name, headers.digest, vars(options) | {"include_dirs": None}),
+        (source.text, source.name, digest, vars(options) | {"include_dirs": None}),
         [source_folder(job), *search_path(job), *headers.paths.values()] if options.keeps_paths else None,
     )
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _pack(binary: Binary, macro_names: tuple[str, ...], digest: str) -> bytes:
-    head = json.dumps([macro_names, digest, binary.log, [*map(astuple, binary.functions)]])
+    head = json.dumps(
+        [macro_names, digest, binary.log, [*map(astuple, binary.functions)], astuple(binary.skipped)]
+    )
     return b"\0".join((head.encode(), binary.ptx.encode(), binary.cubin))
 
 
 def _unpack(job: Job, entry: bytes) -> Binary | None:
     """None if a header that only a macro names, and that the key therefore misses, has changed."""
     head, ptx, cubin = entry.split(b"\0", 2)
-    macro_names, digest, log, rows = json.loads(head)
+    macro_names, digest, log, rows, skipped = json.loads(head)
     if macro_names and find_headers(job, macro_names).digest != digest:
         return None
     functions = (Function(*row) for row in rows)
@@ -54,6 +57,7 @@ def _unpack(job: Job, entry: bytes) -> Binary | None:
         ptx.decode(),
         log,
         tuple(replace(function, parameter_bytes=tuple(function.parameter_bytes)) for function in functions),
+        Skipped(*(tuple(part) if isinstance(part, list) else part for part in skipped)),
     )
 
 
@@ -84,14 +88,54 @@ def _build(compiler: Compiler, job: Job, headers: Headers) -> tuple[Binary, byte
     return binary, _pack(binary, macro_names, expanded.digest) if steady and read is not None else None
 
 
-def _compile(compiler: Compiler, job: Job) -> Binary:
-    _check_source(job)
-    cache, headers = open_cache(), find_headers(job)
-    key = _key(job, headers)
+def _cached(job: Job, key: str, build: Callable[[], tuple[Binary, bytes | None]]) -> Binary:
+    cache = open_cache()
     if (entry := cache.read(key)) and (binary := _unpack(job, entry)):
         return binary
+    binary, entry = build()
+    if entry and binary.functions and is_cacheable(job.options):
+        cache.write(key, entry)
+    return binary
+
+
+def _device_half(compiler: Compiler, job: Job, headers: Headers) -> Binary:
+    """It is keyed on the preprocessor's output, which is made afresh each time."""
+    from importlib.metadata import version
+
+    from kimectl.nvrtc.mixed.unit import preprocess
+
+    def build() -> tuple[Binary, bytes]:
+        from kimectl.nvrtc.mixed.device_half import compile_device_half
+
+        binary = compile_device_half(compiler, job, unit)
+        return binary, _pack(binary, (), "")
+
     try:
-        binary, entry = _build(compiler, job, headers)
+        unit = preprocess(compiler, job)
+        return _cached(job, _key(job, f"{unit.fingerprint} {version('tree-sitter-cuda')}", headers), build)
+    finally:
+        compiler.stop()
+
+
+def _whole_or_half(compiler: Compiler, job: Job) -> Binary:
+    """A source that NVRTC takes as it is needs no parser."""
+    headers, may_mix = find_headers(job), job.source.from_user and not job.source.is_ptx
+    try:
+        binary = _cached(job, _key(job, headers.digest, headers), lambda: _build(compiler, job, headers))
+        if binary.functions or not may_mix:
+            return binary
+    except CompileError as error:
+        if not may_mix or not could_be_host_code(str(error)):
+            raise
+    if changes_compiler(job.options):
+        compiler.stop()
+    return _device_half(compiler, job, headers)
+
+
+def _compile(compiler: Compiler, job: Job) -> Binary:
+    _check_source(job)
+    try:
+        binary = _whole_or_half(compiler, job)
     except MachineError as error:
         compiler.stop()
         raise MachineError(f"cannot compile {job.source.name}: {error}") from None
@@ -102,11 +146,11 @@ def _compile(compiler: Compiler, job: Job) -> Binary:
         advice = (
             "define a __global__ function, or name a template's instance, as in --instance 'scale<float>'"
         )
+        if binary.skipped.templates:
+            advice += f". These need their arguments: {', '.join(binary.skipped.templates)}"
         raise CompileError(
             f"{job.source.name} has no kernel: {'declare a .entry' if job.source.is_ptx else advice}"
         )
-    if entry and is_cacheable(job.options):
-        cache.write(key, entry)
     return binary
 
 

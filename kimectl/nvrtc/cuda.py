@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +33,7 @@ def _quoted(text: str) -> str:
 def source_text(job: Job) -> bytes:
     """NVRTC gets the source's whole path, to find includes by. `#line` keeps it out of the cubin."""
     renaming = "" if job.options.keeps_paths else f"#line 1 {_quoted(job.source.name)}\n"
-    return os.fsencode(renaming) + job.source.text.encode()
+    return os.fsencode(renaming) + job.source.text.encode(errors="surrogateescape")
 
 
 def _prelude(job: Job, headers: Headers) -> bytes:
@@ -64,7 +64,7 @@ def memory_headers(job: Job, headers: Headers, spell: Callable[[str], str]) -> d
 
 
 @dataclass(frozen=True)
-class _Program:
+class Program:
     compiled: bool
     log: str
     ptx: str
@@ -73,10 +73,21 @@ class _Program:
     instances: dict[str, str]  # by symbol
 
 
-def _run(
-    compiler: Compiler, job: Job, headers: Headers, *extra: str, spell: Callable[[str], str] = str
-) -> _Program:
-    """`spell` gives the name by which NVRTC is told of a path."""
+def run_program(
+    compiler: Compiler,
+    job: Job,
+    headers: Headers,
+    *extra: str,
+    spell: Callable[[str], str] = str,
+    served: Mapping[bytes, bytes] | None = None,
+    around: tuple[str, str] = ("", ""),
+) -> Program:
+    """`spell` gives the name by which NVRTC is told of a path.
+
+    `served` holds more headers by name, and `around` the code before and after the prelude's macros.
+    """
+    in_memory = {**memory_headers(job, headers, spell), **(served or {})}
+    in_memory[PRELUDE.encode()] = in_memory[PRELUDE.encode()].join(map(str.encode, around))
     flags = [
         f"--pre-include={PRELUDE}",
         *nvrtc_flags(job),
@@ -91,7 +102,7 @@ def _run(
         str(find_library("nvrtc").path),
         source_text(job),
         os.fsencode(spell(os.path.join(source_folder(job), job.source.name))),
-        memory_headers(job, headers, spell),
+        in_memory,
         [*map(os.fsencode, flags)],
         [instance.encode() for instance in job.options.instances],
     )
@@ -101,7 +112,7 @@ def _run(
     if status:
         check_machine(log)
     named = zip(symbols, job.options.instances, strict=True)
-    return _Program(
+    return Program(
         compiled=not status,
         log=log,
         ptx=text_of(outputs["PTX"]),
@@ -115,7 +126,7 @@ def _failure(compiler: Compiler, job: Job, headers: Headers, log: str) -> Compil
     if is_assembler_error(log):
         # ptxas names a line of PTX that NVRTC does not hand out, so make it again with the source's lines.
         traced = replace(job, options=replace(job.options, line_info=True))
-        program = _run(compiler, traced, headers, f"-arch={job.target.name.replace('sm', 'compute')}")
+        program = run_program(compiler, traced, headers, f"-arch={job.target.name.replace('sm', 'compute')}")
         try:
             link.assemble(compiler, job, program.ptx)
         except CompileError as error:
@@ -126,7 +137,11 @@ def _failure(compiler: Compiler, job: Job, headers: Headers, log: str) -> Compil
 
 
 def _compile(compiler: Compiler, job: Job, headers: Headers, spell: Callable[[str], str] = str) -> Binary:
-    program = _run(compiler, job, headers, spell=spell)
+    return finish(compiler, job, headers, run_program(compiler, job, headers, spell=spell))
+
+
+def finish(compiler: Compiler, job: Job, headers: Headers, program: Program) -> Binary:
+    """The binary of a program that NVRTC has run on, or its error."""
     if not program.compiled:
         raise _failure(compiler, job, headers, program.log)
     ptx, cubin, log = program.ptx, program.cubin, program.log
@@ -172,7 +187,7 @@ def list_headers_read(compiler: Compiler, job: Job, headers: Headers) -> list[st
     with suppress(OSError), tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         rules = Path(folder, "rules")
         # The front end's `-M`. It stops after preprocessing, which NVRTC reports as a failure.
-        _run(compiler, job, headers, "-Xcudafe=--dependencies", f"-Xcudafe=--output={rules}")
+        run_program(compiler, job, headers, "-Xcudafe=--dependencies", f"-Xcudafe=--output={rules}")
         escaped = re.findall(r"^.*?: (.*)$", os.fsdecode(rules.read_bytes()), re.MULTILINE)
         paths = [re.sub(r"\\([ #])|\$(\$)", r"\1\2", path) for path in escaped]
         # A pre-included header's path may be relative, and one in memory is no file.

@@ -6,7 +6,8 @@ import re
 from kimectl.base.errors import LACKS, CompileError, MachineError
 from kimectl.nvrtc.toolkit import missing_package
 
-_MOST_LINES = 60
+# Past these lines, an error is shown without its source.
+_MOST_LINES, _MOST_ERRORS = 60, 100
 _PTX_PLACE = re.compile(r"^ptxas [^\n]*?, line (\d+); (error|fatal) *: (.*)$", re.MULTILINE)
 _HOST_CODE = re.compile(
     r"host (functions|variables) are not allowed|__host__ function is not allowed|<<<|\bmain\("
@@ -58,7 +59,7 @@ def _hint(log: str) -> str:
     return ""
 
 
-def compile_error(name: str, log: str) -> CompileError:
+def compile_error(name: str, log: str, hint: str | None = None) -> CompileError:
     """Only a failure with a reason is the source's. ptxas gives none when it runs out of memory."""
     if not _REASON.search(log):
         raise MachineError("the compiler failed and gave no reason, as it does when memory runs out")
@@ -71,10 +72,21 @@ def compile_error(name: str, log: str) -> CompileError:
     ]
     # Warnings come in source order, and must not push the first error out of sight.
     first = next((index for index, line in enumerate(lines) if re.search(r"\berror\b *:", line)), 0)
-    shown, hidden = lines[first : first + _MOST_LINES], len(lines) - first - _MOST_LINES
-    if hidden > 0:
-        shown.append(f"... and {hidden} more lines")
-    return CompileError("\n".join([f"cannot compile {name}", *shown, _hint(log)]).strip())
+    shown = lines[first : first + _MOST_LINES]
+    later = [line for line in lines[first + _MOST_LINES :] if re.match(r"\S.*\berror\b *:", line)]
+    shown += later[:_MOST_ERRORS]
+    if len(later) > _MOST_ERRORS:
+        shown.append(f"... and {len(later) - _MOST_ERRORS} more errors")
+    return CompileError(
+        "\n".join([f"cannot compile {name}", *shown, _hint(log) if hint is None else hint]).strip()
+    )
+
+
+def could_be_host_code(error: str) -> bool:
+    """Not so a refused option, or the failed assertions by which a kernel turns down its settings."""
+    messages = re.findall(r"^\S.*:\d+: [\w ]*error[ #\w-]*: (.*)", error, re.MULTILINE)
+    is_assertion = all(message.startswith("static assertion failed") for message in messages)
+    return not is_assertion or "Unresolved extern" in error
 
 
 def is_assembler_error(log: str) -> bool:

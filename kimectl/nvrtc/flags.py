@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kimectl.base.errors import InputError
 from kimectl.nvrtc.model import Job, Options
@@ -9,6 +10,7 @@ from kimectl.nvrtc.model import Job, Options
 _PTX_FIELDS = ("flags", "optimization", "max_registers", "load_caching", "debug", "line_info")
 _HARMLESS_FLAGS = {"--fmad=false", "--device-as-default-execution-space", "-default-device"}
 _PRE_INCLUDE = ("--pre-include", "-include")
+_PREPROCESSING = (*_PRE_INCLUDE, "-D", "--define-macro", "-U", "--undefine-macro")
 # Flags for the inner tools, which have options files, and those that name files or move the search.
 _OPAQUE = re.compile(r"-X|--?(ptxas-options|(create-|use-)?pch|time|fdevice-time-trace|no-source-include)")
 
@@ -71,6 +73,16 @@ def pre_included(options: Options) -> list[str]:
         if option in _PRE_INCLUDE:
             names.append(name if equals else following.strip())
     return names
+
+
+def without_preprocessing(options: Options) -> Options:
+    """For a source that has been preprocessed, whose macros and headers must not apply twice."""
+    flags, is_value = [], False
+    for flag in options.flags:
+        if not is_value and not flag.strip().startswith(_PREPROCESSING):
+            flags.append(flag)
+        is_value = flag.strip() in _PREPROCESSING
+    return replace(options, defines=(), flags=tuple(flags))
 
 
 def is_cacheable(options: Options) -> bool:

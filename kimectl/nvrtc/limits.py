@@ -14,7 +14,7 @@ from kimectl.base.targets import Target
 
 WARP_THREADS = 32
 MAX_BLOCK_THREADS = 1024
-# The driver keeps this much of each block's shared memory.
+# From sm_80 on, the driver keeps this much of each block's shared memory.
 RESERVED_SHARED_BYTES = 1024
 _SHARED_UNIT_BYTES = 128
 # The register file is in four parts, and a warp takes whole units from one of them.
@@ -41,7 +41,10 @@ def occupancy(target: Target, registers: int, threads: int, shared_bytes: int) -
     block_warps = ceil_div(threads, WARP_THREADS)
     most_warps = target.multiprocessor_threads // WARP_THREADS
     warp_registers = round_up(max(registers, 1) * WARP_THREADS, _REGISTER_UNIT)
-    block_shared = round_up(shared_bytes + RESERVED_SHARED_BYTES, _SHARED_UNIT_BYTES)
+    if target.capability >= (8, 0):
+        block_shared = round_up(shared_bytes + RESERVED_SHARED_BYTES, _SHARED_UNIT_BYTES)
+    else:
+        block_shared = round_up(max(shared_bytes, 1), 2 * _SHARED_UNIT_BYTES)
     allowed = {
         "threads": most_warps // block_warps if threads <= MAX_BLOCK_THREADS else 0,
         "blocks": target.multiprocessor_blocks,

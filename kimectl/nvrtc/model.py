@@ -12,29 +12,46 @@ MAX_SOURCE_BYTES = 64 << 20
 STANDARDS = ("c++11", "c++14", "c++17", "c++20")
 LOAD_CACHING = ("ca", "cg", "cs", "lu", "cv")
 _PATH_FLAGS = ("-G", "--device-debug", "-lineinfo", "--generate-line-info")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_COMMENT_OR_STRING = re.compile(
+    r"""//.*|/\*(?s:.*?)\*/|R"([^\s(]*)\((?s:.*?)\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+)
 
 
 @dataclass(frozen=True)
 class Source:
-    """CUDA C++, or PTX if `name` ends in .ptx. `folder` serves its quoted includes."""
+    """CUDA C++, or PTX if `name` ends in .ptx. `folder` serves its quoted includes.
+
+    A user's source may hold host code, which is then skipped. A generated one is compiled as it is.
+    """
 
     text: str
     name: str = "kernel.cu"
     folder: Path | None = None
+    from_user: bool = False
 
     @property
     def is_ptx(self) -> bool:
         return self.name.lower().endswith(".ptx")
 
 
+def _without_stray_bytes(found: re.Match[str]) -> str:
+    """A comment in another encoding means nothing, and a string keeps its bytes as escapes."""
+    if found[0].startswith("R"):
+        return found[0]
+    is_comment = found[0].startswith("/")
+    return _STRAY_BYTE.sub(lambda byte: "?" if is_comment else f"\\{ord(byte[0]) & 0xFF:o}", found[0])
+
+
 def read_source(path: StrPath) -> Source:
     content, file = read_file(path, MAX_SOURCE_BYTES, "a source"), Path(path)
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
-    return Source(text.replace("\r\n", "\n"), file.name, file.absolute().parent)
+    text = content.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n")
+    if _STRAY_BYTE.search(text):
+        text = _COMMENT_OR_STRING.sub(_without_stray_bytes, text)
+    if stray := _STRAY_BYTE.search(text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8")
+    return Source(text, file.name, file.absolute().parent, from_user=True)
 
 
 @dataclass(frozen=True)
@@ -114,11 +131,26 @@ class Function:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """What was left out of a file that was written for nvcc. Code is given as `name (file:line)`.
+
+    `in_headers` counts the host code in the file's own headers. `templates` lists the launches whose template
+    arguments are not known, and the kernel templates that have no instance.
+    """
+
+    headers: tuple[str, ...] = ()
+    host_code: tuple[str, ...] = ()
+    in_headers: int = 0
+    templates: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Binary:
     cubin: bytes = field(repr=False)
     ptx: str = field(repr=False)
     log: str = field(repr=False)
     functions: tuple[Function, ...]
+    skipped: Skipped = Skipped()
 
     def function(self, name: str | None = None) -> Function:
         """The kernel with this name or symbol, or with no name the only one."""
@@ -132,4 +164,8 @@ class Binary:
                 return function
         if overloads := [known for known in names if known.startswith(f"{name}(")]:
             raise InputError(f"the kernel '{name}' is overloaded, so name one: {'; '.join(overloads)}")
+        if instances := [known for known in names if known.startswith(f"{name}<")]:
+            raise InputError(
+                f"the kernel '{name}' is a template, so name an instance: {'; '.join(instances)}"
+            )
         raise InputError(f"the source has no kernel '{name}'{suggest(name, names)}")
