@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import astuple, replace
+from pathlib import Path
 
 from kimectl.base.errors import CompileError, MachineError
 from kimectl.base.libraries import find_library
@@ -48,7 +49,7 @@ def _pack(binary: Binary, macro_names: tuple[str, ...], digest: str) -> bytes:
 def _unpack(job: Job, entry: bytes) -> Binary | None:
     """None if a header that only a macro names, and that the key therefore misses, has changed."""
     head, ptx, cubin = entry.split(b"\0", 2)
-    macro_names, digest, log, rows, skipped = json.loads(head)
+    macro_names, digest, log, rows, (headers, host_code, in_headers, templates) = json.loads(head)
     if macro_names and find_headers(job, macro_names).digest != digest:
         return None
     functions = (Function(*row) for row in rows)
@@ -57,7 +58,7 @@ def _unpack(job: Job, entry: bytes) -> Binary | None:
         ptx.decode(),
         log,
         tuple(replace(function, parameter_bytes=tuple(function.parameter_bytes)) for function in functions),
-        Skipped(*(tuple(part) if isinstance(part, list) else part for part in skipped)),
+        Skipped(tuple(headers), tuple(host_code), in_headers, tuple(templates)),
     )
 
 
@@ -98,10 +99,16 @@ def _cached(job: Job, key: str, build: Callable[[], tuple[Binary, bytes | None]]
     return binary
 
 
-def _device_half(compiler: Compiler, job: Job, headers: Headers) -> Binary:
-    """It is keyed on the preprocessor's output, which is made afresh each time."""
+def _splitter_digest() -> str:
+    """Of the code and the grammar that decide what a device half holds."""
     from importlib.metadata import version
 
+    modules = sorted(Path(__file__).with_name("mixed").glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, modules))).hexdigest() + version("tree-sitter-cuda")
+
+
+def _device_half(compiler: Compiler, job: Job, headers: Headers) -> Binary:
+    """It is keyed on the preprocessor's output, which is made afresh each time."""
     from kimectl.nvrtc.mixed.unit import preprocess
 
     def build() -> tuple[Binary, bytes]:
@@ -112,7 +119,7 @@ def _device_half(compiler: Compiler, job: Job, headers: Headers) -> Binary:
 
     try:
         unit = preprocess(compiler, job)
-        return _cached(job, _key(job, f"{unit.fingerprint} {version('tree-sitter-cuda')}", headers), build)
+        return _cached(job, _key(job, unit.fingerprint + _splitter_digest(), headers), build)
     finally:
         compiler.stop()
 

@@ -85,8 +85,7 @@ def compile_error(name: str, log: str, hint: str | None = None) -> CompileError:
 def could_be_host_code(error: str) -> bool:
     """Not so a refused option, or the failed assertions by which a kernel turns down its settings."""
     messages = re.findall(r"^\S.*:\d+: [\w ]*error[ #\w-]*: (.*)", error, re.MULTILINE)
-    is_assertion = all(message.startswith("static assertion failed") for message in messages)
-    return not is_assertion or "Unresolved extern" in error
+    return not all(message.startswith("static assertion failed") for message in messages)
 
 
 def is_assembler_error(log: str) -> bool:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <cuda_device_runtime_api.h>
 #include <limits.h>
 #include <math.h>
 
@@ -18,6 +19,7 @@ typedef long ssize_t;
 #define RAND_MAX 2147483647
 #define EXIT_SUCCESS 0
 #define EXIT_FAILURE 1
+#define __extension__
 #define offsetof(type, member) ((::size_t)__INTADDR__(&((type*)0)->member))
 
 #define HUGE_VALF INFINITY
@@ -36,17 +38,25 @@ typedef long ssize_t;
 #define M_SQRT2 1.41421356237309504880
 #define M_SQRT1_2 0.70710678118654752440
 
+// The host compiler's built-in functions that constant expressions use.
+constexpr int __builtin_popcountll(unsigned long long x) { return x ? 1 + __builtin_popcountll(x & (x - 1)) : 0; }
+constexpr int __builtin_ctzll(unsigned long long x) { return __builtin_popcountll(~x & (x - 1)); }
+constexpr int __builtin_clzll(unsigned long long x) { return x ? __builtin_clzll(x >> 1) - 1 : 64; }
+constexpr int __builtin_popcount(unsigned x) { return __builtin_popcountll(x); }
+constexpr int __builtin_ctz(unsigned x) { return __builtin_ctzll(x); }
+constexpr int __builtin_clz(unsigned x) { return __builtin_clzll(x) - 32; }
+
 // NVRTC has each function for float and for double. C++ computes integers, and mixed arguments, in double.
 namespace kimectl_math {
 
 template <bool> struct if_so {};
 template <> struct if_so<true> { typedef void type; };
-template <class A, class B> struct same { static constexpr bool value = false; };
-template <class A> struct same<A, A> { static constexpr bool value = true; };
+template <class A, class B> struct same { enum { value = false }; };
+template <class A> struct same<A, A> { enum { value = true }; };
 
-template <class T> struct number { static constexpr bool whole = false, real = false; };
+template <class T> struct number { enum { whole = false, real = false }; };
 #define KIMECTL_NUMBER(T, is_whole) \
-  template <> struct number<T> { static constexpr bool whole = is_whole, real = !is_whole; };
+  template <> struct number<T> { enum { whole = is_whole, real = !is_whole }; };
 #define KIMECTL_WHOLE(T) KIMECTL_NUMBER(signed T, true) KIMECTL_NUMBER(unsigned T, true)
 KIMECTL_WHOLE(char) KIMECTL_WHOLE(short) KIMECTL_WHOLE(int) KIMECTL_WHOLE(long) KIMECTL_WHOLE(long long)
 KIMECTL_NUMBER(bool, true) KIMECTL_NUMBER(char, true) KIMECTL_NUMBER(float, false) KIMECTL_NUMBER(double, false)

@@ -7,6 +7,22 @@
 #include <cuda_fp16.h>
 #include <float.h>
 
+// The type that each of PyTorch's enumerators stands for, in a namespace that no source names.
+namespace kimectl_torch {
+struct ScalarType {
+  typedef unsigned char Byte;
+  typedef signed char Char;
+  typedef short Short;
+  typedef int Int;
+  typedef long Long;
+  typedef float Float;
+  typedef double Double;
+  typedef bool Bool;
+};
+namespace at = ::kimectl_torch;
+namespace c10 = ::kimectl_torch;
+}  // namespace kimectl_torch
+
 #define KIMECTL_FOR(type, ...) { using scalar_t = type; (__VA_ARGS__)(); }
 #define KIMECTL_FOR_REALS(...) KIMECTL_FOR(double, __VA_ARGS__) KIMECTL_FOR(float, __VA_ARGS__)
 #define KIMECTL_FOR_INTEGERS(...)                                                                     \
@@ -15,6 +31,10 @@
 // Such as at::Half, which only PyTorch defines.
 #define KIMECTL_FOR_OTHERS(...) KIMECTL_FOR(at::other_types, __VA_ARGS__)
 
+#define AT_DISPATCH_SWITCH(type, name, ...) { __VA_ARGS__ }
+#define AT_DISPATCH_CASE(enumerator, ...) KIMECTL_FOR(kimectl_torch::enumerator, __VA_ARGS__)
+#define AT_DISPATCH_CASE_FLOATING_TYPES KIMECTL_FOR_REALS
+#define AT_DISPATCH_CASE_INTEGRAL_TYPES KIMECTL_FOR_INTEGERS
 #define AT_DISPATCH_FLOATING_TYPES(type, name, ...) { KIMECTL_FOR_REALS(__VA_ARGS__) }
 #define AT_DISPATCH_FLOATING_TYPES_AND_HALF(type, name, ...) \
   { KIMECTL_FOR_REALS(__VA_ARGS__) KIMECTL_FOR_OTHERS(__VA_ARGS__) }

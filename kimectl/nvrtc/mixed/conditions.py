@@ -110,8 +110,9 @@ def _doubtful_groups(selection: Selection, stated: set[str]) -> Iterator[str]:
             library = unit.library_of(name)
             assert library
             yield (
-                f"{group.first}: error: device code depends on {name}, which the skipped headers of {library.title} "
-                f"may define. Give its value with -D {name}=VALUE, or say that it has none with --flag=-U{name}\n"
+                f"{group.first}: error: device code depends on {name}, which the skipped headers of "
+                f"{library.title} may define. Give its value with -D {name}=VALUE, "
+                f"or say that it has none with --flag=-U{name}\n"
                 f"  {unit.written(group.first).strip()}\n"
             )
 
@@ -125,7 +126,7 @@ def _overlaps(group: _Group, first: Place, last_line: int) -> bool:
 
 
 def _late_settings(unit: Unit, stated: set[str]) -> Iterator[str]:
-    """libcu++ includes <cuda_fp16.h>, which the host's library does not, perhaps before a macro that sets it."""
+    """Unlike the host's library, libcu++ includes <cuda_fp16.h>, perhaps before a macro that sets it."""
     files = [segment.place.file for segment in unit.segments]
     first = next((index for index, file in enumerate(files) if file.endswith("/cuda_fp16.h")), 0)
     before = next((each for each in reversed(unit.segments[:first]) if each.is_own), None)
@@ -138,8 +139,8 @@ def _late_settings(unit: Unit, stated: set[str]) -> Iterator[str]:
             place = Place(file, text.count("\n", 0, setting.start()) + 1)
             if setting[1] not in stated and place.line > read.get(file, 0):
                 yield (
-                    f"{place}: error: {setting[1]} comes too late, since the C++ library has already included "
-                    f"<cuda_fp16.h>. Give it with -D {setting[1]}=\n"
+                    f"{place}: error: {setting[1]} comes too late, since the C++ library has already "
+                    f"included <cuda_fp16.h>. Give it with -D {setting[1]}=\n"
                 )
 
 

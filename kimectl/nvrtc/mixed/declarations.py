@@ -7,6 +7,7 @@ neighbours.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal
 
 import tree_sitter_cuda
@@ -22,9 +23,9 @@ _DEPTH = 12
 _PARENTHESES = r"\((?:[^()]|" * _DEPTH + "(?!)" + r")*\)" * _DEPTH
 _DECORATION = re.compile(
     rf"\b(?:__attribute__|__declspec|alignas|_Pragma)\s*{_PARENTHESES}|\[\[[^\[\]]*\]\]"
-    r"|\b(?:__inline__|__extension__|__restrict__|__restrict)\b|\b(?:public|protected|private)\s*:(?!:)"
+    r"|\b(?:__inline__|__restrict__|__restrict)\b|\b(?:public|protected|private)\s*:(?!:)"
 )
-_SPACED_LAUNCH = re.compile(r"<<\s+<([^;]*?)>>\s*>(?=\s*\()")
+_SPACED_LAUNCH = re.compile(r"<<\s*<([^;]*?)>>\s*>(?=\s*\()")
 _SPACE = re.compile(r"__attribute__\(\((global|device|host|constant|shared|managed)\)\)")
 _SCOPE = re.compile(r'\s*(?:((?:inline\s+)?namespace\b[\w\s:]*)|extern\s*"[^"]*"\s*)')
 _CLASS_HEAD = re.compile(r"\b(?:struct|class|union|enum)\b[^()]*$")
@@ -158,6 +159,15 @@ def _is_constant(node: Node, chain: list[Node]) -> bool:
     return has_word(node, "constexpr") or bool(has_value and has_word(qualified, "const"))
 
 
+def _is_garbled(found: Declaration, node: Node) -> bool:
+    """Whether its type and name do not parse, as after a misspelt `__global__` or an undefined macro."""
+    if not node.child_by_field_name("type"):
+        return not found.owner and not found.is_constexpr
+    stray = [child for child in node.children if child.is_error]
+    names = [declarator_chain(each)[-1] for each in node.children_by_field_name("declarator")]
+    return bool(stray) or any(name.has_error and "<" not in text_of(name) for name in names)
+
+
 class _Reader:
     def __init__(self, code: str, plain: str) -> None:
         self.code, self.plain = code, plain
@@ -213,7 +223,7 @@ class _Reader:
 
     def _hollow(self, text: str, start: int, end: int, braces: list[Span]) -> str:
         edges = [start, *(edge for span in braces for edge in span), end]
-        pieces = zip(edges, edges[1:], strict=False)
+        pieces = pairwise(edges)
         return "".join(" " * (b - a) if index % 2 else text[a:b] for index, (a, b) in enumerate(pieces))
 
     def _describe(
@@ -225,7 +235,8 @@ class _Reader:
             found.kind = "instantiation"
             return found
         prefix = "struct S{" if within else ""
-        nodes = parse(f"{prefix}{text}}};" if within else text).named_children
+        root = parse(f"{prefix}{text}}};" if within else text)
+        nodes = root.named_children
         if within and nodes and (body := nodes[0].child_by_field_name("body")):
             nodes = body.named_children
         if nodes:
@@ -233,10 +244,19 @@ class _Reader:
             found.is_template = bool(parameters and parameters.named_children)
             found.is_specialisation = bool(parameters) and not found.is_template
             self._classify(found, node, start - len(prefix), within)
+            if not within and found.kind in ("function", "variable") and _is_garbled(found, node):
+                found.kind = "unknown"
+                return found
         if found.kind == "unknown" and braces and (call := re.search(r"(\w+)\s*\([^{]*\{\s*\}\s*$", text)):
             # The grammar lacks a few forms of a function's head.
             found.kind, found.names = "function", {call[1]}
             found.is_constexpr, found.host_part = "constexpr" in text, (braces[-1][0] - 1, end)
+        if found.kind == "function" and not found.host_part and re.search(r"\{\s*\}\s*;$", text):
+            # Before a semicolon, the grammar takes an empty body for an initialiser.
+            found.host_part = braces[-1][0] - 1, end
+        if found.kind == "function" and not found.is_host_function and not found.is_kernel and root.has_error:
+            # An overload must not be lost because its name was misread.
+            found.names.update(re.findall(r"\boperator\b|\w+(?=\s*[(<])", text))
         return found
 
     def _classify(self, found: Declaration, node: Node, base: int, within: str) -> None:

@@ -19,7 +19,7 @@ from kimectl.nvrtc.mixed.unit import Unit, readable
 from kimectl.nvrtc.model import Binary, Job, Skipped
 
 _LAUNCHES = "<launches>"
-# Constants, constexpr functions and prototypes have no execution space. Every error is needed to tell them apart.
+# Constants, constexpr functions and prototypes have no execution space. Each round needs all its errors.
 _FLAGS = ("-default-device", "-Xcudafe=--error_limit=100000")
 
 
@@ -95,7 +95,7 @@ def compile_device_half(compiler: Compiler, job: Job, unit: Unit) -> Binary:
     declarations = read_declarations(unit.code, plain)
     selection = Selection(unit, plain, declarations)
     missing = errors.missing_headers(unit, job)
-    if re.search(r"\berror\b", unit.log) and (errors.complaints(unit.log) or not unit.text):
+    if unit.has_failed:
         raise errors.failure(job, selection, missing, unit.log)
     instances = _Instances(find_launches(unit, plain, declarations))
     options = without_preprocessing(job.options)

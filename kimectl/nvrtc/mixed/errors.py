@@ -21,6 +21,7 @@ _UNDEFINED = re.compile(r"is undefined|must be a class or namespace name|has no 
 _UNRESOLVED = re.compile(
     r"""Unresolved extern function '(\w+)'|function "([^"(]+).*referenced but not defined"""
 )
+_DEVICE_RUNTIME = re.compile(r"Unresolved extern function '_*cuda[A-Z]|requires separate compilation")
 _FOLDERS_UP = 4
 
 
@@ -87,7 +88,8 @@ def missing_headers(unit: Unit, job: Job) -> list[str]:
         if command := _install_command(header):
             advice = f"Install it with: {command}"
         elif folder := _nearby(header, job):
-            advice = f"There is one nearby: name that folder with -I {os.path.relpath(folder)}"
+            shortest = min(os.path.relpath(folder), str(folder), key=len)
+            advice = f"There is one nearby: name that folder with -I {shortest}"
         else:
             advice = "Device code may depend on it. If it is in another folder, name that folder with -I."
         errors.append(
@@ -105,10 +107,8 @@ def _causes(selection: Selection, complaint: Complaint, seen: set[str]) -> Itera
     unit, quoted = selection.unit, set(WORD.findall(complaint.text))
     culprits = [
         (each, name)
-        for outer in selection.declarations
-        for each in outer.family()
-        if outer in selection.kept
-        and (each.is_host_variable or (each in selection.failed and each.kind == "name"))
+        for each in selection.reached()
+        if each.is_host_variable or (each in selection.failed and each.kind == "name")
         for name in sorted(each.names & quoted)
     ]
     named = [(each, name) for each, name in culprits if re.search(rf'"(\w+::)*{name}"', complaint.message)]
@@ -124,13 +124,14 @@ def _causes(selection: Selection, complaint: Complaint, seen: set[str]) -> Itera
             seen.add(name)
             for cause in complaints(selection.failed[each]):
                 yield from _causes(selection, cause, seen)
-            yield f'{complaint.place}: error: device code needs "{name}" ({place}), which does not compile\n  {line}\n'
+            need = f'device code needs "{name}" ({place}), which does not compile'
+            yield f"{complaint.place}: error: {need}\n  {line}\n"
 
 
 def _hints(selection: Selection, text: str) -> Iterator[str]:
     unit = selection.unit
-    undefined = [each.text for each in complaints(text) if _UNDEFINED.search(each.message)]
-    words = dict.fromkeys(word for each in undefined for word in WORD.findall(each.partition(": ")[2]))
+    undefined = [each for each in complaints(text) if _UNDEFINED.search(each.message)]
+    words = dict.fromkeys(word for each in undefined for word in WORD.findall(unit.expanded(each.place)))
     needed = dict.fromkeys(library for word in words if (library := unit.library_of(word)))
     for library in needed:
         headers = ", ".join(name for name in unit.absent if host_library(name) == library)
@@ -138,23 +139,22 @@ def _hints(selection: Selection, text: str) -> Iterator[str]:
             yield f"Device code needs {headers}, which was not found. Name its folder with -I."
         elif library is not STANDARD:
             yield (
-                f"Device code needs {library.title} ({headers}), which NVRTC cannot compile. Use plain pointers "
-                "and CUDA's own types and functions in the kernels."
+                f"Device code needs {library.title} ({headers}), which NVRTC cannot compile. "
+                "Use plain pointers and CUDA's own types and functions in the kernels."
             )
     if members := dict.fromkeys(re.findall(r'namespace "std" has no member "(\w+)"', text)):
         names = ", ".join(f"std::{name}" for name in members)
-        yield f"Device code has no {names}. Include its header, or use libcu++'s cuda::std from <cuda/std/...>."
+        yield f"Device code has no {names}. Include its header, or use cuda::std from <cuda/std/...>."
     elif undefined and not needed and (skipped := list(filter(is_skipped, unit.absent))):
         yield f"These headers are for host code, and were skipped: {', '.join(skipped)}."
-    for symbol, name in _UNRESOLVED.findall(text):
-        for each in (
-            each for outer in selection.declarations if outer in selection.kept for each in outer.family()
-        ):
-            own = min(each.names, default="")
-            if each.is_host_function and (
-                own in (symbol, name.split("::")[-1]) or f"{len(own)}{own}" in symbol
-            ):
-                yield f"Device code calls {own} ({unit.place(each.start)}), a host function. Mark it __device__."
+    if _DEVICE_RUNTIME.search(text):
+        yield "Device code that launches kernels or calls the CUDA runtime needs nvcc's separate compilation."
+    for symbol, spelling in _UNRESOLVED.findall(text):
+        for each in selection.reached():
+            name, place = min(each.names, default=""), unit.place(each.start)
+            is_meant = name in (symbol, spelling.split("::")[-1]) or f"{len(name)}{name}" in symbol
+            if each.is_host_function and is_meant:
+                yield f"Device code calls {name} ({place}), a host function. Mark it __device__."
 
 
 def failure(job: Job, selection: Selection, found: list[str], log: str) -> KimeError:
@@ -164,7 +164,7 @@ def failure(job: Job, selection: Selection, found: list[str], log: str) -> KimeE
     text = "".join(dict.fromkeys([*found, *causes])) + ("" if causes else log)
     error = compile_error(job.source.name, text, "\n".join(dict.fromkeys(_hints(selection, text))))
     lacks_package = any(_install_command(name) for name in selection.unit.absent if not host_library(name))
-    return MachineError(str(error)) if lacks_package else error
+    return MachineError(str(error).partition("\n")[2]) if lacks_package else error
 
 
 def with_hints(error: CompileError, selection: Selection) -> CompileError:

@@ -29,6 +29,7 @@ _MOST_CALLS, _LONGEST_ARGUMENT = 16 * MOST_INSTANCES, 4096
 SAME_TYPE = "template <class T> using kimectl_type = T;"
 
 _USE = re.compile(rf"'(?:\\.|[^'])*'|(?:::|\.|->)\s*\w+|\b({WORD.pattern})(\s*\.\.\.)?")
+_CLASS_INSTANCE = re.compile(r"template\s+(?:class|struct)\s+(?:\w*::)*(\w+)\s*<")
 _SCOPES = ("compound_statement", "for_statement", "for_range_loop", "lambda_expression", "if_statement")
 _PARAMETERS = ("parameter_declaration", "optional_parameter_declaration", "variadic_parameter_declaration")
 _CASTS = (
@@ -98,7 +99,8 @@ def _as_value(text: str | None, kind: str | None) -> str | None:
 def _type_of(node: Node, chain: list[Node]) -> str:
     """Of one variable in a declaration. An array counts as a pointer."""
     stars = sum(each.type.endswith(("pointer_declarator", "array_declarator")) for each in chain)
-    return f"{'const ' if has_word(node, 'const') else ''}{text_of(node.child_by_field_name('type'))}{'*' * stars}"
+    qualifier = "const " if has_word(node, "const") else ""
+    return qualifier + text_of(node.child_by_field_name("type")) + "*" * stars
 
 
 def _listed(plain: str, start: int) -> tuple[list[tuple[int, int]], int]:
@@ -162,15 +164,16 @@ class _Finder:
         self._calls: set[object] = set()
         self.function = cache(self._function)
         self.templates: dict[str, list[Declaration]] = defaultdict(list)
-        # With these, the arguments do not say which body runs, or whether it is in this file.
-        self._opaque: set[str] = set()
+        self._specialisations: dict[str, list[Declaration]] = defaultdict(list)
+        # `extern template` leaves their instances to another file.
+        self._external: set[str] = set()
         for each in declarations:
             if each.kind == "function" and each.is_specialisation and not each.is_kernel:
-                self._opaque |= each.names
+                self._specialisations[min(each.names, default="")].append(each)
             elif each.kind == "function" and each.is_template and each.host_part and not each.owner:
                 self.templates[min(each.names, default="")].append(each)
             elif each.kind == "instantiation" and plain[each.start : each.end].split()[0] == "extern":
-                self._opaque.update(re.findall(r"(\w+)\s*[<(]", plain[each.start : each.end])[:1])
+                self._external.update(re.findall(r"(\w+)\s*[<(]", plain[each.start : each.end])[:1])
         self.kernels = {
             name for name, found in self.templates.items() if any(each.is_kernel for each in found)
         }
@@ -233,6 +236,30 @@ class _Finder:
             bound[parameter.name] = Local(value)
         return dict(bound)
 
+    def _unspecialised(self, callee: Declaration, arguments: list[str | None]) -> Iterator[str | None]:
+        """For each explicit specialisation, the condition that these are not its arguments."""
+        name, function = min(callee.names), self.function(callee)
+        for each in self._specialisations[name]:
+            if each.arity != callee.arity:
+                continue
+            opening = re.compile(rf"\b{re.escape(name)}\s*<").search(self.plain, each.start, each.end)
+            spans = _listed(self.plain, opening.end() - 1)[0] if opening else []
+            if len(spans) != len(arguments) or not all(arguments) or not spans:
+                yield None
+                continue
+            tests = (
+                f"::kimectl_math::same<{ours}, {theirs}>::value"
+                if parameter.is_type
+                else f"({ours}) == ({theirs})"
+                for parameter, ours, theirs in zip(
+                    function.parameters,
+                    arguments,
+                    (" ".join(self.unit.code[a:b].split()) for a, b in spans),
+                    strict=False,
+                )
+            )
+            yield f"!({' && '.join(tests)})"
+
     def _follow(
         self,
         name: re.Match[str],
@@ -265,11 +292,13 @@ class _Finder:
         # The innermost namespace sees the names of both the caller and the callee.
         namespace = max((each.namespace for each in (caller, *path)), key=len)
         if name[0] not in self.kernels:
-            if len(callees) == 1 and (caller.kind == "instantiation" or name[0] not in self._opaque):
-                bound = self._bind(callees[0], self._arguments(callees[0], given, types))
+            if len(callees) == 1 and (caller.kind == "instantiation" or name[0] not in self._external):
+                arguments = self._arguments(callees[0], given, types)
+                bound = self._bind(callees[0], arguments)
+                guards = (*guards, *self._unspecialised(callees[0], arguments))
                 self.walk(callees[0], {} if callees[0] in path else bound, guards, path)
         elif caller.kind != "instantiation":
-            qualifier = re.search(r"(?:\w*::)*$", plain[max(name.start() - 200, 0) : name.start()])
+            qualifier = re.search(r"(?:\w+\s*::\s*)*$", plain[max(name.start() - 200, 0) : name.start()])
             arguments = self._arguments(callees[0], given, types) if len(callees) == 1 else given or [None]
             is_known = all(arguments) and all(guards)
             instance = f"{qualifier[0] if qualifier else ''}{name[0]}<{', '.join(filter(None, arguments))}>"
@@ -351,6 +380,23 @@ class _Finder:
                 (child, scope, (*guards, *branches.get(child.id, ()))) for child in reversed(node.children)
             )
 
+    def instantiate_class(self, instantiation: Declaration, declarations: list[Declaration]) -> None:
+        """`template class A<...>;` makes all of A's members."""
+        named = _CLASS_INSTANCE.match(self.plain, instantiation.start)
+        if not named:
+            return
+        spans, _ = _listed(self.plain, named.end() - 1)
+        arguments: list[str | None] = [" ".join(self.unit.code[a:b].split()) for a, b in spans]
+        classes = [each for each in declarations if named[1] in each.names and each.members]
+        if len(classes) != 1:
+            return
+        unknown = {name: Local() for member in classes[0].members for name in member.names}
+        outside = [each for each in declarations if each.owner == named[1]]
+        for each in (*classes[0].members, *outside):
+            lists = len(re.findall(r"\btemplate\s*<", self.plain[each.start : (each.host_part or (0, 0))[0]]))
+            if each in self.launchers and lists == (each in outside):
+                self.walk(each, unknown | self._bind(each if each in outside else classes[0], arguments))
+
     def _branches(self, node: Node, base: int, scope: Scope) -> dict[int, Guards]:
         """The condition of each branch of an `if constexpr`."""
         condition = node.child_by_field_name("condition") if node.type == "if_statement" else None
@@ -376,8 +422,11 @@ def _functions(declarations: list[Declaration], plain: str) -> Iterator[tuple[De
 def find_launches(unit: Unit, plain: str, declarations: list[Declaration]) -> list[Launch]:
     finder = _Finder(unit, plain, declarations)
     launchers = [pair for pair in _functions(declarations, plain) if pair[0] in finder.launchers]
+    for each in declarations:
+        if each.kind == "instantiation":
+            finder.instantiate_class(each, declarations)
     for each, unknown in launchers:
-        if not each.is_template:
+        if not each.is_template and each not in finder.entered:
             finder.walk(each, unknown)
     for each, unknown in launchers:
         if each not in finder.entered and unit.place(each.start).file == unit.main:

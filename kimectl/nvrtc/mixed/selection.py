@@ -59,7 +59,7 @@ class Selection:
             return bool(
                 each.names & _IMPLICIT or (each.names & self.unit.library_words and not each.is_host_function)
             )
-        return each.is_specialisation and not self._has_primary(each)
+        return "operator" in each.names or (each.is_specialisation and not self._has_primary(each))
 
     def _has_primary(self, each: Declaration) -> bool:
         return any(
@@ -70,8 +70,9 @@ class Selection:
 
     def _is_host_macro(self, each: Declaration) -> bool:
         """Such as `TORCH_LIBRARY_FRAGMENT(...);`, which a skipped header would have defined."""
-        call = re.match(r"\s*(\w+)\s*\(", self.plain[each.start : each.end])
-        return bool(call and not each.on_device and self.unit.library_of(call[1]))
+        head = self.plain[each.start : each.end].partition("(")[0]
+        macros = (word for word in WORD.findall(head) if word.isupper())
+        return each.kind == "unknown" and not each.on_device and any(map(self.unit.library_of, macros))
 
     def in_main(self, each: Declaration) -> bool:
         return self.unit.place(each.start).file == self.unit.main
@@ -171,7 +172,7 @@ class Selection:
         return each.kind == "name" and each not in self._roots
 
     def give_up(self, errors: Iterable[tuple[Place, str, str]]) -> bool:
-        """Drops what these errors (a place, a message and its whole text) show to be host code, if anything."""
+        """Drops any host code that these errors lie in. Each has a place, a message and its whole text."""
         by_file = defaultdict(list)
         for outer in self.kept:
             for each in outer.family():
@@ -191,6 +192,10 @@ class Selection:
                 blamed[each] = f"{blamed.get(each, '')}{text}"
         self.failed |= blamed
         return bool(blamed)
+
+    def reached(self) -> Iterator[Declaration]:
+        """Those that device code could name, and their members, in order."""
+        return (each for outer in self.declarations if outer in self.kept for each in outer.family())
 
     def skipped(self) -> list[Declaration]:
         """The host functions and variables, and whatever else had to be given up."""

@@ -24,7 +24,11 @@ from kimectl.nvrtc.model import Job
 from kimectl.nvrtc.toolkit import header_folders
 
 NVCC_HEADERS = KERNELS / "compat" / "nvcc"
-LITERAL = r"""\b(?:u8|[uUL])?R"(?P<fence>[^\s(]*)\((?s:.*?)\)(?P=fence)"|"(?:\\.|[^"\\\n])*"|\b\d[\w.']*|'(?:\\.|[^'\\\n])+'"""
+# A raw string, a string, a number, whose digits may have separators, or a character.
+LITERAL = (
+    r'\b(?:u8|[uUL])?R"(?P<fence>[^\s(]*)\((?s:.*?)\)(?P=fence)"|"(?:\\.|[^"\\\n])*"'
+    r"|\b\d[\w.']*|'(?:\\.|[^'\\\n])+'"
+)
 WORD = re.compile(r"[A-Za-z_$][\w$]*")
 
 _STAND_IN = "<skipped>"
@@ -33,12 +37,14 @@ _NOTE = re.compile(r'^#pragma kimectl "(.*)"$', re.MULTILINE)
 _DIRECTIVE = re.compile(rf"{LITERAL}|^[ \t]*(?P<directive>#.*)", re.MULTILINE)
 _TESTED = re.compile(r'__has_include\s*\(\s*[<"]([^>"\n]+)')
 _OWN_INTEGERS = re.compile(r"\btypedef\b[^;()]*\blong\b[^;()]*\bu?int64_t\s*;|\busing\s+u?int64_t\s*=")
-# nvcc's implicit headers include these parts of the C++ library. They are slow to read, so only on demand.
-_IMPLICIT_CXX = re.compile(
-    r"\bstd::(?:min|max|swap|pair|make_pair|declval|is_\w+|enable_if|conditional|remove_\w+|\w+_(?:type|constant))"
-    r"|\bnumeric_limits\b"
-)
-# NVRTC's headers spell the 64-bit types `long long`. For nvcc they are `long`, and so overload as size_t does.
+# The host's headers include parts of the C++ library that a source then need not. They are slow to read.
+_ON_DEMAND = {
+    "algorithm": r"\bstd::(?:min|max|swap|pair|make_pair|declval|is_\w+|enable_if|conditional|remove_\w+"
+    r"|\w+_(?:type|constant))|\bnumeric_limits\b",
+    "array": r"\bstd::array\b",
+    "tuple": r"\bstd::(?:tuple|make_tuple|tie)\b",
+}
+# NVRTC's headers spell the 64-bit types `long long`. For nvcc they are `long`, as size_t is.
 _LONG_LONG = re.compile(
     r"^(using u?int64_t *= \w+ long|typedef \w+ long(?= long u?int64_t\b)) long", re.MULTILINE
 )
@@ -68,7 +74,7 @@ def blank(text: str) -> str:
 
 @dataclass(frozen=True)
 class Unit:
-    """`files` holds the user's own, as written. `absent` says where each header with a stand-in is included."""
+    """`files` holds the user's own, as written. `absent` says where each stand-in is included."""
 
     text: str
     segments: tuple[Segment, ...]
@@ -98,6 +104,20 @@ class Unit:
         segment = self.segments[bisect.bisect(self.segments, offset, key=lambda each: each.start) - 1]
         return Place(segment.place.file, segment.place.line + self.text.count("\n", segment.start, offset))
 
+    def expanded(self, place: Place) -> str:
+        """A line after its macros."""
+        found = (
+            each for each in self.segments if each.place.file == place.file and each.place.line <= place.line
+        )
+        lines = (
+            self.text[each.start : each.end].split("\n")[place.line - each.place.line :][:1] for each in found
+        )
+        return " ".join(line for each in lines for line in each)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(re.search(r"^\S.*?: (?:catastrophic )?error\b", self.log, re.MULTILINE))
+
     def short(self, place: Place) -> str:
         """With no folder, for reports that are cached."""
         return f"{os.path.basename(place.file)}:{place.line}"
@@ -117,7 +137,7 @@ class Unit:
             lambda marker: f"#line {marker[1]} {os.path.basename(marker[2] or '')}\n", self.text
         )
         parts = text, sorted(self.files.values()), list(self.absent), [each.is_own for each in self.segments]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return hashlib.sha256(repr((parts, self.has_failed)).encode()).hexdigest()
 
     @cached_property
     def _lines(self) -> dict[str, list[str]]:
@@ -210,7 +230,7 @@ def preprocess(compiler: Compiler, job: Job) -> Unit:
     implicit = ["implicit.h", *([] if own_integers else ["cstdint"])]
     served = {name.encode(): text.encode() for name, text in stand_ins.items()}
     opening = "".join(f"#include <{name}>\n" for name in implicit)
-    closing = "#include <algorithm>\n" if _IMPLICIT_CXX.search(written) else ""
+    closing = "".join(f"#include <{name}>\n" for name, use in _ON_DEMAND.items() if re.search(use, written))
     try:
         with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
             output = Path(folder, "preprocessed")
