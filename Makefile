@@ -23,7 +23,7 @@ PLAN := build/demo.kime
 # Between them, these tests use every dependency.
 LOWEST_TESTS := $(patsubst %,tests/host/test_%.py,bindings dtypes gate_statistics golden imports manual \
 	ops_reference page plan_commands spec_load weights) \
-	$(patsubst %,tests/compile/test_%.py,cluster command_line compile_command golden_lock)
+	$(patsubst %,tests/compile/test_%.py,cluster command_line compile_command golden_lock mixed_files)
 
 .PHONY: demo demo-gpu demo-cpu test test-lowest test-small test-gpu require-gpu figures figure-tables lint
 .NOTPARALLEL:

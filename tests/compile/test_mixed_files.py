@@ -10,6 +10,7 @@ import pytest
 
 import kimectl
 from kimectl.base.errors import CompileError, InputError, MachineError
+from kimectl.base.files import KERNELS
 from kimectl.base.libraries import find_library
 from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.nvrtc.architectures import ARCHITECTURES
@@ -38,6 +39,7 @@ int main() { twice<<<1, 32>>>(nullptr); }
 @pytest.fixture
 def build(tmp_path, monkeypatch):
     monkeypatch.setenv("KIMECTL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("KIMECTL_CACHE_SIZE", raising=False)
 
     def compile_text(text, headers=None, **options):
         for name, content in {"k.cu": text, **(headers or {})}.items():
@@ -70,6 +72,15 @@ def test_a_program_gives_its_kernels_and_says_what_it_skipped(cli, tmp_path):
         }
     said = cli("compile", "k.cu", KIMECTL_CACHE=str(tmp_path / "cache")).stdout
     assert all(part in said for part in ("iostream", "main (k.cu:15)", "--instance", "add<N> (k.cu:14)"))
+
+
+def test_the_manuals_program_prints_what_the_page_shows(cli, tmp_path):
+    page = (KERNELS.parent / "docs" / "compiling.md").read_text()
+    source, command, shown = re.search(
+        r"(?s)(// program.cu.*?)```.*?\$ kimectl (.*?)\n(.*?)```", page
+    ).groups()
+    (tmp_path / "program.cu").write_text(source)
+    assert re.findall(r"\w+", cli(*command.split()).stdout) == re.findall(r"\w+", shown)
 
 
 def test_python_takes_a_program_as_text_and_its_lines_keep_their_numbers():

@@ -53,7 +53,10 @@ def against_nvcc(file: Path, folders: tuple[Path, ...], binary: Binary) -> str:
         if subprocess.run(["nvcc", "-cubin", *flags, "-o", cubin, file], capture_output=True).returncode:
             return "nvcc fails"
         theirs, ours = _instructions(cubin.read_bytes()), _instructions(binary.cubin)
-    return f"{sum(kernel in theirs for kernel in ours)} have the instructions of one of nvcc's {len(theirs)}"
+    # NVRTC addresses shared memory with 64 bits and nvcc with 32, so those kernels differ.
+    comparable = [kernel for kernel in ours if not re.search(r"\b(?:LDS|STS|ATOMS|LDGSTS)", " ".join(kernel))]
+    same = sum(kernel in theirs for kernel in comparable)
+    return f"nvcc makes {len(theirs)}; {same} of {len(comparable)} with no shared memory have its SASS"
 
 
 def main() -> None:
