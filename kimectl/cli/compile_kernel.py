@@ -18,6 +18,7 @@ from kimectl.nvrtc.limits import occupancy
 from kimectl.nvrtc.model import Binary, Function, Job, Options, Skipped, read_source
 
 _DEFAULT_THREADS = 256
+_MOST_NAMES = 20
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ def _print_kernels(file: Path, kernels: list[dict[str, Any]]) -> None:
 
 
 def _print_skipped(skipped: Skipped) -> None:
-    code = list(skipped.host_code)
+    code = list(skipped.host_code[:_MOST_NAMES])
+    if len(skipped.host_code) > _MOST_NAMES:
+        code.append(f"{len(skipped.host_code) - _MOST_NAMES} more")
     if skipped.in_headers:
         code.append(f"{skipped.in_headers} in headers")
     if skipped.headers:

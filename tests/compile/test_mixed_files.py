@@ -206,6 +206,7 @@ def test_a_headers_overload_that_only_a_library_calls_is_kept(build):
         ("__global__ void child() {}\n#define V 1; child<<<1, 1>>>()", "separate compilation"),
         ('\n#define V 1; asm("frob;")', r"k.cu:4: error: .*'frob'"),
         ("void host() { if (1) {\n#define V 1", "error"),
+        ("const int N = 4; int n(N);\n#define V n", '"n" is a host variable'),
         ("KERNEL(other) {}\n#define V 1", "k.cu:2: error"),
     ],
 )

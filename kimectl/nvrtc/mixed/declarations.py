@@ -53,6 +53,7 @@ class Declaration:
     is_template: bool = False
     is_specialisation: bool = False
     is_constexpr: bool = False
+    is_data: bool = False
     is_virtual: bool = False
     arity: int = 0
     host_part: Span | None = None
@@ -329,7 +330,7 @@ class _Reader:
         if is_variable and not found.on_device and kind and found.names:
             found.host_part = base + kind.end_byte, found.end
             return
-        found.kind = "variable" if is_variable else "name"
+        found.kind, found.is_data = "variable" if is_variable else "name", bool(chains)
         for chain in chains:
             _add_name(found, chain[-1])
 
@@ -348,7 +349,12 @@ def read_declarations(code: str, plain: str) -> list[Declaration]:
         for each in outer.family()
         if each.kind == "function" and each.on_device and not each.host_part
     }
+    data = {name for each in declarations if each.is_data for name in each.names}
     for each in declarations:
+        if each.is_host_function and not each.host_part and not each.is_template:
+            # `int a(b);` is a prototype only if b is a type.
+            first = re.compile(r"[^(]*\(\s*(\w+)\s*[,)*]").match(plain, each.start, each.end)
+            each.kind = "variable" if first and first[1] in data else each.kind
         if each.kind == "function" and each.owner and not each.spaces:
             each.spaces = spaces.get((frozenset(each.names), each.arity, each.owner), set())
     return declarations

@@ -82,11 +82,15 @@ _LIBRARIES = (
         r"(?:nvtx|nvml|nvrtc)\w+|NV(?:TX|ML|RTC)_\w+",
     ),
     HostLibrary(
-        "Thrust's containers and algorithms",
-        r"thrust/(?!(?:complex|pair|tuple|functional|swap|limits|version)\.h|detail/).+",
+        "Thrust",
+        r"thrust/(?!(?:pair|tuple|functional|version)\.h|detail/).+",
         r"thrust|THRUST_\w+",
     ),
     HostLibrary("CUB's device-wide algorithms", r"cub/(?:device/.+|util_allocator\.cuh)", r"Device[A-Z]\w+"),
+    HostLibrary("CUTLASS's host utilities", r"cutlass/util/.+", r"HostTensor|DeviceAllocation"),
+    HostLibrary(
+        "the CUDA runtime's host side", r"(?:driver_functions|channel_descriptor)\.h", r"make_cuda\w+"
+    ),
     HostLibrary("OpenMP", r"omp\.h", r"omp_\w+"),
     HostLibrary("MPI", r"mpi\.h", r"O?MPI_\w+"),
     HostLibrary("OpenGL", r"GL(?:UT|FW)?/.+|cuda_gl_interop\.h", r"GL\w+"),
