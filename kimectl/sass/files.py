@@ -7,7 +7,8 @@ from pathlib import Path
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import read_file
-from kimectl.base.targets import DEFAULT_TARGET, TARGETS, Target, parse_target
+from kimectl.base.targets import DEFAULT_TARGET, Target
+from kimectl.nvrtc.architectures import ARCHITECTURES, parse_architecture
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.limits import RESERVED_SHARED_BYTES
 from kimectl.nvrtc.model import Binary, Function, Job, Options, read_source
@@ -34,7 +35,7 @@ class KernelCode:
     @property
     def target(self) -> Target | None:
         """A cubin may be for a GPU that kimectl does not know."""
-        return self.job.target if self.job else TARGETS.get(self.arch)
+        return self.job.target if self.job else ARCHITECTURES.get(self.arch)
 
 
 def is_source(path: Path) -> bool:
@@ -47,7 +48,7 @@ def is_kernel_file(path: Path) -> bool:
 
 def read_kernels(path: Path, arch: str | None, options: Options) -> tuple[KernelCode, ...]:
     """A source is compiled as `kimectl compile` does it. `arch` may list several, with commas."""
-    targets = list(dict.fromkeys(map(parse_target, arch.split(",") if arch else ())))
+    targets = list(dict.fromkeys(map(parse_architecture, arch.split(",") if arch else ())))
     if is_source(path):
         source = read_source(path)
         return tuple(

@@ -143,7 +143,9 @@ class PlanKernels:
                 Source(kernel.source, f"{kernel.name}.cu"), target, OPTIONS if is_generated else Options()
             )
         declared = check_spec(self._plan.spec, self._plan.name, self._folder).kernels[declared_name]
-        source = Source(kernel.source, declared.source.name, declared.source.absolute().parent)
+        source = Source(
+            kernel.source, declared.source.name, declared.source.absolute().parent, from_user=True
+        )
         defines = {name: str(value) for name, value in declared.defines.items()}
         defines |= dict(setting.partition("=")[::2] for setting in settings)
         instances = (declared.function,) if declared.function.endswith(">") else ()
