@@ -17,10 +17,15 @@ from kimectl.base.errors import (
 )
 
 if TYPE_CHECKING:
+    from kimectl.bench.api import run_bench
+    from kimectl.bench.report import Report
     from kimectl.build.api import compile
+    from kimectl.callables.declare import case
     from kimectl.custom.compiled import CompiledKernel, compile_kernel
     from kimectl.custom.loaded import LoadedKernel
     from kimectl.custom.maps import TensorMap, tensor_map
+    from kimectl.gate.api import run_gate
+    from kimectl.gate.verdicts import Judgement
     from kimectl.models.language import LanguageModel
     from kimectl.models.loading import load_model
     from kimectl.models.model import Model
@@ -38,6 +43,7 @@ __all__ = [
     "CompileError",
     "CompiledKernel",
     "InputError",
+    "Judgement",
     "KimeError",
     "LanguageModel",
     "LaunchConfig",
@@ -47,13 +53,17 @@ __all__ = [
     "Memory",
     "Model",
     "Plan",
+    "Report",
     "Step",
     "TensorMap",
+    "case",
     "compile",
     "compile_kernel",
     "device_memory",
     "load",
     "load_model",
+    "run_bench",
+    "run_gate",
     "tensor_map",
 ]
 
@@ -61,6 +71,7 @@ __all__ = [
 _HOMES = {
     "CachedSequence": "models.steps",
     "CompiledKernel": "custom.compiled",
+    "Judgement": "gate.verdicts",
     "LanguageModel": "models.language",
     "LaunchConfig": "nvrtc.launch_config",
     "LoadedKernel": "custom.loaded",
@@ -68,13 +79,17 @@ _HOMES = {
     "Memory": "plan.model",
     "Model": "models.model",
     "Plan": "plan.model",
+    "Report": "bench.report",
     "Step": "models.steps",
     "TensorMap": "custom.maps",
+    "case": "callables.declare",
     "compile": "build.api",
     "compile_kernel": "custom.compiled",
     "device_memory": "runtime.gpu_plan",
     "load": "runtime.loading",
     "load_model": "models.loading",
+    "run_bench": "bench.api",
+    "run_gate": "gate.api",
     "tensor_map": "custom.maps",
 }
 

@@ -118,6 +118,16 @@ class Report:
     ceilings: Ceilings
     cases: tuple[Case, ...]
 
+    def to_json(self) -> str:
+        """What `bench --json` writes, and the gate reads."""
+        document = {"format": FORMAT, **to_data(self)}
+        for case, entry in zip(self.cases, document["cases"], strict=True):
+            entry.update(derived_fields(case, self.ceilings))
+            for timing, side in zip(case.timings, entry["timings"], strict=True):
+                side.update(median_us=timing.median, interval_us=median_interval(timing.samples))
+                side.update(apart_us=timing.median_apart)
+        return json.dumps(document, indent=1) + "\n"
+
 
 def case_label(plan: str, dims: Mapping[str, int]) -> str:
     return f"{plan} {format_dims(dims)}" if dims else plan
@@ -137,13 +147,7 @@ def derived_fields(case: Case, ceilings: Ceilings) -> dict[str, float | None]:
 
 
 def write_report(report: Report, path: StrPath) -> None:
-    document = {"format": FORMAT, **to_data(report)}
-    for case, entry in zip(report.cases, document["cases"], strict=True):
-        entry.update(derived_fields(case, report.ceilings))
-        for timing, side in zip(case.timings, entry["timings"], strict=True):
-            side.update(median_us=timing.median, interval_us=median_interval(timing.samples))
-            side.update(apart_us=timing.median_apart)
-    write_file(path, json.dumps(document, indent=1) + "\n")
+    write_file(path, report.to_json())
 
 
 def read_report(path: StrPath) -> Report:

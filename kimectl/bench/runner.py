@@ -12,6 +12,7 @@ from kimectl.base.processes import Worker, WorkerLost
 from kimectl.bench.cases import LineSteps, describe, split_lines
 from kimectl.bench.peers.side import Implementation, first_line
 from kimectl.bench.report import CUBLASLT, OURS, Case, Environment, Report, Timing
+from kimectl.callables.loading import CaseFile, LoadedFile, is_python, split_name
 from kimectl.families.task import Dims
 from kimectl.measure.ceilings import measure_ceilings
 from kimectl.measure.extras import joules, latencies
@@ -55,6 +56,7 @@ class BenchJob:
     method: Method = field(default_factory=Method)
     lines: bool = False
     energy: bool = False
+    peer_file: CaseFile | None = None  # of the peers that are named FILE.py:NAME
 
     def rotation_on(self, gpu: Gpu, apart: bool = False) -> int:
         buckets = program_for(self.plan, gpu).buckets
@@ -69,6 +71,7 @@ class BenchWorker:
         self.timer = Timer(self.tools)
         self._references = References(self.tools)
         self._peers: dict[str, Peer] = {}
+        self._peer_file: LoadedFile | None = None
         self._values: dict[StrPath, Mapping[str, Values]] = {}
         self._admitted: tuple[BenchJob, Case, PlanUnderTest, Implementation] | None = None
 
@@ -141,6 +144,9 @@ class BenchWorker:
         """Each peer at its best for this way of timing. `notes` gains what is left out, and why."""
         sides = {}
         for name in names:
+            if is_python(name):
+                sides[name] = self._function_side(job, name, reference, apart)
+                continue
             try:
                 if side := self.peer(name).side(reference, job.rotation_on(self.tools.gpu, apart), apart):
                     sides[name] = side
@@ -152,6 +158,23 @@ class BenchWorker:
                 except CheckError as ruin:
                     raise CheckError(f"the peer {name} failed: {ruin}") from None
         return sides
+
+    def _function_side(
+        self, job: BenchJob, name: str, reference: DeviceReference, apart: bool
+    ) -> Implementation:
+        """The user's own function is not left out if it is wrong. It fails the case."""
+        from kimectl.bench.peers.function import function_side
+
+        assert job.peer_file
+        self._peer_file = self._peer_file or LoadedFile(job.peer_file)
+        call, rotation_bytes = (
+            self._peer_file.call(split_name(name)[1]),
+            job.rotation_on(self.tools.gpu, apart),
+        )
+        try:
+            return function_side(job.peer_file, call, reference, rotation_bytes, apart)
+        except CheckError as error:
+            raise CheckError(f"the peer {name}: {error}") from None
 
     def _measure_lines(self, job: BenchJob, tested: PlanUnderTest) -> list[Case]:
         reference = tested.guarded.reference
@@ -226,7 +249,7 @@ def failed(name: str, dims: Dims, failure: str) -> Case:
 def measure(worker: Worker[Served], job: BenchJob, verifying_seconds: float = CASE_SECONDS) -> list[Case]:
     try:
         case = worker.call(verifying_seconds, BenchWorker.admit, job)
-        seconds = COMPILING_SECONDS if COMPILED in job.peers else CASE_SECONDS
+        seconds = COMPILING_SECONDS if COMPILED in job.peers or job.peer_file else CASE_SECONDS
         return [case] if case.failure else worker.call(seconds, BenchWorker.race)
     except WorkerLost as error:
         return [failed(job.plan.name, job.dims, str(error))]

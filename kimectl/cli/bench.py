@@ -12,8 +12,8 @@ def command(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="PLAN|SPEC...",
-            help="Plans, specs, models' folders, or CSV files of products or convolutions.",
+            metavar="PLAN|SPEC|FILE.py...",
+            help="Plans, specs, models' folders, CSV files of shapes, or Python files of cases.",
         ),
     ] = None,
     gemm: Annotated[
@@ -37,7 +37,8 @@ def command(
     against: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="PEER", help="Add torch or torch.compile to cuBLASLt, or time no peer with none."
+            metavar="PEER",
+            help="Add torch, torch.compile or a function FILE.py:NAME to cuBLASLt, or drop that with none.",
         ),
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Tune specs and products first.")] = False,
@@ -61,55 +62,51 @@ def command(
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
 ) -> None:
-    """Verify plans, then time them beside their peers."""
-    from dataclasses import replace
-
-    from kimectl.base.errors import CheckError, InputError, MachineError
-    from kimectl.base.targets import parse_target
+    """Verify plans, or cases in Python files, then time them beside their peers."""
+    from kimectl.base.errors import CheckError, InputError
+    from kimectl.bench.api import run_bench
     from kimectl.bench.export import write_csv
     from kimectl.bench.page import write_html
     from kimectl.bench.report import write_report
-    from kimectl.bench.runner import run_jobs
     from kimectl.bench.shapes import SHAPE_SUFFIXES
-    from kimectl.build.builder import Builder
+    from kimectl.callables.loading import is_python
+    from kimectl.cli.arguments import parse_product, parse_sizes
     from kimectl.cli.console import progress_bars, warn
     from kimectl.cli.outputs import BENCH_CSV, BENCH_HTML, BENCH_JSON, SERVING_JSON, check_reports
     from kimectl.cli.tables import print_report
-    from kimectl.cli.workloads import choose_peers, jobs_for, read_workloads
-    from kimectl.measure.method import Method
-    from kimectl.plan.model import Plan
-    from kimectl.runtime.core.device import find_gpu
 
-    if cache not in ("cold", "warm"):
-        raise InputError(f"--cache is cold or warm, not '{cache}'")
     writers = [
         (path, write) for path, write in ((json, write_report), (csv, write_csv), (html, write_html)) if path
     ]
     reports = (json, SERVING_JSON if serving else BENCH_JSON), (csv, BENCH_CSV), (html, BENCH_HTML)
-    check_reports(reports, files or [])
+    files = files or []
+    check_reports(reports, files)
     if serving:
         others = (gemm, dtype, direction, arch, against, dims, lines, energy, csv, html, cache != "cold")
-        if any(others) or not files or len(files) > 1 or files[0].suffix.lower() in SHAPE_SUFFIXES:
+        if any(others) or len(files) != 1 or files[0].suffix.lower() in SHAPE_SUFFIXES or is_python(files[0]):
             raise InputError(
                 "--serving takes one plan or spec, and only --tune, --no-lock, --device and --json"
             )
         return _serve(files[0], tune, no_lock, device, json)
-    workloads = read_workloads(files or [], gemm or [], dtype, dims or [], direction or [], no_lock)
-    target = parse_target(arch) if arch else None
-    if target and any(isinstance(workload.source, Plan) for workload in workloads):
-        raise InputError("--arch is for specs and shapes; a plan is already compiled")
-    peers = choose_peers(against or [], device, workloads)
-    gpu = find_gpu(device)
-    if target and not target.runs_on(gpu.capability):
-        raise MachineError(f"{target.name} code does not run on the {gpu.name}, which is {gpu.arch}")
     with progress_bars() as progress:
-        with Builder(warn, progress, (target or gpu.target).name, tune, device) as builder:
-            jobs = jobs_for(workloads, builder, gpu, peers, Method(cache))
-        jobs = [replace(job, lines=lines, energy=energy) for job in jobs]
-        report = run_jobs(jobs, f"cuda:{gpu.ordinal}", progress)
+        report = run_bench(
+            *files,
+            gemm=[parse_product(word) for word in gemm or ()],
+            dtype=dtype,
+            direction=direction or (),
+            arch=arch,
+            against=against or (),
+            tune=tune,
+            lock=not no_lock,
+            dims=parse_sizes(dims or ()),
+            cache=cache,
+            lines=lines,
+            energy=energy,
+            device=device,
+            progress=progress,
+            warn=warn,
+        )
     print_report(report)
-    if energy and any(timing.joules is None for case in report.cases for timing in case.timings):
-        warn(f"NVML gave no energy readings for the {gpu.name}")
     for path, write in writers:
         write(report, path)
     if failed := [case for case in report.cases if case.failure]:
@@ -119,13 +116,13 @@ def command(
 def _serve(path: Path, tune: bool, no_lock: bool, device: str, json: Path | None) -> None:
     import tempfile
 
+    from kimectl.bench.workloads import plan_of, read_workloads
     from kimectl.build.builder import Builder
     from kimectl.cli.console import progress_bars, warn
-    from kimectl.cli.workloads import plan_of, read_workloads
     from kimectl.plan.model import Plan
     from kimectl.runtime.core.device import find_gpu
 
-    (workload,) = read_workloads([path], [], None, [], no_lock=no_lock)
+    (workload,) = read_workloads([path], [], None, {}, no_lock=no_lock, warn=warn)
     gpu = find_gpu(device)
     if isinstance(workload.source, Plan):
         _report_serving(path, json, device)

@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
-import os
-import re
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kimectl.base.errors import InputError, MachineError
+from kimectl.base.errors import InputError
 from kimectl.cli.arguments import NoLock
 from kimectl.cli.console import print_table, warn
 from kimectl.cli.kernel_options import Defines, Flags, Includes, Instances, Standard, kernel_options
 
 if TYPE_CHECKING:
-    from kimectl.gate.judging import Request
-    from kimectl.gate.sides import Load, Side
-    from kimectl.gate.timed import Comparison, PairSamples, StoppingRule
+    from kimectl.gate.sides import Load
+    from kimectl.gate.timed import StoppingRule
     from kimectl.gate.verdicts import Judgement
-    from kimectl.measure.sensors import Conditions
 
 
 def command(
     base: Annotated[
         Path | None,
         typer.Argument(
-            help="A plan, a spec, a kernel file, a folder of them, a model's folder, or a bench report."
+            help="A plan, a spec, a kernel file, a folder of them, a model's folder, a Python file of cases, "
+            "or a bench report."
         ),
     ] = None,
     new: Annotated[Path | None, typer.Argument(help="The same after the change.")] = None,
@@ -83,13 +78,14 @@ def command(
     from kimectl.base.text import printable
     from kimectl.cli.outputs import GATE_JSON, GATE_JUNIT, GATE_MARKDOWN, check_reports
     from kimectl.gate import outputs
-    from kimectl.gate.judging import Request, judge
-    from kimectl.gate.sides import Side, load_plan
+    from kimectl.gate.api import gate_paths, measuring, percent
+    from kimectl.gate.judging import Request
+    from kimectl.gate.sides import load_plan
     from kimectl.gate.timed import StoppingRule
 
     inputs = [path for path in (base, new, budgets, waivers) if path]
     check_reports([(json, GATE_JSON), (junit, GATE_JUNIT), (markdown, GATE_MARKDOWN)], inputs)
-    rule = StoppingRule(_percent("--max-slowdown", max_slowdown), max_processes)
+    rule = StoppingRule(percent("--max-slowdown", max_slowdown), max_processes)
     options = kernel_options(defines, include_dirs, instances, standard, flags)
     if locked and no_lock:
         raise InputError("--locked and --no-lock exclude each other")
@@ -106,28 +102,17 @@ def command(
     else:
         request = Request(
             rule=rule,
-            measure=None if static else _measure,
-            noise=_percent("--noise", noise),
+            measure=None if static else measuring(_measured),
+            noise=percent("--noise", noise),
             budgets=budgets,
             waivers=waivers,
             arch=arch,
             use_lock=not no_lock,
             locked=locked,
             must_match=revision is None and not waivers,
+            measured=_measured,
         )
-        if revision is None and base and new:
-            judgement = judge(Side(base, warn, options), Side(new, warn, options), request)
-        elif revision is not None and base and not new:
-            judgement = _judge_since(revision, Side(base, warn, options), request)
-        elif revision is not None:
-            raise InputError(
-                "--base takes BASE from git, so give one path, as in `kimectl gate plans --base main`"
-            )
-        else:
-            raise InputError(
-                "gate needs BASE and NEW, or NEW and --base REV: plans, specs, kernel files, "
-                "folders of them, or bench reports"
-            )
+        judgement = gate_paths([path for path in (base, new) if path], revision, request, options, warn)
         print_table(f"kimectl gate ({judgement.mode})", *outputs.table(judgement))
         print(*map(printable, judgement.notes), outputs.headline(judgement), sep="\n")
         status = judgement.verdict.exit_status
@@ -138,47 +123,19 @@ def command(
     raise typer.Exit(status)
 
 
-def _percent(option: str, text: str) -> float:
-    # A bare 0.5 could mean half a percent or a half.
-    if not (found := re.fullmatch(r"\s*([0-9]{1,4}(\.[0-9]*)?|\.[0-9]+)\s*%\s*", text)):
-        raise InputError(f"{option} is {text!r}; give a percentage with its sign, such as 3% or 0.5%")
-    return float(found[1]) / 100
-
-
-def _judge_since(revision: str, new: Side, request: Request) -> Judgement:
-    from kimectl.gate.judging import judge
-    from kimectl.gate.revisions import checked_out
-    from kimectl.gate.sides import Side, kind_of
-
-    kind_of(new.path)  # a misspelt path is in no revision either
-    with checked_out(revision, new.path) as checkout:
-        path = checkout.counterpart(new.path)
-        # A folder of headers that the revision lacks, such as a generated one, serves both sides.
-        folders = (
-            old if (old := checkout.counterpart(each)).is_dir() else each for each in new.options.include_dirs
-        )
-        base = Side(
-            path,
-            lambda message: warn(checkout.spell(message)),
-            replace(new.options, include_dirs=tuple(folders)),
-            checkout.spell,
-            is_absent=not os.path.lexists(path),
-            is_from_git=True,
-        )
-        try:
-            return judge(base, new, request)
-        except InputError as error:
-            raise type(error)(checkout.spell(str(error))) from None
-
-
 def _calibrate(base: Path | None, count: int, rule: StoppingRule, load: Load) -> tuple[Judgement, int]:
+    from kimectl.callables.loading import is_python
+    from kimectl.gate.api import measuring
     from kimectl.gate.calibrate import PRODUCTS, calibrate, missed_targets, tally
     from kimectl.gate.sides import Kind, kind_of, list_folder
     from kimectl.gate.verdicts import Verdict
 
     source = base or PRODUCTS
+    if is_python(source):
+        raise InputError("--calibrate takes plans and specs; gate a Python file against itself instead")
     files = list_folder(source) if kind_of(source) is Kind.FOLDER else {source.stem: source}
-    judgement = calibrate({name: load(path) for name, path in files.items()}, count, rule, _measure)
+    plans = {name: load(path) for name, path in files.items()}
+    judgement = calibrate(plans, count, rule, measuring(_measured))
     verdicts = Verdict.PASS, Verdict.UNDECIDED, Verdict.REGRESSION, Verdict.WRONG
     print_table(
         f"Margin {rule.margin * 100:g}%; slowed sides do {rule.margin * 200:g}% more work",
@@ -193,14 +150,5 @@ def _calibrate(base: Path | None, count: int, rule: StoppingRule, load: Load) ->
     return judgement, 1 if missed else 0
 
 
-def _measure(comparisons: Sequence[Comparison], seed: int) -> tuple[list[PairSamples], Conditions]:
-    from kimectl.gate.paired_timing import time_pairs
-    from kimectl.runtime.core.device import find_gpu
-
-    try:
-        find_gpu()
-    except MachineError as error:
-        raise MachineError(f"{error}; `kimectl gate BASE NEW --static` needs none") from None
-    measured = time_pairs(comparisons, seed)
-    print(f"process {seed + 1}: cases measured: {len(comparisons)}", file=sys.stderr)
-    return measured
+def _measured(processes: int, cases: int) -> None:
+    print(f"process {processes}: cases measured: {cases}", file=sys.stderr)

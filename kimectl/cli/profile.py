@@ -9,7 +9,12 @@ from kimectl.cli.arguments import NoLock
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, a spec or a model's folder.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PLAN|SPEC|FILE.py", help="A plan, a spec, a model's folder or a file of cases."
+        ),
+    ],
     dims: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="DIM=V", help="Profile this size, not every bucket's."),
@@ -20,15 +25,20 @@ def command(
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the profile.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto.")] = None,
 ) -> None:
-    """Verify a plan, then show each launch's time and what bounds it."""
+    """Verify a plan, or cases in a Python file, then show each launch's time and what bounds it."""
+    from functools import partial
+
     from kimectl.base.errors import CheckError
+    from kimectl.bench.workloads import jobs_for, read_workloads
     from kimectl.build.builder import Builder
+    from kimectl.callables.loading import is_python
+    from kimectl.cli.arguments import parse_sizes
     from kimectl.cli.console import progress_bars, warn
     from kimectl.cli.outputs import PROFILE_JSON, TRACE_JSON, check_reports
     from kimectl.cli.tables import print_profile
-    from kimectl.cli.workloads import jobs_for, read_workloads
     from kimectl.measure.method import Method
     from kimectl.profile.breakdown import write_profile, write_trace
+    from kimectl.profile.callables import add_case_counters, profile_file
     from kimectl.profile.counters import add_counters
     from kimectl.profile.profiler import profile_jobs
     from kimectl.runtime.core.device import find_gpu
@@ -36,17 +46,26 @@ def command(
 
     writers = [(path, write) for path, write in ((json, write_profile), (trace, write_trace)) if path]
     check_reports([(json, PROFILE_JSON), (trace, TRACE_JSON)], [file])
-    workloads = read_workloads([file], [], None, dims or [], no_lock=no_lock)
-    gpu = find_gpu(device)
-    if ncu:
-        require_tool("ncu")
-    with progress_bars() as progress:
-        with Builder(warn, progress, gpu.target.name) as builder:
-            jobs = jobs_for(workloads, builder, gpu, (), Method())
-        profile = profile_jobs(jobs, gpu, progress)
+    sizes = parse_sizes(dims or [])
+    if is_python(file):
+        if ncu:
+            require_tool("ncu")
+        with progress_bars() as progress:
+            profile = profile_file(file, sizes, device, progress)
+        count = partial(add_case_counters, profile, file)
+    else:
+        workloads = read_workloads([file], [], None, sizes, no_lock=no_lock, warn=warn)
+        gpu = find_gpu(device)
+        if ncu:
+            require_tool("ncu")
+        with progress_bars() as progress:
+            with Builder(warn, progress, gpu.target.name) as builder:
+                jobs = jobs_for(workloads, builder, gpu, (), Method())
+            profile = profile_jobs(jobs, gpu, progress)
+        count = partial(add_counters, profile, jobs)
     try:
         if ncu:
-            profile = add_counters(profile, jobs, f"cuda:{gpu.ordinal}")
+            profile = count(f"cuda:{find_gpu(device).ordinal}")
     finally:  # the times stand without the counters
         print_profile(profile)
         for path, write in writers:

@@ -63,7 +63,13 @@ def print_profile(profile: Profile) -> None:
 
 
 def _print_case(case: CaseProfile, launches: list[LaunchProfile]) -> None:
-    tables = {f"{case.label}: {figure(case.microseconds)} µs a call": _speed, "resources": _resources}
+    heading = f"{case.label}: {figure(case.microseconds)} µs a call"
+    if rates := case.rates:
+        heading += (
+            f", {figure(rates.tflops)} TFLOP/s ({rates.compute_share:.0%}), "
+            f"{rates.terabytes_per_second:.2f} TB/s ({rates.memory_share:.0%})"
+        )
+    tables = {heading: _speed, "resources": _resources}
     if any(launch.counters for launch in case.launches):
         tables["Nsight Compute"] = _counters
     for title, cells in tables.items():

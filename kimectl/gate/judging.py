@@ -34,6 +34,9 @@ class Request:
     locked: bool
     # A change may leave no case in common. Between two paths that were typed, a mistake is more likely.
     must_match: bool
+    measured: Callable[[int, int], None] = lambda processes, cases: (
+        None
+    )  # after each pair of Python processes
 
 
 def judge(base: Side, new: Side, request: Request) -> Judgement:
@@ -45,7 +48,12 @@ def judge(base: Side, new: Side, request: Request) -> Judgement:
         raise InputError(f"--locked is for plans and specs; a {kind} has no lock")
     if new.options != Options() and kind is not Kind.KERNELS:
         raise InputError("-D, -I, --instance, --std and --flag are for .cu and .ptx files")
-    judges = {Kind.PLAN: _judge_plans, Kind.KERNELS: _judge_kernels, Kind.REPORT: _judge_reports}
+    judges = {
+        Kind.PLAN: _judge_plans,
+        Kind.KERNELS: _judge_kernels,
+        Kind.REPORT: _judge_reports,
+        Kind.CASES: _judge_cases,
+    }
     judgement, sides_of = judges[kind](base, new, request, budgets, skipped)
     return apply_waivers(judgement, waivers, sides_of)
 
@@ -64,6 +72,20 @@ def _judge_reports(
 
     judgement = judge_reports(before, after, budgets, request.rule.margin, request.noise, request.must_match)
     return judgement, lambda plan: [versions(report, plan) for report in (before, after)]
+
+
+def _judge_cases(
+    base: Side, new: Side, request: Request, budgets: Sequence[Budget], skipped: Sequence[Path]
+) -> tuple[Judgement, SidesOf]:
+    from kimectl.gate.callables import CaseSides, judge_cases
+
+    if not request.measure:
+        raise InputError("--static compares plans, specs or kernels; a Python file's cases need a GPU")
+    if budgets or request.arch:
+        raise InputError("--budgets and --arch are for plans, specs and kernels, and not for a Python file")
+    with CaseSides(base, new, request.measured) as sides:
+        judgement = judge_cases(sides, request.rule, sides.time, request.must_match)
+    return judgement, sides.versions
 
 
 def _judge_kernels(

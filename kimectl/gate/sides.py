@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from kimectl.base.errors import InputError
 from kimectl.base.files import file_error
 from kimectl.base.targets import DEFAULT_TARGET, parse_target
+from kimectl.callables.loading import is_python
 from kimectl.gate.verdicts import VANISHED, Check, Verdict, some
 from kimectl.importers.folder import is_model_folder
 from kimectl.nvrtc.headers import find_headers
@@ -28,6 +29,7 @@ class Kind(StrEnum):
     PLAN = "plan or spec"
     KERNELS = "kernel file"
     REPORT = "bench report"
+    CASES = "Python file"
     FOLDER = "folder"
 
 
@@ -43,6 +45,9 @@ class Side:
     spell: Callable[[str], str] = str
     is_absent: bool = False
     is_from_git: bool = False
+    # For a Python file: the one case that is wanted, and the root of its version where git says what that is.
+    case: str = ""
+    tree: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ def kind_of(path: Path) -> Kind:
         raise file_error("read", path, error) from None
     if path.is_dir():
         return Kind.PLAN if is_model_folder(path) else Kind.FOLDER
+    if is_python(path):
+        return Kind.CASES
     if is_kernel_file(path):
         return Kind.KERNELS
     return Kind.REPORT if path.suffix.lower() == ".json" else Kind.PLAN

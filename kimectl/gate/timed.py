@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from kimectl.base.errors import InputError
 from kimectl.bench.report import CUBLASLT
@@ -24,6 +24,22 @@ if TYPE_CHECKING:
 # Even, so that each placement of the sides is seen equally often. Where a side lands in a fast or a slow
 # mode by chance, four processes would all agree on a false difference once in 256 cases; six, once in 4,096.
 LOOKS = (6, 10, 16, 24, 40, 64)
+
+
+class Question(Protocol):
+    """A case, and which kinds of check it needs: time, floor, or none but to be verified."""
+
+    @property
+    def plan(self) -> str: ...
+    @property
+    def dims(self) -> Mapping[str, int]: ...
+    @property
+    def kinds(self) -> list[str]: ...
+    @property
+    def floor(self) -> float | None: ...
+
+
+Asked = TypeVar("Asked", bound=Question)
 
 
 @dataclass(frozen=True)
@@ -68,7 +84,10 @@ class StoppingRule:
 
 
 def race(
-    comparisons: Sequence[Comparison], rule: StoppingRule, measure: Measure, questions: int | None = None
+    comparisons: Sequence[Asked],
+    rule: StoppingRule,
+    measure: Callable[[Sequence[Asked], int], tuple[Sequence[PairSamples], Conditions]],
+    questions: int | None = None,
 ) -> tuple[list[list[Check]], list[Conditions]]:
     """Each comparison's checks, and each process's conditions.
 
@@ -109,7 +128,7 @@ def _is_open(check: Check) -> bool:
 
 
 def _look(
-    comparison: Comparison, kind: str, history: Sequence[PairSamples], rule: StoppingRule, intervals: int
+    comparison: Question, kind: str, history: Sequence[PairSamples], rule: StoppingRule, intervals: int
 ) -> Check:
     new = tuple(result.new for result in history)
     if kind == "floor" and comparison.floor:

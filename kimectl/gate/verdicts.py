@@ -88,6 +88,21 @@ class Judgement:
         worst = next(iter(self.counts), Verdict.UNDECIDED)
         return Verdict.PASS if worst is Verdict.WAIVED else worst
 
+    def to_json(self) -> str:
+        from kimectl.gate.outputs import as_json
+
+        return as_json(self)
+
+    def to_junit(self) -> str:
+        from kimectl.gate.outputs import as_junit
+
+        return as_junit(self)
+
+    def to_markdown(self) -> str:
+        from kimectl.gate.outputs import as_markdown
+
+        return as_markdown(self)
+
 
 VANISHED = "BASE has this case and NEW does not"
 ADDED = "only NEW has this case"

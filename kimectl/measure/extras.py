@@ -3,15 +3,17 @@
 import itertools
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from kimectl.measure.sensors import Sensors
 from kimectl.measure.timing import Replay, Timer
-from kimectl.runtime.core.resources import CudaGraph
+from kimectl.runtime.core.resources import CudaGraph, Stream
 from kimectl.verify.buffers import Enqueue, GuardedBuffers
 
-_LATENCY_CALLS = 7
+LATENCY_CALLS = 7
 _SETTLING_SECONDS, _ENERGY_SECONDS, _BURST_MILLISECONDS = 0.5, 1.0, 100
 
 
@@ -20,16 +22,23 @@ def latencies(guarded: GuardedBuffers, enqueue: Enqueue, replay: Replay) -> tupl
     stream = guarded.reference.tools.stream
     graphs = [
         CudaGraph.capture(stream, partial(enqueue, addresses))
-        for addresses in guarded.rotation[:_LATENCY_CALLS]
+        for addresses in guarded.rotation[:LATENCY_CALLS]
     ]
-    for graph in graphs:  # a graph's first launch also uploads it
-        graph.launch(stream.handle)
+    return launch_latencies(stream, [graph.launch for graph in graphs], replay)
+
+
+def launch_latencies(
+    stream: Stream, launches: Sequence[Callable[[Any], None]], replay: Replay
+) -> tuple[float, ...]:
+    """Each of `launches` puts one call's graph in the stream that it is given."""
+    for launch in launches:  # a graph's first launch also uploads it
+        launch(stream.handle)
     replay.launch()  # the rest of the rotation pushes their operands out of L2
     stream.synchronize()
     samples = []
-    for graph in itertools.islice(itertools.cycle(graphs), _LATENCY_CALLS):
+    for launch in itertools.islice(itertools.cycle(launches), LATENCY_CALLS):
         start = time.perf_counter()
-        graph.launch(stream.handle)
+        launch(stream.handle)
         stream.synchronize()
         samples.append((time.perf_counter() - start) * 1e6)
     return tuple(samples)

@@ -39,10 +39,14 @@ def graph_replay(tools: DeviceTools, enqueue: Callable[[], None], calls: int, ke
     return Replay(lambda: graph.launch(tools.stream.handle), calls, keep)
 
 
+def rotations_for(period: int, microseconds: float) -> int:
+    """Enough for 32 calls or more, unless fewer of this length fill two milliseconds."""
+    return ceil_div(max(2, min(32, int(2000 / max(microseconds, 1)))), period)
+
+
 def rotating_calls(guarded: GuardedBuffers, microseconds: float) -> list[dict[str, int]]:
-    """Addresses for whole rotations: 32 calls or more, unless fewer of this length fill two milliseconds."""
-    wanted = max(2, min(32, int(2000 / max(microseconds, 1))))
-    return guarded.rotation * ceil_div(wanted, len(guarded.rotation))
+    """Addresses for whole rotations."""
+    return guarded.rotation * rotations_for(len(guarded.rotation), microseconds)
 
 
 def calls_replay(guarded: GuardedBuffers, enqueue: Enqueue, microseconds: float) -> Replay:

@@ -25,7 +25,7 @@ def bare_code(ptx: str) -> str:
     return _COMMENT_OR_STRING.sub(" ", ptx)
 
 
-def _demangle(symbol: str) -> str:
+def demangled(symbol: str) -> str:
     """The signature, such as `void scale<float>(float*)`. An `extern "C"` symbol is its own."""
     if not symbol.startswith("_Z"):
         return symbol
@@ -102,7 +102,7 @@ def read_functions(ptx: str, log: str, target: Target, instances: Mapping[str, s
     """`instances` gives, by symbol, the names of template instances as they were asked for."""
     code = bare_code(ptx)
     entries, spills = _ENTRY.findall(code), _spills(code, log)
-    signatures = {symbol: _demangle(symbol) for symbol, _, _ in entries}
+    signatures = {symbol: demangled(symbol) for symbol, _, _ in entries}
     uses = Counter(map(_without_parameters, signatures.values()))
     functions = []
     for symbol, parameters, directives in entries:

@@ -21,6 +21,7 @@ from kimectl.plan.model import Program, Step
 from kimectl.runtime.call import find_bucket
 
 FORMAT = 1
+NO_KERNEL = "no kernel"
 _NEAR_CEILING = 0.5
 _SHORT_MICROSECONDS = 5
 
@@ -55,6 +56,11 @@ class LaunchProfile:
     bound: str
     counters: Mapping[str, float | None] = field(default_factory=dict)
 
+    @property
+    def is_kernel(self) -> bool:
+        """A function's call may also copy or set memory."""
+        return self.occupancy_limit != NO_KERNEL
+
 
 @dataclass(frozen=True)
 class CaseProfile:
@@ -63,6 +69,7 @@ class CaseProfile:
     microseconds: float = 0.0
     launches: tuple[LaunchProfile, ...] = ()
     failure: str = ""  # why it was not timed
+    rates: Rates | None = None  # of a whole call, where its work is not known launch by launch
 
     @property
     def label(self) -> str:
@@ -116,7 +123,7 @@ def bound_of(microseconds: float, rates: Rates | None, filled: float) -> str:
     return "grid" if filled <= 0.5 else "latency"
 
 
-def _rates(flops: int, moved: int, microseconds: float, ceilings: Ceilings) -> Rates:
+def rates_of(flops: int, moved: int, microseconds: float, ceilings: Ceilings) -> Rates:
     tflops, terabytes = flops / microseconds / 1e6, moved / microseconds / 1e6
     return Rates(tflops, terabytes, tflops / ceilings.tflops, terabytes / ceilings.terabytes_per_second)
 
@@ -128,7 +135,7 @@ def by_layers(profile: Profile, case: CaseProfile) -> list[LaunchProfile]:
         first, time = group[0], sum(each.microseconds for each in group)
         flops, moved = sum(each.flops for each in group), sum(each.bytes for each in group)
         margin = math.hypot(*(each.interval_us[1] - each.interval_us[0] for each in group)) / 2
-        rates = _rates(flops, moved, time, profile.ceilings) if time > margin else None
+        rates = rates_of(flops, moved, time, profile.ceilings) if time > margin else None
         filled = first.multiprocessors / profile.environment.multiprocessors if first.blocks else 1
         return replace(
             first,
@@ -169,7 +176,7 @@ def break_down(
             blocks = threads = filled = 0
             spread, resident = 1, Occupancy(0, 0, 0, "library")
         if time > 0 and interval[0] > 0:
-            rates = _rates(flops, moved, time, ceilings)
+            rates = rates_of(flops, moved, time, ceilings)
         launches.append(
             LaunchProfile(
                 line=step.line,

@@ -2,12 +2,12 @@
 
 import csv
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kimectl.base.errors import MachineError
 from kimectl.bench.runner import BenchJob, BenchWorker
-from kimectl.profile.breakdown import Profile
+from kimectl.profile.breakdown import LaunchProfile, Profile
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.verify.tooling import Watched, call_under
 
@@ -32,14 +32,19 @@ def add_counters(profile: Profile, orders: Sequence[BenchJob], device: str) -> P
     right = [
         replace(order, path=None) for order, case in zip(orders, profile.cases, strict=True) if case.launches
     ]
-    if not right:
+    return with_counters(profile, _launch_each, right, device)
+
+
+def with_counters(profile: Profile, launch_all: Callable[..., None], *arguments: object) -> Profile:
+    """`launch_all` makes one call of each case that has launches, between the profiler's start and stop."""
+    if not (kernels := sum(each.is_kernel for case in profile.cases for each in case.launches)):
         return profile
-    watched = call_under("ncu", _OPTIONS, _launch_each, right, device)
-    found = iter(read_counters(watched, sum(len(case.launches) for case in profile.cases)))
-    cases = [
-        replace(case, launches=tuple(replace(launch, counters=next(found)) for launch in case.launches))
-        for case in profile.cases
-    ]
+    found = iter(read_counters(call_under("ncu", _OPTIONS, launch_all, *arguments), kernels))
+
+    def counted(launch: LaunchProfile) -> LaunchProfile:
+        return replace(launch, counters=next(found)) if launch.is_kernel else launch
+
+    cases = [replace(case, launches=tuple(map(counted, case.launches))) for case in profile.cases]
     return replace(profile, cases=tuple(cases))
 
 

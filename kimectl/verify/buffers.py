@@ -17,8 +17,8 @@ Addresses = Mapping[str, int]
 # Puts one call in the tools' stream.
 Enqueue = Callable[[Addresses], None]
 
-_GUARD_BYTES = 64 << 10
-_MOST_COPIES = 128
+GUARD_BYTES = 64 << 10
+MOST_COPIES = 128
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class GuardedBuffers:
         self._given += [fold.name for fold in folds]
         rotating = [name for name in self._given + self._state if name not in tables]
         given_bytes = sum(self._sizes[name] for name in rotating)
-        copies = min(_MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
+        copies = min(MOST_COPIES, ceil_div(rotation_bytes, max(given_bytes, 1)))
         self._period = max(copies, 2) if rotation_bytes and rotating else 1
         self._sizes |= {wire.FLAG: 4, **(extra or {})}
         if reference.spec.cublaslt:
@@ -74,7 +74,7 @@ class GuardedBuffers:
         places += [(1, name) for name in self._given + (self._state if self._period > 1 else [])]
         places += [(copy, name) for copy in range(2, self._period) for name in rotating]
         spans = [
-            round_up(self._sizes[name], 1024) + (0 if copy else 2 * _GUARD_BYTES) for copy, name in places
+            round_up(self._sizes[name], 1024) + (0 if copy else 2 * GUARD_BYTES) for copy, name in places
         ]
         self._memory = DeviceMemory(sum(spans), "the benchmark's buffers")
         self._tools.set_bytes(self._memory.address, POISON, self._memory.bytes)
@@ -83,7 +83,7 @@ class GuardedBuffers:
         for (copy, name), span in zip(places, spans, strict=True):
             if copy == len(self._sets):
                 self._sets.append(dict(self._sets[0]))
-            self._sets[copy][name] = address + (0 if copy else _GUARD_BYTES)
+            self._sets[copy][name] = address + (0 if copy else GUARD_BYTES)
             address += span
         for addresses in self._sets:
             addresses |= {
@@ -173,9 +173,7 @@ class GuardedBuffers:
         """What a call wrote that it should not have."""
         tools, first, sizes = self._tools, self._sets[0], self._sizes
         guards = [
-            (first[name] + offset, 0, _GUARD_BYTES)
-            for name in sizes
-            for offset in (-_GUARD_BYTES, sizes[name])
+            (first[name] + offset, 0, GUARD_BYTES) for name in sizes for offset in (-GUARD_BYTES, sizes[name])
         ]
         operands = [(first[name], self._sets[1][name], sizes[name]) for name in self._given]
         operands += [

@@ -55,6 +55,11 @@ def tolerance(value: Node, stored: DType) -> float:
     return kind(2 * math.hypot(*roundoffs))
 
 
+def rounding_tolerance(roundoff: float) -> float:
+    """That of a line with one rounding."""
+    return 2 * max(roundoff, _SUMMING_ERROR)
+
+
 def line_tolerance(line: Definition) -> float:
     return tolerance(line.value, line.output.dtype)
 

@@ -20,6 +20,7 @@ import yaml
 
 import kimectl
 from kimectl.bench.report import write_report
+from kimectl.callables.loading import split_name
 from kimectl.cli import main
 from kimectl.cli.app import app
 from kimectl.runtime.core.device import list_gpus
@@ -37,6 +38,11 @@ dims: {tokens: [16, 128], hidden: 64, layer: 0}
 inputs: {x: [tokens, hidden]}
 weights: {gate: [64, hidden], up: [64, hidden], down: [hidden, 64]}
 ops: {y: "linear(silu(linear(x, gate)) * linear(x, up), down) + x"}
+"""
+CASES = """
+import kimectl
+@kimectl.case(sizes={"rows": 4}, inputs=lambda rows: {}, expect=lambda x: x)
+def rms_norm(x): ...
 """
 WEIGHTS = {name: np.eye(64, dtype=np.float32) for name in ("gate", "up", "down")}
 # Other tensors of the stand-in checkpoint, for `init` to find.
@@ -85,6 +91,7 @@ def stand_ins(tmp_path_factory):
     (folder / "mlp.lock").write_text('{"format": 1, "choices": []}')
     (folder / "mlp.csv").write_text("m,n,k\n16,64,64\n")
     (folder / "mlp.cu").write_text("__global__ void scale(float* x) { x[threadIdx.x] *= 2; }")
+    (folder / "mlp.py").write_text(CASES)
     write_tensors(folder / "mlp.safetensors", WEIGHTS | LAYERS)
     np.savez(folder / "mlp.npz", gate=WEIGHTS["gate"])
     write_report(report(case()), folder / "mlp.json")
@@ -98,7 +105,7 @@ def provide(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def provide(word, before=""):
-        path = Path(word.replace("*", "mlp"))
+        path = split_name(word.replace("*", "mlp"))[0]
         assert not path.is_absolute() and ".." not in path.parts, f"{word} is outside the reader's folder"
         if path.parts[:1] == ("plans",):
             assert list(ROOT.glob(word)), f"there is no {word}"

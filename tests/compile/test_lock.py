@@ -6,8 +6,8 @@ import pytest
 import kimectl
 from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.base.tensors import Quantization
+from kimectl.bench.workloads import plan_of, read_workloads
 from kimectl.build.builder import Builder, LocalExecutor, find_lock
-from kimectl.cli.workloads import plan_of, read_workloads
 from kimectl.passes.pipeline import lower
 from kimectl.plan.file import read_plan
 from kimectl.planner.assemble import assemble_plan
@@ -113,7 +113,7 @@ def test_every_command_builds_the_same_code_from_a_spec(spec, selection, lock, c
             == 2
         )
         # That of bench and profile.
-        (workload,) = read_workloads([spec], [], "bf16", [], no_lock=bool(option))
+        (workload,) = read_workloads([spec], [], "bf16", {}, no_lock=bool(option))
         with Builder(pytest.fail, arch="sm_90a") as builder:
             assert plan_of(workload, builder).key == key
     assert lock.read_bytes() == before

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
+from kimectl.bench.workloads import read_workloads
 from kimectl.cli.app import app
-from kimectl.cli.workloads import read_workloads
 from kimectl.tensorio.safetensors import write_tensors
 from tests.host.sample_plans import sample_plan
 
@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_a_shape_that_is_named_twice_is_measured_once():
     Path("a.CSV").write_text("m,n,k\n2,8,16\n1,8,16\n")
-    workloads = read_workloads([Path("a.CSV")], ["1x8x16"], "bf16", [])
+    workloads = read_workloads([Path("a.CSV")], [(1, 8, 16)], "bf16", {})
     assert [each.source.name for each in workloads] == ["1x8x16", "2x8x16"]
 
 
@@ -92,7 +92,7 @@ def test_no_gpu_exits_4(cli, line):
 
 def test_convolutions_are_read_in_each_direction():
     Path("c.csv").write_text("stride,taps,filters,channels,side,batch,us\n2,3,16,8,10,4,1.5\n2,2,16,8,9,4,\n")
-    workloads = read_workloads([Path("c.csv")], [], "bf16", [], ["forward,dgrad", "wgrad"])
+    workloads = read_workloads([Path("c.csv")], [], "bf16", {}, ["forward,dgrad", "wgrad"])
     assert {each.spec.name: each.spec.outputs[0].shape for each in workloads} == {
         "4x10x8x16x3x2": (4, 5, 5, 16),
         "4x9x8x16x2x2": (4, 5, 5, 16),

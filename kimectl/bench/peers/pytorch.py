@@ -109,15 +109,13 @@ class TorchPeer:
 
 
 def _tensors(reference: DeviceReference, addresses: Addresses) -> dict[str, Any]:
-    tensors = {}
-    for name in addresses.keys() & reference.tensors.keys():
-        stored = reference.tensors[name]
-        interface = {
-            "shape": (reference.sizes[name],),
-            "typestr": "|u1",
-            "data": (addresses[name], False),
-            "version": 2,
-        }
-        raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
-        tensors[name] = raw.view(torch_dtype(stored.dtype)).view(resolve(stored.shape, reference.dims))
-    return prepared(reference.spec, tensors)
+    names = addresses.keys() & reference.tensors.keys()
+    return prepared(reference.spec, {name: tensor_at(reference, name, addresses[name]) for name in names})
+
+
+def tensor_at(reference: DeviceReference, name: str, address: int) -> Any:
+    """The memory at this address, in the shape and type of one of the reference's tensors."""
+    stored = reference.tensors[name]
+    interface = {"shape": (reference.sizes[name],), "typestr": "|u1", "data": (address, False), "version": 2}
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+    return raw.view(torch_dtype(stored.dtype)).view(resolve(stored.shape, reference.dims))

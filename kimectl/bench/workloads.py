@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,8 +15,7 @@ from kimectl.bench.runner import COMPILED, EAGER, BenchJob
 from kimectl.bench.shapes import SHAPE_SUFFIXES, read_shapes
 from kimectl.build.builder import Builder, LockFile
 from kimectl.build.sources import read_source
-from kimectl.cli.arguments import is_spec, parse_product, parse_sizes
-from kimectl.cli.console import warn
+from kimectl.gate.sides import SPECS
 from kimectl.measure.method import Method
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan
@@ -45,24 +45,25 @@ class Workload:
 
 def read_workloads(
     files: Sequence[Path],
-    products: Sequence[str],
+    products: Sequence[tuple[int, int, int]],
     dtype: str | None,
-    dims: Sequence[str],
+    sizes: Mapping[str, int],
     directions: Sequence[str] = (),
     no_lock: bool = False,
+    warn: Callable[[str], None] = warnings.warn,
 ) -> list[Workload]:
-    sizes, element = parse_sizes(dims), parse_dtype(dtype or "bf16")
+    element = parse_dtype(dtype or "bf16")
     if 0 in sizes.values():
         raise InputError("a size of 0 does nothing, so there is nothing to time")
     ways = [way.strip().lower() for word in directions for way in word.split(",")]
     if unknown := [way for way in ways if way not in DIRECTIONS]:
         raise InputError(f"unknown direction '{unknown[0]}'{suggest(unknown[0], DIRECTIONS)}")
-    shapes, workloads = [product_spec(*parse_product(word), element) for word in products], []
+    shapes, workloads = [product_spec(*product, element) for product in products], []
     for path in files:
         if path.suffix.lower() in SHAPE_SUFFIXES:
             shapes += read_shapes(path, element, ways or DIRECTIONS[:1])
             continue
-        if is_spec(path):
+        if path.suffix.lower() in SPECS or os.path.isdir(path):
             stated = dtype if os.path.isdir(path) else None
             source = read_source(path, warn, lock=False if no_lock else None, dtype=stated)
             workloads.append(Workload(source.spec, path, sizes, source.lock))
@@ -75,7 +76,7 @@ def read_workloads(
         raise InputError("--direction is for a CSV file of convolutions, and none is given")
     workloads += [Workload(spec, None, {}) for spec in {spec.name: spec for spec in shapes}.values()]
     if not workloads:
-        raise InputError("nothing to measure; give a plan, a spec or --gemm MxNxK")
+        raise InputError("nothing to measure; give a plan, a spec, a Python file of cases or --gemm MxNxK")
     return workloads
 
 
@@ -88,7 +89,9 @@ def _check_sizes(source: Plan | Spec, sizes: Mapping[str, int], path: Path) -> N
         raise InputError(f"{path}: {error}") from None
 
 
-def choose_peers(words: Sequence[str], device: str, workloads: Sequence[Workload]) -> tuple[str, ...]:
+def choose_peers(
+    words: Sequence[str], device: str, workloads: Sequence[Workload], warn: Callable[[str], None]
+) -> tuple[str, ...]:
     """Those that are named, cuBLASLt where it is installed, and PyTorch for work that cuBLASLt lacks."""
     names = [name.strip().lower() for word in words for name in word.split(",")]
     if unknown := [name for name in names if name not in _PEERS]:
