@@ -62,7 +62,7 @@ def wait() -> None:
 
 
 class CallUnderTest:
-    """`values` are the inputs that `judge` knows the results of, and `trial` others of the same layout.
+    """`values` are the inputs that `judge` knows the results of, and `trial` those to warm up on.
 
     It raises CheckError where the function raises or cannot be captured. Neither torch nor CUDA can be
     trusted after that.
@@ -92,6 +92,7 @@ class CallUnderTest:
                 f"the size or value of the input '{unlike[0]}' depends on the seed; only a tensor's elements "
                 "may, so draw the rest from a generator with a seed of its own"
             )
+        self.first.differ_from(self._source, self.inputs)  # `inputs` may set a seed of its own
         # What is only written is the same memory in each call, as a plan's outputs are.
         names = tensors_in(self._given).keys()
         self._rotating = self.first.sharing(names - {*call.writes, *call.scratch})
@@ -164,13 +165,11 @@ class CallUnderTest:
         self.spoil(captured)
         self.replay(captured).launch()
         wait()
-        if damage := self.first.damage(self._source, self.call.changes):
-            return CheckResult(0.0, damage, strayed=True)
-        return self._judge(captured.results)
+        return self.first.damage(self._source, self.call.changes) or self._judge(captured.results)
 
     def verify(self) -> CheckResult:
         verdict = self._attempt(self.single)
-        if not verdict.fault or verdict.strayed:
+        if not verdict.fault or self.first.damage(self._source, self.call.changes):
             return verdict
         self.spoil(self.single)
         if self._judge(self.run()).fault:

@@ -45,6 +45,12 @@ def project_of(path: Path) -> Path | None:
     return next((each for each in folders if any(os.path.exists(each / m) for m in _PROJECT_MARKS)), None)
 
 
+def _above_packages(folder: Path, limit: Path | None = None) -> Path:
+    while folder != limit and (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        folder = folder.parent
+    return folder
+
+
 @dataclass(frozen=True)
 class CaseFile:
     shown: str  # as it was typed
@@ -61,7 +67,7 @@ class CaseFile:
         except OSError as error:
             raise file_error("read", path, error) from None
         real = path.parent.resolve() / path.name
-        return CaseFile(str(path), real, name, project_of(real) or real.parent)
+        return CaseFile(str(path), real, name, project_of(real) or _above_packages(real.parent))
 
     def owner(self, path: Path) -> Path | None:
         """The tree that a file belongs to. One may lie inside the other, or hold a Python environment."""
@@ -181,9 +187,8 @@ class LoadedFile:
 
 def _execute(file: CaseFile) -> ModuleType:
     """As a module of its package, if it is in one. Its project comes before any installed copy."""
-    folder, packages = file.path.parent, list[str]()
-    while (folder / "__init__.py").is_file() and folder != file.tree and folder.name.isidentifier():
-        folder, packages = folder.parent, [folder.name, *packages]
+    folder = _above_packages(file.path.parent, file.tree)
+    packages = file.path.parent.relative_to(folder).parts
     project = project_of(file.path)
     root = project if project and project.is_relative_to(file.tree) else file.tree
     sys.path[:0] = map(str, dict.fromkeys((folder, root, root / "src")))

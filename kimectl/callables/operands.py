@@ -58,15 +58,23 @@ class Operands:
         for key, block in self._blocks.items():
             block.copy_(source._blocks[key])
 
-    def damage(self, source: "Operands", changes: Collection[str]) -> str:
+    def differ_from(self, source: "Operands", names: Collection[str]) -> None:
+        """Shifts each of these that has the source's floats. Integers may be offsets, whose order matters."""
+        for name in (each for each in names if self.values[each].is_floating_point()):
+            ours, theirs = (_words(each.values[name]) for each in (self, source))
+            if torch.equal(ours, theirs):
+                overwrite(ours, theirs.roll(1))
+
+    def damage(self, source: "Operands", changes: Collection[str]) -> CheckResult | None:
         """What a call wrote since `load` that it should not have."""
         changing = self.sharing(changes)
         for key, block in self._blocks.items():
             if (block[:GUARD_BYTES] != POISON).any() or (block[-GUARD_BYTES:] != POISON).any():
-                return f"writes out of bounds of '{key}'"
+                return CheckResult(0.0, f"writes out of bounds of '{key}'", strayed=True)
             if key not in changing and not torch.equal(block, source._blocks[key]):
-                return f"writes to its input '{key}'; if it should, name that in updates, writes or scratch"
-        return ""
+                advice = "if it should, name that in updates, writes or scratch"
+                return CheckResult(0.0, f"writes to its input '{key}'; {advice}")
+        return None
 
 
 def tensors_in(values: Tensors) -> dict[str, Any]:
@@ -77,10 +85,14 @@ def form(tensor: Any) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{format_shape(tuple(tensor.shape))}"
 
 
+def _words(tensor: Any) -> Any:
+    return tensor.detach().view(_WORDS[tensor.itemsize])
+
+
 def poison(tensor: Any) -> None:
     """Sets every bit, which is NaN in each type of float."""
     with torch.inference_mode():  # in which it may have been made
-        tensor.detach().view(_WORDS[tensor.itemsize]).fill_(-1)
+        _words(tensor).fill_(-1)
 
 
 def overwrite(tensor: Any, values: Any) -> None:
@@ -107,7 +119,7 @@ def draw(file: CaseFile, case: DeclaredCase, dims: Mapping[str, int], device: st
         if unknown := [name for name in case.call.changes if name not in tensors]:
             raise InputError(f"inputs gives no tensor '{unknown[0]}'{suggest(unknown[0], tensors)}")
         read = [each for name, each in tensors.items() if name not in case.call.writes + case.call.scratch]
-        floats = [each.detach().view(_WORDS[each.itemsize]) for each in read if each.is_floating_point()]
+        floats = [_words(each) for each in read if each.is_floating_point()]
         if floats and not any(each.any() for each in floats):
             raise InputError("its inputs are all zeros, which hide errors and run faster; draw random ones")
     return {**dims, **made}
@@ -191,7 +203,7 @@ def compare(result: Any, expected: Any, tolerance: float) -> Comparison:
         known = wanted.isfinite()
         sound = known & got.isfinite()
         difference, size = (got - wanted).abs().where(sound, 0.0), wanted.abs().where(sound, 0.0)
-        unwritten = part.view(_WORDS[part.itemsize]) == -1
+        unwritten = _words(part) == -1
         if part.dtype == other.dtype == torch.int64:  # float64 drops their last bits
             difference = difference.maximum((part != other).double())
         if whole and part.dtype != torch.bool:  # for which that pattern is a value like any other

@@ -109,15 +109,15 @@ def cut(
     order: Sequence[int], waits: Waits, count: int, length: int
 ) -> tuple[list[int], list[tuple[int, int]]]:
     """What leaves every second call of `count` nodes with its first `length`: nodes to drop, edges to add."""
-    dropped = [node for index, node in enumerate(order) if index % (2 * count) >= count + length]
-    gone, edges = set(dropped), []
-    last: list[int] = []  # the kept nodes that no kept one waits for so far
-    for node in (each for each in order if each not in gone):
-        before = [each for each in waits[node] if each not in gone]
-        if len(before) < len(waits[node]):
-            edges += [(each, node) for each in last if each not in before]
-            before = last
-        last = [*(each for each in last if each not in before), node]
+    dropped: list[int] = []
+    edges: list[tuple[int, int]] = []
+    for start in range(0, len(order), 2 * count):
+        end = start + 2 * count
+        kept, gone = order[start : start + count + length], set(order[start + count + length : end])
+        tails = set(kept).difference(*(waits[node] for node in kept))
+        heads = [node for node in order[end : end + count] if gone.intersection(waits[node])]
+        edges += [(tail, head) for head in heads for tail in sorted(tails) if tail not in waits[head]]
+        dropped += sorted(gone)
     return dropped, edges
 
 

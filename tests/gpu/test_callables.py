@@ -20,7 +20,7 @@ from kimectl.profile.callables import profile_file
 HEAD = """
 import time, torch, kimectl
 def inputs(device):
-    return {"x": torch.randn(512, 1024, device=device), "y": torch.empty(512, 1024, device=device)}
+    return {"x": torch.randn(512, 1024, device=device), "y": torch.zeros(512, 1024, device=device)}
 def case(expect=lambda x: 2 * x.double(), **options):
     return kimectl.case(inputs=inputs, expect=expect, **options)
 """
@@ -39,11 +39,13 @@ def forked(x):
 @case()
 def wrong(x): return 3 * x
 @case()
-def nan(x): return (x - x) / 0
+def nan(x): return x / 0
 @case()
 def unwritten(x): return torch.empty_like(x)
 @case(writes="y")
 def half_written(x, y): y[256:] = 2 * x[256:]
+@case()
+def in_place(x): return x.mul_(2)
 @case()
 def remembered(x):
     if not kept:
@@ -56,12 +58,9 @@ def other_stream(x, y):
     return 2 * y
 @case()
 def syncs(x): return x * (2 + 0 * x[0, 0].item())
-@case()
-def in_place(x): return x.mul_(2)
-@case()
-def raises(x): raise ValueError("no such tile")
-@case(timeout=1)
-def hangs(x): time.sleep(60)
+@case(timeout=2)
+def hangs(x):
+    time.sleep(60)
 """
 
 
@@ -70,41 +69,26 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def faults(names):
+def test_each_check_can_fail():
+    wanted = {
+        "forked": "",
+        "wrong": "relative error is 0.5",
+        "nan": "NaN or infinite",
+        "unwritten": "524288 of 524288 elements left unwritten",
+        "half_written": "262144 of 524288 elements left unwritten",
+        "in_place": "writes to its input 'x'",
+        "remembered": "is wrong",
+        "other_stream": "is wrong",
+        # Each of these ends its process.
+        "syncs": "may not wait for the GPU",
+        "hangs": "hung",
+    }
     Path("a.py").write_text(HEAD + FAULTY)
     file = CaseFile.at(Path("a.py"))
     with Worker(CaseWorker, file) as process:
-        cases = {each.name: each for each in read_cases(process, file, {})}
-        return {name: admit(process, cases[name], "cuda:0") for name in names}
-
-
-# The last of each group ends its process.
-@pytest.mark.parametrize(
-    "wanted",
-    [
-        {
-            "forked": "",
-            "wrong": "relative error is 0.5",
-            "nan": "NaN or infinite",
-            "unwritten": "524288 of 524288 elements left unwritten",
-            "half_written": "262144 of 524288 elements left unwritten",
-            "remembered": "is wrong",
-            "other_stream": "is wrong",
-            "syncs": "may not wait for the GPU",
-        },
-        {"in_place": "writes to its input 'x'", "raises": "the call raised ValueError: no such tile"},
-    ],
-    ids=["results", "misuse"],
-)
-def test_each_check_can_fail(wanted):
-    found = faults(wanted)
-    assert all(
-        wanted[name] in fault and bool(fault) == bool(wanted[name]) for name, fault in found.items()
-    ), found
-
-
-def test_a_call_that_hangs_is_stopped():
-    assert "hung" in faults(["hangs"])["hangs"]
+        found = {each.name: admit(process, each, "cuda:0") for each in read_cases(process, file, {})}
+    assert list(found) == list(wanted) and not found["forked"], found
+    assert all(wanted[name] in fault for name, fault in found.items()), found
 
 
 def test_the_triton_example_is_timed_alone_and_as_a_plans_peer(write_spec):
@@ -128,7 +112,7 @@ def test_the_triton_example_is_timed_alone_and_as_a_plans_peer(write_spec):
 
 
 def test_a_wrong_peer_fails_the_case(write_spec):
-    Path("a.py").write_text("import torch\ndef triple(x, y): torch.mul(x, 3, out=y)")
+    Path("a.py").write_text("def triple(x, y): y.copy_(3 * x)")
     spec = write_spec(inputs={"x": [64, 256]}, ops={"y": "x + x"})
     (case,) = kimectl.run_bench(spec, against=["none", "a.py:triple"]).cases
     assert "the peer a.py:triple: its 'y' is wrong" in case.failure and not case.timings

@@ -34,7 +34,7 @@ def fault(function, **options):
         for name in case.call.writes:
             operands.poison(own.values[name])
         results = operands.results_of(case.call, function(own.values["x"], own.values.get("y")), own.values)
-        return own.damage(source, case.call.changes) or expected.judge(results).fault
+        return (own.damage(source, case.call.changes) or expected.judge(results)).fault
     except kimectl.KimeError as error:
         return str(error)
 
@@ -106,6 +106,13 @@ def test_a_copy_keeps_strides_and_shared_memory_but_is_its_own():
     assert copy.sharing(["q"]) == {"q", "k"} and copy.values["n"] == 5
     operands.overwrite(copy.values["wide"], torch.full((2, 3), 7))
     assert (copy.values["wide"] == 7).all()
+
+
+def test_a_call_is_captured_on_other_floats_though_its_inputs_set_their_own_seed():
+    values = {"x": torch.randn(4, 4).bfloat16(), "scale": torch.tensor(2.0), "ends": torch.arange(4)}
+    trial, source = (operands.Operands(values, "cpu") for _ in range(2))
+    trial.differ_from(source, values)
+    assert [torch.equal(trial.values[name], values[name]) for name in values] == [False, True, True]
 
 
 def test_tensors_are_compared_as_arrays_are_and_integers_exactly():

@@ -26,7 +26,7 @@ from kimectl.profile.callables import Launched, cut, divide, short_name
 from kimectl.runtime.core.device import Gpu
 from tests.host.synthetic_reports import case, report
 
-GIVEN = {"inputs": lambda: {}, "expect": lambda: 0}
+GIVEN = {"inputs": dict, "expect": lambda: 0}
 SPEC = "dtype: bf16\ndims: {rows: [4]}\ninputs: {x: [rows, 8]}\nweights: {gain: [8]}\nops: {y: x * gain}\n"
 
 
