@@ -6,14 +6,15 @@ Importing changes the interpreter for good, so it is done only in a worker, and 
 import hashlib
 import importlib
 import importlib.util
+import json
 import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
@@ -69,6 +70,12 @@ class CaseFile:
         real = path.parent.resolve() / path.name
         return CaseFile(str(path), real, name, project_of(real) or _above_packages(real.parent))
 
+    @property
+    def project(self) -> Path:
+        """A repository may hold several."""
+        found = project_of(self.path)
+        return found if found and found.is_relative_to(self.tree) else self.tree
+
     def owner(self, path: Path) -> Path | None:
         """The tree that a file belongs to. One may lie inside the other, or hold a Python environment."""
         trees = [each for each in (self.tree, self.other_tree) if each and path.is_relative_to(each)]
@@ -107,8 +114,9 @@ class CaseFile:
 class _OwnVersions:
     """Takes from the file's tree what Python would find in the other, as through an editable install."""
 
-    def __init__(self, file: CaseFile) -> None:
-        self._file = file
+    def __init__(self, file: CaseFile, other: Path) -> None:
+        self._file, self._other = file, other
+        self._copies = _installed_from({other, other / file.project.relative_to(file.tree)})
         self.refusal = ""  # kept, since the importer may catch the error and carry on with other code
 
     def find_spec(
@@ -116,25 +124,51 @@ class _OwnVersions:
     ) -> ModuleSpec | None:
         finders = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+        if not spec:
+            for built in self._built_elsewhere(name, path or sys.path):
+                self._refuse(f"{name} is built only on the other side, as {built}")
         if not (spec and spec.has_location and spec.origin):
             return spec
-        found, other = Path(spec.origin).resolve(), self._file.other_tree
-        if not other or self._file.owner(found) != other:
+        if (found := Path(spec.origin).resolve()) in self._copies:
+            self._refuse(f"{name} is {found}, which was installed from the other side")
+        if self._file.owner(found) != self._other:
             return spec
-        if (own := self._file.tree / found.relative_to(other)).is_file():
-            return importlib.util.spec_from_file_location(name, own)
-        self.refusal = (
-            f"{name} is {found}, which is the other side's, and there is no {own}; "
-            "give BASE and NEW as two complete, built copies of the project"
-        )
+        if not (own := self._file.tree / found.relative_to(self._other)).is_file():
+            self._refuse(f"{name} is {found}, which is the other side's, and there is no {own}")
+        return importlib.util.spec_from_file_location(name, own)
+
+    def _built_elsewhere(self, name: str, folders: Sequence[str]) -> Iterator[Path]:
+        file = self._file
+        for folder in (Path(each) for each in folders if file.owner(Path(each)) == file.tree):
+            stem = self._other / folder.relative_to(file.tree) / name.rpartition(".")[2]
+            yield from filter(Path.is_file, (Path(f"{stem}{suffix}") for suffix in EXTENSION_SUFFIXES))
+
+    def _refuse(self, cause: str) -> None:
+        self.refusal = f"{cause}; give BASE and NEW as two copies of the project, each built in place"
         raise ImportError(self.refusal)
+
+
+def _installed_from(projects: Collection[Path]) -> set[Path]:
+    """The files that `pip install FOLDER` copied out of these."""
+    from importlib.metadata import distributions
+
+    addresses = {each.as_uri() for each in projects}
+    return {
+        Path(str(file.locate())).resolve()
+        for each in distributions()
+        if (origin := json.loads(each.read_text("direct_url.json") or "{}")).get("url") in addresses
+        and not origin.get("dir_info", {}).get("editable")
+        and each.name != "kimectl"
+        for file in each.files or ()
+    }
 
 
 class LoadedFile:
     def __init__(self, file: CaseFile) -> None:
         self.file, self._opened = file, set[str]()
-        self._finder = _OwnVersions(file)
+        self._finder: _OwnVersions | None = None
         if file.other_tree:
+            self._finder = _OwnVersions(file, file.other_tree)
             sys.meta_path.insert(0, self._finder)
             # A relative path to a source must not lead to the other version either.
             if file.owner(folder := Path.cwd()) == file.other_tree:
@@ -146,8 +180,11 @@ class LoadedFile:
         sys.argv = [str(file.path)]
         with file.blaming("importing it", InputError):
             self._names = vars(_execute(file))
-        if self._finder.refusal:
-            raise InputError(f"{file.shown}: {self._finder.refusal}")
+        self._check_imports()
+
+    def _check_imports(self) -> None:
+        if self._finder and self._finder.refusal:
+            raise InputError(f"{self.file.shown}: {self._finder.refusal}")
 
     def _note_opening(self, event: str, arguments: tuple[object, ...]) -> None:
         if event == "open" and isinstance(path := arguments[0], str | Path):
@@ -175,6 +212,7 @@ class LoadedFile:
 
     def sources(self) -> set[str]:
         """The hashes of its project's modules, and of the kernels' sources that they have read so far."""
+        self._check_imports()  # a call may import too
         modules = (each for each in list(sys.modules.values()) if isinstance(each, ModuleType))
         files = {vars(each).get("__file__") for each in modules} | self._opened
         paths = (Path(each) for each in files if isinstance(each, str))
@@ -189,9 +227,7 @@ def _execute(file: CaseFile) -> ModuleType:
     """As a module of its package, if it is in one. Its project comes before any installed copy."""
     folder = _above_packages(file.path.parent, file.tree)
     packages = file.path.parent.relative_to(folder).parts
-    project = project_of(file.path)
-    root = project if project and project.is_relative_to(file.tree) else file.tree
-    sys.path[:0] = map(str, dict.fromkeys((folder, root, root / "src")))
+    sys.path[:0] = map(str, dict.fromkeys((folder, file.project, file.project / "src")))
     if packages:
         importlib.import_module(".".join(packages))
     name = ".".join([*packages, re.sub(r"\W", "_", file.path.stem)])

@@ -228,15 +228,27 @@ def verdicts(sides, slowdown=1.0):
     return {(check.label, check.kind): check.verdict for check in judgement.checks}, judgement
 
 
-def test_base_never_borrows_a_built_module_that_git_lacks(monkeypatch):
-    head = "try: import built\nexcept ImportError: built = None"
-    write({"a.py": declared(head=head), ".gitignore": "build", "build/built.py": ""})
+@pytest.mark.parametrize(
+    "module, message",
+    [
+        ("generated", "there is no HEAD:build/generated.py"),
+        ("mine.fast", "mine.fast is built only on the other side"),
+        ("copied", "was installed from the other side"),
+    ],
+)
+def test_base_neither_borrows_nor_does_without_what_git_lacks(monkeypatch, module, message):
+    write({"a.py": declared(head=f"try: import {module}\nexcept ImportError: pass"), "mine/__init__.py": ""})
     commit()
-    monkeypatch.syspath_prepend(Path("build").resolve())
+    record = "env/site-packages/copied-1.dist-info"
+    write({"build/generated.py": "", "mine/fast.so": "", "env/site-packages/copied.py": ""})
+    write({f"{record}/METADATA": "Name: copied", f"{record}/RECORD": "copied.py,,"})
+    write({f"{record}/direct_url.json": json.dumps({"url": Path.cwd().as_uri(), "dir_info": {}})})
+    for folder in ("build", "env/site-packages"):
+        monkeypatch.syspath_prepend(Path(folder).resolve())
     with since_head("a.py") as sides:
         found, judgement = verdicts(sides)
     assert found == {("a.py", "load"): "undecided", ("f", "case"): "pass"}
-    assert "there is no HEAD:build/built.py" in judgement.checks[0].reason
+    assert message in judgement.checks[0].reason
 
 
 def test_cases_pair_up_by_name_and_size():
