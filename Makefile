@@ -59,7 +59,7 @@ test-small: $(call installed,dev)
 
 # The GPU is looked for before the large packages are installed.
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)
-	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) -m "not alone"
+	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) --dist worksteal -m "not alone"
 	$(PYTHON) -m pytest tests/gpu -m alone
 
 # `make figures ONLY="conv fp8"` measures only those groups, and `RESUME=1` skips those that are done.

@@ -66,7 +66,7 @@ def check_launches(plan, most_sizes=130):
     for bucket in program.buckets:
         assert all(address % 16 == 0 for address in buffer_addresses(bucket, 256, 1 << 40).values())
         room = {slot.weight: slot.bytes for slot in program.slots}
-        room |= {each.name: each.bytes for each in (*bucket.buffers, *program.folds)}
+        room |= {each.name: each.bytes for each in (*bucket.buffers, *bucket.fixed, *program.folds)}
         ranges = [{*range(min(size, most_sizes)), size - 1 or 1, size} for size in bucket.dims.values()]
         for combination in itertools.product(*ranges):
             dims = dict(zip(bucket.dims, combination, strict=True))

@@ -159,12 +159,16 @@ def test_many_graphs_may_be_replayed_at_once(torch, mlp):
 def test_the_driver_agrees_that_48_graphs_share_their_memory(torch):
     x, y = on_gpu(inputs(WIDE, 8192))["x"], poisoned(WIDE, 8192)["y"]
     with loaded(WIDE) as plan:
-        wanted, free = plan(x=x), torch.cuda.mem_get_info()[0]
+        wanted = plan(x=x)
+        torch.cuda.Stream()  # the first makes all of torch's, and they take memory too
+        free = torch.cuda.mem_get_info()[0]
         graphs = capture_many(torch, plan, [({"x": x[:-rows]}, y[:-rows]) for rows in range(1, 49)])
         for graph in graphs:
             graph.replay()
+        torch.cuda.synchronize()
+        taken = free - torch.cuda.mem_get_info()[0]  # before a comparison loads torch's kernels
         assert torch.equal(y[:-1], wanted[:-1])
-        assert free - torch.cuda.mem_get_info()[0] < 8 * arena_bytes(WIDE)
+        assert taken < 8 * arena_bytes(WIDE), kimectl.device_memory()
 
 
 @pytest.mark.parametrize("more", ["", "device_sizes: false\n"], ids=["by default", "declined"])
