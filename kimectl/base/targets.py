@@ -1,5 +1,6 @@
 """The GPU architectures that kimectl compiles for, one row each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kimectl.base.errors import InputError
@@ -53,11 +54,11 @@ TARGETS = {
 DEFAULT_TARGET = TARGETS["sm_90a"]
 
 
-def parse_target(name: str) -> Target:
+def parse_target(name: str, among: Mapping[str, Target] = TARGETS) -> Target:
     spelling = name.strip().lower().removeprefix("sm").removeprefix("_")
-    if target := TARGETS.get(f"sm_{spelling}"):
+    if target := among.get(f"sm_{spelling}"):
         return target
-    raise InputError(f"unknown architecture '{name}'; choose from {', '.join(TARGETS)}")
+    raise InputError(f"unknown architecture '{name}'; choose from {', '.join(among)}")
 
 
 def best_target(capability: tuple[int, int], among: list[Target]) -> Target | None:

@@ -1,6 +1,7 @@
 """`kimectl compile`: its options, and which kind of input they belong to."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,14 +9,13 @@ import typer
 from typer import Option
 
 from kimectl.base.errors import InputError
+from kimectl.cli.kernel_options import Defines, Flags, Includes, Instances, Words, kernel_options
 
 _SPEC_SUFFIXES = (".yaml", ".yml")
 _KERNEL_SUFFIXES = (".cu", ".cuh", ".ptx")
 _SPEC_OPTIONS = ("weights", "strip", "dims", "tune", "lock", "locks", "no_lock", "cluster", "gpus")
 _MODEL_OPTIONS = ("dtype", "batch_invariant", "quantize")
 _SHARED_OPTIONS = ("files", "output", "arch")
-
-Words = list[str] | None
 
 
 def _refuse_other_kind(context: typer.Context, file: Path, is_spec: bool) -> None:
@@ -31,11 +31,6 @@ def _refuse_other_kind(context: typer.Context, file: Path, is_spec: bool) -> Non
         elif given and option.name not in _SHARED_OPTIONS and (option.name in _SPEC_OPTIONS) != is_spec:
             kinds = ("a .cu or .ptx kernel", "a spec") if is_spec else ("a spec", "a kernel")
             raise InputError(f"{option.opts[0]} is an option for {kinds[0]}, but {file} is {kinds[1]}")
-
-
-def _define(word: str) -> tuple[str, str]:
-    name, equals, value = word.partition("=")
-    return name, value if equals else "1"
 
 
 def command(
@@ -82,13 +77,9 @@ def command(
     gpus: Annotated[
         Words, Option("--gpu", metavar="MODEL", help="Spec: the cluster's GPU model to tune on.")
     ] = None,
-    defines: Annotated[Words, Option("-D", "--define", metavar="X=V", help="Kernel: define a macro.")] = None,
-    include_dirs: Annotated[
-        list[Path] | None, Option("-I", "--include", metavar="DIR", help="Kernel: search this for headers.")
-    ] = None,
-    instances: Annotated[
-        Words, Option("--instance", metavar="NAME", help="Kernel: instantiate a template, as 'scale<float>'.")
-    ] = None,
+    defines: Defines = None,
+    include_dirs: Includes = None,
+    instances: Instances = None,
     standard: Annotated[str, Option("--std", help="Kernel: c++11, c++14, c++17 or c++20.")] = "c++17",
     optimization: Annotated[int, Option("-O", "--optimize", help="Kernel: ptxas's level, 0 to 3.")] = 3,
     fast_math: Annotated[bool, Option("--fast-math", help="Kernel: approximate arithmetic.")] = False,
@@ -98,7 +89,7 @@ def command(
     debug: Annotated[bool, Option("--debug", "-G", help="Kernel: debug info, unoptimised.")] = False,
     line_info: Annotated[bool, Option("--line-info", help="Kernel: source lines for profilers.")] = False,
     lto: Annotated[bool, Option("--lto", help="Kernel: link-time optimisation.")] = False,
-    flags: Annotated[Words, Option("--flag", metavar="FLAG", help="Kernel: a raw compiler flag.")] = None,
+    flags: Flags = None,
     threads: Annotated[
         int | None,
         Option(min=1, max=1024, help="Kernel: block size for occupancy. Default: its bound, or 256."),
@@ -146,14 +137,9 @@ def command(
         return
 
     from kimectl.cli.compile_kernel import Reporting, compile_kernel
-    from kimectl.nvrtc.model import Options
 
-    options = Options(
-        defines=tuple(map(_define, defines or ())),
-        include_dirs=tuple(include_dirs or ()),
-        instances=tuple(instances or ()),
-        flags=tuple(flags or ()),
-        standard="c++" + standard.lower().removeprefix("c++"),
+    options = replace(
+        kernel_options(defines, include_dirs, instances, standard, flags),
         optimization=optimization,
         fast_math=fast_math,
         flush_to_zero=ftz,

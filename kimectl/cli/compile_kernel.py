@@ -1,7 +1,6 @@
 """`kimectl compile` for a .cu or .ptx file."""
 
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -96,9 +95,6 @@ def _print_skipped(skipped: Skipped) -> None:
 
 
 def _compile(file: Path, targets: list[Target], options: Options) -> dict[Target, Binary]:
-    for folder in options.include_dirs:
-        if not os.path.isdir(folder):
-            raise InputError(f"-I {folder}: there is no such folder")
     source, binaries = read_source(file), {}
     for target, result in zip(
         targets, compile_many(Job(source, target, options) for target in targets), strict=True

@@ -1,4 +1,4 @@
-"""The options with which `inspect` and `gate` compile a .cu or .ptx file."""
+"""The options with which `compile`, `inspect` and `gate` compile a .cu or .ptx file."""
 
 import os
 from pathlib import Path
@@ -37,5 +37,5 @@ def kernel_options(
         include_dirs=tuple(folders or ()),
         instances=tuple(instances or ()),
         flags=tuple(flags or ()),
-        standard="c++" + standard.lower().removeprefix("c++") if standard else Options.standard,
+        standard=Options.standard if standard is None else "c++" + standard.lower().removeprefix("c++"),
     )

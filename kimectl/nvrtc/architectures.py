@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from kimectl.base.errors import InputError
-from kimectl.base.targets import TARGETS, Target
+from kimectl.base.targets import TARGETS, Target, parse_target
 
 _PLAIN = (
     *(target for target in TARGETS.values() if target.name[-1].isdigit()),
@@ -26,7 +25,4 @@ ARCHITECTURES = {
 
 
 def parse_architecture(name: str) -> Target:
-    spelling = name.strip().lower().removeprefix("sm").removeprefix("_")
-    if target := ARCHITECTURES.get(f"sm_{spelling}"):
-        return target
-    raise InputError(f"unknown architecture '{name}'; choose from {', '.join(ARCHITECTURES)}")
+    return parse_target(name, ARCHITECTURES)
