@@ -20,6 +20,9 @@ from kimectl.callables.loading import CaseFile
 from kimectl.callables.operands import (
     Operands,
     Tensors,
+    form,
+    negate,
+    other_floats,
     overwrite,
     poison,
     refuse_held_tensors,
@@ -169,7 +172,9 @@ class CallUnderTest:
 
     def verify(self) -> CheckResult:
         verdict = self._attempt(self.single)
-        if not verdict.fault or self.first.damage(self._source, self.call.changes):
+        if not verdict.fault:
+            return self._hidden_input() or verdict
+        if self.first.damage(self._source, self.call.changes):
             return verdict
         self.spoil(self.single)
         if self._judge(self.run()).fault:
@@ -179,6 +184,27 @@ class CallUnderTest:
             f"{verdict.fault}; a plain call looked right, so some of its work may be outside torch's current "
             "stream, or be left from an earlier call",
         )
+
+    def _hidden_input(self) -> CheckResult | None:
+        """A tensor that a helper or a dict keeps shows when its values change, and the results with them."""
+
+        def matter(tensors: Sequence[Any]) -> bool:
+            self.spoil(self.single)
+            for each in tensors:
+                negate(each)
+            self.replay(self.single).launch()
+            for each in tensors:
+                negate(each)
+            wait()
+            return bool(self._judge(self.single.results).fault)
+
+        own = (self.first.values, self._source.values, self.single.results)
+        others = other_floats(each for part in own for each in tensors_in(part).values())
+        if not (others and matter(others)):
+            return None
+        read = next((form(each) for each in others if matter([each])), "floats")
+        advice = "which is not among its inputs and would stay in L2; take it as an argument"
+        return CheckResult(0.0, f"it reads a tensor of {read}, {advice}")
 
     def judge_again(self, captured: Captured) -> str:
         """The last of successive calls, where they do not move their tensors on, and else a single call."""

@@ -1,8 +1,9 @@
 """A call's torch tensors: copies between guard bands, and when its results are right. Any device will do."""
 
+import gc
 import inspect
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ Tensors = Mapping[str, Any]  # among a call's operands there may be numbers too
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 24
 _MOST_HELD_BYTES = 64 << 10
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Operands:
@@ -138,6 +140,24 @@ def refuse_held_tensors(call: Call) -> None:
                 f"it uses '{name}', which is not among its inputs and would stay in L2; "
                 "take those tensors as arguments"
             )
+
+
+def other_floats(known: Iterable[Any]) -> list[Any]:
+    """The large tensors of floats that Python holds on `known`'s devices, one for each memory but theirs."""
+    taken = {(each.device, each.untyped_storage().data_ptr()) for each in known}
+    devices, found = {device for device, _ in taken}, {}
+    for each in gc.get_objects():
+        if type(each) in _PLAIN_TYPES and each.device in devices and each.layout == torch.strided:
+            memory = each.untyped_storage()
+            if each.is_floating_point() and memory.nbytes() > _MOST_HELD_BYTES:
+                found[each.device, memory.data_ptr()] = each
+    return [each for key, each in found.items() if key not in taken]
+
+
+def negate(tensor: Any) -> None:
+    """Flips the sign of each float in its memory. Doing that twice restores every bit."""
+    words = torch.empty(0, dtype=_WORDS[tensor.itemsize], device=tensor.device).set_(tensor.untyped_storage())
+    words.bitwise_xor_(torch.iinfo(words.dtype).min)
 
 
 def _named(returned: Any, role: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import resource
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # A file may build an extension as it is imported.
 LOADING_SECONDS = 900.0
+_LIGHT_KIBIBYTES = 3 << 19
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,12 @@ class CaseWorker:
 
     def sources(self) -> set[str]:
         return self.loaded.sources()
+
+    def is_light(self) -> bool:
+        """Whether importing the file took little of the host's memory, and none of the GPU's."""
+        self.loaded.cases()
+        torch, peak = sys.modules.get("torch"), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak < _LIGHT_KIBIBYTES and not (torch and torch.cuda.is_initialized())
 
     def listing(self, sizes: Mapping[str, int]) -> list[SizedCase]:
         """`sizes` replace the declared ones of those names. It needs no GPU."""

@@ -56,6 +56,9 @@ def command(
             min=1, max=1000, metavar="N", help="Count the gate's errors in N self-comparisons of BASE."
         ),
     ] = None,
+    triton: Annotated[
+        bool, typer.Option("--triton", help="Calibrate on the bundled Triton kernels, in place of plans.")
+    ] = False,
     json: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Write the verdicts and raw samples here.")
     ] = None,
@@ -90,15 +93,17 @@ def command(
     if locked and no_lock:
         raise InputError("--locked and --no-lock exclude each other")
 
+    if triton and (base or not calibrate):
+        raise InputError("--triton chooses the cases of --calibrate, in place of BASE")
     if calibrate:
         others = new, revision, static, budgets, waivers, locked, junit, markdown
         if any((*others, defines, include_dirs, instances, standard, flags)) or not rule.margin:
             raise InputError(
-                "--calibrate takes only BASE, --arch, --no-lock, --max-processes, --json "
+                "--calibrate takes only BASE or --triton, --arch, --no-lock, --max-processes, --json "
                 "and a margin above 0%"
             )
         load = partial(load_plan, arch=arch, use_lock=not no_lock, warn=warn)
-        judgement, status = _calibrate(base, calibrate, rule, load)
+        judgement, status = _calibrate(base, triton, calibrate, rule, load)
     else:
         request = Request(
             rule=rule,
@@ -123,29 +128,42 @@ def command(
     raise typer.Exit(status)
 
 
-def _calibrate(base: Path | None, count: int, rule: StoppingRule, load: Load) -> tuple[Judgement, int]:
-    from kimectl.callables.loading import is_python
+def _calibrate(
+    base: Path | None, triton: bool, count: int, rule: StoppingRule, load: Load
+) -> tuple[Judgement, int]:
+    from kimectl.callables.loading import is_python, split_name
+    from kimectl.gate import calibrate as calibration
     from kimectl.gate.api import measuring
-    from kimectl.gate.calibrate import PRODUCTS, calibrate, missed_targets, tally
-    from kimectl.gate.sides import Kind, kind_of, list_folder
+    from kimectl.gate.sides import Kind, Side, kind_of, list_folder
     from kimectl.gate.verdicts import Verdict
 
-    source = base or PRODUCTS
+    source = base or (calibration.TRITON if triton else calibration.PRODUCTS)
+    subject: calibration.Subject
     if is_python(source):
-        raise InputError("--calibrate takes plans and specs; gate a Python file against itself instead")
-    files = list_folder(source) if kind_of(source) is Kind.FOLDER else {source.stem: source}
-    plans = {name: load(path) for name, path in files.items()}
-    judgement = calibrate(plans, count, rule, measuring(_measured))
+        path, name = split_name(source)
+        subject = calibration.Cases(Side(path, warn, case=name))
+    else:
+        files = list_folder(source) if kind_of(source) is Kind.FOLDER else {source.stem: source}
+        subject = calibration.Plans(
+            {name: load(path) for name, path in files.items()}, measuring(lambda *_: None)
+        )
+    kinds = calibration.schedule(count, subject)
+    judgement = calibration.calibrate(subject, kinds, rule, partial(print, file=sys.stderr))
     verdicts = Verdict.PASS, Verdict.UNDECIDED, Verdict.REGRESSION, Verdict.WRONG
     print_table(
-        f"Margin {rule.margin * 100:g}%; slowed sides do {rule.margin * 200:g}% more work",
-        ["comparison", "case", *(f">{verdict}" for verdict in verdicts)],
+        f"The gate's errors at a margin of {rule.margin * 100:g}%",
+        ["run", "case", ">slowdown", *(f">{verdict}" for verdict in verdicts)],
         [
-            [kind, case, *(counts[verdict] for verdict in verdicts)]
-            for (kind, case), counts in tally(judgement).items()
+            [
+                kind,
+                case,
+                "" if each.slowdown is None else f"{each.slowdown:+.1%}",
+                *(each.verdicts[verdict] for verdict in verdicts),
+            ]
+            for (kind, case), each in calibration.tally(judgement).items()
         ],
     )
-    missed = missed_targets(judgement)
+    missed = calibration.missed_targets(judgement)
     print(*judgement.notes, f"MISSED: {'; '.join(missed)}" if missed else "All targets met.", sep="\n")
     return judgement, 1 if missed else 0
 

@@ -4,6 +4,7 @@ Each side has a process of its own, so that two versions of one package never me
 the GPU, and take short turns on it. While one runs a call, be it to tune or to time, the other waits.
 """
 
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,12 @@ from kimectl.base.errors import InputError, KimeError
 from kimectl.base.processes import Worker, WorkerLost
 from kimectl.bench.report import case_label
 from kimectl.callables.loading import CaseFile, project_of
-from kimectl.callables.worker import LOADING_SECONDS, CaseWorker, SizedCase, admit, read_cases
+from kimectl.callables.worker import LOADING_SECONDS, CaseProcess, CaseWorker, SizedCase, admit, read_cases
 from kimectl.gate import case_steps as steps
 from kimectl.gate.matching import case_key, no_match
 from kimectl.gate.paired_timing import BASE, NEW, SLICES, block_order
 from kimectl.gate.sides import Side
-from kimectl.gate.timed import PairSamples, StoppingRule, describe, race
+from kimectl.gate.timed import LOOKS, PairSamples, StoppingRule, describe, race
 from kimectl.gate.verdicts import VANISHED, Check, Judgement, Verdict
 from kimectl.measure.sensors import Conditions, worst_conditions
 from kimectl.runtime.core.device import find_gpu
@@ -62,6 +63,26 @@ def case_files(base: Side, new: Side, builds: Path) -> dict[str, CaseFile]:
     return files
 
 
+def _together(
+    processes: Iterable[CaseProcess], method: Callable[..., object], *arguments: object
+) -> list[object]:
+    """None where it fails. The next call will meet the same error, in a new process."""
+
+    def attempt(process: CaseProcess) -> object:
+        with suppress(KimeError):
+            return process.call(LOADING_SECONDS, method, *arguments)
+        process.close()
+        return None
+
+    with ThreadPoolExecutor(2 * LOOKS[0]) as pool:
+        return list(pool.map(attempt, processes))
+
+
+def _close(pair: Mapping[str, CaseProcess]) -> None:
+    for process in pair.values():
+        process.close()
+
+
 class CaseSides:
     """Both sides' processes, and what they show beside times."""
 
@@ -69,7 +90,9 @@ class CaseSides:
         self.base, self.new, self._measured = base, new, measured
         self._folder = tempfile.TemporaryDirectory(prefix="kimectl-")
         self._files = case_files(base, new, Path(self._folder.name, "extensions"))
-        self._processes = {name: Worker(CaseWorker, file) for name, file in self._files.items()}
+        self._processes = self._pair()
+        self._spares: list[dict[str, CaseProcess]] = []  # which have imported their files, and done no more
+        self._is_light = self._is_used = False
         self._sources: dict[str, set[str]] = {BASE: set(), NEW: set()}
         self.outputs: list[Check] = []  # of the cases whose results are not BASE's
 
@@ -77,12 +100,25 @@ class CaseSides:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        for pair in (self._processes, *self._spares):
+            _close(pair)
         self._folder.cleanup()
 
-    def _stop(self) -> None:
-        for process in self._processes.values():
-            process.close()
+    def _pair(self) -> dict[str, CaseProcess]:
+        return {name: Worker(CaseWorker, file) for name, file in self._files.items()}
+
+    def load(self) -> None:
+        """Both sides at once, since importing torch takes longer than all the timing."""
+        self._is_light = all(_together(self._processes.values(), CaseWorker.is_light))
+
+    def _renew(self) -> None:
+        """Later pairs import their files together too, while nothing is timed, if that is light."""
+        _close(self._processes)
+        if not self._spares:
+            count = min(len(os.sched_getaffinity(0)) // 2, LOOKS[0] - 1) if self._is_light else 1
+            self._spares = [self._pair() for _ in range(max(count, 1))]
+            _together([each for pair in self._spares for each in pair.values()], CaseWorker.is_light)
+        self._processes = self._spares.pop()
 
     def cases(self, side: str) -> list[SizedCase]:
         if side not in self._files:
@@ -104,22 +140,13 @@ class CaseSides:
         """In a fresh pair of processes. The first pair also compares the sides' results."""
         gpu, readings = find_gpu(), list[Conditions]()
         device = f"cuda:{gpu.ordinal}"
-        if seed:
-            self._stop()
-        self._start([BASE, NEW] if any(pair.base for pair in pairs) else [NEW], device)
+        if self._is_used:
+            self._renew()
+        self._is_used, sides = True, [BASE, NEW] if any(pair.base for pair in pairs) else [NEW]
+        _together([self._processes[side] for side in sides], CaseWorker.start, device)
         results = [self._time(pair, seed, device, readings) for pair in pairs]
         self._measured(seed + 1, len(pairs))
         return results, worst_conditions(gpu.name, readings)
-
-    def _start(self, sides: Iterable[str], device: str) -> None:
-        """Both at once, since importing torch takes longer than all the timing."""
-
-        def start(side: str) -> None:
-            with suppress(KimeError):  # the first case will meet the same error
-                self._processes[side].call(LOADING_SECONDS, CaseWorker.start, device)
-
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(start, sides))
 
     def _time(self, pair: CasePair, seed: int, device: str, readings: list[Conditions]) -> PairSamples:
         cases = {NEW: pair.new} | ({BASE: pair.base} if pair.base else {})
@@ -150,7 +177,7 @@ class CaseSides:
             samples, random = {each: list[float]() for each in order}, Random(seed)
             for _ in range(_SETTLING_BLOCKS + _BLOCKS):
                 totals = dict.fromkeys(order, 0.0)
-                for side, _ in block_order(order, random):
+                for side in block_order(order, random):
                     totals[side] += processes[side].call(seconds, steps.take_turn) / SLICES
                 for each in order:
                     samples[each].append(totals[each])
@@ -170,6 +197,7 @@ def judge_cases(
     must_match: bool,
 ) -> Judgement:
     base, new, checks, notes = sides.base, sides.new, list[Check](), list[str]()
+    sides.load()
     after = sides.cases(NEW)
     try:
         before = sides.cases(BASE)

@@ -4,16 +4,14 @@ A block, which gives one sample of a side, is `SLICES` graphs with the other sid
 Under a power limit the clocks drift by more in a block than the gate's margin, and slices share that drift.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from fractions import Fraction
 from random import Random
 
 from kimectl.base.errors import MachineError
 from kimectl.base.processes import Worker, WorkerLost
-from kimectl.base.sizes import ceil_div, round_up
+from kimectl.base.sizes import ceil_div
 from kimectl.bench.peers.cublaslt import CublasLtPeer
 from kimectl.bench.report import CUBLASLT
 from kimectl.families.task import Dims
@@ -40,25 +38,15 @@ _LEAST_BLOCKS = 3
 _STEP_SECONDS = 120.0
 
 
-def slice_calls(least: int, extra_calls: float) -> tuple[int, list[int]]:
-    """The calls that each slice counts, and those that each runs, which in a block are `extra_calls` more."""
-    share = Fraction(extra_calls).limit_denominator(10_000)
-    counted = round_up(least, share.denominator // math.gcd(share.denominator, SLICES))
-    return counted, _even_parts(int(SLICES * counted * (1 + share)), SLICES)
-
-
 def laps(calls: int, period: int) -> list[int]:
     """Each call's place in a rotation. The laps are of one length, since a short one would be found in L2."""
     return [place for length in _even_parts(calls, ceil_div(calls, period)) for place in range(length)]
 
 
-def block_order(sides: Sequence[str], random: Random) -> list[tuple[str, int]]:
-    """One block of each side, as (side, slice): in random order and back, which cancels a steady drift."""
-    order = []
-    for index in range(0, SLICES, 2):
-        turn = random.sample(sides, len(sides))
-        order += [(side, index) for side in turn] + [(side, index + 1) for side in reversed(turn)]
-    return order
+def block_order(sides: Sequence[str], random: Random) -> list[str]:
+    """The turns of one block of each side: in random order and back, which cancels a steady drift."""
+    turns = (random.sample(sides, len(sides)) for _ in range(SLICES // 2))
+    return [side for turn in turns for side in (*turn, *reversed(turn))]
 
 
 def _even_parts(total: int, parts: int) -> list[int]:
@@ -95,28 +83,24 @@ class PairedTimingWorker:
         self._references.append(self._maker.at(spec, dims))
         return self._references[-1]
 
-    def race(self, extra_calls: float, with_cublaslt: bool) -> tuple[Samples, Conditions]:
-        """Microseconds a counted call, for each side and block, and the GPU's state meanwhile."""
-        least = max(
+    def race(self, with_cublaslt: bool) -> tuple[Samples, Conditions]:
+        """Microseconds a call, for each side and block, and the GPU's state meanwhile."""
+        calls = max(
             max(
                 len(each.guarded.rotation),
                 min(_SLICE_CALLS, int(_SLICE_MICROSECONDS / rough_microseconds(each.flops, each.bytes))),
             )
             for each in self._plans.values()
         )
-        counted, lengths = slice_calls(least, extra_calls)
-        sides = {
-            side: self._slices(tested, counted, lengths if side == NEW else [counted] * SLICES)
-            for side, tested in self._plans.items()
-        }
+        sides = {side: self._slice(tested, calls) for side, tested in self._plans.items()}
         if with_cublaslt:
             self._cublaslt = self._cublaslt or CublasLtPeer(self._tools)
             with suppress(MachineError):  # the gate reports a floor that has no samples
                 if peer := self._cublaslt.side(self._plans[NEW].guarded.reference, Method().rotation_bytes):
-                    sides[CUBLASLT] = [peer.replay] * SLICES
+                    sides[CUBLASLT] = peer.replay
 
         first = self._sample(sides, 1)
-        milliseconds = sum(first[side][0] * slices[0].calls for side, slices in sides.items()) * SLICES / 1e3
+        milliseconds = sum(first[side][0] * each.calls for side, each in sides.items()) * SLICES / 1e3
         heavy = first[NEW][0] >= _HEAVY_MICROSECONDS
         if heavy != self._settled_heavy:
             self._sample(sides, max(1, round(_SETTLING_MILLISECONDS / milliseconds)))
@@ -125,29 +109,25 @@ class PairedTimingWorker:
         blocks, seen = max(_LEAST_BLOCKS, round(budget / milliseconds) - 1), list[Conditions]()
         return self._sample(sides, blocks, lambda: seen.append(self._sensors.conditions())), seen[0]
 
-    def _slices(self, tested: PlanUnderTest, counted: int, lengths: Sequence[int]) -> list[Replay]:
+    def _slice(self, tested: PlanUnderTest, calls: int) -> Replay:
         rotation = tested.guarded.rotation
 
-        def replay(length: int) -> Replay:
-            def enqueue() -> None:
-                for place in laps(length, len(rotation)):
-                    tested.enqueue(rotation[place])
+        def enqueue() -> None:
+            for place in laps(calls, len(rotation)):
+                tested.enqueue(rotation[place])
 
-            return graph_replay(self._tools, enqueue, counted)
-
-        replays = {length: replay(length) for length in set(lengths)}
-        return [replays[length] for length in lengths]
+        return graph_replay(self._tools, enqueue, calls)
 
     def _sample(
-        self, sides: Mapping[str, Sequence[Replay]], blocks: int, meanwhile: Callable[[], None] = lambda: None
+        self, sides: Mapping[str, Replay], blocks: int, meanwhile: Callable[[], None] = lambda: None
     ) -> Samples:
         """`meanwhile` is called while the GPU is still at work."""
-        turns = [(block, *turn) for block in range(blocks) for turn in block_order(list(sides), self._random)]
-        for slices in sides.values():  # untimed, so that no side starts cold
-            slices[-1].launch()
-        times = self._timer.series([(sides[side][index], 1) for _, side, index in turns], meanwhile)
+        turns = [(block, side) for block in range(blocks) for side in block_order(list(sides), self._random)]
+        for each in sides.values():  # untimed, so that no side starts cold
+            each.launch()
+        times = self._timer.series([(sides[side], 1) for _, side in turns], meanwhile)
         samples = {side: [0.0] * blocks for side in sides}
-        for (block, side, _), microseconds in zip(turns, times, strict=True):
+        for (block, side), microseconds in zip(turns, times, strict=True):
             samples[side][block] += microseconds / SLICES
         return samples
 
@@ -169,9 +149,7 @@ def time_pairs(pairs: Sequence[Comparison], seed: int) -> tuple[list[PairSamples
                 results[index] = PairSamples((), (), failure=failure)
                 continue
             try:
-                samples, seen = worker.call(
-                    _STEP_SECONDS, PairedTimingWorker.race, pair.extra_calls, pair.floor is not None
-                )
+                samples, seen = worker.call(_STEP_SECONDS, PairedTimingWorker.race, pair.floor is not None)
             except WorkerLost as error:
                 results[index] = PairSamples((), (), failure=f"while both sides were timed: {error}")
                 continue

@@ -47,7 +47,6 @@ class Comparison(Pairing):
     """A case to measure. With no `base`, NEW is verified and held to its floor."""
 
     floor: float | None = None  # the least speed, as a multiple of cuBLASLt's
-    extra_calls: float = 0.0  # the share of extra work that NEW is made to do
 
     @property
     def kinds(self) -> list[str]:
@@ -87,13 +86,9 @@ def race(
     comparisons: Sequence[Asked],
     rule: StoppingRule,
     measure: Callable[[Sequence[Asked], int], tuple[Sequence[PairSamples], Conditions]],
-    questions: int | None = None,
 ) -> tuple[list[list[Check]], list[Conditions]]:
-    """Each comparison's checks, and each process's conditions.
-
-    The risk is shared among the looks and the `questions`, which by default are all that the comparisons ask.
-    """
-    intervals = len(rule.looks) * (questions or sum(len(comparison.kinds) for comparison in comparisons))
+    """Each comparison's checks, and each process's conditions. All the looks at all checks share the risk."""
+    intervals = len(rule.looks) * sum(len(comparison.kinds) for comparison in comparisons)
     histories: list[list[PairSamples]] = [[] for _ in comparisons]
     checks: list[list[Check]] = [[] for _ in comparisons]
     conditions: list[Conditions] = []

@@ -56,6 +56,11 @@ def other_stream(x, y):
     with torch.cuda.stream(other()):
         y.copy_(x)
     return 2 * y
+def table():
+    kept["table"] = kept["table"] if "table" in kept else torch.full((512, 1024), 2.0, device="cuda")
+    return kept["table"]
+@case()
+def hidden(x): return x * table()
 @case()
 def syncs(x): return x * (2 + 0 * x[0, 0].item())
 @case(timeout=2)
@@ -79,6 +84,7 @@ def test_each_check_can_fail():
         "in_place": "writes to its input 'x'",
         "remembered": "is wrong",
         "other_stream": "is wrong",
+        "hidden": "reads a tensor of float32[512, 1024], which is not among its inputs",
         # Each of these ends its process.
         "syncs": "may not wait for the GPU",
         "hangs": "hung",

@@ -1,5 +1,7 @@
 import math
 
+from kimectl.gate.calibrate import busy_gpu
+from kimectl.gate.delays import delayed
 from kimectl.gate.paired_timing import time_pairs
 from kimectl.gate.timed import Comparison
 from kimectl.verify.once import with_random_weights
@@ -19,12 +21,13 @@ def test_paired_timing_times_the_right_pairs_and_blames_the_side_at_fault(compil
     plan, renamed = with_random_weights(product("x", "w", "y")), product("a", "b", "c")
     right, wrong, trap = (doubling_plan(tmp_path, body) for body in ("right", "wrong", "trap"))
     pairs = [
-        Comparison("same", {"tokens": 16}, plan, plan, extra_calls=0.06),
+        Comparison("same", {"tokens": 16}, plan, delayed(plan, {"tokens": 16}, 1000)),
         Comparison("faulted", {}, right, trap),
         Comparison("wrong base", {}, wrong, right),
         Comparison("floored", {"tokens": 16}, plan, renamed, floor=1.0),
     ]
-    (same, faulted, wrong_base, floored), conditions = time_pairs(pairs, seed=1)
+    with busy_gpu():
+        (same, faulted, wrong_base, floored), conditions = time_pairs(pairs, seed=1)
 
     assert faulted.failure.startswith("NEW: a kernel faulted") and faulted.new == ()
     assert wrong_base.failure.startswith("BASE: 'y' is wrong") and wrong_base.base == ()

@@ -40,9 +40,7 @@ def noisy(seed, spread, slowdown=0.0, modes=lambda random: (0, 0)):
     def draw(comparison, process):
         base, new = 100 * 1.13 ** np.array(modes(random))
         # The sides swap places with the seed's parity, and one place is 0.3% faster.
-        new *= (1 + slowdown + comparison.extra_calls) * np.exp(
-            random.normal(0.003 * (-1) ** process, spread)
-        )
+        new *= (1 + slowdown) * np.exp(random.normal(0.003 * (-1) ** process, spread))
         return Samples(*(tuple((side * random.normal(1, 0.003, 5)).tolist()) for side in (base, new)))
 
     return measuring(draw)

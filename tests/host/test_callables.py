@@ -123,7 +123,7 @@ def test_a_file_lists_its_own_cases_and_those_that_it_imports_by_name():
         (declared(), "gate a.py a.py --static", "need a GPU"),
         (declared(), "gate a.py a.py --locked", "has no lock"),
         (declared(), "gate a.py a.py --budgets budgets.yaml", "--budgets and --arch are for plans"),
-        (declared(), "gate a.py --calibrate 2", "takes plans and specs"),
+        (declared(), "gate a.py --calibrate 2 --triton", "in place of BASE"),
         (declared(), "gate a.yaml a.py", "give two of a kind"),
         (declared("g"), "gate c.py a.py", "no case in common: BASE has f, and NEW has g"),
     ],

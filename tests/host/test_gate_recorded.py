@@ -34,10 +34,11 @@ def swapped(samples):
 
 
 def judge(count, draw, margin=0.03):
-    """`draw(comparison, process)` gives the samples. Each is judged as in one gate of the recorded cases."""
+    """`draw(comparison, process)` gives the samples. Each gate has as many cases as were recorded."""
     comparisons = [Comparison("p", {"index": index}, PLAN, PLAN) for index in range(count)]
     measure = measuring(lambda comparison, process: draw(comparison.dims["index"], process))
-    return [check for (check,) in race(comparisons, StoppingRule(margin), measure, questions=len(CASES))[0]]
+    gates = (comparisons[first : first + len(CASES)] for first in range(0, count, len(CASES)))
+    return [check for gate in gates for (check,) in race(gate, StoppingRule(margin), measure)[0]]
 
 
 def verdicts(checks):

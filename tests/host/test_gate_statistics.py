@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from kimectl.gate.calibrate import calibrate, missed_targets, tally
 from kimectl.gate.timed import Comparison, StoppingRule, race
 from kimectl.gate.verdicts import Verdict
 from kimectl.measure.statistics import over_processes
@@ -21,8 +20,8 @@ def comparisons(count, **fields):
 
 
 def verdicts(measure):
-    """Of 400 cases, judged as in gates of five."""
-    return Counter(check.verdict for (check,) in race(comparisons(400), RULE, measure, questions=5)[0])
+    """Of 400 cases, in gates of five."""
+    return Counter(check.verdict for _ in range(80) for (check,) in race(comparisons(5), RULE, measure)[0])
 
 
 def together(random):
@@ -57,9 +56,10 @@ def test_modes_that_move_both_sides_cancel():
     assert verdicts(noisy(5, 0.004, 0.06, together)) == {Verdict.REGRESSION: 400}
 
 
-def test_modes_that_move_each_side_alone_give_no_false_verdict():
-    assert verdicts(noisy(6, 0.004, modes=independently)).keys() == {Verdict.PASS, Verdict.UNDECIDED}
-    assert verdicts(noisy(7, 0.004, 0.06, independently)).keys() == {Verdict.REGRESSION, Verdict.UNDECIDED}
+def test_modes_that_move_each_side_alone_seldom_give_a_false_verdict():
+    """The risk allows 2 in 400."""
+    assert verdicts(noisy(6, 0.004, modes=independently))[Verdict.REGRESSION] <= 2
+    assert verdicts(noisy(7, 0.004, 0.06, independently))[Verdict.PASS] <= 2
 
 
 @pytest.mark.parametrize(
@@ -129,27 +129,3 @@ def test_a_floor_is_judged_beside_the_time(floor, verdict):
     ((time, held),), _ = race(comparisons(1, floor=floor), RULE, measuring(lambda *_: steady(cublaslt=110.0)))
     assert (time.verdict, time.estimate.processes, held.verdict) == (Verdict.PASS, 6, verdict)
     assert held.reason.startswith("1.100 times cuBLASLt")
-
-
-def test_calibration_shares_processes_and_meets_its_targets_in_usual_noise():
-    judgement = calibrate({"p": PLAN}, 100, RULE, noisy(9, 0.004))
-    counts = tally(judgement)
-    assert counts["self", "all"] == {Verdict.PASS: 100}
-    assert counts["slowed", "p tokens=32"] == {Verdict.REGRESSION: 10}
-    assert len(judgement.conditions) <= 10
-    assert missed_targets(judgement) == []
-
-
-@pytest.mark.parametrize(
-    ("draw", "missed"),
-    [
-        (lambda *_: steady(new=110.0), "no false regression"),
-        (lambda *_: steady(), "at least 95% of slowdowns caught"),
-        (
-            lambda comparison, _: steady(new=103 + 100 * comparison.extra_calls),
-            "at most 10% of self-comparisons undecided",
-        ),
-    ],
-)
-def test_calibration_names_the_target_that_it_misses(draw, missed):
-    assert missed_targets(calibrate({"p": PLAN}, 5, RULE, measuring(draw))) == [missed]

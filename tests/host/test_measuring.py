@@ -14,7 +14,7 @@ from kimectl.base.errors import CheckError, MachineError
 from kimectl.bench.cases import split_lines
 from kimectl.bench.report import Environment
 from kimectl.cli.tables import print_profile
-from kimectl.gate.paired_timing import SLICES, block_order, laps, slice_calls
+from kimectl.gate.paired_timing import SLICES, block_order, laps
 from kimectl.measure.method import Ceilings
 from kimectl.measure.sensors import Conditions, worst_conditions
 from kimectl.nvrtc.toolkit import find_program
@@ -131,14 +131,6 @@ def test_a_line_is_given_all_that_it_needs_to_run_alone():
     assert set(second.tensors) == {"h", "y", "z", "x", "v"}
 
 
-@pytest.mark.parametrize("least", [2, 3, 32, 43, 128])
-@pytest.mark.parametrize("per_mille", [0, 6, 10, 60, 66, 200, 1500])
-def test_a_handicap_is_exactly_its_share_of_real_calls(least, per_mille):
-    counted, run = slice_calls(least, per_mille / 1000)
-    assert counted >= least and len(run) == SLICES and max(run) - min(run) <= 1
-    assert 1000 * sum(run) == (1000 + per_mille) * SLICES * counted
-
-
 @pytest.mark.parametrize("calls, period", [(45, 43), (48, 43), (5, 3), (6, 3), (128, 128), (35, 6)])
 def test_operands_return_only_after_half_a_rotation(calls, period):
     places = laps(calls, period)
@@ -152,9 +144,9 @@ def test_each_side_runs_each_slice_once_and_equally_early():
     orders = [block_order(["a", "b", "c"], Random(seed)) for seed in range(4)]
     assert len(set(map(tuple, orders))) == 4
     for order in orders:
-        assert sorted(order) == [(side, index) for side in "abc" for index in range(SLICES)]
+        assert sorted(order) == sorted("abc" * SLICES)
         positions = Counter()
-        for position, (side, _) in enumerate(order):
+        for position, side in enumerate(order):
             positions[side] += position
         assert len(set(positions.values())) == 1
 
