@@ -82,7 +82,9 @@ static_assert(PAGE % BOX_KEYS == 0 && TILE_KEYS % BOX_KEYS == 0 && BOX_KEYS % 8 
 DEVICE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, const Sequences& sequences) {
   Walker walker{sequences, blockIdx.x, gridDim.x};
   u32 step = 0, number = 0;
+  TIMELINE_ROLE("producer");
   for (Tile tile = walker.first();; tile = walker.next(), number++) {
+    TIMELINE_PHASE("main loop");
     // An empty k has no memory behind its map's one row.
     const int key_start = tile.keys ? tile.key_start : -TILE_KEYS;
     const auto load = [&](const TensorMap& map, auto stage, int block) {
@@ -190,6 +192,7 @@ struct Consumer {
   template <bool FOLLOWS, bool OPENS> DEVICE void take_step() {
     Scores scores;
     KStage(step).await_data();
+    if constexpr (!FOLLOWS) TIMELINE_PHASE("main loop");
     if constexpr (TURNS) named_wait<256>(TURN_BARRIERS + warpgroup);
     start_scores(scores);
     if constexpr (FOLLOWS) start_values();
@@ -209,12 +212,14 @@ struct Consumer {
     round_weights(weights, scores);
     if constexpr (!OPENS) softmax.rescale(sums);
     clear_values();  // its fence would wait for the stores
-    if constexpr (OPENS && FOLLOWS) store_rows(output, description(number - 1), sums, before.total);
+    if constexpr (OPENS && FOLLOWS) TIMELINE_SPAN("epilogue", store_rows(output, description(number - 1), sums, before.total));
     summed = !OPENS;
     step++, block -= TILE_KEYS;
   }
 
   DEVICE void run() {
+    TIMELINE_ROLE("consumer");
+    TIMELINE_PHASE("first fill");
     if (!open_tile()) return;
     await_previous_kernel();
     if (TURNS && warpgroup == WARPGROUPS - 1) pass_turn();
@@ -229,6 +234,7 @@ struct Consumer {
     start_values();
     await_wgmma<0>();
     settle(sums);
+    TIMELINE_PHASE("epilogue");
     store_rows(output, description(number - 1), sums, softmax.total);
   }
 };
@@ -243,7 +249,7 @@ DEVICE void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, c
       Barrier{shared_address(BARRIER_OFFSET + 16 * pair + 8 * warp)}.initialise(warp ? CONSUMER_WARPS : 1);
     publish_barriers();
   }
-  __syncthreads();
+  TIMELINE_WAIT(__syncthreads());
   allow_next_kernel();
   // A whole producer warpgroup can hand its registers to the consumers.
   if (warp >= CONSUMER_WARPS) {

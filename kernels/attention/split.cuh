@@ -150,7 +150,7 @@ struct Share {
   }
 
   DEVICE void finish(Output* output) const {
-    if (is_shared()) asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (is_shared()) TIMELINE_WAIT(asm volatile("barrier.cluster.wait;" ::: "memory"));
 #pragma unroll 1
     for (u32 quad = threadIdx.x; quad < rows * QUADS; quad += THREADS) {
       const Part part = Part::merged<WARPS>(WARPS, [&](int warp) {
@@ -197,6 +197,7 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
   }
 
   if constexpr (!LOADS_EARLY) await_previous_kernel();
+  TIMELINE_PHASE("first loads");
 #pragma unroll 1
   for (int step = 0; step < STAGES; step++) share.load(k, v, warp, step, step);
   if (share.is_shared()) share.open_inbox();
@@ -208,8 +209,10 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
   }
   if constexpr (LOADS_EARLY) await_previous_kernel();
   allow_next_kernel();
+  TIMELINE_PHASE("first fill");
   share.prepare(heads, cache, slots);
-  __syncthreads();
+  TIMELINE_WAIT(__syncthreads());
+  TIMELINE_PHASE("main loop");
 
   u32 queries[SIZE_STEPS][4];
 #pragma unroll
@@ -218,7 +221,7 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
   Sums sums = {};
 #pragma unroll 1
   for (int step = 0, stage = 0, block; (block = share.block(warp, step)) >= tile.first_block; step++) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+    TIMELINE_WAIT(asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory"));
     __syncwarp();
     Scores scores = {};
 #pragma unroll
@@ -231,6 +234,7 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
 
+  TIMELINE_PHASE("epilogue");
 #pragma unroll
   for (int half = 0; half < ceil_div(TILE_ROWS * GROUP, 8); half++) {
     f32* const row = part_row(warp, lane_row + 8 * half);
@@ -241,6 +245,6 @@ DEVICE void attend(const Heads& heads, const Strided<Element>& k, const Strided<
     for (int eight = 0; eight < SIZE / 8; eight++)
       *reinterpret_cast<float2*>(row + 8 * eight + lane_column()) = {sums[4 * eight + 2 * half], sums[4 * eight + 2 * half + 1]};
   }
-  __syncthreads();
+  TIMELINE_WAIT(__syncthreads());
   share.finish(output);
 }

@@ -4,6 +4,7 @@
 // so that its own end implies the end of all before it.
 #pragma once
 #include "common/types.cuh"
+#include "kimectl/timeline.cuh"
 
 DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -13,6 +14,6 @@ DEVICE void allow_next_kernel() {
 
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  TIMELINE_SPAN("previous launch", asm volatile("griddepcontrol.wait;" ::: "memory"));
 #endif
 }

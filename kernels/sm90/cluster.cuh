@@ -1,6 +1,7 @@
 // Barriers, and the shared memory of other blocks in a cluster. Shared addresses are 32-bit offsets.
 #pragma once
 #include "common/types.cuh"
+#include "kimectl/timeline.cuh"
 
 // True in one lane of a converged warp, the same one each time. The compiler then knows that a single
 // thread runs the branch, and keeps TMA's operands in uniform registers.
@@ -18,12 +19,12 @@ DEVICE u32 remote(u32 address, u32 rank) {
 // Relaxed, since a release would wait for every earlier store to reach L2. It publishes only
 // barriers that `publish_barriers` followed.
 DEVICE void cluster_rendezvous() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  TIMELINE_WAIT(asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"));
 }
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 template <int THREADS> DEVICE void named_wait(int name) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+  TIMELINE_WAIT(asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory"));
 }
 template <int THREADS> DEVICE void named_arrive(int name) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
@@ -46,17 +47,25 @@ struct Barrier {
   }
   // Returns once the phase of this parity has ended. On a new barrier, parity 1 returns at once.
   DEVICE void wait(u32 parity) const {
-    asm volatile(
+    TIMELINE_WAIT(asm volatile(
         "{ .reg .pred ended;\n"
         "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-        "@!ended bra again; }" ::"r"(address), "r"(parity) : "memory");
+        "@!ended bra again; }" ::"r"(address), "r"(parity) : "memory"));
   }
   // The same for data that other blocks `send`. Their stores release at the cluster's scope, which this must match.
   DEVICE void wait_for_cluster(u32 parity) const {
-    asm volatile(
+    TIMELINE_WAIT(asm volatile(
         "{ .reg .pred ended;\n"
         "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], %1;\n"
-        "@!ended bra again; }" ::"r"(address), "r"(parity) : "memory");
+        "@!ended bra again; }" ::"r"(address), "r"(parity) : "memory"));
+  }
+  // For the timeline alone: it waits ahead of a main loop's first wait, so that the loop itself needs no marker.
+  DEVICE void mark_first_fill(u32 parity) const {
+#ifdef KIMECTL_TIMELINE
+    TIMELINE_PHASE("first fill");
+    wait(parity);
+    TIMELINE_PHASE("main loop");
+#endif
   }
 };
 

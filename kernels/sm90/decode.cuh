@@ -20,6 +20,7 @@ struct DecodingLoop {
     const u64 first_x = operand_descriptor(shared.x(0));
     u32 in_use = 0;
     int step = 0;
+    shared.filled(cursor.stage).mark_first_fill(cursor.parity);
 #pragma unroll 1
     do {
       shared.filled(cursor.stage).wait(cursor.parity);

@@ -21,6 +21,7 @@ struct GatheringLoop {
     const u32 corner = member * STACK * 64 + threadIdx.x % 128 / 32 * 16;
     u32 in_use = 0;
     int step = 0;
+    shared.filled(cursor.stage).mark_first_fill(cursor.parity);
 #pragma unroll 1
     do {
       const u32 squares = SWAPPED ? shared.w(cursor.stage) : shared.x(cursor.stage);

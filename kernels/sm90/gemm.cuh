@@ -42,6 +42,7 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
   };
   if (PINGPONG && warpgroup == 1) pass_turn();
   Tile next = tile_at_index();
+  TIMELINE_ROLE("consumer");
   await_previous_kernel();
 
   while (index < schedule.end) {
@@ -66,12 +67,15 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
     });
     if constexpr (MAY_IDLE) sums.trim(origin);
     if constexpr (SPLIT > 1) {
+      TIMELINE_PHASE("split sums");
       cluster_rendezvous();
       split.combine(shared, sums);
     } else if constexpr (STAGED && !PERSISTENT && !FETCHED) {
       named_wait<32 * CONSUMER_WARPS>(FIRST_NAMED_BARRIER);  // staging overwrites the stages
     }
-    write_tile(destinations, writer, sums, staging, shared, warp);
+    TIMELINE_SPAN("epilogue", write_tile(destinations, writer, sums, staging, shared, warp));
+    if (PERSISTENT && index < schedule.end) TIMELINE_PHASE("next tile");
+    else TIMELINE_PHASE("last stores");
     if (!PERSISTENT) break;
   }
   if constexpr (STAGED) staging.finish();
@@ -90,6 +94,8 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   Tile first = {};  // of the producers
   if constexpr (!Schedule::TABULATED) {
     if (blockIdx.x < loader.overlap.scouts) {
+      TIMELINE_ROLE("scout");
+      TIMELINE_PHASE("prefetch");
       if (elect()) loader.scout(schedule, share, warp);
       return;
     }
@@ -110,7 +116,7 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
     initialise_barriers(destinations, shared, lane);
     publish_barriers();
   }
-  __syncthreads();
+  TIMELINE_WAIT(__syncthreads());
   if constexpr (MULTICAST > 1) cluster_rendezvous();
   if (loader.overlap.trigger == AT_ONCE) allow_next_kernel();
   if constexpr (Schedule::TABULATED) {

@@ -215,8 +215,10 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
     if (feed.left > 0) feed.fill({warp * STAGES + stage});
     if (warp == 0 && feed.left <= lead) allow_next_kernel(), lead = -1;
   };
+  TIMELINE_PHASE("first loads");
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; stage++) refill(stage);
+  TIMELINE_PHASE("load x");
 
   // This thread's output of the batch that starts at a tile.
   const int rows = work.results[0].rows, row = threadIdx.x % TILE_OUTPUTS / TILE_N;
@@ -236,7 +238,9 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
 
   u32 stage = 0, parity = 0;
   for (int tile = blockIdx.x;;) {
-    __syncthreads();
+    TIMELINE_WAIT(__syncthreads());
+    if (tile == blockIdx.x && tile < work.tiles && warp < CHUNKS) Stage{u32(warp * STAGES)}.filled().mark_first_fill(0);
+    else TIMELINE_PHASE("main loop");
 #pragma unroll 1
     for (int member = 0; member < BATCH && tile < work.tiles; member++, tile += gridDim.x) {
       Sums sums;
@@ -251,7 +255,8 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
       }
       sums.leave(warp, member);
     }
-    __syncthreads();
+    TIMELINE_WAIT(__syncthreads());
+    TIMELINE_PHASE("epilogue");
     if (column < result.columns) {
       const Real value[] = {epilogue.apply(operands, 0, Sums::whole(0), Sums::whole(PRODUCTS - 1))};
       result.store(row, column, narrow_run<Output>(value));

@@ -39,10 +39,12 @@ DEVICE Cursor produce(const Operand& operand, u32 offset, Shared shared, const S
     cursor.advance();
   };
   int step = 0;
+  TIMELINE_PHASE("first loads");
 #pragma unroll 1
   do load(step);
   while (++step < min(min(early, STAGES), tile.steps));
   pause(step);
+  TIMELINE_PHASE("main loop");
   for (u32 index = share.first;; step = 0) {
 #pragma unroll 1
     for (; step < tile.steps; step++) {
@@ -83,10 +85,12 @@ template <class X, class W> struct Loader {
   }
 
   template <class Schedule> DEVICE void load_x(Shared shared, const Schedule& schedule, Share share, const Tile& tile) const {
+    TIMELINE_ROLE("producer of x");
     await_previous_kernel();
     if (overlap.trigger == AFTER_WAITING) allow_next_kernel();
     Cursor cursor = produce(x, 0, shared, schedule, share, tile, STAGES, [](int) {});
     if (overlap.trigger == AFTER_LOADING) allow_next_kernel();
+    if constexpr (MULTICAST > 1) TIMELINE_PHASE("drain");
     // The other blocks arrive on this one's barriers, so this one must not exit before their last arrival.
     if constexpr (MULTICAST > 1)
 #pragma unroll 1
@@ -95,6 +99,7 @@ template <class X, class W> struct Loader {
 
   // Weights do not depend on the previous kernel, so memory need not idle while that one ends.
   template <class Schedule> DEVICE void load_w(Shared shared, const Schedule& schedule, Share share, const Tile& tile) const {
+    TIMELINE_ROLE("producer of w");
     if constexpr (!W_CONSTANT) await_previous_kernel();
     produce(w, X_BYTES, shared, schedule, share, tile, overlap.early, [&](int loaded) {
       if constexpr (W_CONSTANT && !Schedule::TABULATED)

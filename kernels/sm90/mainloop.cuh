@@ -29,6 +29,7 @@ struct MainLoop {
     const Factors factors(shared, member);
     u32 in_use = 0;
     int step = 0;
+    shared.filled(cursor.stage).mark_first_fill(cursor.parity);
 #pragma unroll 1
     do {
       shared.filled(cursor.stage).wait(cursor.parity);

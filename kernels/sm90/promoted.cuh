@@ -66,6 +66,7 @@ template <class Scales> struct PromotedLoop {
     sums = {};
     typename Scales::Reader reader(scales, origin);
     int step = 0;
+    shared.filled(cursor.stage).mark_first_fill(cursor.parity);
 #pragma unroll 1
     do {
       shared.filled(cursor.stage).wait(cursor.parity);

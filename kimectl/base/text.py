@@ -17,6 +17,13 @@ def figure(value: float) -> str:
     return f"{value:.{max(0, (3 if digits > 0 else 2) - digits)}f}"
 
 
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
 def filled_columns(rows: Sequence[Mapping[str, str]]) -> Table:
     columns = [column for column in (rows[0] if rows else ()) if any(row[column] for row in rows)]
     return list(map(printable, columns)), [[printable(row[column]) for column in columns] for row in rows]

@@ -13,6 +13,7 @@ from kimectl.bench.export import peer_names, ratios, table, timed_cases
 from kimectl.bench.report import Case, Report
 from kimectl.measure.method import Ceilings
 
+TEMPLATES = Path(__file__).parent / "templates"
 WIDTH = 960
 ROW_HEIGHT = 22
 COLOURS = 8  # as many as the style sheet has
@@ -135,7 +136,7 @@ def write_html(report: Report, path: StrPath) -> None:
     plans = list(dict.fromkeys(case.plan for case in cases.values()))
     columns, rows = table(report)
     page = render(
-        Path(__file__).parent / "templates" / "report.html",
+        TEMPLATES / "report.html",
         report=report,
         method=asdict(report.method),
         cases=cases,

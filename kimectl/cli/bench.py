@@ -140,8 +140,9 @@ def _report_serving(plan_path: Path, json_path: Path | None, device: str) -> Non
     from kimectl.base.files import write_file
     from kimectl.base.records import to_data
     from kimectl.base.sizes import format_dims
+    from kimectl.base.text import format_bytes
     from kimectl.bench.serving import measure_serving
-    from kimectl.cli.console import format_bytes, print_table, warn
+    from kimectl.cli.console import print_table, warn
 
     serving = measure_serving(plan_path, device, warn)
     title = (

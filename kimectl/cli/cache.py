@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kimectl.cli.console import format_bytes
+from kimectl.base.text import format_bytes
 
 
 class CacheAction(StrEnum):

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kimectl.base.errors import InputError, KimeError
+from kimectl.base.text import format_bytes
 from kimectl.build.builder import Builder, LockOption, lock_beside
 from kimectl.build.sources import Source, read_source
-from kimectl.cli.console import format_bytes, progress_bars, warn
+from kimectl.cli.console import progress_bars, warn
 from kimectl.cli.outputs import check_output
 from kimectl.cli.plans import check_plan_output, checkpoint_files, quantization_lines
 from kimectl.importers.card import TOKENIZER

@@ -8,7 +8,7 @@ from functools import partial
 from kimectl.base.errors import KimeError, MachineError
 from kimectl.base.libraries import find_library, install_command
 from kimectl.base.targets import DEFAULT_TARGET, TARGETS, best_target
-from kimectl.cli.console import format_bytes
+from kimectl.base.text import format_bytes
 from kimectl.cli.outputs import check_output
 from kimectl.nvrtc.cache import open_cache
 from kimectl.nvrtc.cuda import compile_cuda

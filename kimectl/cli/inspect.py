@@ -155,7 +155,7 @@ def _brief(choice: str) -> str:
 def _weight_row(group: list[dict[str, Any]]) -> tuple[object, ...]:
     """Its size is that of them all."""
     from kimectl.base.sizes import format_shape
-    from kimectl.cli.console import format_bytes
+    from kimectl.base.text import format_bytes
     from kimectl.plan.layers import any_round, group_label
 
     first, alone = group[0], len(group) == 1
@@ -181,7 +181,8 @@ def _step_row(group: list[dict[str, Any]]) -> tuple[object, ...]:
 
 def _print_state(summary: dict[str, Any]) -> None:
     from kimectl.base.sizes import format_dims, format_shape
-    from kimectl.cli.console import format_bytes, print_table
+    from kimectl.base.text import format_bytes
+    from kimectl.cli.console import print_table
     from kimectl.plan.layers import group_label, group_rounds
 
     groups = group_rounds(
@@ -206,8 +207,8 @@ def _print_tables(summary: dict[str, Any]) -> None:
     from operator import itemgetter
 
     from kimectl.base.sizes import format_dims, format_shape
-    from kimectl.base.text import printable
-    from kimectl.cli.console import format_bytes, print_table
+    from kimectl.base.text import format_bytes, printable
+    from kimectl.cli.console import print_table
     from kimectl.plan.layers import group_rounds
 
     state = f"no values for {', '.join(summary['missing'])}" if summary["missing"] else "complete"
@@ -277,7 +278,8 @@ def _print_tables(summary: dict[str, Any]) -> None:
 
 
 def _print_memory(plan: "Plan") -> None:
-    from kimectl.cli.console import format_bytes, print_table
+    from kimectl.base.text import format_bytes
+    from kimectl.cli.console import print_table
     from kimectl.plan.summary import predict_memory
 
     rows = []

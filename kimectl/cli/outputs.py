@@ -45,6 +45,7 @@ BENCH_CSV = FileKind("a bench report's table", rb"plan,dims,line,side,")
 BENCH_HTML = FileKind("a bench report's page", rb"<!DOCTYPE html>.*<title>kimectl bench: ")
 SERVING_JSON = _json("a report of serving costs", "plan", "key", "gpu", "costs")
 PROFILE_JSON = _json("a profile", "format", "environment", "ceilings", "cases", without="method")
+PROFILE_HTML = FileKind("a profile's page", rb"<!DOCTYPE html>.*<title>kimectl profile: ")
 TRACE_JSON = _json("a trace of kimectl's", "displayTimeUnit", "traceEvents", without="schemaVersion")
 GATE_JSON = _json("a gate's report", "format", "verdict", "checks")
 GATE_JUNIT = FileKind(

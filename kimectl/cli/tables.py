@@ -3,9 +3,9 @@
 from kimectl.base.text import figure, printable
 from kimectl.bench.export import ratios, table
 from kimectl.bench.report import Report
-from kimectl.cli.console import console, format_bytes, print_table
-from kimectl.profile.breakdown import CaseProfile, LaunchProfile, Profile, by_layers
-from kimectl.profile.counters import METRICS
+from kimectl.cli.console import console, print_table
+from kimectl.profile.breakdown import Profile
+from kimectl.profile.tables import launch_tables, timeline_tables
 
 
 def print_report(report: Report) -> None:
@@ -56,53 +56,11 @@ def print_profile(profile: Profile) -> None:
         f"ceilings {figure(ceilings.tflops)} TFLOP/s and {ceilings.terabytes_per_second:.2f} TB/s\n"
     )
     for case in profile.cases:
+        for title, (columns, rows) in launch_tables(profile, case) if case.launches else ():
+            print_table(title, columns, rows)
+        if timeline := case.timeline:
+            for title, (columns, rows) in timeline_tables(timeline):
+                print_table(title, columns, rows)
+            print(*(printable(f"note: {note}") for note in (timeline.cost, *timeline.notes)), "", sep="\n")
         if case.failure:
             print(printable(f"FAILED {case.label}: {case.failure}"))
-        else:
-            _print_case(case, by_layers(profile, case))
-
-
-def _print_case(case: CaseProfile, launches: list[LaunchProfile]) -> None:
-    heading = f"{case.label}: {figure(case.microseconds)} µs a call"
-    if rates := case.rates:
-        heading += (
-            f", {figure(rates.tflops)} TFLOP/s ({rates.compute_share:.0%}), "
-            f"{rates.terabytes_per_second:.2f} TB/s ({rates.memory_share:.0%})"
-        )
-    tables = {heading: _speed, "resources": _resources}
-    if any(launch.counters for launch in case.launches):
-        tables["Nsight Compute"] = _counters
-    for title, cells in tables.items():
-        rows = [{"line": launch.line, **cells(launch)} for launch in launches]
-        print_table(title, list(rows[0]), [list(row.values()) for row in rows])
-
-
-def _speed(launch: LaunchProfile) -> dict[str, str]:
-    rates, (low, high) = launch.rates, launch.interval_us
-    return {
-        ">µs": f"{launch.microseconds:.2f}",
-        ">±": f"{(high - low) / 2:.2f}",
-        ">share": f"{launch.share:.0%}",
-        ">TFLOP/s": f"{figure(rates.tflops)} ({rates.compute_share:.0%})" if rates and launch.flops else "",
-        ">TB/s": f"{rates.terabytes_per_second:.2f} ({rates.memory_share:.0%})" if rates else "",
-        "bound": launch.bound,
-    }
-
-
-def _resources(launch: LaunchProfile) -> dict[str, str]:
-    return {
-        "kernel": launch.kernel,
-        ">blocks": f"{launch.blocks}×{launch.threads}",
-        ">SMs": str(launch.multiprocessors),
-        ">waves": f"{launch.waves:.2f}",
-        ">regs": str(launch.registers),
-        ">shared": format_bytes(launch.shared_bytes),
-        "occupancy": f"{launch.occupancy:.0%} ({launch.occupancy_limit})",
-    }
-
-
-def _counters(launch: LaunchProfile) -> dict[str, str]:
-    return {
-        f">{heading}": "" if (value := launch.counters.get(metric)) is None else f"{value * factor:.1f}"
-        for metric, (heading, factor) in METRICS.items()
-    }

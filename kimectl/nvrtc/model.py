@@ -152,6 +152,10 @@ class Binary:
     functions: tuple[Function, ...]
     skipped: Skipped = Skipped()
 
+    @property
+    def serialises_wgmma(self) -> bool:
+        return "Performance Loss" in self.log
+
     def function(self, name: str | None = None) -> Function:
         """The kernel with this name or symbol, or with no name the only one."""
         names = [function.name for function in self.functions]

@@ -93,4 +93,4 @@ def _built(recipe: KernelJob, dims: Dims, binary: Binary) -> Built:
         recipe.job.source.text,
         binary.ptx,
     )
-    return Built(kernel, launch, function.spill_bytes + ("Performance Loss" in binary.log))
+    return Built(kernel, launch, function.spill_bytes + binary.serialises_wgmma)

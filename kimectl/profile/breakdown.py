@@ -18,6 +18,7 @@ from kimectl.measure.statistics import median_interval
 from kimectl.nvrtc.limits import Occupancy, occupancy
 from kimectl.plan.layers import group_label, group_rounds
 from kimectl.plan.model import Program, Step
+from kimectl.profile.timeline.model import Timeline
 from kimectl.runtime.call import find_bucket
 
 FORMAT = 1
@@ -32,6 +33,17 @@ class Rates:
     terabytes_per_second: float
     compute_share: float  # of the ceilings
     memory_share: float
+
+
+@dataclass(frozen=True)
+class Stall:
+    """A line of source, and how often Nsight Compute found a warp stalled there."""
+
+    place: str
+    source: str
+    samples: int
+    share: float  # of the launch's stalls
+    reasons: Mapping[str, int]  # the commonest first
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,7 @@ class LaunchProfile:
     waves: float
     bound: str
     counters: Mapping[str, float | None] = field(default_factory=dict)
+    stalls: tuple[Stall, ...] = ()
 
     @property
     def is_kernel(self) -> bool:
@@ -70,6 +83,7 @@ class CaseProfile:
     launches: tuple[LaunchProfile, ...] = ()
     failure: str = ""  # why it was not timed
     rates: Rates | None = None  # of a whole call, where its work is not known launch by launch
+    timeline: Timeline | None = None
 
     @property
     def label(self) -> str:
@@ -203,7 +217,10 @@ def break_down(
 
 
 def write_profile(profile: Profile, path: StrPath) -> None:
-    write_file(path, json.dumps({"format": FORMAT, **to_data(profile)}, indent=1) + "\n")
+    data = to_data(profile)
+    for timeline in filter(None, (case["timeline"] for case in data["cases"])):
+        del timeline["tracks"]  # those are for the trace
+    write_file(path, json.dumps({"format": FORMAT, **data}, indent=1) + "\n")
 
 
 def write_trace(profile: Profile, path: StrPath) -> None:
@@ -223,4 +240,8 @@ def write_trace(profile: Profile, path: StrPath) -> None:
                 {"ph": "X", **place, **span, "cat": "launch", "name": name, "args": to_data(launch)}
             )
             start += launch.microseconds
+    write_events(events, path)
+
+
+def write_events(events: Sequence[Mapping[str, object]], path: StrPath) -> None:
     write_file(path, json.dumps({"displayTimeUnit": "ns", "traceEvents": events}) + "\n")

@@ -213,7 +213,8 @@ def divide(
 
 def add_case_counters(profile: Profile, path: Path, device: str) -> Profile:
     right = [(case.plan, case.dims) for case in profile.cases if case.launches]
-    return with_counters(profile, _launch_each, CaseFile.at(*split_name(path)), right, device, Path.cwd())
+    file = CaseFile.at(*split_name(path))
+    return with_counters(profile, lambda _: None, _launch_each, file, right, device, Path.cwd())
 
 
 def _launch_each(

@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -136,11 +136,8 @@ def spill_bytes(code: Sequence[Instruction]) -> int:
     )
 
 
-def beside_source(code: Sequence[Instruction], texts: Mapping[str, str]) -> Iterator[str]:
-    """The instructions, each run of them under the source line that it came from.
-
-    `texts` has, by path, the sources that are not to be read from the disk.
-    """
+def source_reader(texts: Mapping[str, str]) -> Callable[[Place], str]:
+    """It gives the code at a place. `texts` has, by path, the sources that are not read from the disk."""
 
     @cache
     def lines_of(file: str) -> list[str]:
@@ -150,12 +147,18 @@ def beside_source(code: Sequence[Instruction], texts: Mapping[str, str]) -> Iter
             return []
         return read_file(file, MAX_SOURCE_BYTES, "a source").decode("utf-8-sig", "replace").split("\n")
 
+    return lambda place: "".join(lines_of(place.file)[place.line - 1 : place.line]).strip()
+
+
+def beside_source(code: Sequence[Instruction], texts: Mapping[str, str]) -> Iterator[str]:
+    """The instructions, each run of them under the source line that it came from."""
+    read = source_reader(texts)
     targets = set(re.findall(r"\.L_\w+", "\n".join(each.text for each in code)))
     shown: tuple[Place, ...] = ()
     for each in code:
         yield from (f"{label}:" for label in each.labels if label in targets or not label.startswith("."))
         if each.places and each.places != shown:
             own, *callers = shown = each.places
-            source = "".join(lines_of(own.file)[own.line - 1 : own.line]).strip()
+            source = read(own)
             yield f"// {own}{' < '.join(['', *map(str, callers)])}{f': {source}' if source else ''}"
         yield f"        /*{each.offset:04x}*/  {each.text} ;{'  // spill' if each.spills else ''}"

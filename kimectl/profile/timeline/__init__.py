@@ -1,0 +1,1 @@
+"""`profile --timeline`: what each block and warp did, and when, as the kernels themselves record it."""
