@@ -14,7 +14,7 @@ from kimectl.base.processes import child_environment
 from kimectl.bench.runner import BenchJob, BenchWorker
 from kimectl.plan.launch import LIBRARY
 from kimectl.profile.breakdown import LaunchProfile, Profile
-from kimectl.profile.stalls import Locate, by_compiling, by_line_info, read_samples, worst_lines
+from kimectl.profile.stalls import Locate, Sampled, by_compiling, by_line_info, read_samples, worst_lines
 from kimectl.runtime.core.device import Gpu, program_for
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.sass.plans import PlanKernels
@@ -72,10 +72,7 @@ def with_counters(
         watched = call_under("ncu", (*_OPTIONS, *export), launch_all, *arguments)
         table = read_page(report, "raw", "--metrics", ",".join(METRICS)) if report.exists() else ""
         counters = iter(read_counters(watched, table, kernels))
-        sampled = read_samples(read_page(report, "source", "--print-source", "sass"))
-        if len(sampled) != kernels:
-            raise MachineError(f"ncu gave the stalls of {len(sampled)} launches, but profiled {kernels}")
-        samples = iter(sampled)
+        samples = iter(_samples(report, kernels))
         own_lines = cache(lambda: by_line_info(read_page(report, "source", "--print-source", "cuda,sass")))
 
         def counted(launch: LaunchProfile) -> LaunchProfile:
@@ -86,6 +83,18 @@ def with_counters(
 
         cases = [replace(case, launches=tuple(map(counted, case.launches))) for case in profile.cases]
     return replace(profile, cases=tuple(cases))
+
+
+def _samples(report: Path, launches: int) -> list[list[Sampled]]:
+    """The page does not number its tables, so unless each launch has just one, they are asked for in turn."""
+
+    def tables(*options: str) -> list[list[Sampled]]:
+        return read_samples(read_page(report, "source", "--print-source", "sass", *options))
+
+    if len(found := tables()) == launches:
+        return found
+    each = (tables("--launch-skip", str(skip), "--launch-count", "1") for skip in range(launches))
+    return [own[0] if own else [] for own in each]
 
 
 def read_page(report: Path, page: str, *options: str) -> str:

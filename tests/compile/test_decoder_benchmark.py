@@ -4,11 +4,9 @@ import pytest
 
 from kimectl.base.errors import CheckError
 from kimectl.build.builder import Builder
-from kimectl.plan.file import read_plan
 from tests.model_folders import relative_error
 from tests.perf.decoders import CASES, MODELS, build_plan
 from tests.perf.decoding import Sides
-from tests.perf.timeline import Span, timeline
 
 torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 
@@ -50,18 +48,3 @@ def test_a_plan_is_timed_only_if_its_logits_are_right(plan):
         sides.llama.config = sides.llama.config | {"rope_theta": 10000.0}
         with pytest.raises(CheckError, match="errors over eager's"):
             sides.race(case, plan, [], rounds=1, unchecked=False)
-
-
-def test_a_timeline_is_of_a_whole_call_with_its_layers_grouped(plan):
-    (program,) = read_plan(plan).programs
-    bucket, functions = program.buckets[0], {each.name: each.function for each in program.kernels}
-    names = [functions[step.launch.kernel] for step in program.call_steps(bucket)]
-    spans = [
-        Span(name, 2 * at, 2 * at + 3) for at, name in enumerate([*names[3:], "Memcpy", *names, *names[:2]])
-    ]
-    head, _, *rows = timeline(spans, program, bucket).splitlines()
-    assert head.startswith(f"{len(names)} launches end at {2 * len(names) + 1}.0 µs")
-    assert sum(float(row.split()[4]) for row in rows) == 2 * len(names) + 1
-    assert any("layer.*.a" in row and "×2" in row for row in rows)
-    with pytest.raises(CheckError, match="no call of"):
-        timeline(spans[:-3], program, bucket)

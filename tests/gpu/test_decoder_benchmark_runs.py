@@ -6,12 +6,11 @@ from tests.perf.decoders import CASES, MODELS, build_plan
 from tests.perf.decoding import Sides
 
 
-def test_a_race_the_memory_and_a_timeline(tmp_path):
+def test_a_race_and_the_memory(tmp_path):
     with Builder(print) as builder:
         build_plan("tiny-batch", tmp_path, builder).save(plan := tmp_path / "tiny.kime")
-    with Worker(Sides, MODELS["tiny"], "cuda") as worker:  # since profiling slows a process for good
+    with Worker(Sides, MODELS["tiny"], "cuda") as worker:
         for case in (CASES["tiny-batch"], CASES["tiny-prefill"]):
             result = worker.call(100, Sides.race, case, plan, ["eager"], 1, False)
             assert result["ratio"] > 0 and result["error over eager's"] < 1.25
         assert worker.call(100, Sides.memory, CASES["tiny-memory"], plan)["MB of it in plan.memory"] > 0
-        assert "layer.*.a" in worker.call(100, Sides.timeline, CASES["tiny-batch"], plan)

@@ -31,7 +31,7 @@ from kimectl.profile.breakdown import (
     write_profile,
     write_trace,
 )
-from kimectl.profile.counters import read_counters
+from kimectl.profile.counters import METRICS, read_counters
 from kimectl.verify.sanitizer import judge
 from kimectl.verify.tooling import Watched, require_tool
 from tests.host.sample_plans import sample_plan
@@ -163,19 +163,18 @@ def test_a_stripped_plan_from_a_file_can_go_to_a_worker(tmp_path):
     assert pickle.loads(pickle.dumps(plan)).key == plan.key
 
 
-NCU_LOG = """==PROF== Connected to process 7 (python)
-"ID","Kernel Name","Block Size","Metric Name","Metric Unit","Metric Value"
-"0","f<1, 2>","(128, 1, 1)","gpu__time_duration.sum","ns","12,480"
-"0","f<1, 2>","(128, 1, 1)","dram__bytes.sum","","n/a"
-==PROF== Disconnected from process 7
-"1","g","(32, 1, 1)","gpu__time_duration.sum","ns","1,234,567.5"
+NCU_TABLE = """"ID","Kernel Name","Block Size","dram__bytes.sum","gpu__time_duration.sum"
+"","","","byte","ns"
+"0","f<1, 2>","(128, 1, 1)","n/a","12,480"
+"1","g","(32, 1, 1)","0","1,234,567.5"
 """
 
 
 def test_counters_are_read_by_launch():
-    assert read_counters(Watched(NCU_LOG, "", True, None), 2) == [
-        {"gpu__time_duration.sum": 12480, "dram__bytes.sum": None},
-        {"gpu__time_duration.sum": 1234567.5},
+    absent = dict.fromkeys(METRICS)
+    assert read_counters(Watched("", "", True, None), NCU_TABLE, 2) == [
+        absent | {"gpu__time_duration.sum": 12480},
+        absent | {"gpu__time_duration.sum": 1234567.5, "dram__bytes.sum": 0},
     ]
 
 
@@ -184,12 +183,12 @@ def test_counters_are_read_by_launch():
     [
         ("==ERROR== ERR_NVGPUCTRPERM - no permission", 1, "NVreg_RestrictProfilingToAdminUsers=0"),
         ("==ERROR== the driver is too old", 1, "the driver is too old"),
-        (NCU_LOG, 3, "3 launches"),
+        ("", 3, "3 launches"),
     ],
 )
 def test_missing_counters_are_the_machines_lack(log, launches, message):
     with pytest.raises(MachineError, match=message):
-        read_counters(Watched(log, "", True, None), launches)
+        read_counters(Watched(log, "", True, None), NCU_TABLE, launches)
 
 
 def memcheck(*lines, finished=True, error=None):

@@ -21,6 +21,7 @@ from kimectl.cli.app import app
 from kimectl.gate.outputs import as_json, as_junit, as_markdown
 from kimectl.gate.verdicts import Check, Judgement, Verdict
 from kimectl.profile.breakdown import Profile, write_profile, write_trace
+from kimectl.profile.page import write_html as write_profile_page
 from kimectl.tensorio.safetensors import write_tensors
 from tests.conftest import ROOT
 from tests.host.sample_plans import sample_plan, sample_tensors
@@ -65,7 +66,7 @@ from tests.host.synthetic_reports import golden
                 "refit a.kime --strip -o",
                 "run a.kime --device cpu -o",
                 *(f"bench a.kime --{option}" for option in ("json", "csv", "html", "serving --json")),
-                *(f"profile a.kime --{option}" for option in ("json", "trace")),
+                *(f"profile a.kime --{option}" for option in ("json", "trace", "html")),
                 *(f"gate a.kime a.kime --static --{option}" for option in ("json", "junit", "markdown")),
             )
             if not (name.endswith(".json") and line.endswith("-o"))
@@ -110,6 +111,7 @@ def test_each_kind_of_report_replaces_its_own_kind_only(tmp_path):
         outputs.BENCH_CSV: partial(write_csv, bench),
         outputs.BENCH_HTML: partial(write_html, bench),
         outputs.PROFILE_JSON: partial(write_profile, profile),
+        outputs.PROFILE_HTML: partial(write_profile_page, profile),
         outputs.TRACE_JSON: partial(write_trace, profile),
         outputs.SERVING_JSON: partial(write_file, content=json.dumps(to_data(serving))),
         outputs.GATE_JSON: partial(write_file, content=as_json(judgement)),

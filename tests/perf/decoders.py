@@ -33,7 +33,7 @@ from kimectl.importers.folder import read_folder
 from kimectl.plan.model import Plan
 from kimectl.runtime.core.device import find_gpu
 from tests.perf.decoding import Case, Sides, compile_peer
-from tests.perf.running import Log, saved_results, starting_with, tuned_share
+from tests.perf.running import Log, run_command, saved_results, starting_with, tuned_share
 
 _LLAMA_3 = {
     "architectures": ["LlamaForCausalLM"],
@@ -149,7 +149,6 @@ class Run:
         timed = [name for name in timed if name in self._plans]
         for name in timed if self._given.tune else ():
             log.attempt(name, self._tune, name)
-        # Last, since a process that has been profiled launches more slowly.
         for name in timed if self._given.timeline else ():
             log.attempt(name, self._timeline, name)
 
@@ -196,7 +195,8 @@ class Run:
         self.log.record(name, _parts(name)[2] or "bf16", result)
 
     def _timeline(self, name: str) -> None:
-        self.log.say(f"{name}: {self._call(name, Sides.timeline)}")
+        sizes = (f"--set={dim}={size}" for dim, size in _parts(name)[1].timed.items())
+        run_command("profile", self._plans[name], "--timeline", *sizes)
 
 
 def main() -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,8 @@ import numpy as np
 import kimectl
 from kimectl.base.errors import CheckError
 from kimectl.base.sizes import round_up
-from kimectl.plan.file import read_plan
-from kimectl.runtime.call import find_bucket
 from tests.model_folders import ERROR_RATIO, relative_error
 from tests.perf.running import Result, captured, medians
-from tests.perf.timeline import kernels_of, timeline
 
 _CHECKED_STEPS = 4
 _PEER_ERROR_RATIO = 1.5  # a peer is dropped only if it is plainly wrong
@@ -204,20 +201,6 @@ class Sides:
             "MB beside weights and cache": (used - held.weights - held.state) / 1e6,
             "MB of it in plan.memory": (held.plans + held.scratch) / 1e6,
         }
-
-    def timeline(self, case: Case, path: Path) -> str:
-        prompts, (program,) = self.random_ids(case, case.prompt).tolist(), read_plan(path).programs
-        with self._loaded(case, path) as model:
-            model.warm()
-            if case.new == 1:
-                spans = kernels_of(lambda: [_generate(model, prompts, 1, []) for _ in range(3)])
-            else:
-                tokens, waiting = _stream(model, prompts, case.new), set(range(case.sequences))
-                while waiting:
-                    waiting.discard(next(tokens))
-                spans = kernels_of(lambda: list(islice(tokens, 2 * _TRIAL_STEPS * case.sequences)))
-                list(tokens)
-        return timeline(spans, program, program.buckets[find_bucket(program.buckets, case.timed)])
 
 
 def _replay(graph: Any, step: object, logits: Any) -> Any:

@@ -17,7 +17,6 @@ import argparse
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -30,7 +29,7 @@ from typing import Any
 
 import kimectl
 from kimectl.base.errors import CheckError
-from kimectl.base.processes import Worker, call_in_child, child_environment
+from kimectl.base.processes import Worker, call_in_child
 from kimectl.base.text import figure, markdown_lines
 from kimectl.build.sources import read_source
 from kimectl.planner.lock import read_entries
@@ -41,6 +40,7 @@ from tests.perf.running import (
     Result,
     captured,
     in_turns,
+    run_command,
     saved_results,
     starting_with,
     tuned_share,
@@ -296,13 +296,6 @@ def _load_seconds(path: Path) -> float:
             return time.perf_counter() - started
 
 
-def _command(*given: object, **environment: str) -> float:
-    started, command = time.perf_counter(), [sys.executable, "-m", "kimectl", *map(str, given)]
-    if subprocess.run(command, env=child_environment() | environment).returncode:
-        raise CheckError(f"kimectl {given[0]} failed")
-    return time.perf_counter() - started
-
-
 def _build(folder: Path, lock: Path | None) -> Result:
     """With every bucket, from an empty cache. With a lock it tunes, and otherwise it has two cores."""
     cores = sorted(os.sched_getaffinity(0))
@@ -316,7 +309,7 @@ def _build(folder: Path, lock: Path | None) -> Result:
             *(["--tune", "--lock", lock] if lock else []),
         ]
         earlier = len(read_entries(lock)) if lock and lock.exists() else 0
-        seconds = _command(*given, KIMECTL_CACHE=str(folder / "cache"))
+        seconds = run_command(*given, KIMECTL_CACHE=str(folder / "cache"))
         return {"seconds": seconds, "cores": len(used)} | (
             {"choices at the start": earlier} if earlier else {}
         )
@@ -430,7 +423,7 @@ class Run:
         sizes = [f"batch={len(lengths)}"]
         if _model_of(name) != "vit":
             sizes = [f"tokens={sum(lengths)}", f"sequences={len(lengths)}"]
-        _command("profile", path, *(f"--set={each}" for each in sizes))
+        run_command("profile", path, *(f"--set={each}" for each in sizes))
 
 
 def main() -> int:

@@ -2,6 +2,8 @@
 
 import json
 import statistics
+import subprocess
+import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from kimectl.base.errors import KimeError
+from kimectl.base.errors import CheckError, KimeError
 from kimectl.base.files import write_file
+from kimectl.base.processes import child_environment
 from kimectl.base.text import figure
 from kimectl.plan.model import Plan
 
@@ -58,6 +61,13 @@ def in_turns(sides: Mapping[str, Callable[[], object]]) -> dict[str, float]:
 
     counts = {name: max(2, round(_SAMPLE_MS * 1e3 / sample(call, 3))) for name, call in sides.items()}
     return medians({name: partial(sample, call, counts[name]) for name, call in sides.items()}, _ROUNDS)
+
+
+def run_command(*given: object, **environment: str) -> float:
+    started, command = time.perf_counter(), [sys.executable, "-m", "kimectl", *map(str, given)]
+    if subprocess.run(command, env=child_environment() | environment).returncode:
+        raise CheckError(f"kimectl {given[0]} failed")
+    return time.perf_counter() - started
 
 
 def starting_with(words: Sequence[str], cases: Sequence[str], fail: Callable[[str], object]) -> list[str]:
