@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from kimectl.base.errors import MachineError
+from kimectl.base.errors import KimeError, MachineError
 from kimectl.base.files import file_error
 from kimectl.base.processes import child_environment
 from kimectl.bench.runner import BenchJob, BenchWorker
@@ -53,7 +53,7 @@ def add_counters(
     def locator(name: str) -> Locate | None:
         try:
             return None if name == LIBRARY else by_compiling(kernels.pick(name), warn)
-        except MachineError as error:  # it lacks nvdisasm
+        except KimeError as error:  # as where nvdisasm is missing
             warn(f"the stalls of {name} are shown without source lines: {error}")
             return None
 

@@ -148,6 +148,17 @@ def test_a_plan_in_which_nothing_records_is_refused(name, cause):
         chain(plan, PLANS, **plan.programs[0].buckets[0].dims)
 
 
+def test_what_the_markers_cost_a_kernel_is_noted(tmp_path):
+    plan = kimectl.compile(marked_spec(tmp_path))
+    marked, plain = chain(plan, tmp_path).marked[0], plan.programs[0].kernels[0]
+    heavy = replace(marked, kernel=replace(marked.kernel, registers=255, spill_bytes=8))
+    assert (
+        heavy.harm(plain, "sm_90a", 256, 1)
+        == "spills 8 more bytes and fits 1 blocks on a multiprocessor, not 8"
+    )
+    assert heavy.harm(plain, "sm_90a", 64, 1) == "spills 8 more bytes"
+
+
 def test_a_library_call_is_left_out_with_a_note(compile_spec, tmp_path):
     inputs = {"x": [64, 64], "w": [64, 64]}
     found = chain(compile_spec(inputs=inputs, ops={"h": "x @ w", "y": "softmax(h)"}, cublaslt=True), tmp_path)

@@ -44,8 +44,11 @@ class Marked:
     markers: Mapping[int, Marker]
     serialised: bool  # the markers made the compiler serialise wgmma
 
-    def harm(self, plain: Kernel, arch: str, threads: int) -> str:
-        """How it falls short of the plain kernel, other than by its markers' own instructions."""
+    def harm(self, plain: Kernel, arch: str, threads: int, share: int) -> str:
+        """How it falls short of the plain kernel, other than by its markers' own instructions.
+
+        A multiprocessor gets `share` of its blocks, and needs room for one more if launches are to overlap.
+        """
         before, after = (
             occupancy(TARGETS[arch], each.registers, threads, each.shared_bytes).blocks
             for each in (plain, self.kernel)
@@ -53,7 +56,7 @@ class Marked:
         spilt = self.kernel.spill_bytes - plain.spill_bytes
         harms = {
             f"spills {spilt} more bytes": spilt > 0,
-            f"fits {after} blocks on a multiprocessor, not {before}": after < before,
+            f"fits {after} blocks on a multiprocessor, not {before}": after < min(before, share + 1),
             "has its wgmma serialised": self.serialised,
         }
         return " and ".join(harm for harm, suffered in harms.items() if suffered)

@@ -1,5 +1,6 @@
 """A timeline's two charts, in SVG's coordinates. They are drawn pixel by pixel, which bounds their size."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,7 +66,8 @@ def _paths(rows: Mapping[int, Array], styles: Sequence[str]) -> dict[str, str]:
 
 
 def _colours(names: Sequence[str]) -> dict[str, str]:
-    return {name: f"colour-{index % COLOURS}" for index, name in enumerate(dict.fromkeys(names))}
+    shades = [f"colour-{colour}{shade}" for shade in ("", " dark") for colour in range(COLOURS)]
+    return dict(zip(dict.fromkeys(names), itertools.cycle(shades)))
 
 
 def multiprocessors(timeline: Timeline) -> Chart:
@@ -108,8 +110,11 @@ def last_blocks(timeline: Timeline) -> Chart:
         for label, slices in _roles(tracks):
             rows[y := y + _ROW] = row = np.full(PIXELS, _EMPTY)
             labels.append((y, label))
-            for name, pixels in zip(slices["name"].tolist(), axis.pixels(slices), strict=True):
-                row[pixels] = names.setdefault(tracks.names[name], len(names))
+            for name in slices["name"].tolist():
+                names.setdefault(tracks.names[name], len(names))
+            longest_last = slices[np.argsort(slices["end"] - slices["start"])]
+            for name, pixels in zip(longest_last["name"].tolist(), axis.pixels(longest_last), strict=True):
+                row[pixels] = names[tracks.names[name]]
         y += _ROW // 3
     colours = _colours([name for name in names if name not in _PLAIN]) | _PLAIN
     legend = {name: colours[name] for name in names}

@@ -89,7 +89,8 @@ def chain_of(job: BenchJob, program: Program, folder: Path, multiprocessors: int
             notes.append(f"line '{line}' is not recorded: {marking}")
         elif blocks:
             marked[place], grids[place] = marking, Layout(blocks, ceil_div(threads, WARP_THREADS))
-            if harm := marking.harm(kernels[step.launch.kernel], program.arch, threads):
+            share = ceil_div(blocks, multiprocessors)
+            if harm := marking.harm(kernels[step.launch.kernel], program.arch, threads, share):
                 notes.append(f"with markers, line '{line}' {harm}")
     if not marked:
         raise InputError(f"{job.plan.name} has no launch that can record a timeline; {'; '.join(notes)}")
