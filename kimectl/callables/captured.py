@@ -5,6 +5,7 @@ graph does not hold, and that its time would leave out, shows as a wrong result:
 a remembered result, or arithmetic on the host.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from kimectl.callables.operands import (
     Operands,
     Tensors,
     form,
+    judge,
     negate,
     other_floats,
     overwrite,
@@ -269,6 +271,21 @@ class CallUnderTest:
         graphs = [self.capture([values]).graph for values in self.rotation(copies)[:LATENCY_CALLS]]
         handles = [cuda.CUgraphExec(graph.raw_cuda_graph_exec()) for graph in graphs]
         return launch_latencies(self._tools.stream, [partial(_launch, each) for each in handles], replay)
+
+
+def start_libraries(tools: DeviceTools, file: CaseFile) -> None:
+    """Verifies a call that does next to nothing, and launches such a kernel if the file uses Triton."""
+    values = {"x": torch.randn(1024, device=use_stream(tools)).bfloat16()}
+    right = {"result": values["x"].double().neg()}
+    check_result = partial(judge, expected=right, tolerances={"result": 0.01})
+    CallUnderTest(tools, file, Call(lambda x: x.neg()), values, values, check_result).verify()
+    if triton := sys.modules.get("triton"):
+        triton.jit(_nothing)[(1,)]()
+    wait()
+
+
+def _nothing() -> None:
+    pass
 
 
 def _launch(graph: Any, stream: Any) -> None:

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 # A file may build an extension as it is imported.
 LOADING_SECONDS = 900.0
-_LIGHT_KIBIBYTES = 3 << 19
 
 
 @dataclass(frozen=True)
@@ -76,11 +75,11 @@ class CaseWorker:
     def sources(self) -> set[str]:
         return self.loaded.sources()
 
-    def is_light(self) -> bool:
-        """Whether importing the file took little of the host's memory, and none of the GPU's."""
-        self.loaded.cases()
-        torch, peak = sys.modules.get("torch"), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak < _LIGHT_KIBIBYTES and not (torch and torch.cuda.is_initialized())
+    def peak_bytes(self) -> tuple[int, int]:
+        """The most that the process has held on the host, and through torch on its GPU."""
+        import torch
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10, torch.cuda.max_memory_reserved()
 
     def listing(self, sizes: Mapping[str, int]) -> list[SizedCase]:
         """`sizes` replace the declared ones of those names. It needs no GPU."""
@@ -118,6 +117,19 @@ class CaseWorker:
         self._admitted = self.turn = None
         gc.collect()
         torch.cuda.empty_cache()
+
+    def rehearse(self, cases: Sequence[SizedCase], device: str) -> None:
+        """Loads what verifying will need, which takes seconds. No call runs, so others may use the GPU."""
+        self.start(device)
+        from kimectl.callables.captured import start_libraries
+        from kimectl.callables.operands import Expected, draw
+
+        start_libraries(self.runner.tools, self._file)
+        for case in cases:
+            declared = self.loaded.cases()[case.name]
+            Expected(self._file, declared, draw(self._file, declared, case.dims, device, 0), device)
+        self.start(device)
+        gc.freeze()  # or each later collection would walk through all of torch
 
     def ceilings(self) -> Ceilings:
         return self.runner.ceilings()

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Self
+from typing import Any, Self
 
 from kimectl.base.errors import InputError, KimeError
 from kimectl.base.processes import Worker, WorkerLost
@@ -26,10 +27,12 @@ from kimectl.gate.sides import Side
 from kimectl.gate.timed import LOOKS, PairSamples, StoppingRule, describe, race
 from kimectl.gate.verdicts import VANISHED, Check, Judgement, Verdict
 from kimectl.measure.sensors import Conditions, worst_conditions
-from kimectl.runtime.core.device import find_gpu
+from kimectl.runtime.core.device import Gpu, find_gpu
 
 _SETTLING_BLOCKS, _BLOCKS = 2, 4
 _LEAST_SECONDS = 120.0
+_CONTEXT_BYTES = 1 << 30
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @dataclass(frozen=True)
@@ -63,24 +66,30 @@ def case_files(base: Side, new: Side, builds: Path) -> dict[str, CaseFile]:
     return files
 
 
-def _together(
-    processes: Iterable[CaseProcess], method: Callable[..., object], *arguments: object
-) -> list[object]:
-    """None where it fails. The next call will meet the same error, in a new process."""
+def _together(calls: Iterable[tuple[CaseProcess, Callable[[CaseWorker], object]]]) -> list[Any]:
+    """None where one fails. The next call will meet the same error, in a new process."""
 
-    def attempt(process: CaseProcess) -> object:
+    def attempt(call: tuple[CaseProcess, Callable[[CaseWorker], object]]) -> object:
+        process, method = call
         with suppress(KimeError):
-            return process.call(LOADING_SECONDS, method, *arguments)
+            return process.call(LOADING_SECONDS, method)
         process.close()
         return None
 
     with ThreadPoolExecutor(2 * LOOKS[0]) as pool:
-        return list(pool.map(attempt, processes))
+        return list(pool.map(attempt, calls))
 
 
-def _close(pair: Mapping[str, CaseProcess]) -> None:
-    for process in pair.values():
-        process.close()
+def _close(*pairs: Mapping[str, CaseProcess]) -> None:
+    with ThreadPoolExecutor(2 * LOOKS[0]) as pool:
+        list(pool.map(Worker.close, [process for pair in pairs for process in pair.values()]))
+
+
+def _free_host_bytes() -> int:
+    """A container may have less than its machine."""
+    limits = [each.read_text().strip() for each in _MEMORY_LIMITS if each.exists()]
+    free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([free, *(int(each) for each in limits if each.isdigit())])
 
 
 class CaseSides:
@@ -91,8 +100,8 @@ class CaseSides:
         self._folder = tempfile.TemporaryDirectory(prefix="kimectl-")
         self._files = case_files(base, new, Path(self._folder.name, "extensions"))
         self._processes = self._pair()
-        self._spares: list[dict[str, CaseProcess]] = []  # which have imported their files, and done no more
-        self._is_light = self._is_used = False
+        self._spares: list[dict[str, CaseProcess]] = []  # which have started, and run no call
+        self._is_used = False
         self._sources: dict[str, set[str]] = {BASE: set(), NEW: set()}
         self.outputs: list[Check] = []  # of the cases whose results are not BASE's
 
@@ -100,8 +109,7 @@ class CaseSides:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for pair in (self._processes, *self._spares):
-            _close(pair)
+        _close(self._processes, *self._spares)
         self._folder.cleanup()
 
     def _pair(self) -> dict[str, CaseProcess]:
@@ -109,16 +117,33 @@ class CaseSides:
 
     def load(self) -> None:
         """Both sides at once, since importing torch takes longer than all the timing."""
-        self._is_light = all(_together(self._processes.values(), CaseWorker.is_light))
+        _together((each, CaseWorker.names) for each in self._processes.values())
 
-    def _renew(self) -> None:
-        """Later pairs import their files together too, while nothing is timed, if that is light."""
+    def _renew(self, cases: Mapping[str, Sequence[SizedCase]], gpu: Gpu) -> None:
+        """Several pairs start together, while nothing is timed."""
+        count = 0 if self._spares else self._room_for_pairs(cases, gpu)
         _close(self._processes)
-        if not self._spares:
-            count = min(len(os.sched_getaffinity(0)) // 2, LOOKS[0] - 1) if self._is_light else 1
-            self._spares = [self._pair() for _ in range(max(count, 1))]
-            _together([each for pair in self._spares for each in pair.values()], CaseWorker.is_light)
+        self._spares += [self._pair() for _ in range(count)]
+        _together(
+            (pair[side], partial(CaseWorker.rehearse, cases=cases[side], device=f"cuda:{gpu.ordinal}"))
+            for pair in self._spares[:count]
+            for side in cases
+        )
         self._processes = self._spares.pop()
+
+    def _room_for_pairs(self, sides: Iterable[str], gpu: Gpu) -> int:
+        """Each gets two cores, and together they may take half of each memory, if they are like the last."""
+        peaks = _together((self._processes[side], CaseWorker.peak_bytes) for side in sides)
+        if None in peaks:
+            return 1
+        host, device = (sum(each) for each in zip(*peaks, strict=True))
+        most = (
+            LOOKS[0] - 1,
+            len(os.sched_getaffinity(0)) // 2,
+            _free_host_bytes() // (2 * host),
+            gpu.memory_bytes // (2 * (device + len(peaks) * _CONTEXT_BYTES)),
+        )
+        return max(min(most), 1)
 
     def cases(self, side: str) -> list[SizedCase]:
         if side not in self._files:
@@ -140,13 +165,20 @@ class CaseSides:
         """In a fresh pair of processes. The first pair also compares the sides' results."""
         gpu, readings = find_gpu(), list[Conditions]()
         device = f"cuda:{gpu.ordinal}"
+        cases = {NEW: [pair.new for pair in pairs]}
+        if before := [pair.base for pair in pairs if pair.base]:
+            cases[BASE] = before
         if self._is_used:
-            self._renew()
-        self._is_used, sides = True, [BASE, NEW] if any(pair.base for pair in pairs) else [NEW]
-        _together([self._processes[side] for side in sides], CaseWorker.start, device)
+            self._renew(cases, gpu)
+        else:
+            _together((self._processes[side], partial(CaseWorker.start, device=device)) for side in cases)
+        self._is_used = True
         results = [self._time(pair, seed, device, readings) for pair in pairs]
         self._measured(seed + 1, len(pairs))
-        return results, worst_conditions(gpu.name, readings)
+        seen, ours = worst_conditions(gpu.name, readings), len(cases) * (len(self._spares) + 1) - 1
+        return results, replace(
+            seen, other_processes=seen.other_processes and max(seen.other_processes - ours, 0)
+        )
 
     def _time(self, pair: CasePair, seed: int, device: str, readings: list[Conditions]) -> PairSamples:
         cases = {NEW: pair.new} | ({BASE: pair.base} if pair.base else {})

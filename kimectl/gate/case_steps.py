@@ -1,7 +1,6 @@
 """What the gate asks of one side's process, which holds a case that it has found right."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -95,13 +94,12 @@ def take_turn(worker: CaseWorker) -> float:
 
 
 def conditions(worker: CaseWorker) -> Conditions:
-    """While the GPU is at work. The other side is no stranger on it."""
+    """While the GPU is at work."""
     assert worker.turn
     (calls, repeats), sensors, seen = worker.turn, Sensors(worker.runner.tools.gpu), list[Conditions]()
     turn = worker.admitted.tested.replay(calls), 4 * repeats
     worker.runner.timer.series([turn], lambda: seen.append(sensors.conditions()))
-    others = seen[0].other_processes
-    return replace(seen[0], other_processes=others and others - 1)
+    return seen[0]
 
 
 def judge_again(worker: CaseWorker) -> str:

@@ -133,7 +133,7 @@ def test_a_profile_names_each_launch():
 
 
 def test_the_gate_times_two_versions_of_a_package_in_turns_and_compares_their_results():
-    """One pair of processes, where a whole gate takes six or more."""
+    """Two pairs of processes, where a whole gate takes six or more."""
     cases = """
 import mine
 case(name="same", updates="x", expect=lambda x: -x)(lambda x: x.neg_())
@@ -150,8 +150,10 @@ case(name="broken")(lambda x: mine.FACTOR * x)
         base = Side(checkout.counterpart(Path("a.py")), pytest.fail, tree=checkout.folder)
         with CaseSides(base, Side(Path("a.py"), pytest.fail), lambda *_: None) as sides:
             both = zip(sides.cases("BASE"), sides.cases("NEW"), strict=True)
-            (same, changed, _, broken), _ = sides.time([CasePair(a.name, {}, a, b) for a, b in both], 0)
-    for samples in (same, changed):
+            pairs = [CasePair(a.name, {}, a, b) for a, b in both]
+            (same, changed, _, broken), _ = sides.time(pairs, 0)
+            (again,), _ = sides.time(pairs[:1], 1)
+    for samples in (same, changed, again):
         assert not samples.failure and len(samples.base) == len(samples.new) == 4
         assert min(samples.base + samples.new) > 0
     assert broken.failure.startswith("NEW: 'result' is wrong")

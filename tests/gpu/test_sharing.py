@@ -160,7 +160,8 @@ def test_the_driver_agrees_that_48_graphs_share_their_memory(torch):
     x, y = on_gpu(inputs(WIDE, 8192))["x"], poisoned(WIDE, 8192)["y"]
     with loaded(WIDE) as plan:
         wanted = plan(x=x)
-        torch.cuda.Stream()  # the first makes all of torch's, and they take memory too
+        # A first capture makes torch's streams and loads kernels of its own, which take far more memory.
+        capture_many(torch, lambda given, out: out.zero_(), [({}, y)])
         free = torch.cuda.mem_get_info()[0]
         graphs = capture_many(torch, plan, [({"x": x[:-rows]}, y[:-rows]) for rows in range(1, 49)])
         for graph in graphs:
