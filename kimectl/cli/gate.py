@@ -136,10 +136,12 @@ def _calibrate(
     from kimectl.gate.api import measuring
     from kimectl.gate.sides import Kind, Side, kind_of, list_folder
     from kimectl.gate.verdicts import Verdict
+    from kimectl.runtime.core.device import find_gpu
 
     source = base or (calibration.TRITON if triton else calibration.PRODUCTS)
     subject: calibration.Subject
     if is_python(source):
+        find_gpu()  # before the slow imports
         path, name = split_name(source)
         subject = calibration.Cases(Side(path, warn, case=name))
     else:
