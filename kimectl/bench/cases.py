@@ -7,13 +7,17 @@ from dataclasses import dataclass, replace
 from kimectl.bench.report import Case
 from kimectl.gate.changes import facts_of
 from kimectl.plan.launch import WORKSPACE
-from kimectl.plan.model import Bucket, Fold, Plan, Step
+from kimectl.plan.model import Bucket, Buffer, Fold, Plan, Step
+from kimectl.planner.assemble import in_memory
+from kimectl.verify.buffers import RESTORE, restoring
 from kimectl.verify.plan_under_test import PlanUnderTest
 
 
 def describe(plan: Plan, tested: PlanUnderTest, steps: tuple[Step, ...], line: str = "") -> Case:
     """The case of these steps, not yet timed."""
-    dims = tested.guarded.reference.dims
+    dims, given = tested.guarded.reference.dims, len(steps)
+    steps = tuple(step for step in steps if step.launch.kernel != RESTORE)
+    note = f"the time of {line} includes a copy that restores what it updates in place"
     return Case(
         plan.name,
         dims,
@@ -22,6 +26,7 @@ def describe(plan: Plan, tested: PlanUnderTest, steps: tuple[Step, ...], line: s
         sum(tested.kernels[step.launch.kernel].spill_bytes for step in steps if not step.launch.library),
         (),
         line,
+        notes=(note,) if len(steps) < given else (),
         quantization_error=None if line else tested.guarded.reference.quantization_error,
         code="" if line else facts_of(plan, tested.program, tested.bucket, {}).sha256,
     )
@@ -41,10 +46,40 @@ class LineSteps:
     scratch: Mapping[str, int]  # each buffer's bytes
 
 
+def _without_sharing(bucket: Bucket, lines: Collection[str], sizes: Mapping[str, int]) -> Bucket:
+    """With a buffer for each value that a line leaves for a later one to update in place.
+
+    That one starts by copying the value, so it can be repeated. `sizes` has those of the plan's outputs.
+    """
+    sizes = {**sizes, **{each.name: each.bytes for each in bucket.buffers}}
+    shared, holding = bucket.shared, dict[str, str]()
+    steps: list[Step] = []
+    buffers = [each for each in bucket.buffers if each.name not in shared]
+    for label, group in itertools.groupby(bucket.steps, key=lambda step: step.line):
+        own = tuple(group)
+        left = {buffer: value for step in own for value, buffer in step.stores}
+        for buffer, value in left.items():
+            buffers.append(Buffer(value, 0, sizes[buffer], scratch=value not in lines))
+            if buffer in holding:
+                steps.append(
+                    Step(label, "", False, 0, 0, restoring(value, holding[buffer]), ((value, value),))
+                )
+        holding |= left
+        for step in own:
+            stores = tuple((left[buffer], left[buffer]) for _, buffer in step.stores)
+            steps.append(replace(step, launch=in_memory(step.launch, holding), stores=stores))
+    return replace(bucket, steps=tuple(steps), buffers=tuple(buffers))
+
+
 def split_lines(
-    bucket: Bucket, lines: Collection[str], folds: Sequence[Fold], versions: Mapping[str, str]
+    bucket: Bucket,
+    lines: Collection[str],
+    folds: Sequence[Fold],
+    versions: Mapping[str, str],
+    sizes: Mapping[str, int] | None = None,
 ) -> Iterator[LineSteps]:
-    """`versions` has the last version of each state tensor that a call updates."""
+    """`versions` has the last version of each state tensor that a call updates, and `sizes` lines' bytes."""
+    bucket = _without_sharing(bucket, lines, sizes or {})
     scratch = {
         each.name: each.bytes for each in bucket.buffers if each.name not in lines and each.name != WORKSPACE
     }
@@ -63,7 +98,13 @@ def split_lines(
             shares_state = any(
                 name in versions and name in names for name in bucket.steps[index].launch.buffers
             )
-            if shares_state or any(writers[name] == index for name in names if name in scratch):
+            # Several steps may write a buffer that is updated in place.
+            begun = {value for step in prelude for value, _ in step.stores}
+            updates = any(
+                value in begun or (value in names and value in scratch)
+                for value, _ in bucket.steps[index].stores
+            )
+            if shares_state or updates or any(writers[name] == index for name in names if name in scratch):
                 prelude.insert(0, bucket.steps[index])
                 names |= dict.fromkeys(bucket.steps[index].launch.buffers)
         needed: list[Fold] = []

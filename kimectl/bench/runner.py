@@ -179,7 +179,9 @@ class BenchWorker:
     def _measure_lines(self, job: BenchJob, tested: PlanUnderTest) -> list[Case]:
         reference = tested.guarded.reference
         versions = reference.spec.graph.last_versions
-        lines = split_lines(tested.bucket, reference.lines.keys(), tested.program.folds, versions)
+        lines = split_lines(
+            tested.bucket, reference.lines.keys(), tested.program.folds, versions, reference.sizes
+        )
         return [self._measure_line(job, tested, line) for line in lines]
 
     def _measure_line(self, job: BenchJob, tested: PlanUnderTest, line: LineSteps) -> Case:

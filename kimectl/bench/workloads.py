@@ -16,6 +16,7 @@ from kimectl.bench.shapes import SHAPE_SUFFIXES, read_shapes
 from kimectl.build.builder import Builder, LockFile
 from kimectl.build.sources import read_source
 from kimectl.gate.sides import SPECS
+from kimectl.ir.ops.python import WithoutCode
 from kimectl.measure.method import Method
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Bucket, Plan
@@ -69,6 +70,10 @@ def read_workloads(
             workloads.append(Workload(source.spec, path, sizes, source.lock))
         else:
             workloads.append(Workload(read_plan(path), path, sizes))
+            try:
+                workloads[-1].spec.require_references()
+            except WithoutCode as error:
+                raise InputError(f"{path}: {error}") from None
         _check_sizes(workloads[-1].source, sizes, path)
     if sizes and not workloads:
         raise InputError("--set sizes the buckets of a plan or spec, and none is given")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -122,7 +122,7 @@ def command(
             raise InputError("--text goes only with --pair, --json, --device and the options for generating")
         if temperature is None and generating.keys() & drawing:
             raise InputError("--top-k, --top-p and --seed go with --temperature; without it nothing is drawn")
-        with _plan_file(plan, device, no_lock, random_weights=False) as file:
+        with _plan_file(plan, device, no_lock, random_weights=False) as (file, _):
             return run_texts(file, texts, pairs or [], device, as_json, generating)
     if pairs or as_json:
         raise InputError("--pair and --json go with --text")
@@ -137,7 +137,7 @@ def command(
     sizes, asked = parse_sizes(dims or []), lines or []
     if sanitize and device == "cpu":
         raise InputError("--sanitize checks kernels, and none runs with --device cpu")
-    with _plan_file(plan, device, no_lock, random_weights=check and not expect) as file:
+    with _plan_file(plan, device, no_lock, random_weights=check and not expect) as (file, document):
         known = _line_names(file, asked) if asked or output else set()
         if output:
             _check_destination(output, known, [path for path in (plan, inputs, expect) if path])
@@ -147,7 +147,15 @@ def command(
             sanitizer.sanitize(file, inputs, device, sizes)
             print("memcheck found no errors")
         run = run_once(
-            file, inputs, device, sizes, lines=asked, check=check, expect=expect, tolerance=tolerance
+            file,
+            inputs,
+            device,
+            sizes,
+            lines=asked,
+            check=check,
+            expect=expect,
+            tolerance=tolerance,
+            document=document,
         )
     _print_outputs(run, plan, random_inputs=not inputs)
     if (check or expect) and (losses := quantization_lines(run.plan, run.plan.values)):
@@ -170,10 +178,15 @@ def command(
 
 
 @contextmanager
-def _plan_file(path: Path, device: str, no_lock: bool, random_weights: bool) -> Iterator[Path]:
-    """A spec's plan lasts for the block. It is a file, since the sanitizer runs it in another process."""
+def _plan_file(
+    path: Path, device: str, no_lock: bool, random_weights: bool
+) -> Iterator[tuple[Path, Mapping[str, Any] | None]]:
+    """A plan's file and, if it was built from a spec, that spec's document.
+
+    A spec's plan lasts for the block. It is a file, since the sanitizer runs it in another process.
+    """
     if not is_spec(path):
-        yield path
+        yield path, None
         return
     import tempfile
 
@@ -190,7 +203,7 @@ def _plan_file(path: Path, device: str, no_lock: bool, random_weights: bool) -> 
         )
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         plan.save(file := Path(folder, f"{path.stem or 'model'}.kime"))
-        yield file
+        yield file, plan.spec
 
 
 def _line_names(path: Path, asked: list[str]) -> set[str]:

@@ -1,6 +1,5 @@
 """Tensor maps: the descriptors through which TMA copies tiles."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,11 +7,9 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import format_shape, round_up
 from kimectl.nvrtc.launch_config import Sides, counts
+from kimectl.plan.maps import MAP_ALIGNMENT, check_box
 from kimectl.runtime.arrays import View, device_of, device_view, library_of
 from kimectl.runtime.core.binding import MapLayout
-
-_ALIGNMENT = 16
-_BOX_BYTES = 227 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,33 +33,26 @@ def tensor_map(tensor: Any, box: Sides, swizzle: int = 0) -> TensorMap:
 
 
 def map_layout(view: View, element_bytes: int, box: tuple[int, ...], swizzle: int) -> MapLayout:
-    """Checks TMA's limits, of which the driver says only "invalid value"."""
+    """Checks TMA's limits."""
     shape, strides = view.shape, view.strides or view.dense_strides
     subject = f"a tensor map over {view.dtype} {format_shape(shape)}"
-    if not 1 <= len(shape) <= 5:
-        raise InputError(f"{subject} cannot have {len(shape)} axes; TMA takes 1 to 5")
-    if len(box) != len(shape):
-        raise InputError(f"{subject} needs a box of {len(shape)} sides, not {format_shape(box)}")
+    check_box(subject, len(shape), element_bytes, box, swizzle)
     pitches = [element_bytes]  # innermost first, as TMA has them
     for axis in reversed(range(len(shape) - 1)):
         # An axis of one element is never stepped along, so libraries give it any stride.
-        dense = round_up(pitches[-1] * shape[axis + 1], _ALIGNMENT)
+        dense = round_up(pitches[-1] * shape[axis + 1], MAP_ALIGNMENT)
         pitches.append(dense if shape[axis] == 1 else strides[axis] * element_bytes)
-    row, whole = box[-1] * element_bytes, math.prod(box) * element_bytes
     faults = (
-        (element_bytes not in (1, 2, 4, 8), f"elements of {element_bytes} bytes; TMA takes 1, 2, 4 or 8"),
         (not all(1 <= extent <= 2**32 for extent in shape), "that shape; an axis holds 1 to 2^32 elements"),
         (shape[-1] > 1 and strides[-1] != 1, f"a last stride of {strides[-1]}; that axis must be contiguous"),
-        (view.address % _ALIGNMENT, f"the address {view.address:#x}; it must be a multiple of {_ALIGNMENT}"),
         (
-            any(pitch % _ALIGNMENT or not 0 <= pitch < 2**40 for pitch in pitches[1:]),
+            view.address % MAP_ALIGNMENT,
+            f"the address {view.address:#x}; it must be a multiple of {MAP_ALIGNMENT}",
+        ),
+        (
+            any(pitch % MAP_ALIGNMENT or not 0 <= pitch < 2**40 for pitch in pitches[1:]),
             f"strides of {format_shape(pitches[:0:-1])} bytes; each is a multiple of 16, from 0 to 2^40",
         ),
-        (not all(1 <= side <= 256 for side in box), f"a box of {format_shape(box)}; sides are 1 to 256"),
-        (row % _ALIGNMENT, f"box rows of {row} bytes; they must be a multiple of {_ALIGNMENT}"),
-        (whole > _BOX_BYTES, f"a box of {whole} bytes; shared memory holds {_BOX_BYTES}"),
-        (swizzle not in (0, 32, 64, 128), f"a swizzle of {swizzle!r}; it is 0, 32, 64 or 128 bytes"),
-        (swizzle in (32, 64, 128) and row > swizzle, f"box rows of {row} bytes; its swizzle spans {swizzle}"),
     )
     for broken, cause in faults:
         if broken:

@@ -13,6 +13,7 @@ from kimectl.ir.graph import Definition
 from kimectl.ir.node import Node, Op, is_integral
 from kimectl.ir.operand import Operand
 from kimectl.nvrtc.model import Job
+from kimectl.nvrtc.pointers import Given
 from kimectl.plan.launch import Launch
 from kimectl.spec.model import Spec, UserKernel
 
@@ -51,7 +52,9 @@ class Task(Definition):
     def of(definition: Definition, spec: Spec) -> "Task":
         kernel = spec.kernels[definition.value.name] if definition.value.call else None
         head = definition.outputs, definition.values, definition.line, definition.place, definition.fused
-        device_dims = tuple(spec.dims) if spec.device_sizes else ()
+        # A kernel of the user's is bound at its bucket's sizes, so all of its scratch must be zeroed.
+        zeroes = definition.value.op is ops.NUMBER
+        device_dims = tuple(spec.dims) if spec.device_sizes and not zeroes else ()
         whole_model = spec.whole_model and bool(device_dims)
         return Task(
             *head,
@@ -64,6 +67,21 @@ class Task(Definition):
     @property
     def definition(self) -> Definition:
         return Definition(self.outputs, self.values, self.line, self.place, self.fused)
+
+    @property
+    def overwrites(self) -> dict[str, str]:
+        """Each buffer that a user's kernel writes in another's memory, with that one. State is left out."""
+        pairs = zip(self.outputs, self.values, strict=True)
+        return {
+            new.buffer: old.buffer for new, value in pairs if (old := value.overwritten) and not new.updates
+        }
+
+    @property
+    def scratch(self) -> tuple[str, ...]:
+        """The buffers that a user's kernel writes only for its own use."""
+        return tuple(
+            part.name for part in self.parts if part.value.call and part.value.call.result.is_scratch
+        )
 
     @cached_property
     def anchors(self) -> tuple[Node, ...]:
@@ -109,6 +127,8 @@ class Task(Definition):
     def bytes(self) -> Size:
         """The least that it moves. Of experts, it counts those that rows routed at random would read."""
         sizes = {(each.buffer, each.offset): each.least_bytes for each in (*self.outputs, *self.operands)}
+        for name in self.scratch:  # which says nothing of how much is touched
+            sizes[name, 0] = sizes[self.overwrites.get(name, name), 0] = 0
         for node in (node for value in self.values for node in value.walk() if node.op is ops.EMBEDDING):
             table = node.args[1].operand
             taken = product((table.dtype.bytes, *node.shape))
@@ -159,6 +179,7 @@ class KernelJob:
     job: Job
     function: str
     launch: Launch
+    given: tuple[Given | None, ...] = ()  # a user's arguments, to check against the kernel's symbol
 
 
 def _no_variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:

@@ -18,6 +18,7 @@ from kimectl.base.tensors import Tensor, Weight
 from kimectl.gate.matching import Pairing
 from kimectl.gate.maths import Dims, Given, Part, exact_graph, identities, identity, is_wide
 from kimectl.gate.verdicts import Check, Verdict
+from kimectl.ir.ops.python import WithoutCode
 from kimectl.ir.ops.sequences import AttentionOptions
 from kimectl.spec.check import check_spec
 from kimectl.spec.model import Spec
@@ -46,8 +47,14 @@ def compare_results(matches: Sequence[Pairing]) -> list[Check]:
         if match.base.spec == match.new.spec:
             continue
         try:
-            base, new = (check_spec(plan.spec, plan.name) for plan in (match.base, match.new))
+            # Plain copies hold no Python reference, so comparing never runs either side's code.
+            base, new = (check_spec(dict(plan.spec), plan.name) for plan in (match.base, match.new))
             found = compare_specs(base, new, match.dims, PLAN_SECONDS)
+        except WithoutCode:
+            found = (
+                Verdict.UNDECIDED,
+                "the maths differs at or near a Python reference, which this check never runs",
+            )
         except InputError as error:
             found = Verdict.UNDECIDED, f"the reference cannot run both sides: {error}"
         if found:

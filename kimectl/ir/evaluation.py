@@ -105,7 +105,7 @@ def _stored(node: Node, tensors: Arrays, dims: Mapping[str, int] | None) -> Arra
         if isinstance(node.op, ops.Function | ops.Pooling):
             for argument in arguments[: len(node.op.values(node))]:
                 _check_exact(argument)
-        if isinstance(node.op, ops.FreeView) or node.op is ops.ARANGE:
+        if isinstance(node.op, ops.FreeView) or node.op in (ops.ARANGE, ops.PYTHON):
             node = ops.at_sizes(node, dims or {})
         return node.op.reference(node, *arguments)
 

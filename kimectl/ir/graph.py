@@ -214,7 +214,8 @@ def format_node(node: Node, nested: bool = False) -> str:
     arguments = [*map(format_node, node.args), *([str(node.dtype)] if node.op is ops.CAST else [])]
     if isinstance(node.op, ops.FreeView) or not node.args:
         arguments.append(format_shape(node.axes or node.shape))
-    return f"{node.name or node.op.name}({', '.join(arguments)})"
+    result = f".{node.call.result.name}" if node.call and len(node.call.results) > 1 else ""
+    return f"{node.name or node.op.name}({', '.join(arguments)}){result}"
 
 
 def _declaration(operand: Operand) -> str:

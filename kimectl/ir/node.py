@@ -53,6 +53,9 @@ class Op:
     def keeps_integers(self, node: Node) -> bool:
         return self.integral
 
+    def gives_integers(self, node: Node) -> bool:
+        return self.counts
+
     def values(self, node: Node) -> tuple[Node, ...]:
         """Its arguments, but for those that only say where values are, as ids and `ends` do."""
         return node.args
@@ -92,10 +95,31 @@ class Window:
 
 
 @dataclass(frozen=True)
+class KernelResult:
+    """A buffer that a user's kernel writes: an output or, in a lowered graph, its scratch."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    reference: Node  # over tensors that are named as the parameters are
+    overwrites: int | None = None  # the argument whose memory it takes
+    is_scratch: bool = False
+
+
+@dataclass(frozen=True)
 class KernelCall:
+    """A call has a node for each result. In a lowered graph, zeroed scratch follows its arguments."""
+
     name: str
     parameters: tuple[str, ...]
-    reference: Node  # over tensors that are named as the parameters are
+    results: tuple[KernelResult, ...]
+    bounds: tuple[tuple[int, Size], ...] = ()  # the arguments that are indices, each with its bound
+    output: int = 0  # the result that this node is
+    line: str = ""  # with several outputs, the line of the spec, which tells one call from another
+
+    @property
+    def result(self) -> KernelResult:
+        return self.results[self.output]
 
 
 @dataclass(frozen=True)
@@ -169,8 +193,20 @@ class Node:
         """What a KERNEL is declared to compute from its arguments."""
         if not self.call:
             return None
-        given = dict(zip(self.call.parameters, self.args, strict=True))
-        return self.call.reference.rewrite(lambda node: given[node.name] if node.source else node)
+        given = dict(zip(self.call.parameters, self.args, strict=False))
+        return self.call.result.reference.rewrite(lambda node: given[node.name] if node.source else node)
+
+    def result(self, index: int) -> Node:
+        """Another result of the same KERNEL."""
+        assert self.call
+        result = self.call.results[index]
+        return replace(self, shape=result.shape, dtype=result.dtype, call=replace(self.call, output=index))
+
+    @property
+    def overwritten(self) -> Operand | None:
+        """The stored argument in whose memory a KERNEL leaves this result."""
+        place = self.call.result.overwrites if self.call else None
+        return None if place is None else self.args[place].source
 
     def walk(self) -> Iterator[Node]:
         """This node and all below it, parents first."""
@@ -213,4 +249,6 @@ def is_integral(node: Node) -> bool:
         return not node.dtype.is_float and is_integral(reference)
     if node.op is TENSOR:
         return not node.dtype.is_float
-    return node.op.counts or (node.op.keeps_integers(node) and all(map(is_integral, node.op.values(node))))
+    if node.op.gives_integers(node):
+        return True
+    return node.op.keeps_integers(node) and all(map(is_integral, node.op.values(node)))

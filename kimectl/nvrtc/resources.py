@@ -48,6 +48,19 @@ def _without_parameters(signature: str) -> str:
     return signature
 
 
+def parameter_types(symbol: str) -> list[str]:
+    """Such as `float const*`. A symbol that is not mangled has none."""
+    signature = demangled(symbol)
+    types, depth = [""], 0
+    for letter in signature[len(_without_parameters(signature)) + 1 : -1]:
+        depth += (letter in "<([") - (letter in ">)]")
+        if letter == "," and not depth:
+            types.append("")
+        else:
+            types[-1] += letter
+    return [each.strip() for each in types if each]
+
+
 def _integers(text: str) -> list[int]:
     return [
         int(word, 16 if "x" in word.lower() else 8 if word[0] == "0" else 10)

@@ -135,8 +135,10 @@ def _explain_lowered(
 
 
 def _agree(program: Program, lowered: Lowered, chains: Sequence[Sequence[Task]]) -> bool:
+    memories = lowered.memories
+
     def is_of(launch: Launch, task: Task) -> bool:
-        written, read = ({each.memory for each in side} for side in (task.outputs, task.operands))
+        written, read = ({memories.get(name, name) for name in side} for side in (task.writes, task.reads))
         return written <= set(launch.buffers) <= {*written, *read, WORKSPACE}
 
     def same(launches: list[Launch], tasks: Sequence[Task]) -> bool:

@@ -64,7 +64,10 @@ class _Fusion:
             return "it is state"
         if producer.output.role == "fold" and any(each.output.role != "fold" for each in readers):
             return "it depends on weights alone, so it is computed at load and refit"
-        if len(readers) > 1:
+        if not readers:
+            return "a kernel of yours writes it, though nothing reads it"
+        is_one_call = all(each.kernel and each.value.args == readers[0].value.args for each in readers)
+        if len(readers) > 1 and not (is_one_call and len({each.line for each in readers}) == 1):
             return f"it has several readers: {', '.join(each.name for each in readers)}"
         return _memory_obstacle(producer, readers[0]) or self._launch_obstacle(producer, readers[0])
 

@@ -60,12 +60,14 @@ def bucket_tasks(lowered: Lowered, buckets: Sequence[Dims], target: Target) -> l
 
 
 def _can_sink(join: _Join, tasks: Sequence[Task]) -> bool:
-    """Whether the tasks that its members pass leave alone the state that it uses."""
+    """Whether the tasks that its members pass leave alone the state and the values that it uses."""
 
     def state(task: Task) -> set[str]:
         return {each.memory for each in (*task.outputs, *task.operands) if each.role == "state"}
 
     passed = set(range(min(join.members), max(join.members))) - join.members
+    if any(name in join.whole.reads for index in passed for name in tasks[index].overwrites.values()):
+        return False
     return all(state(tasks[index]).isdisjoint(state(join.whole)) for index in passed)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kimectl.base.targets import DEFAULT_TARGET, Target
 from kimectl.families.task import Task
@@ -11,6 +12,7 @@ from kimectl.ir.node import Node, tensor
 from kimectl.passes.canonicalise import canonicalise
 from kimectl.passes.fold import fold
 from kimectl.passes.fuse import fuse, merge
+from kimectl.passes.kernels import gather_calls, protect_overwritten
 from kimectl.passes.layouts import choose_layouts
 from kimectl.passes.legalise import legalise
 from kimectl.passes.partition import expand_quantized, partition
@@ -30,7 +32,9 @@ PASSES: Mapping[str, Pass] = {
     "fold": fold,
     "fuse": fuse,
     "merge": merge,
+    "calls": gather_calls,
     "state": protect_state,
+    "in_place": protect_overwritten,
 }
 
 
@@ -47,6 +51,20 @@ class Lowered:
         tasks = [Task.of(definition, spec) for definition in graph.definitions]
         folds = tuple(task for task in tasks if task.output.role == "fold")
         return Lowered(graph, tuple(task for task in tasks if task.output.role != "fold"), folds)
+
+    @cached_property
+    def shared(self) -> dict[str, str]:
+        """The values that take turns in one buffer through updates in place, each with the last of them."""
+        found: dict[str, str] = {}
+        for task in reversed(self.tasks):
+            for new, old in task.overwrites.items():
+                found[old] = found.setdefault(new, new)
+        return found
+
+    @cached_property
+    def memories(self) -> dict[str, str]:
+        """The name that a plan has for each value that has no buffer to itself."""
+        return self.graph.versions | self.shared
 
 
 def stages(spec: Spec, target: Target = DEFAULT_TARGET) -> Iterator[tuple[str, Graph]]:
@@ -65,7 +83,7 @@ def lower(spec: Spec, target: Target = DEFAULT_TARGET) -> Lowered:
 def exact_tasks(spec: Spec, target: Target, skipped: Collection[str] = ()) -> list[Task]:
     """A task in f64 for each buffer that this target's plan writes, which only the plain kernels accept.
 
-    They read dense weights, and run references in place of users' kernels.
+    They read dense weights, and run references in place of users' kernels. A Python one is left for the host.
     """
 
     def plain(node: Node) -> Node:
@@ -78,7 +96,7 @@ def exact_tasks(spec: Spec, target: Target, skipped: Collection[str] = ()) -> li
     graph, tasks = lower(spec, target).graph, []
     for part in (part for each in graph.definitions for part in each.parts if part.name not in skipped):
         definitions: tuple[Definition, ...] = (replace(part, values=(part.value.rewrite(plain),)),)
-        if part.value.call:
+        if part.value.call and definitions[0].value.op is not ops.PYTHON:
             # Its own name for a line keeps the names of its scratch values apart from the plan's.
             alone = replace(
                 graph, definitions=(replace(definitions[0], line=f"{part.name}.0"),), outputs=(part.name,)

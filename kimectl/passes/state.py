@@ -10,7 +10,7 @@ from kimectl.base.targets import Target
 from kimectl.families.task import heavy_nodes
 from kimectl.ir import ops
 from kimectl.ir.graph import Definition, Graph
-from kimectl.ir.node import tensor
+from kimectl.ir.node import Node, tensor
 from kimectl.ir.operand import Operand
 from kimectl.passes.fuse import reads_otherwise
 from kimectl.spec.model import Spec
@@ -21,18 +21,22 @@ def protect_state(graph: Graph, spec: Spec, target: Target) -> Graph:
     last_reader = {name: index for index, each in enumerate(definitions) for name in each.reads}
     result = []
     for index, update in enumerate(definitions):
-        if name := update.output.updates:
-            old, current[name] = current[name], update.output
+        for output, value in zip(update.outputs, update.values, strict=True):
+            if not (name := output.updates):
+                continue
+            old, current[name] = current[name], output
             last = last_reader.get(old.buffer, -1)
-            if last > index or (last == index and not _works_in_place(update, old)):
-                kept = Operand(f"{update.name}.0", old.shape, old.dtype)
+            if last > index or (last == index and not _works_in_place(update, value, old)):
+                kept = Operand(f"{output.buffer}.0", old.shape, old.dtype)
                 result.append(Definition((kept,), (tensor(old),), update.line, update.place))
                 definitions[index:] = [_redirected(each, old, kept) for each in definitions[index:]]
         result.append(definitions[index])
     return replace(graph, definitions=tuple(result))
 
 
-def _works_in_place(update: Definition, old: Operand) -> bool:
+def _works_in_place(update: Definition, value: Node, old: Operand) -> bool:
+    if value.call:
+        return value.overwritten == old and sum(each.name == old.buffer for each in value.args) == 1
     if update.value.op is ops.APPEND:
         return all(each.name != old.buffer for each in update.value.args[1:])
     return not heavy_nodes(update.value) and not reads_otherwise(update, old)
@@ -48,4 +52,9 @@ def _redirected(reader: Definition, old: Operand, kept: Operand) -> Definition:
     value, *others = (each.with_operands(moved) for each in reader.values)
     if value.op is ops.APPEND:  # which writes only the new tokens
         value = value.with_args(reader.value.args[0], *value.args[1:])
+    for output, own in zip(reader.outputs, reader.values, strict=True):
+        if own.call and output.updates == old.memory and own.overwritten == old:
+            place = own.call.result.overwrites
+            args = [tensor(old) if index == place else each for index, each in enumerate(value.args)]
+            value, *others = (each.with_args(*args) for each in (value, *others))
     return replace(reader, values=(value, *others))

@@ -78,6 +78,8 @@ class Step:
     flops: Size
     bytes: Size  # the least that it must move through device memory
     launch: Launch
+    # Of the values that updates in place put in one buffer in turn, those that it writes, with that buffer.
+    stores: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,11 @@ class Bucket:
     scratch_bytes: int
     # With movers, the places in the arena of the inputs, the outputs and the sizes.
     fixed: tuple[Buffer, ...] = ()
+
+    @property
+    def shared(self) -> dict[str, str]:
+        """Each value that has a buffer only for its turn, with that buffer."""
+        return {value: buffer for step in self.steps for value, buffer in step.stores}
 
     def work(self, dims: Mapping[str, int]) -> tuple[int, int]:
         """The FLOPs and the bytes of a call at these sizes."""

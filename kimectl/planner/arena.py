@@ -10,16 +10,29 @@ BUFFER_ALIGNMENT = 256
 
 
 def place_buffers(
-    tasks: Sequence[Task], outputs: Collection[str], dims: Dims, shares_scratch: bool = True
+    tasks: Sequence[Task],
+    outputs: Collection[str],
+    dims: Dims,
+    shares_scratch: bool = True,
+    shared: Mapping[str, str] | None = None,
 ) -> tuple[Buffer, ...]:
-    """Each takes the lowest gap that is free when it is written; a launch never writes what it reads."""
-    last_read = {name: index for index, task in enumerate(tasks) for name in task.reads}
+    """Each takes the lowest gap that is free when it is written.
+
+    A launch never writes what it reads, but for the `shared` values, which each name their one buffer.
+    """
+    shared = shared or {}
+    last_use = {
+        shared.get(name, name): index
+        for index, task in enumerate(tasks)
+        for name in (*task.writes, *task.reads)
+    }
     placed: list[Buffer] = []
     live: list[Buffer] = []
     for index, task in enumerate(tasks):
-        live = [buffer for buffer in live if last_read[buffer.name] >= index]
+        live = [buffer for buffer in live if last_use[buffer.name] >= index]
         for output in task.outputs:
-            if output.buffer in outputs or output.role == "state":
+            name = shared.get(output.buffer, output.buffer)
+            if name in outputs or output.role == "state" or output.buffer in task.overwrites:
                 continue
             size = round_up(evaluate(output.bytes, dims), BUFFER_ALIGNMENT)
             scratch = output.role == "scratch" and shares_scratch
@@ -27,7 +40,7 @@ def place_buffers(
             for other in sorted(live, key=lambda buffer: buffer.offset):
                 if other.scratch == scratch and other.offset < offset + size:
                     offset = other.offset + other.bytes
-            placed.append(Buffer(output.buffer, offset, size, scratch))
+            placed.append(Buffer(name, offset, size, scratch))
             live.append(placed[-1])
     return tuple(placed)
 

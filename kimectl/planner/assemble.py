@@ -53,7 +53,7 @@ def assemble_program(selection: Selection, chains: Sequence[Sequence[Site]] = ()
     named = {kernel.name: kernel for kernel in kernels}
     step = _step_maker(selection)
     buckets = tuple(
-        _bucket(selection.spec, chain, tuple(map(step, chain))) for chain in chains or selection.chains
+        _bucket(selection, chain, tuple(map(step, chain))) for chain in chains or selection.chains
     )
     ordered = tuple(named[name] for name in sorted(named))
     return Program(selection.target.name, ordered, slots, buckets, folds, movers)
@@ -102,17 +102,17 @@ def _movers(selection: Selection) -> tuple[Movers | None, list[Kernel]]:
     return Movers(*steps), [inward.kernel, outward.kernel]
 
 
-def in_memory(launch: Launch, versions: Mapping[str, str]) -> Launch:
-    """With each state tensor's own name for its `versions`."""
+def in_memory(launch: Launch, memories: Mapping[str, str]) -> Launch:
+    """With the name of its buffer for each value that shares one, as a state tensor's versions do."""
     names = launch.buffers
-    if versions.keys().isdisjoint(names):
+    if memories.keys().isdisjoint(names):
         return launch
-    return launch.renamed({name: versions.get(name, name) for name in names})
+    return launch.renamed({name: memories.get(name, name) for name in names})
 
 
 def _step_maker(selection: Selection) -> Callable[[Site], Step]:
     """Buckets that make one choice for a task share its step, and alike tasks their counts of work."""
-    versions = selection.lowered.graph.versions
+    memories, shared = selection.lowered.memories, selection.lowered.shared
     steps: dict[tuple[int, str, bool], Step] = {}
     counts: dict[str, tuple[Size, Size]] = {}
 
@@ -121,18 +121,20 @@ def _step_maker(selection: Selection) -> Callable[[Site], Step]:
         if site.signature not in counts:
             counts[site.signature] = task.flops, task.bytes
         if (key := (id(task), choice, tuned)) not in steps:
-            launch = in_memory(selection.step(site).launch, versions)
-            steps[key] = Step(task.line, choice, tuned, *counts[site.signature], launch)
+            launch = in_memory(selection.step(site).launch, memories)
+            stores = tuple((name, shared[name]) for name in task.writes if name in shared)
+            steps[key] = Step(task.line, choice, tuned, *counts[site.signature], launch, stores)
         return steps[key]
 
     return step
 
 
-def _bucket(spec: Spec, chain: Sequence[Site], steps: tuple[Step, ...]) -> Bucket:
+def _bucket(selection: Selection, chain: Sequence[Site], steps: tuple[Step, ...]) -> Bucket:
+    spec = selection.spec
     dims = {name: chain[0].dims[name] for name in spec.dims}
     outputs = {output.name for output in spec.outputs}
     buffers = place_buffers(
-        [site.task for site in chain], outputs, dims, shares_scratch=not spec.device_sizes
+        [site.task for site in chain], outputs, dims, not spec.device_sizes, selection.lowered.shared
     )
     if spec.device_sizes:
         sizes = {each.name: each.bytes(dims) for each in (*spec.inputs, *spec.outputs)}

@@ -10,6 +10,7 @@ from kimectl.families.task import Dims, KernelJob
 from kimectl.nvrtc.build import compile_many
 from kimectl.nvrtc.launch_config import LaunchConfig, check_launch
 from kimectl.nvrtc.model import Binary
+from kimectl.nvrtc.pointers import check_pointers
 from kimectl.nvrtc.resources import Kind, read_signature
 from kimectl.plan.launch import LIBRARY, Argument, Integer, Launch, Real, argument_bytes
 from kimectl.plan.model import Kernel
@@ -76,6 +77,11 @@ def _built(recipe: KernelJob, dims: Dims, binary: Binary) -> Built:
                 f"{recipe.job.source.name}: argument {number} of {function.name} is {parameter}, "
                 f"but is given {'a' if kind == 'float' else 'no'} float"
             )
+    if recipe.given:
+        try:
+            check_pointers(function, recipe.given)
+        except InputError as error:
+            raise InputError(f"{recipe.job.source.name}: {error}") from None
     sizes = {**dims, MULTIPROCESSORS: target.multiprocessors}
     shared = function.shared_bytes + evaluate(launch.shared_bytes, sizes)
     grid, block, cluster = (resolve(triple, sizes) for triple in (launch.grid, launch.block, launch.cluster))

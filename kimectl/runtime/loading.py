@@ -36,7 +36,10 @@ def load(
         from kimectl.ir.evaluation import run_graph
         from kimectl.spec.check import check_spec
 
-        return CpuPlan(opened, partial(run_graph, check_spec(opened.spec, opened.name).graph), state_dims)
+        # A plain copy, so that not even a plan that this process built brings a Python reference.
+        spec = check_spec(dict(opened.spec), opened.name)
+        spec.require_references()
+        return CpuPlan(opened, partial(run_graph, spec.graph), state_dims)
     try:
         gpu = find_gpu(str(device))
     except MachineError as error:

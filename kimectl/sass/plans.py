@@ -1,14 +1,17 @@
 """A plan's kernels, found by name or by the line that they compute."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.sizes import MULTIPROCESSORS, evaluate, format_dims
 from kimectl.base.targets import TARGETS
 from kimectl.families.codegen.source import OPTIONS
-from kimectl.families.user import USER
+from kimectl.families.user import USER, compile_job
+from kimectl.nvrtc.flags import is_cacheable
 from kimectl.nvrtc.model import Function, Job, Options, Source
 from kimectl.passes.explain import explain_program
 from kimectl.plan.model import Bucket, Kernel, Plan, Program, Step
@@ -142,15 +145,23 @@ class PlanKernels:
             return Job(
                 Source(kernel.source, f"{kernel.name}.cu"), target, OPTIONS if is_generated else Options()
             )
-        declared = check_spec(self._plan.spec, self._plan.name, self._folder).kernels[declared_name]
+        spec = check_spec(self._plan.spec, self._plan.name, self._folder)
+        declared = spec.kernels[declared_name]
         source = Source(
             kernel.source, declared.source.name, declared.source.absolute().parent, from_user=True
         )
-        defines = {name: str(value) for name, value in declared.defines.items()}
-        defines |= dict(setting.partition("=")[::2] for setting in settings)
-        instances = (declared.function,) if declared.function.endswith(">") else ()
-        options = Options() if source.is_ptx else Options(defines=tuple(defines.items()), instances=instances)
-        return Job(source, target, options)
+        pairs = (setting.partition("=") for setting in settings)
+        chosen = {name: int(value) for name, _, value in pairs if re.fullmatch(r"-?\d{1,20}", value)}
+        # Calls with other dtypes are other kernels.
+        calls = (node for line in spec.graph.definitions for node in line.value.walk() if node.call)
+        built = (
+            compile_job(declared, call, chosen, source, target)
+            for call in calls
+            if call.name == declared_name
+        )
+        job = next((job for name, _, job in built if name == kernel.name), Job(source, target))
+        # Looking at a plan must not write the files that its flags may name.
+        return job if is_cacheable(job.options) else replace(job, options=replace(job.options, flags=()))
 
 
 def _steps_of(bucket: Bucket, line: str) -> list[Step]:

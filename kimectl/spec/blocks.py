@@ -12,13 +12,19 @@ BLOCK_KEYS = ("repeat", "weights", "state", "ops")
 
 
 @dataclass(frozen=True)
+class LineResult:
+    name: str  # whole, and empty for an output that the line drops
+    updates: str = ""  # the whole name of the state tensor that it gives a new value
+
+
+@dataclass(frozen=True)
 class Placed:
     """A line, a weight or a state tensor, in one round of its blocks. Its entry's key is its whole name."""
 
     entry: Entry
     dims: Dims
     names: Mapping[str, str]  # the whole names that its short ones now stand for
-    updates: str = ""  # the whole name of the state tensor that a line gives a new value
+    results: tuple[LineResult, ...] = ()  # of a line
 
     @property
     def is_repeated(self) -> bool:
@@ -31,11 +37,25 @@ class Unrolled:
     state: dict[str, Placed] = field(default_factory=dict)
     lines: list[Placed] = field(default_factory=list)
     carried: dict[str, str] = field(default_factory=dict)  # the spec's own names that a block has replaced
+    named: set[str] = field(default_factory=set)  # the lines' whole names
     rounds: int = 0
 
 
 def is_block(entry: Entry) -> bool:
     return isinstance(entry.value, dict)
+
+
+def line_names(entry: Entry) -> list[str]:
+    """A line such as `y, _: my_kernel(x)` has several, and an empty one for each `_`."""
+    if is_block(entry) or "," not in entry.key:
+        return [check_usable(entry, entry.key)]
+    words = [word.strip() for word in entry.key.split(",", limits.KERNEL_OUTPUTS)]
+    if len(words) > limits.KERNEL_OUTPUTS:
+        raise entry.error(f"the line passes the limit of {limits.KERNEL_OUTPUTS} names")
+    names = ["" if word == "_" else check_usable(entry, word) for word in words]
+    if not any(names) or any(name and names.count(name) > 1 for name in names):
+        raise entry.error("a line's names must differ, and cannot all be _")
+    return names
 
 
 def unroll(fields: Mapping[str, Entry], dims: Dims) -> Unrolled:
@@ -52,16 +72,27 @@ def _add_lines(
     found: Unrolled, section: Entry, prefix: str, dims: Dims, names: dict[str, str], fixed: Collection[str]
 ) -> dict[str, str]:
     """`names` as they are after these lines. `fixed` are those of weights and constants."""
-    for key, entry in section.mapping().items():
+    for entry in section.mapping().values():
         if is_block(entry):
             names = _add_block(found, entry, prefix, dims, names, fixed)
             continue
-        if check_usable(entry, key) in fixed:
-            raise entry.error(f"the name '{key}' is already that of a weight or a constant")
-        updates = names[key] if names.get(key) in found.state else ""
-        found.lines.append(Placed(replace(entry, key=prefix + key), dims, names, updates))
-        section.check_count(len(found.lines), limits.LINES)
-        names = names | {key: updates or prefix + key}
+        keys = line_names(entry)
+        for key in filter(None, keys):
+            if key in fixed:
+                raise entry.error(f"the name '{key}' is already that of a weight or a constant")
+            if prefix + key in found.named:
+                raise entry.error(f"the name '{key}' is already that of a line of this block")
+        results = tuple(
+            LineResult(key and prefix + key, names[key] if names.get(key) in found.state else "")
+            for key in keys
+        )
+        found.named.update(each.name for each in results if each.name)
+        whole = ", ".join(each.name for each in results if each.name)
+        found.lines.append(Placed(replace(entry, key=whole), dims, names, results))
+        section.check_count(len(found.named), limits.LINES)
+        names = names | {
+            key: each.updates or each.name for key, each in zip(keys, results, strict=True) if key
+        }
     return names
 
 

@@ -13,9 +13,10 @@ from kimectl.ir import ops
 from kimectl.ir.graph import Definition, Graph
 from kimectl.ir.node import Node, tensor
 from kimectl.ir.operand import Operand
+from kimectl.ir.ops.python import PythonReference
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import with_choices_made
-from kimectl.spec.blocks import Unrolled, is_block, unroll
+from kimectl.spec.blocks import Unrolled, is_block, line_names, unroll
 from kimectl.spec.declarations import (
     check_rows,
     check_usable,
@@ -29,8 +30,9 @@ from kimectl.spec.declarations import (
 from kimectl.spec.entry import Entry, read_entries
 from kimectl.spec.expression import check_line, count_terms
 from kimectl.spec.integers import IntegerLines
-from kimectl.spec.kernels import read_kernel, relative_source
-from kimectl.spec.model import Spec
+from kimectl.spec.kernel_tensors import CodeSource
+from kimectl.spec.kernels import read_kernel, stored_kernel
+from kimectl.spec.model import Document, Spec
 from kimectl.spec.rows import device_sizes_fault, gains_from_device_sizes
 from kimectl.spec.scope import Scope
 from kimectl.spec.state import Versions, first_axes, with_load_dims
@@ -55,13 +57,17 @@ REQUIRED_KEYS = ("dtype", "inputs", "ops")
 
 
 def check_spec(document: Mapping[str, Any], origin: str, folder: Path | None = None) -> Spec:
-    """A document as a plan stores it. `origin` names it in messages, and kernels' sources are in `folder`."""
-    return _spec(read_entries(document, origin), origin, folder or Path(), is_stored=True)
+    """A document as a plan stores it. `origin` names it in messages, and kernels' sources are in `folder`.
+
+    It has its Python references only if it is the very document of a spec that this process read.
+    """
+    code = document.code if isinstance(document, Document) else {}
+    return _spec(read_entries(document, origin), origin, folder or Path(), code, is_stored=True)
 
 
 def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     """A spec that is to be compiled, so its plan must be one that can be read back."""
-    spec = _spec(root, origin, folder, is_stored=False)
+    spec = _spec(root, origin, folder, folder, is_stored=False)
     lines, buckets = len(spec.lines), len(spec.buckets)
     if lines * buckets > limits.LINES_BY_BUCKETS:
         raise root.mapping()["ops"].error(
@@ -72,7 +78,7 @@ def check_entries(root: Entry, origin: str, folder: Path) -> Spec:
     return spec
 
 
-def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
+def _spec(root: Entry, origin: str, folder: Path, code: CodeSource, *, is_stored: bool) -> Spec:
     fields = root.fields(SPEC_KEYS, REQUIRED_KEYS)
     name = _name(fields["name"], origin)
     dtype = fields["dtype"].dtype(default=DType.F32)
@@ -92,7 +98,7 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
                 .error(f"the bucketed dim '{dim}' is in no input's shape, so no call could give its size")
             )
     entries = fields["kernels"].named()
-    kernels = {key: read_kernel(entry, dims, dtype, folder) for key, entry in entries.items()}
+    kernels = {key: read_kernel(entry, dims, dtype, folder, code) for key, entry in entries.items()}
     signatures = {key: signature for key, (_, signature) in kernels.items()}
     declared = {each.name: node for each, node in given.items()}
     held = tuple(
@@ -108,7 +114,9 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     state = tuple(read_state(each.entry, each.dims, dtype) for each in unrolled.state.values())
     lasting = tuple(Operand(each.name, each.shape, each.dtype, "state") for each in state)
     declared |= {each.buffer: tensor(each) for each in lasting}
-    own_lines = [key for key, entry in fields["ops"].mapping().items() if not is_block(entry)]
+    own_lines = [
+        key for entry in fields["ops"].mapping().values() if not is_block(entry) for key in line_names(entry)
+    ]
     scope = Scope(declared, dims.fixed, signatures, own_lines, dims.buckets)
     rounds = not is_stored and dtype.is_float and dtype is not DType.F64
     wanted = _wanted(fields, unrolled)
@@ -127,6 +135,11 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
     cublaslt, whole_model = fields["cublaslt"].boolean(), fields["device_sizes"].boolean()
 
     document = {**root.plain(), "name": name, "dtype": str(dtype), "batch_invariant": batch_invariant}
+    functions = [
+        each.reference for each in signatures.values() if isinstance(each.reference, PythonReference)
+    ]
+    if runnable := {each.digest: each.code for each in functions if each.code}:
+        document = Document(document, runnable)
     axes = (dim for _, dim in first_axes(fields).values())
     document["dims"] = stored_dims(fields["dims"], dims, fields["weights"], axes)
     for key in integers.found if integers else ():
@@ -136,7 +149,7 @@ def _spec(root: Entry, origin: str, folder: Path, *, is_stored: bool) -> Spec:
         as_mapping = declaration if isinstance(declaration, dict) else {"shape": declaration}
         document["weights"][key] = as_mapping | {"same_as": first.name}
     for key, entry in entries.items():
-        document["kernels"][key]["source"] = relative_source(entry.mapping()["source"], folder)
+        document["kernels"][key] = stored_kernel(entry, signatures[key], folder)
     spec = Spec(
         name=name,
         dtype=dtype,
@@ -179,11 +192,12 @@ def _check_names(fields: Mapping[str, Entry]) -> None:
     fields["ops"].check_count(len(fields["ops"].mapping()), limits.LINES)
     taken: dict[str, str] = {}
     for section in ("inputs", "weights", "constants", "state", "ops"):
-        for name, entry in fields[section].mapping().items():
-            is_update = section == "ops" and taken.get(name) == "state" and not is_block(entry)
-            if check_usable(entry, name) in taken and not is_update:
-                raise entry.error(f"the name '{name}' is already used under `{taken[name]}`")
-            taken[name] = section
+        for key, entry in fields[section].mapping().items():
+            for name in filter(None, line_names(entry)) if section == "ops" else [check_usable(entry, key)]:
+                is_update = section == "ops" and taken.get(name) == "state" and not is_block(entry)
+                if name in taken and not is_update:
+                    raise entry.error(f"the name '{name}' is already used under `{taken[name]}`")
+                taken[name] = section
 
 
 def _wanted(fields: Mapping[str, Entry], unrolled: Unrolled) -> dict[str, Entry]:
@@ -191,7 +205,8 @@ def _wanted(fields: Mapping[str, Entry], unrolled: Unrolled) -> dict[str, Entry]
     section, last = fields["outputs"], [*fields["ops"].mapping().values()][-1]
     if section.value is None and is_block(last):
         raise last.error("the spec ends in a block; add a line such as `y: x` after it, for the output")
-    wanted: dict[str, Entry] = {last.key: last} if section.value is None else {}
+    names = [name for name in line_names(last) if name] if section.value is None else []
+    wanted = dict.fromkeys([name for name in names if name not in unrolled.state] or names, last)
     for entry in section.items():
         if (name := entry.check_name(entry.text("a line's name"))) in wanted:
             raise entry.error(f"the output '{name}' is listed twice")
@@ -221,29 +236,35 @@ def _lines(
         with entry.blamed(f" (in {name})" if placed.is_repeated else ""):
             tree = with_choices_made(parse_expression(text), placed.dims.fixed)
             scope = replace(outer, tensors=_Renamed(tensors, placed.names), numbers=placed.dims.fixed)
-            value, dtype = check_line(tree, scope, default, counting=placed.is_repeated)
-            if integers and integers.is_i32(
-                name, tree, scope, may_be=dtype is default and not (placed.is_repeated or placed.updates)
-            ):
+            value, dtype = check_line(tree, scope, default, placed.is_repeated, len(placed.results))
+            is_plain = not (placed.is_repeated or placed.results[0].updates or placed.results[1:])
+            if integers and integers.is_i32(name, tree, scope, may_be=dtype is default and is_plain):
                 value, dtype = check_line(
                     ast.Call(ast.Name("cast"), [tree, ast.Name("i32")], []), scope, default
                 )
             terms += count_terms(value)
             appends, value = versions.split_appends(value, entry.place)
-            update = versions.update(placed.updates, value, entry.place) if placed.updates else None
+            values = [(value, dtype)]
+            if value.call and len(placed.results) > 1:
+                call = replace(value, call=replace(value.call, line=name))
+                values = [(each, each.dtype) for each in map(call.result, range(len(placed.results)))]
+                terms += sum(count_terms(each) for each, _ in values[1:])
         if terms > limits.SPEC_TERMS:
             raise entry.error(f"the lines together pass the limit of {limits.SPEC_TERMS} terms")
         if not value.operands and not any(isinstance(node.op, ops.Lookup) for node in value.walk()):
             raise entry.error(f"the line '{name}' uses no tensor; write a constant where it is used")
-        for shape in dict.fromkeys(node.shape for node in value.walk()):
+        for shape in dict.fromkeys(node.shape for each, _ in values for node in each.walk()):
             check_rows(entry, shape, placed.dims)
         yield from appends
-        if update:
-            yield update
-            continue
-        output = Operand(name, value.shape, dtype, "line")
-        tensors[name] = tensor(output)
-        yield Definition((output,), (value,), name, entry.place)
+        for result, (value, dtype) in zip(placed.results, values, strict=True):
+            if result.updates:
+                with entry.blamed(f" (in {name})" if placed.is_repeated else ""):
+                    update = versions.update(result.updates, value, entry.place)
+                yield update
+            elif result.name:
+                output = Operand(result.name, value.shape, dtype, "line")
+                tensors[result.name] = tensor(output)
+                yield Definition((output,), (value,), result.name, entry.place)
 
 
 class _Renamed(Mapping[str, Node]):

@@ -111,8 +111,8 @@ def check_rows(entry: Entry, shape: Shape, dims: Dims) -> None:
         )
 
 
-def read_tensor(entry: Entry, dims: Dims, dtype: DType) -> Tensor:
-    return _tensor(entry.key, _fields(entry, TENSOR_KEYS), dims, dtype)
+def read_tensor(entry: Entry, dims: Dims, dtype: DType, *other_keys: str) -> Tensor:
+    return _tensor(entry.key, _fields(entry, (*TENSOR_KEYS, *other_keys)), dims, dtype)
 
 
 def read_state(entry: Entry, dims: Dims, dtype: DType) -> Tensor:

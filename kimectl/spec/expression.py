@@ -10,8 +10,9 @@ from kimectl.base.errors import InputError
 from kimectl.base.sizes import format_shape
 from kimectl.ir import ops
 from kimectl.ir.evaluation import evaluate
-from kimectl.ir.node import KernelCall, Node, Op, is_integral, number, tensor
+from kimectl.ir.node import KernelCall, KernelResult, Node, Op, is_integral, number, tensor
 from kimectl.ir.operand import Operand
+from kimectl.ir.ops.python import PythonReference
 from kimectl.spec import calls, limits, views
 from kimectl.spec.arithmetic import read_option
 from kimectl.spec.operands import guard_terms, is_stored, is_whole, store, with_stored_operands
@@ -40,11 +41,14 @@ _FUNCTIONS = {name: op for name, op in ops.OPS.items() if not op.internal}
 _LARGEST_F32 = DType.F32.largest
 
 
-def check_line(tree: ast.expr, scope: Scope, default: DType, counting: bool = False) -> tuple[Node, DType]:
-    """The line's value, and the type that it is rounded to.
+def check_line(
+    tree: ast.expr, scope: Scope, default: DType, counting: bool = False, names: int = 1
+) -> tuple[Node, DType]:
+    """The line's value, and the type that it is rounded to. With several `names`, that of the first.
 
     With `counting`, any arithmetic on integers alone gives integers. Otherwise integers.py has that rule.
     """
+    _check_results_named(tree, scope, names)
     named = named_type(tree, scope)
     wide = default is DType.F64 or any(_names_f64(node, scope) for node in ast.walk(tree))
     value = guard_terms(_Checker(scope, named or default, DType.F64 if wide else DType.F32).node(tree))
@@ -55,12 +59,29 @@ def check_line(tree: ast.expr, scope: Scope, default: DType, counting: bool = Fa
     return value, dtype
 
 
+def _check_results_named(tree: ast.expr, scope: Scope, names: int) -> None:
+    """A kernel with several outputs is a line by itself, which has a name for each."""
+    for node in ast.walk(tree):
+        function = node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+        outputs = list(scope.kernels[function].outputs) if function in scope.kernels else [""]
+        if len(outputs) == (names if node is tree else 1):
+            continue
+        if len(outputs) == 1:
+            raise InputError(f"the line has {names} names, but {quote(tree)} gives one value")
+        raise InputError(
+            f"{function} has {len(outputs)} outputs, so it needs a line of its own with a name or _ for "
+            f"each, as in `{', '.join(outputs)}: {function}(...)`"
+        )
+
+
 def _implied_type(tree: ast.expr, value: Node, counting: bool) -> DType | None:
     """A truth is bool, a view or a lookup has its source's type, and integers stay integers."""
     moves = isinstance(value.op, ops.FreeView | ops.Lookup) or isinstance(tree, ast.Subscript)
     inner = value
     while isinstance(inner.op, ops.View):
         inner = inner.args[0]
+    if inner.call and isinstance(tree, ast.Call if value is inner else ast.Attribute):
+        return inner.dtype
     if isinstance(inner.op, ops.Truth) or (is_stored(value) and (moves or value.dtype in _INDEX_TYPES)):
         return value.dtype
     nodes = list(value.walk())
@@ -102,18 +123,37 @@ def count_terms(root: Node, terms: int = 0) -> int:
     return terms
 
 
-def check_reference(kernel: KernelDeclaration, arguments: tuple[Node, ...], outer: Scope) -> Node:
-    """Over tensors that are named as the kernel's inputs, and are like these arguments."""
+def check_results(
+    kernel: KernelDeclaration, arguments: tuple[Node, ...], outer: Scope
+) -> tuple[KernelResult, ...]:
+    """Their references are over tensors that are named as the inputs, and are like these arguments."""
     given = zip(kernel.inputs, arguments, strict=True)
-    tensors = {name: tensor(Operand(name, each.shape, each.dtype)) for name, each in given}
-    scope = replace(outer, tensors=tensors, kernels={}, lines=())
-    reference, _ = check_line(kernel.reference, scope, kernel.output.dtype)
-    if reference.shape != kernel.output.shape:
-        raise InputError(
-            f"the reference gives {format_shape(reference.shape)}, but the output of {kernel.name} is"
-            f" declared as {format_shape(kernel.output.shape)}"
-        )
-    return reference
+    inputs = {name: tensor(Operand(name, each.shape, each.dtype)) for name, each in given}
+    results: dict[str, KernelResult] = {}
+    earlier: dict[Node, Node] = {}
+    later = kernel.outputs if len(kernel.outputs) > 1 else ()
+    for name in kernel.outputs if isinstance(kernel.reference, PythonReference) else kernel.reference:
+        output = kernel.outputs[name]
+        shape = inputs[output.like].shape if output.shape is None else output.shape
+        dtype = output.dtype or inputs[output.like].dtype
+        if isinstance(kernel.reference, PythonReference):
+            function = replace(kernel.reference, output=len(results))
+            reference = Node(ops.PYTHON, tuple(inputs.values()), shape, dtype, options=function)
+        else:
+            tensors = inputs | {each.name: each for each in earlier}
+            scope = replace(outer, tensors=tensors, kernels={}, lines=later)
+            reference = check_line(kernel.reference[name], scope, dtype)[0].substitute(earlier)
+            count_terms(reference)
+            earlier[tensor(Operand(name, shape, dtype))] = ops.cast(reference, dtype)
+        if reference.shape != shape:
+            which = f" '{name}'" if len(kernel.outputs) > 1 else ""
+            raise InputError(
+                f"the reference gives {format_shape(reference.shape)}, but the output{which} of {kernel.name}"
+                f" is declared as {format_shape(shape)}"
+            )
+        overwrites = list(inputs).index(output.like) if output.in_place else None
+        results[name] = KernelResult(name, shape, dtype, reference, overwrites)
+    return tuple(results[name] for name in kernel.outputs)
 
 
 def named_type(tree: ast.AST, scope: Scope) -> DType | None:
@@ -122,7 +162,7 @@ def named_type(tree: ast.AST, scope: Scope) -> DType | None:
         case ast.Call(func=ast.Name(id="cast")):
             return _cast_arguments(tree)[1]
         case ast.Call(func=ast.Name(id=name)) if name in scope.kernels:
-            return scope.kernels[name].output.dtype
+            return scope.kernels[name].dtype
         case ast.Attribute(attr="T" | "mT"):
             return named_type(tree.value, scope)
         case ast.Subscript(value=inner) | ast.Call(func=ast.Name(id="reshape" | "permute"), args=[inner, *_]):
@@ -322,12 +362,14 @@ class _Checker:
                 )
             arguments.append(argument)
         try:
-            reference = check_reference(kernel, tuple(arguments), self.scope)
+            results = check_results(kernel, tuple(arguments), self.scope)
         except InputError as error:
             raise InputError(
                 f"calling {kernel.name}, whose reference is at {kernel.place}: {error}"
             ) from None
-        call = KernelCall(kernel.name, tuple(kernel.inputs), reference)
-        node = Node(ops.KERNEL, tuple(arguments), kernel.output.shape, kernel.output.dtype, call=call)
+        parameters = tuple(kernel.inputs)
+        bounds = tuple((parameters.index(name), most) for name, most in kernel.bounds.items())
+        call = KernelCall(kernel.name, parameters, results, bounds)
+        node = Node(ops.KERNEL, tuple(arguments), results[0].shape, results[0].dtype, call=call)
         self.reference_terms = count_terms(node.reference or node, self.reference_terms)
         return node

@@ -1,30 +1,50 @@
 """The entries of `kernels:`."""
 
 import ast
+import itertools
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
 from kimectl.base.dtypes import DType
-from kimectl.base.errors import suggest
-from kimectl.base.sizes import Size
-from kimectl.base.tensors import Tensor
+from kimectl.base.errors import InputError, suggest
+from kimectl.base.sizes import (
+    Shape,
+    Size,
+    canonical,
+    combine,
+    evaluate,
+    is_never_negative,
+    names_in,
+    product,
+    substitute,
+)
 from kimectl.ir import ops
-from kimectl.ir.node import tensor
-from kimectl.ir.operand import Operand
+from kimectl.ir.ops.python import PythonReference
 from kimectl.spec import limits
 from kimectl.spec.arithmetic import Names, read_integer, read_size
-from kimectl.spec.declarations import Dims, check_usable, read_tensor
+from kimectl.spec.declarations import Dims, check_usable
 from kimectl.spec.entry import Entry
-from kimectl.spec.expression import check_line, check_reference
-from kimectl.spec.model import KernelArgument, UserKernel
+from kimectl.spec.expression import check_line
+from kimectl.spec.kernel_options import read_options, read_types
+from kimectl.spec.kernel_tensors import CodeSource, read_declaration
+from kimectl.spec.model import NULL, KernelArgument, KernelMap, KernelScratch, UserKernel
 from kimectl.spec.scope import KernelDeclaration, Scope
 from kimectl.spec.syntax import parse_expression, quote
 
-REQUIRED_KEYS = ("source", "function", "inputs", "output", "arguments", "grid", "block", "reference")
-KERNEL_KEYS = (*REQUIRED_KEYS, "cluster", "shared", "defines", "tune", "constraints")
+REQUIRED_KEYS = ("source", "function", "inputs", "arguments", "grid", "block", "reference")
+KERNEL_KEYS = (
+    *REQUIRED_KEYS,
+    *("output", "outputs", "scratch", "cluster", "shared"),
+    *("defines", "types", "tune", "constraints", "options"),
+)
+MAP_KEYS = ("map", "box", "swizzle", "shape")
+SCRATCH_KEYS = ("shape", "dtype", "zeroed")
 _INTEGERS = {
     "i32": (-(2**31), 2**31 - 1),
     "u32": (0, 2**32 - 1),
@@ -37,20 +57,29 @@ SCALAR_TYPES = (*_INTEGERS, "f32", "f64")
 _FUNCTION = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, *+-]*>)? *(\([\w:<>, *&()\[\]-]*\))?", re.ASCII)
 
 
-def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[UserKernel, KernelDeclaration]:
+def read_kernel(
+    entry: Entry, dims: Dims, dtype: DType, folder: Path, code: CodeSource
+) -> tuple[UserKernel, KernelDeclaration]:
     # A kernel hides any other function of its name, so that a new built-in one breaks no spec.
     if (known := ops.OPS.get(check_usable(entry, entry.key))) is ops.CAST or isinstance(known, ops.Product):
         raise entry.error(f"'{entry.key}' is a built-in function; give the kernel another name")
     fields = entry.fields(KERNEL_KEYS, REQUIRED_KEYS)
-    signature = _signature(entry.key, fields, dims, dtype)
+    signature = read_declaration(entry.key, fields, dims, dtype, code)
     defines, tune = _macros(fields["defines"], fields["tune"], dims)
     names: Names = {**dims.names, **defines, **{name: name for name in tune}}
     function = fields["function"].text("a function's name")
     if not _FUNCTION.fullmatch(function):
         raise fields["function"].expected("a C++ name such as `norm`, `norm<8>` or `norm(float*, int)`")
-    arguments = tuple(_argument(item, signature, names) for item in fields["arguments"].items())
-    if KernelArgument(tensor="out") not in arguments:
-        raise fields["arguments"].error("the arguments must include `out`, the kernel's output")
+    pointers, scratch = [*signature.outputs, *signature.inputs], []
+    fields["scratch"].check_count(len(fields["scratch"].named()), limits.KERNEL_OUTPUTS)
+    for name, item in fields["scratch"].mapping().items():
+        if name in pointers:
+            raise item.error(f"'{name}' is already the name of an input or an output")
+        scratch.append(_scratch(item, names, tune, dims, dtype))
+        pointers.append(name)
+    arguments = tuple(_argument(item, pointers, names) for item in fields["arguments"].items())
+    _check_passed(fields["arguments"], {each.tensor for each in arguments}, signature, scratch)
+    types = read_types(fields["types"], pointers, {*defines, *tune})
     kernel = UserKernel(
         name=entry.key,
         source=folder / _source(fields["source"]),
@@ -65,8 +94,23 @@ def read_kernel(entry: Entry, dims: Dims, dtype: DType, folder: Path) -> tuple[U
         tune=tune,
         constraints=tuple(_constraint(item, names) for item in fields["constraints"].items()),
         place=entry.place,
+        scratch=tuple(scratch),
+        types=types,
+        options=read_options(fields["options"], names, tune, {*defines, *tune, *types}, folder),
     )
     return kernel, signature
+
+
+def _check_passed(
+    entry: Entry, passed: Collection[str], signature: KernelDeclaration, scratch: Collection[KernelScratch]
+) -> None:
+    """An output in place may be passed by either of its names."""
+    for name, output in signature.outputs.items():
+        if name not in passed and not (output.in_place and output.like in passed):
+            word = output.like if output.in_place else name
+            raise entry.error(f"the arguments must include `{word}`, the kernel's output")
+    if unused := [each.name for each in scratch if each.name not in passed]:
+        raise entry.error(f"the arguments must include `{unused[0]}`, the kernel's scratch")
 
 
 def _source(entry: Entry) -> str:
@@ -76,31 +120,51 @@ def _source(entry: Entry) -> str:
     return source
 
 
-def relative_source(entry: Entry, folder: Path) -> str:
+def stored_kernel(entry: Entry, declaration: KernelDeclaration, folder: Path) -> dict[str, Any]:
     """As a plan records it. Of an absolute path that is the name alone: the rest describes one machine."""
-    source = _source(entry)
-    return (folder / source).name if os.path.isabs(source) else source
+
+    def stored(path: Entry) -> str:
+        text = path.label("a path")
+        return (folder / text).name or "." if os.path.isabs(text) else text
+
+    fields, plain = entry.mapping(), entry.plain()
+    plain["source"] = stored(fields["source"])
+    if "options" in fields and (folders := fields["options"].mapping().get("include_dirs")):
+        plain["options"]["include_dirs"] = list(map(stored, folders.items()))
+    if isinstance(declaration.reference, PythonReference):
+        plain["reference"] = declaration.reference.digest
+    return dict(plain)
 
 
-def _signature(name: str, fields: Mapping[str, Entry], dims: Dims, dtype: DType) -> KernelDeclaration:
-    section, reference = fields["inputs"], fields["reference"]
-    shaped = isinstance(section.value, dict)
-    inputs: dict[str, Tensor | None] = {}
-    items = list(section.mapping().values()) if shaped else section.items()
-    section.check_count(len(items), limits.NAMES)
-    for item in items:
-        parameter = check_usable(item, item.key if shaped else item.text("a name"))
-        if parameter == "out" or parameter in inputs:
-            raise item.error(f"'{parameter}' is already the name of the kernel's output or of another input")
-        inputs[parameter] = read_tensor(item, dims, dtype) if shaped else None
-    output = read_tensor(fields["output"], dims, dtype)
-    text = reference.text("an expression")
-    with reference.blamed():
-        signature = KernelDeclaration(name, inputs, output, parse_expression(text), reference.place)
-        if shaped:
-            nodes = (tensor(Operand(name, each.shape, each.dtype)) for name, each in inputs.items() if each)
-            check_reference(signature, tuple(nodes), Scope({}, dims.fixed, buckets=dims.buckets))
-    return signature
+def _scratch(
+    entry: Entry, names: Names, tune: Mapping[str, tuple[int, ...]], dims: Dims, dtype: DType
+) -> KernelScratch:
+    """Its memory is laid out before any candidate is chosen, so it holds the largest."""
+    is_bare = isinstance(entry.value, list)
+    fields = (replace(entry, value={"shape": entry}) if is_bare else entry).fields(SCRATCH_KEYS, ["shape"])
+    shape, dtype = _shape(fields["shape"], names), fields["dtype"].dtype(default=dtype)
+    size = product((*shape, dtype.bytes))
+    used = [name for name in tune if name in names_in(size)]
+    if (count := math.prod(len(tune[name]) for name in used)) > limits.SCRATCH_SIZES:
+        raise entry.error(
+            f"tuning gives '{entry.key}' {count} sizes, past the limit of {limits.SCRATCH_SIZES}"
+        )
+    with entry.blamed():
+        settings = (
+            dict(zip(used, each, strict=True)) for each in itertools.product(*map(tune.__getitem__, used))
+        )
+        sizes = list(dict.fromkeys(canonical(substitute(size, each)) for each in settings))
+        if not all(map(is_never_negative, sizes)):
+            raise InputError(f"the size of '{entry.key}' must not be negative, or fall as a dim grows")
+        most = reduce(partial(combine, "max"), sizes)
+        if not 0 < (needed := evaluate(most, dims.buckets[-1])) <= limits.SCRATCH_BYTES:
+            raise InputError(f"'{entry.key}' has {needed} bytes; scratch has 1 to {limits.SCRATCH_BYTES}")
+    return KernelScratch(entry.key, shape, dtype, most, fields["zeroed"].boolean())
+
+
+def _shape(entry: Entry, names: Names) -> Shape:
+    entry.check_count(len(entry.items()), limits.AXES)
+    return tuple(_size(item, names, 1, limits.SIZE) for item in entry.items())
 
 
 def _macros(fixed: Entry, tuned: Entry, dims: Dims) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
@@ -146,15 +210,34 @@ def _constraint(entry: Entry, names: Names) -> Size:
     return size
 
 
-def _argument(entry: Entry, signature: KernelDeclaration, names: Names) -> KernelArgument:
+def _tensor_argument(entry: Entry, pointers: Collection[str], names: Names) -> KernelArgument:
+    is_map = "map" in entry.mapping()
+    fields = entry.fields(MAP_KEYS, ("map", "box")) if is_map else entry.fields(["raw"], ["raw"])
+    if (name := fields["map" if is_map else "raw"].text("a tensor's name")) not in pointers:
+        raise entry.error(f"the kernel has no tensor '{name}'{suggest(name, pointers)}")
+    if not is_map:
+        return KernelArgument(tensor=name, raw=True)
+    swizzle = 0 if fields["swizzle"].value is None else read_size(fields["swizzle"], names)
+    shape = None if fields["shape"].value is None else _shape(fields["shape"], names)
+    return KernelArgument(
+        tensor=name, map=KernelMap(_shape(fields["box"], names), swizzle, shape, entry.place)
+    )
+
+
+def _argument(entry: Entry, pointers: Collection[str], names: Names) -> KernelArgument:
     ctype = "i32"
+    if entry.value is None or (entry.value == "nullptr" and "nullptr" not in {*pointers, *names}):
+        return NULL
     if isinstance(entry.value, dict):
+        if not entry.value.keys().isdisjoint(("raw", *MAP_KEYS)):
+            entry.fields(("raw", *MAP_KEYS), required=() if "raw" in entry.value else ["map"])
+            return _tensor_argument(entry, pointers, names)
         if len(entry.value) != 1:
             raise entry.error("a scalar argument has one type and its value, such as {f32: 1e-5}")
         entry.fields(SCALAR_TYPES, required=())
         [(ctype, entry)] = entry.value.items()
     else:
-        word, pointers = entry.text("a tensor's name or a scalar"), ["out", *signature.inputs]
+        word = entry.text("a tensor's name or a scalar")
         if word in pointers:
             return KernelArgument(tensor=word)
         if word.isidentifier() and word not in names:

@@ -15,4 +15,7 @@ AXES = 8
 SIZE = 2**31 - 1  # of an axis, and of a tensor's leading axes together: kernels index them with int32
 BUCKETS = 256  # combinations of the bucketed dims' sizes
 LINES_BY_BUCKETS = 1 << 18  # more launches than this fit in no plan's header; writing checks the rest
+KERNEL_OUTPUTS = 16  # of one kernel, and its scratch buffers
+SCRATCH_SIZES = 64  # that the tuned values give one scratch buffer
+SCRATCH_BYTES = 32 * SIZE
 CANDIDATES = 4096  # combinations of one kernel's tuned values

@@ -28,7 +28,9 @@ def device_sizes_fault(spec: Spec) -> str:
     for line in spec.lines:
         for node in _nodes(line.value):
             cause = ""
-            if any(map(names_in, node.shape[1:])) or (node.shape and isinstance(node.shape[0], tuple)):
+            if node.op is ops.PYTHON and any(_mixes(node, dim) for dim in spec.dims):
+                cause = "has a Python reference, which cannot show that its rows are independent"
+            elif any(map(names_in, node.shape[1:])) or (node.shape and isinstance(node.shape[0], tuple)):
                 cause = (
                     f"has the shape {format_shape(node.shape)}, but a bucketed dim can only be a first axis"
                 )
@@ -84,6 +86,8 @@ def _mixes(node: Node, dim: str) -> bool:
     if node.shape.count(dim) > 1 or any(dim in names_in(each) for each in node.shape if each != dim):
         return True
     carriers = [each for each in node.args if any(dim in names_in(extent) for extent in each.shape)]
+    if node.op is ops.PYTHON:
+        return bool(carriers) or dim in node.shape
     if not carriers:
         return node.op in (ops.ARANGE, ops.SLICE) and (dim in node.shape or _starts_by(node, dim))
     if dim not in node.shape or isinstance(node.op, ops.Grouped | ops.Pooling | ops.CacheOp):

@@ -5,9 +5,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.sizes import (
     Condition,
+    Shape,
     Size,
     canonical,
     evaluate,
@@ -18,6 +20,17 @@ from kimectl.base.sizes import (
 )
 from kimectl.base.tensors import Tensor
 from kimectl.ir.node import Node
+from kimectl.ir.ops.python import PythonReference
+
+
+@dataclass(frozen=True)
+class DeclaredOutput:
+    """What it leaves open is as in the argument that a call gives for the input `like`."""
+
+    shape: Shape | None
+    dtype: DType | None
+    like: str = ""
+    in_place: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,9 +39,16 @@ class KernelDeclaration:
 
     name: str
     inputs: Mapping[str, Tensor | None]  # None where only the name is declared
-    output: Tensor
-    reference: ast.expr
+    outputs: Mapping[str, DeclaredOutput]
+    reference: Mapping[str, ast.expr] | PythonReference  # an expression may use the outputs before it
     place: str  # of the reference
+    bounds: Mapping[str, Size]  # of the inputs that are indices
+
+    @property
+    def dtype(self) -> DType | None:
+        """Of a call, if it has one output, whose dtype no argument decides."""
+        first, *others = self.outputs.values()
+        return None if others else first.dtype
 
 
 @dataclass(frozen=True)

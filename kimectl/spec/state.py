@@ -52,7 +52,7 @@ def first_axes(fields: Mapping[str, Entry]) -> dict[int, tuple[str, str]]:
 def _line_names(section: Entry) -> Iterator[str]:
     for name, entry in section.mapping().items():
         inner = entry.value.get("ops") if isinstance(entry.value, dict) else None
-        yield from _line_names(inner) if inner else (name,)
+        yield from _line_names(inner) if inner else _WORD.findall(name)
 
 
 def _words(entry: Entry, skipped: Collection[int]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from kimectl.ir import ops
 from kimectl.measure.method import Method
 from kimectl.plan.layers import any_round
 from kimectl.plan.model import Fold, Plan
+from kimectl.planner.assemble import in_memory
 from kimectl.planner.kernels import Built
 from kimectl.planner.selection import Selection, Site, moved_launch
 from kimectl.tune.candidates import SETUP_SECONDS
@@ -136,8 +137,9 @@ def tune_chain(
             ]
             kernels = {step.kernel.name: step.kernel for step in steps}.values()
             light = [replace(kernel, ptx="", source="") for kernel in kernels]
+            launches = [in_memory(step.launch, selection.lowered.shared) for step in steps]
             with turns.shared():
-                worker.call(SETUP_SECONDS, TuningWorker.admit_chain, number, light, [s.launch for s in steps])
+                worker.call(SETUP_SECONDS, TuningWorker.admit_chain, number, light, launches)
         with turns.alone():
             samples = worker.call(SETUP_SECONDS, TuningWorker.race, range(len(field)), _ROUNDS, 0)
         selection.choose(site, *field[chain_winner(samples)], tuned=True)

@@ -135,7 +135,9 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
     lines = {line.name: line for line in selection.spec.lines}
     # A user's kernel is checked against its whole reference, which may round on the way.
     tolerances = {
-        part.name: tolerance(part.value.reference or part.value, part.output.dtype) for part in task.parts
+        part.name: tolerance(part.value.reference or part.value, part.output.dtype)
+        for part in task.parts
+        if part.name not in task.scratch
     }
     # A line's reference does not come from the scratch values that its last launch is given.
     for name in tolerances.keys() & lines:
@@ -155,6 +157,8 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
         selection.target,
         _ragged(selection, site),
         looked_up((*before, site, *after)) if is_deep(chain) else frozenset(),
+        task.overwrites,
+        task.scratch,
     )
 
 

@@ -14,7 +14,7 @@ from kimectl.plan.model import Kernel, Plan, Slot
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.spec.model import Spec
 from kimectl.tune.drift import shuffled_rounds, steadied
-from kimectl.verify.buffers import GuardedBuffers
+from kimectl.verify.buffers import GuardedBuffers, restoring
 from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference, References
 from kimectl.verify.tools import DeviceTools
@@ -38,6 +38,8 @@ class TuningContext:
     target: Target
     ragged: Dims | None  # other sizes to verify at, for a kernel that may lack a mask for its last tile
     tables: frozenset[str]  # weights of which only a few rows are read
+    overwrites: Mapping[str, str]  # each buffer that it updates in place, with the one that has its old value
+    scratch: tuple[str, ...]
 
 
 class TuningWorker:
@@ -63,7 +65,7 @@ class TuningWorker:
         for kernel in context.kernels:
             self._tools.code.add(kernel)
         around = [name for launch in (*context.before, *context.after) for name in launch.buffers]
-        names = dict.fromkeys([*context.reads, *context.tolerances, *around])
+        names = dict.fromkeys([*context.reads, *context.tolerances, *context.scratch, *around])
         reference.add_scratch(tasks)
         buffer_sets = [
             GuardedBuffers(
@@ -118,9 +120,11 @@ class TuningWorker:
         assert self._open
         context, buffer_sets = self._open
         self._tools.code.add(kernel)
+        launches = [*(restoring(*pair) for pair in context.overwrites.items()), launch]
         for guarded in buffer_sets:
+            guarded.poison(context.scratch)
             verdict = guarded.verify(
-                guarded.launching([launch]), context.tolerances, context.reads, context.known
+                guarded.launching(launches), context.tolerances, context.reads, context.known
             )
             fault = verdict.fault + (
                 "" if guarded is buffer_sets[0] else f" at {format_dims(guarded.reference.dims)}"
@@ -129,7 +133,7 @@ class TuningWorker:
                 raise CheckError(fault)  # nothing in this process can be trusted now
             if verdict.fault:
                 return fault
-        chain = buffer_sets[0].launching([*context.before, launch, *context.after])
+        chain = buffer_sets[0].launching([*context.before, *launches, *context.after])
         self._replays[number] = calls_replay(buffer_sets[0], chain, context.microseconds)
         # Here, a fault that shows only in company is still known to be this candidate's.
         self._replays[number].launch()

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kimectl.base.sizes import ceil_div, round_up
 from kimectl.plan import wire
-from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch
+from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch, Pointer
 from kimectl.plan.model import Fold, Slot
 from kimectl.runtime.core.launch import ModuleTable
 from kimectl.runtime.core.resources import DeviceMemory
@@ -19,6 +20,14 @@ Enqueue = Callable[[Addresses], None]
 
 GUARD_BYTES = 64 << 10
 MOST_COPIES = 128
+
+
+RESTORE = "$restore"
+
+
+def restoring(buffer: str, source: str) -> Launch:
+    """Stands for a copy, which gives an update in place the same operand each time that it is repeated."""
+    return Launch(RESTORE, (1, 1, 1), (1, 1, 1), (Pointer(buffer), Pointer(source)))
 
 
 @dataclass(frozen=True)
@@ -120,13 +129,24 @@ class GuardedBuffers:
     def launching(self, launches: Sequence[Launch], dims: Mapping[str, int] | None = None) -> Enqueue:
         """At the reference's sizes, unless others are given."""
         sizes = {**self.reference.all_dims, **(dims or {})}
-        launchers = [self._code.launcher(launch, sizes) for launch in launches]
+        launchers = [self._launcher(launch, sizes) for launch in launches]
 
         def enqueue(addresses: Addresses) -> None:
             for launcher in launchers:
                 launcher(addresses, self._tools.stream.handle)
 
         return enqueue
+
+    def _launcher(self, launch: Launch, sizes: Mapping[str, int]) -> Callable[[Addresses, Any], None]:
+        if launch.kernel != RESTORE:
+            return self._code.launcher(launch, sizes)
+        buffer, source = launch.buffers
+        size = min(self._sizes[buffer], self._sizes[source])
+        return lambda addresses, stream: self._tools.copy(addresses[buffer], addresses[source], size)
+
+    def poison(self, names: Collection[str]) -> None:
+        for name in names:
+            self._tools.set_bytes(self._sets[0][name], POISON, self._sizes[name])
 
     def verify(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,6 +34,13 @@ class BoundBucket:
     addresses: Mapping[str, int]
     stream: Stream
 
+    @cached_property
+    def shared(self) -> Mapping[str, str]:
+        return self.bucket.shared
+
+    def address(self, line: Operand) -> int:
+        return self.addresses[self.shared.get(line.buffer, line.memory)]
+
     def run(self) -> None:
         for step in self.bucket.steps:
             self.code.launcher(step.launch, self.dims)(self.addresses, self.stream.handle)
@@ -41,7 +49,7 @@ class BoundBucket:
     def download(self, line: Operand) -> Array:
         array = np.empty(resolve(line.shape, self.dims), line.dtype.numpy)
         if array.size:
-            download(array, self.addresses[line.memory], self.stream.handle)
+            download(array, self.address(line), self.stream.handle)
         return array
 
     def stored_lines(self, graph: Graph) -> Iterator[tuple[Operand, Collection[str]]]:
@@ -49,10 +57,12 @@ class BoundBucket:
 
         It goes by the launches alone, and so holds for any way of fusing: a line is stored by the first
         launch that names it, and a state tensor has its last version after the last launch that names it.
+        Only of a buffer that is updated in place do the steps say what they store there.
         The caller may overwrite a line's value for later launches to read.
         """
-        held = {*graph.outputs, *(buffer.name for buffer in self.bucket.buffers)}
-        waiting = {line.name: line.output for line in graph.live().definitions if line.name in held}
+        held = {*graph.outputs, *(buffer.name for buffer in self.bucket.buffers)} - self.shared.keys()
+        lines = {line.name: line.output for line in graph.live().definitions}
+        waiting = {name: line for name, line in lines.items() if name in held}
         known, buffers, versions = set[str](), graph.buffers, graph.last_versions
         last = {name: index for index, step in enumerate(self.bucket.steps) for name in step.launch.buffers}
         for index, step in enumerate(self.bucket.steps):
@@ -61,6 +71,7 @@ class BoundBucket:
                 if size := evaluate(line.bytes, self.dims):
                     set_bytes(self.addresses[line.buffer], POISON, size, self.stream.handle)
             self.code.launcher(step.launch, self.dims)(self.addresses, self.stream.handle)
+            stored += (lines[value] for value, _ in step.stores if value in lines)
             stored[:0] = (buffers[line] for state, line in versions.items() if last.get(state) == index)
             yield from ((line, known) for line in stored)
             known.update(line.buffer for line in stored)

@@ -41,6 +41,8 @@ class DeviceEvaluator:
             value = self.evaluate(node.reference or node.args[0])
             return self.math.map("copy", value, out=self.math.empty(shape, node.dtype))
         arguments = [self.evaluate(argument) for argument in node.args]
+        if node.op is ops.PYTHON:
+            return on_host(self.math, ops.at_sizes(node, self.dims), arguments)
         if isinstance(node.op, ops.Elementwise):
             return self.math.map(node.op.name, *arguments, out=self.math.empty(shape))
         if node.op is ops.TRANSPOSE:
@@ -60,6 +62,10 @@ class DeviceEvaluator:
             self.math, node, y, *arguments
         )
         return y
+
+
+def on_host(on: DeviceMath, node: Node, arguments: Sequence[DeviceArray]) -> DeviceArray:
+    return on.sent(node.op.reference(node, *map(on.fetched, arguments)))
 
 
 def _mean(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:

@@ -115,7 +115,7 @@ class HostCheck(HostCall):
                 if not (right := self._right[name]).size:
                     return ""
                 result = bound.download(line := self._lines[name].output)
-                upload(bound.addresses[line.memory], np.asarray(right, order="C"), bound.stream.handle)
+                upload(bound.address(line), np.asarray(right, order="C"), bound.stream.handle)
                 return self.compare(name, result, known).fault
 
             wrong = first_wrong_line(bound, self.spec.graph, check)

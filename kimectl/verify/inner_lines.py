@@ -57,10 +57,16 @@ def _download(call: HostCall, names: Collection[str], gpu: Gpu) -> dict[str, Arr
     with context_of(gpu):
         memory = Allocations()
         bound = bind_bucket(call.plan, call.inputs | call.state, call.dims, gpu, memory)
-        # Each buffer has memory of its own here, so every line outlasts the launches after it.
-        held = {line.buffer: line for line, _ in bound.stored_lines(graph)}
+        # Each buffer has memory of its own here, so a line outlasts the launches after it, unless one of
+        # them updates it in place.
+        held, passing = {}, {}
+        for line, _ in bound.stored_lines(graph):
+            if bound.shared.get(line.buffer, line.buffer) == line.buffer:
+                held[line.buffer] = line
+            elif line.buffer in names:
+                passing[line.buffer] = bound.download(line)
         held |= {line.name: line.output for line in graph.definitions if line.name in folded}
         bound.stream.synchronize()
-        missing = graph.behind([name for name in names if name not in held], held)
+        missing = graph.behind(set(names) - {*held, *passing}, {*held, *passing})
         needed = {*names, *(name for line in missing for name in line.reads)}
-        return {name: bound.download(line) for name, line in held.items() if name in needed}
+        return passing | {name: bound.download(line) for name, line in held.items() if name in needed}

@@ -2,16 +2,20 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from kimectl.base.dtypes import Array
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.files import StrPath
 from kimectl.base.sizes import format_shape
 from kimectl.checkpoints.loading import host_values
+from kimectl.ir.evaluation import run_graph
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
 from kimectl.runtime.call import find_bucket
 from kimectl.runtime.core.device import find_gpu
+from kimectl.runtime.cpu_plan import CpuPlan
 from kimectl.runtime.loading import load
 from kimectl.spec.check import check_spec
 from kimectl.tensorio.safetensors import read_tensors
@@ -65,9 +69,17 @@ def run_once(
     check: bool = False,
     expect: StrPath | None = None,
     tolerance: float | None = None,
+    document: Mapping[str, Any] | None = None,
 ) -> Run:
-    """`lines` are checked names. `tolerance` replaces the error that is allowed beside the file `expect`."""
+    """`lines` are checked names. `tolerance` replaces the error that is allowed beside the file `expect`.
+
+    `document` is the spec from which the file has just been built. Only with it can a Python reference run.
+    """
     stored = read_plan(path)
+    stored = replace(stored, spec=document or stored.spec)
+    spec = check_spec(stored.spec, stored.name)
+    if check:
+        spec.require_references()
     if stored.missing and (expect or not check):
         advice = "" if expect else ", or run it on random ones with --check"
         raise InputError(
@@ -78,7 +90,12 @@ def run_once(
     arrays = random_inputs(stored, sizes) if inputs is None else read_tensors(inputs)
     given = read_tensors(expect) if expect else {}
     plan = with_random_weights(stored)
-    with load(plan, device) as loaded:
+    from_spec = document and device == "cpu"
+    with (
+        CpuPlan(plan, partial(run_graph, spec.graph), plan.state_dims)
+        if from_spec
+        else load(plan, device) as loaded
+    ):
         try:
             result = loaded(arrays)
         except InputError as error:
@@ -86,7 +103,7 @@ def run_once(
     outputs = result if isinstance(result, dict) else {plan.outputs[0].name: result}
 
     gpu = None if loaded.device == "cpu" else find_gpu(loaded.device)
-    names = [line.name for line in check_spec(plan.spec, plan.name).graph.definitions]
+    names = [line.name for line in spec.graph.definitions]
     wanted = _named(expect, given, list(outputs), names) if expect else {}
     inner = {*lines, *wanted} - outputs.keys()
     values = line_values(HostCall(plan, arrays), inner, gpu) if inner else {}

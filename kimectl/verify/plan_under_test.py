@@ -106,10 +106,9 @@ class PlanUnderTest:
 
         def check(name: str, known: Collection[str]) -> str:
             reference.advance(known)
-            fault = reference.compare(
-                name, addresses[name], line_tolerance(reference.lines[name]), known
-            ).fault
-            tools.copy(addresses[name], reference.address(name), reference.sizes[name])
+            address = bound.address(reference.lines[name].output)
+            fault = reference.compare(name, address, line_tolerance(reference.lines[name]), known).fault
+            tools.copy(address, reference.address(name), reference.sizes[name])
             return fault
 
         self.guarded.rewind()

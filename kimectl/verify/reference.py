@@ -26,7 +26,7 @@ from kimectl.spec.model import Spec
 from kimectl.tensorio.quantize import dequantize
 from kimectl.tensorio.values import ArrayValues, QuantizedValues, Values, quantization_error, row_chunks
 from kimectl.verify.device_arrays import DeviceArray
-from kimectl.verify.device_ops import DeviceEvaluator, fetched_arguments
+from kimectl.verify.device_ops import DeviceEvaluator, fetched_arguments, on_host
 from kimectl.verify.live import LiveLines
 from kimectl.verify.paging import sample_state_dims
 from kimectl.verify.samples import Distribution, distributions, random_array, tensor_seed
@@ -56,6 +56,7 @@ class DeviceReference:
         weights: LoadedWeights | None = None,
     ) -> None:
         check_conditions(spec.name, spec.conditions, dims)
+        spec.require_references()
         self.tools, self.spec = tools, spec
         self.dims = {name: size for name, size in dims.items() if name not in spec.state_dims}
         self.state_dims = sample_state_dims(spec, self.dims)
@@ -113,11 +114,22 @@ class DeviceReference:
         if not tasks:
             return
         target = tools.gpu.target
-        jobs = [ranked_choices(task, self.all_dims, target)[0].kernel(task, target) for task in tasks]
+        launched = [task for task in tasks if task.value.op is not ops.PYTHON]
+        jobs = [ranked_choices(task, self.all_dims, target)[0].kernel(task, target) for task in launched]
         live.held |= {task.name: _allocated([self.sizes[task.name]], DType.U8) for task in tasks}
         addresses = {name: array.address for name, array in live.held.items()}
-        for built in build_all([(job, self.all_dims) for job in jobs]):
-            tools.code.add(built.kernel)
+        builds = iter(build_all([(job, self.all_dims) for job in jobs]))
+
+        def array(each: Operand) -> DeviceArray:
+            return DeviceArray.dense(addresses[each.buffer], each.dtype, resolve(each.shape, self.all_dims))
+
+        for task in tasks:
+            if task.value.op is ops.PYTHON:
+                arguments = [array(each.operand) for each in task.value.args]
+                value = on_host(tools.math, ops.at_sizes(task.value, self.all_dims), arguments)
+                tools.math.map("copy", value, out=array(task.output))
+                continue
+            tools.code.add((built := next(builds)).kernel)
             tools.code.launcher(built.launch, self.all_dims)(addresses, tools.stream.handle)
 
     def keep(self, names: Collection[str]) -> None:

@@ -122,7 +122,11 @@ def _indices(spec: Spec, nodes: list[Node], types: Mapping[str, DType]) -> dict[
         found[name] = Distribution(packed=packed, below=most)
 
     for node in nodes:
-        if node.op in (ops.EMBEDDING, ops.ROPE):
+        if node.call:
+            for place, below in node.call.bounds:
+                for name in given(node.args[place]):
+                    bound(name, below)
+        elif node.op in (ops.EMBEDDING, ops.ROPE):
             ids, most = (
                 (node.args[0], node.args[1].shape[0])
                 if node.op is ops.EMBEDDING

@@ -26,7 +26,7 @@ library: product rank
 product: a b y batch=1 tf32=False bias=False relu=False
 a: dtype rows columns pitch stride=0 transposed=False
 buckets: dims steps buffers arena_bytes scratch_bytes fixed=()
-steps: line choice tuned flops bytes launch
+steps: line choice tuned flops bytes launch stores=()
 buffers: name offset bytes scratch
 folds: name offset bytes launch
 movers: inward outward

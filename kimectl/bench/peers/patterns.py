@@ -52,6 +52,8 @@ def beyond_torch(spec: Spec) -> str:
     found = {node.op for node in nodes(spec.lines)}
     if ops.APPEND in found:
         return "it has no call for attention over a paged cache"
+    if ops.PYTHON in found:
+        return "a kernel's reference is a Python function; race your own with --against FILE.py:NAME"
     if ops.SAMPLE in found:
         return "it cannot draw the ids that `sample` draws"
     if ops.COMBINE in found:

@@ -58,6 +58,7 @@ from kimectl.ir.ops.products import (
     Product,
     factors,
 )
+from kimectl.ir.ops.python import PYTHON
 from kimectl.ir.ops.routing import (
     COMBINE,
     EXPERT_ENDS,
@@ -153,6 +154,7 @@ __all__ = [
     "POOL_MAX",
     "POOL_MEAN",
     "POOL_SUM",
+    "PYTHON",
     "RAGGED_LINEAR",
     "RELU",
     "REPACK_FILTER",

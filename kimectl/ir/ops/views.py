@@ -76,9 +76,9 @@ class _Slice(FreeView):
 
 def at_sizes(node: Node, dims: Mapping[str, int]) -> Node:
     """With numbers for the sizes that its arguments' values cannot tell."""
-    options = (
-        tuple((evaluate(start, dims), step) for start, step in node.options) if node.op is SLICE else None
-    )
+    options = node.options
+    if node.op is SLICE:
+        options = tuple((evaluate(start, dims), step) for start, step in options)
     return replace(node, shape=resolve(node.shape, dims), options=options)
 
 
