@@ -290,6 +290,58 @@ def test_device_code_has_what_nvcc_gives_it(build, headers, condition):
         build(f"{includes}static_assert(!({condition}));\n{kernel}", standard="c++20")
 
 
+# Each call with the size of its result under nvcc 13.0 and libstdc++.
+MIXED_CALLS = {
+    "pow(1.f, 2.f)": 4,
+    "pow(1.f, 2)": 8,
+    "pow(1.f, 2u)": 8,
+    "pow(1.f, short(2))": 8,
+    "pow(2, 1.f)": 8,
+    "pow(2, 2)": 8,
+    "fma(1.f, 1.f, 1.f)": 4,
+    "fma(1.f, 2, 1.f)": 8,
+    "fma(1.f, 1., 1.f)": 8,
+    "remquo(1.f, 2.f, (int*)0)": 4,
+    "remquo(1.f, 2, (int*)0)": 8,
+    "ldexp(1.f, 2)": 4,
+    "ldexp(1, 2)": 8,
+    "scalbn(1, 2)": 8,
+    "scalbln(1, 2L)": 8,
+    "frexp(1, (int*)0)": 8,
+    "atan2(1.f, 1)": 8,
+    "fmod(1.f, 2)": 8,
+}
+
+
+@pytest.mark.parametrize("standard", ["c++11", "c++20"])
+def test_maths_on_mixed_types_is_in_double(build, standard):
+    checks = "".join(
+        f'static_assert(sizeof({prefix}{call}) == {size}, "{prefix}{call}");\n'
+        for call, size in MIXED_CALLS.items()
+        for prefix in ("", "::", "std::")
+    )
+    kernel = "__global__ void k(float* x, int n) { *x = pow(*x, EXPONENT); }"
+    for exponent, is_double in ("n", True), ("x[1]", False):
+        text = f"#include <cmath>\n{checks}{kernel.replace('EXPONENT', exponent)}{MAIN}"
+        assert ("fma.rn.f64" in build(text, standard=standard).ptx) == is_double
+
+
+def test_a_files_own_pow_keeps_its_name(build):
+    text = """#include <cmath>
+    __device__ float pow(float x, int n) { return x * n; }
+    namespace op { struct pow { __device__ float operator()(float x) const { return ::pow(x, 3); } }; }
+    template <class F> __global__ void apply(float* x) { *x = F()(*x); }
+    __global__ void pow(float* x) { *x = 2; }
+    int main() { apply<op::pow><<<1, 1>>>(nullptr); }
+    """
+    binary = build(text, instances=("apply<const op::pow>",))
+    assert names(binary) == {"pow", "apply<op::pow>", "apply<const op::pow>"}
+    assert all(function.registers for function in binary.functions) and "f64" not in binary.ptx
+    with pytest.raises(CompileError, match='overloaded function "pow"') as raised:
+        build(f"#include <iostream>\n__global__ void k(float* x) {{ *x = pow(x, x); }}{MAIN}")
+    assert "kimectl_pow" not in str(raised.value)
+
+
 @pytest.mark.parametrize(
     "options", [{"standard": "c++11"}, {"debug": True}, {"link_time_optimization": True}]
 )

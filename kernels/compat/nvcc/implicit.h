@@ -61,11 +61,17 @@ template <class T> struct number { enum { whole = false, real = false }; };
 KIMECTL_WHOLE(char) KIMECTL_WHOLE(short) KIMECTL_WHOLE(int) KIMECTL_WHOLE(long) KIMECTL_WHOLE(long long)
 KIMECTL_NUMBER(bool, true) KIMECTL_NUMBER(char, true) KIMECTL_NUMBER(float, false) KIMECTL_NUMBER(double, false)
 
-template <class A, class B>
+template <class A, class B, class C = A>
 struct if_mixed : if_so<(number<A>::whole || number<A>::real) && (number<B>::whole || number<B>::real) &&
-                        (number<A>::whole || !same<A, B>::value)> {};
+                        (number<C>::whole || number<C>::real) &&
+                        (number<A>::whole || !same<A, B>::value || !same<A, C>::value)> {};
 
 }  // namespace kimectl_math
+
+// The compile gives every pow in the file another name, so these take the place of NVRTC's own.
+extern "C" __device__ double __nv_pow(double, double);
+extern "C" __device__ __forceinline__ double pow(double a, double b) { return __nv_pow(a, b); }
+__device__ __forceinline__ float pow(float a, float b) { return powf(a, b); }
 
 #define KIMECTL_UNARY(name)                                                            \
   namespace kimectl_math {                                                             \
@@ -93,16 +99,28 @@ KIMECTL_REAL(rint) KIMECTL_REAL(lrint) KIMECTL_REAL(llrint) KIMECTL_REAL(nearbyi
 KIMECTL_UNARY(isnan) KIMECTL_UNARY(isinf) KIMECTL_UNARY(isfinite) KIMECTL_UNARY(signbit)
 KIMECTL_BINARY(atan2) KIMECTL_BINARY(fmod) KIMECTL_BINARY(remainder) KIMECTL_BINARY(fmax) KIMECTL_BINARY(fmin)
 KIMECTL_BINARY(fdim) KIMECTL_BINARY(hypot) KIMECTL_BINARY(copysign) KIMECTL_BINARY(nextafter)
-KIMECTL_MIXED(pow)
+KIMECTL_BINARY(pow)
+
+#define KIMECTL_FIRST(name, Second)                                                    \
+  namespace kimectl_math {                                                             \
+  template <class A, class = typename if_so<number<A>::whole>::type>                   \
+  __device__ double name(A a, Second b) { return ::name((double)a, b); }               \
+  }                                                                                    \
+  using kimectl_math::name;
+KIMECTL_FIRST(ldexp, int) KIMECTL_FIRST(scalbn, int) KIMECTL_FIRST(scalbln, long) KIMECTL_FIRST(frexp, int*)
+
+namespace kimectl_math {
+template <class A, class B, class C, class = typename if_mixed<A, B, C>::type>
+__device__ double fma(A a, B b, C c) { return ::fma((double)a, (double)b, (double)c); }
+template <class A, class B, class = typename if_mixed<A, B>::type>
+__device__ double remquo(A a, B b, int* quotient) { return ::remquo((double)a, (double)b, quotient); }
+}  // namespace kimectl_math
+using kimectl_math::fma;
+using kimectl_math::remquo;
 
 namespace std {
 
-// NVRTC's own pow(float, int) computes in float, and so is kept out of std.
-using kimectl_math::pow;
-template <class T, class = typename kimectl_math::if_so<kimectl_math::number<T>::real>::type>
-__device__ T pow(T a, T b) { return ::pow(a, b); }
-
-using ::powf; using ::abs; using ::labs; using ::llabs; using ::fma; using ::fmaf; using ::frexp; using ::frexpf;
+using ::scalbln; using ::abs; using ::labs; using ::llabs; using ::fma; using ::fmaf; using ::frexp; using ::frexpf;
 using ::ldexp; using ::ldexpf; using ::modf; using ::modff; using ::scalbn; using ::scalbnf; using ::remquo;
 using ::remquof; using ::nan; using ::nanf; using ::size_t; using ::ptrdiff_t; using ::clock_t; using ::clock;
 using ::malloc; using ::free; using ::memcpy; using ::memset; using ::printf;
@@ -116,3 +134,4 @@ typedef decltype(nullptr) nullptr_t;
 #undef KIMECTL_MIXED
 #undef KIMECTL_REAL
 #undef KIMECTL_BINARY
+#undef KIMECTL_FIRST

@@ -21,6 +21,14 @@ from kimectl.nvrtc.model import Binary, Job, Skipped
 _LAUNCHES = "<launches>"
 # Constants, constexpr functions and prototypes have no execution space. Each round needs all its errors.
 _FLAGS = ("-default-device", "-Xcudafe=--error_limit=100000")
+# NVRTC has a pow(float, int) in float, which nvcc lacks and no overload can hide. So the file, and the pow
+# that implicit.h gives it, use another name.
+_POW = "kimectl_pow"
+
+
+def _as_written(text: str) -> str:
+    """Mangled symbols, by which the log is read, stay as they are."""
+    return re.sub(rf"\b{_POW}\b", "pow", text)
 
 
 class _Instances:
@@ -105,10 +113,11 @@ def compile_device_half(compiler: Compiler, job: Job, unit: Unit) -> Binary:
     headers = find_headers(Job(replace(job.source, text=""), job.target))
     while True:
         text = selection.text(" ".join([instances.text(), *options.instances])) + instances.text()
+        text = f"#define pow {_POW}\n{text}"
         source = replace(job.source, text=text.encode("latin-1").decode(errors="surrogateescape"))
         half = Job(source, job.target, options)
         program = run_program(compiler, half, headers)
-        program = replace(program, log=errors.requoted(program.log, unit))
+        program = replace(program, log=errors.requoted(_as_written(program.log), unit))
         complaints = errors.complaints(program.log)
         blames = (
             (place, each.message, each.text)
@@ -124,5 +133,7 @@ def compile_device_half(compiler: Compiler, job: Job, unit: Unit) -> Binary:
         binary = finish(compiler, half, headers, program)
     except CompileError as error:
         raise errors.with_hints(error, selection) from None
+    functions = tuple(replace(each, name=_as_written(each.name)) for each in binary.functions)
+    binary = replace(binary, functions=functions)
     log = errors.own_warnings(unit) + errors.without_unused(binary.log)
     return replace(binary, log=log, skipped=_skipped(selection, instances, binary))
