@@ -58,15 +58,14 @@ def _without_sharing(bucket: Bucket, lines: Collection[str], sizes: Mapping[str,
     for label, group in itertools.groupby(bucket.steps, key=lambda step: step.line):
         own = tuple(group)
         left = {buffer: value for step in own for value, buffer in step.stores}
-        for buffer, value in left.items():
-            buffers.append(Buffer(value, 0, sizes[buffer], scratch=value not in lines))
-            if buffer in holding:
-                steps.append(
-                    Step(label, "", False, 0, 0, restoring(value, holding[buffer]), ((value, value),))
-                )
-        holding |= left
+        buffers += (Buffer(value, 0, sizes[buffer], value not in lines) for buffer, value in left.items())
+        found, holding = dict(holding), holding | left
         for step in own:
             stores = tuple((left[buffer], left[buffer]) for _, buffer in step.stores)
+            copies = [
+                restoring(left[buffer], found.pop(buffer)) for _, buffer in step.stores if buffer in found
+            ]
+            steps += (Step(label, "", False, 0, 0, copy, stores) for copy in copies)
             steps.append(replace(step, launch=in_memory(step.launch, holding), stores=stores))
     return replace(bucket, steps=tuple(steps), buffers=tuple(buffers))
 

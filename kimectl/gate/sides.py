@@ -17,7 +17,9 @@ from kimectl.nvrtc.headers import find_headers
 from kimectl.nvrtc.model import Job, Options, read_source
 from kimectl.plan.model import Plan
 from kimectl.sass.files import KernelCode, is_kernel_file, is_source, read_kernels
+from kimectl.spec.kernel_tensors import MissingReference
 from kimectl.spec.load import load_spec
+from kimectl.spec.model import Document
 
 SPECS = (".yaml", ".yml")
 
@@ -167,17 +169,26 @@ def _brief(error: InputError) -> str:
 
 
 def _files_named(side: Side, path: Path) -> dict[bool, set[str]]:
-    """The sources and headers that a spec or a source names, by whether they are there."""
+    """The sources, headers and references that a spec or a source names, by whether they are there."""
     named: dict[bool, set[str]] = {True: set(), False: set()}
-    sources = [path] if is_source(path) else []
+    sources = [(path, side.options)] if is_source(path) else []
     if path.suffix.lower() in SPECS:
-        with suppress(InputError):
-            sources = [kernel.source for kernel in load_spec(path).kernels.values()]
-    for source in sources:
+        try:
+            spec = load_spec(path)
+        except MissingReference as error:
+            return {True: set(), False: {error.name}}
+        except InputError:
+            return named
+        sources = [
+            (each.source, Options(include_dirs=each.options.include_dirs)) for each in spec.kernels.values()
+        ]
+        if isinstance(spec.document, Document):
+            named[True].update(Path(each.path).name for each in spec.document.code.values())
+    for source, options in sources:
         named[source.is_file()].add(source.name)
         with suppress(InputError):
             for include, found in find_headers(
-                Job(read_source(source), DEFAULT_TARGET, side.options)
+                Job(read_source(source), DEFAULT_TARGET, options)
             ).paths.items():
                 named[bool(found)].add(include.name)
     return named

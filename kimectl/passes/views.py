@@ -95,6 +95,8 @@ def _written_in_place(graph: Graph, name: str) -> Graph:
         return graph
     if source.role not in ("line", "scratch") or source.buffer in graph.outputs:
         return graph
+    if source.buffer not in graph.buffers:  # the graph is one line of another
+        return graph
     if "." not in source.buffer and graph.buffers[source.buffer].shape == source.shape:
         return graph
     kept = replace(graph, definitions=tuple(each for each in graph.definitions if each is not copy))

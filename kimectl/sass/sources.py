@@ -10,12 +10,22 @@ from dataclasses import replace
 from kimectl.base.errors import InputError, KimeError
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.headers import source_folder
-from kimectl.nvrtc.model import Job
+from kimectl.nvrtc.model import Job, Options
 from kimectl.sass.diff import diff_lines
 from kimectl.sass.files import KernelCode
 from kimectl.sass.listing import Instruction, read_sass
 
 _DEFAULT_DEVICE = "--device-as-default-execution-space"
+_SPELLINGS = {
+    "standard": "--std",
+    "optimization": "--optimize",
+    "fast_math": "--fast-math",
+    "flush_to_zero": "--ftz",
+    "max_registers": "--max-registers",
+    "load_caching": "--load-caching",
+    "debug": "--debug",
+    "link_time_optimization": "--lto",
+}
 _QUOTED_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
 
 
@@ -63,7 +73,7 @@ def standalone_source(kernel: KernelCode) -> str:
     head = [f"#define {name} {value}" for name, value in options.defines]
     if _DEFAULT_DEVICE in options.flags:
         head.append("#include <cuda.h>  // makes functions with no execution space device functions")
-    if flags := [f"--flag={flag}" for flag in options.flags if flag != _DEFAULT_DEVICE]:
+    if flags := _option_words(options):
         head.insert(
             0, f"// For the very same instructions, compile it with {ascii(shlex.join(flags))[1:-1]}."
         )
@@ -71,6 +81,17 @@ def standalone_source(kernel: KernelCode) -> str:
         head.append(f"#line 1 {json.dumps(job.source.name, ensure_ascii=False)}")
     tail = [f"template __global__ decltype({name}) {name};" for name in options.instances]
     return "\n".join([*head, _with_whole_paths(job).rstrip("\n"), *tail])
+
+
+def _option_words(options: Options) -> list[str]:
+    """Those that no line of a source can stand for, as `kimectl compile` spells them."""
+    chosen = {name: getattr(options, name) for name in _SPELLINGS}
+    words = [
+        _SPELLINGS[name] if value is True else f"{_SPELLINGS[name]}={value}"
+        for name, value in chosen.items()
+        if value != getattr(Options, name)
+    ]
+    return words + [f"--flag={flag}" for flag in options.flags if flag != _DEFAULT_DEVICE]
 
 
 def _with_whole_paths(job: Job) -> str:

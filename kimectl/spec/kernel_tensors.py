@@ -1,13 +1,14 @@
 """A user's kernel as lines see it: its inputs, its outputs and its reference."""
 
 import hashlib
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from kimectl.base.dtypes import DType
-from kimectl.base.errors import suggest
+from kimectl.base.errors import InputError, suggest
 from kimectl.base.files import read_file
 from kimectl.base.sizes import Size, evaluate
 from kimectl.base.tensors import Tensor
@@ -27,6 +28,12 @@ CodeSource = Path | Mapping[str, PythonCode]
 
 _DIGEST = re.compile(r"python:[0-9a-f]{16}")
 _FUNCTION = re.compile(r"(.+\.py):(\w+)")
+
+
+class MissingReference(InputError):
+    """A spec names a Python file that is not there."""
+
+    name = ""
 
 
 def read_declaration(
@@ -119,6 +126,10 @@ def _python(entry: Entry, source: CodeSource) -> PythonReference | None:
         return PythonReference(_digest(text.encode(errors="replace")))
     entry.label("FILE.py:NAME")
     path, function = source / named[1], named[2]
+    if not os.path.exists(path):
+        error = MissingReference(f"{entry.place}: cannot read {path}: there is no such file")
+        error.name = path.name
+        raise error
     with entry.blamed():
         content = read_file(path, limits.BYTES, "a reference").replace(b"\r\n", b"\n")
     return PythonReference(

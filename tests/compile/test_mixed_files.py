@@ -326,6 +326,13 @@ def test_maths_on_mixed_types_is_in_double(build, standard):
         assert ("fma.rn.f64" in build(text, standard=standard).ptx) == is_double
 
 
+def test_a_source_that_is_taken_whole_keeps_nvrtcs_rule(build):
+    """Stored locks have such cubins."""
+    assert build(
+        "static_assert(sizeof(pow(1.f, 2)) + sizeof(fmax(1.f, 0)) == 8);\n__global__ void k() {}"
+    ).cubin
+
+
 def test_a_files_own_pow_keeps_its_name(build):
     text = """#include <cmath>
     __device__ float pow(float x, int n) { return x * n; }
