@@ -4,9 +4,10 @@ import importlib.util
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from kimectl.base.errors import InputError, MachineError
 from kimectl.base.files import StrPath
@@ -42,9 +43,15 @@ class Serving:
     costs: tuple[Cost, ...]
 
 
-def measure_serving(plan_path: StrPath, device: str, warn: Callable[[str], None]) -> Serving:
-    """It uses seeded random weights, whatever the plan holds. A wrong result raises CheckError."""
-    plan, gpu = replace(read_plan(plan_path), values={}), find_gpu(device)
+def measure_serving(
+    plan_path: StrPath, device: str, warn: Callable[[str], None], document: Mapping[str, Any] | None = None
+) -> Serving:
+    """It uses seeded random weights, whatever the plan holds. A wrong result raises CheckError.
+
+    `document` is the spec from which the file has just been built. Only with it can a Python reference run.
+    """
+    plan, gpu = read_plan(plan_path), find_gpu(device)
+    plan = replace(plan, values={}, spec=document or plan.spec)
     bucket = program_for(plan, gpu).buckets[0]
     if not repeats_itself(check_spec(plan.spec, plan.name).graph):
         raise InputError(

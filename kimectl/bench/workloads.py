@@ -69,11 +69,7 @@ def read_workloads(
             source = read_source(path, warn, lock=False if no_lock else None, dtype=stated)
             workloads.append(Workload(source.spec, path, sizes, source.lock))
         else:
-            workloads.append(Workload(read_plan(path), path, sizes))
-            try:
-                workloads[-1].spec.require_references()
-            except WithoutCode as error:
-                raise InputError(f"{path}: {error}") from None
+            workloads.append(Workload(_verifiable_plan(path), path, sizes))
         _check_sizes(workloads[-1].source, sizes, path)
     if sizes and not workloads:
         raise InputError("--set sizes the buckets of a plan or spec, and none is given")
@@ -83,6 +79,16 @@ def read_workloads(
     if not workloads:
         raise InputError("nothing to measure; give a plan, a spec, a Python file of cases or --gemm MxNxK")
     return workloads
+
+
+def _verifiable_plan(path: Path) -> Plan:
+    plan = read_plan(path)
+    try:
+        if plan.spec.get("kernels"):
+            check_spec(plan.spec, plan.name).require_references()
+    except WithoutCode as error:
+        raise InputError(f"{path}: {error}") from None
+    return plan
 
 
 def _check_sizes(source: Plan | Spec, sizes: Mapping[str, int], path: Path) -> None:

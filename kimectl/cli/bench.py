@@ -1,7 +1,8 @@
 """`kimectl bench`."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -130,11 +131,13 @@ def _serve(path: Path, tune: bool, no_lock: bool, device: str, json: Path | None
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         compiled = Path(folder, f"{path.stem or 'model'}.kime")
         with progress_bars() as progress, Builder(warn, progress, gpu.target.name, tune, device) as builder:
-            plan_of(workload, builder).save(compiled)
-        _report_serving(compiled, json, device)
+            (built := plan_of(workload, builder)).save(compiled)
+        _report_serving(compiled, json, device, built.spec)
 
 
-def _report_serving(plan_path: Path, json_path: Path | None, device: str) -> None:
+def _report_serving(
+    plan_path: Path, json_path: Path | None, device: str, document: Mapping[str, Any] | None = None
+) -> None:
     import json
 
     from kimectl.base.files import write_file
@@ -144,7 +147,7 @@ def _report_serving(plan_path: Path, json_path: Path | None, device: str) -> Non
     from kimectl.bench.serving import measure_serving
     from kimectl.cli.console import print_table, warn
 
-    serving = measure_serving(plan_path, device, warn)
+    serving = measure_serving(plan_path, device, warn, document)
     title = (
         f"{serving.plan} on {serving.gpu}: {serving.launches} launches at {format_dims(serving.dims)}, "
         f"{format_bytes(serving.weight_bytes)} of weights; a call's cost is the host's time"

@@ -26,7 +26,7 @@ _SPELLINGS = {
     "debug": "--debug",
     "link_time_optimization": "--lto",
 }
-_QUOTED_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 
 
 def instructions(kernel: KernelCode) -> tuple[Instruction, ...]:
@@ -98,10 +98,10 @@ def _with_whole_paths(job: Job) -> str:
     """The text will be saved in some other folder than its own headers."""
 
     def whole(include: re.Match[str]) -> str:
-        for folder in filter(None, (job.source.folder, *job.options.include_dirs)):
-            path = os.path.realpath(folder / include[2])
+        for folder in filter(None, (job.source.folder if include[2] else None, *job.options.include_dirs)):
+            path = os.path.realpath(folder / (include[2] or include[3]))
             if os.path.isfile(path) and path.isprintable() and '"' not in path:
                 return f'{include[1]}"{path}"'
         return include[0]
 
-    return _QUOTED_INCLUDE.sub(whole, job.source.text)
+    return _INCLUDE.sub(whole, job.source.text)

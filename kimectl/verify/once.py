@@ -77,9 +77,6 @@ def run_once(
     """
     stored = read_plan(path)
     stored = replace(stored, spec=document or stored.spec)
-    spec = check_spec(stored.spec, stored.name)
-    if check:
-        spec.require_references()
     if stored.missing and (expect or not check):
         advice = "" if expect else ", or run it on random ones with --check"
         raise InputError(
@@ -87,6 +84,9 @@ def run_once(
             f"`kimectl refit`{advice}"
         )
     find_bucket(stored.programs[0].buckets, sizes)
+    spec = check_spec(stored.spec, stored.name)
+    if check:
+        spec.require_references()
     arrays = random_inputs(stored, sizes) if inputs is None else read_tensors(inputs)
     given = read_tensors(expect) if expect else {}
     plan = with_random_weights(stored)

@@ -311,7 +311,7 @@ def test_a_base_that_lacks_only_the_reference_is_not_passed_as_new(tmp_path, run
     assert status and "BASE lacks reference.py" in " ".join(printed.split())
 
 
-def test_a_printed_source_compiles_to_the_same_code_with_the_options_that_it_names(build, tmp_path, run_line):
+def test_a_printed_source_compiles_again_with_the_options_that_it_names(build, tmp_path, run_line):
     options = OPTIONS | {"fast_math": True, "standard": "c++20", "max_registers": 32}
     build({"options": options}, ops={"y": "blend(x + 1, x)"})
     status, source, _ = run_line("inspect spec.yaml --source y")
@@ -328,4 +328,4 @@ def test_a_quantised_weight_is_written_out_once_for_all_the_outputs(build):
         "arguments": [*({"raw": each} for each in ("low", "high", "x")), 1],
     }
     plan = build(changes, dtype="bf16", weights=weights, ops={"a, b": "signs(table)"})
-    assert [step.choice.split()[0] for step in plan.programs[0].buckets[0].steps] == ["expand", "user"]
+    assert [step.choice.split()[0] for step in plan.programs[0].buckets[0].steps] == ["dequantize", "user"]

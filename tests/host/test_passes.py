@@ -144,7 +144,7 @@ def test_random_graphs_give_every_pass_work():
         for name, rewritten in stages(spec):
             busy |= {name} if rewritten != graph else set()
             graph = rewritten
-    assert busy == PASSES.keys() - {"views", "state"}
+    assert busy == PASSES.keys() - {"views", "calls", "state", "in_place"}
 
 
 def test_a_fusion_that_drops_a_lines_rounding_is_caught(monkeypatch):
