@@ -181,7 +181,8 @@ def compile_job(
     except InputError as error:
         raise InputError(f"{declared.place}: {error}") from None
     # Folders differ from one machine to the next, and a name must not.
-    chosen = [each for each in [replace(options, include_dirs=())] if each != Options()]
+    portable = replace(options, include_dirs=())
+    chosen = () if portable == Options() else (portable,)
     digest = hashlib.sha256(repr((source.text, function, numbers, *chosen)).encode()).hexdigest()
     if not source.is_ptx:  # which has no macros, so there the numbers serve only the launch
         # A template's instance exists only if the compiler is asked for it by name.
