@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from random import Random
 from typing import Any, NoReturn, TypeVar
 
 from kimectl.base.errors import CheckError, KimeError
@@ -20,7 +21,7 @@ from kimectl.plan.model import Plan
 Result = dict[str, float]
 Outputs = TypeVar("Outputs")
 
-_ROUNDS, _SAMPLE_MS = 9, 15.0
+_ROUNDS, _SAMPLE_MS = 31, 15.0
 
 
 def captured(call: Callable[[], Outputs]) -> tuple[Any, Outputs]:
@@ -37,10 +38,14 @@ def captured(call: Callable[[], Outputs]) -> tuple[Any, Outputs]:
 
 
 def medians(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Each side gives one sample a call. They take turns."""
+    """Each side gives one sample a call. They take turns, in random order.
+
+    At the power limit the clocks swing with the load, and a fixed order favours some places by up to 7%.
+    """
+    random = Random(0)
     samples: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(rounds):
-        for name in list(sides)[:: -1 if turn % 2 else 1]:
+    for _ in range(rounds):
+        for name in random.sample(list(sides), len(sides)):
             samples[name].append(sides[name]())
     return {name: statistics.median(times) for name, times in samples.items()}
 
