@@ -8,6 +8,8 @@ import yaml
 
 import kimectl
 from kimectl.base.files import PLANS
+from kimectl.gate.paired_timing import time_pairs
+from kimectl.gate.timed import Comparison
 from kimectl.passes.pipeline import lower
 from kimectl.planner.selection import Selection
 from kimectl.spec.load import load_spec
@@ -109,6 +111,23 @@ def test_each_line_of_a_shared_buffer_is_checked_and_shown(build, gpu):
     wrong = build({"arguments": ["x", "residual", "gamma", {"f32": 1}]}, **LAYERS)
     assert "line 'layer.0.n' is wrong" in HostCheck(wrong, inputs).verify({}, gpu).fault
     assert "line 'layer.0.n' is wrong" in str(verified_faults(wrong, SIZES[1]))
+
+
+def test_updates_in_place_are_tuned_as_a_chain(tmp_path, monkeypatch):
+    for name, value in {"_CANDIDATES": 2, "_MINOR_CANDIDATES": 2, "_SIBLINGS": 0, "_LEADERS": 2}.items():
+        monkeypatch.setattr(f"kimectl.tune.tuner.{name}", value)
+    ops, warnings = LAYERS["ops"] | {"layer": LAYERS["ops"]["layer"] | {"repeat": 6}}, []
+    path = write_kernel_spec(tmp_path, **LAYERS | {"ops": ops})
+    plan = kimectl.compile(path, dims={"rows": [40]}, tune=True, warn=warnings.append)
+    assert not [each for each in warnings if "rejected" in each]
+    assert all(step.tuned for step in plan.programs[0].buckets[0].steps)
+    assert verified_faults(plan, *SIZES[:2]) == {}
+
+
+def test_the_timed_gate_runs_each_sides_python_reference(build):
+    plan = build(**PYTHON)
+    (samples,), _ = time_pairs([Comparison("python", SIZES[0], plan, plan)], seed=0)
+    assert not samples.failure and min(samples.base + samples.new) > 0
 
 
 def test_the_tuner_accepts_every_sound_candidate(rejections):
