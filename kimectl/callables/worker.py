@@ -118,7 +118,7 @@ class CaseWorker:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def rehearse(self, cases: Sequence[SizedCase], device: str) -> None:
+    def rehearse(self, cases: Sequence[SizedCase], device: str, is_first: bool) -> None:
         """Loads what verifying will need, which takes seconds. No call runs, so others may use the GPU."""
         self.start(device)
         from kimectl.callables.captured import start_libraries
@@ -129,7 +129,8 @@ class CaseWorker:
             declared = self.loaded.cases()[case.name]
             Expected(self._file, declared, draw(self._file, declared, case.dims, device, 0), device)
         self.start(device)
-        gc.freeze()  # or each later collection would walk through all of torch
+        if not is_first:  # which looks through all objects for tensors that a call hides
+            gc.freeze()  # or each collection would walk through all of torch
 
     def ceilings(self) -> Ceilings:
         return self.runner.ceilings()

@@ -111,7 +111,8 @@ class Cases:
         from kimectl.gate.callables import CasePair, CaseSides
 
         pairs = [CasePair(each.name, each.dims, each, each) for each in self._listed]
-        with self._new(delays) as new, CaseSides(self._side, new, lambda *_: None) as sides:
+        with self._new(delays) as new, CaseSides(self._side, new, lambda *_: None, pairs=2) as sides:
+            sides.load()
             return [sides.time(pairs, seed)[0] for seed in (1, 2)]
 
 

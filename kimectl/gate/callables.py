@@ -4,35 +4,30 @@ Each side has a process of its own, so that two versions of one package never me
 the GPU, and take short turns on it. While one runs a call, be it to tune or to time, the other waits.
 """
 
-import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any, Self
+from typing import Self
 
-from kimectl.base.errors import InputError, KimeError
-from kimectl.base.processes import Worker, WorkerLost
+from kimectl.base.errors import InputError
+from kimectl.base.processes import WorkerLost
 from kimectl.bench.report import case_label
 from kimectl.callables.loading import CaseFile, project_of
-from kimectl.callables.worker import LOADING_SECONDS, CaseProcess, CaseWorker, SizedCase, admit, read_cases
+from kimectl.callables.worker import LOADING_SECONDS, CaseWorker, SizedCase, admit, read_cases
 from kimectl.gate import case_steps as steps
 from kimectl.gate.matching import case_key, no_match
 from kimectl.gate.paired_timing import BASE, NEW, SLICES, block_order
+from kimectl.gate.process_pairs import ProcessPairs
 from kimectl.gate.sides import Side
 from kimectl.gate.timed import LOOKS, PairSamples, StoppingRule, describe, race
 from kimectl.gate.verdicts import VANISHED, Check, Judgement, Verdict
 from kimectl.measure.sensors import Conditions, worst_conditions
-from kimectl.runtime.core.device import Gpu, find_gpu
+from kimectl.runtime.core.device import find_gpu
 
-_SETTLING_BLOCKS, _BLOCKS = 2, 4
+_SETTLING_BLOCKS, _BLOCKS = 1, 4
 _LEAST_SECONDS = 120.0
-_CONTEXT_BYTES = 1 << 30
-_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @dataclass(frozen=True)
@@ -66,42 +61,16 @@ def case_files(base: Side, new: Side, builds: Path) -> dict[str, CaseFile]:
     return files
 
 
-def _together(calls: Iterable[tuple[CaseProcess, Callable[[CaseWorker], object]]]) -> list[Any]:
-    """None where one fails. The next call will meet the same error, in a new process."""
-
-    def attempt(call: tuple[CaseProcess, Callable[[CaseWorker], object]]) -> object:
-        process, method = call
-        with suppress(KimeError):
-            return process.call(LOADING_SECONDS, method)
-        process.close()
-        return None
-
-    with ThreadPoolExecutor(2 * LOOKS[0]) as pool:
-        return list(pool.map(attempt, calls))
-
-
-def _close(*pairs: Mapping[str, CaseProcess]) -> None:
-    with ThreadPoolExecutor(2 * LOOKS[0]) as pool:
-        list(pool.map(Worker.close, [process for pair in pairs for process in pair.values()]))
-
-
-def _free_host_bytes() -> int:
-    """A container may have less than its machine."""
-    limits = [each.read_text().strip() for each in _MEMORY_LIMITS if each.exists()]
-    free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([free, *(int(each) for each in limits if each.isdigit())])
-
-
 class CaseSides:
-    """Both sides' processes, and what they show beside times."""
+    """Both sides' processes, and what they show beside times. At least `pairs` pairs will be needed."""
 
-    def __init__(self, base: Side, new: Side, measured: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, base: Side, new: Side, measured: Callable[[int, int], None], pairs: int = LOOKS[0]
+    ) -> None:
         self.base, self.new, self._measured = base, new, measured
         self._folder = tempfile.TemporaryDirectory(prefix="kimectl-")
         self._files = case_files(base, new, Path(self._folder.name, "extensions"))
-        self._processes = self._pair()
-        self._spares: list[dict[str, CaseProcess]] = []  # which have started, and run no call
-        self._is_used = False
+        self._pairs = ProcessPairs(self._files, pairs)
         self._sources: dict[str, set[str]] = {BASE: set(), NEW: set()}
         self.outputs: list[Check] = []  # of the cases whose results are not BASE's
 
@@ -109,46 +78,17 @@ class CaseSides:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _close(self._processes, *self._spares)
+        self._pairs.close()
         self._folder.cleanup()
 
-    def _pair(self) -> dict[str, CaseProcess]:
-        return {name: Worker(CaseWorker, file) for name, file in self._files.items()}
-
     def load(self) -> None:
-        """Both sides at once, since importing torch takes longer than all the timing."""
-        _together((each, CaseWorker.names) for each in self._processes.values())
-
-    def _renew(self, cases: Mapping[str, Sequence[SizedCase]], gpu: Gpu) -> None:
-        """Several pairs start together, while nothing is timed."""
-        count = 0 if self._spares else self._room_for_pairs(cases, gpu)
-        _close(self._processes)
-        self._spares += [self._pair() for _ in range(count)]
-        _together(
-            (pair[side], partial(CaseWorker.rehearse, cases=cases[side], device=f"cuda:{gpu.ordinal}"))
-            for pair in self._spares[:count]
-            for side in cases
-        )
-        self._processes = self._spares.pop()
-
-    def _room_for_pairs(self, sides: Iterable[str], gpu: Gpu) -> int:
-        """Each gets two cores, and together they may take half of each memory, if they are like the last."""
-        peaks = _together((self._processes[side], CaseWorker.peak_bytes) for side in sides)
-        if None in peaks:
-            return 1
-        host, device = (sum(each) for each in zip(*peaks, strict=True))
-        most = (
-            LOOKS[0] - 1,
-            len(os.sched_getaffinity(0)) // 2,
-            _free_host_bytes() // (2 * host),
-            gpu.memory_bytes // (2 * (device + len(peaks) * _CONTEXT_BYTES)),
-        )
-        return max(min(most), 1)
+        """Imports both sides at once."""
+        self._pairs.load()
 
     def cases(self, side: str) -> list[SizedCase]:
         if side not in self._files:
             return []
-        file, process = self._files[side], self._processes[side]
+        file, process = self._files[side], self._pairs.current[side]
         cases = read_cases(process, file, {}, may_lack=side == BASE and self.base.is_from_git)
         self._sources[side] |= process.call(LOADING_SECONDS, CaseWorker.sources)
         return cases
@@ -168,14 +108,10 @@ class CaseSides:
         cases = {NEW: [pair.new for pair in pairs]}
         if before := [pair.base for pair in pairs if pair.base]:
             cases[BASE] = before
-        if self._is_used:
-            self._renew(cases, gpu)
-        else:
-            _together((self._processes[side], partial(CaseWorker.start, device=device)) for side in cases)
-        self._is_used = True
+        self._pairs.advance(cases, gpu)
         results = [self._time(pair, seed, device, readings) for pair in pairs]
         self._measured(seed + 1, len(pairs))
-        seen, ours = worst_conditions(gpu.name, readings), len(cases) * (len(self._spares) + 1) - 1
+        seen, ours = worst_conditions(gpu.name, readings), len(cases) * (len(self._pairs.spares) + 1) - 1
         return results, replace(
             seen, other_processes=seen.other_processes and max(seen.other_processes - ours, 0)
         )
@@ -183,7 +119,7 @@ class CaseSides:
     def _time(self, pair: CasePair, seed: int, device: str, readings: list[Conditions]) -> PairSamples:
         cases = {NEW: pair.new} | ({BASE: pair.base} if pair.base else {})
         seconds = max(_LEAST_SECONDS, *(case.timeout for case in cases.values()))
-        processes, side = self._processes, NEW
+        processes, side = self._pairs.current, NEW
         order = list(cases)[:: -1 if seed % 2 else 1]  # which sets the placement of their buffers
         try:
             for side in order:

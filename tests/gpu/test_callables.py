@@ -148,7 +148,7 @@ case(name="broken")(lambda x: mine.FACTOR * x)
     Path("mine.py").write_text("import torch\nFACTOR, TYPE = 3, torch.float16")
     with checked_out("HEAD", Path("a.py")) as checkout:
         base = Side(checkout.counterpart(Path("a.py")), pytest.fail, tree=checkout.folder)
-        with CaseSides(base, Side(Path("a.py"), pytest.fail), lambda *_: None) as sides:
+        with CaseSides(base, Side(Path("a.py"), pytest.fail), lambda *_: None, pairs=2) as sides:
             both = zip(sides.cases("BASE"), sides.cases("NEW"), strict=True)
             pairs = [CasePair(a.name, {}, a, b) for a, b in both]
             (same, changed, _, broken), _ = sides.time(pairs, 0)

@@ -153,4 +153,6 @@ def test_ncu_finds_tritons_lines(cli, tmp_path):
     case, *_ = profiled(
         cli, tmp_path, f"{KERNELS}/examples/triton_norm.py:rms_norm", "--set=rows=4096", "--ncu"
     )
-    assert any(each["place"].startswith("triton_norm.py:") for each in case["launches"][0]["stalls"]), case
+    # Triton's cache names the first file that held this code, which may be another test's copy.
+    stalls = case["launches"][0]["stalls"]
+    assert any("norm.py:" in each["place"] and "tl.load" in each["source"] for each in stalls), case
