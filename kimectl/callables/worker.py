@@ -118,7 +118,7 @@ class CaseWorker:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def rehearse(self, cases: Sequence[SizedCase], device: str, is_first: bool) -> None:
+    def rehearse(self, cases: Sequence[SizedCase], device: str, is_first: bool) -> bool:
         """Loads what verifying will need, which takes seconds. No call runs, so others may use the GPU."""
         self.start(device)
         from kimectl.callables.captured import start_libraries
@@ -131,6 +131,7 @@ class CaseWorker:
         self.start(device)
         if not is_first:  # which looks through all objects for tensors that a call hides
             gc.freeze()  # or each collection would walk through all of torch
+        return True
 
     def ceilings(self) -> Ceilings:
         return self.runner.ceilings()

@@ -49,9 +49,9 @@ class ProcessPairs:
             self._is_used = True
             # What the cases take of the GPU is known only after the first rehearsal.
             self.spares = [self._pair() for _ in range(self._room(cases, gpu) - 1)]
-            imports = [(pair[side], CaseWorker.names) for pair in self.spares for side in cases]
-            _together([*rehearsals([self.current], is_first=True), *imports])
-            kept = self._room(cases, gpu) - 1
+            imports = [(pair[side], CaseWorker.sources) for pair in self.spares for side in cases]
+            done = _together([*rehearsals([self.current], is_first=True), *imports])
+            kept = self._room(cases, gpu) - 1 if all(done) else 0
             _close(self.spares[kept:])
             del self.spares[kept:]
             _together(rehearsals(self.spares))
