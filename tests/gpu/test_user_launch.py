@@ -172,3 +172,35 @@ def test_a_refused_or_empty_launch_runs_nothing(cupy, axpy, gpu):
     assert not out.get().any()
     with pytest.raises(kimectl.MachineError, match="compile it again with arch="):
         load("axpy", arch="sm_80" if gpu.capability >= (9, 0) else "sm_90")
+
+
+WRITTEN_FOR_NVCC = """
+#include <cmath>
+#include <iostream>
+#include <limits>
+#include <vector>
+
+static int length(const std::vector<float>& values) { return values.size(); }
+
+template <class T, int POWER> __global__ void raise(double* out, const T* x, uint count) {
+  const uint32_t index = threadIdx.x;
+  if (index < count) out[index] = pow(x[index], POWER) + M_PI;
+  else out[index] = index % 2 ? -INFINITY : std::numeric_limits<T>::max();
+}
+
+int main() {
+  std::cout << length({1, 2});
+  raise<float, 3><<<1, 8>>>(nullptr, nullptr, 0);
+}
+"""
+
+
+def test_the_device_half_of_a_program_computes_what_nvccs_would():
+    import torch
+
+    kernel = kimectl.compile_kernel(WRITTEN_FOR_NVCC, config=LaunchConfig(grid=1, block=8))
+    x, out = torch.linspace(1.1, 77.7, 6, device="cuda"), torch.zeros(8, dtype=torch.float64, device="cuda")
+    with kernel.load("cuda") as launch:
+        launch(out, x, 6)
+    wanted = [*(x.double() ** 3 + np.pi).tolist(), torch.finfo(torch.float32).max, -np.inf]
+    assert kernel.skipped.host_code and out.tolist() == pytest.approx(wanted, rel=1e-14)
