@@ -208,9 +208,7 @@ def main() -> int:
     )
     parser.add_argument("--tune", action="store_true", help="then tune each case, and measure it again")
     parser.add_argument("--timeline", action="store_true", help="at the end, show one step of each case")
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="of generating; a prefill has 20 times as many"
-    )
+    parser.add_argument("--rounds", type=int, default=3, help="of generating; a prefill has 20 times as many")
     parser.add_argument("--unchecked", action="store_true", help="time a plan even if its logits are wrong")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu suits the tiny cases")
     parser.add_argument("--table", action="store_true", help="only print the folder's results; needs no GPU")
