@@ -64,7 +64,7 @@ def show_kernel(kernel: KernelCode, view: View, as_json: bool) -> None:
 
 def _text(kernel: KernelCode, view: View) -> str:
     if view == "source":
-        return standalone_source(kernel)
+        return standalone_source(kernel, warn)
     if not kernel.ptx:
         raise InputError(f"there is no PTX of {kernel.function.name}: a cubin holds only SASS")
     return kernel.ptx

@@ -54,6 +54,11 @@ def read_entries(cubin: bytes, origin: str) -> tuple[Entry, ...]:
         raise InputError(f"{origin} is a damaged cubin: its sections, symbols and records disagree") from None
 
 
+def code_hashes(cubin: bytes, origin: str) -> list[str]:
+    """Equal for two cubins with the same kernels, whatever paths and lines they record."""
+    return sorted(entry.sha256 for entry in read_entries(cubin, origin))
+
+
 def is_linked(cubin: bytes) -> bool:
     """As against relocatable code."""
     return cubin[16] == _EXECUTABLE

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from kimectl.base.errors import InputError, suggest
@@ -11,12 +10,14 @@ from kimectl.base.sizes import MULTIPROCESSORS, evaluate, format_dims
 from kimectl.base.targets import TARGETS
 from kimectl.families.codegen.source import OPTIONS
 from kimectl.families.user import USER, compile_job
-from kimectl.nvrtc.flags import is_cacheable
+from kimectl.nvrtc.flags import may_write_files
 from kimectl.nvrtc.model import Function, Job, Options, Source
 from kimectl.passes.explain import explain_program
 from kimectl.plan.model import Bucket, Kernel, Plan, Program, Step
 from kimectl.sass.files import KernelCode
 from kimectl.spec.check import check_spec
+
+_NOT_COMPILED = "it is not compiled again, since its flags could write files"
 
 
 class PlanKernels:
@@ -126,7 +127,9 @@ class PlanKernels:
         resources = kernel.registers, kernel.spill_bytes, kernel.stack_bytes, kernel.shared_bytes
         function = Function(kernel.name, kernel.function, *resources, (), None)
         job = self._job(program, kernel)
-        return KernelCode(function, program.arch, kernel.sha256, kernel.cubin, kernel.ptx, job)
+        # Looking at a plan must not write the files that its flags may name.
+        refusal = _NOT_COMPILED if may_write_files(job.options) else ""
+        return KernelCode(function, program.arch, kernel.sha256, kernel.cubin, kernel.ptx, job, refusal)
 
     def _job(self, program: Program, kernel: Kernel) -> Job:
         """What compiled it. A plan stores a source, but not its options."""
@@ -159,9 +162,7 @@ class PlanKernels:
             for call in calls
             if call.name == declared_name
         )
-        job = next((job for name, _, job in built if name == kernel.name), Job(source, target))
-        # Looking at a plan must not write the files that its flags may name.
-        return job if is_cacheable(job.options) else replace(job, options=replace(job.options, flags=()))
+        return next((job for name, _, job in built if name == kernel.name), Job(source, target))
 
 
 def _steps_of(bucket: Bucket, line: str) -> list[Step]:

@@ -1,5 +1,6 @@
 """From a compiled kernel back to its source: a text that compiles alone, and each instruction's line."""
 
+import hashlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from kimectl.base.errors import InputError, KimeError
 from kimectl.nvrtc.build import compile_source
 from kimectl.nvrtc.headers import source_folder
 from kimectl.nvrtc.model import Job, Options
+from kimectl.sass.cubin import code_hashes
 from kimectl.sass.diff import diff_lines
 from kimectl.sass.files import KernelCode
 from kimectl.sass.listing import Instruction, read_sass
@@ -26,6 +28,8 @@ _SPELLINGS = {
     "debug": "--debug",
     "link_time_optimization": "--lto",
 }
+_FAILS = "its source does not compile here"
+_DIFFERS = "its source compiles to other code here, as with other headers or another NVRTC"
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 
 
@@ -38,17 +42,17 @@ def traced_instructions(kernel: KernelCode, warn: Callable[[str], None]) -> tupl
     code = instructions(kernel)
     if any(each.places for each in code):
         return code
-    cause = "it was compiled without --line-info"
-    if job := kernel.job:
+    cause = kernel.refusal or "it was compiled without --line-info"
+    if (job := kernel.job) and not kernel.refusal:
         try:
             binary = compile_source(replace(job, options=replace(job.options, line_info=True)))
             symbol = binary.function(kernel.function.symbol).symbol
         except KimeError as error:
-            cause = f"its source does not compile here: {error}"
+            cause = f"{_FAILS}: {error}"
         else:
             traced = read_sass(binary.cubin, job.source.name).reached_from(symbol)
             if diff_lines(code, traced):
-                cause = "its source compiles to other code here, as with other headers or another NVRTC"
+                cause = _DIFFERS
             elif any(each.places for each in traced):
                 return traced
     warn(f"{kernel.function.name} is shown without source lines: {cause}")
@@ -61,26 +65,41 @@ def known_texts(kernel: KernelCode) -> dict[str, str]:
     return {os.path.join(source_folder(job), job.source.name): job.source.text} if job else {}
 
 
-def standalone_source(kernel: KernelCode) -> str:
+def standalone_source(kernel: KernelCode, warn: Callable[[str], None]) -> str:
     """Its source, with the macros, instances and headers that options supplied written into it."""
     if not (job := kernel.job):
         raise InputError(
             f"a cubin holds no source; `--sass {shlex.quote(kernel.function.name)}` shows its code"
         )
+    if doubt := kernel.refusal or _mismatch(job, kernel.cubin):
+        warn(f"this text may not give the code of {kernel.function.name}: {doubt}")
+    options, head = job.options, []
+    if flags := _option_words(options):
+        head.append(f"// For the very same instructions, compile it with {ascii(shlex.join(flags))[1:-1]}.")
     if job.source.is_ptx:
-        return job.source.text
-    options = job.options
-    head = [f"#define {name} {value}" for name, value in options.defines]
+        return "\n".join([*head, job.source.text])
+    head += [f"#define {name} {value}" for name, value in options.defines]
     if _DEFAULT_DEVICE in options.flags:
         head.append("#include <cuda.h>  // makes functions with no execution space device functions")
-    if flags := _option_words(options):
-        head.insert(
-            0, f"// For the very same instructions, compile it with {ascii(shlex.join(flags))[1:-1]}."
-        )
     if head:
         head.append(f"#line 1 {json.dumps(job.source.name, ensure_ascii=False)}")
-    tail = [f"template __global__ decltype({name}) {name};" for name in options.instances]
+    tail = [line for line in map(_instance_line, options.instances) if line not in job.source.text]
     return "\n".join([*head, _with_whole_paths(job).rstrip("\n"), *tail])
+
+
+def _mismatch(job: Job, cubin: bytes) -> str:
+    """A plan holds no headers, so those on the disk may be others than it was built with."""
+    try:
+        again = compile_source(job).cubin
+    except KimeError as error:
+        return f"{_FAILS}: {error}"
+    return "" if code_hashes(again, job.source.name) == code_hashes(cubin, job.source.name) else _DIFFERS
+
+
+def _instance_line(instance: str) -> str:
+    """An explicit instantiation could repeat the source's own, and cannot reach an unnamed namespace."""
+    name = f"kimectl_instance_{hashlib.sha256(instance.encode()).hexdigest()[:8]}"
+    return f"inline __device__ void {name}() {{ (void)&{instance}; }}"
 
 
 def _option_words(options: Options) -> list[str]:

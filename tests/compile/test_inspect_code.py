@@ -10,7 +10,10 @@ import pytest
 
 import kimectl
 from kimectl.base.errors import InputError
+from kimectl.nvrtc.flags import may_write_files
 from kimectl.nvrtc.model import Options
+from kimectl.plan.file import read_plan
+from kimectl.profile.timeline.marking import mark_kernels
 from kimectl.nvrtc.toolkit import disassemble
 from kimectl.sass.cubin import read_entries
 from kimectl.sass.diff import diff_lines
@@ -252,3 +255,71 @@ def test_damage_anywhere_in_a_cubin_is_an_input_error_or_harmless(tmp_path):
         except InputError as error:
             refused += str(error).startswith("k.cubin ")
     assert refused > 500
+
+
+@pytest.fixture
+def own(out, tmp_path):
+    """Builds own.kime, with these options and this source."""
+
+    def build(options="{}", source=OWN_SOURCE):
+        write_kernels(tmp_path / "src")
+        Path("src/own.cu").write_text(source)
+        Path("own.yaml").write_text(OWN.replace("    grid:", f"    options: {options}\n    grid:"))
+        out("compile own.yaml")
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        OWN_SOURCE + "template __global__ void own<4>(float*, const float*);",
+        OWN_SOURCE.replace("template", "namespace { template") + "}",
+    ],
+    ids=["instantiated", "unnamed namespace"],
+)
+def test_a_printed_instance_compiles_however_its_template_is_declared(out, own, source):
+    own(source=source)
+    Path("again.cu").write_text(out("inspect own.kime --source y"))
+    assert out("inspect own.kime --diff again.cu --sass y").endswith("same instructions\n")
+    for _ in range(2):
+        Path("again.cu").write_text(out("inspect again.cu --instance own<4> --source own"))
+
+
+@pytest.mark.parametrize("assembler", ["-Xptxas=-O1", "-Xptxas, -O1", "'--ptxas-options=-O1,-dlcm=cg'"])
+def test_a_kernel_is_compiled_again_with_all_its_flags(out, own, run_line, assembler):
+    own(f"{{flags: [-DEXTRA=5, {assembler}]}}", OWN_SOURCE.replace("GAIN", "GAIN * EXTRA"))
+    _, text, warning = run_line("inspect own.kime --sass y")
+    assert "own.cu:3" in text and not warning
+    _, text, warning = run_line("inspect own.kime --source y")
+    Path("again.cu").write_text(text)
+    out("compile again.cu " + text.partition("compile it with ")[2].partition(".\n")[0])
+    assert not warning and out("inspect own.kime --diff again.cubin --sass y").endswith("same instructions\n")
+
+
+def test_flags_that_write_files_are_named_and_never_run(own, run_line, tmp_path):
+    trace = tmp_path / "trace.csv"
+    own(f"{{flags: ['--time={trace}']}}")
+    trace.unlink()
+    for view in ("sass", "source"):
+        status, text, warning = run_line(f"inspect own.kime --{view} y")
+        assert not status and "its flags could write files" in " ".join(warning.split())
+    assert f"--flag=--time={trace}" in text
+    plan = read_plan("own.kime")
+    names = [each.name for each in plan.programs[0].kernels]
+    assert "could write files" in mark_kernels(plan, plan.programs[0], names, tmp_path)[names[0]]
+    assert not trace.exists()
+
+
+@pytest.mark.parametrize(
+    "flags", ["-Xptxas=-o=a", "-Xptxas=-O1,-optf,a", "-Xptxas --options-file=a", "-Xcudafe=-O1", "-Xptxas"]
+)
+def test_only_ptxas_plain_settings_are_known_to_write_nothing(flags):
+    assert may_write_files(Options(flags=tuple(flags.split())))
+
+
+def test_a_source_whose_header_has_changed_comes_with_a_warning(own, run_line):
+    own()
+    Path("src/maths.cuh").write_text(HEADER.replace("1.0f", "2.0f"))
+    status, _, warning = run_line("inspect own.kime --source y")
+    assert not status and "compiles to other code" in " ".join(warning.split())

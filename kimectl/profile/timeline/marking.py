@@ -13,7 +13,7 @@ from kimectl.nvrtc.build import compile_many
 from kimectl.nvrtc.limits import occupancy
 from kimectl.nvrtc.model import Binary, Job
 from kimectl.plan.model import Kernel, Plan, Program
-from kimectl.sass.cubin import read_entries
+from kimectl.sass.cubin import code_hashes
 from kimectl.sass.plans import PlanKernels
 
 _ENTRY = re.compile(r'^(extern "C" __global__ void __launch_bounds__\(THREADS, \d+\) \w+\(.*)\) \{$', re.M)
@@ -88,14 +88,19 @@ def mark_kernels(plan: Plan, program: Program, names: Sequence[str], folder: Pat
     found: dict[str, Marked | str] = {}
     jobs: dict[str, Job] = {}
     for name, kernel in kernels.items():
-        job = None if kernel.is_library else codes.pick(name).job
-        if job and not job.source.is_ptx:
-            jobs[name] = job
+        code = None if kernel.is_library else codes.pick(name)
+        if not code or not code.job:
+            found[name] = "its code is the library's"
+        elif code.job.source.is_ptx:
+            found[name] = "it is PTX"
+        elif code.refusal:
+            found[name] = code.refusal
         else:
-            found[name] = "it is PTX" if job else "its code is the library's"
+            jobs[name] = code.job
     binaries = compile_many(each for job in jobs.values() for each in (job, with_markers(job)))
     for (name, job), plain, marked in zip(jobs.items(), binaries[::2], binaries[1::2], strict=True):
-        if isinstance(plain, Binary) and _code(plain.cubin, name) == _code(kernels[name].cubin, name):
+        wanted = code_hashes(kernels[name].cubin, name)
+        if isinstance(plain, Binary) and code_hashes(plain.cubin, name) == wanted:
             found[name] = _marked(kernels[name], plain, marked)
         elif job.source.from_user:
             cause = "does not compile" if isinstance(plain, CompileError) else "compiles to other code"
@@ -106,10 +111,6 @@ def mark_kernels(plan: Plan, program: Program, names: Sequence[str], folder: Pat
                 "plan's code, as after a change of kimectl or NVRTC; profile its spec, or compile it again"
             )
     return found
-
-
-def _code(cubin: bytes, origin: str) -> list[str]:
-    return sorted(entry.sha256 for entry in read_entries(cubin, origin))
 
 
 def _marked(kernel: Kernel, plain: Binary, marked: Binary | CompileError) -> Marked | str:
