@@ -190,11 +190,15 @@ class _Comparison:
         self._results |= {
             after[name]: before[old] for old, name in state.items() if old in before and name in after
         }
-        self._lone_updates = [old for old, name in state.items() if (old in before) != (name in after)]
+        self._lone_updates = [old for old in before if state.get(old) not in after]
+        self._lone_updates += sorted(after.keys() - {state.get(old) for old in before})
 
     def judge(self) -> tuple[Verdict, str] | None:
         if self._lone_updates:
-            return Verdict.CHANGED, f"only one side updates the state {self._lone_updates[0]}"
+            name, *others = self._lone_updates
+            if name in others:
+                return Verdict.CHANGED, f"the state {name} has another shape or dtype than BASE's"
+            return Verdict.CHANGED, f"only one side updates the state {name}"
         if not (unlike := self._unlike()):
             return None
         old = set(self._base.known.values())

@@ -187,3 +187,12 @@ def test_on_random_specs_the_exact_graph_is_the_reference_and_a_change_is_told_f
 
     assert compare(followed_by("{0} * 2"), followed_by("{0} + {0}"))[0] is Verdict.PASS
     assert compare(followed_by("{0} * 2"), followed_by("{0} * 2.1 + 0.1"))[0] is Verdict.CHANGED
+
+
+def test_state_that_no_output_reads_is_compared_even_if_it_does_not_pair_up():
+    base = updating({"s": "s + x", "y": "x"}, state={"s": [16, 16]})
+    narrow = base | {"state": {"s": {"shape": [16, 16], "dtype": "f16"}}}
+    without = updating({"y": "x"}, state={})
+    assert compare(base, narrow) == (Verdict.CHANGED, "the state s has another shape or dtype than BASE's")
+    for sides in ((base, without), (without, base)):
+        assert compare(*sides) == (Verdict.CHANGED, "only one side updates the state s")
