@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 
 from kimectl.base.sizes import MULTIPROCESSORS, resolve
 from kimectl.base.targets import TARGETS, Target
@@ -41,9 +42,9 @@ def line_faults(before: Code, after: Code, arch: str, dims: Mapping[str, int]) -
     by_line: dict[str, list[tuple[Step, Kernel]]] = {}
     for step, kernel in before:
         by_line.setdefault(step.line, []).append((step, kernel))
-    faults = []
+    faults, old_names = [], _old_names([*by_line], [*dict.fromkeys(step.line for step, _ in after)])
     for step, kernel in after:
-        earlier, found = by_line.get(step.line, []), list[str]()
+        earlier, found = by_line.get(old_names.get(step.line, step.line), []), list[str]()
         if hashes[kernel.name] not in known:
             found += _more_local_memory([old for _, old in earlier], kernel)
         # Another choice trades registers and shared memory for speed on purpose.
@@ -60,6 +61,16 @@ def line_faults(before: Code, after: Code, arch: str, dims: Mapping[str, int]) -
             found += losses[-1] if all(losses) else []
         faults += [f"line {step.line} {fault}" for fault in found]
     return list(dict.fromkeys(faults))
+
+
+def _old_names(before: Sequence[str], after: Sequence[str]) -> dict[str, str]:
+    """A line that only NEW has is taken for a line that only BASE has, if that stood in its place."""
+    names: dict[str, str] = {}
+    for _, start, stop, new_start, new_stop in SequenceMatcher(None, before, after, False).get_opcodes():
+        if stop - start == new_stop - new_start:
+            names.update(zip(after[new_start:new_stop], before[start:stop], strict=True))
+    kept = set(before) & set(after)
+    return {new: old for new, old in names.items() if kept.isdisjoint((new, old))}
 
 
 def kernel_faults(old: Function, new: Function, target: Target | None, threads: tuple[int, int]) -> list[str]:
