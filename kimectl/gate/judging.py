@@ -152,7 +152,7 @@ def _applicable(
     budgets: Sequence[Budget], sides: Sides[Content], cases: Sequence[tuple[str, Mapping[str, int]]]
 ) -> Sequence[Budget]:
     """A budget that covers no case is an error, unless it may be for a file that could not be loaded."""
-    if not sides.failures:
+    if all(check.plan in sides.new for check in sides.failures):
         return budgets
     return [budget for budget in budgets if any(budget.covers(*case) for case in cases)]
 

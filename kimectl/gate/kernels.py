@@ -13,6 +13,7 @@ Files = Mapping[str, Sequence[KernelCode]]
 
 # A file does not say how its kernel is launched. `kimectl compile` assumes the same.
 _DEFAULT_THREADS = 256
+_OF_PLANS = ("launches", "arena_bytes", "scratch_bytes")
 
 
 def cases_of(files: Files) -> dict[tuple[str, str], KernelCode]:
@@ -38,6 +39,8 @@ def judge_kernels(base: Files, new: Files, budgets: Sequence[Budget], must_match
     limits = (budget_check(name, {}, arch, _footprint(each), budgets) for (name, arch), each in after.items())
     checks += [check for check in limits if check.verdict is not Verdict.PASS]
     notes = [FLOORS_UNCHECKED] if any(budget.floor for budget in budgets) else []
+    if any(budget.limits.keys() & _OF_PLANS for budget in budgets):
+        notes.append("A kernel file has no launches, arena or scratch, so those budgets were not checked.")
     return Judgement("static", None, tuple(checks), tuple(notes))
 
 

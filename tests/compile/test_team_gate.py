@@ -226,3 +226,12 @@ def test_a_bad_revision_or_path_is_refused(gate, words, message, monkeypatch, tm
     commit("repo")
     status, _, out = gate(words)
     assert (status, message in out) == (2, True), out
+
+
+def test_a_budget_that_checks_nothing_is_never_silent(gate, tmp_path):
+    write({"base/act.yaml": "ops: [", "new/act.yaml": SPEC, "b.yaml": "- {plan: akt, max_launches: 0}"})
+    status, _, out = gate("base new --budgets b.yaml")
+    assert status == 2 and "covers no case" in out
+    write_kernels(tmp_path / "src")
+    write({"b.yaml": "- max_arena_bytes: 0"})
+    assert "budgets were not checked" in gate("src src --budgets b.yaml")[2]
