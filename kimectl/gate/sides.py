@@ -1,5 +1,6 @@
 """From the paths BASE and NEW to their plans or kernels, by name."""
 
+import filecmp
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from kimectl.base.errors import InputError
-from kimectl.base.files import file_error
+from kimectl.base.files import KERNELS, StrPath, file_error
 from kimectl.base.targets import DEFAULT_TARGET, parse_target
 from kimectl.callables.loading import is_python
 from kimectl.gate.verdicts import VANISHED, Check, Verdict, some
@@ -19,7 +20,7 @@ from kimectl.plan.model import Plan
 from kimectl.sass.files import KernelCode, is_kernel_file, is_source, read_kernels
 from kimectl.spec.kernel_tensors import MissingReference
 from kimectl.spec.load import load_spec
-from kimectl.spec.model import Document
+from kimectl.spec.model import Document, KernelOptions
 
 SPECS = (".yaml", ".yml")
 
@@ -47,7 +48,7 @@ class Side:
     spell: Callable[[str], str] = str
     is_absent: bool = False
     is_from_git: bool = False
-    # For a Python file: the one case that is wanted, and the root of its version where git says what that is.
+    # The one case of a Python file that is wanted, and the root of its version where git says what that is.
     case: str = ""
     tree: Path | None = None
 
@@ -149,6 +150,13 @@ def load_sides(
         else:
             reason = f"BASE does not compile, so NEW is judged as new: {cause}"
             failures.append(Check(name, {}, "load", Verdict.PASS, reason))
+    for name in before if base.is_from_git else ():
+        if borrowed := _borrowed(base, new, old_files[name]):
+            reason = (
+                f"BASE reads {borrowed} from the working tree, where it has changed; "
+                "name it by a relative path, or through a folder of headers"
+            )
+            failures.append(Check(name, {}, "load", Verdict.UNDECIDED, reason))
     return Sides(before, after, new_files, failures, notes)
 
 
@@ -168,30 +176,44 @@ def _brief(error: InputError) -> str:
     return some([line.strip() for line in str(error).splitlines() if line.strip(" ^~")], " | ")
 
 
+def _borrowed(base: Side, new: Side, path: Path) -> Path | None:
+    """A changed file that an absolute path, a link or --pre-include takes from outside BASE's checkout."""
+    assert base.tree and new.tree
+    for file in (Path(found).resolve() for _, found in _files_read(base, path) if found):
+        # The installed kimectl compiles both sides, even if it lies in the repository.
+        if file.is_relative_to(new.tree) and not file.is_relative_to(KERNELS):
+            old = base.tree / (inside := file.relative_to(new.tree))
+            if old.is_file() and not filecmp.cmp(old, file, shallow=False):
+                return inside
+    return None
+
+
 def _files_named(side: Side, path: Path) -> dict[bool, set[str]]:
-    """The sources, headers and references that a spec or a source names, by whether they are there."""
+    """By whether they are there."""
     named: dict[bool, set[str]] = {True: set(), False: set()}
-    sources = [(path, side.options)] if is_source(path) else []
+    for name, found in _files_read(side, path):
+        named[bool(found)].add(name)
+    return named
+
+
+def _files_read(side: Side, path: Path) -> Iterator[tuple[str, StrPath | None]]:
+    """The sources, headers and references that a spec or a source names, each with its path if it is there."""
+    sources: list[tuple[Path, Options | KernelOptions]] = [(path, side.options)] if is_source(path) else []
     if path.suffix.lower() in SPECS:
         try:
             spec = load_spec(path)
-        except MissingReference as error:
-            return {True: set(), False: {error.name}}
-        except InputError:
-            return named
-        sources = [
-            (each.source, Options(include_dirs=each.options.include_dirs)) for each in spec.kernels.values()
-        ]
+        except InputError as error:
+            yield from [(error.name, None)] if isinstance(error, MissingReference) else ()
+            return
+        sources = [(each.source, each.options) for each in spec.kernels.values()]
         if isinstance(spec.document, Document):
-            named[True].update(Path(each.path).name for each in spec.document.code.values())
-    for source, options in sources:
-        named[source.is_file()].add(source.name)
+            yield from ((Path(each.path).name, each.path) for each in spec.document.code.values())
+    for source, declared in sources:
+        yield source.name, source if source.is_file() else None
         with suppress(InputError):
-            for include, found in find_headers(
-                Job(read_source(source), DEFAULT_TARGET, options)
-            ).paths.items():
-                named[bool(found)].add(include.name)
-    return named
+            options = Options(include_dirs=declared.include_dirs, flags=declared.flags)
+            headers = find_headers(Job(read_source(source), DEFAULT_TARGET, options))
+            yield from ((include.name, found) for include, found in headers.paths.items())
 
 
 def list_folder(folder: Path) -> dict[str, Path]:

@@ -235,3 +235,18 @@ def test_a_budget_that_checks_nothing_is_never_silent(gate, tmp_path):
     write_kernels(tmp_path / "src")
     write({"b.yaml": "- max_arena_bytes: 0"})
     assert "budgets were not checked" in gate("src src --budgets b.yaml")[2]
+
+
+@pytest.mark.parametrize("words", ["absolute.yaml", "flags.yaml", "src/k.cu --flag=--pre-include=first.h"])
+def test_a_base_that_reads_the_working_tree_does_not_pass_as_the_same_code(gate, tmp_path, words):
+    write_kernels(tmp_path / "src")
+    flagged = OWN.replace("../", "").replace(
+        "    grid:", "    options: {flags: [--pre-include=first.h]}\n    grid:"
+    )
+    write({"absolute.yaml": OWN.replace("..", str(tmp_path)), "flags.yaml": flagged, "first.h": "// one\n"})
+    commit()
+    assert gate(f"{words} --base HEAD")[0] == 0
+    name = "src/k.cu" if words == "absolute.yaml" else "first.h"
+    write({name: Path(name).read_text() + "// two\n"})
+    status, _, out = gate(f"{words} --base HEAD")
+    assert status == 3 and f"BASE reads {name} from the working tree" in out
