@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kimectl.base.errors import CheckError, InputError
+from kimectl.base.errors import CheckError, InputError, KimeError
 from kimectl.cli.arguments import NoLock, is_spec
 
 if TYPE_CHECKING:
@@ -203,7 +203,11 @@ def _plan_file(
         )
     with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
         plan.save(file := Path(folder, f"{path.stem or 'model'}.kime"))
-        yield file, plan.spec
+        try:
+            yield file, plan.spec
+        except KimeError as error:
+            error.args = (str(error).replace(str(file), str(path)),)
+            raise
 
 
 def _line_names(path: Path, asked: list[str]) -> set[str]:

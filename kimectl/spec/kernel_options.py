@@ -58,7 +58,8 @@ def read_options(
     for name, entry in fields["defines"].named().items():
         if name in macros:
             raise entry.error(f"'{name}' is already a macro")
-        defines[name] = "1" if entry.value is None else entry.label("a macro's text")
+        kind = "a macro's text"
+        defines[name] = "1" if entry.value is None else entry.text(kind) and entry.label(kind)
     for key in ("include_dirs", "flags"):
         fields[key].check_count(len(fields[key].items()), limits.NAMES)
     return KernelOptions(

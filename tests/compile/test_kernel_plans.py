@@ -329,3 +329,9 @@ def test_a_quantised_weight_is_written_out_once_for_all_the_outputs(build):
     }
     plan = build(changes, dtype="bf16", weights=weights, ops={"a, b": "signs(table)"})
     assert [step.choice.split()[0] for step in plan.programs[0].buckets[0].steps] == ["dequantize", "user"]
+
+
+def test_an_error_in_running_a_spec_names_the_spec_and_not_its_temporary_plan(tmp_path, run_line):
+    (tmp_path / "reference.py").write_text("def running(): ...")
+    write_kernel_spec(tmp_path, **PYTHON)
+    assert run_line("run spec.yaml --check --device cpu")[2].startswith("error: spec.yaml: ")

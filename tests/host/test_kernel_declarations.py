@@ -201,3 +201,18 @@ def test_a_function_may_change_its_arguments_and_return_torchs_tensors(load, tmp
         X.astype(float),
     )
     np.testing.assert_array_equal(run_graph(spec.graph, {"x": x})["y"], 3 * X.astype(float))
+
+
+def test_a_function_that_returns_an_integer_past_exactness_is_refused_and_not_clipped(load, tmp_path):
+    (tmp_path / "reference.py").write_text("def f(x):\n    return x << 53\n")
+    inputs = {"x": {"shape": ROWS, "dtype": "i64"}}
+    graph = load({"reference": "reference.py:f"}, inputs=inputs, ops={"y": "once(x)"}).graph
+    ones = np.ones((2, 64), np.int64)
+    assert (run_graph(graph, {"x": ones})["y"] == 2**53).all()
+    with pytest.raises(InputError, match=f"reference.py: f: the i64 value {2**54} is past"):
+        run_graph(graph, {"x": 2 * ones})
+
+
+def test_a_macro_may_be_empty(load):
+    spec = load({"options": {"defines": {"API": "", "ON": None}}}, ops={"y": "once(x)"})
+    assert spec.kernels["once"].options.defines == {"API": "", "ON": "1"}

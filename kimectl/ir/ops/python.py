@@ -12,6 +12,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError, suggest
+from kimectl.base.faults import Fault
 from kimectl.base.sizes import format_shape, resolve
 from kimectl.ir.node import Node, Op
 
@@ -112,7 +113,12 @@ class _Python(Op):
         if picked is None:
             raise InputError(f"{subject} returns None for '{name}'; return its value, even if it is in place")
         with _blaming(code, f"converting '{name}' to an array"):
-            result = np.asarray(picked).astype(np.float64, casting="same_kind")
+            exact = np.asarray(picked)
+            result = exact.astype(np.float64, casting="same_kind")
+        if node.dtype is DType.I64 and exact.dtype.kind in "iu":
+            most = int(DType.I64.largest)
+            if (large := exact[(exact > most) | (exact < -most)]).size:
+                raise InputError(f"{subject}: {Fault.INEXACT_INTEGER.message(int(large[0]), most)}")
         if result.shape != (shape := resolve(node.shape, {})):
             raise InputError(
                 f"{subject} returns {format_shape(result.shape)} for '{name}', but the kernel "
