@@ -126,6 +126,7 @@ def test_host_code_changes_no_instruction(build):
         ),
         ("struct A { int i; } first, *second;\nenum { X = 3, Y };\n#define V sizeof(A) + Y", 8),
         ("#if CUDART_VERSION >= 12000\n#define V 2\n#else\n#define V 1\n#endif", 2),
+        ("#if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__\n#define V 2\n#else\n#define V 1\n#endif", 1),
         ('#if __has_include("absent.h")\n#include "absent.h"\n#else\n#define V 3\n#endif', 3),
         ('#ifdef _WIN32\n#include <windows.h>\n#endif\nconst char* s = R"(}\n#if ")";\n#define V 4', 4),
         ("typedef unsigned long long uint64_t;\n#define V sizeof(uint64_t)", 8),
@@ -220,6 +221,9 @@ def test_a_skipped_headers_macro_may_decide_host_code_or_be_stated(build):
     head = "#include <torch/extension.h>\n__global__ void k(int* p) {\n"
     assert stored(build(f"{head}*p = 3; }}\nvoid host(int* p) {{\n{choice.format('*p')}}}")) == 3
     doubtful = f"{head}{choice.format('*p')}}}"
+    with pytest.raises(CompileError) as raised:
+        build(doubtful)
+    assert str(raised.value).count("device code depends on") == 1
     assert stored(build(doubtful, defines=(("TORCH_VERSION_MAJOR", "2"),))) == 2
     assert stored(build(doubtful, flags=("-UTORCH_VERSION_MAJOR",))) == 1
 

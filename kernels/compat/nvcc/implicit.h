@@ -22,6 +22,11 @@ typedef long ssize_t;
 #define __extension__
 #define offsetof(type, member) ((::size_t)__INTADDR__(&((type*)0)->member))
 
+// Left undefined, these would all be 0 in an #if, and so equal.
+#define __ORDER_LITTLE_ENDIAN__ 1234
+#define __ORDER_BIG_ENDIAN__ 4321
+#define __BYTE_ORDER__ __ORDER_LITTLE_ENDIAN__
+
 #define HUGE_VALF INFINITY
 #define HUGE_VAL ((double)INFINITY)
 #define MAXFLOAT 3.40282347e+38f

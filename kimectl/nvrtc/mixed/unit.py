@@ -247,12 +247,12 @@ def preprocess(compiler: Compiler, job: Job) -> Unit:
     text = re.sub(r"^[ \t]*#[ \t]*pragma[ \t]+once\b.*", "", text, flags=re.MULTILINE)
     if not own_integers:
         text = _LONG_LONG.sub(r"\1", text)
-    main = os.path.join(source_folder(job), job.source.name)
+    main = whole_path = os.path.join(source_folder(job), job.source.name)
     if not job.options.keeps_paths:
         text, main = _without_paths(text, job), job.source.name
     segments = tuple(_segments(text, main, set(stand_ins)))
     names = {segment.place.file for segment in segments if segment.is_own}
-    files = {name: _read(name) for name in names - {main} if os.path.isabs(name)} | {main: source}
+    files = {name: _read(name) for name in names - {whole_path} if os.path.isabs(name)} | {main: source}
     files = dict.fromkeys(names, "") | files
     absent = _absent(text, segments, files)
     return Unit(_NOTE.sub(lambda note: blank(note[0]), text), segments, main, files, absent, log)
