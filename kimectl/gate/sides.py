@@ -197,7 +197,7 @@ def _files_named(side: Side, path: Path) -> dict[bool, set[str]]:
 
 
 def _files_read(side: Side, path: Path) -> Iterator[tuple[str, StrPath | None]]:
-    """The sources, headers and references that a spec or a source names, each with its path if it is there."""
+    """The sources, headers and references that a spec or a source names, with the paths of those found."""
     sources: list[tuple[Path, Options | KernelOptions]] = [(path, side.options)] if is_source(path) else []
     if path.suffix.lower() in SPECS:
         try:

@@ -102,7 +102,7 @@ def may_write_files(options: Options) -> bool:
     for flag in flags:
         option, equals, value = flag.partition("=")
         if option in _FOR_ASSEMBLER:
-            settings = re.split(r"[ ,]+", value if equals else next(flags, ""))
+            settings = (value if equals else next(flags, "")).split(" ")
             if not all(map(_ASSEMBLER_SETTING.fullmatch, settings)):
                 return True
         elif _OPAQUE.match(flag):

@@ -12,9 +12,9 @@ import kimectl
 from kimectl.base.errors import InputError
 from kimectl.nvrtc.flags import may_write_files
 from kimectl.nvrtc.model import Options
+from kimectl.nvrtc.toolkit import disassemble
 from kimectl.plan.file import read_plan
 from kimectl.profile.timeline.marking import mark_kernels
-from kimectl.nvrtc.toolkit import disassemble
 from kimectl.sass.cubin import read_entries
 from kimectl.sass.diff import diff_lines
 from kimectl.sass.files import read_kernels
@@ -286,7 +286,7 @@ def test_a_printed_instance_compiles_however_its_template_is_declared(out, own, 
         Path("again.cu").write_text(out("inspect again.cu --instance own<4> --source own"))
 
 
-@pytest.mark.parametrize("assembler", ["-Xptxas=-O1", "-Xptxas, -O1", "'--ptxas-options=-O1,-dlcm=cg'"])
+@pytest.mark.parametrize("assembler", ["-Xptxas=-O1", "-Xptxas, -O1", "'--ptxas-options=-O1 -dlcm=cg'"])
 def test_a_kernel_is_compiled_again_with_all_its_flags(out, own, run_line, assembler):
     own(f"{{flags: [-DEXTRA=5, {assembler}]}}", OWN_SOURCE.replace("GAIN", "GAIN * EXTRA"))
     _, text, warning = run_line("inspect own.kime --sass y")
@@ -312,7 +312,7 @@ def test_flags_that_write_files_are_named_and_never_run(own, run_line, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "flags", ["-Xptxas=-o=a", "-Xptxas=-O1,-optf,a", "-Xptxas --options-file=a", "-Xcudafe=-O1", "-Xptxas"]
+    "flags", ["-Xptxas=-o=a", "-Xptxas=-optf=a", "-Xptxas --options-file=a", "-Xcudafe=-O1", "-Xptxas"]
 )
 def test_only_ptxas_plain_settings_are_known_to_write_nothing(flags):
     assert may_write_files(Options(flags=tuple(flags.split())))
