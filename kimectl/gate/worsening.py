@@ -44,9 +44,10 @@ def line_faults(before: Code, after: Code, arch: str, dims: Mapping[str, int]) -
         by_line.setdefault(step.line, []).append((step, kernel))
     faults, old_names = [], _old_names([*by_line], [*dict.fromkeys(step.line for step, _ in after)])
     for step, kernel in after:
-        earlier, found = by_line.get(old_names.get(step.line, step.line), []), list[str]()
+        earlier, found = by_line.get(step.line, []), list[str]()
         if hashes[kernel.name] not in known:
             found += _more_local_memory([old for _, old in earlier], kernel)
+        earlier = by_line[old_names[step.line]] if step.line in old_names else earlier
         # Another choice trades registers and shared memory for speed on purpose.
         if alike := [(old_step, old) for old_step, old in earlier if old_step.choice == step.choice]:
             threads = math.prod(resolve(step.launch.block, sizes))

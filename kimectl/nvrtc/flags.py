@@ -14,9 +14,9 @@ _PREPROCESSING = (*_PRE_INCLUDE, "-D", "--define-macro", "-U", "--undefine-macro
 # Flags for the inner tools, which have options files, and those that name files or move the search.
 _OPAQUE = re.compile(r"-X|--?(ptxas-options|(create-|use-)?pch|time|fdevice-time-trace|no-source-include)")
 _FOR_ASSEMBLER = ("-Xptxas", "--ptxas-options", "-ptxas-options")
-# Those of ptxas that name no file, and their values where a space comes first.
+# Those of ptxas that name no file.
 _ASSEMBLER_SETTING = re.compile(
-    r"\d+|--?(O\d?|opt-level|v|verbose|[df][ls]cm|(def|force)-(load|store)-cache|maxrregcount|fmad|Werror"
+    r"--?(O\d?|opt-level|v|verbose|[df][ls]cm|(def|force)-(load|store)-cache|maxrregcount|fmad|Werror"
     r"|regUsageLevel|register-usage-level|allow-expensive-optimizations|warn(ing)?-[a-z-]+)(=\w+)?"
 )
 
@@ -102,8 +102,7 @@ def may_write_files(options: Options) -> bool:
     for flag in flags:
         option, equals, value = flag.partition("=")
         if option in _FOR_ASSEMBLER:
-            settings = (value if equals else next(flags, "")).split(" ")
-            if not all(map(_ASSEMBLER_SETTING.fullmatch, settings)):
+            if not _ASSEMBLER_SETTING.fullmatch(value if equals else next(flags, "")):
                 return True
         elif _OPAQUE.match(flag):
             return True

@@ -286,7 +286,7 @@ def test_a_printed_instance_compiles_however_its_template_is_declared(out, own, 
         Path("again.cu").write_text(out("inspect again.cu --instance own<4> --source own"))
 
 
-@pytest.mark.parametrize("assembler", ["-Xptxas=-O1", "-Xptxas, -O1", "'--ptxas-options=-O1 -dlcm=cg'"])
+@pytest.mark.parametrize("assembler", ["-Xptxas=-O1", "-Xptxas, -O1", "--ptxas-options=-dlcm=cg"])
 def test_a_kernel_is_compiled_again_with_all_its_flags(out, own, run_line, assembler):
     own(f"{{flags: [-DEXTRA=5, {assembler}]}}", OWN_SOURCE.replace("GAIN", "GAIN * EXTRA"))
     _, text, warning = run_line("inspect own.kime --sass y")

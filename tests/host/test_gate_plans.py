@@ -79,11 +79,9 @@ def test_registers_and_shared_memory_are_free_until_they_cost_occupancy_and_a_ne
     assert static(plan(), with_steps(plan(registers=200), choice="tile [64x64]")).verdict is Verdict.PASS
 
 
-def test_a_renamed_line_is_held_to_what_it_used_before():
+def test_a_renamed_line_is_held_to_its_old_occupancy():
     renamed = with_steps(plan(shared_bytes=100 << 10), line="z")
     assert "line z has an occupancy of 12%" in static(plan(), renamed).checks[0].reason
-    edited = with_steps(plan(cubin=b"new", stack_bytes=16), line="z")
-    assert static(plan(stack_bytes=16), edited).verdict is Verdict.PASS
 
 
 def test_only_a_budget_holds_a_new_case_to_its_spills_and_stack(budgets):
