@@ -19,6 +19,11 @@ __global__ void signs(float* low, float* high, const float* x, int count) {
   if (index < count) low[index] = fminf(x[index], 0), high[index] = fmaxf(x[index], 0);
 }
 
+__global__ void narrow(float* out, bool on, char a, const float* x, unsigned short b, short c, int count) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < count) out[index] = (on ? (signed char)a * c : 0) * x[index] + (b - 39996);
+}
+
 // The blocks of a row each add a part of it, and the last to finish adds the parts.
 __global__ void row_sums(float* out, const float* x, volatile float* parts, int* finished) {
   const int row = blockIdx.y, width = 64 / gridDim.x;
@@ -136,6 +141,13 @@ KERNELS = {
         "output": {"in_place": "x"},
         "arguments": ["out", "rows * 64"],
         "reference": "x + 1000",
+        **EACH_ELEMENT,
+    },
+    "narrow": {
+        "inputs": ["x"],
+        "output": {"like": "x"},
+        "arguments": ["out", {"bool": True}, {"i8": -3}, "x", {"u16": 40000}, {"i16": -39}, "rows * 64"],
+        "reference": "117 * x + 4",
         **EACH_ELEMENT,
     },
     "doubled": {

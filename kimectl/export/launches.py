@@ -8,7 +8,16 @@ from kimectl.base.errors import InputError
 from kimectl.base.sizes import MULTIPROCESSORS, Size
 from kimectl.export.c_text import Definitions, Pool, braces, string
 from kimectl.plan import wire
-from kimectl.plan.launch import OPTIONAL_BUFFERS, Argument, Integer, Launch, MapArgument, Pointer, Real
+from kimectl.plan.launch import (
+    OPTIONAL_BUFFERS,
+    SCALAR_FORMATS,
+    Argument,
+    Integer,
+    Launch,
+    MapArgument,
+    Pointer,
+    Real,
+)
 from kimectl.plan.model import Bucket, Plan, Program
 
 # A base of tables.h, and the bytes past it.
@@ -37,7 +46,6 @@ _VARIABLES = {
     wire.DTYPE: "VARIABLE_DTYPE",
     wire.CHECK: "VARIABLE_CHECK",
 }
-_FORMATS = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q", "f32": "<f", "f64": "<d"}
 _MAP_RANK = 5
 
 
@@ -164,7 +172,7 @@ class LaunchTables:
 
 def _bits(number: float, ctype: str) -> str:
     try:
-        return hex(int.from_bytes(struct.pack(_FORMATS[ctype], number), "little"))
+        return hex(int.from_bytes(struct.pack(SCALAR_FORMATS[ctype], number), "little"))
     except (KeyError, struct.error, OverflowError):
         raise InputError(f"its argument {number} does not fit {ctype!r}") from None
 

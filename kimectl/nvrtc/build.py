@@ -22,7 +22,7 @@ from kimectl.nvrtc.model import Binary, Function, Job, Skipped
 from kimectl.nvrtc.resources import read_functions
 
 # Raise it when the same job would give another entry: a new flag, field or layout.
-_ENTRY_FORMAT = 5
+_ENTRY_FORMAT = 7
 _MOST_COMPILERS = 32  # each takes some 30 MB
 
 

@@ -13,12 +13,6 @@ _PRE_INCLUDE = ("--pre-include", "-include")
 _PREPROCESSING = (*_PRE_INCLUDE, "-D", "--define-macro", "-U", "--undefine-macro")
 # Flags for the inner tools, which have options files, and those that name files or move the search.
 _OPAQUE = re.compile(r"-X|--?(ptxas-options|(create-|use-)?pch|time|fdevice-time-trace|no-source-include)")
-_FOR_ASSEMBLER = ("-Xptxas", "--ptxas-options", "-ptxas-options")
-# Those of ptxas that name no file.
-_ASSEMBLER_SETTING = re.compile(
-    r"--?(O\d?|opt-level|v|verbose|[df][ls]cm|(def|force)-(load|store)-cache|maxrregcount|fmad|Werror"
-    r"|regUsageLevel|register-usage-level|allow-expensive-optimizations|warn(ing)?-[a-z-]+)(=\w+)?"
-)
 
 
 def _chosen(flags: Mapping[str, object]) -> list[str]:
@@ -94,19 +88,6 @@ def without_preprocessing(options: Options) -> Options:
 def is_cacheable(options: Options) -> bool:
     """Whether the header scan sees every file that the compile reads, and the compile writes none."""
     return not any(_OPAQUE.match(flag.strip()) for flag in options.flags)
-
-
-def may_write_files(options: Options) -> bool:
-    """Of the flags that the cache cannot see through, only ptxas's plain settings are known not to."""
-    flags = map(str.strip, options.flags)
-    for flag in flags:
-        option, equals, value = flag.partition("=")
-        if option in _FOR_ASSEMBLER:
-            if not _ASSEMBLER_SETTING.fullmatch(value if equals else next(flags, "")):
-                return True
-        elif _OPAQUE.match(flag):
-            return True
-    return False
 
 
 def names_files(options: Options) -> bool:

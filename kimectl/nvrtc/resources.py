@@ -79,22 +79,29 @@ def _count(pattern: str, text: str) -> int:
     return sum(map(int, re.findall(pattern, text)))
 
 
-def _spills(ptx: str, log: str) -> dict[str, int]:
-    """By function, the bytes that it and all that it calls spill."""
+def _with_callees(ptx: str, log: str) -> tuple[dict[str, int], dict[str, int]]:
+    """By function, what it and all that it calls spill; and if it recurses, one frame of each of those."""
     reports = re.findall(r"Function properties for (\S+)\n(.*)", log)
-    own = {symbol: _count(r"(\d+) bytes spill", line) for symbol, line in reports}
-    if not any(own.values()):
-        return {}
+    spills, frames = (
+        {symbol: _count(rf"(\d+) bytes {kind}", line) for symbol, line in reports}
+        for kind in ("spill", "stack frame")
+    )
+    if not any((*spills.values(), *frames.values())):
+        return {}, {}
     bodies = (re.findall(r"[\w$%]+", body) for body in re.split(r"\.(?:entry|func)\b", ptx)[1:])
-    mentions = ([word for word in words if word in own] for words in bodies)
-    calls: dict[str, set[str]] = {symbol: {symbol} for symbol in own}
-    for named in filter(None, mentions):
-        calls[named[0]].update(named)
-    for callee in own:
+    mentions = ([word for word in words if word in spills] for words in bodies)
+    calls: dict[str, set[str]] = {symbol: set() for symbol in spills}
+    for caller, *callees in filter(None, mentions):
+        calls[caller].update(callees)
+    for callee in spills:
         for reached in calls.values():
             if callee in reached:
                 reached |= calls[callee]
-    return {symbol: sum(own[callee] for callee in reached) for symbol, reached in calls.items()}
+    recursive = [symbol for symbol, reached in calls.items() if any(each in calls[each] for each in reached)]
+    return (
+        {symbol: sum(spills[each] for each in {symbol, *reached}) for symbol, reached in calls.items()},
+        {symbol: sum(frames[each] for each in {symbol, *calls[symbol]}) for symbol in recursive},
+    )
 
 
 def _usage(symbol: str, log: str, target: Target) -> tuple[int, int, int]:
@@ -114,7 +121,8 @@ def _usage(symbol: str, log: str, target: Target) -> tuple[int, int, int]:
 def read_functions(ptx: str, log: str, target: Target, instances: Mapping[str, str]) -> tuple[Function, ...]:
     """`instances` gives, by symbol, the names of template instances as they were asked for."""
     code = bare_code(ptx)
-    entries, spills = _ENTRY.findall(code), _spills(code, log)
+    entries = _ENTRY.findall(code)
+    spills, frames = _with_callees(code, log)
     signatures = {symbol: demangled(symbol) for symbol, _, _ in entries}
     uses = Counter(map(_without_parameters, signatures.values()))
     functions = []
@@ -128,7 +136,7 @@ def read_functions(ptx: str, log: str, target: Target, instances: Mapping[str, s
                 symbol=symbol,
                 registers=registers,
                 spill_bytes=spills.get(symbol, 0),
-                stack_bytes=stack,
+                stack_bytes=max(stack, frames.get(symbol, 0)),  # ptxas gives no total where calls recurse
                 shared_bytes=shared,
                 parameter_bytes=tuple(
                     _parameter_bytes(part) for part in parameters.split(",") if part.strip()

@@ -17,6 +17,19 @@ FAULT = "$fault"  # the record of base/faults.py
 OPTIONAL_BUFFERS = (SIZES, FAULT)
 # In bytes. Launches count on it of every input and output.
 ADDRESS_ALIGNMENT = 16
+# Each type of a scalar argument, as `struct` spells it.
+SCALAR_FORMATS = {
+    "i8": "<b",
+    "u8": "<B",
+    "i16": "<h",
+    "u16": "<H",
+    "i32": "<i",
+    "u32": "<I",
+    "i64": "<q",
+    "u64": "<Q",
+    "f32": "<f",
+    "f64": "<d",
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,7 @@ class Pointer:
 class Integer:
     kind: ClassVar = "Integer"
     size: Size
-    ctype: str = "i32"  # i32, u32, i64 or u64
+    ctype: str = "i32"
 
 
 @dataclass(frozen=True)

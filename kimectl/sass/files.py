@@ -31,7 +31,6 @@ class KernelCode:
     cubin: bytes = field(repr=False)
     ptx: str = field(default="", repr=False)
     job: Job | None = field(default=None, repr=False)  # a cubin has none
-    refusal: str = ""  # why its job must not be run
 
     @property
     def target(self) -> Target | None:

@@ -10,14 +10,11 @@ from kimectl.base.sizes import MULTIPROCESSORS, evaluate, format_dims
 from kimectl.base.targets import TARGETS
 from kimectl.families.codegen.source import OPTIONS
 from kimectl.families.user import USER, compile_job
-from kimectl.nvrtc.flags import may_write_files
 from kimectl.nvrtc.model import Function, Job, Options, Source
 from kimectl.passes.explain import explain_program
 from kimectl.plan.model import Bucket, Kernel, Plan, Program, Step
 from kimectl.sass.files import KernelCode
 from kimectl.spec.check import check_spec
-
-_NOT_COMPILED = "it is not compiled again, since its flags could write files"
 
 
 class PlanKernels:
@@ -127,9 +124,7 @@ class PlanKernels:
         resources = kernel.registers, kernel.spill_bytes, kernel.stack_bytes, kernel.shared_bytes
         function = Function(kernel.name, kernel.function, *resources, (), None)
         job = self._job(program, kernel)
-        # Looking at a plan must not write the files that its flags may name.
-        refusal = _NOT_COMPILED if may_write_files(job.options) else ""
-        return KernelCode(function, program.arch, kernel.sha256, kernel.cubin, kernel.ptx, job, refusal)
+        return KernelCode(function, program.arch, kernel.sha256, kernel.cubin, kernel.ptx, job)
 
     def _job(self, program: Program, kernel: Kernel) -> Job:
         """What compiled it. A plan stores a source, but not its options."""

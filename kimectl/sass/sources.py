@@ -42,8 +42,8 @@ def traced_instructions(kernel: KernelCode, warn: Callable[[str], None]) -> tupl
     code = instructions(kernel)
     if any(each.places for each in code):
         return code
-    cause = kernel.refusal or "it was compiled without --line-info"
-    if (job := kernel.job) and not kernel.refusal:
+    cause = "it was compiled without --line-info"
+    if job := kernel.job:
         try:
             binary = compile_source(replace(job, options=replace(job.options, line_info=True)))
             symbol = binary.function(kernel.function.symbol).symbol
@@ -71,7 +71,7 @@ def standalone_source(kernel: KernelCode, warn: Callable[[str], None]) -> str:
         raise InputError(
             f"a cubin holds no source; `--sass {shlex.quote(kernel.function.name)}` shows its code"
         )
-    if doubt := kernel.refusal or _mismatch(job, kernel.cubin):
+    if doubt := _mismatch(job, kernel.cubin):
         warn(f"this text may not give the code of {kernel.function.name}: {doubt}")
     options, head = job.options, []
     if flags := _option_words(options):

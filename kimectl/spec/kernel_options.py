@@ -1,5 +1,6 @@
 """How a user's kernel is compiled: its type macros, and the options of `kimectl compile`."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -22,6 +23,12 @@ OPTION_KEYS = (
     "include_dirs",
     "flags",
 )
+_FOR_ASSEMBLER = ("-Xptxas", "--ptxas-options", "-ptxas-options")
+_ASSEMBLER_SETTING = re.compile(
+    r"--?(O\d?|opt-level|v|verbose|[df][ls]cm|(def|force)-(load|store)-cache|maxrregcount|fmad|Werror"
+    r"|regUsageLevel|register-usage-level|allow-expensive-optimizations|warn(ing)?-[a-z-]+)(=\w+)?"
+)
+_MAY_WRITE = re.compile(r"-X|--?((create-|use-)?pch|time|fdevice-time-trace)")
 
 
 def read_types(section: Entry, tensors: Collection[str], macros: Collection[str]) -> dict[str, str | DType]:
@@ -67,6 +74,24 @@ def read_options(
         registers,
         defines,
         tuple(folder / item.label("a folder") for item in fields["include_dirs"].items()),
-        tuple(item.label("a flag") for item in fields["flags"].items()),
+        _flags(fields["flags"]),
         section.place,
     )
+
+
+def _flags(section: Entry) -> tuple[str, ...]:
+    """A spec is data, and a plan carries it. Building or inspecting either must not write where it says."""
+    flags = tuple(item.label("a flag") for item in section.items())
+    words = map(str.strip, flags)
+    for flag in words:
+        option, equals, value = flag.partition("=")
+        if option in _FOR_ASSEMBLER:
+            is_safe = bool(_ASSEMBLER_SETTING.fullmatch(value if equals else next(words, "")))
+        else:
+            is_safe = not _MAY_WRITE.match(flag)
+        if not is_safe:
+            raise section.error(
+                f"the flag {flag[:60]!r} could write files, so a spec cannot have it; "
+                "of the inner tools' flags, it takes ptxas's settings, such as -Xptxas=-O1"
+            )
+    return flags

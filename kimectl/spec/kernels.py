@@ -45,7 +45,15 @@ KERNEL_KEYS = (
 )
 MAP_KEYS = ("map", "box", "swizzle", "shape")
 SCRATCH_KEYS = ("shape", "dtype", "zeroed")
+_NARROW = {
+    "bool": (0, 1),
+    "i8": (-128, 127),
+    "u8": (0, 255),
+    "i16": (-(2**15), 2**15 - 1),
+    "u16": (0, 2**16 - 1),
+}
 _INTEGERS = {
+    **_NARROW,
     "i32": (-(2**31), 2**31 - 1),
     "u32": (0, 2**32 - 1),
     "i64": (-(2**63), 2**63 - 1),
@@ -244,6 +252,10 @@ def _argument(entry: Entry, pointers: Collection[str], names: Names) -> KernelAr
             raise entry.error(f"unknown argument '{word}'{suggest(word, [*pointers, *names])}")
         if re.search(r"\.|\de-", word):
             raise entry.error(f"give the argument {quote(word)} its type, such as {{f32: 1e-5}}")
+    if ctype in _NARROW:
+        is_word = ctype == "bool" and str(entry.value).lower() in ("true", "false")
+        number = int(entry.boolean()) if is_word else read_integer(entry, names, *_NARROW[ctype])
+        return KernelArgument(ctype="u8" if ctype == "bool" else ctype, value=number)
     value = _size(entry, names, *_INTEGERS[ctype]) if ctype in _INTEGERS else _real(entry, names, ctype)
     return KernelArgument(ctype=ctype, value=value)
 

@@ -10,11 +10,9 @@ import pytest
 
 import kimectl
 from kimectl.base.errors import InputError
-from kimectl.nvrtc.flags import may_write_files
 from kimectl.nvrtc.model import Options
 from kimectl.nvrtc.toolkit import disassemble
 from kimectl.plan.file import read_plan
-from kimectl.profile.timeline.marking import mark_kernels
 from kimectl.sass.cubin import read_entries
 from kimectl.sass.diff import diff_lines
 from kimectl.sass.files import read_kernels
@@ -297,25 +295,16 @@ def test_a_kernel_is_compiled_again_with_all_its_flags(out, own, run_line, assem
     assert not warning and out("inspect own.kime --diff again.cubin --sass y").endswith("same instructions\n")
 
 
-def test_flags_that_write_files_are_named_and_never_run(own, run_line, tmp_path):
-    trace = tmp_path / "trace.csv"
-    own(f"{{flags: ['--time={trace}']}}")
-    trace.unlink()
+def test_a_plan_whose_flags_would_write_a_file_is_never_compiled_again(own, run_line, tmp_path):
+    own()
+    trace, plan = tmp_path / "trace.csv", read_plan("own.kime")
+    for kernel in plan.spec["kernels"].values():
+        kernel["options"] = {"flags": [f"--time={trace}"]}
+    plan.save("own.kime", strip=True)
     for view in ("sass", "source"):
-        status, text, warning = run_line(f"inspect own.kime --{view} y")
-        assert not status and "its flags could write files" in " ".join(warning.split())
-    assert f"--flag=--time={trace}" in text
-    plan = read_plan("own.kime")
-    names = [each.name for each in plan.programs[0].kernels]
-    assert "could write files" in mark_kernels(plan, plan.programs[0], names, tmp_path)[names[0]]
+        status, _, error = run_line(f"inspect own.kime --{view} y")
+        assert status == 2 and "could write files" in " ".join(error.split())
     assert not trace.exists()
-
-
-@pytest.mark.parametrize(
-    "flags", ["-Xptxas=-o=a", "-Xptxas=-optf=a", "-Xptxas --options-file=a", "-Xcudafe=-O1", "-Xptxas"]
-)
-def test_only_ptxas_plain_settings_are_known_to_write_nothing(flags):
-    assert may_write_files(Options(flags=tuple(flags.split())))
 
 
 def test_a_source_whose_header_has_changed_comes_with_a_warning(own, run_line):

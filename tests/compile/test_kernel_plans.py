@@ -335,3 +335,22 @@ def test_an_error_in_running_a_spec_names_the_spec_and_not_its_temporary_plan(tm
     (tmp_path / "reference.py").write_text("def running(): ...")
     write_kernel_spec(tmp_path, **PYTHON)
     assert run_line("run spec.yaml --check --device cpu")[2].startswith("error: spec.yaml: ")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["-Xptxas=-o=a", "-Xptxas --options-file=a", "-Xcudafe=-O1", "-Xptxas", "--time=a", "--create-pch=a"],
+)
+def test_a_flag_that_could_write_a_file_is_refused(build, flags):
+    with pytest.raises(InputError, match=r"spec.yaml:\d+.*could write files"):
+        build({"options": OPTIONS | {"flags": flags.split()}}, ops={"y": "once(x)"})
+
+
+def test_narrow_scalars_have_their_own_sizes(build, tmp_path):
+    build(ops={"y": "narrow(x)"}).save(tmp_path / "narrow.kime")
+    (step,) = own_steps(read_plan(tmp_path / "narrow.kime"))
+    scalars = [each for each in step.launch.arguments if isinstance(each, Integer)][:4]
+    assert scalars == [Integer(1, "u8"), Integer(-3, "i8"), Integer(40000, "u16"), Integer(-39, "i16")]
+    for scalar, message in ({"bool": 2}, "outside the range 0 to 1"), ({"i16": "rows"}, "must be fixed"):
+        with pytest.raises(InputError, match=message):
+            build({"arguments": ["out", scalar]}, ops={"y": "narrow(x)"})

@@ -489,3 +489,34 @@ def test_every_architecture_of_nvrtc_is_accepted():
         kernel = kimectl.compile_kernel("__global__ void k() {}", arch=name)
         assert f".target {name}\n" in kernel.ptx
         kernel.check(grid=1, block=32)
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        "decltype(void(((T*)0)->name()))* = nullptr",
+        "char (*)[sizeof(&T::name)] = nullptr",
+    ],
+)
+def test_a_trait_is_not_answered_without_a_function_that_was_dropped(build, probe):
+    source = f"""#include <string>
+struct Layer {{ int width; RESULT name() const; }};
+template <class T> __device__ int pick(int, {probe}) {{ return 11; }}
+template <class T> __device__ int pick(long) {{ return 22; }}
+__global__ void k(int* out) {{ *out = pick<Layer>(0); }}{MAIN}"""
+    assert stored(build(source.replace("RESULT", "int"))) == 11
+    with pytest.raises(CompileError, match=r'k.cu:2: error: device code may test whether "name" exists'):
+        build(source.replace("RESULT", "std::string"))
+
+
+def test_a_recursive_kernels_stack_counts(build):
+    binary = build("""
+__device__ __noinline__ int f(int* x, int n) {
+  volatile int a[750];
+  a[n] = n;
+  return n ? f(x, x[n]) + a[*x] : 0;
+}
+__global__ void deep(int* x) { *x = f(x, x[1]); }
+__global__ void flat(int* x) { *x = 1; }""")
+    stacks = {each.symbol: each.stack_bytes for each in binary.functions}
+    assert stacks["_Z4deepPi"] >= 3000 and stacks["_Z4flatPi"] == 0

@@ -24,7 +24,7 @@ from tests.kernel_specs import KERNELS, LAYERS, PYTHON, ROWS, write_kernel_spec
 
 SIZES = {"rows": 37}, {"rows": 5}, {"rows": 1}
 EVERYTHING = {
-    "ops": {"a, b": "signs(doubled(x))", "c": "blend(a, b)", "y": "row_sums(blend(x, c))"},
+    "ops": {"a, b": "signs(doubled(x))", "c": "blend(narrow(a), b)", "y": "row_sums(blend(x, c))"},
     "outputs": ["b", "y"],
 }
 

@@ -20,9 +20,9 @@ Span = tuple[int, int]
 
 _CUDA = Language(tree_sitter_cuda.language())
 _DEPTH = 12
-_PARENTHESES = r"\((?:[^()]|" * _DEPTH + "(?!)" + r")*\)" * _DEPTH
+PARENTHESES = r"\((?:[^()]|" * _DEPTH + "(?!)" + r")*\)" * _DEPTH
 _DECORATION = re.compile(
-    rf"\b(?:__attribute__|__declspec|alignas|_Pragma)\s*{_PARENTHESES}|\[\[[^\[\]]*\]\]"
+    rf"\b(?:__attribute__|__declspec|alignas|_Pragma)\s*{PARENTHESES}|\[\[[^\[\]]*\]\]"
     r"|\b(?:__inline__|__restrict__|__restrict)\b|\b(?:public|protected|private)\s*:(?!:)"
 )
 _SPACED_LAUNCH = re.compile(r"<<\s*<([^;]*?)>>\s*>(?=\s*\()")
@@ -186,7 +186,7 @@ class _Reader:
         """`within` names the class whose body this is."""
         while opening := re.compile(r"[^\s;]").search(self.code, start, end):
             start = opening.start()
-            if skipped := re.compile(rf"_Pragma\s*{_PARENTHESES}|(?:public|protected|private)\s*:").match(
+            if skipped := re.compile(rf"_Pragma\s*{PARENTHESES}|(?:public|protected|private)\s*:").match(
                 self.code, start
             ):
                 start = skipped.end()

@@ -127,7 +127,8 @@ def compile_device_half(compiler: Compiler, job: Job, unit: Unit) -> Binary:
         # What an instance names may only seem wrong, until the host's declarations have gone.
         if not (selection.give_up(blames) or instances.give_up(complaints)):
             break
-    if (found := [*missing, *doubts(selection, job.options)]) or complaints:
+    found = [*missing, *doubts(selection, job.options), *errors.unsure_traits(selection, text)]
+    if found or complaints:
         raise errors.failure(job, selection, found, "" if program.compiled else program.log)
     try:
         binary = finish(compiler, half, headers, program)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kimectl.base.errors import CompileError, KimeError, MachineError
 from kimectl.nvrtc.diagnostics import compile_error
+from kimectl.nvrtc.mixed.declarations import PARENTHESES, plain_code
 from kimectl.nvrtc.mixed.libraries import STANDARD, host_library, is_skipped, package_command
 from kimectl.nvrtc.mixed.selection import Selection
 from kimectl.nvrtc.mixed.unit import WORD, Place, Unit, readable
@@ -22,6 +23,11 @@ _UNRESOLVED = re.compile(
     r"""Unresolved extern function '(\w+)'|function "([^"(]+).*referenced but not defined"""
 )
 _DEVICE_RUNTIME = re.compile(r"Unresolved extern function '_*cuda[A-Z]|requires separate compilation")
+_UNEVALUATED = re.compile(
+    rf"\b(?:decltype|sizeof|noexcept)\s*{PARENTHESES}"
+    rf"|\brequires\s*(?:{PARENTHESES})?\s*\{{(?s:.*?);\s*\}}"
+    r"|&\s*\w+\s*::\s*\w+"
+)
 _FOLDERS_UP = 4
 
 
@@ -126,6 +132,20 @@ def _causes(selection: Selection, complaint: Complaint, seen: set[str]) -> Itera
                 yield from _causes(selection, cause, seen)
             need = f'device code needs "{name}" ({place}), which does not compile'
             yield f"{complaint.place}: error: {need}\n  {line}\n"
+
+
+def unsure_traits(selection: Selection, text: str) -> Iterator[str]:
+    """A template may ask whether a function exists, and would be told no of one that had to be dropped."""
+    classes = {name for each in selection.reached() if each.members for name in each.names}
+    asked = {
+        name
+        for operand in _UNEVALUATED.findall(plain_code(text))
+        for name in re.findall(r"\w+(?=\s*[(<]|$)|(?<=::)\w+", operand)
+    }
+    for each, cause in selection.failed.items():
+        for name in (each.names & asked) - classes if each.is_host_function else ():
+            need = f'device code may test whether "{name}" exists, but it does not compile'
+            yield f"{cause}{selection.unit.place(each.start)}: error: {need}\n"
 
 
 def _hints(selection: Selection, text: str) -> Iterator[str]:

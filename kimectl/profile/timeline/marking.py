@@ -93,8 +93,6 @@ def mark_kernels(plan: Plan, program: Program, names: Sequence[str], folder: Pat
             found[name] = "its code is the library's"
         elif code.job.source.is_ptx:
             found[name] = "it is PTX"
-        elif code.refusal:
-            found[name] = code.refusal
         else:
             jobs[name] = code.job
     binaries = compile_many(each for job in jobs.values() for each in (job, with_markers(job)))

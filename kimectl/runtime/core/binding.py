@@ -10,12 +10,19 @@ from typing import Any
 
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import evaluate, resolve
-from kimectl.plan.launch import OPTIONAL_BUFFERS, Integer, Launch, MapArgument, Pointer, Real, Traversal
+from kimectl.plan.launch import (
+    OPTIONAL_BUFFERS,
+    SCALAR_FORMATS,
+    Integer,
+    Launch,
+    MapArgument,
+    Pointer,
+    Real,
+    Traversal,
+)
 from kimectl.plan.model import Bucket, Program
 from kimectl.runtime.core.device import driver_release
 from kimectl.runtime.core.driver import check, cuda
-
-SCALAR_FORMATS = {"i32": "<i", "u32": "<I", "i64": "<q", "u64": "<Q", "f32": "<f", "f64": "<d"}
 
 MAP_BYTES = 128
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}

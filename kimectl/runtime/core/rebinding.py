@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 from kimectl.base.sizes import Size, combine, names_in, product, resolve, round_up, substitute
-from kimectl.plan.launch import Argument, Integer, Launch, MapArgument, Pointer, Real
+from kimectl.plan.launch import SCALAR_FORMATS, Argument, Integer, Launch, MapArgument, Pointer, Real
 from kimectl.runtime.core.binding import (
     MAP_BYTES,
     NOWHERE,
-    SCALAR_FORMATS,
     UNSAFE_BIT,
     map_modes,
     scalar_bytes,
