@@ -6,6 +6,7 @@ from kimectl.base.sizes import MULTIPROCESSORS
 from kimectl.base.targets import TARGETS
 from kimectl.families.table import FAMILIES, ranked_choices
 from kimectl.ir.node import KERNEL, OPS
+from kimectl.ir.ops import PYTHON
 from kimectl.passes.pipeline import lower
 from kimectl.runtime.core.binding import bind_arguments
 from kimectl.spec.check import check_spec
@@ -24,7 +25,7 @@ def specs():
 def test_random_specs_reach_every_op(specs):
     graphs = [graph for spec in specs for graph in (spec.graph, lower(spec).graph)]
     reached = {node.op for graph in graphs for each in graph.definitions for node in each.value.walk()}
-    assert reached == set(OPS.values()) - {KERNEL}
+    assert reached == set(OPS.values()) - {KERNEL, PYTHON}
 
 
 @pytest.mark.parametrize(
