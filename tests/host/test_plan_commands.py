@@ -118,5 +118,7 @@ def test_inspect_a_stripped_plan():
 
 
 def test_inspect_prints_a_kernels_text():
-    assert kimectl("inspect a.kime --source copy") == "// é copy\n"
+    # The sample's source is only a comment, so it cannot be what its cubin was made from.
+    text, warning = kimectl("inspect a.kime --source copy").splitlines()
+    assert text == "// é copy" and warning.startswith("warning: this text may not give the code of copy")
     assert kimectl("inspect a.kime --ptx gemm") == ".entry gemm\n"

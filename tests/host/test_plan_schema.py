@@ -179,7 +179,7 @@ STEP = "plan programs 0 steps 0"
         (f"{STEP} launch grid", [1, 1]),
         (f"{STEP} launch arguments 0", {"buffer": "0"}),
         (f"{STEP} launch arguments 0", {"kind": "Pointer", "size": 1}),
-        (f"{STEP} launch arguments 0", {"kind": "Integer", "size": 1, "ctype": "i16"}),
+        (f"{STEP} launch arguments 0", {"kind": "Integer", "size": 1, "ctype": "i128"}),
     ],
 )
 def test_a_broken_manifest_does_not_fit(place, value):
