@@ -136,14 +136,17 @@ def _causes(selection: Selection, complaint: Complaint, seen: set[str]) -> Itera
 
 def unsure_traits(selection: Selection, text: str) -> Iterator[str]:
     """A template may ask whether a function exists, and would be told no of one that had to be dropped."""
+    dropped = {each: cause for each, cause in selection.failed.items() if each.is_host_function}
+    if not dropped:
+        return
     classes = {name for each in selection.reached() if each.members for name in each.names}
     asked = {
         name
         for operand in _UNEVALUATED.findall(plain_code(text))
         for name in re.findall(r"\w+(?=\s*[(<]|$)|(?<=::)\w+", operand)
     }
-    for each, cause in selection.failed.items():
-        for name in (each.names & asked) - classes if each.is_host_function else ():
+    for each, cause in dropped.items():
+        for name in (each.names & asked) - classes:
             need = f'device code may test whether "{name}" exists, but it does not compile'
             yield f"{cause}{selection.unit.place(each.start)}: error: {need}\n"
 
