@@ -9,7 +9,6 @@
 
 // An elementwise op, by its number.
 DEVICE f64 apply(int number, const f64 (&x)[OPERANDS]);
-DEVICE f64 maximum(f64 a, f64 b) { return a > b || a != a ? a : b; }  // NaN wins
 
 // Some of a tensor's axes, innermost first, counted through as if they were one.
 struct Walk {
@@ -57,7 +56,7 @@ extern "C" __global__ void map(const __grid_constant__ Work work) {
 // result[row] = the sum of given[0][row, :], or its maximum if `op` is set. A warp takes a row.
 extern "C" __global__ void reduce(const __grid_constant__ Work work) {
   const Operand& x = work.given[0];
-  const auto join = [&](f64 a, f64 b) { return work.op ? maximum(a, b) : a + b; };
+  const auto join = [&](f64 a, f64 b) { return work.op ? op::maximum(a, b) : a + b; };
   const i64 warps = i64(gridDim.x) * blockDim.x / 32;
   for (i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32; row < work.rows; row += warps) {
     f64 total = work.op ? -__longlong_as_double(0x7FF0000000000000) : 0;
@@ -173,7 +172,7 @@ extern "C" __global__ void attend(const __grid_constant__ Work work) {
       score *= queries.number;
       score = (cap ? cap * tanh(score / cap) : score) + at(bias, key);
       if (score == lowest) continue;
-      const f64 higher = maximum(score, peak), kept = exp(peak - higher), share = exp(score - higher);
+      const f64 higher = op::maximum(score, peak), kept = exp(peak - higher), share = exp(score - higher);
       peak = higher, total = total * kept + share;
 #pragma unroll
       for (int part = 0; part < HEAD / 32; part++)

@@ -3,6 +3,7 @@
 // The f32 forms use the special-function unit and stay within a few f32 roundings of the true value.
 // The f64 forms use the math library and share no approximation with them, so they serve as their check.
 #pragma once
+#include "common/trigonometry.cuh"
 #include "common/types.cuh"
 
 namespace op {
@@ -80,6 +81,81 @@ DEVICE f32 gelu(f32 x) {
 template <class Real> DEVICE Real silu(Real x) { return x * sigmoid(x); }
 template <class Real> DEVICE Real batch_norm(Real x, Real mean, Real variance, Real gamma, Real beta, Real eps) {
   return ::fma(x - mean, gamma * ::rsqrt(variance + eps), beta);
+}
+
+template <class Real> DEVICE Real rsqrt(Real x) { return ::rsqrt(x); }
+template <class Real> DEVICE Real erf(Real x) { return ::erf(x); }
+template <class Real> DEVICE Real asin(Real x) { return ::asin(x); }
+template <class Real> DEVICE Real acos(Real x) { return ::acos(x); }
+template <class Real> DEVICE Real atan(Real x) { return ::atan(x); }
+template <class Real> DEVICE Real sinh(Real x) { return ::sinh(x); }
+template <class Real> DEVICE Real cosh(Real x) { return ::cosh(x); }
+template <class Real> DEVICE Real asinh(Real x) { return ::asinh(x); }
+template <class Real> DEVICE Real acosh(Real x) { return ::acosh(x); }
+template <class Real> DEVICE Real atanh(Real x) { return ::atanh(x); }
+template <class Real> DEVICE Real log1p(Real x) { return ::log1p(x); }
+template <class Real> DEVICE Real expm1(Real x) { return ::expm1(x); }
+template <class Real> DEVICE Real floor(Real x) { return ::floor(x); }
+template <class Real> DEVICE Real ceil(Real x) { return ::ceil(x); }
+template <class Real> DEVICE Real trunc(Real x) { return ::trunc(x); }
+template <class Real> DEVICE Real round(Real x) { return ::rint(x); }
+template <class Real> DEVICE Real sign(Real x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
+template <class Real> DEVICE Real isnan(Real x) { return x != x; }
+template <class Real> DEVICE Real isinf(Real x) { return x == x && x - x != 0; }
+template <class Real> DEVICE Real maximum(Real a, Real b) { return a > b || a != a ? a : b; }
+template <class Real> DEVICE Real minimum(Real a, Real b) { return a < b || a != a ? a : b; }
+
+DEVICE f64 sin(f64 x) { return ::sin(x); }
+DEVICE f64 cos(f64 x) { return ::cos(x); }
+DEVICE f64 tan(f64 x) { return ::tan(x); }
+DEVICE f32 sin(f32 x) { return Angle(x).sine(0); }
+DEVICE f32 cos(f32 x) { return Angle(x).sine(1); }
+DEVICE f32 tan(f32 x) {
+  const Angle angle(x);
+  return div(angle.sine(0), angle.sine(1));
+}
+
+// The library's result may be a step or two from a power that is a whole number.
+template <class Real> DEVICE Real pow(Real a, Real b) {
+  const Real power = ::pow(a, b);
+  return a == ::rint(a) && b == ::rint(b) && b > 0 ? ::rint(power) : power;
+}
+// The exponent is a constant below 16 in size, so only the multiplications remain.
+template <class Real> DEVICE Real whole_power(Real x, Real exponent) {
+  const int count = exponent < 0 ? -exponent : exponent;
+  Real power = 1, factor = exponent < 0 ? div(Real(1), x) : x;
+#pragma unroll
+  for (int bit = 1; bit < 16; bit *= 2, factor *= factor)
+    if (count & bit) power *= factor;
+  return power;
+}
+
+// For a formula that steps at whole numbers, where 41 / 41 must not fall short of 1.
+template <class Real> DEVICE Real exact_div(Real a, Real b) { return a / b; }
+template <class Real> DEVICE Real exact_sqrt(Real x) { return ::sqrt(x); }
+
+template <class Real> DEVICE Real fmod(Real a, Real b) { return ::fmod(a, b); }
+template <class Real> DEVICE Real trunc_divide(Real a, Real b) { return ::trunc(a / b); }
+template <class Real> DEVICE Real remainder(Real a, Real b) {
+  const Real rest = ::fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+template <class Real> DEVICE Real floor_divide(Real a, Real b) {
+  const Real rest = b == 0 ? 0 : ::fmod(a, b);
+  return ::rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+}
+
+template <class Real> DEVICE Real hardsigmoid(Real x, Real alpha, Real beta) { return clamp<Real>(::fma(x, alpha, beta), 0, 1); }
+template <class Real> DEVICE Real hardswish(Real x) { return x * clamp<Real>((x + 3) * Real(1.0 / 6), 0, 1); }
+template <class Real> DEVICE Real elu(Real x, Real alpha) { return x > 0 ? x : alpha * ::expm1(x); }
+template <class Real> DEVICE Real softplus(Real x, Real beta, Real threshold) {
+  const Real scaled = x * beta;
+  return scaled > threshold ? x : (relu(scaled) + ::log1p(exp(-::fabs(scaled)))) * (1 / beta);
+}
+DEVICE f64 mish(f64 x) { return x * ::tanh(::log1p(::exp(x))); }
+DEVICE f32 mish(f32 x) {
+  const f32 power = exp(fminf(x, 20)), grown = power * (power + 2);  // tanh(log(1 + p)) is this over 2 more
+  return x * (grown * reciprocal(grown + 2));
 }
 
 }  // namespace op

@@ -25,8 +25,12 @@ _OPERATORS: Mapping[type, ops.Function | ops.MatrixProduct] = {
     ast.Sub: ops.SUB,
     ast.Mult: ops.MUL,
     ast.Div: ops.DIV,
+    ast.FloorDiv: ops.FLOOR_DIVIDE,
+    ast.Mod: ops.REMAINDER,
     ast.MatMult: ops.MATMUL,
 }
+_LOGIC: Mapping[type, ops.Truth] = {ast.BitAnd: ops.BOTH, ast.BitOr: ops.EITHER, ast.BitXor: ops.NOT_EQUAL}
+_MOST_FACTORS = 8  # of a power that is multiplied out
 # Each comparison's op, and whether that takes its sides the other way round.
 _COMPARISONS: Mapping[type, tuple[ops.Truth, bool]] = {
     ast.Lt: (ops.LESS, False),
@@ -204,14 +208,14 @@ class _Checker:
                 operands = self.node(tree.left), self.node(tree.right)
                 return self.apply(_OPERATORS[type(operator)], operands, tree)
             case ast.BinOp(op=ast.Pow()):
-                return self.power(tree)
+                return self.power(self.node(tree.left), self.node(tree.right), tree)
             case ast.Compare(ops=[relation], comparators=[other]) if type(relation) in _COMPARISONS:
                 op, mirrored = _COMPARISONS[type(relation)]
                 left, right = self.compared(self.node(tree.left), self.node(other))
                 return self.apply(op, (right, left) if mirrored else (left, right), tree)
-            case ast.BinOp(op=ast.BitAnd() | ast.BitOr()):
+            case ast.BinOp(op=operator) if type(operator) in _LOGIC:
                 truths = self.truth(tree.left), self.truth(tree.right)
-                return self.apply(ops.BOTH if isinstance(tree.op, ast.BitAnd) else ops.EITHER, truths, tree)
+                return self.apply(_LOGIC[type(operator)], truths, tree)
             case ast.UnaryOp(op=ast.Invert()):
                 return self.apply(ops.EQUAL, (self.truth(tree.operand), self.number(0.0)), tree)
             case ast.Subscript():
@@ -242,10 +246,14 @@ class _Checker:
             raise InputError(f"{quote(tree)} must be bool; compare it, as in (x != 0), with the brackets")
         return node
 
-    def power(self, tree: ast.BinOp) -> Node:
-        base, exponent = self.node(tree.left), self.node(tree.right)
-        if {base.op, exponent.op} != {ops.NUMBER}:
-            raise not_allowed(tree, self.scope.tensors)
+    def power(self, base: Node, exponent: Node, tree: ast.expr) -> Node:
+        if exponent.op is not ops.NUMBER:
+            return self.apply(ops.POW, (base, exponent), tree)
+        if base.op is not ops.NUMBER:
+            if abs(exponent.value) == 0.5:
+                return self.apply(ops.SQRT if exponent.value > 0 else ops.RSQRT, (base,), tree)
+            is_small = exponent.value.is_integer() and abs(exponent.value) <= _MOST_FACTORS
+            return self.apply(ops.WHOLE_POWER if is_small else ops.POW, (base, exponent), tree)
         try:
             return self.number(math.pow(base.value, exponent.value))
         except (ValueError, OverflowError):
@@ -286,6 +294,8 @@ class _Checker:
             arguments.append(self.node(bound[option]) if option in bound else self.number(default))
             if arguments[-1].op is not ops.NUMBER:
                 raise InputError(f"{name}: {option} must be a number, but it is {quote(bound[option])}")
+        if op is ops.POW:
+            return self.power(arguments[0], arguments[1], tree)
         return self.apply(op, tuple(arguments), tree)
 
     def apply(

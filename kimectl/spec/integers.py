@@ -54,6 +54,8 @@ class IntegerLines:
                 return all(map(self._is_integer, items))
             case ast.Call(func=ast.Name(id="where")):  # the checker has its rule
                 return False
+            case ast.Call(func=ast.Name(id="pow"), args=[_, ast.UnaryOp() | ast.BinOp()]):
+                return False
             case ast.BinOp(op=ast.Div()) | ast.BinOp(op=ast.Pow(), right=ast.UnaryOp() | ast.BinOp()):
                 return False
         # A product rounds a computed operand to a float.

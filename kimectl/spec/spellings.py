@@ -10,15 +10,17 @@ from kimectl.spec.syntax import bind, choose, is_none, quote
 _TAKE_A_BIAS = ("linear", "conv1d", "conv2d", "conv3d")
 _FUNCTIONS = {
     "addmm": "write alpha * matmul(a, b) + beta * c",
-    "rsqrt": "write 1 / sqrt(x)",
-    "round": "a cast to an integer dtype rounds to nearest",
     "transpose": "write x.T",
     "adaptive_avg_pool2d": "a whole image's average is mean(x, axis=[1, 2])",
     "scaled_dot_product_attention": "write attention(q, k, v), with [batch, length, heads, size] operands",
     **dict.fromkeys(("cat", "stack"), "write concat([a, b], axis=)"),
     **dict.fromkeys(("mm", "bmm"), "write matmul(a, b)"),
-    **dict.fromkeys(("pow", "square"), "write x * x, sqrt(x) or 1 / x"),
-    **dict.fromkeys(("maximum", "minimum"), "write clamp(x, min=, max=), or where(a > b, a, b)"),
+    "square": "write x ** 2",
+    "reciprocal": "write 1 / x",
+    **{
+        name: f"write {name}imum(a, b) for two tensors, or a{name}(x, axis=) for one"
+        for name in ("max", "min")
+    },
     **{f"conv_transpose{rank}d": f"write conv{rank}d_dgrad(x, w), with size=" for rank in (1, 2, 3)},
 }
 _METHODS = {
@@ -70,14 +72,12 @@ def not_allowed(tree: ast.expr, tensors: Container[str]) -> InputError:
             advice = f"call {name}(...) with no prefix"
         case ast.Call(func=ast.Attribute(attr=name)):
             advice = _METHODS.get(name, f"tensors have no methods; write {name}(x, ...)")
-        case ast.BinOp(op=ast.Pow()):
-            advice = f"only numbers have powers; {_FUNCTIONS['pow']}"
         case ast.BoolOp() | ast.UnaryOp(op=ast.Not()):
             advice = "join tensors' conditions with & | ~, each in brackets"
         case ast.Compare():
             advice = "compare two values at a time with < <= > >= == !=, as in (a < b) & (b < c)"
         case _:
-            advice = "a line has names, numbers, + - * / @, comparisons, indices, .T and functions"
+            advice = "a line has names, numbers, + - * / // % ** @, comparisons, indices, .T and functions"
     return InputError(f"{quote(tree)} is not allowed: {advice}")
 
 

@@ -33,7 +33,7 @@ _FUNCTIONS = {
     op.name: (f"op::{op.name}", len(op.operands) + len(op.options))
     for op in ops.OPS.values()
     if isinstance(op, ops.Elementwise) and op is not ops.CAST
-} | {"copy": ("f64", 1), "maximum": ("maximum", 2)}
+} | {"copy": ("f64", 1)}
 _OPERANDS = max(count for _, count in _FUNCTIONS.values())
 
 
@@ -203,7 +203,7 @@ class DeviceMath:
         return out
 
     def map(self, function: str, *given: DeviceArray | float, out: DeviceArray | None = None) -> DeviceArray:
-        """An elementwise op, `copy` or `maximum`, with broadcasting. It rounds to the type of `out`."""
+        """An elementwise op or `copy`, with broadcasting. It rounds to the type of `out`."""
         arrays = [each if isinstance(each, DeviceArray) else DeviceArray.constant(each) for each in given]
         out = out or self.empty(np.broadcast_shapes(*(each.shape for each in arrays)))
         axes, count = range(len(out.shape)), math.prod(out.shape)

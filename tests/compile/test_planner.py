@@ -122,12 +122,12 @@ def test_every_elementwise_op_compiles(compile_spec, dtype):
     written = {"add": "x + x", "sub": "x - x", "mul": "x * x", "div": "x / x", "neg": "-x"}
     written |= {"less": "x < 1", "less_equal": "x <= 1", "equal": "x == 1", "not_equal": "x != 1"}
     written |= {"both": "(x < 1) & (x > 0)", "either": "(x < 1) | (x > 0)", "where": "where(x < 1, x, 2)"}
-    written["cast"] = "cast(x, f16)"
+    written |= {"cast": "cast(x, f16)", "whole_power": "x ** 3"}
     names = [name for name, op in OPS.items() if isinstance(op, Elementwise)]
     terms = [written.get(name) or f"{name}({', '.join('x' * len(OPS[name].operands))})" for name in names]
     plan = compile_spec(dtype=dtype, inputs={"x": [24]}, ops={"y": " + ".join(f"({each})" for each in terms)})
     (kernel,) = plan.programs[0].kernels
-    assert not [name for name in names if f"op::{name}" not in kernel.source]
+    assert not [name for name in names if f"op::{name}" not in kernel.source.replace("exact_", "")]
 
 
 def test_no_name_from_a_spec_reaches_the_compiler(compile_spec):

@@ -11,6 +11,7 @@ from kimectl.passes.pipeline import lower
 from kimectl.runtime.core.binding import bind_arguments
 from kimectl.spec.check import check_spec
 from tests.family_cases import assignments
+from tests.model_op_cases import EXTREMES, GROUPS
 from tests.random_specs import random_spec
 from tests.selections import lower_exactly
 from tests.state_cases import cached, mixture, sampler
@@ -19,6 +20,7 @@ from tests.state_cases import cached, mixture, sampler
 @pytest.fixture(scope="module")
 def specs():
     random = [check_spec(random_spec(seed)[0], f"seed {seed}") for seed in range(200)]
+    random += [group.spec(group.dtypes[0]) for group in (EXTREMES, *GROUPS.values())]
     return random + [check_spec(document, "decoding") for document in (cached(), sampler(99), mixture())]
 
 

@@ -61,6 +61,9 @@ def test_every_op_agrees_with_torch():
     peers = {
         **{name: getattr(torch, name, None) for name in OPS},
         **{name: getattr(functional, name) for name in ("leaky_relu", "gelu", "silu", "linear")},
+        **{name: getattr(functional, name) for name in ("hardswish", "softplus", "elu", "mish")},
+        "hardsigmoid": lambda x: functional.relu6(x + 3) / 6,
+        "trunc_divide": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
         "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
         "batch_norm": functional.batch_norm,
         "mul_no_nan": torch.mul,

@@ -101,7 +101,7 @@ def test_the_type_of_a_lines_arithmetic():
         ("cast(x, bf17)", "did you mean 'bf16'?"),
         ("x * (1 / 0)", "`1 / 0` is not a finite number"),
         ("x * 1e39", "too large"),
-        ("x ** 2", "`x ** 2` is not allowed"),
+        ("x << 2", "`x << 2` is not allowed"),
         ("x.sum()", "is not allowed"),
         ("relu(x", "never closed"),
         ("ｘ", "cannot hold"),

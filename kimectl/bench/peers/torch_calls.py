@@ -35,8 +35,36 @@ def _mul_no_nan(a: Any, b: Any) -> Any:
     return (a * b).masked_fill(a == 0, 0) if torch.is_tensor(a) else torch.zeros_like(b)
 
 
+def _on_tensors(function: Callable[..., Any], **options: str) -> Callable[[Any, Any], Any]:
+    """For a function of two operands that takes no number as its first."""
+    return lambda a, b: function(a if torch.is_tensor(a) else torch.full_like(b, a), b, **options)
+
+
+def _bounded(function: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: function(a, b) if torch.is_tensor(a) else function(b, a)
+
+
+def _hardsigmoid(x: Any, alpha: float, beta: float) -> Any:
+    return functional.hardsigmoid(x) if (alpha, beta) == (1 / 6, 0.5) else (alpha * x + beta).clamp(0, 1)
+
+
+_ALIKE = (
+    *("rsqrt", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("log1p", "expm1", "floor", "ceil", "round", "trunc", "sign", "isnan", "isinf"),
+)
 # By the names of the ops.
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in _ALIKE},
+    **{name: getattr(functional, name) for name in ("hardswish", "softplus", "elu", "mish")},
+    "hardsigmoid": _hardsigmoid,
+    "pow": operator.pow,
+    "whole_power": lambda x, exponent: x ** (int(exponent) if exponent >= 0 else exponent),
+    "maximum": _bounded(torch.clamp_min),
+    "minimum": _bounded(torch.clamp_max),
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "trunc_divide": _on_tensors(torch.div, rounding_mode="trunc"),
+    "fmod": _on_tensors(torch.fmod),
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

@@ -125,7 +125,9 @@ def torch_model(spec: Spec, stack: bool, fuse: bool) -> Model:
         else:
             may_fuse = fuse and not any(each in stacked for part in node.args for each in (part, *part.args))
             function, args = (may_fuse and fused_call(node, line)) or plain_call(node, line)
-        return _applied(function, [translate(argument, line) for argument in args])
+        return _applied(
+            function, [_whole(argument, node, line) or translate(argument, line) for argument in args]
+        )
 
     def stored(value: Node, dtype: DType) -> Compute:
         compute = _applied(converter(dtype), [translate(value, dtype)])
@@ -150,6 +152,15 @@ def torch_model(spec: Spec, stack: bool, fuse: bool) -> Model:
         return {name: values[name] for name in outputs}
 
     return model
+
+
+def _whole(argument: Node, reader: Node, line: DType) -> Compute | None:
+    """A number among wide integers, as an int. With a float, PyTorch would compute in f32."""
+    wide = (DType.I32, DType.I64)
+    if argument.op is not ops.NUMBER or not argument.value.is_integer() or line not in wide:
+        return None
+    number = int(argument.value)
+    return (lambda values: number) if all(each.dtype in wide for each in reader.operands) else None
 
 
 def _applied(function: Callable[..., Any], operands: Sequence[Compute]) -> Compute:

@@ -154,6 +154,7 @@ class _Struct(Reader):
     def add(self, formula: Formula, condition: str) -> str:
         """Its expression. Its operands are loaded if `condition` holds."""
         known, operands = dict(formula.given), list[Operand]()
+        steps = any(isinstance(node.op, ops.Elementwise) and node.op.steps for node in formula.value.walk())
 
         def expression(node: Node) -> str:
             if (node.source or isinstance(node.op, ops.Lookup)) and node not in known:
@@ -164,6 +165,8 @@ class _Struct(Reader):
             if node.op is ops.NUMBER:
                 return f"Real({literal(node.value)})"
             function = f"cast<{node.dtype}>" if node.op is ops.CAST else node.op.name
+            if steps and node.op in (ops.DIV, ops.SQRT):
+                function = f"exact_{function}"
             return f"op::{function}({', '.join(map(expression, node.args))})"
 
         return expression(formula.value)

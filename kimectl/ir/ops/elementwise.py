@@ -11,7 +11,7 @@ import numpy as np
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import Shape, Size, format_shape, format_size
-from kimectl.ir.node import Node, Op, number
+from kimectl.ir.node import NUMBER, Node, Op, number
 
 # The beta of a layer norm that has none.
 NO_SHIFT = number(0.0, DType.F32)
@@ -77,6 +77,7 @@ class Function(Op):
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Elementwise(Function):
     cheap: bool = False  # one or two instructions
+    steps: bool = False  # it jumps at round values, so the least error before it may show
     # For sample inputs: the operand that must be positive, and others' usual mean and deviation.
     positive: int | None = None
     usual: Mapping[int, tuple[float, float]] = field(default_factory=dict)
@@ -98,6 +99,18 @@ class Truth(Elementwise):
     counts: bool = True
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _Power(Elementwise):
+    def keeps_integers(self, node: Node) -> bool:
+        return node.args[1].op is not NUMBER or node.args[1].value >= 0
+
+
+def _softened(x: Node, beta: Node, _threshold: Node) -> Shape:
+    if not beta.value or math.isinf(beta.value):
+        raise InputError(f"beta is {beta.value:g}, but it cannot be 0 or infinite")
+    return x.shape
+
+
 def _chosen(condition: Node, a: Node, b: Node) -> Shape:
     subject = f"{condition.description} and the values to choose from, {format_shape(broadcast(a, b))},"
     return broadcast_shapes(condition.shape, broadcast(a, b), subject)
@@ -108,24 +121,28 @@ def _sigmoid(x: Array) -> Array:
 
 
 @cache
-def _erfc() -> Callable[[Array], Array]:
+def _special(name: str) -> Callable[[Array], Array]:
     # SciPy takes longer to import than a cached compile takes to run, and a small install lacks it.
     try:
-        from scipy.special import erfc
+        from scipy import special
     except ModuleNotFoundError:
-        return np.vectorize(math.erfc, otypes=[np.float64])
-    quick: Callable[[Array], Array] = erfc
+        return np.vectorize(getattr(math, name), otypes=[np.float64])
+    quick: Callable[[Array], Array] = getattr(special, name)
     return quick
 
 
 def _gelu(x: Array) -> Array:
     # erfc(-z) is 1 + erf(z) without the cancellation in the negative tail.
-    return np.asarray(0.5 * x * _erfc()(-x / math.sqrt(2)))
+    return np.asarray(0.5 * x * _special("erfc")(-x / math.sqrt(2)))
 
 
 def _gelu_tanh(x: Array) -> Array:
     # sigmoid(2z) is (1 + tanh(z)) / 2, likewise.
     return np.asarray(x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def _softplus(x: Array, beta: Array, threshold: Array) -> Array:
+    return np.where(x * beta > threshold, x, np.logaddexp(x * beta, 0) / beta)
 
 
 _X, _AB = ("x",), ("a", "b")
@@ -150,6 +167,46 @@ TANH = Elementwise("tanh", _X, np.tanh)
 EXP = Elementwise("exp", _X, np.exp, never_negative=True)
 SQRT = Elementwise("sqrt", _X, np.sqrt, positive=0)
 LOG = Elementwise("log", _X, np.log, positive=0)
+RSQRT = Elementwise("rsqrt", _X, lambda x: 1 / np.sqrt(x), positive=0)
+POW = _Power("pow", _AB, np.power, broadcast, integral=True, positive=0)
+WHOLE_POWER = _Power("whole_power", _X, np.power, options={"exponent": 2.0}, internal=True)
+MAXIMUM = Elementwise("maximum", _AB, np.maximum, broadcast, cheap=True, integral=True)
+MINIMUM = Elementwise("minimum", _AB, np.minimum, broadcast, cheap=True, integral=True)
+FLOOR_DIVIDE, REMAINDER, TRUNC_DIVIDE, FMOD = (
+    Elementwise(name, _AB, formula, broadcast, integral=True, steps=True, positive=1)
+    for name, formula in (
+        ("floor_divide", np.floor_divide),
+        ("remainder", np.remainder),
+        ("trunc_divide", lambda a, b: np.trunc(a / b)),
+        ("fmod", np.fmod),
+    )
+)
+for _name in ("floor", "ceil", "round", "trunc"):
+    Elementwise(_name, _X, getattr(np, _name), cheap=True, integral=True, steps=True)
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "expm1"):
+    Elementwise(_name, _X, getattr(np, _name))
+for _name in ("asin", "acos", "atanh"):
+    Elementwise(_name, _X, getattr(np, f"arc{_name[1:]}"), usual={0: (0, 0.125)})
+Elementwise("atan", _X, np.arctan)
+Elementwise("asinh", _X, np.arcsinh)
+Elementwise("acosh", _X, np.arccosh, usual={0: (5, 0.5)})
+Elementwise("log1p", _X, np.log1p, positive=0)
+Elementwise("erf", _X, lambda x: _special("erf")(x))
+Elementwise("sign", _X, np.sign, cheap=True, integral=True)
+Elementwise("hardswish", _X, lambda x: x * np.clip(x + 3, 0, 6) / 6)
+Elementwise(
+    "hardsigmoid",
+    _X,
+    lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    options={"alpha": 1 / 6, "beta": 0.5},
+    cheap=True,
+    never_negative=True,
+)
+Elementwise("softplus", _X, _softplus, _softened, options={"beta": 1.0, "threshold": 20.0})
+Elementwise("elu", _X, lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)), options={"alpha": 1.0})
+Elementwise("mish", _X, lambda x: x * np.tanh(np.logaddexp(x, 0)))
+Truth("isnan", _X, np.isnan)
+Truth("isinf", _X, np.isinf)
 LESS = Truth("less", _AB, np.less, broadcast, internal=True)
 LESS_EQUAL = Truth("less_equal", _AB, np.less_equal, broadcast, internal=True)
 EQUAL = Truth("equal", _AB, np.equal, broadcast, internal=True)

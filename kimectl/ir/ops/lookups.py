@@ -9,7 +9,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
 from kimectl.base.sizes import Shape, Size, canonical, resolve, total
 from kimectl.ir.node import NUMBER, Node, Op, is_integral
-from kimectl.ir.ops.elementwise import ADD, CAST, CLAMP, SUB, WHERE, Truth
+from kimectl.ir.ops.elementwise import ADD, CAST, CLAMP, MAXIMUM, MINIMUM, SUB, WHERE, Truth
 
 
 class Lookup(Op):
@@ -36,7 +36,9 @@ def is_index(node: Node) -> bool:
         return not node.dtype.is_float
     if node.op is EMBEDDING:
         return node.shape == node.args[0].shape and all(map(is_index, node.args))
-    is_exact = node.op in (ADD, SUB, CLAMP, WHERE) or (node.op is CAST and node.dtype is DType.I64)
+    is_exact = node.op in (ADD, SUB, CLAMP, WHERE, MAXIMUM, MINIMUM) or (
+        node.op is CAST and node.dtype is DType.I64
+    )
     return (is_exact or isinstance(node.op, Truth)) and all(map(is_index, node.args))
 
 
