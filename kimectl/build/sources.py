@@ -1,9 +1,9 @@
-"""What can be compiled: a spec's file, a dict, or a model's folder."""
+"""What can be compiled: a spec's file, a dict, a model's folder, or a traced model."""
 
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
@@ -14,6 +14,10 @@ from kimectl.spec.load import load_spec, spec_from_dict
 from kimectl.spec.model import Spec
 from kimectl.tensorio.values import Values
 
+if TYPE_CHECKING:
+    from kimectl.importers.traced.graph import Traced
+    from kimectl.importers.traced.writer import Imported
+
 
 @dataclass(frozen=True)
 class Source:
@@ -21,6 +25,7 @@ class Source:
     lock: LockFile | None
     weights: StrPath | None = None  # a folder brings its own
     assets: Mapping[str, bytes] = field(default_factory=dict)
+    imported: "Imported | None" = None  # of a traced model: its spec's text, and its own weights
 
     def with_weights(self, weights: StrPath | None, warn: Callable[[str], None]) -> "Source":
         if weights is None:
@@ -30,7 +35,9 @@ class Source:
         return replace(self, weights=weights, assets=assets_for(self.spec.inputs, self.assets, weights, warn))
 
     def values(self) -> dict[str, Values]:
-        return {} if self.weights is None else load_values(self.spec.weights, self.weights)
+        if self.weights is not None:
+            return load_values(self.spec.weights, self.weights)
+        return self.imported.values() if self.imported else {}
 
     def build(self, builder: Builder, values: Mapping[str, Values] | None = None) -> Plan:
         return replace(builder.build(self.spec, values, self.lock), assets=self.assets)
@@ -53,6 +60,15 @@ def read_source(
         folder = read_folder(source)
         spec = folder.spec(warn, dtype, batch_invariant, dims, quantize=quantize)
         return Source(spec, named, source, folder.assets)
+    if read := _tracer(source, warn):
+        from kimectl.importers.traced.writer import import_model
+
+        if quantize is not None:
+            raise InputError(
+                "--quantize is for a model's folder; in a traced model's spec, write `quantize:`"
+            )
+        imported = import_model(read, dims, dtype, warn, batch_invariant)
+        return Source(imported.spec, named, imported=imported)
     if isinstance(source, Mapping):
         found = Source(spec_from_dict(source, dims), named)
     else:
@@ -65,3 +81,13 @@ def read_source(
         if value is not None:
             raise InputError(f"--{key.replace('_', '-')} is for a model's folder; in a spec, write `{key}:`")
     return found
+
+
+def _tracer(source: object, warn: Callable[[str], None]) -> "Callable[[Mapping[str, object]], Traced] | None":
+    """For a traced model, what reads it with the given dims."""
+    if isinstance(source, str | os.PathLike) and os.fsdecode(source).lower().endswith(".pt2"):
+        raise InputError(
+            f"{os.fsdecode(source)}: loading a .pt2 file unpickles it, which can run any code; "
+            "if you trust it, call kimectl.compile(torch.export.load(path)) in Python"
+        )
+    return None
