@@ -77,6 +77,7 @@ def cases():
         ],
         "rows": [
             case(["layer_norm(x, g, g)", "x.T * 2", "tanh(x) + g", "sum(x)"], {"x": ["m", 77]}, {"g": [77]}),
+            case(["softmax(x, 1)"], {"x": [3, "m", 21]}),
             case(["softmax(x)"], {"x": [3, "m"]}, m=40001),
             load_spec(PLANS / "custom-rms-norm.yaml", {"tokens": [16]}),
         ],

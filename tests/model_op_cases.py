@@ -98,4 +98,83 @@ GROUPS = {
         {"m": [300]},
         ("f16",),
     ),
+    "rows": Group(
+        {"x": ["m", 5, "n"], "long": [3, 40001], "factors": ["m", 7, 24], "flags": typed("bool", "m", 3)},
+        {
+            "log_softmax(x * 8 + 1000) * 2": "(x * 8 + 1000).log_softmax(-1) * 2",
+            "log_softmax(long)": "long.log_softmax(-1)",
+            "logsumexp(long * 30)": "(long * 30).logsumexp(-1)",
+            "x - logsumexp(x, keepdims=True)": "x - x.logsumexp(-1, True)",
+            "prod(factors)": "factors.prod(-1)",
+            "prod(factors, axis=[0, 1])": "factors.prod(0).prod(0)",
+            "amin(x) + 1": "x.amin(-1) + 1",
+            "argmin(x)": "x.argmin(-1)",
+            "all(flags)": "flags.all(-1)",
+            "sum(x, axis=[1, 2], keepdims=True)": "x.sum((1, 2), True)",
+            "cumsum(flags) * flags + 1": "flags.cumsum(-1) * flags + 1",
+            "cumsum(abs(long))": "long.abs().cumsum(-1)",
+        },
+        dims={"m": [6], "n": [77]},
+        smaller=({"m": 1, "n": 16},),
+    ),
+    "axes": Group(
+        {"x": ["m", "n", 3, 20], "tall": [3000, 16], "mask": typed("bool", "m", "n")},
+        {
+            "sum(x * mask[..., None, None], 1) / 4": "(x * mask[..., None, None]).sum(1) / 4",
+            "mean(x, axis=[0, 1], keepdims=True)": "x.mean((0, 1), True)",
+            "mean(x, axis=[0, 2])": "x.mean((0, 2))",
+            "amax(tanh(x), axis=[-1, 1])": "x.tanh().amax((1, 3))",
+            "amin(tall, 0)": "tall.amin(0)",
+            "logsumexp(x * 30, axis=[1, 2, 3])": "(x * 30).logsumexp((1, 2, 3))",
+            "logsumexp(tall, dim=0, keepdim=True)": "tall.logsumexp(0, True)",
+            "argmax(x, 1)": "x.argmax(1)",
+            "any(x > 2, axis=1)": "(x > 2).any(1)",
+            "softmax(x * 4, axis=1) * x": "(x * 4).softmax(1) * x",
+            "log_softmax(tall, axis=0)": "tall.log_softmax(0)",
+            "cumsum(x, axis=1)": "x.cumsum(1)",
+        },
+        dims={"m": [4], "n": [70]},
+        dtypes=("bf16",),
+        smaller=({"m": 3, "n": 1},),
+    ),
+    "moves": Group(
+        {"x": ["m", 7, 24], "ids": typed("i64", 2, 3), "each": typed("i32", "m", 5, 11), "y": ["m", 7, 11]},
+        {
+            "index_select(x, ids, 1) + 1": "x[:, ids] + 1",
+            "index_select(x, ids[0], axis=-1)": "x[..., ids[0]]",
+            "index_select(table, ids)": "table[ids]",
+            "gather(x, each, 1) * 2": "x.gather(1, each.long()) * 2",
+            "softmax(gather(y, each, axis=2))": "y.gather(2, each.long()).softmax(-1)",
+            "arange(3, 40, 5) * arange(m, 0, -1)[:, None]": (
+                "torch.arange(3, 40, 5) * torch.arange(len(x), 0, -1)[:, None]"
+            ),
+            "expand(x[:, :1], [2, -1, 5, 24])": "x[:, :1].expand(2, -1, 5, 24)",
+            "sum(expand(table[:, :1], [m, 9, 6]) + expand(0.5, [6]))": (
+                "(table[:, :1].expand(len(x), 9, 6) + 0.5).sum(-1)"
+            ),
+            "linear(expand(table[0], [m, 24]), table)": "F.linear(table[0].expand(len(x), 24), table)",
+            "flip(x, [0, 1]) - flip(x, -1)": "x.flip(0, 1) - x.flip(-1)",
+            "pad(x, [[1, 0], [2, -3], [0, 0]], value=-1.5)": "F.pad(x, (0, 0, 2, -3, 1, 0), value=-1.5)",
+            "pad(each, [[0, 0], [0, 1], [3, 2]], value=7)": "F.pad(each, (3, 2, 0, 1), value=7)",
+            "pad(x, [[0, 0], [6, 2], [1, 3]], 'reflect')": "F.pad(x, (1, 3, 6, 2), 'reflect')",
+            "pad(y, [[0, 0], [9, 2], [0, 0]], mode='edge')": "F.pad(y, (0, 0, 9, 2), 'replicate')",
+            "pad(y, [[0, 0], [7, 2], [1, 4]], mode='wrap')": "F.pad(y, (1, 4, 7, 2), 'circular')",
+        },
+        {"table": [9, 24]},
+        {"m": [5]},
+        ("f16",),
+        ({"m": 1},),
+    ),
+    "position bias": Group(
+        {"scores": ["m", 4, 12, 12]},
+        {
+            "scores + permute(embedding(minimum(cast(floor(3 * log(abs(arange(12) - arange(12)[:, None])"
+            " + 1.5)), i64), 5), table), [2, 0, 1])": (
+                "scores + table[(3 * (abs(torch.arange(12) - torch.arange(12)[:, None]) + 1.5).log()).long()"
+                ".clamp(max=5)].permute(2, 0, 1)"
+            ),
+        },
+        {"table": [6, 4]},
+        {"m": [3]},
+    ),
 }

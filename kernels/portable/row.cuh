@@ -1,4 +1,4 @@
-// Softmax, and the sum, mean or maximum of a row, between a fused prologue and epilogue.
+// Softmax, and the sum, mean, product or maximum of a row, between a fused prologue and epilogue.
 //
 // ROW_THREADS threads share a row, and take it in chunks of ELEMENTS each, as interleaved runs. With HELD
 // one chunk covers the row, which is then read once. With EACH the result has a value for each element,
@@ -22,12 +22,15 @@ DEVICE f32 larger(f32 a, f32 b) {
 DEVICE f32 decay(f32 exponent) { return op::power_of_two(exponent * op::LOG2_E); }
 DEVICE f64 decay(f64 exponent) { return op::exp(exponent); }
 
+// A product is a variant of the sum, and the two logarithms are variants of SOFTMAX.
+enum class Variant { PLAIN, PROD, LOG_SOFTMAX, LOGSUMEXP };
+
 // RUN divides `columns`.
-template <int RUN, class Before, class After>
+template <int RUN, Variant VARIANT = Variant::PLAIN, class Before, class After>
 DEVICE void along_row(const Result& result, int rows, int columns, const Before& prologue, const After& epilogue) {
   constexpr int RUNS = ELEMENTS / RUN;
   constexpr u32 CHUNK = ELEMENTS * ROW_THREADS;
-  constexpr bool PEAKED = SOFTMAX || MAXIMUM;
+  constexpr bool PEAKED = SOFTMAX || MAXIMUM, PRODUCT = VARIANT == Variant::PROD, LOGGED = SOFTMAX && VARIANT != Variant::PLAIN;
   static_assert(ELEMENTS % RUN == 0);
 
   allow_next_kernel();
@@ -57,39 +60,51 @@ DEVICE void along_row(const Result& result, int rows, int columns, const Before&
 #pragma unroll
       for (int i = 0; i < RUN; i++) {
         const Real value = Before::apply(inputs, i);
-        held[run][i] = inside ? value : PEAKED ? lowest() : 0;
+        held[run][i] = inside ? value : PEAKED ? lowest() : PRODUCT;
       }
     }
   };
   await_previous_kernel();
 
-  Real peak = lowest(), total = 0;
+  Real peak = lowest(), total = PRODUCT;
   each_chunk([&](u32 start) {
     read(start);
     const Real earlier = peak;
     if constexpr (PEAKED) each_held([&](Real x) { peak = larger(peak, x); });
+    Real part = 0;
     if constexpr (SOFTMAX) {
       const Real shift = peak == lowest() ? 0 : peak;  // all that this thread has seen may be masked
-      each_held([&](Real& x) { x = decay(x - shift); });
+      if constexpr (LOGGED) each_held([&](Real x) { part += decay(x - shift); });
+      else each_held([&](Real& x) { x = decay(x - shift); });
       if constexpr (!HELD) total *= decay(earlier - shift);
     }
-    Real part = 0;
-    each_held([&](Real x) { part += x; });
-    total += part;
+    if constexpr (PRODUCT) {
+      each_held([&](Real x) { total *= x; });
+    } else {
+      if constexpr (!LOGGED) each_held([&](Real x) { part += x; });
+      total += part;
+    }
   });
 
   Real highest = 0, whole;
   if constexpr (PEAKED) highest = across_row<0>(peak, [](Real a, Real b) { return larger(a, b); });
   const Real share = SOFTMAX ? decay(peak - highest) : 1;
   if constexpr (MAXIMUM) whole = highest;
+  else if constexpr (PRODUCT) whole = across_row<1>(total, [](Real a, Real b) { return a * b; });
   else whole = row_sum<1>(total * share);
+  if constexpr (LOGGED) whole = op::log(whole);
+  if constexpr (VARIANT == Variant::LOGSUMEXP) whole = op::isinf(highest) ? highest : highest + whole;
   if constexpr (MEAN) whole = op::div(whole, Real(columns));
   if (own_row >= rows) return;
 
   if constexpr (EACH) {
-    const Real scale = op::div(HELD ? share : 1, whole);
+    constexpr bool OWN = SOFTMAX && VARIANT != Variant::LOGSUMEXP;  // each element has a value of its own
+    const Real scale = LOGGED ? 1 : op::div(HELD ? share : 1, whole);
     each_chunk([&](u32 start) {
-      if constexpr (SOFTMAX && !HELD) {
+      if constexpr (VARIANT == Variant::LOG_SOFTMAX) {
+        if constexpr (!HELD) read(start);
+        each_held([&](Real& x) { x = x - highest - whole; });
+      } else if constexpr (SOFTMAX && !LOGGED && !HELD) {
         read(start);
         each_held([&](Real& x) { x = decay(x - highest); });
       }
@@ -102,7 +117,7 @@ DEVICE void along_row(const Result& result, int rows, int columns, const Before&
       for (int run = 0; run < RUNS; run++) {
         Real values[RUN];
 #pragma unroll
-        for (int i = 0; i < RUN; i++) values[i] = After::apply(operands[run], i, SOFTMAX ? held[run][i] * scale : whole);
+        for (int i = 0; i < RUN; i++) values[i] = After::apply(operands[run], i, OWN ? held[run][i] * scale : whole);
         Output* const output = result.data + i64(row) * result.pitch;
         store_run<RUN>(output, start + run * RUN * ROW_THREADS, columns, narrow_run<Output>(values));
       }

@@ -17,6 +17,7 @@ _LEAST_THREADS = 128
 _CHUNK_ELEMENTS = 16
 # Fewer neighbouring elements than this in one access of a row's threads waste most of a cache line.
 _COALESCED = 32
+_VARIANTS = (ops.PROD, ops.LOG_SOFTMAX, ops.LOGSUMEXP)
 
 
 class _Aligned(Operand):
@@ -36,7 +37,7 @@ def _settings(row_threads: int, elements: int, held: bool) -> Settings:
 
 
 def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
-    if task.op is not ops.SOFTMAX and not isinstance(task.op, ops.Reduction):
+    if task.op not in (ops.SOFTMAX, ops.LOG_SOFTMAX) and not isinstance(task.op, ops.Reduction):
         return []
     *leading, last = task.anchors[0].args[0].shape
     if task.invariant and not isinstance(last, int):
@@ -73,7 +74,7 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         HELD=bool(settings["held"]),
         RAGGED=not isinstance(columns, int) or columns % (elements * row_threads) != 0,
         EACH=task.output.shape == x.shape,
-        SOFTMAX=anchor.op is ops.SOFTMAX,
+        SOFTMAX=anchor.op in (ops.SOFTMAX, ops.LOG_SOFTMAX, ops.LOGSUMEXP),
         MAXIMUM=anchor.op is ops.AMAX,
         MEAN=anchor.op is ops.ROW_MEAN,
     )
@@ -86,7 +87,8 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         epilogue = add_formula(
             code, f"Epilogue{run}", Formula(task.value, task.output.shape, {own: "first"}), task=task
         )
-        return f"along_row<{run}>({sizes}, {prologue}, {epilogue})"
+        variant = f", Variant::{own.op.name.upper()}" if own.op in _VARIANTS else ""
+        return f"along_row<{run}{variant}>({sizes}, {prologue}, {epilogue})"
 
     if isinstance(columns, int):
         call = in_runs(_run(columns), task)

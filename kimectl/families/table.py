@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kimectl.base.targets import Target
+from kimectl.families.across import ACROSS
 from kimectl.families.attention.append import APPEND, PREPARE
 from kimectl.families.attention.hopper import ATTENTION
 from kimectl.families.attention.portable import PLAIN_ATTENTION, PORTABLE_ATTENTION
@@ -31,7 +32,7 @@ _PRODUCTS = (STREAM, TILE, TILE_NORM, GEMV)
 _SEQUENCES = (ATTENTION, SPLIT_ATTENTION, APPEND, SAMPLE, ROUTING)
 # A tier is asked only if those before it have no candidate.
 _TIERS = (
-    (*_PRODUCTS, *_SEQUENCES, NORM, ROW, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
+    (*_PRODUCTS, *_SEQUENCES, NORM, ROW, ACROSS, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
     (PORTABLE, PORTABLE_ATTENTION),
     (PLAIN_GEMM, DIRECT, PLAIN_ATTENTION),
 )

@@ -212,7 +212,7 @@ def format_node(node: Node, nested: bool = False) -> str:
         text = f" {_SYMBOLS[node.op]} ".join(format_node(argument, nested=True) for argument in node.args)
         return f"({text})" if nested else text
     arguments = [*map(format_node, node.args), *([str(node.dtype)] if node.op is ops.CAST else [])]
-    if isinstance(node.op, ops.FreeView) or not node.args:
+    if isinstance(node.op, ops.FreeView | ops.Across | ops.Remap) or node.op is ops.GATHER or not node.args:
         arguments.append(format_shape(node.axes or node.shape))
     result = f".{node.call.result.name}" if node.call and len(node.call.results) > 1 else ""
     return f"{node.name or node.op.name}({', '.join(arguments)}){result}"

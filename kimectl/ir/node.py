@@ -141,7 +141,7 @@ class Node:
     value: float = 0.0  # of a NUMBER
     call: KernelCall | None = None  # of a KERNEL
     window: Window | None = None
-    axes: tuple[int, ...] = ()  # that a `mean` removes: neighbours, in rising order, counted from 0
+    axes: tuple[int, ...] = ()  # that it works along, in rising order, counted from 0; or a permutation
     tf32: bool = False  # a product may round its f32 operands to tf32
     options: Any = None  # what else its op needs, as a frozen value whose `repr` lock files hash
 

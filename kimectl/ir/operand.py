@@ -120,7 +120,7 @@ class Operand:
     @property
     def is_aligned(self) -> bool:
         """Whether every row starts where TMA can read, at any size."""
-        if self.layout == "view" and len(self.runs) > 1:
+        if self.layout == "view" and (len(self.runs) > 1 or 0 in self.strides):
             return False
         return self.layout not in ("dense", "view") or self.alignment * self.dtype.bytes % ACCESS_BYTES == 0
 

@@ -57,7 +57,8 @@ def fold(graph: Graph, spec: Spec, target: Target) -> Graph:
 
 
 def _has_fixed_sizes(node: Node) -> bool:
-    sizes = [size for each in node.walk() for size in each.shape] + [each.offset for each in node.operands]
+    sizes = [size for each in node.walk() for size in (*each.shape, *ops.starts(each))]
+    sizes += [each.offset for each in node.operands]
     return all(isinstance(size, int) for size in sizes)
 
 

@@ -54,5 +54,5 @@ def _attention_reads(name: str, node: Node) -> bool:
     """Whether it can read this operand where it lies. Its heads must start on 16 bytes, as TMA's rows do."""
     if not (view := node.source) or view.layout != "view" or name in ("bias", "mask"):
         return True
-    starts = divisor(view.offset, *view.strides[:-1]) * view.dtype.bytes
-    return name in ("q", "k", "v") and view.strides[-1] == 1 and starts % ACCESS_BYTES == 0
+    is_even = divisor(view.offset, *view.strides[:-1]) * view.dtype.bytes % ACCESS_BYTES == 0
+    return name in ("q", "k", "v") and view.strides[-1] == 1 and is_even and 0 not in view.strides

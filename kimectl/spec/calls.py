@@ -9,8 +9,10 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import canonical, fixed, format_shape, product
 from kimectl.ir import ops
+from kimectl.ir.evaluation import evaluate
+from kimectl.ir.geometry import Option
 from kimectl.ir.node import Node
-from kimectl.spec import views
+from kimectl.spec import moves, views
 from kimectl.spec.arithmetic import read_option, size_of
 from kimectl.spec.experts import mixture
 from kimectl.spec.operands import is_stored, is_whole, store
@@ -32,7 +34,12 @@ _PARAMETERS = {
     "permute": (("x", "axes"), ()),
     "concat": (("tensors",), ("axis",)),
     "embedding": (("ids", "table"), ()),
-    "arange": (("size",), ()),
+    "expand": (("x", "shape"), ()),
+    "flip": (("x", "axis"), ()),
+    "pad": (("x", "widths"), ("mode", "value")),
+    "index_select": (("x", "ids"), ("axis",)),
+    "gather": (("x", "ids", "axis"), ()),
+    "arange": ((), ("start", "stop", "step", "size")),
     "rope": (("x", "positions"), ("theta", "interleaved", "size", "frequencies", "scale")),
     "sample": (ops.SAMPLE.operands, ()),
     "experts": (("x", "scores", "gate", "up", "down", "top_k"), ("normalize",)),
@@ -42,6 +49,9 @@ _PARAMETERS = {
     ),
     **dict.fromkeys(_POOLINGS, (("x", "ends"), ())),
 }
+
+
+NAMES = tuple(_PARAMETERS)
 
 
 def is_handled(name: str, tree: ast.Call) -> bool:
@@ -70,13 +80,15 @@ class Call:
                 return views.reshape(self._tensor("x"), self.bound["shape"], self.scope)
             case "permute":
                 return views.permute(self._tensor("x"), self.bound["axes"], self.scope)
-            case "arange":
-                count = views.extent_of(size_of(self.bound["size"], self.scope.sizes))
-                self.scope.require(
-                    0, count, f"arange({ast.unparse(self.bound['size'])}) has no negative size"
-                )
-                return Node(ops.ARANGE, (), (count,), DType.I32)
+            case "expand":
+                return views.expand(self._repeatable(), self.bound["shape"], self.scope)
+            case "flip":
+                return moves.flip(self._held(self._tensor("x")), self._option("axis", 0))
         special = {
+            "arange": self._arange,
+            "pad": self._pad,
+            "index_select": self._gather,
+            "gather": self._gather,
             "concat": self._concat,
             "embedding": self._embedding,
             "rope": self._rope,
@@ -110,6 +122,9 @@ class Call:
             raise InputError(f"{name} must be a positive number, but it is {quote(self.bound[name])}")
         return node.value
 
+    def _option(self, name: str, default: Option) -> Option:
+        return read_option(name, self.bound[name], self.scope.numbers) if name in self.bound else default
+
     def _flag(self, name: str) -> bool:
         return choose(self.bound, name, ("false", "true")) == "true"
 
@@ -129,14 +144,51 @@ class Call:
                 )
         return held
 
+    def _repeatable(self) -> Node:
+        """A number becomes a constant, which is i32 if it is written as a whole number."""
+        if (x := self.check(tree := self.bound["x"])).op is not ops.NUMBER:
+            return x
+        is_count = ast.unparse(tree).lstrip("-").isdecimal() and abs(x.value) <= DType.I32.largest
+        dtype = DType.I32 if is_count else self.dtype
+        return Node(ops.CONSTANT, (), (), dtype, options=(float(evaluate(ops.cast(x, dtype), {})),))
+
+    def _arange(self) -> Node:
+        ends = [
+            size_of(self.bound[name], self.scope.sizes)
+            for name in ("start", "stop", "size")
+            if name in self.bound
+        ]
+        if not 1 <= len(ends) <= 2 - ("size" in self.bound):
+            raise InputError("write arange(size), or arange(start, stop, step=1)")
+        return moves.arange(ends[0] if ends[1:] else 0, ends[-1], self._option("step", 1), self.scope)
+
+    def _pad(self) -> Node:
+        x, given = self._held(self._tensor("x")), self.bound.get("value", ast.Constant(0))
+        value = self.check(
+            ast.Constant(+given.value)
+            if isinstance(given, ast.Constant) and isinstance(given.value, bool)
+            else given
+        )
+        if value.op is not ops.NUMBER:
+            raise InputError(f"value must be a number, but it is {quote(given)}")
+        widths = moves.read_widths(self.bound["widths"], x, self.scope)
+        return moves.pad(x, widths, choose(self.bound, "mode", ops.PADDING_MODES), value.value, self.scope)
+
+    def _gather(self) -> Node:
+        x, ids = self._held(self._tensor("x")), self._indices("ids")
+        axis = views.axis_of(self._option("axis", 0), x)
+        if self.name == "gather":
+            return moves.gather(x, ids, axis, self.scope)
+        is_table = axis == 0 and all(isinstance(extent, int) for extent in x.shape[1:])
+        return self._rows_of(ids, x) if is_table else moves.index_select(x, ids, axis)
+
     def _concat(self) -> Node:
         if not isinstance(listed := self.bound["tensors"], ast.List | ast.Tuple) or not listed.elts:
             raise InputError(f"concat takes a list such as [a, b], but it is given {quote(listed)}")
         parts = tuple(self._alike([self._tensor("each part", each) for each in listed.elts]))
         if other := next((part for part in parts if len(part.shape) != len(parts[0].shape)), None):
             raise InputError(f"{parts[0].description} and {other.description} differ in their number of axes")
-        given = read_option("axis", self.bound["axis"], self.scope.numbers) if "axis" in self.bound else 0
-        axis = views.axis_of(given, parts[0])
+        axis = views.axis_of(self._option("axis", 0), parts[0])
         shape = tuple(map(views.extent_of, ops.CONCAT.shape(parts, axis)))
         return Node(ops.CONCAT, parts, shape, parts[0].dtype, axes=(axis,))
 
@@ -147,7 +199,9 @@ class Call:
         return views.reshaped(self._held(x), (x.shape[0], columns))
 
     def _embedding(self) -> Node:
-        ids, table = self._indices("ids"), self._tensor("table")
+        return self._rows_of(self._indices("ids"), self._tensor("table"))
+
+    def _rows_of(self, ids: Node, table: Node) -> Node:
         rows = self._as_matrix("the table", table)
         found = Node(ops.EMBEDDING, (ids, rows), (*ids.shape, rows.shape[1]), rows.dtype)
         return views.reshaped(found, (*ids.shape, *table.shape[1:]))
@@ -183,7 +237,7 @@ class Call:
             if not all(map(math.isfinite, given.options)):
                 raise InputError("frequencies must be finite")
             return tuple(given.options)
-        size = read_option("size", self.bound["size"], self.scope.numbers) if "size" in self.bound else head
+        size = self._option("size", head)
         if not isinstance(size, int) or size % 2 or not 0 < size <= head:
             raise InputError(
                 f"the size to rotate must be even, and at most the head's {head}, but it is {size}"

@@ -13,7 +13,7 @@ from kimectl.ir.evaluation import evaluate
 from kimectl.ir.node import KernelCall, KernelResult, Node, Op, is_integral, number, tensor
 from kimectl.ir.operand import Operand
 from kimectl.ir.ops.python import PythonReference
-from kimectl.spec import calls, limits, views
+from kimectl.spec import axes, calls, limits, views
 from kimectl.spec.arithmetic import read_option
 from kimectl.spec.operands import guard_terms, is_stored, is_whole, store, with_stored_operands
 from kimectl.spec.scope import KernelDeclaration, Scope
@@ -104,7 +104,7 @@ def _writes_a_float(tree: ast.AST) -> bool:
     match tree:
         case ast.Constant(value=float()) | ast.Name(id="inf") | ast.BinOp(op=ast.Div()):
             return True
-        case ast.Compare() | ast.Call(func=ast.Name(id="cast")):
+        case ast.Compare() | ast.Call(func=ast.Name(id="cast" | "argmin" | "any" | "all")):
             return False
         case ast.Call(func=ast.Name(id=name)) if name in _FUNCTIONS and not _FUNCTIONS[name].integral:
             return not _FUNCTIONS[name].counts
@@ -272,15 +272,15 @@ class _Checker:
             bound = calls.Call.arguments(name, tree)
             with blaming(tree):
                 return calls.Call(name, bound, self.node, self.scope, self.dtype, self.arithmetic).node()
+        if name in axes.OPTIONS:
+            return self.along_axes(name, tree)
         if name not in _FUNCTIONS:
-            raise unknown_function(name, [*self.scope.kernels, *_FUNCTIONS])
+            raise unknown_function(name, [*self.scope.kernels, *_FUNCTIONS, *axes.OPTIONS, *calls.NAMES])
         if (plain := plain_form(tree, name, self.scope.tensors)) is not tree:
             return self.node(plain)
         op = _FUNCTIONS[name]
         if isinstance(op, ops.MatrixProduct):
             return self.product(op, tree)
-        if isinstance(op, ops.Reduction) or op in (ops.SOFTMAX, ops.MEAN):
-            return self.along_axis(op, tree)
         if isinstance(op, ops.WindowOp):
             return self.window(op, tree)
         assert isinstance(op, ops.Function)
@@ -334,22 +334,13 @@ class _Checker:
             node = op.apply(operands, self.arithmetic, options)
         return with_stored_operands(node, self.dtype) if isinstance(op, ops.Convolution) else node
 
-    def along_axis(self, op: Op, tree: ast.Call) -> Node:
-        bound = bind(tree, op.name, ("x",), ("axis",) if op is ops.SOFTMAX else ("axis", "keepdims"))
+    def along_axes(self, name: str, tree: ast.Call) -> Node:
+        bound = bind(tree, name, ("x",), axes.OPTIONS[name])
         x = self.node(bound["x"])
         with blaming(tree):
             keep = choose(bound, "keepdims", ("false", "true")) == "true"
             axis = read_option("axis", bound["axis"], self.scope.numbers) if "axis" in bound else -1
-            last = len(x.shape) - 1
-            if axis in (-1, last, (-1,), (last,)):
-                along_rows = op if isinstance(op, ops.RowOp) else ops.ROW_MEAN
-                node = Node(along_rows, (x,), along_rows.shape(x), self.result_type(along_rows))
-            elif op is ops.MEAN:
-                node = ops.MEAN.apply((x,), self.arithmetic, {"axis": axis})
-            else:
-                raise InputError(f"{op.name} works along the last axis only")
-        kept = tuple(1 if index in (node.axes or (last,)) else extent for index, extent in enumerate(x.shape))
-        return replace(node, shape=kept) if keep else node
+            return axes.along_axes(name, x, axis, keep, self.arithmetic)
 
     def product(self, op: ops.MatrixProduct, tree: ast.Call) -> Node:
         bound = bind(tree, op.name, op.operands, ("precision",) if op in (ops.LINEAR, ops.MATMUL) else ())

@@ -18,6 +18,7 @@ from kimectl.spec.scope import Scope
 from kimectl.spec.syntax import bind, parse_expression, quote
 
 _FACTORS = ("x", "w", "a", "b", "dy", "input", "weight", "other")
+_INTEGRAL = {"amin", *(name for name, op in ops.OPS.items() if op.integral)}
 # Options that place values and are none themselves.
 _PLACING = ("axis", "dim", "keepdims", "keepdim", "ends", "offs")
 
@@ -64,7 +65,7 @@ class IntegerLines:
         match tree:
             case ast.BinOp(left=left, right=right):
                 return self._is_integer(left) and self._is_integer(right)
-            case ast.Call(func=ast.Name(id=name)) if name in ops.OPS and ops.OPS[name].integral:
+            case ast.Call(func=ast.Name(id=name)) if name in _INTEGRAL:
                 named = [keyword.value for keyword in tree.keywords if keyword.arg not in _PLACING]
                 return all(map(self._is_integer, [*tree.args, *named]))
         return False

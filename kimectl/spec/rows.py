@@ -61,9 +61,9 @@ def gains_from_device_sizes(spec: Spec) -> bool:
 def _reads_sizes(node: Node) -> bool:
     """Whether its kernel, which reads the true sizes, looks at no row past them."""
     is_packed = node.op is ops.ATTENTION and "ends" in node.options.extras
-    return (
-        is_packed or isinstance(node.op, ops.Pooling | ops.CacheOp) or node.op in (ops.ARANGE, ops.EMBEDDING)
-    )
+    if node.op is ops.ARANGE:
+        return not any(map(names_in, ops.starts(node)))
+    return is_packed or isinstance(node.op, ops.Pooling | ops.CacheOp) or node.op is ops.EMBEDDING
 
 
 def _nodes(root: Node) -> Iterator[Node]:
@@ -102,10 +102,12 @@ def _mixes(node: Node, dim: str) -> bool:
         return carriers[0].shape[axis] != dim or _starts_by(node, dim)
     if node.op is ops.ATTENTION:
         return "ends" in node.options.extras or any(dim in each.shape[-3:] for each in carriers)
-    return (node.op is ops.SOFTMAX and node.shape[-1] == dim) or (
+    if isinstance(node.op, ops.Across | ops.Remap) or node.op is ops.GATHER:
+        return any(node.args[0].shape[axis] == dim for axis in node.axes)
+    return (node.op in (ops.SOFTMAX, ops.LOG_SOFTMAX) and node.shape[-1] == dim) or (
         node.op is ops.EMBEDDING and node.args[1] in carriers
     )
 
 
 def _starts_by(node: Node, dim: str) -> bool:
-    return node.op is ops.SLICE and any(dim in names_in(start) for start, _ in node.options)
+    return any(dim in names_in(start) for start in ops.starts(node))

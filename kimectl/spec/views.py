@@ -1,4 +1,4 @@
-"""Indexing, `reshape` and `permute`, checked into views."""
+"""Indexing, `reshape`, `permute` and `expand`, checked into views."""
 
 import ast
 from collections.abc import Sequence
@@ -40,6 +40,15 @@ def axis_of(axis: int | tuple[int, ...], x: Node) -> int:
     return axis % len(x.shape)
 
 
+def axes_of(axis: int | tuple[int, ...], x: Node) -> tuple[int, ...]:
+    """In rising order."""
+    given = (axis,) if isinstance(axis, int) else axis
+    axes = tuple(sorted({axis_of(each, x) for each in given}))
+    if not axes or len(axes) < len(given):
+        raise InputError(f"axis {format_shape(given)} must list one axis or more, each once")
+    return axes
+
+
 def _viewable(x: Node) -> Node:
     if x.source and x.source.quantization:
         raise InputError(f"'{x.name}' is quantised, so it cannot be reshaped or sliced; declare its parts")
@@ -79,6 +88,31 @@ def permute(x: Node, order: ast.expr, scope: Scope) -> Node:
     return x if axes == sorted(axes) else ops.PERMUTE.apply(_viewable(x), *axes)
 
 
+def expand(x: Node, sizes: ast.expr, scope: Scope) -> Node:
+    if not isinstance(sizes, ast.List | ast.Tuple) or len(sizes.elts) < len(x.shape):
+        raise InputError(
+            f"the shape must list a size for each axis of {x.description}, but it is {quote(sizes)}"
+        )
+    own = reshaped(x, (*[1] * (len(sizes.elts) - len(x.shape)), *x.shape))
+    given = [size_of(each, scope.sizes) for each in sizes.elts]
+    shape = tuple(old if new == -1 else extent_of(new) for old, new in zip(own.shape, given, strict=True))
+    for old, new in zip(own.shape, shape, strict=True):
+        if old not in (1, new):
+            raise InputError(
+                f"{x.description} cannot expand to {format_shape(shape)}: only an axis of 1 grows"
+            )
+        scope.require(0, new, f"{format_shape(shape)} has no negative size")
+    return own if shape == own.shape else Node(ops.EXPAND, (_viewable(x),), shape, x.dtype)
+
+
+def cropped(x: Node, starts: Sequence[int], shape: Sequence[Size]) -> Node:
+    if tuple(shape) == x.shape:
+        return x
+    return Node(
+        ops.SLICE, (_viewable(x),), tuple(shape), x.dtype, options=tuple((start, 1) for start in starts)
+    )
+
+
 def _is_ellipsis(tree: ast.expr) -> bool:
     return isinstance(tree, ast.Constant) and tree.value is Ellipsis
 
@@ -115,7 +149,7 @@ def _part(x: Node, item: ast.expr, extent: Size, scope: Scope) -> tuple[Size, in
             for each in ast.walk(tree)
         ):
             raise InputError(
-                "a tensor cannot be an index; to take rows by number, write embedding(ids, table)"
+                "a tensor cannot be an index; write embedding(ids, table), or index_select(x, ids, axis)"
             )
         size = canonical(size_of(tree, scope.sizes))
         from_end = size != 0 and is_never_negative(combine("-", 0, size))

@@ -5,7 +5,7 @@ Nothing here comes from the planner or the families, so a fault of theirs cannot
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,8 @@ class DeviceEvaluator:
             return arguments[0].moved(1, -1)
         if isinstance(node.op, ops.FreeView) or node.op is ops.ARANGE:
             node = ops.at_sizes(node, self.dims)
+        if isinstance(node.op, ops.Across):
+            return self.math.reshaped(_across(self.math, node, *arguments), shape)
         if node.op in _MOVES:
             return _MOVES[node.op](self.math, node, *arguments)
         if node.op in _ALONG_AXES:
@@ -76,6 +78,52 @@ def _mean(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
 def _softmax(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
     powers = on.map("exp", on.map("sub", x, on.reduce(x, (-1,), maximum=True)))
     return on.map("div", powers, on.reduce(powers, (-1,)))
+
+
+def _log_softmax(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
+    shifted = on.map("sub", x, on.reduce(x, (-1,), maximum=True))
+    return on.map("sub", shifted, on.map("log", on.reduce(on.map("exp", shifted), (-1,))))
+
+
+def _logsumexp(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
+    peak = on.reduce(x, (-1,), maximum=True)
+    rest = on.map("log", on.reduce(on.map("exp", on.map("sub", x, peak)), (-1,)))
+    return on.map("where", on.map("isinf", peak), peak, on.map("add", peak, rest))
+
+
+def _across(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
+    """As the op along rows, on x with its axes joined and moved to the end."""
+    if node.op is ops.CUMSUM:
+        return _on_host(on, node, x)
+    first, stop = node.axes[0], node.axes[-1] + 1
+    rows = on.reshaped(x, (*x.shape[:first], math.prod(x.shape[first:stop]), *x.shape[stop:])).moved(
+        first, -1
+    )
+    op = next(op for op, across in ops.ACROSS.items() if across is node.op)
+    result = _ALONG_AXES[op](on, replace(node, op=op, axes=()), rows)
+    return result if isinstance(op, ops.Reduction) else result.moved(-1, first)
+
+
+def _taken(on: DeviceMath, x: DeviceArray, axis: int, places: Array) -> DeviceArray:
+    """`x.take(places, axis)`, with NaN for -1."""
+    first = x.moved(axis, 0)
+    rows = on.gather(on.sent(places), on.reshaped(first, (first.shape[0], math.prod(first.shape[1:]))))
+    return on.reshaped(rows, (len(places), *first.shape[1:])).moved(0, axis)
+
+
+def _along(on: DeviceMath, values: Array, x: DeviceArray, axis: int) -> DeviceArray:
+    """A vector that broadcasts along this axis of x."""
+    return on.sent(values.reshape(len(values), *[1] * (len(x.shape) - 1 - axis)))
+
+
+def _remap(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
+    assert isinstance(node.op, ops.Remap)
+    for axis in node.axes:
+        places = node.op.places(node, axis, x.shape[axis])
+        x = on.map(
+            "where", _along(on, places >= 0, x, axis), _taken(on, x, axis, places), node.op.filler(node)
+        )
+    return x
 
 
 def _rms_norm(
@@ -308,12 +356,14 @@ _MOVES: Mapping[Op, Callable[..., DeviceArray]] = {
     ops.RESHAPE: lambda on, node, x: on.reshaped(x, node.shape),
     ops.PERMUTE: lambda on, node, x: x.permuted(node.axes),
     ops.SLICE: _slice,
+    ops.EXPAND: lambda on, node, x: x.broadcast(node.shape),
+    **dict.fromkeys((ops.PAD, ops.FLIP, ops.NEAREST), _remap),
     ops.EMBEDDING: lambda on, node, ids, table: on.gather(ids, table),
     ops.ATTENTION: _attention,
     ops.APPEND: _append,
     ops.CACHED_ATTENTION: _cached_attention,
     ops.SORTED_ROWS: _sorted_rows,
-    **dict.fromkeys((ops.ARANGE, ops.CONSTANT, ops.SAMPLE), _on_host),
+    **dict.fromkeys((ops.ARANGE, ops.CONSTANT, ops.GATHER, ops.SAMPLE), _on_host),
     **dict.fromkeys((ops.TOP_EXPERTS, ops.TOP_WEIGHTS, ops.EXPERT_ENDS, ops.SORTED_PLACES), _on_host),
 }
 # These give a dense result, in which reduced axes remain.
@@ -325,6 +375,9 @@ _ALONG_AXES: Mapping[Op, Callable[..., DeviceArray]] = {
     ops.MEAN: _mean,
     ops.ROW_MEAN: _mean,
     ops.SOFTMAX: _softmax,
+    ops.LOG_SOFTMAX: _log_softmax,
+    ops.LOGSUMEXP: _logsumexp,
+    ops.PROD: lambda on, node, x: on.sent(on.fetched(x).prod(axis=-1, keepdims=True)),
     ops.RMS_NORM: _rms_norm,
     ops.LAYER_NORM: _layer_norm,
 }

@@ -105,6 +105,13 @@ def _through_views(spec: Spec) -> Iterator[Node]:
             views[leaf(line.output)] = value
 
 
+def _ids(node: Node) -> tuple[Node, Size]:
+    """A lookup's ids or positions, and what they must stay below."""
+    if node.op is ops.EMBEDDING:
+        return node.args[0], node.args[1].shape[0]
+    return node.args[1], node.args[0].shape[node.axes[0]] if node.op is ops.GATHER else _POSITIONS
+
+
 def _indices(spec: Spec, nodes: list[Node], types: Mapping[str, DType]) -> dict[str, Distribution]:
     """For the given integers that are ids, positions or the ends of sequences."""
     lines, found = {line.name: line.value for line in spec.graph.definitions}, dict[str, Distribution]()
@@ -126,12 +133,8 @@ def _indices(spec: Spec, nodes: list[Node], types: Mapping[str, DType]) -> dict[
             for place, below in node.call.bounds:
                 for name in given(node.args[place]):
                     bound(name, below)
-        elif node.op in (ops.EMBEDDING, ops.ROPE):
-            ids, most = (
-                (node.args[0], node.args[1].shape[0])
-                if node.op is ops.EMBEDDING
-                else (node.args[1], _POSITIONS)
-            )
+        elif node.op in (ops.EMBEDDING, ops.GATHER, ops.ROPE):
+            ids, most = _ids(node)
             for name in given(ids):
                 # Arithmetic on ids, such as an offset, is left room.
                 bound(name, most if _source(ids) == name else combine("cdiv", most, 2))
@@ -143,7 +146,7 @@ def _indices(spec: Spec, nodes: list[Node], types: Mapping[str, DType]) -> dict[
             for ends, rows in ("ends", "q"), ("key_ends", "k"):
                 if ends in operands and (name := _source(operands[ends])) in types:
                     bound(name, longest, operands[rows].shape[0])
-    unguarded = {_source(node.args[0]) for node in nodes if node.op is ops.EMBEDDING}
+    unguarded = {_source(_ids(node)[0]) for node in nodes if node.op in (ops.EMBEDDING, ops.GATHER)}
     for node in nodes:
         if node.op is ops.LESS and node.args[1].op is ops.NUMBER and node.args[1].value == 0:
             if (name := _source(node.args[0])) in found.keys() - unguarded:
@@ -183,6 +186,8 @@ def distributions(spec: Spec) -> dict[str, Distribution]:
     for node in nodes:
         if isinstance(node.op, ops.Elementwise) and node.op.positive is not None:
             found |= dict.fromkeys(_signed_names(node.args[node.op.positive]), _NEAR_ONE)
+        if node.op in (ops.PROD, ops.ACROSS[ops.PROD]):  # many factors must neither vanish nor overflow
+            found[_source(node.args[0])] = Distribution(1, 1 / 64)
     for name, dtype in types.items():
         if not dtype.is_float:
             found[name] = Distribution(scale=8, folded=dtype is DType.U8)

@@ -7,6 +7,7 @@ import pytest
 
 from kimectl.base.errors import InputError
 from kimectl.ir.evaluation import run_graph
+from kimectl.passes.pipeline import lower
 from kimectl.spec.load import spec_from_dict
 from tests.documents import typed
 from tests.host.test_passes import check_passes
@@ -63,7 +64,14 @@ def test_the_passes_keep_a_groups_values(name):
     [
         *((line, "i32") for line in ("ids // 2", "ids % 3", "ids ** 2", "2 ** ids", "maximum(ids, 0)")),
         *((line, "bf16") for line in ("ids ** -1", "pow(ids, -2)", "ids ** 0.5", "ids // 2.0", "floor(x)")),
-        *((line, "bool") for line in ("isnan(x)", "mask ^ ~mask")),
+        *(
+            (line, "i32")
+            for line in ("cumsum(mask)", "cumsum(ids)", "amin(ids)", "prod(ids, 0)", "arange(2, 9)")
+        ),
+        *((line, "i32") for line in ("pad(ids, [[1, 1]])", "flip(ids, 0)", "expand(0, [m, 2])")),
+        *((line, "i64") for line in ("argmin(x * 0.5)", "argmax(x, axis=0, keepdims=True)")),
+        *((line, "bf16") for line in ("mean(ids)", "expand(0.0, [m])", "gather(x, cast(x, i32), 1)")),
+        *((line, "bool") for line in ("isnan(x)", "mask ^ ~mask", "any(x, [1, 2], True)", "flip(mask, 1)")),
     ],
 )
 def test_a_line_has_the_dtype_of_its_values(line, dtype):
@@ -78,9 +86,82 @@ def test_a_line_has_the_dtype_of_its_values(line, dtype):
         ("x * pow(-1, 0.5)", "is not a finite number"),
         ("softplus(x, beta=0)", "beta is 0, but it cannot be 0"),
         ("elu(x, alpha=x)", "alpha must be a number"),
+        ("sum(x, 3)", "x [m, 6, 8] has no axis 3"),
+        ("amin(x, [1, -2])", "axis [1, -2] must list one axis or more, each once"),
+        ("argmax(x, [0, 1])", "argmax takes one axis"),
+        ("softmax(x, [0, 1])", "softmax takes one axis"),
+        ("arange(0, 4, 0)", "other than 0"),
+        ("arange(4, 2)", "an axis would have size -2"),
+        ("arange(0, 4, size=4)", "write arange(size), or"),
+        ("arange(3000000000, 3000000002)", "does not fit in an i32"),
+        ("gather(x, ids, 0)", "must have the same number of axes"),
+        ("gather(x[:, :2, 0], cast(mask, i32), 0)", "fit axis 1"),
+        ("index_select(x, x, 1)", "ids must be integers"),
+        ("expand(x, [m, 12, 8])", "only an axis of 1 grows"),
+        ("expand(x, [8])", "must list a size for each axis"),
+        ("pad(x, [1, 1, 2])", "[before, after] for each of the 3 axes"),
+        ("pad(ids, [[1, 1]], value=0.5)", "is i32, which cannot hold the value 0.5"),
+        ("pad(ids, [[1, 1]], 'edge', 1)", "a value is for the mode constant"),
+        ("pad(ids, [[1, 1]], 'mirror')", "mode must be constant or reflect or edge or wrap"),
+        ("pad(ids, [[-3, -1]])", "an axis would have size 0"),
         ("max(x, 0)", "write maximum(a, b)"),
     ],
 )
 def test_a_bad_call_is_refused(line, message):
     with pytest.raises(InputError, match=re.escape(message)):
         spec_of(line)
+
+
+def test_a_position_bias_is_folded_whole():
+    lowered = lower(GROUPS["position bias"].spec("bf16"))
+    (task,) = lowered.tasks
+    assert [node.op.name for node in task.value.walk()] == ["add", "tensor", "tensor"]
+    assert task.operands[1].role == "fold"
+
+
+def test_a_range_that_starts_at_a_bucketed_size_is_not_folded():
+    assert lower(spec_of("x * (arange(m, m + 8) * 2)")).folds == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "launches"),
+    [
+        ("sqrt(sum(x * x * mask[..., None], axis=1))", 1),
+        ("exp(log_softmax(x / 2, axis=0))", 1),
+        ("amax(x, axis=[1, 2])", 1),
+        ("sum(x, axis=[0, 2])", 2),
+        ("relu(pad(x, [[0, 0], [1, 1], [0, 0]], 'reflect')) + index_select(x, ids, 1)[:, :1]", 2),
+        ("softmax(flip(x, 1) + expand(x[:, :1], [m, 6, 8]))", 1),
+    ],
+)
+def test_work_around_an_op_shares_its_launch(line, launches):
+    assert len(lower(spec_of(line)).tasks) == launches
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cumsum(x, 0)",
+        "softmax(x, 0)",
+        "sum(x, 0)",
+        "flip(x, 0)",
+        "log_softmax(x[:, 0, 0])",
+        "arange(m, 0, -1)",
+    ],
+)
+def test_device_sizes_refuses_work_along_a_bucketed_axis(line):
+    with pytest.raises(InputError, match="depend on each other"):
+        spec_of(line, device_sizes=True)
+
+
+def test_an_id_outside_its_axis_is_a_fault():
+    spec = spec_of("index_select(x, ids, 1)")
+    with pytest.raises(InputError, match="the id 6 is outside"):
+        run_graph(spec.graph, sample(spec, {"m": 2}) | {"ids": np.int32([0, 5, 6, 1])})
+
+
+def test_an_empty_axis_gives_each_reductions_identity():
+    names = ("sum", "prod", "amin", "logsumexp", "any", "all", "argmax")
+    specs = [spec_of(f"{name}(x, 0)", "f32") for name in names]
+    found = [run_graph(spec.graph, sample(spec, {"m": 0}))["y"][0, 0] for spec in specs]
+    assert found == [0, 1, np.inf, -np.inf, False, True, 0]

@@ -200,9 +200,9 @@ def test_views_lookups_and_sequences_agree(seed):
 
 
 def test_every_op_has_a_call():
-    from kimectl.bench.peers.torch_calls import FUNCTIONS
+    from kimectl.bench.peers.torch_calls import ALONG_AXES, FUNCTIONS
 
-    special = {"cast", "scaled_linear", "ragged_linear", "sum", "amax", "row_mean", "argmax", "attention"}
+    special = {"cast", "scaled_linear", "ragged_linear", "attention", *ALONG_AXES}
     special.add("sample")  # for which the peer is left out
     special |= {name for name, op in OPS.items() if isinstance(op, ops.FreeView | ops.Lookup | ops.Pooling)}
     windows = {"max_pool2d", "mean", "channels_last"} | {

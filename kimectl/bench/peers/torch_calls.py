@@ -48,6 +48,12 @@ def _hardsigmoid(x: Any, alpha: float, beta: float) -> Any:
     return functional.hardsigmoid(x) if (alpha, beta) == (1 / 6, 0.5) else (alpha * x + beta).clamp(0, 1)
 
 
+def _product(x: Any, axes: tuple[int, ...], keep: bool) -> Any:
+    for axis in axes[::-1]:
+        x = x.prod(axis, keep)
+    return x
+
+
 _ALIKE = (
     *("rsqrt", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     *("log1p", "expm1", "floor", "ceil", "round", "trunc", "sign", "isnan", "isinf"),
@@ -70,7 +76,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "mul_no_nan": _mul_no_nan,
     "div": operator.truediv,
-    "neg": operator.neg,
+    "neg": lambda x: -(x.int() if x.element_size() == 1 and not x.is_floating_point() else x),
     "relu": torch.relu,
     "leaky_relu": functional.leaky_relu,
     "gelu": functional.gelu,
@@ -95,13 +101,21 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "matmul": torch.matmul,
     "grouped_linear": products.grouped_linear,
     "transpose": lambda x: x.mT if x.dim() > 1 else x[:, None],
-    "softmax": lambda x: torch.softmax(x, -1),
     "rms_norm": lambda x, gamma, eps: functional.rms_norm(x, gamma.shape, gamma.to(x.dtype), eps),
     "layer_norm": lambda x, gamma, beta, eps: functional.layer_norm(
         x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype) if torch.is_tensor(beta) else None, eps
     ),
 }
-_REDUCTIONS = {"sum": torch.sum, "amax": torch.amax, "row_mean": torch.mean, "argmax": torch.argmax}
+# By the ops' names, without any `_across`. Each takes x, the axes and keepdim.
+ALONG_AXES: Mapping[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in ("sum", "amax", "mean", "logsumexp")},
+    "row_mean": torch.mean,
+    "prod": _product,
+    "argmax": lambda x, axes, keep: torch.argmax(x, axes[0], keep),
+    "softmax": lambda x, axes, keep: torch.softmax(x, axes[0]),
+    "log_softmax": lambda x, axes, keep: torch.log_softmax(x, axes[0]),
+    "cumsum": lambda x, axes, keep: torch.cumsum(x, axes[0]),
+}
 _ACTIVATED = {"gelu": products.linear_gelu, "gelu_tanh": products.linear_gelu, "relu": products.linear_relu}
 
 
@@ -152,10 +166,9 @@ def plain_call(node: Node, line: DType) -> Call:
         if x.dtype.is_fp8:
             return partial(products.fp8_linear, line), (x, w, ONE, ONE)
         return products.integer_linear, (x, w)
-    if node.op.name in _REDUCTIONS:
-        return partial(
-            _REDUCTIONS[node.op.name], dim=-1, keepdim=len(node.shape) == len(node.args[0].shape)
-        ), node.args
+    if along := ALONG_AXES.get(node.op.name.removesuffix("_across")):
+        axes, keep = node.axes or (-1,), len(node.shape) == len(node.args[0].shape)
+        return lambda x: along(x, axes, keep), node.args
     if node.op.name not in FUNCTIONS:
         return window_function(node), node.args
     return FUNCTIONS[node.op.name], node.args

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import evaluate, resolve
+from kimectl.base.sizes import Size, evaluate, resolve
 from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.ir import ops
 from kimectl.ir.node import Node
@@ -57,10 +57,16 @@ def sequence_function(node: Node, flash: bool = False) -> Callable[..., Any] | N
         return lambda known, ids, table: functional.embedding(
             ids if ids.element_size() > 1 else ids.int(), table
         )
+    if node.op is ops.EXPAND:
+        return lambda known, x: x.expand(resolve(shape, known.dims))
+    if node.op is ops.GATHER:
+        return lambda known, x, ids: x.gather(axes[0], ids.long().expand(resolve(shape, known.dims)))
+    if node.op is ops.FLIP:
+        return lambda known, x: x.flip(axes)
+    if node.op is ops.PAD:
+        return partial(_pad, options)
     if node.op is ops.ARANGE:
-        return lambda known: torch.arange(
-            evaluate(shape[0], known.dims), dtype=torch.int32, device=known.device
-        )
+        return partial(_arange, shape[0], *(options[0] if options else (0, 1)))
     if node.op is ops.CONSTANT:
         return lambda known: known.tables[key].view(shape)
     if node.op is ops.ROPE:
@@ -83,6 +89,29 @@ def has_flash_call(node: Node) -> bool:
     if node.op is not ops.ATTENTION or node.args[0].dtype not in (DType.F16, DType.BF16):
         return False
     return "ends" in node.options.extras and "bias" not in node.options.extras and not node.options.softcap
+
+
+def _arange(count: Size, start: Size, step: int, known: Known) -> Any:
+    first, length = resolve((start, count), known.dims)
+    return torch.arange(first, first + length * step, step, dtype=torch.int32, device=known.device)
+
+
+def _pad(padding: ops.Padding, known: Known, x: Any) -> Any:
+    """PyTorch's other modes take only the last axes, and widths up to their sizes."""
+    if padding.mode == "constant":
+        return functional.pad(
+            x, [side for pair in padding.widths[::-1] for side in pair], value=padding.value
+        )
+    for axis, (before, after) in enumerate(padding.widths):
+        if before or after:
+            extent = x.shape[axis]
+            places = torch.arange(-before, extent + after, device=x.device)
+            if padding.mode == "reflect":
+                places = extent - 1 - (places % max(2 * extent - 2, 1) - extent + 1).abs()
+            x = x.index_select(
+                axis, places.clamp(0, extent - 1) if padding.mode == "edge" else places % extent
+            )
+    return x
 
 
 def _concat(axis: int, shape: tuple[Any, ...], known: Known, *parts: Any) -> Any:

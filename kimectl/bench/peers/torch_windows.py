@@ -50,12 +50,10 @@ def layer_function(layer: Layer, fuse: bool) -> Callable[..., Any]:
 
 def window_function(node: Node) -> Callable[..., Any]:
     """Any op of the kind "window" alone. Takes its operands as the spec holds them."""
-    axes, rank = node.axes, len(node.shape) - 2
+    rank = len(node.shape) - 2
     if node.op is ops.CHANNELS_LAST:
         return lambda x: x.movedim(1, -1).contiguous()
-    if node.window is None:
-        keeps = len(node.shape) == len(node.args[0].shape)
-        return lambda x: x.mean(axes, keeps)
+    assert node.window
     taps, options = node.window.taps, _options(node)
     if node.op is ops.MAX_POOL:
         return lambda x: _from_torch(functional.max_pool2d(_to_torch(x), taps, *options[:2]), rank)

@@ -3,14 +3,13 @@
 Tensors are numbered in the source, so no name from a spec ever reaches the compiler.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape
-from kimectl.families.codegen.reads import Reader, as_operand
+from kimectl.families.codegen.reads import Reader, as_operand, literal
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.task import Task
 from kimectl.ir import ops
@@ -46,12 +45,6 @@ struct {name} {{
 
 def variation(operand: Operand) -> str:
     return BY_ROW if operand.columns == 1 else BY_COLUMN if operand.rows == 1 else BY_BOTH
-
-
-def literal(value: float) -> str:
-    if math.isfinite(value):
-        return repr(float(value))
-    return f"{'-' if value < 0 else ''}__uint_as_float({'0x7FFFFFFF' if math.isnan(value) else '0x7F800000'})"
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,19 @@ from kimectl.ir.node import Node
 from kimectl.ir.operand import Operand, even_runs
 from kimectl.plan.launch import Integer
 
-_LOOKUPS = "common/lookups.cuh"
+_LOOKUPS, _REMAPS = "common/lookups.cuh", "common/remaps.cuh"
 _TURN = Fraction(math.tau) + Fraction(2.4492935982947064e-16)  # 2π, to twice a double's precision
 
 
 def as_operand(node: Node) -> Operand:
     """A tensor's operand, or for a lookup one of its shape and dtype."""
     return node.source or Operand("", node.shape, node.dtype)
+
+
+def literal(value: float) -> str:
+    if math.isfinite(value):
+        return repr(float(value))
+    return f"{'-' if value < 0 else ''}__uint_as_float({'0x7FFFFFFF' if math.isnan(value) else '0x7F800000'})"
 
 
 def turns_table(code: KernelSource, rotation: ops.Rotation) -> str:
@@ -67,6 +73,14 @@ class Reader:
         return f"{{ {statement} check_exact({vector}, {self._faults()}); }}"
 
     def _lookup(self, node: Node, rows: Shape, vector: str, count: str, place: str) -> str:
+        if node.op is ops.ARANGE and node.options:
+            self._code.require(_REMAPS)
+            ((first, step),) = node.options
+            return f"{vector} = count_by<{count}>({place.partition(',')[0]}, {self._size(first)}, {step});"
+        if node.op is ops.GATHER:
+            return f"{vector} = {self._gather(node, rows, count, place)};"
+        if isinstance(node.op, ops.Remap):
+            return self._remap(node, rows, vector, count, place)
         if node.op is ops.ARANGE:
             return f"{vector} = count_from<{count}>({place.partition(',')[0]});"
         if node.op is ops.CONCAT:
@@ -104,6 +118,52 @@ class Reader:
             return f"i64({self._embedding(node, rows, '1', '0, 1', 'false')}[0])"
         given = ", ".join(self._id(argument, rows) for argument in node.args)
         return given if node.op is ops.CAST else f"op::{node.op.name}({given})"
+
+    def _along(self, node: Node, x: Operand, rows: Shape) -> str:
+        """The address of x's row for the row `row`, with 0 for each of the node's `axes`."""
+        strides = [0 if axis in node.axes else stride for axis, stride in enumerate(x.element_strides)]
+        return self._address(x) + self._strided(x.shape[:-1], strides[:-1], rows)
+
+    def _gather(self, node: Node, rows: Shape, count: str, place: str) -> str:
+        (x, ids), (axis,) = (each.operand for each in node.args), node.axes
+        start, own_ids, is_last = self._along(node, x, rows), self._start(ids, rows), axis == len(x.shape) - 1
+        along = f"{self._size(x.element_strides[axis], 'i64')}, {self._size(x.shape[axis])}"
+        if ids.columns == 1 and not is_last:
+            given = f"{start}, {along}, *({own_ids}), {place}, {self._faults()}"
+            return f"look_up<{count}, {x.alignment}, RAGGED>({given})"
+        self._code.require(_REMAPS)
+        given = (
+            f"{start}, {int(not is_last)}, {along}, {own_ids}, {self._size(ids.element_strides[-1], 'i64')}"
+        )
+        return f"gather_run<{count}>({given}, {place}, {self._faults()})"
+
+    def _remap(self, node: Node, rows: Shape, vector: str, count: str, place: str) -> str:
+        assert isinstance(node.op, ops.Remap)
+        self._code.require(_REMAPS)
+        x, last = node.args[0].operand, len(node.shape) - 1
+        start, statements, inside = self._along(node, x, rows), [], ["true"]
+        for axis in (axis for axis in node.axes if axis != last):
+            index = f"int({self._index(rows, len(rows) - last + axis)})" if node.shape[axis] != 1 else "0"
+            statements.append(f"const int at{axis} = {self._source(node, axis, index)};")
+            start += f" + i64(at{axis}) * {self._size(x.element_strides[axis], 'i64')}"
+            inside += [f"at{axis} >= 0"] if node.op is ops.PAD and node.options.mode == "constant" else []
+        filler = f"narrow<{x.dtype}>(f64({literal(node.op.filler(node))}))"
+        if last in node.axes:
+            source = f"[&](int at) {{ return {self._source(node, last, 'at')}; }}"
+            run = f"remap_run<{count}>({start}, {filler}, {place}, {source})"
+        else:
+            run = self._run(x, start, count, place)
+        statements.append(f"{vector} = {' && '.join(inside)} ? {run} : repeated<{count}>({filler});")
+        return f"{{ {' '.join(statements)} }}"
+
+    def _source(self, node: Node, axis: int, index: str) -> str:
+        """The place along x's axis that a remap reads for this one of its own."""
+        extent = self._size(node.args[0].shape[axis])
+        if node.op is ops.FLIP:
+            return f"{extent} - 1 - {index}"
+        if node.op is ops.PAD:
+            return f"pad_{node.options.mode}({index} - {node.options.widths[axis][0]}, {extent})"
+        return f"nearest({index}, {node.options.centred / 2}, {node.options.steps[axis - 1]!r}, {extent})"
 
     def _concat(self, node: Node, rows: Shape, vector: str, count: str, place: str) -> str:
         (axis,), parts = node.axes, [each.operand for each in node.args]

@@ -1,6 +1,7 @@
 """Every op. Use them as `ops.LINEAR`, and their classes as `isinstance(node.op, ops.Product)`."""
 
 from kimectl.ir.node import KERNEL, NUMBER, OPS, TENSOR, Standalone
+from kimectl.ir.ops.axes import ACROSS, CUMSUM, Across
 from kimectl.ir.ops.caches import APPEND, ATTENTIONS, CACHED_ATTENTION, CacheOp, check_cache
 from kimectl.ir.ops.copies import (
     CHANNELS_LAST,
@@ -50,7 +51,17 @@ from kimectl.ir.ops.elementwise import (
     is_cheap,
     multiplicands,
 )
-from kimectl.ir.ops.lookups import ARANGE, CONCAT, CONSTANT, EMBEDDING, ROPE, Lookup, Rotation, is_index
+from kimectl.ir.ops.lookups import (
+    ARANGE,
+    CONCAT,
+    CONSTANT,
+    EMBEDDING,
+    GATHER,
+    ROPE,
+    Lookup,
+    Rotation,
+    is_index,
+)
 from kimectl.ir.ops.products import (
     GROUPED_LINEAR,
     LINEAR,
@@ -64,6 +75,7 @@ from kimectl.ir.ops.products import (
     factors,
 )
 from kimectl.ir.ops.python import PYTHON
+from kimectl.ir.ops.remaps import FLIP, NEAREST, PAD, PADDING_MODES, Nearness, Padding, Remap
 from kimectl.ir.ops.routing import (
     COMBINE,
     EXPERT_ENDS,
@@ -80,6 +92,9 @@ from kimectl.ir.ops.rows import (
     AMAX,
     ARGMAX,
     LAYER_NORM,
+    LOG_SOFTMAX,
+    LOGSUMEXP,
+    PROD,
     RMS_NORM,
     ROW_MEAN,
     SOFTMAX,
@@ -100,7 +115,7 @@ from kimectl.ir.ops.sequences import (
     Pooling,
     attention_operands,
 )
-from kimectl.ir.ops.views import PERMUTE, RESHAPE, SLICE, FreeView, at_sizes
+from kimectl.ir.ops.views import EXPAND, PERMUTE, RESHAPE, SLICE, FreeView, at_sizes, starts
 from kimectl.ir.ops.windows import (
     MAX_POOL,
     MEAN,
@@ -113,6 +128,7 @@ from kimectl.ir.ops.windows import (
 )
 
 __all__ = [
+    "ACROSS",
     "ADD",
     "AMAX",
     "APPEND",
@@ -128,14 +144,18 @@ __all__ = [
     "COMBINE",
     "CONCAT",
     "CONSTANT",
+    "CUMSUM",
     "DEQUANTIZE",
     "DIV",
     "EITHER",
     "EMBEDDING",
     "EQUAL",
+    "EXPAND",
     "EXPERT_ENDS",
     "FIRST",
+    "FLIP",
     "FLOOR_DIVIDE",
+    "GATHER",
     "GELU",
     "GELU_TANH",
     "GROUPED_LINEAR",
@@ -145,22 +165,28 @@ __all__ = [
     "LESS",
     "LESS_EQUAL",
     "LINEAR",
+    "LOGSUMEXP",
+    "LOG_SOFTMAX",
     "MATMUL",
     "MAX_POOL",
     "MEAN",
     "MUL",
     "MUL_NO_NAN",
+    "NEAREST",
     "NEG",
     "NOT_EQUAL",
     "NO_SHIFT",
     "NUMBER",
     "OPS",
+    "PAD",
+    "PADDING_MODES",
     "PAD_CHANNELS",
     "PERMUTE",
     "POOL_MAX",
     "POOL_MEAN",
     "POOL_SUM",
     "POW",
+    "PROD",
     "PYTHON",
     "RAGGED_LINEAR",
     "RELU",
@@ -191,6 +217,7 @@ __all__ = [
     "WGRAD_PARTS",
     "WHERE",
     "WHOLE_POWER",
+    "Across",
     "AttentionOptions",
     "CacheOp",
     "Choosing",
@@ -205,10 +232,13 @@ __all__ = [
     "Lookup",
     "MatrixProduct",
     "Mixture",
+    "Nearness",
     "Norm",
+    "Padding",
     "Pooling",
     "Product",
     "Reduction",
+    "Remap",
     "Rotation",
     "Routing",
     "RowOp",
@@ -227,6 +257,7 @@ __all__ = [
     "is_cheap",
     "is_index",
     "multiplicands",
+    "starts",
     "transposed",
     "untransposed",
 ]

@@ -47,6 +47,18 @@ def check_ids(ids: Array, rows: int) -> None:
         raise InputError(Fault.ID_OUTSIDE.message(int(outside.flat[0]), rows))
 
 
+class _Gather(Lookup):
+    """Of x and ids, along the one of its `axes`. The ids have x's rank, and broadcast to the result."""
+
+    def values(self, node: Node) -> tuple[Node, ...]:
+        return node.args[:1]
+
+    def reference(self, node: Node, *arguments: Array) -> Array:
+        x, ids, (axis,) = arguments[0], arguments[1].astype(np.int64), node.axes
+        check_ids(ids, x.shape[axis])
+        return np.take_along_axis(x, ids, axis)
+
+
 class _Concat(Lookup):
     """Along the one of its `axes`. On the others, a part of size 1 is repeated."""
 
@@ -105,8 +117,11 @@ class _Rope(Lookup):
 
 
 class _Arange(Lookup):
+    """Its options are its start and step, as a slice has them, unless those are 0 and 1."""
+
     def reference(self, node: Node, *arguments: Array) -> Array:
-        return np.arange(*resolve(node.shape, {}), dtype=np.int32)
+        ((start, step),) = node.options or ((0, 1),)
+        return np.asarray(start + step * np.arange(*resolve(node.shape, {})), np.int32)
 
 
 class _Constant(Lookup):
@@ -120,6 +135,7 @@ class _Constant(Lookup):
 
 
 EMBEDDING = _Embedding("embedding", ("ids", "table"), integral=True)
+GATHER = _Gather("gather", ("x", "ids"), integral=True)
 CONCAT = _Concat("concat", integral=True)
 ROPE = _Rope("rope", ("x", "positions"))
 ARANGE = _Arange("arange", counts=True, never_negative=True)

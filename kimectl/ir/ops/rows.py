@@ -63,6 +63,16 @@ def _softmax(x: Array) -> Array:
     return np.asarray(powers / _sum(powers))
 
 
+def _log_softmax(x: Array) -> Array:
+    shifted = x - _max(x)
+    return np.asarray(shifted - np.log(_sum(np.exp(shifted))))
+
+
+def _logsumexp(x: Array) -> Array:
+    peak = _max(x)
+    return np.where(np.isinf(peak), peak, peak + np.log(_sum(np.exp(x - peak))))
+
+
 def _rms_norm(x: Array, gamma: Array, eps: Array) -> Array:
     return np.asarray(x / np.sqrt(_mean(x * x) + eps) * gamma)
 
@@ -73,6 +83,9 @@ def _layer_norm(x: Array, gamma: Array, beta: Array, eps: Array) -> Array:
 
 SOFTMAX = RowOp("softmax", ("x",), _softmax, _along_rows, never_negative=True)
 SUM = Reduction("sum", ("x",), _sum, _reduced, integral=True)
+LOG_SOFTMAX = RowOp("log_softmax", ("x",), _log_softmax, _along_rows)
+LOGSUMEXP = Reduction("logsumexp", ("x",), _logsumexp, _reduced)
+PROD = Reduction("prod", ("x",), lambda x: x.prod(axis=-1, keepdims=True), _reduced, integral=True)
 AMAX = Reduction("amax", ("x",), _max, _reduced, integral=True)
 ARGMAX = Reduction("argmax", ("x",), _argmax, _reduced, counts=True)
 ROW_MEAN = Reduction("row_mean", ("x",), _mean, _reduced, internal=True)  # a `mean` of the last axis alone

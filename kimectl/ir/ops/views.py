@@ -1,4 +1,4 @@
-"""Reshapes, slices and permutations. Of a stored tensor, each is only another way to read its buffer."""
+"""Reshapes, slices, permutations and expansions. Of a stored tensor, each only reads it another way."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +10,7 @@ from kimectl.base.sizes import Size, canonical, combine, evaluate, quotient, res
 from kimectl.ir.node import Node
 from kimectl.ir.operand import Operand, even_runs
 from kimectl.ir.ops.copies import View
+from kimectl.ir.ops.lookups import ARANGE
 
 
 class FreeView(View):
@@ -74,10 +75,28 @@ class _Slice(FreeView):
         return replace(x, shape=node.shape, layout="view", strides=strides, offset=canonical(offset))
 
 
+class _Expand(FreeView):
+    def reference(self, node: Node, *arguments: Array) -> Array:
+        return np.broadcast_to(arguments[0], resolve(node.shape, {}))
+
+    def of(self, node: Node, x: Operand) -> Operand | None:
+        own = (
+            0 if extent == 1 else stride for extent, stride in zip(x.shape, x.element_strides, strict=True)
+        )
+        return replace(
+            x, shape=node.shape, layout="view", strides=(*[0] * (len(node.shape) - len(x.shape)), *own)
+        )
+
+
+def starts(node: Node) -> tuple[Size, ...]:
+    """Of each axis of a slice or a range."""
+    return tuple(start for start, _ in node.options or ()) if node.op in (SLICE, ARANGE) else ()
+
+
 def at_sizes(node: Node, dims: Mapping[str, int]) -> Node:
     """With numbers for the sizes that its arguments' values cannot tell."""
     options = node.options
-    if node.op is SLICE:
+    if starts(node):
         options = tuple((evaluate(start, dims), step) for start, step in options)
     return replace(node, shape=resolve(node.shape, dims), options=options)
 
@@ -85,3 +104,4 @@ def at_sizes(node: Node, dims: Mapping[str, int]) -> Node:
 RESHAPE = _Reshape("reshape", ("x",), integral=True)
 PERMUTE = _Permute("permute", ("x",), integral=True)
 SLICE = _Slice("slice", internal=True, integral=True)
+EXPAND = _Expand("expand", ("x",), integral=True)

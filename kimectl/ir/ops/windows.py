@@ -22,7 +22,7 @@ _SLIDING = ("stride", "padding", "dilation", "groups")
 
 
 class WindowOp(Op):
-    """Its options are whole numbers or lists of them, which its node holds as `window` or `axes`."""
+    """Its options are whole numbers or lists of them, which its node holds as `window`."""
 
     options: ClassVar[tuple[str, ...]] = ()
     required: ClassVar[int] = 0  # how many of them have no default
@@ -200,20 +200,7 @@ class _MaxPool(WindowOp):
 
 
 class _Mean(WindowOp):
-    options = ("axis",)
-
-    def apply(self, operands: tuple[Node, ...], dtype: DType, options: Mapping[str, Option]) -> Node:
-        (x,), axis = operands, options["axis"]
-        rank, given = len(x.shape), (axis,) if isinstance(axis, int) else axis
-        for each in given:
-            if not -rank <= each < rank:
-                raise InputError(f"{x.description} has no axis {each}")
-            if isinstance(x.shape[each], str):
-                raise InputError(f"axis {each} of {x.description} is bucketed, but a mean needs a fixed size")
-        axes = tuple(sorted(each % rank for each in given))
-        if not axes or axes != tuple(range(axes[0], axes[0] + len(axes))):
-            raise InputError(f"axis {format_shape(given)} must list neighbouring axes, each once")
-        return Node(self, operands, (*x.shape[: axes[0]], *x.shape[axes[-1] + 1 :]), dtype, axes=axes)
+    """Over its node's `axes`, which are neighbours of fixed sizes."""
 
     def reference(self, node: Node, *arguments: Array) -> Array:
         x = np.asarray(arguments[0], np.float64)
