@@ -3,6 +3,7 @@
 Each line comes with the same in PyTorch, as Python over the group's tensors, `torch` and `F`.
 """
 
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -74,6 +75,15 @@ def extremes():
     return {"x": np.concatenate([x, wild.repeat(4)]), "y": np.concatenate([y, np.tile(beside, len(wild))])}
 
 
+def on_images(lines):
+    """PyTorch's side is written for an x whose channels are first."""
+    return {
+        line: f"(lambda x: {written})({re.search(r'[(](x[0-9]?)', line)[1]}.movedim(-1, 1)).movedim(1, -1)"
+        for line, written in lines.items()
+    }
+
+
+IMAGES = {"x1": ["m", 23, 3], "x": ["m", 9, 11, 24], "x3": ["m", 5, 6, 7, 8]}
 GROUPS = {
     "integers": Group(
         {"i": typed("i32", "m", 19), "j": typed("i64", 19), "small": typed("i8", "m", 19)},
@@ -176,5 +186,84 @@ GROUPS = {
         },
         {"table": [6, 4]},
         {"m": [3]},
+    ),
+    "pools": Group(
+        IMAGES,
+        on_images(
+            {
+                "max_pool1d(x1, 4, 3, 2, ceil_mode=True)": "F.max_pool1d(x, 4, 3, 2, ceil_mode=True)",
+                "max_pool2d(x, 2, ceil_mode=True)": "F.max_pool2d(x, 2, ceil_mode=True)",
+                "max_pool2d(x, 3, 2, 1, dilation=[2, 3])": "F.max_pool2d(x, 3, 2, 1, (2, 3))",
+                "max_pool3d(x3, 3, 2, 1, 1, True)": "F.max_pool3d(x, 3, 2, 1, 1, True)",
+                "avg_pool1d(x1, 20, 7, 3, True)": "F.avg_pool1d(x, 20, 7, 3, True)",
+                "relu(avg_pool2d(x, 2))": "F.avg_pool2d(x, 2).relu()",
+                "avg_pool2d(x, [4, 3], 3, 1, True, False)": "F.avg_pool2d(x, (4, 3), 3, 1, True, False)",
+                "avg_pool3d(x3, 3, 2, 1, ceil_mode=True)": "F.avg_pool3d(x, 3, 2, 1, True)",
+                "adaptive_avg_pool1d(x1, 30)": "F.adaptive_avg_pool1d(x, 30)",
+                "adaptive_avg_pool2d(x, [4, 7])": "F.adaptive_avg_pool2d(x, (4, 7))",
+                "adaptive_avg_pool2d(x, 1)": "F.adaptive_avg_pool2d(x, 1)",
+                "adaptive_avg_pool3d(x3, 2)": "F.adaptive_avg_pool3d(x, 2)",
+            }
+        ),
+        dims={"m": [3]},
+        dtypes=("f16",),
+        smaller=({"m": 1},),
+        keys={"device_sizes": True},
+    ),
+    "resizing": Group(
+        IMAGES,
+        on_images(
+            {
+                "interpolate(x, [18, 22]) + 1": "F.interpolate(x, (18, 22)) + 1",
+                "interpolate(x1, 9, 'nearest_exact')": "F.interpolate(x, 9, mode='nearest-exact')",
+                "interpolate(x3, [8, 10, 11], scale=1.7)": "F.interpolate(x, scale_factor=1.7)",
+                "interpolate(x1, 57, 'linear', scale=2.5)": "F.interpolate(x, None, 2.5, 'linear')",
+                "tanh(interpolate(x, [20, 4], 'linear'))": (
+                    "F.interpolate(x, (20, 4), mode='bilinear').tanh()"
+                ),
+                "interpolate(x3, [1, 9, 4], 'linear', True)": (
+                    "F.interpolate(x, (1, 9, 4), None, 'trilinear', True)"
+                ),
+                "interpolate(x, [13, 30], 'cubic')": "F.interpolate(x, (13, 30), mode='bicubic')",
+                "interpolate(x1, 40, 'cubic', True)": (
+                    "F.interpolate(x[..., None], (40, 1), None, 'bicubic', True)[..., 0]"
+                ),
+            }
+        ),
+        dims={"m": [3]},
+        smaller=({"m": 1},),
+    ),
+    "transposed": Group(
+        IMAGES,
+        on_images(
+            {
+                "conv_transpose2d(x, w, b, 2, 1, 1)": "F.conv_transpose2d(x, w, b, 2, 1, 1)",
+                "conv_transpose1d(x1, u, None, 2, 0, 2, 3, 3)": (
+                    "F.conv_transpose1d(x, u, None, 2, 0, 2, 3, 3)"
+                ),
+                "conv_transpose3d(x3, v, stride=2)": "F.conv_transpose3d(x, v, stride=2)",
+            }
+        ),
+        {"w": [24, 16, 3, 3], "b": [16], "u": [3, 2, 4], "v": [8, 8, 2, 2, 2]},
+        {"m": [3]},
+        ("bf16",),
+    ),
+    "norms": Group(
+        IMAGES | {"x4": ["m", 33, 20, 320], "x0": ["m", 24]},
+        on_images(
+            {
+                "silu(group_norm(x4, 32, gain, gain))": "F.silu(F.group_norm(x, 32, gain, gain))",
+                "group_norm(x4 + 100, 1)": "F.group_norm(x + 100, 1)",
+                "group_norm(x0, 2, beta=g, eps=0.5)": "F.group_norm(x, 2, eps=0.5) + g",
+                "instance_norm(x, g)": "F.instance_norm(x, weight=g)",
+                "instance_norm(x1)": "F.instance_norm(x)",
+            }
+        )
+        | {"layer_norm(x) + rms_norm(x, None)": "F.layer_norm(x, [24]) + F.rms_norm(x, [24], eps=1e-6)"},
+        {"gain": [320], "g": [24]},
+        {"m": [3]},
+        ("f32", "f16"),
+        ({"m": 2},),
+        {"device_sizes": True},
     ),
 }

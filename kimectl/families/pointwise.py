@@ -1,4 +1,4 @@
-"""The family of lines that only move memory: elementwise ones, poolings and copies."""
+"""The family of lines that only move memory: elementwise ones, poolings, resizings and copies."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,7 +9,9 @@ from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.copies import channels_last_kernel, repack_filter_kernel, space_to_depth_kernel
+from kimectl.families.group_norm import group_parts_kernel, group_statistics_kernel
 from kimectl.families.pooling import POOLINGS, pooling_kernel
+from kimectl.families.resample import resampling_source
 from kimectl.families.slices import mean_kernel, sum_parts_kernel
 from kimectl.families.task import KernelJob, Task, fixed_family
 from kimectl.families.window import geometry
@@ -50,9 +52,16 @@ def _elementwise_kernel(task: Task, target: Target) -> KernelJob:
     return pointwise_kernel(code, task, target, _run(task), anchor)
 
 
+def _resampling_kernel(task: Task, target: Target) -> KernelJob:
+    code, anchor = resampling_source(task.anchors[0])
+    return pointwise_kernel(code, task, target, _run(task), anchor)
+
+
 def _max_pool_kernel(task: Task, target: Target) -> KernelJob:
     (node,) = task.anchors
     x, shape = node.args[0].operand, geometry(node)
+    if len(shape.sizes) > 2 or max(shape.window.dilation) > 1:
+        return _resampling_kernel(task, target)
     code = KernelSource(
         node.op.name, "portable/max_pool.cuh", Element=x.dtype, CHANNELS=shape.channels, ALIGNMENT=x.alignment
     )
@@ -78,7 +87,10 @@ def _combine_kernel(task: Task, target: Target) -> KernelJob:
 
 _KERNELS: Mapping[Op | None, Callable[[Task, Target], KernelJob]] = {
     None: _elementwise_kernel,
-    ops.MAX_POOL: _max_pool_kernel,
+    **{op: _max_pool_kernel for op in ops.OPS.values() if isinstance(op, ops.MaxPool)},
+    **{op: _resampling_kernel for op in ops.OPS.values() if isinstance(op, ops.Resampling)},
+    ops.GROUP_PARTS: group_parts_kernel,
+    ops.GROUP_STATISTICS: group_statistics_kernel,
     ops.COMBINE: _combine_kernel,
     ops.MEAN: mean_kernel,
     ops.CHANNELS_LAST: channels_last_kernel,

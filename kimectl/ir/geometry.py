@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -89,6 +89,24 @@ def output_extents(extents: Extents, window: Window) -> Extents:
     return tuple(
         (room - span) // stride + 1 for room, span, stride in zip(padded, spans, window.stride, strict=True)
     )
+
+
+def pooling_window(extents: Extents, options: Mapping[str, Option]) -> tuple[Window, Extents]:
+    """And the output's extents. With `ceil_mode`, the last window may pass the padding."""
+    kernel = per_axis("kernel", options["kernel"], len(extents), 1)
+    sliding = options.get("stride", kernel), options.get("padding", 0), options.get("dilation", 1)
+    window = replace(plain_window(len(extents), *sliding), taps=kernel)
+    spans = window_spans(window)
+    if any(2 * pad > span for pad, span in zip(window.padding, spans, strict=True)):
+        raise InputError(
+            f"padding {format_shape(window.padding)} is more than half of the kernel {format_shape(spans)}"
+        )
+    if options.get("ceil_mode"):
+        axes = zip(extents, window.stride, window.padding, spans, strict=True)
+        extents = tuple(
+            extent + min(stride - 1, span - padding - 1) for extent, stride, padding, span in axes
+        )
+    return window, output_extents(extents, window)
 
 
 def check_fits(dy: Node, extents: Extents, window: Window) -> None:

@@ -6,7 +6,7 @@ from kimectl.ir import ops
 from kimectl.ir.graph import Graph, Rewriter
 from kimectl.ir.node import Node
 from kimectl.ir.operand import ACCESS_BYTES, Operand
-from kimectl.passes import convolutions, products
+from kimectl.passes import convolutions, group_norm, products
 from kimectl.spec.model import Spec
 
 
@@ -21,6 +21,8 @@ def legalise(graph: Graph, spec: Spec, target: Target) -> Graph:
             if isinstance(node.op, ops.Convolution):
                 copied = (rewriter.store(each) if each.source else each for each in node.args)
                 return convolutions.legal(rewriter, node.with_args(*copied), spec)
+            if node.op is ops.GROUP_NORM:
+                return group_norm.legal(rewriter, node)
             if isinstance(node.op, ops.WindowOp) or node.op in (ops.KERNEL, ops.SAMPLE, ops.COMBINE):
                 return node.with_args(*map(rewriter.store, node.args))
             if isinstance(node.op, ops.Routing):

@@ -13,7 +13,7 @@ from kimectl.ir.evaluation import evaluate
 from kimectl.ir.node import KernelCall, KernelResult, Node, Op, is_integral, number, tensor
 from kimectl.ir.operand import Operand
 from kimectl.ir.ops.python import PythonReference
-from kimectl.spec import axes, calls, limits, views
+from kimectl.spec import axes, calls, images, limits, views
 from kimectl.spec.arithmetic import read_option
 from kimectl.spec.operands import guard_terms, is_stored, is_whole, store, with_stored_operands
 from kimectl.spec.scope import KernelDeclaration, Scope
@@ -40,6 +40,7 @@ _COMPARISONS: Mapping[type, tuple[ops.Truth, bool]] = {
     ast.Eq: (ops.EQUAL, False),
     ast.NotEq: (ops.NOT_EQUAL, False),
 }
+_FLAGS = ("ceil_mode", "count_include_pad")
 _INDEX_TYPES = (DType.I64, DType.BOOL)
 _FUNCTIONS = {name: op for name, op in ops.OPS.items() if not op.internal}
 _LARGEST_F32 = DType.F32.largest
@@ -272,10 +273,18 @@ class _Checker:
             bound = calls.Call.arguments(name, tree)
             with blaming(tree):
                 return calls.Call(name, bound, self.node, self.scope, self.dtype, self.arithmetic).node()
+        if name in images.PARAMETERS:
+            bound = bind(tree, name, *images.PARAMETERS[name])
+            with blaming(tree):
+                return images.ImageCall(
+                    name, bound, self.node, self.scope, self.dtype, self.arithmetic
+                ).node()
         if name in axes.OPTIONS:
             return self.along_axes(name, tree)
         if name not in _FUNCTIONS:
-            raise unknown_function(name, [*self.scope.kernels, *_FUNCTIONS, *axes.OPTIONS, *calls.NAMES])
+            raise unknown_function(
+                name, [*self.scope.kernels, *_FUNCTIONS, *axes.OPTIONS, *calls.NAMES, *images.PARAMETERS]
+            )
         if (plain := plain_form(tree, name, self.scope.tensors)) is not tree:
             return self.node(plain)
         op = _FUNCTIONS[name]
@@ -284,11 +293,11 @@ class _Checker:
         if isinstance(op, ops.WindowOp):
             return self.window(op, tree)
         assert isinstance(op, ops.Function)
-        required = op.operands[:-1] if op is ops.LAYER_NORM else op.operands
+        required = op.operands[:1] if isinstance(op, ops.Norm) else op.operands
         bound = bind(tree, name, required, [*op.operands[len(required) :], *op.options])
-        read = {"condition": self.truth}
+        read, absent = {"condition": self.truth}, {"gamma": ops.NO_SCALE, "beta": ops.NO_SHIFT}
         arguments = [
-            read.get(each, self.node)(bound[each]) if each in bound else ops.NO_SHIFT for each in op.operands
+            read.get(each, self.node)(bound[each]) if each in bound else absent[each] for each in op.operands
         ]
         for option, default in op.options.items():
             arguments.append(self.node(bound[option]) if option in bound else self.number(default))
@@ -326,7 +335,12 @@ class _Checker:
         if is_named := word in ("same", "valid") and word not in self.scope.numbers:
             del bound["padding"]
         with blaming(tree):
-            options = {name: read_option(name, value, self.scope.numbers) for name, value in bound.items()}
+            options = {
+                name: int(choose(bound, name, ("false", "true")) == "true")
+                if name in _FLAGS
+                else read_option(name, value, self.scope.numbers)
+                for name, value in bound.items()
+            }
             if is_named and word == "same":
                 if not isinstance(op, ops.Forward):
                     raise InputError("padding=same is for forward convolutions; give the numbers")

@@ -11,7 +11,7 @@ _TAKE_A_BIAS = ("linear", "conv1d", "conv2d", "conv3d")
 _FUNCTIONS = {
     "addmm": "write alpha * matmul(a, b) + beta * c",
     "transpose": "write x.T",
-    "adaptive_avg_pool2d": "a whole image's average is mean(x, axis=[1, 2])",
+    "upsample": "write interpolate(x, size, mode=)",
     "scaled_dot_product_attention": "write attention(q, k, v), with [batch, length, heads, size] operands",
     **dict.fromkeys(("cat", "stack"), "write concat([a, b], axis=)"),
     **dict.fromkeys(("mm", "bmm"), "write matmul(a, b)"),
@@ -21,7 +21,6 @@ _FUNCTIONS = {
         name: f"write {name}imum(a, b) for two tensors, or a{name}(x, axis=) for one"
         for name in ("max", "min")
     },
-    **{f"conv_transpose{rank}d": f"write conv{rank}d_dgrad(x, w), with size=" for rank in (1, 2, 3)},
 }
 _METHODS = {
     **dict.fromkeys(("t", "transpose", "permute"), "write x.T, or permute(x, [0, 2, 1])"),

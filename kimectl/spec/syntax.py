@@ -31,6 +31,8 @@ _ALIASES = {
     "dim": ("axis",),
     "keepdim": ("keepdims",),
     "kernel_size": ("kernel",),
+    "output_size": ("size",),
+    "num_groups": ("groups",),
     "offs": ("ends",),
 }
 

@@ -139,6 +139,27 @@ def _layer_norm(
     return on.map("add", _rms_norm(on, node, on.map("sub", x, _mean(on, node, x)), gamma, eps), beta)
 
 
+def _group_norm(
+    on: DeviceMath, node: Node, x: DeviceArray, gamma: DeviceArray, beta: DeviceArray, eps: DeviceArray
+) -> DeviceArray:
+    groups = on.reshaped(x, (x.shape[0], node.options.pixels, x.shape[-1])).split(-1, node.options.count)
+    within = replace(node, axes=(1, 3))
+    centred = on.map("sub", groups, _mean(on, within, groups))
+    normalised = on.reshaped(_rms_norm(on, within, centred, DeviceArray.constant(1), eps), x.shape)
+    return on.map("add", on.map("mul", normalised, gamma), beta)
+
+
+def _resample(on: DeviceMath, node: Node, x: DeviceArray) -> DeviceArray:
+    assert isinstance(node.op, ops.Resampling)
+    for axis in range(1, len(x.shape) - 1):
+        (places, weights), total = node.op.taps(node, axis), DeviceArray.constant(0)
+        for at, weight in zip(places.T, weights.T, strict=True):
+            term = on.map("mul", _taken(on, x, axis, at), _along(on, weight, x, axis))
+            total = on.map("add", total, on.map("where", _along(on, at >= 0, x, axis), term, 0))
+        x = total
+    return x
+
+
 def _linear(on: DeviceMath, node: Node, y: DeviceArray, x: DeviceArray, w: DeviceArray) -> None:
     rows = _LEADING[: len(x.shape) - 1]
     on.add_product(f"{rows}k,nk->{rows}n", x, w, y)
@@ -359,6 +380,8 @@ _MOVES: Mapping[Op, Callable[..., DeviceArray]] = {
     ops.EXPAND: lambda on, node, x: x.broadcast(node.shape),
     **dict.fromkeys((ops.PAD, ops.FLIP, ops.NEAREST), _remap),
     ops.EMBEDDING: lambda on, node, ids, table: on.gather(ids, table),
+    **{op: _resample for op in ops.OPS.values() if isinstance(op, ops.Resampling)},
+    ops.GROUP_NORM: _group_norm,
     ops.ATTENTION: _attention,
     ops.APPEND: _append,
     ops.CACHED_ATTENTION: _cached_attention,
@@ -388,7 +411,7 @@ _INTO_ZEROS: Mapping[Op, Callable[..., None]] = {
     ops.SCALED_LINEAR: _scaled_linear,
     ops.GROUPED_LINEAR: _grouped_linear,
     ops.RAGGED_LINEAR: _ragged_linear,
-    ops.MAX_POOL: _max_pool,
+    **{op: _max_pool for op in ops.OPS.values() if isinstance(op, ops.MaxPool)},
     ops.CONCAT: _concat,
     ops.ROPE: _rope,
     **dict.fromkeys((ops.POOL_SUM, ops.POOL_MEAN, ops.POOL_MAX, ops.FIRST, ops.LAST), _pool),

@@ -1,5 +1,6 @@
 """The ops of imported models: their references against PyTorch, their passes, and their errors."""
 
+import itertools
 import re
 
 import numpy as np
@@ -104,6 +105,26 @@ def test_a_line_has_the_dtype_of_its_values(line, dtype):
         ("pad(ids, [[1, 1]], 'edge', 1)", "a value is for the mode constant"),
         ("pad(ids, [[1, 1]], 'mirror')", "mode must be constant or reflect or edge or wrap"),
         ("pad(ids, [[-3, -1]])", "an axis would have size 0"),
+        ("avg_pool2d(x, 2)", "x must be [N, H, W, C]"),
+        ("avg_pool2d(image, 2, padding=2)", "more than half of the kernel"),
+        ("max_pool2d(image, 3, dilation=3)", "the output is empty"),
+        ("max_pool2d(image, 2, ceil_mode=2)", "ceil_mode must be false or true"),
+        ("adaptive_avg_pool2d(image, [2, 0])", "size 0 is outside the range"),
+        ("interpolate(mask, 4)", "with 1 to 3 spatial axes"),
+        ("interpolate(image, [4, 4, 4])", "must be one number, or a list of 2"),
+        ("interpolate(image, 4, 'area')", "mode must be nearest or"),
+        ("interpolate(image, 4, align_corners=True)", "align_corners is for the modes linear and cubic"),
+        ("interpolate(image, 4, scale=[2, 0])", "scale must be one positive number"),
+        ("group_norm(image, 3)", "groups=3 does not divide the 8 channels"),
+        ("group_norm(image, 2, ids)", "ids [4] must be [8]"),
+        ("instance_norm(permute(x, [1, 0, 2]))", "with only N bucketed"),
+        ("conv_transpose2d(image[..., :4], w)", "w must be [4, K / groups, R, S]"),
+        (
+            "conv_transpose2d(image, w, stride=2, output_padding=2)",
+            "must be below the stride or the dilation",
+        ),
+        ("conv_transpose2d(image, w, padding=4)", "the output is empty"),
+        ("conv_transpose2d(image, w, ids[:3])", "the bias must be [4]"),
         ("max(x, 0)", "write maximum(a, b)"),
     ],
 )
@@ -130,6 +151,9 @@ def test_a_range_that_starts_at_a_bucketed_size_is_not_folded():
         ("exp(log_softmax(x / 2, axis=0))", 1),
         ("amax(x, axis=[1, 2])", 1),
         ("sum(x, axis=[0, 2])", 2),
+        ("silu(group_norm(image, 2)) + image", 3),
+        ("relu(avg_pool2d(image, 2)) * 2", 1),
+        ("interpolate(image[:, :3], [6, 5]) + image", 1),
         ("relu(pad(x, [[0, 0], [1, 1], [0, 0]], 'reflect')) + index_select(x, ids, 1)[:, :1]", 2),
         ("softmax(flip(x, 1) + expand(x[:, :1], [m, 6, 8]))", 1),
     ],
@@ -165,3 +189,26 @@ def test_an_empty_axis_gives_each_reductions_identity():
     specs = [spec_of(f"{name}(x, 0)", "f32") for name in names]
     found = [run_graph(spec.graph, sample(spec, {"m": 0}))["y"][0, 0] for spec in specs]
     assert found == [0, 1, np.inf, -np.inf, False, True, 0]
+
+
+@pytest.mark.parametrize("name", ["max_pool1d", "avg_pool1d"])
+def test_every_small_window_agrees_with_torch(name):
+    torch = pytest.importorskip("torch")
+    for extent, kernel, stride, padding, flag, ceil in itertools.product(
+        (1, 4, 5), (1, 2, 3, 6), (1, 2, 4), (0, 1), (False, True), (False, True)
+    ):
+        options = {"ceil_mode": ceil} | (
+            {"dilation": 1 + flag} if name == "max_pool1d" else {"count_include_pad": flag}
+        )
+        named = ", ".join(f"{key}={each}" for key, each in options.items())
+        line = f"{name}(x, {kernel}, {stride}, {padding}, {named})"
+        document = {"dtype": "f64", "inputs": {"x": [1, extent, 1]}, "ops": {"y": line}}
+        x = np.random.default_rng(0).normal(size=(1, 1, extent))
+        try:
+            wanted = getattr(torch.nn.functional, name)(torch.tensor(x), kernel, stride, padding, **options)
+        except RuntimeError:
+            with pytest.raises(InputError):
+                spec_from_dict(document)
+            continue
+        result = run_graph(spec_from_dict(document).graph, {"x": x.swapaxes(1, 2)})["y"]
+        np.testing.assert_allclose(result.swapaxes(1, 2), wanted, err_msg=f"{line} of {extent}", strict=True)

@@ -91,7 +91,7 @@ def test_the_type_of_a_lines_arithmetic():
         ("linear(wide, w)", "as in cast(wide, bf16)"),
         ("linear(scale, w)", "must be [..., K]"),
         ("rms_norm(x, w)", "w [32, 8] must be [8]"),
-        ("rms_norm(x)", "rms_norm(x, gamma, eps=) is missing gamma"),
+        ("rms_norm(eps=1)", "rms_norm(x, gamma=, eps=) is missing x"),
         ("rms_norm(x, gamma, esp=1)", "did you mean 'eps'?"),
         ("rms_norm(x, gamma, 1, eps=1)", "'eps' twice"),
         ("rms_norm(x, gamma, eps=scale)", "eps must be a number"),

@@ -94,7 +94,7 @@ def test_kernels_get_a_matrix_for_each_of_a_broadcast_batch(line, arch):
         ("x * (-8) ** 0.5", "is not a finite number"),
         ("x * 9 ** 9 ** 9", "is not a finite number"),
         ("square(x)", "write x ** 2"),
-        ("conv_transpose2d(image, f)", "write conv2d_dgrad"),
+        ("upsample(image, 2)", "write interpolate"),
         ("cast(x, tf32)", "precision=tf32"),
         ("cast(x, FP8)", "choose fp8_e4m3 or fp8_e5m2"),
         ("rows / m", "the dim 'm' is bucketed"),

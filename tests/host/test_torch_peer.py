@@ -205,8 +205,8 @@ def test_every_op_has_a_call():
     special = {"cast", "scaled_linear", "ragged_linear", "attention", *ALONG_AXES}
     special.add("sample")  # for which the peer is left out
     special |= {name for name, op in OPS.items() if isinstance(op, ops.FreeView | ops.Lookup | ops.Pooling)}
-    windows = {"max_pool2d", "mean", "channels_last"} | {
-        name for name, op in OPS.items() if isinstance(op, ops.Convolution)
+    windows = {"group_norm", "channels_last"} | {
+        name for name, op in OPS.items() if isinstance(op, ops.WindowOp)
     }
     assert {name for name, op in OPS.items() if not op.internal} <= FUNCTIONS.keys() | special | windows
 

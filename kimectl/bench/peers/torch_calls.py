@@ -13,6 +13,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.sizes import fixed
 from kimectl.bench.peers import torch_products as products
 from kimectl.bench.peers.patterns import match_scaled
+from kimectl.bench.peers.torch_images import affine, image_function
 from kimectl.bench.peers.torch_products import torch_dtype
 from kimectl.bench.peers.torch_sequences import KNOWN, has_flash_call, sequence_function
 from kimectl.bench.peers.torch_windows import window_function
@@ -101,9 +102,9 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "matmul": torch.matmul,
     "grouped_linear": products.grouped_linear,
     "transpose": lambda x: x.mT if x.dim() > 1 else x[:, None],
-    "rms_norm": lambda x, gamma, eps: functional.rms_norm(x, gamma.shape, gamma.to(x.dtype), eps),
+    "rms_norm": lambda x, gamma, eps: functional.rms_norm(x, x.shape[-1:], affine(gamma, x), eps),
     "layer_norm": lambda x, gamma, beta, eps: functional.layer_norm(
-        x, gamma.shape, gamma.to(x.dtype), beta.to(x.dtype) if torch.is_tensor(beta) else None, eps
+        x, x.shape[-1:], affine(gamma, x), affine(beta, x), eps
     ),
 }
 # By the ops' names, without any `_across`. Each takes x, the axes and keepdim.
@@ -170,7 +171,7 @@ def plain_call(node: Node, line: DType) -> Call:
         axes, keep = node.axes or (-1,), len(node.shape) == len(node.args[0].shape)
         return lambda x: along(x, axes, keep), node.args
     if node.op.name not in FUNCTIONS:
-        return window_function(node), node.args
+        return image_function(node) or window_function(node), node.args
     return FUNCTIONS[node.op.name], node.args
 
 

@@ -1,4 +1,4 @@
-"""Convolutions and pooling as cuDNN runs them best: channels-last, with batch norm folded ahead of time."""
+"""Convolutions as cuDNN runs them best: channels-last, with batch norm folded ahead of time."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -49,14 +49,12 @@ def layer_function(layer: Layer, fuse: bool) -> Callable[..., Any]:
 
 
 def window_function(node: Node) -> Callable[..., Any]:
-    """Any op of the kind "window" alone. Takes its operands as the spec holds them."""
+    """A convolution or a change of layout, alone. Takes its operands as the spec holds them."""
     rank = len(node.shape) - 2
     if node.op is ops.CHANNELS_LAST:
         return lambda x: x.movedim(1, -1).contiguous()
     assert node.window
     taps, options = node.window.taps, _options(node)
-    if node.op is ops.MAX_POOL:
-        return lambda x: _from_torch(functional.max_pool2d(_to_torch(x), taps, *options[:2]), rank)
     if isinstance(node.op, ops.Forward):
         convolve = functional.conv3d if rank == 3 else functional.conv2d
         return lambda x, w: _from_torch(convolve(_to_torch(x), _filter(w), None, *options), rank)

@@ -32,6 +32,7 @@ from kimectl.ir.ops.elementwise import (
     MUL,
     MUL_NO_NAN,
     NEG,
+    NO_SCALE,
     NO_SHIFT,
     NOT_EQUAL,
     POW,
@@ -51,6 +52,7 @@ from kimectl.ir.ops.elementwise import (
     is_cheap,
     multiplicands,
 )
+from kimectl.ir.ops.groups import GROUP_NORM, GROUP_PARTS, GROUP_STATISTICS, Groups
 from kimectl.ir.ops.lookups import (
     ARANGE,
     CONCAT,
@@ -76,6 +78,7 @@ from kimectl.ir.ops.products import (
 )
 from kimectl.ir.ops.python import PYTHON
 from kimectl.ir.ops.remaps import FLIP, NEAREST, PAD, PADDING_MODES, Nearness, Padding, Remap
+from kimectl.ir.ops.resampling import INTERPOLATE, AdaptivePool, AveragePool, Interpolation, Resampling
 from kimectl.ir.ops.routing import (
     COMBINE,
     EXPERT_ENDS,
@@ -117,12 +120,12 @@ from kimectl.ir.ops.sequences import (
 )
 from kimectl.ir.ops.views import EXPAND, PERMUTE, RESHAPE, SLICE, FreeView, at_sizes, starts
 from kimectl.ir.ops.windows import (
-    MAX_POOL,
     MEAN,
     WGRAD_PARTS,
     Convolution,
     DataGradient,
     Forward,
+    MaxPool,
     WeightGradient,
     WindowOp,
 )
@@ -159,6 +162,10 @@ __all__ = [
     "GELU",
     "GELU_TANH",
     "GROUPED_LINEAR",
+    "GROUP_NORM",
+    "GROUP_PARTS",
+    "GROUP_STATISTICS",
+    "INTERPOLATE",
     "KERNEL",
     "LAST",
     "LAYER_NORM",
@@ -168,13 +175,13 @@ __all__ = [
     "LOGSUMEXP",
     "LOG_SOFTMAX",
     "MATMUL",
-    "MAX_POOL",
     "MEAN",
     "MUL",
     "MUL_NO_NAN",
     "NEAREST",
     "NEG",
     "NOT_EQUAL",
+    "NO_SCALE",
     "NO_SHIFT",
     "NUMBER",
     "OPS",
@@ -218,7 +225,9 @@ __all__ = [
     "WHERE",
     "WHOLE_POWER",
     "Across",
+    "AdaptivePool",
     "AttentionOptions",
+    "AveragePool",
     "CacheOp",
     "Choosing",
     "Convolution",
@@ -229,8 +238,11 @@ __all__ = [
     "FreeView",
     "Function",
     "Grouped",
+    "Groups",
+    "Interpolation",
     "Lookup",
     "MatrixProduct",
+    "MaxPool",
     "Mixture",
     "Nearness",
     "Norm",
@@ -239,6 +251,7 @@ __all__ = [
     "Product",
     "Reduction",
     "Remap",
+    "Resampling",
     "Rotation",
     "Routing",
     "RowOp",

@@ -13,8 +13,8 @@ from kimectl.base.errors import InputError
 from kimectl.base.sizes import Shape, Size, format_shape, format_size
 from kimectl.ir.node import NUMBER, Node, Op, number
 
-# The beta of a layer norm that has none.
-NO_SHIFT = number(0.0, DType.F32)
+# The gamma and the beta of a norm that has none.
+NO_SCALE, NO_SHIFT = number(1.0, DType.F32), number(0.0, DType.F32)
 
 
 def broadcast(left: Node, right: Node) -> Shape:
@@ -42,7 +42,7 @@ def normalized(x: Node, *rest: Node) -> Shape:
     if not x.shape or not isinstance(x.shape[-1], int):
         raise InputError(f"{x.description} needs a last axis of fixed size")
     for vector in vectors:
-        if vector.shape != x.shape[-1:] and vector is not NO_SHIFT:
+        if vector.shape != x.shape[-1:] and vector is not NO_SCALE and vector is not NO_SHIFT:
             raise InputError(
                 f"{vector.description} must be [{x.shape[-1]}], the last axis of {x.description}"
             )

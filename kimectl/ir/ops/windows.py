@@ -22,7 +22,7 @@ _SLIDING = ("stride", "padding", "dilation", "groups")
 
 
 class WindowOp(Op):
-    """Its options are whole numbers or lists of them, which its node holds as `window`."""
+    """It reads stored operands. A spec gives its options as whole numbers, lists of them, or flags."""
 
     options: ClassVar[tuple[str, ...]] = ()
     required: ClassVar[int] = 0  # how many of them have no default
@@ -173,22 +173,18 @@ class _GradientParts(WeightGradient):
         return parts
 
 
-class _MaxPool(WindowOp):
-    options, required = ("kernel", "stride", "padding"), 1
+@dataclass(frozen=True, eq=False, repr=False)
+class MaxPool(WindowOp):
+    """Only its node's shape shows `ceil_mode`."""
+
+    rank: int = 2
+    options: ClassVar[tuple[str, ...]] = ("kernel", "stride", "padding", "dilation", "ceil_mode")
+    required = 1
 
     def apply(self, operands: tuple[Node, ...], dtype: DType, options: Mapping[str, Option]) -> Node:
-        batch, extents, channels = read_image("x", operands[0], 2)
-        kernel = per_axis("kernel", options["kernel"], 2, 1)
-        window = replace(
-            plain_window(2, options.get("stride", kernel), options.get("padding", 0)), taps=kernel
-        )
-        if any(2 * pad > count for pad, count in zip(window.padding, kernel, strict=True)):
-            raise InputError(
-                f"padding {format_shape(window.padding)} is more than half of the kernel"
-                f" {format_shape(kernel)}"
-            )
-        shape = (batch, *geometry.output_extents(extents, window), channels)
-        return Node(self, operands, shape, dtype, window=window)
+        batch, extents, channels = read_image("x", operands[0], self.rank)
+        window, outputs = geometry.pooling_window(extents, options)
+        return Node(self, operands, (batch, *outputs, channels), dtype, window=window)
 
     def reference(self, node: Node, *arguments: Array) -> Array:
         assert node.window
@@ -231,6 +227,6 @@ for _rank in (1, 2, 3):
     Forward(f"conv{_rank}d", ("x", "w"), _rank)
     DataGradient(f"conv{_rank}d_dgrad", ("dy", "w"), _rank)
     WeightGradient(f"conv{_rank}d_wgrad", ("x", "dy"), _rank)
+    MaxPool(f"max_pool{_rank}d", ("x",), _rank, integral=True)
 WGRAD_PARTS = _GradientParts("wgrad_parts", internal=True)
-MAX_POOL = _MaxPool("max_pool2d", ("x",), integral=True)
 MEAN = _Mean("mean", ("x",))
