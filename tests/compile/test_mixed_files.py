@@ -337,6 +337,37 @@ def test_a_source_that_is_taken_whole_keeps_nvrtcs_rule(build):
     ).cubin
 
 
+@pytest.mark.parametrize("header", ["cmath", "cuda/std/tuple", "cooperative_groups.h"])
+def test_a_test_for_nvcc_takes_its_branch(build, header):
+    branches = "#ifdef __NVCC__\n*x = 7;\n#else\n*x = 8;\n#endif\n"
+    text = f"#include <iostream>\n#include <{header}>\n__global__ void k(int* x) {{\n{branches}}}{MAIN}"
+    assert stored(build(text)) == 7
+
+
+STATIC_MEMBERS = """#include <string>
+int ask();
+struct A { static const int N; static const int M = 3; static int count;
+  static const int ASKED;
+  static const std::string NAME;
+};
+const int A::N = 4; const int A::M; int A::count = 1;
+const int A::ASKED = ask();
+const std::string A::NAME = "a";
+__global__ void k(int* x) { *x = VALUE; }
+"""
+
+
+def test_a_constant_member_may_be_defined_outside_its_class(build):
+    assert stored(build(STATIC_MEMBERS.replace("VALUE", "A::N * A::M") + MAIN)) == 12
+
+
+@pytest.mark.parametrize("member", ["count", "ASKED"])
+def test_a_member_that_only_the_host_knows_is_an_error(build, member):
+    with pytest.raises(CompileError, match=rf"(?s)k\.cu:10: error.*{member}") as raised:
+        build(STATIC_MEMBERS.replace("VALUE", f"A::{member}") + MAIN)
+    assert "must be a class" not in str(raised.value)
+
+
 def test_a_files_own_pow_keeps_its_name(build):
     text = """#include <cmath>
     __device__ float pow(float x, int n) { return x * n; }

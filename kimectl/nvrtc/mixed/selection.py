@@ -91,9 +91,17 @@ class Selection:
             and other.kind == "name"
             and other.namespace == each.namespace
             and not other.is_specialisation
+            and name in other.names
             for name in names
             for other in self._named[name]
         )
+
+    def _constant_of(self, each: Declaration, outer: Declaration | None) -> Declaration | None:
+        """The definition, with a value, of a variable or a static member that `each` only declares."""
+        owners = outer.names if outer else {None}
+        defined = (other for name in each.names for other in self._named[name] if other.owner in owners)
+        constants = (other for other in defined if other.kind == "name" and other.namespace == each.namespace)
+        return next(constants, None)
 
     def _edits(self, each: Declaration, outer: Declaration | None = None) -> Iterator[Edit]:
         """What becomes of a declaration that device code could name."""
@@ -102,9 +110,11 @@ class Selection:
         if each.owner and not outer and (is_lost or each.is_host_function or each.is_host_variable):
             yield whole
         elif each.is_host_variable:
-            defined = (other for name in each.names for other in self._named[name] if not outer)
-            is_constant = any(other.kind == "name" and other.namespace == each.namespace for other in defined)
-            yield whole if is_constant else whole._replace(text=_unusable(each.names, linkage))
+            constant = self._constant_of(each, outer)
+            if not constant or (outer and (is_lost or constant in self.failed)):
+                yield whole._replace(text=_unusable(each.names, linkage))
+            elif not outer:
+                yield whole
         elif is_lost and each.kind == "name" and not each.is_specialisation:
             yield whole._replace(text=_unusable(each.names, linkage))
         elif is_lost and outer and each.names == outer.names:
@@ -161,7 +171,7 @@ class Selection:
         if each.is_host_function:
             return not each.is_virtual and "referenced but not defined" not in message
         if each is not outer:
-            return False
+            return each.is_host_variable
         if each.kind == "directive":
             return "namespace name" in message
         if each.kind == "assertion":
@@ -187,8 +197,8 @@ class Selection:
                 and each not in self.failed
                 and self._can_give_up(each, outer, message)
             ]
-            # A class is spared if the fault is in one of its host functions.
-            for each in [each for each in found if each.is_host_function] or found:
+            # A class is spared if the fault is in one of its host functions or variables.
+            for each in [each for each in found if each.is_host_function or each.is_host_variable] or found:
                 blamed[each] = f"{blamed.get(each, '')}{text}"
         self.failed |= blamed
         return bool(blamed)

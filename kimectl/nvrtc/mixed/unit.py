@@ -231,6 +231,9 @@ def preprocess(compiler: Compiler, job: Job) -> Unit:
     served = {name.encode(): text.encode() for name, text in stand_ins.items()}
     opening = "".join(f"#include <{name}>\n" for name in implicit)
     closing = "".join(f"#include <{name}>\n" for name, use in _ON_DEMAND.items() if re.search(use, written))
+    if "__NVCC__" in written:
+        # libcu++ must first have decided that this is NVRTC.
+        closing += "#include <cuda/std/version>\n#define __NVCC__ 1\n"
     try:
         with tempfile.TemporaryDirectory(prefix="kimectl-") as folder:
             output = Path(folder, "preprocessed")
