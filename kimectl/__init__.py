@@ -19,7 +19,7 @@ from kimectl.base.errors import (
 if TYPE_CHECKING:
     from kimectl.bench.api import run_bench
     from kimectl.bench.report import Report
-    from kimectl.build.api import compile
+    from kimectl.build.api import compile, spec_text
     from kimectl.callables.declare import case
     from kimectl.custom.compiled import CompiledKernel, compile_kernel
     from kimectl.custom.loaded import LoadedKernel
@@ -64,6 +64,7 @@ __all__ = [
     "load_model",
     "run_bench",
     "run_gate",
+    "spec_text",
     "tensor_map",
 ]
 
@@ -90,6 +91,7 @@ _HOMES = {
     "load_model": "models.loading",
     "run_bench": "bench.api",
     "run_gate": "gate.api",
+    "spec_text": "build.api",
     "tensor_map": "custom.maps",
 }
 

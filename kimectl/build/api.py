@@ -1,19 +1,19 @@
-"""`kimectl.compile`."""
+"""`kimectl.compile` and `kimectl.spec_text`."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
+from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import ARCH, BY_NAME, FLAG, FUNCTION, PATH, TEXT, expect
 from kimectl.build.builder import Builder, LockOption
-from kimectl.build.sources import read_source
+from kimectl.build.sources import Compilable, read_source
 from kimectl.plan.model import Plan
 from kimectl.planner.kernels import Progress
 
 
 def compile(
-    spec: StrPath | Mapping[str, Any],
+    spec: Compilable,
     *,
     weights: StrPath | None = None,
     arch: str | Sequence[str] | None = None,
@@ -28,11 +28,12 @@ def compile(
     progress: Progress | None = None,
     warn: Callable[[str], None] = warnings.warn,
 ) -> Plan:
-    """Builds the plan of a model's folder, or of a spec, which with no `weights` is stripped.
+    """Builds the plan of a model, or of a spec, which with no `weights` is stripped.
 
     `spec` is a YAML file, or a dict with the same keys. A dict has no lock beside it, and the sources of its
     kernels are relative to the current folder. It may also be the folder of a Hugging Face model, for which
-    `dtype` replaces the checkpoint's, and `quantize` and `batch_invariant` are as in a spec.
+    `dtype` replaces the checkpoint's, and `quantize` and `batch_invariant` are as in a spec. A traced
+    model, which is what `torch.export.export` gives or an ONNX file, takes `dtype` and `batch_invariant` too.
 
     `dims` overrides the spec's dims, and `tune` measures candidates on the GPU. Tuned choices are read from
     the .lock file beside the spec, unless `lock` is False or names a file. Tuning writes only a file that
@@ -53,3 +54,22 @@ def compile(
     values = source.values()
     with Builder(warn, progress, arch, tune, cluster=cluster, gpu=gpu) as builder:
         return source.build(builder, values)
+
+
+def spec_text(
+    model: Compilable,
+    *,
+    dims: Mapping[str, object] | None = None,
+    dtype: object = None,
+    batch_invariant: bool = False,
+    warn: Callable[[str], None] = warnings.warn,
+) -> str:
+    """The spec, as YAML, that `compile` builds for an exported program or an ONNX file with these options."""
+    expect(BY_NAME.or_none(), dims=dims)
+    expect(FLAG, batch_invariant=batch_invariant)
+    expect(FUNCTION, warn=warn)
+    if not (imported := read_source(model, warn, dims, False, dtype, batch_invariant).imported):
+        raise InputError(
+            "spec_text takes an exported program or an ONNX file; for a folder, use kimectl init"
+        )
+    return imported.text

@@ -1,9 +1,10 @@
 """What can be compiled: a spec's file, a dict, a model's folder, or a traced model."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
@@ -15,8 +16,12 @@ from kimectl.spec.model import Spec
 from kimectl.tensorio.values import Values
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from kimectl.importers.traced.graph import Traced
     from kimectl.importers.traced.writer import Imported
+
+Compilable: TypeAlias = "StrPath | Mapping[str, Any] | ExportedProgram"
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Source:
 
 
 def read_source(
-    source: StrPath | Mapping[str, Any],
+    source: Compilable,
     warn: Callable[[str], None],
     dims: Mapping[str, object] | None = None,
     lock: LockOption = None,
@@ -90,4 +95,11 @@ def _tracer(source: object, warn: Callable[[str], None]) -> "Callable[[Mapping[s
             f"{os.fsdecode(source)}: loading a .pt2 file unpickles it, which can run any code; "
             "if you trust it, call kimectl.compile(torch.export.load(path)) in Python"
         )
+    # Whoever holds one of PyTorch's objects has imported it.
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.export.ExportedProgram):
+        from kimectl.importers.exported.program import read_program
+
+        return lambda dims: read_program(source, dims)
+    if torch and isinstance(source, torch.nn.Module):
+        raise InputError("a module must be exported first: give torch.export.export(module.eval(), (x,))")
     return None

@@ -90,6 +90,7 @@ class Value:
     keywords: tuple[str, ...]  # the names of its last arguments, where those are given by name
     origin: Origin
     reads: Reads
+    serial: int  # it is above those of its arguments
 
     @property
     def rank(self) -> int:
@@ -203,6 +204,9 @@ class Traced:
         first: Any = array.flat[0] if array.size else None
         if array.size == 1 or (array.size and array.dtype != object and (array == first).all()):
             return self.full(array.shape, first if array.dtype == object else np.asarray(first).item(), dtype)
+        if dtype in (DType.I32, DType.I64) and first == 0 and (array.ravel() == np.arange(array.size)).all():
+            places = self.make("arange", (), [array.size], dtype)
+            return places if array.ndim == 1 else self.make("reshape", (places,), array.shape, dtype)
         if array.dtype == object:
             key, reads = repr(array.tolist()), Reads.SIZES
         else:
@@ -259,7 +263,8 @@ class Traced:
                 reads |= each.reads
             if not all(isinstance(each, int) for each in shape):
                 reads |= Reads.SIZES
-            self._values[key] = Value(self, op, args, shape, dtype, options, keywords, self.origin, reads)
+            fields = op, args, shape, dtype, options, keywords, self.origin, reads, len(self._values)
+            self._values[key] = Value(self, *fields)
         return self._values[key]
 
     @contextmanager

@@ -61,7 +61,7 @@ def pad(x: Value, pairs: Sequence[Sequence[int]], mode: str = "constant", value:
         return x
     is_constant = mode == "constant"
     filling = (float(value) if x.dtype.is_float else int(value)) if is_constant and value else None
-    return maths.call("pad", x, pads=added, mode=None if is_constant else mode, value=filling)
+    return maths.call("pad", x, widths=added, mode=None if is_constant else mode, value=filling)
 
 
 def convolution(

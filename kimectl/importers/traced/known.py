@@ -67,13 +67,15 @@ def known_sizes(value: Value, what: str) -> list[Size]:
     return [each if isinstance(each, str | tuple) else int(each) for each in found.flat]
 
 
-def at_sizes(value: Value, dims: Mapping[str, int], most: int) -> Array | None:
-    """As `known`, in a call with these sizes."""
-    if not value.is_constant:
-        return None
-    found: dict[Value, Array] = {}
+def at_sizes(
+    value: Value, dims: Mapping[str, int], most: int, given: Mapping[Value, Array] | None = None
+) -> Array | None:
+    """As `known`, in a call with these sizes, in which some values are `given`."""
+    found = dict(given or {})
     try:
-        for each in in_order([value]):
+        for each in in_order([value], found.__contains__):
+            if each.op in ("input", "weight", "unknown"):
+                return None
             found[each] = _computed(each, [found[argument] for argument in each.args], dims, most)
     except (_Unknown, InputError):
         return None
@@ -118,7 +120,9 @@ def _counted(array: Array, result: Value) -> Array:
 def _leaf(value: Value, dims: Mapping[str, int] | None) -> Array:
     if value.op == "number":
         if not isinstance(number := value.options["value"], str | tuple):
-            return np.asarray(number, np.float64 if value.dtype.is_float else value.dtype.numpy)
+            is_single = value.dtype.is_float and value.dtype is not DType.F64
+            with np.errstate(over="ignore"):
+                return np.asarray(number, np.float32 if is_single else value.dtype.numpy)
         array = np.empty((), object)
         array[()] = number
     else:

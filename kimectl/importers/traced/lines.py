@@ -18,7 +18,7 @@ from kimectl.importers.traced import maths
 from kimectl.importers.traced.checker import reason
 from kimectl.importers.traced.dims import plus
 from kimectl.importers.traced.graph import Stored, Traced, Value, in_order
-from kimectl.importers.traced.names import Names, identifier
+from kimectl.importers.traced.names import Names, abbreviated, identifier
 from kimectl.importers.traced.precision import MOVES, Precision, rounded_operands
 from kimectl.importers.traced.spelling import Text, number_text, spell
 from kimectl.ir.node import Node, tensor
@@ -138,7 +138,7 @@ class Lines:
         return roots
 
     def _wish(self, value: Value) -> str:
-        return (self._anchors[value] or value).origin.name or value.op
+        return abbreviated((self._anchors[value] or value).origin.name, 2) or value.op
 
     def _add(self, name: str, value: Value, dtype: DType) -> None:
         text = self._text(value, is_tensor=True).text
@@ -173,7 +173,7 @@ class Lines:
         if isinstance(held, Stored) and name in self._unclaimed:
             self._unclaimed.remove(name)
         else:
-            name = self._names.new(name)
+            name = self._names.new(abbreviated(name, 3))
         if isinstance(held, np.ndarray) and (
             held.size > min(_LARGEST_CONSTANT, self._room) and held.size > 1
         ):

@@ -312,6 +312,8 @@ def take(x: Value, ids: Value, axis: int = 0, wrap: bool = False) -> Value:
     axis = views.axis_of(axis, x.rank)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     shape, ids = (*before, *ids.shape, *after), views.unexpanded(ids)
+    if views.unexpanded(x).op == "number":
+        return views.expand(views.unexpanded(x), shape)
     if ids.op == "number":
         part = views.select(x, axis, ids.options["value"])
         return views.expand(views.reshape(part, [*before, *[1] * (len(shape) - part.rank), *after]), shape)

@@ -19,6 +19,13 @@ def _is_reserved(name: str) -> bool:
     return keyword.iskeyword(name) or name in ("inf", "null", "_")
 
 
+def abbreviated(path: str, words: int) -> str:
+    """A module's path, or a weight's, as its last few words and all its numbers: `attn_q_proj_3`."""
+    parts = [each for each in re.split(r"[./]", path) if each]
+    numbers = [each for each in parts if each.isdecimal()]
+    return "_".join([*[each for each in parts if not each.isdecimal()][-words:], *numbers])
+
+
 class Names:
     """Gives out identifiers, each once."""
 

@@ -1,6 +1,6 @@
 """What the passes share: making a value again from new arguments, and walking a graph with a rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.graph import Unsupported, Value, in_order
@@ -35,14 +35,46 @@ def like(value: Value, args: Sequence[Value]) -> Value:
     return maths.elementwise(value.op, *args, dtype=value.dtype, **value.options)
 
 
-def rewritten(roots: Sequence[Value], rule: Rule) -> list[Value]:
+def uncast(value: Value) -> Value:
+    """Without the casts between floats round it."""
+    while value.op == "cast" and value.dtype.is_float and value.args[0].dtype.is_float:
+        value = value.args[0]
+    return value
+
+
+def either_way(value: Value, op: str) -> list[tuple[Value, Value]]:
+    """The operands of this commutative op in both orders, without casts. Nothing for another op."""
+    if value.op != op:
+        return []
+    a, b = map(uncast, value.args)
+    return [(a, b), (b, a)]
+
+
+def scaled(value: Value) -> tuple[Value, float] | None:
+    """x and c, if it is x times or over a number."""
+    for x, other in either_way(value, "mul"):
+        if (factor := maths.number_of(other)) is not None and x.shape == value.shape:
+            return x, factor
+    if value.op == "div" and (divisor := maths.number_of(value.args[1])):
+        return uncast(value.args[0]), 1 / divisor
+    return None
+
+
+def axes_of(reduction: Value) -> list[int]:
+    axis = reduction.options["axis"]
+    return axis if isinstance(axis, list) else [axis]
+
+
+def rewritten(roots: Sequence[Value], rule: Rule, only: Container[Value] | None = None) -> list[Value]:
+    """With `only`, the rule is asked about no other of the old values."""
     new: dict[Value, Value] = {}
     for old in in_order(roots):
         graph, outer = old.graph, old.graph.origin
         graph.origin = old.origin
         try:
             new[old] = value = remade(old, [new[each] for each in old.args])
-            new[old] = rule(value) or value
+            if only is None or old in only:
+                new[old] = rule(value) or value
         except Unsupported:  # the new form has a limit that the old one has not
             new.setdefault(old, old)
         finally:

@@ -99,8 +99,6 @@ def spell(
         return Text(f"arange({format_size(shape[0])})")
     if op == "concat":
         texts = [f"[{', '.join(texts)}]"]
-    if op in ("rms_norm", "layer_norm") and "gamma" not in keywords:
-        texts.insert(1, "None")
     first = len(texts) - len(keywords)
     named = [f"{name}={text}" for name, text in zip(keywords, texts[first:], strict=True)]
     named += [f"{name}={_option(value, dtype is DType.F64)}" for name, value in options.items()]

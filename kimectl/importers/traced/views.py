@@ -1,7 +1,7 @@
 """Ops that only move elements. Axes may be negative, and sizes may be arithmetic on dims.
 
-A view of a view becomes one view where it can, and an `expand` moves outwards, so that a broadcast value
-keeps its small shape for as long as it can.
+A view of a view becomes one view where it can. A `permute` moves out of a `reshape`, where the next may
+cancel it, and an `expand` out of both, so that a broadcast value keeps its small shape.
 """
 
 from collections.abc import Sequence
@@ -86,7 +86,20 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
         return expand(unexpanded(x), sizes)
     if x.op == "expand" and count != 0 and (small := _small_shape(x, tuple(sizes))) is not None:
         return expand(reshape(x.args[0], small), sizes)
+    if x.op == "permute" and count != 0 and (order := _source_order(x, tuple(sizes))) is not None:
+        return permute(reshape(x.args[0], [sizes[axis] for axis in order]), inverse(order))
     return x.graph.make("reshape", (x,), sizes, x.dtype)
+
+
+def _source_order(x: Value, shape: Shape) -> list[int] | None:
+    """The axes of `shape` as they lie in a permuted value's source, unless it joins axes that lie apart."""
+    sources = x.options["axes"]
+    lying = sorted((axis for axis in range(x.rank) if x.shape[axis] != 1), key=sources.__getitem__)
+    runs = sorted(groups(x.shape, shape), key=lambda run: sources[run[0][0]])
+    if [axis for before, _ in runs for axis in before] != lying:
+        return None
+    moved = (axis for _, after in runs for axis in after)
+    return [axis if size == 1 else next(moved) for axis, size in enumerate(shape)]
 
 
 def _small_shape(x: Value, shape: Shape) -> list[Size] | None:
@@ -158,6 +171,13 @@ def sliced(x: Value, parts: Sequence[Sequence[Size]], shape: Sequence[Size]) -> 
     parts = [[start, 1 if count == 1 else step] for (start, step), count in zip(parts, shape, strict=True)]
     if tuple(shape) == x.shape:
         return x
+    flat = x.args[0] if x.op == "reshape" else x
+    if flat.op == "arange" and flat.shape[0] in x.shape and all(part == [0, 1] for part in parts):
+        return reshape(x.graph.make("arange", (), [times(*shape)], x.dtype), shape)
+    if x.op == "permute":
+        back = inverse(x.options["axes"])
+        source = sliced(x.args[0], [parts[axis] for axis in back], [shape[axis] for axis in back])
+        return permute(source, x.options["axes"])
     if x.op == "slice":
         pairs = zip(x.options["parts"], parts, strict=True)
         joined = [[plus(a, times(b, step)), times(step, more)] for (a, step), (b, more) in pairs]

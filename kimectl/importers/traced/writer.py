@@ -99,7 +99,7 @@ def write_spec(
         traced.check()
         raise InputError(f"{_title(traced)} has no tensor as an {'output' if traced.inputs else 'input'}")
     inputs, outputs = _own_names(traced)
-    results = run_passes(traced, list(traced.outputs.values()))
+    results = run_passes(list(traced.outputs.values()))
     given = {inputs[name]: value for name, value in traced.inputs.items()}
     lines = Lines(traced, given, dict(zip(outputs.values(), results, strict=True)), wanted)
     traced.check()

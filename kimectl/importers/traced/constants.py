@@ -1,0 +1,83 @@
+"""Work on constants and sizes alone: folding it, and keeping its roundings where they decide an index."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kimectl.base.dtypes import Array, DType
+from kimectl.base.sizes import fixed, names_in
+from kimectl.importers.traced import maths, views
+from kimectl.importers.traced.dims import times
+from kimectl.importers.traced.graph import Reads, Value, in_order
+from kimectl.importers.traced.known import at_sizes, known
+from kimectl.importers.traced.rewriting import rewritten
+
+_FOLDED = 256  # elements; the plan works larger results out for itself, at load
+_LONGEST = 1 << 13  # the size up to which a dim is tried
+_MOST_ELEMENTS = _LONGEST**2
+_STEPS = ("floor", "ceil", "trunc", "round", "floor_divide", "trunc_divide")
+
+
+def samples(value: Value) -> Iterator[Array | None]:
+    """A constant in calls of several sizes, the smallest first. None where it cannot be worked out.
+
+    These stand for all calls, since masks are made by comparing places with each other and with numbers.
+    """
+    graph, steps = value.graph, in_order([value])
+    sizes = [
+        *(size for each in steps for size in each.shape),
+        *(each.options.get("value", 0) for each in steps),
+    ]
+    used = {name for size in sizes if isinstance(size, str | tuple) for name in names_in(size)}
+    low, high = graph.dims.lowest, graph.dims.largest
+    if any(high[name] > _LONGEST for name in used):
+        if any(abs(maths.number_of(each) or 0) > _LONGEST / 2 for each in steps if not each.dtype.is_float):
+            yield None
+        high = {name: max(min(size, _LONGEST), low[name]) for name, size in high.items()}
+    calls = [
+        low,
+        *(
+            {name: min(low[name] + step + 2 * at, high[name]) for at, name in enumerate(high)}
+            for step in (1, 6)
+        ),
+    ]
+    calls += [low | {name: high[name]} for name in sorted(used) if len(used) > 1]
+    for dims in [*calls, high] if used else [low]:
+        yield at_sizes(value, dims, _MOST_ELEMENTS)
+
+
+def fold_constants(value: Value) -> Value | None:
+    """Small results become constants, and a truth that never varies becomes a number."""
+    if not value.is_constant or value.op in ("number", "arange", "expand"):
+        return None
+    is_small = value.reads is Reads.NOTHING and fixed(times(*value.shape)) <= _FOLDED
+    if is_small and value.op not in ("constant", "reshape", "permute") and 0 not in value.shape:
+        found = known(value, 1 << 22)
+        if found is not None and not (value.dtype.is_float and np.isnan(found).any()):
+            return value.graph.constant(found, value.dtype)
+    if value.dtype is DType.BOOL and value.op not in views.VIEWS:
+        for truth in (True, False):
+            if all(each is not None and (each == truth).all() for each in samples(value)):
+                return value.graph.full(value.shape, truth, DType.BOOL)
+    return None
+
+
+def with_exact_steps(outputs: Sequence[Value]) -> list[Value]:
+    """Positions that are computed in f32 and then made whole numbers get each of the source's roundings.
+
+    T5 sorts distances into ranges by a logarithm, and one ulp moves those at a range's edge. Each step is
+    computed in f64 and rounded to f32, which gives the source's bits on any device.
+    """
+    deciding: set[Value] = set()
+    for value in reversed(in_order(outputs)):
+        if value.dtype is DType.F32 and value.is_constant and (value.op in _STEPS or value in deciding):
+            deciding.update(value.args if maths.is_elementwise(value) or value.op in views.VIEWS else ())
+
+    return rewritten(outputs, _exact, deciding) if deciding else list(outputs)
+
+
+def _exact(value: Value) -> Value | None:
+    if value.dtype is not DType.F32 or not maths.is_elementwise(value) or value.op in ("cast", "where"):
+        return None
+    wide = [maths.cast(each, DType.F64) for each in value.args]
+    return maths.cast(maths.elementwise(value.op, *wide, **value.options), DType.F32)

@@ -1,0 +1,212 @@
+"""What a model does to attention's scores, as the `causal`, `window`, `mask` and `bias` of a spec.
+
+A score of -inf hides its key for good. A large finite one does so only while its query sees some other key:
+a query that sees none attends to all keys alike, or as if none were hidden. Both are kept.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import numpy as np
+
+from kimectl.base.dtypes import DType
+from kimectl.base.sizes import Shape
+from kimectl.importers.traced import maths, views
+from kimectl.importers.traced.constants import samples
+from kimectl.importers.traced.graph import Value
+from kimectl.importers.traced.rewriting import either_way, remade, uncast
+
+_HIDING = -9e3  # a score this low has no weight; 16-bit models round -1e4
+_ABSORBING = -1e30  # any score that is added to this is lost in its rounding
+_LOST_SCORES = 16  # a sum that rounds by so much has lost the usual scores
+
+
+@dataclass(frozen=True)
+class Step:
+    """Adds `term` to the scores. With `fill`, it is a bool, and they become `fill` where it is false."""
+
+    term: Value
+    dtype: DType  # of the scores
+    fill: float | None = None
+
+
+@dataclass(frozen=True)
+class Masking:
+    mask: Value | None = None
+    bias: Value | None = None
+    options: dict[str, object] = field(default_factory=dict)
+    has_keys: Value | None = None  # where it is false, q must be zero
+
+
+@dataclass(frozen=True)
+class _Hiding:
+    visible: Value
+    fill: float
+    absorbs: bool = True
+
+
+def is_hiding(number: float | None) -> bool:
+    return number is not None and number <= _HIDING
+
+
+def masking(steps: Sequence[Step], scores: Shape) -> Masking:
+    """The terms have the rank of `scores`, which is [batch, heads, queries, keys]."""
+    if not steps:
+        return Masking()
+    memo = steps[0].term.graph.memo
+    if (key := ("masking", tuple(steps), scores)) not in memo:
+        memo[key] = _masking(steps, scores)
+    found: Masking = memo[key]
+    return found
+
+
+def _masking(steps: Sequence[Step], scores: Shape) -> Masking:
+    biases, hidings = list[Value](), list[_Hiding]()
+    for step in steps:
+        if step.fill is not None:
+            hidings.append(_Hiding(step.term, step.fill))
+            continue
+        for part in _parts(step.term):
+            if isinstance(part, Value):
+                biases.append(_small(part))
+            else:
+                hidings.append(replace(part, absorbs=-part.fill * step.dtype.roundoff >= _LOST_SCORES))
+    options, rest = dict[str, object](), list[_Hiding]()
+    left = right = math.inf
+    for hiding in hidings:
+        for truth in _conjuncts(hiding.visible):
+            if band := _band(truth, scores):
+                left, right = min(left, band[0]), min(right, band[1])
+            else:
+                rest.append(replace(hiding, visible=truth))
+    if right == 0:
+        options["causal"] = True
+    if left < math.inf or 0 < right < math.inf:
+        options["window"] = [int(min(side, 2**30 - 1)) for side in (left, right)]
+    mask = reduce(Value.__and__, (each.visible for each in rest)) if rest else None
+    bias = reduce(Value.__add__, biases) if biases else None
+    if mask is None or all(each.fill == -math.inf for each in hidings):
+        return Masking(mask, bias, options)
+    is_padding = mask.shape[1:3] == (1, 1) and len({replace(each, visible=mask) for each in rest}) == 1
+    if not is_padding or options or bias:
+        return Masking(bias=_as_one_bias(steps))
+    has_keys = maths.reduce("any", mask, [-1], keepdims=True)
+    return Masking(mask | ~has_keys, has_keys=has_keys if rest[0].absorbs else None)
+
+
+def _small(value: Value) -> Value:
+    return views.with_rank(views.unexpanded(value), value.rank)
+
+
+def _as_one_bias(steps: Sequence[Step]) -> Value:
+    total = steps[0].term.graph.number(0.0, DType.F32)
+    for step in steps:
+        if step.fill is not None:
+            total = maths.where(step.term, total, min(step.fill, _ABSORBING), maths.promoted(total))
+        else:
+            total = total + maths.cast(step.term, maths.promoted(total, step.term))
+    return _small(total)
+
+
+def _parts(term: Value) -> Iterator[Value | _Hiding]:
+    """A sum of biases, and of masks that add 0 to the scores that they keep."""
+    term = uncast(term)
+    if maths.number_of(term) == 0:
+        return
+    if term.op in views.VIEWS and any(isinstance(each, _Hiding) for each in _parts(term.args[0])):
+        for part in _parts(term.args[0]):
+            inner = views.expand(part if isinstance(part, Value) else part.visible, term.args[0].shape)
+            seen = remade(term, [inner])
+            yield seen if isinstance(part, Value) else replace(part, visible=seen)
+    elif found := _two_sided(term):
+        visible, kept, fill = found
+        yield _Hiding(views.with_rank(visible, term.rank), fill)
+        yield from _parts(views.with_rank(kept, term.rank)) if kept else ()
+    elif term.op == "add" and any(isinstance(part, _Hiding) for each in term.args for part in _parts(each)):
+        for each in term.args:
+            yield from _parts(views.with_rank(each, term.rank))
+    else:
+        yield term
+
+
+def _two_sided(term: Value) -> tuple[Value, Value | None, float] | None:
+    """Where it keeps a score, what it adds there, and what it adds elsewhere."""
+    if term.op == "where":
+        condition, *sides = term.args
+        for visible, kept, other in (condition, *sides), (~condition, *sides[::-1]):
+            if (fill := maths.number_of(other)) is not None and is_hiding(fill):
+                # As in `x.masked_fill(x.bool(), -3.4e38)`.
+                is_zero = kept is sides[1] and condition is maths.cast(kept, DType.BOOL)
+                return visible, None if is_zero else kept, fill
+    for hidden, factor in either_way(term, "mul"):
+        if (fill := maths.number_of(factor)) is not None and is_hiding(fill) and math.isfinite(fill):
+            source = uncast(hidden.args[1]) if hidden.op == "sub" else hidden
+            while source.op in views.VIEWS:
+                source = uncast(source.args[0])
+            is_whole = source.op == "cast" and (hidden.op != "sub" or maths.number_of(hidden.args[0]) == 1)
+            if is_whole or fill <= _ABSORBING:
+                return _is_nothing(hidden), None, fill
+    if term.is_constant and term.op != "number":
+        fills = set()
+        for sample in samples(term):
+            if sample is None or ((sample != 0) & ~(sample <= _HIDING)).any():
+                return None
+            fills.update(np.unique(sample[sample != 0]).tolist())
+        if len(fills) == 1:
+            return maths.elementwise("equal", term, 0.0), None, float(fills.pop())
+    return None
+
+
+def _is_nothing(hidden: Value) -> Value:
+    """`hidden <= 0`, from the integers behind it where it has them."""
+
+    def source(value: Value) -> Value:
+        value = uncast(value)
+        if value.op in views.VIEWS:
+            return remade(value, [source(value.args[0])])
+        return value.args[0] if value.op == "cast" else value
+
+    if hidden.op == "sub" and maths.number_of(hidden.args[0]) == 1:
+        kept = source(hidden.args[1])
+        return kept if kept.dtype is DType.BOOL else maths.elementwise("greater_equal", kept, 1)
+    return maths.elementwise("less_equal", source(hidden), 0)
+
+
+def _conjuncts(truth: Value) -> Iterator[Value]:
+    """Truths of its rank, each as small as it can be, that must all hold."""
+    if truth.op == "both":
+        for each in truth.args:
+            yield from _conjuncts(views.with_rank(each, truth.rank))
+    elif truth.op == "invert" and truth.args[0].op == "either":
+        for each in truth.args[0].args:
+            yield from _conjuncts(views.with_rank(~each, truth.rank))
+    elif truth.op in views.VIEWS and len(inner := list(_conjuncts(truth.args[0]))) != 1:
+        yield from (_small(remade(truth, [views.expand(each, truth.args[0].shape)])) for each in inner)
+    elif not maths.number_of(truth):
+        yield _small(truth)
+
+
+def _band(truth: Value, scores: Shape) -> tuple[float, float] | None:
+    """How far back and ahead of its own place each query sees, if a constant mask says only that."""
+    if not truth.is_constant:
+        return None
+    whole = views.expand(truth, scores[-2:])
+    found = []
+    for sample in samples(whole):
+        if sample is None or sample.shape[-2] > sample.shape[-1]:  # then some queries would have no place
+            return None
+        found.append(sample)
+    queries, keys = found[-1].shape[-2:]
+    last = found[-1][(0,) * (whole.rank - 2)]
+    left, right = float(last[-1].sum() - 1), float(last[0, keys - queries :].sum() - 1)
+    if min(left, right) < 0:
+        return None
+    left, right = math.inf if left == keys - 1 else left, math.inf if right == queries - 1 else right
+    for sample in found:
+        queries, keys = sample.shape[-2:]
+        places, own = np.arange(keys), np.arange(keys - queries, keys)[:, None]
+        if not (sample == ((places >= own - left) & (places <= own + right))).all():
+            return None
+    return left, right
