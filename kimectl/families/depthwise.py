@@ -8,7 +8,7 @@ from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, fixed, produc
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
-from kimectl.families.task import KernelJob, Task, fixed_family
+from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.families.window import Geometry, geometry
 from kimectl.ir import ops
 from kimectl.ir.geometry import part_pixels
@@ -67,8 +67,11 @@ def _sharing(task: Task) -> _Sharing | None:
     return _Sharing(read, written, run, width, ceil_div(runs, slices), slices, pixels)
 
 
-def _can_do(task: Task) -> bool:
-    return isinstance(task.op, ops.Convolution) and task.real is DType.F32 and _sharing(task) is not None
+def _candidates(task: Task, dims: Dims, target: Target) -> list[tuple[float, Settings]]:
+    """It ranks behind `channelwise`, where that has a candidate."""
+    if not isinstance(task.op, ops.Convolution) or len(task.outputs) > 1 or task.real is not DType.F32:
+        return []
+    return [(math.inf, {})] if _sharing(task) else []
 
 
 def _entry(task: Task, header: str, shape: Geometry, sharing: _Sharing) -> tuple[KernelSource, str]:
@@ -104,7 +107,7 @@ def _parts_kernel(task: Task, shape: Geometry, sharing: _Sharing, target: Target
     return code.finish(call, target, blocks, _THREADS, _RESIDENT)
 
 
-def _kernel(task: Task, target: Target) -> KernelJob:
+def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     shape, sharing = geometry(task.anchors[0]), _sharing(task)
     assert sharing
     if task.op is ops.WGRAD_PARTS:
@@ -121,4 +124,4 @@ def _kernel(task: Task, target: Target) -> KernelJob:
     return code.finish(call, target, combine("*", blocks, sharing.slices), _THREADS, _RESIDENT)
 
 
-DEPTHWISE = fixed_family("depthwise", _can_do, _kernel)
+DEPTHWISE = Family("depthwise", _candidates, _kernel)

@@ -8,6 +8,7 @@ from kimectl.families.attention.append import APPEND, PREPARE
 from kimectl.families.attention.hopper import ATTENTION
 from kimectl.families.attention.portable import PLAIN_ATTENTION, PORTABLE_ATTENTION
 from kimectl.families.attention.split import SPLIT_ATTENTION
+from kimectl.families.channelwise import CHANNELWISE
 from kimectl.families.cublaslt import CUBLASLT
 from kimectl.families.depthwise import DEPTHWISE
 from kimectl.families.direct import DIRECT
@@ -32,7 +33,7 @@ _PRODUCTS = (STREAM, TILE, TILE_NORM, GEMV)
 _SEQUENCES = (ATTENTION, SPLIT_ATTENTION, APPEND, SAMPLE, ROUTING)
 # A tier is asked only if those before it have no candidate.
 _TIERS = (
-    (*_PRODUCTS, *_SEQUENCES, NORM, ROW, ACROSS, POINTWISE, DEPTHWISE, TRANSPOSER, USER),
+    (*_PRODUCTS, *_SEQUENCES, NORM, ROW, ACROSS, POINTWISE, CHANNELWISE, DEPTHWISE, TRANSPOSER, USER),
     (PORTABLE, PORTABLE_ATTENTION),
     (PLAIN_GEMM, DIRECT, PLAIN_ATTENTION),
 )
