@@ -74,6 +74,7 @@ def cases():
                 {"w": [24, 1, 3, 3]},
                 m=4,
             ),
+            case(["conv2d(x, w, padding=1, groups=12)"], image, {"w": [24, 2, 3, 3]}, m=4),
         ],
         "rows": [
             case(["layer_norm(x, g, g)", "x.T * 2", "tanh(x) + g", "sum(x)"], {"x": ["m", 77]}, {"g": [77]}),

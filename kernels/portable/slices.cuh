@@ -69,11 +69,22 @@ template <class Terms> DEVICE void sum_slices(const Terms& terms, const Result& 
     for (int i = 0; i < RUN; i++) partial[slice][local + i * STEP] = sums[i];
   }
   __syncthreads();
+  // Many slices are first added in groups, which takes more threads and less time.
+  constexpr int LEFT = SLICES > 64 ? 16 : SLICES;
+  if constexpr (LEFT < SLICES) {
+    for (u32 cell = threadIdx.x; cell < LEFT * SPAN; cell += THREADS) {
+      Sum total = 0;
+#pragma unroll 8
+      for (u32 each = cell / SPAN; each < SLICES; each += LEFT) total += partial[each][cell % SPAN];
+      partial[cell / SPAN][cell % SPAN] = total;
+    }
+    __syncthreads();
+  }
   if (threadIdx.x >= PLACES || index >= end) return;
 
   Sum totals[RUN] = {};
 #pragma unroll 8
-  for (int each = 0; each < SLICES; each++)
+  for (int each = 0; each < LEFT; each++)
 #pragma unroll
     for (int i = 0; i < RUN; i++) totals[i] += partial[each][threadIdx.x * RUN + i];
   // A run may cross the end of a row.

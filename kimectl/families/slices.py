@@ -14,6 +14,7 @@ from kimectl.plan.launch import Pointer
 
 _IN_FLIGHT = 8  # loads of a thread
 _MOST_THREADS, _MOST_SLICES = 512, 64
+_NARROW_PLACES, _MOST_NARROW_SLICES = 2, 512  # two runs fill a sector
 _MOST_VECTOR_TAPS = 128
 _LONGEST_F32_SLICE = 1024
 
@@ -24,6 +25,11 @@ def mean_kernel(task: Task, target: Target) -> KernelJob:
     count, inner = evaluate(product(x.shape[first:last]), {}), product(x.shape[last:])
     run = math.gcd(inner, ALIGNMENT, ACCESS_BYTES // x.dtype.bytes) if isinstance(inner, int) else 1
     code = KernelSource(node.op.name, "portable/slices.cuh", TERMS_ADJOIN=inner == 1)
+    if count > _MOST_SLICES * _IN_FLIGHT and run * x.dtype.bytes == ACCESS_BYTES:
+        # Few long sums, as over an image's pixels, keep the GPU busy only if each block has few of them.
+        wide = task.real is DType.F64 or count > _MOST_NARROW_SLICES * _LONGEST_F32_SLICE
+        slices = min(ceil_div(count, _IN_FLIGHT), _MOST_NARROW_SLICES // (2 if wide else 1))
+        return _finish(code, task, target, "Mean", x, count, inner, run, _NARROW_PLACES, slices)
     return _finish(code, task, target, "Mean", x, count, inner, run, 8)
 
 
@@ -50,9 +56,10 @@ def _finish(
     pitch: Size,
     run: int,
     place_step: int,
+    slices: int | None = None,
 ) -> KernelJob:
     """The order of the sum depends on no bucketed size."""
-    slices = min(ceil_div(count, _IN_FLIGHT), _MOST_THREADS // place_step, _MOST_SLICES)
+    slices = slices or min(ceil_div(count, _IN_FLIGHT), _MOST_THREADS // place_step, _MOST_SLICES)
     places = place_step * max(1, (128 if slices > 1 else 256) // (slices * place_step))
     code.define(
         Element=terms.dtype,

@@ -26,7 +26,9 @@ def families(plan):
         (3, [8, 3, 7, 7], "stride=2", ["space_to_depth", "product"], "dense"),
         (72, [8, 72, 3, 3], "stride=9", ["space_to_depth", "product"], "dense"),
         (72, [8, 72, 3, 3], "padding=[129, 0]", ["space_to_depth", "product"], "dense"),
-        (72, [72, 1, 3, 3], "groups=72", ["depthwise"], "dense"),
+        (72, [72, 1, 3, 3], "groups=72", ["channelwise"], "dense"),
+        (72, [144, 1, 3, 3], "groups=72", ["depthwise"], "dense"),
+        (72, [72, 1, 11, 11], "groups=72", ["depthwise"], "dense"),
     ],
 )
 def test_a_convolution_takes_its_route(compile_spec, channels, filter_shape, options, launches, layout):

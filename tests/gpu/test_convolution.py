@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*no tensor-core kernel")
 CONFIGURED = {
     "forward, few": convolution((9, 11), 72, 136, (3, 2), (1, 2), (1, 0), batch=3, outputs=["y"]),
     "forward, many": convolution((41, 43), 72, 136, (3, 2), (1, 2), (1, 0), batch=24, outputs=["y"]),
+    "channelwise": convolution((17, 30), 88, 88, (3, 5), (1, 2), (1, 2), groups=88, batch=3, outputs=["y"]),
     "dgrad, few": convolution((9, 11), 136, 200, (3, 2), padding=(1, 0), batch=3, outputs=["dx"]),
     "dgrad, many": convolution((31, 33), 136, 72, (2, 1), padding=(1, 0), batch=18, outputs=["dx"]),
     "dgrad, strided": convolution((21, 23), 136, 72, (3, 2), (2, 3), (1, 0), batch=12, outputs=["dx"]),

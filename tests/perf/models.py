@@ -40,6 +40,7 @@ from tests.perf.running import (
     Result,
     captured,
     in_turns,
+    packed,
     run_command,
     saved_results,
     starting_with,
@@ -171,7 +172,7 @@ class Case:
                 error = self._errors[name] = self._error(model(**self._batch))
                 if not error <= ERROR_RATIO * self._errors["eager"]:
                     raise CheckError(f"the {name} plan is too far from f32: {self._errors}")
-                sides[name] = partial(model.plan, _packed(self._torch, model.plan, self._batch))
+                sides[name] = partial(model.plan, packed(self._torch, model.plan, self._batch))
             times = in_turns(sides | {"model()": partial(model, **self._batch)})
         return {
             **{f"{side} µs": us for side, us in times.items()},
@@ -185,9 +186,9 @@ class Case:
         model.plan.warm()
         sizes = random.Random(0).sample(range(1, 513), _BURSTS * _BURST)
         batches = [{"input_ids": torch.randint(1000, (1, size), device=self._device)} for size in sizes]
-        packed = [_packed(torch, model.plan, batch) for batch in batches]
+        inputs = [packed(torch, model.plan, batch) for batch in batches]
         return {
-            "host µs, packed": _host_microseconds(torch, [partial(model.plan, each) for each in packed]),
+            "host µs, packed": _host_microseconds(torch, [partial(model.plan, each) for each in inputs]),
             "host µs, model()": _host_microseconds(torch, [partial(model, **each) for each in batches]),
             "seconds to load": call_in_child(_SECONDS, _load_seconds, path),
             "MiB beside the weights": (model.plan.memory.plans + model.plan.memory.scratch) / 2**20,
@@ -260,20 +261,6 @@ def _attend_locally(peer: Any, local: Attend) -> None:
 
     peer.config._attn_implementation = name = f"local_{id(local)}"
     AttentionInterface.register(name, attend)
-
-
-def _packed(torch: Any, plan: kimectl.LoadedPlan, batch: Mapping[str, Any]) -> dict[str, Any]:
-    if "pixel_values" in batch:
-        return dict(batch)
-    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
-    ids = batch["input_ids"][mask]
-    inputs = {
-        "input_ids": ids,
-        "position_ids": mask.nonzero()[:, 1].clone(memory_format=torch.contiguous_format),
-        "token_type_ids": torch.zeros_like(ids),
-        "ends": mask.sum(1).cumsum(0).int(),
-    }
-    return {each.name: inputs[each.name] for each in plan.inputs}
 
 
 def _host_microseconds(torch: Any, calls: list[partial[Any]]) -> float:

@@ -17,6 +17,7 @@ from kimectl.base.files import write_file
 from kimectl.base.processes import child_environment
 from kimectl.base.text import figure
 from kimectl.plan.model import Plan
+from kimectl.runtime.loaded import LoadedPlan
 
 Result = dict[str, float]
 Outputs = TypeVar("Outputs")
@@ -66,6 +67,21 @@ def in_turns(sides: Mapping[str, Callable[[], object]]) -> dict[str, float]:
 
     counts = {name: max(2, round(_SAMPLE_MS * 1e3 / sample(call, 3))) for name, call in sides.items()}
     return medians({name: partial(sample, call, counts[name]) for name, call in sides.items()}, _ROUNDS)
+
+
+def packed(torch: Any, plan: LoadedPlan, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch in transformers' form, as the plan of a model's folder takes it."""
+    if "pixel_values" in batch:
+        return dict(batch)
+    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+    ids = batch["input_ids"][mask]
+    inputs = {
+        "input_ids": ids,
+        "position_ids": mask.nonzero()[:, 1].clone(memory_format=torch.contiguous_format),
+        "token_type_ids": torch.zeros_like(ids),
+        "ends": mask.sum(1).cumsum(0).int(),
+    }
+    return {each.name: inputs[each.name] for each in plan.inputs}
 
 
 def run_command(*given: object, **environment: str) -> float:
