@@ -25,18 +25,22 @@ _MOST_FAULTS = 12
 
 
 def load_values(
-    weights: Sequence[Weight], path: StrPath, partial: bool = False, prefix: str = ""
+    weights: Sequence[Weight],
+    path: StrPath,
+    partial: bool = False,
+    prefix: str = "",
+    assets: Mapping[str, bytes] | None = None,
 ) -> dict[str, Values]:
     """The values that a checkpoint holds for `weights`, by their names. Its files stay open."""
-    with opened(path, weights) as checkpoint:
+    with opened(path, weights, assets) as checkpoint:
         match = Match(weights, checkpoint, prefix)
         match.require(partial)
         return file_values(checkpoint, matched_values(match, match.parts))
 
 
 @contextmanager
-def opened(path: StrPath, weights: Sequence[Weight]) -> Iterator[Checkpoint]:
-    checkpoint = _with_subfolders(open_checkpoint(path, weights), weights)
+def opened(path: StrPath, weights: Sequence[Weight], assets: Mapping[str, bytes] | None) -> Iterator[Checkpoint]:
+    checkpoint = _with_subfolders(open_checkpoint(path, weights, assets), weights)
     try:
         yield checkpoint
     except InputError:

@@ -17,7 +17,7 @@ from kimectl.base.tensors import Weight
 from kimectl.checkpoints.config import ModelConfig
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
-from kimectl.tensorio.formats import Format, identify
+from kimectl.tensorio.formats import Format, identify, needing_onnx
 from kimectl.tensorio.mapped import LazyTensor, MappedFile, Stamp, map_file, stamp
 from kimectl.tensorio.safetensors import Header, read_header, tensors_header
 from kimectl.tensorio.values import ArrayValues, Values, whole
@@ -50,10 +50,13 @@ class Checkpoint:
         return fault if self.is_dict or fault.startswith(self.title) else f"{self.title}: {fault}"
 
 
-def open_checkpoint(path: StrPath, weights: Sequence[Weight] = ()) -> Checkpoint:
-    """A safetensors file, an index of shards, a model's folder, an .npz archive or a plan.
+def open_checkpoint(
+    path: StrPath, weights: Sequence[Weight] = (), assets: Mapping[str, bytes] | None = None
+) -> Checkpoint:
+    """A safetensors file, an index of shards, a model's folder, an .npz archive, an ONNX model or a plan.
 
-    A plan's weights have two names each, and `weights`, which are to be filled, choose between them.
+    A plan's weights have two names each, and `weights`, which are to be filled, choose between them. `assets`
+    are those of the plan to be filled, which an ONNX model is compared with.
     """
     if not path_text(path, "a checkpoint"):
         raise InputError("the checkpoint's path is empty")
@@ -73,6 +76,13 @@ def open_checkpoint(path: StrPath, weights: Sequence[Weight] = ()) -> Checkpoint
             from kimectl.tensorio.npz import Archive
 
             return Checkpoint(Archive(path, data), path, config, lambda: (data,))
+        case Format.ONNX:
+            with needing_onnx():
+                from kimectl.checkpoints.onnx.record import OnnxWeights
+                from kimectl.tensorio.onnx_file import OnnxFile
+
+            model = OnnxFile.read(path)
+            return Checkpoint(OnnxWeights(model).tensors(assets or {}), path, config, model.files)
         case Format.PLAN:
             return _open_plan(path, read_plan(path), weights)
         case Format.PICKLE:
@@ -80,7 +90,8 @@ def open_checkpoint(path: StrPath, weights: Sequence[Weight] = ()) -> Checkpoint
         case other:
             raise InputError(
                 f"{path} is not a checkpoint: it is {other.value}; "
-                "give a .safetensors file, an index of shards, a model's folder, an .npz archive or a plan"
+                "give a .safetensors file, an index of shards, a model's folder, an .npz archive, an .onnx "
+                "file or a plan"
             )
 
 
@@ -166,7 +177,8 @@ def _open_folder(folder: Path, weights: Sequence[Weight]) -> Checkpoint:
     if pickles:
         raise _pickle_error(folder / pickles[0])
     deeper = [*folder.glob("snapshots/*/*.safetensors"), *folder.glob("*/*.safetensors")]
-    hint = f"; did you mean {min(deeper).parent}?" if deeper else ""
+    meant = [each.parent for each in deeper] or [*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]
+    hint = f"; did you mean {min(meant)}?" if meant else ""
     raise InputError(f"{folder} holds no .safetensors or .npz file{hint}")
 
 

@@ -44,7 +44,8 @@ def read_values(
     plan: Plan, path: StrPath, partial: bool, prefix: str, lora: StrPath | None
 ) -> tuple[dict[str, Values], set[str]]:
     """The new values by their weights' names, and the names of those that hold an adapter."""
-    with opened(path, plan.weights) as checkpoint:
+    # A prefix chooses a part of a larger model, which is then not the plan's.
+    with opened(path, plan.weights, None if prefix else plan.assets) as checkpoint:
         match, merged = match_and_merge(plan, checkpoint, partial, prefix, lora)
         others = matched_values(match, [weight for weight in match.parts if weight not in merged])
         return file_values(checkpoint, {**others, **merged}), {

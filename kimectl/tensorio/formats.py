@@ -1,9 +1,11 @@
 """Telling what a file is, so that a wrong one is refused by its name."""
 
+import os
+from contextlib import AbstractContextManager
 from enum import Enum
 from pathlib import Path
 
-from kimectl.base.errors import InputError
+from kimectl.base.errors import InputError, needing_packages
 from kimectl.base.files import StrPath
 from kimectl.tensorio.mapped import MappedFile
 
@@ -16,6 +18,7 @@ class Format(Enum):
     JSON = "a JSON file"
     YAML = "a YAML spec"
     PICKLE = "a pickle checkpoint"
+    ONNX = "an ONNX model"
     GGUF = "a GGUF file"
     ELF = "a cubin or another ELF file"
     HTML = "a web page (perhaps from a failed download)"
@@ -31,7 +34,17 @@ _MAGIC = {
     b"\x7fELF": Format.ELF,
     b"<": Format.HTML,
 }
-_SUFFIXES = {".json": Format.JSON, ".yaml": Format.YAML, ".yml": Format.YAML}
+_SUFFIXES = {".json": Format.JSON, ".yaml": Format.YAML, ".yml": Format.YAML, ".onnx": Format.ONNX}
+
+
+def is_onnx(path: StrPath) -> bool:
+    """By its name, since protobuf has no mark of its own."""
+    return Path(path).suffix.lower() == ".onnx" and not os.path.isdir(path)
+
+
+def needing_onnx() -> AbstractContextManager[None]:
+    """Around the imports of the modules that read ONNX."""
+    return needing_packages("reading an ONNX file", "'kimectl[onnx]'")
 
 
 def identify(path: StrPath, data: MappedFile) -> Format:
