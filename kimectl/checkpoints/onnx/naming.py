@@ -25,6 +25,7 @@ from kimectl.tensorio.onnx_file import OnnxFile
 
 _PARAMETERS = ("", "weight", "bias", "running_mean", "running_var")  # by a layer's or a norm's input
 _IN_LINEAR = {"MatMul", "Add", "Cast"}
+_IN_EMBEDDING = {"Gather", "Cast"}
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ class _Naming:
         sharing = self._sharing[use.source]
         if not (use.node and SCOPES in use.node.metadata_props) or f"{layer}.".startswith(f"{use.scope}."):
             return name
+        if use.slot == ("Gather", 0) and leaf == "weight" and self._ops[use.scope] <= _IN_EMBEDDING:
+            return _joined(use.scope, leaf)  # a tied table may have the head's name
         home = next((each for each in sharing if each.scope == layer), None)
         if not (home and use.scope) or any(each.slot == ("Gather", 0) for each in sharing):
             return name

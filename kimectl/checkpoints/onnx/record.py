@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kimectl.base.dtypes import DType
@@ -31,7 +31,7 @@ class _Entry:
 class _Record:
     graph: str
     inputs: str  # a hash of their fixed sizes
-    uses: Sequence[_Entry]
+    uses: tuple[_Entry, ...]
 
 
 def _short(content: bytes | memoryview) -> str:
@@ -49,7 +49,7 @@ class OnnxWeights:
             _Entry(name.text, name.transposed) if (name := self.names.get(use)) else self._constant(use)
             for use in self.walk.uses
         ]
-        record = to_data(_Record(self.walk.digest, self._inputs(), uses), terse=True)
+        record = to_data(_Record(self.walk.digest, self._inputs(), tuple(uses)), terse=True)
         return {RECORD: json.dumps(record, separators=(",", ":")).encode()}
 
     def tensors(self, assets: Mapping[str, bytes]) -> dict[str, LazyTensor]:
