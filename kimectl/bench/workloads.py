@@ -26,6 +26,7 @@ from kimectl.runtime.core.device import Gpu, find_gpu, program_for
 from kimectl.spec.check import check_spec
 from kimectl.spec.model import Spec
 from kimectl.spec.product import DIRECTIONS, product_spec
+from kimectl.tensorio.formats import is_onnx
 
 _PEERS = {"cublaslt": CUBLASLT, "torch": EAGER, "torch.compile": COMPILED, "none": ""}
 
@@ -64,13 +65,17 @@ def read_workloads(
         if path.suffix.lower() in SHAPE_SUFFIXES:
             shapes += read_shapes(path, element, ways or DIRECTIONS[:1])
             continue
-        if path.suffix.lower() in SPECS or os.path.isdir(path):
+        if is_onnx(path):  # it is built for the sizes that are asked for, of which it may need some fixed
+            spec = read_source(path, warn, sizes, dtype=dtype).spec
+            dims = spec.buckets[-1]
+            workloads.append(Workload(spec, path, {name: sizes[name] for name in sizes if name in dims}))
+        elif path.suffix.lower() in SPECS or os.path.isdir(path):
             stated = dtype if os.path.isdir(path) else None
             source = read_source(path, warn, lock=False if no_lock else None, dtype=stated)
             workloads.append(Workload(source.spec, path, sizes, source.lock))
         else:
             workloads.append(Workload(_verifiable_plan(path), path, sizes))
-        _check_sizes(workloads[-1].source, sizes, path)
+        _check_sizes(workloads[-1].source, workloads[-1].sizes, path)
     if sizes and not workloads:
         raise InputError("--set sizes the buckets of a plan or spec, and none is given")
     if ways and not any(map(needs_torch, shapes)):

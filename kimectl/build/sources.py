@@ -13,6 +13,7 @@ from kimectl.checkpoints.loading import load_values
 from kimectl.plan.model import Plan
 from kimectl.spec.load import load_spec, spec_from_dict
 from kimectl.spec.model import Spec
+from kimectl.tensorio.formats import is_onnx, needing_onnx
 from kimectl.tensorio.values import Values
 
 if TYPE_CHECKING:
@@ -37,11 +38,16 @@ class Source:
             return self
         from kimectl.importers.assets import assets_for
 
-        return replace(self, weights=weights, assets=assets_for(self.spec.inputs, self.assets, weights, warn))
+        assets = assets_for(self.spec.inputs, self.assets, weights, warn)
+        if is_onnx(weights):
+            with needing_onnx():
+                from kimectl.importers.onnx import open_onnx
+            assets = {**open_onnx(weights).assets_if_whole(self.spec.weights), **assets}
+        return replace(self, weights=weights, assets=assets)
 
     def values(self) -> dict[str, Values]:
         if self.weights is not None:
-            return load_values(self.spec.weights, self.weights)
+            return load_values(self.spec.weights, self.weights, assets=self.assets)
         return self.imported.values() if self.imported else {}
 
     def build(self, builder: Builder, values: Mapping[str, Values] | None = None) -> Plan:
@@ -65,7 +71,8 @@ def read_source(
         folder = read_folder(source)
         spec = folder.spec(warn, dtype, batch_invariant, dims, quantize=quantize)
         return Source(spec, named, source, folder.assets)
-    if read := _tracer(source, warn):
+    read, assets = _onnx_tracer(source, warn) or (_tracer(source, warn), {})
+    if read:
         from kimectl.importers.traced.writer import import_model
 
         if quantize is not None:
@@ -73,7 +80,7 @@ def read_source(
                 "--quantize is for a model's folder; in a traced model's spec, write `quantize:`"
             )
         imported = import_model(read, dims, dtype, warn, batch_invariant)
-        return Source(imported.spec, named, imported=imported)
+        return Source(imported.spec, named, assets=assets, imported=imported)
     if isinstance(source, Mapping):
         found = Source(spec_from_dict(source, dims), named)
     else:
@@ -86,6 +93,18 @@ def read_source(
         if value is not None:
             raise InputError(f"--{key.replace('_', '-')} is for a model's folder; in a spec, write `{key}:`")
     return found
+
+
+def _onnx_tracer(
+    source: object, warn: Callable[[str], None]
+) -> "tuple[Callable[[Mapping[str, object]], Traced], Mapping[str, bytes]] | None":
+    """As `_tracer`, with what the plan remembers of the file."""
+    if not (isinstance(source, str | os.PathLike) and is_onnx(source)):
+        return None
+    with needing_onnx():
+        from kimectl.importers.onnx import open_onnx, read_onnx
+    model = open_onnx(source)
+    return (lambda dims: read_onnx(model, dims, warn)), model.assets()
 
 
 def _tracer(source: object, warn: Callable[[str], None]) -> "Callable[[Mapping[str, object]], Traced] | None":

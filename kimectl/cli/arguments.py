@@ -18,9 +18,14 @@ if TYPE_CHECKING:
 NoLock = Annotated[bool, typer.Option("--no-lock", help="Ignore the .lock file beside a spec.")]
 
 
+def is_model(path: Path) -> bool:
+    """A model's folder, or an ONNX file."""
+    return path.suffix.lower() == ".onnx" or os.path.isdir(path)
+
+
 def is_spec(path: Path) -> bool:
-    """Or a model's folder, which stands for its spec."""
-    return path.suffix.lower() in (".yaml", ".yml") or os.path.isdir(path)
+    """Or a model, which stands for its spec."""
+    return path.suffix.lower() in (".yaml", ".yml") or is_model(path)
 
 
 def read_spec(path: Path) -> "Spec":

@@ -14,7 +14,7 @@ def command(
         list[Path] | None,
         typer.Argument(
             metavar="PLAN|SPEC|FILE.py...",
-            help="Plans, specs, models' folders, CSV files of shapes, or Python files of cases.",
+            help="Plans, specs, models' folders, ONNX files, CSV files of shapes, or Python files of cases.",
         ),
     ] = None,
     gemm: Annotated[
@@ -23,7 +23,7 @@ def command(
     dtype: Annotated[
         str | None,
         typer.Option(
-            help="The type of plain products and convolutions (bf16), or of a model's folder (its own)."
+            help="The type of plain products and convolutions (bf16), or of a model (its own)."
         ),
     ] = None,
     direction: Annotated[

@@ -1,6 +1,5 @@
 """`kimectl compile`: its options, and which kind of input they belong to."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 from typer import Option
 
 from kimectl.base.errors import InputError
+from kimectl.cli.arguments import is_model
 from kimectl.cli.kernel_options import Defines, Flags, Includes, Instances, Words, kernel_options
 
 _SPEC_SUFFIXES = (".yaml", ".yml")
@@ -23,7 +23,7 @@ def _refuse_other_kind(context: typer.Context, file: Path, is_spec: bool) -> Non
         source = context.get_parameter_source(option.name or "")
         given = source is not None and source.name == "COMMANDLINE"
         if given and option.name in _MODEL_OPTIONS:
-            if not os.path.isdir(file):
+            if not is_model(file):
                 advice = f"; in a spec, write `{option.name}:`" if is_spec else ""
                 raise InputError(
                     f"{option.opts[0]} is an option for a model's folder, not for {file}{advice}"
@@ -36,7 +36,7 @@ def _refuse_other_kind(context: typer.Context, file: Path, is_spec: bool) -> Non
 def command(
     context: typer.Context,
     files: Annotated[
-        list[Path], typer.Argument(help="Models' folders, specs (.yaml), or one kernel (.cu, .ptx).")
+        list[Path], typer.Argument(help="Models' folders, ONNX files, specs (.yaml), or one kernel (.cu, .ptx).")
     ],
     output: Annotated[
         Path | None,
@@ -50,7 +50,7 @@ def command(
         Words, Option(metavar="A,B", help="Architectures. Default: the GPU's, or sm_90a.")
     ] = None,
     dtype: Annotated[
-        str | None, Option(metavar="T", help="Model: f16, bf16 or f32. Default: the checkpoint's.")
+        str | None, Option(metavar="T", help="Model: f16, bf16 or f32. Default: the model's own.")
     ] = None,
     quantize: Annotated[
         str | None, Option(metavar="Q", help="Model: hold matrices as int4, uint4, fp4, int8, uint8 or fp8.")
@@ -98,9 +98,9 @@ def command(
     fail_on_spill: Annotated[bool, Option("--fail-on-spill", help="Kernel: exit 1 if one spills.")] = False,
     as_json: Annotated[bool, Option("--json", help="Kernel: report as JSON.")] = False,
 ) -> None:
-    """Build plans from models' folders or specs, or compile a CUDA or PTX kernel."""
+    """Build plans from models' folders, ONNX files or specs, or compile a CUDA or PTX kernel."""
     for file in files:
-        suffix = _SPEC_SUFFIXES[0] if os.path.isdir(file) else file.suffix.lower()
+        suffix = _SPEC_SUFFIXES[0] if is_model(file) else file.suffix.lower()
         if suffix not in _SPEC_SUFFIXES + _KERNEL_SUFFIXES:
             from kimectl.checkpoints.opening import hub_advice
 
@@ -109,7 +109,7 @@ def command(
                 advice = f", such as {file.parent}"
             raise InputError(
                 f"cannot compile {file}: give a spec (.yaml, .yml) or a kernel (.cu, .cuh, .ptx), "
-                f"or a model's folder{advice}"
+                f"or an .onnx file or a model's folder{advice}"
             )
         if suffix in _KERNEL_SUFFIXES and len(files) > 1:
             raise InputError(f"cannot compile {file} with other files: give several specs, or one kernel")

@@ -1,4 +1,4 @@
-"""`kimectl compile` for specs and models' folders."""
+"""`kimectl compile` for specs, models' folders and ONNX files."""
 
 import logging
 import os
@@ -12,6 +12,7 @@ from kimectl.base.errors import InputError, KimeError
 from kimectl.base.text import format_bytes
 from kimectl.build.builder import Builder, LockOption, lock_beside
 from kimectl.build.sources import Source, read_source
+from kimectl.cli.arguments import is_model
 from kimectl.cli.console import progress_bars, warn
 from kimectl.cli.outputs import check_output
 from kimectl.cli.plans import check_plan_output, checkpoint_files, quantization_lines
@@ -43,7 +44,7 @@ class CompileOptions:
     def lock_of(self, spec: Path) -> LockOption:
         if self.no_lock:
             return False
-        if self.locks_beside and os.path.isdir(spec):
+        if self.locks_beside and is_model(spec):
             raise InputError(f"--locks is for specs' files; name a lock for {spec} with --lock")
         return lock_beside(spec) if self.locks_beside else self.lock
 
@@ -52,7 +53,9 @@ class CompileOptions:
         source = read_source(
             spec, warn, dims, self.lock_of(spec), self.dtype, self.batch_invariant, self.quantize
         )
-        return replace(source, weights=None) if self.strip else source.with_weights(self.weights, warn)
+        if self.strip:
+            return replace(source, weights=None, imported=None)
+        return source.with_weights(self.weights, warn)
 
     def builder(self, warn: Callable[[str], None], progress: Progress | None = None) -> Builder:
         return Builder(warn, progress, self.architectures, self.tune, cluster=self.cluster, gpu=self.gpus)
@@ -68,7 +71,7 @@ def _plan_name(spec: Path) -> str:
 
 def _check_outputs(spec: Path, output: Path, request: CompileOptions) -> None:
     lock = request.lock_of(spec)
-    if os.path.isdir(spec):
+    if is_model(spec):
         inputs = [*checkpoint_files(str(spec)), *([Path(lock)] if lock else [])]
     else:
         inputs = [spec, Path(lock or lock_beside(spec))]
@@ -80,7 +83,8 @@ def _check_outputs(spec: Path, output: Path, request: CompileOptions) -> None:
 def _keep_weights(source: Source, output: Path, request: CompileOptions) -> None:
     from kimectl.plan.file import holds_weights
 
-    if source.weights is None and source.spec.weights and not request.strip and holds_weights(output):
+    is_bare = source.weights is None and not source.imported
+    if is_bare and source.spec.weights and not request.strip and holds_weights(output):
         raise InputError(
             f"cannot write {output}: it holds weights, and the new plan would have none; "
             "add --weights, or --strip to drop them"

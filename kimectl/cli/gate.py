@@ -24,7 +24,8 @@ def command(
     base: Annotated[
         Path | None,
         typer.Argument(
-            help="A plan, a spec, a kernel file, a folder of them, a model's folder, a Python file of cases, "
+            help="A plan, a spec, a kernel file, a folder of them, a model's folder, an ONNX file, "
+            "a Python file of cases, "
             "or a bench report."
         ),
     ] = None,

@@ -20,7 +20,7 @@ def command(
         str | None, typer.Option(metavar="PATH", help="A checkpoint to write the spec for.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="A model's folder, to write the whole model's spec.")
+        str | None, typer.Option(metavar="PATH", help="A model's folder or an ONNX file, to write the whole model's spec.")
     ] = None,
     dtype: Annotated[
         str | None,
@@ -28,6 +28,10 @@ def command(
     ] = None,
     quantize: Annotated[
         str | None, typer.Option(metavar="FORM", help="With --model: quantise its products, as compile does.")
+    ] = None,
+    dims: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="DIM=V", help="With an ONNX file: the buckets of a dynamic axis."),
     ] = None,
     match: Annotated[
         str, typer.Option(metavar="PATTERN", help="Use the tensors whose names contain this text or glob.")
@@ -40,6 +44,7 @@ def command(
 
     from kimectl.base.errors import InputError
     from kimectl.base.files import write_file
+    from kimectl.tensorio.formats import is_onnx
 
     if template is not None and weights is not None:
         raise InputError("give --template or --weights, not both")
@@ -47,6 +52,8 @@ def command(
         raise InputError("give --model without --template and --weights")
     if model is None and (dtype, quantize) != (None, None):
         raise InputError(f"{'--quantize' if dtype is None else '--dtype'} needs --model")
+    if dims and not (model and is_onnx(model)):
+        raise InputError("--set needs an ONNX file as --model; give other specs their dims when compiling")
     if match and weights is None:
         raise InputError("--match needs --weights")
     if not {output.suffix.lower(), Path(os.path.realpath(output)).suffix.lower()} <= {".yaml", ".yml"}:
@@ -56,7 +63,9 @@ def command(
         )
     if os.path.lexists(output) and not force:
         raise InputError(f"{output} exists; choose another name, or pass --force to overwrite it")
-    if model is not None:
+    if model is not None and is_onnx(model):
+        (text, title), weights = _from_onnx(model, dims or [], dtype, quantize), model
+    elif model is not None:
         from kimectl.cli.console import warn
         from kimectl.importers.folder import read_folder
 
@@ -88,6 +97,16 @@ def _from_template(name: str) -> tuple[str, str]:
 
     text = re.sub(r"\bsource: ([\w./-]+\.(?:cu|ptx))\b", located, path.read_text(encoding="utf-8"))
     return text, f"the template {path.stem}"
+
+
+def _from_onnx(path: str, dims: list[str], dtype: str | None, quantize: str | None) -> tuple[str, str]:
+    from kimectl.build.sources import read_source
+    from kimectl.cli.console import warn
+    from kimectl.spec.load import parse_overrides
+
+    source = read_source(path, warn, parse_overrides(dims), dtype=dtype, quantize=quantize)
+    assert source.imported
+    return source.imported.text, f"{len(source.spec.lines)} lines from {path}"
 
 
 def _from_checkpoint(path: str, pattern: str) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from kimectl.base.errors import InputError
 from kimectl.base.files import file_error
 
-_INPUT_SUFFIXES = (".kime", ".yaml", ".yml", ".lock", ".safetensors", ".npz", ".cu", ".cuh", ".ptx")
+_INPUT_SUFFIXES = (".kime", ".yaml", ".yml", ".lock", ".safetensors", ".npz", ".onnx", ".cu", ".cuh", ".ptx")
 _HEAD_BYTES = 4096
 
 

@@ -12,7 +12,7 @@ from kimectl.plan.file import check_replaceable
 from kimectl.plan.model import Plan
 from kimectl.tensorio.values import quantization_error
 
-_OTHER_SUFFIXES = (".yaml", ".yml", ".cu", ".cuh", ".ptx", ".cubin", ".npz", ".json", ".lock")
+_OTHER_SUFFIXES = (".yaml", ".yml", ".cu", ".cuh", ".ptx", ".cubin", ".npz", ".json", ".lock", ".onnx")
 
 
 def check_plan_output(output: Path, weights: str | None, inputs: Iterable[Path] = ()) -> None:

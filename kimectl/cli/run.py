@@ -23,7 +23,7 @@ _SOURCES = {
 
 def command(
     plan: Annotated[
-        Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec or a model's folder to compile.")
+        Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec, a model's folder or an ONNX file to compile.")
     ],
     texts: Annotated[
         list[str] | None,
@@ -103,6 +103,7 @@ def command(
     from kimectl.cli.arguments import parse_sizes
     from kimectl.cli.plans import quantization_lines
     from kimectl.plan.file import read_plan
+    from kimectl.tensorio.formats import is_onnx
     from kimectl.tensorio.safetensors import write_tensors
     from kimectl.verify.once import run_once
 
@@ -128,7 +129,7 @@ def command(
         raise InputError("--pair and --json go with --text")
     if generating:
         raise InputError(f"--{next(iter(generating)).replace('_', '-')} goes with --text")
-    if inputs and dims:
+    if inputs and dims and not is_onnx(plan):
         raise InputError("--set sizes random inputs, so it cannot go with --inputs")
     if expect and not inputs:
         raise InputError("--expect needs --inputs, the inputs from which those outputs were computed")
@@ -137,7 +138,11 @@ def command(
     sizes, asked = parse_sizes(dims or []), lines or []
     if sanitize and device == "cpu":
         raise InputError("--sanitize checks kernels, and none runs with --device cpu")
-    with _plan_file(plan, device, no_lock, random_weights=check and not expect) as (file, document):
+    axes = sizes if is_onnx(plan) else {}
+    with _plan_file(plan, device, no_lock, random_weights=check and not expect, dims=axes) as (file, document):
+        if axes:  # a size that the model needs fixed is no dim of its plan
+            bucket = {} if inputs else read_plan(file).programs[0].buckets[0].dims
+            sizes = {name: size for name, size in axes.items() if name in bucket}
         known = _line_names(file, asked) if asked or output else set()
         if output:
             _check_destination(output, known, [path for path in (plan, inputs, expect) if path])
@@ -179,7 +184,7 @@ def command(
 
 @contextmanager
 def _plan_file(
-    path: Path, device: str, no_lock: bool, random_weights: bool
+    path: Path, device: str, no_lock: bool, random_weights: bool, dims: Mapping[str, int] | None = None
 ) -> Iterator[tuple[Path, Mapping[str, Any] | None]]:
     """A plan's file and, if it was built from a spec, that spec's document.
 
@@ -195,7 +200,7 @@ def _plan_file(
     from kimectl.runtime.core.device import find_gpu
 
     arch = None if device == "cpu" else find_gpu(device).target.name
-    plan = api.compile(path, arch=arch, lock=False if no_lock else None, warn=warn)
+    plan = api.compile(path, arch=arch, dims=dims, lock=False if no_lock else None, warn=warn)
     if plan.missing and not random_weights:
         raise InputError(
             f"{path} is a spec, so it holds no weights; run the plan from `kimectl compile --weights`, "
@@ -227,7 +232,7 @@ def _check_destination(output: Path, names: set[str], read: list[Path]) -> None:
     from kimectl.cli.outputs import check_output
     from kimectl.tensorio.safetensors import open_tensors
 
-    if output.suffix.lower() in (".npy", ".npz", ".pt", ".json", ".csv", ".kime", ".yaml", ".yml"):
+    if output.suffix.lower() in (".npy", ".npz", ".pt", ".json", ".csv", ".kime", ".yaml", ".yml", ".onnx"):
         raise InputError(
             f"cannot write {output}: outputs are saved as safetensors; end its name in .safetensors"
         )

@@ -21,6 +21,7 @@ from kimectl.sass.files import KernelCode, is_kernel_file, is_source, read_kerne
 from kimectl.spec.kernel_tensors import MissingReference
 from kimectl.spec.load import load_spec
 from kimectl.spec.model import Document, KernelOptions
+from kimectl.tensorio.formats import is_onnx
 
 SPECS = (".yaml", ".yml")
 
@@ -256,7 +257,7 @@ def load_kernels(side: Side, path: Path, arch: str | None) -> tuple[KernelCode, 
 
 
 def load_plan(path: Path, arch: str | None, use_lock: bool, warn: Callable[[str], None]) -> Plan:
-    if path.suffix.lower() not in SPECS and not path.is_dir():
+    if path.suffix.lower() not in SPECS and not (path.is_dir() or is_onnx(path)):
         from kimectl.plan.file import read_plan
 
         plan = read_plan(path)

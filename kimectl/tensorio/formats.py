@@ -39,7 +39,7 @@ _SUFFIXES = {".json": Format.JSON, ".yaml": Format.YAML, ".yml": Format.YAML, ".
 
 def is_onnx(path: StrPath) -> bool:
     """By its name, since protobuf has no mark of its own."""
-    return Path(path).suffix.lower() == ".onnx" and not os.path.isdir(path)
+    return os.fsdecode(path).lower().endswith(".onnx") and not os.path.isdir(path)
 
 
 def needing_onnx() -> AbstractContextManager[None]:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.records import from_data, to_data
+from kimectl.base.tensors import Weight
 from kimectl.base.text import printable
 from kimectl.checkpoints.names import listing, without_wrappers
 from kimectl.checkpoints.onnx.naming import Name, are_equal, name_weights
@@ -51,6 +52,11 @@ class OnnxWeights:
         ]
         record = to_data(_Record(self.walk.digest, self._inputs(), tuple(uses)), terse=True)
         return {RECORD: json.dumps(record, separators=(",", ":")).encode()}
+
+    def assets_if_whole(self, weights: Iterable[Weight]) -> dict[str, bytes]:
+        """For a spec that takes all of the file's weights, as that of `init --model` does."""
+        sources = {weight.source for weight in weights}
+        return self.assets() if all(name.text in sources for name in self.names.values()) else {}
 
     def tensors(self, assets: Mapping[str, bytes]) -> dict[str, LazyTensor]:
         """By the names that a plan with these assets has for them."""
