@@ -35,6 +35,8 @@ COMPOSED = "several ops"
 _GIVEN = SETTINGS | dict.fromkeys(("ScatterND", "ScatterElements", "Scatter"), (1,)) | {"Dropout": (1, 2)}
 # A case's own tolerance is for f32, but its 16-bit results were rounded at every step and ours only once.
 _ROUNDINGS = {"float16": 2**-8, "bfloat16": 2**-5}
+# Some cases allow no absolute error, and want log(1 + 8e-18) from a sum in f64.
+_LEAST_ATOL = 2**-52
 
 
 def _nodes(graph):
@@ -89,7 +91,7 @@ class Case:
         for declared, value in zip(graph.input, self.inputs, strict=True):
             if not declared.type.HasField("tensor_type"):
                 continue
-            if declared.name in settings:
+            if declared.name in settings or not _array(value).size:
                 graph.initializer.append(numpy_helper.from_array(_array(value), declared.name))
             else:
                 feed[declared.name] = _array(value)
@@ -111,7 +113,7 @@ class Case:
         spec, values = self.imported.spec, self.imported.values()
         return run_graph(spec.graph, self.feed | {each.name: whole(each, values[each.name]) for each in spec.weights})
 
-    def fault(self, results, slack=1):
+    def fault(self, results, least_atol=_LEAST_ATOL):
         """How `results`, which are by the spec's names, differ from the case's."""
         for declared, value in zip(self.model.graph.output, self.outputs, strict=True):
             found, wanted = np.asarray(results[self.imported.outputs[declared.name]]), _array(value)
@@ -122,7 +124,7 @@ class Case:
             else:
                 step = _ROUNDINGS.get(wanted.dtype.name, 0)
                 found, wanted = found.astype(np.float64), wanted.astype(np.float64)
-                is_close = np.isclose(found, wanted, max(self.rtol, step), self.atol * slack, equal_nan=True)
+                is_close = np.isclose(found, wanted, max(self.rtol, step), max(self.atol, least_atol), equal_nan=True)
             if not is_close.all():
                 return f"{declared.name} has {found[~is_close][:3]} for {wanted[~is_close][:3]}"
         return None

@@ -2,19 +2,22 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
+from kimectl.base.tensors import Weight
 from kimectl.build.builder import Builder, LockFile, LockOption, find_lock
+from kimectl.checkpoints.fitting import fitted_values
 from kimectl.checkpoints.loading import load_values
+from kimectl.checkpoints.names import listing
 from kimectl.plan.model import Plan
 from kimectl.spec.load import load_spec, spec_from_dict
 from kimectl.spec.model import Spec
 from kimectl.tensorio.formats import is_onnx, needing_onnx
-from kimectl.tensorio.values import Values
+from kimectl.tensorio.values import Values, in_memory
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -46,9 +49,25 @@ class Source:
         return replace(self, weights=weights, assets=assets)
 
     def values(self) -> dict[str, Values]:
-        if self.weights is not None:
-            return load_values(self.spec.weights, self.weights, assets=self.assets)
-        return self.imported.values() if self.imported else {}
+        if self.weights is None:
+            return self.imported.values() if self.imported else {}
+        values = load_values(self.spec.weights, self.weights, assets=self.assets)
+        return values | self._constants([each for each in self.spec.weights if each.name not in values])
+
+    def _constants(self, weights: Sequence[Weight]) -> dict[str, Values]:
+        """Those that are in no checkpoint, and that only importing the model gives."""
+        imported = self.imported
+        if weights and not imported and self.weights is not None and is_onnx(self.weights):
+            from kimectl.importers.onnx import import_like
+
+            imported = import_like(self.weights, self.spec)
+        tensors = imported.tensors if imported else {}
+        if lacking := [each.name for each in weights if each.source not in tensors]:
+            raise InputError(
+                f"{self.weights} does not give {listing(lacking)}, which the spec's model worked out from "
+                "constants; compile that model itself, or give its plan as the weights"
+            )
+        return {each.name: in_memory(each, fitted_values(each, tensors[each.source])) for each in weights}
 
     def build(self, builder: Builder, values: Mapping[str, Values] | None = None) -> Plan:
         return replace(builder.build(self.spec, values, self.lock), assets=self.assets)

@@ -13,6 +13,7 @@ from kimectl.checkpoints.compressed import keys_of, packed_names, plain_name, ta
 from kimectl.checkpoints.experts import with_single_experts
 from kimectl.checkpoints.fitting import label
 from kimectl.checkpoints.names import (
+    is_constant,
     listing,
     natural_order,
     neighbourhood,
@@ -150,7 +151,8 @@ class Lookup:
     def _may_add(self, prefix: str, found: int) -> bool:
         if wraps_model(prefix, self._checkpoint.config):
             return True
-        on_all = found == len(self._weights) and all(name.startswith(prefix) for name in self.keys)
+        needed = sum(not is_constant(weight.source) for weight in self._weights)
+        on_all = found >= needed and all(name.startswith(prefix) for name in self.keys)
         return on_all and not self._is_numbered(prefix)
 
     def _droppable(self) -> list[str]:
@@ -215,7 +217,7 @@ class Match:
     def __init__(self, weights: Sequence[Weight], checkpoint: Checkpoint, prefix: str = "") -> None:
         self.checkpoint, self._weights = with_single_experts(checkpoint, weights), weights
         self._lookup = lookup = Lookup(weights, self.checkpoint, prefix)
-        self.absent = [weight for weight in weights if weight not in lookup.hits]
+        self.absent = [weight for weight in weights if weight not in lookup.hits and not is_constant(weight.source)]
         self.parts = {weight: self._parts(weight, hit) for weight, hit in lookup.hits.items()}
         # The keys under the prefix that belong to no layer that is read, by their names after it.
         self.strays = self._judge_unused()

@@ -1,9 +1,12 @@
 """The spellings that one tensor's name has in different checkpoints."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterable
 
+from kimectl.base.dtypes import Array
 from kimectl.checkpoints.config import ModelConfig
+from kimectl.tensorio.mapped import as_bytes
 
 # torch.compile, activation checkpointing and FSDP put these before the names of the module that they wrap.
 _TOOLS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -38,6 +41,18 @@ _TIES: dict[str, tuple[tuple[str, ...], ...]] = {
     "lm_head.decoder.bias": (("lm_head.bias",),),
 }
 _TIED_ENDS = (*_TIES, "shared.weight", "cls.predictions.bias", "lm_head.bias")
+
+
+def constant_name(values: Array) -> str:
+    """The `from:` of a model's constant that is too large for a spec, and so is held as a weight."""
+    digest = hashlib.sha256(f"{values.dtype.name} {values.shape}".encode())
+    digest.update(as_bytes(values))
+    return f"constant_{digest.hexdigest()[:16]}"
+
+
+def is_constant(name: str) -> bool:
+    """No checkpoint need have such a tensor, and a refit keeps it."""
+    return name.startswith("constant_") and bool(re.fullmatch(r"constant_[0-9a-f]{16}", name))
 
 
 def without_tools(name: str) -> str:

@@ -20,10 +20,13 @@ from kimectl.importers.onnx.call import Call, Result, Tensors
 from kimectl.importers.onnx.ops import TRANSLATIONS
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.graph import Traced, Unsupported, UnsupportedModel, Value
+from kimectl.importers.traced.names import identifier
+from kimectl.importers.traced.writer import Imported, import_model
+from kimectl.spec.model import Spec
 from kimectl.tensorio.mapped import fetch
 from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
 
-OPSETS = range(7, 30)
+OPSETS = range(1, 30)
 MALFORMED = "its inputs or attributes do not fit the op"
 _LEAST_RANGE = 16
 
@@ -54,6 +57,16 @@ def read_onnx(
     return reader.finished()
 
 
+def import_like(path: StrPath, spec: Spec) -> Imported:
+    """With the dtype and the sizes of a spec that was written for this model."""
+    model, shapes = open_onnx(path), {each.name: each.shape for each in spec.inputs}
+    dims: dict[str, object] = {}
+    for (value, axis), name in axes.axis_names(model.walk.inputs, spec.dims).items():
+        for size in shapes.get(identifier(str(value.name)), ())[axis : axis + 1]:
+            dims[name] = spec.dims[size] if isinstance(size, str) else size
+    return import_model(partial(read_onnx, model), dims, spec.dtype)
+
+
 class _Reader:
     def __init__(
         self, model: OnnxWeights, dims: Mapping[str, object] | None, names: Mapping[axes.Place, str]
@@ -82,6 +95,8 @@ class _Reader:
             with suppress(_Lacking), self.graph.at("output", f"'{value.name}'"):
                 if not isinstance(result := self._result(value, self._returned.get(value)), Value):
                     raise Unsupported("a plan has no sequences")
+                if 0 in result.shape:
+                    raise Unsupported("a plan has no empty tensors")
                 self.graph.output(str(value.name), result)
 
     def finished(self) -> Traced:

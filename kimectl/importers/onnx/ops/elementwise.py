@@ -106,6 +106,8 @@ def _dropout(call: Call) -> list[Value]:
     if call.has(2) and any(call.numbers(2, "training_mode")):
         if not call.has(1) or any(call.numbers(1, "its ratio")):
             raise Unsupported("it is in training mode; export the model after eval()")
+    if call.opset < 7 and not call.flag("is_test"):
+        raise Unsupported("it is in training mode; export the model after eval()")
     x = call[0]
     return [x, call.graph.full(x.shape, True, DType.BOOL if call.opset >= 10 else x.dtype)]
 
@@ -117,6 +119,8 @@ def _leaky_relu(call: Call) -> Value:
 
 @translates("PRelu")
 def _prelu(call: Call) -> Value:
+    if call.opset < 7:
+        raise Unsupported("before opset 7, how its slope broadcasts is not defined")
     return where(elementwise("less", call[0], 0), call[0] * call[1], call[0])
 
 

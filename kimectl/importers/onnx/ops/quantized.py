@@ -21,8 +21,8 @@ def _spread(call: Call, index: int) -> Value:
 
 
 def _codes(ratios: Value, zero: Operand, dtype: DType) -> Value:
-    # The cast rounds the quotient as f32 division does, which decides the ties.
-    rounded = elementwise("round", ratios.graph.make("cast", (ratios,), ratios.shape, ratios.dtype))
+    # Being read twice, the quotient gets a line, so that the reference too rounds it before it decides a tie.
+    rounded = maths.where(elementwise("isnan", ratios), 0.0, elementwise("round", ratios))
     return maths.cast(maths.clamp(maths.cast(rounded, DType.F32) + zero, *_RANGES[dtype]), dtype)
 
 
@@ -49,7 +49,7 @@ def _dequantize(call: Call) -> Value:
 def _quantize_dynamically(call: Call) -> list[Value]:
     x = call[0]
     low, high = maths.clamp(maths.reduce("amin", x), high=0.0), maths.clamp(maths.reduce("amax", x), 0.0)
-    scale = maths.where(elementwise("equal", low, high), 1.0, high - low) / 255.0
+    scale = maths.where(elementwise("equal", low, high), 1.0, (high - low) / 255.0)
     zero = _codes(-low / scale, 0.0, DType.U8)
     return [_codes(x / scale, maths.cast(zero, DType.F32), DType.U8), scale, zero]
 

@@ -102,7 +102,8 @@ def _layer_norm(call: Call) -> list[Value]:
 @translates("BatchNormalization")
 def _batch_norm(call: Call) -> Value:
     call.ignore("momentum")
-    if call.flag("training_mode") or (call.opset < 14 and any(map(call.wants, range(1, 5)))):
+    is_training = call.flag("training_mode") if call.opset >= 7 else not call.flag("is_test")
+    if is_training or (call.opset < 14 and any(map(call.wants, range(1, 5)))):
         raise Unsupported("it is in training mode; export the model after eval()")
     if not call.flag("spatial", True):
         raise Unsupported("spatial=0 is not supported")

@@ -158,6 +158,10 @@ def _pad(call: Call) -> Value:
     for axis, *pair in zip(axes, counts[: len(axes)], counts[len(axes) :], strict=True):
         pairs[views.axis_of(axis, x.rank)] = pair[0], pair[1]
     mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    if any(call.graph.dims.at_most(n, -min(a, 0) - min(b, 0)) for n, (a, b) in zip(x.shape, pairs, strict=True)):
+        raise Unsupported("it cuts off a whole axis")
+    x = images.pad(x, [(min(before, 0), min(after, 0)) for before, after in pairs])  # cuts come first
+    pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
     if not call.has(2) or call[2].is_constant or mode != "constant":
         call.ignore(2)
         values = call.numbers(2, "its value") if call.has(2) and mode == "constant" else []

@@ -182,6 +182,8 @@ def _average_pool(call: Call) -> Value:
         starts = np.arange(each.windows(rounds_up))[:, None] * each.stride - each.before
         taps = starts + np.arange(each.taps) * each.dilation
         counted = taps < each.extent + each.after if counts_padding else (taps >= 0) & (taps < each.extent)
+        if counts_padding and not counted.all() and any(other.dilation > 1 for other in axes):
+            raise Unsupported("runtimes disagree on the count of a dilated window that passes the padding")
         factors = call.graph.constant(each.taps / np.maximum(counted.sum(1), 1), _factor_type(x))
         y = maths.elementwise("mul", y, views.reshape(factors, [-1, *[1] * (x.rank - axis - 1)]), dtype=x.dtype)
     return y
