@@ -65,7 +65,9 @@ class Case:
 
     @property
     def op(self):
-        nodes = [node for node in self.model.graph.node if node.op_type != "Constant"] or self.model.graph.node
+        nodes = [
+            node for node in self.model.graph.node if node.op_type != "Constant"
+        ] or self.model.graph.node
         return nodes[0].op_type if len(nodes) == 1 and "_expanded" not in self.name else COMPOSED
 
     @property
@@ -111,7 +113,9 @@ class Case:
 
     def on_the_reference(self):
         spec, values = self.imported.spec, self.imported.values()
-        return run_graph(spec.graph, self.feed | {each.name: whole(each, values[each.name]) for each in spec.weights})
+        return run_graph(
+            spec.graph, self.feed | {each.name: whole(each, values[each.name]) for each in spec.weights}
+        )
 
     def fault(self, results, least_atol=_LEAST_ATOL):
         """How `results`, which are by the spec's names, differ from the case's."""
@@ -124,7 +128,9 @@ class Case:
             else:
                 step = _ROUNDINGS.get(wanted.dtype.name, 0)
                 found, wanted = found.astype(np.float64), wanted.astype(np.float64)
-                is_close = np.isclose(found, wanted, max(self.rtol, step), max(self.atol, least_atol), equal_nan=True)
+                is_close = np.isclose(
+                    found, wanted, max(self.rtol, step), max(self.atol, least_atol), equal_nan=True
+                )
             if not is_close.all():
                 return f"{declared.name} has {found[~is_close][:3]} for {wanted[~is_close][:3]}"
         return None
@@ -153,7 +159,9 @@ def outcome(case):
     try:
         return Outcome(case, fault=case.fault(case.on_the_reference()))
     except UnsupportedModel as error:
-        return Outcome(case, fault=str(error)) if MALFORMED in str(error) else Outcome(case, refusal=str(error))
+        return (
+            Outcome(case, fault=str(error)) if MALFORMED in str(error) else Outcome(case, refusal=str(error))
+        )
     except Exception as error:
         return Outcome(case, fault=f"{type(error).__name__}: {error}")
 
@@ -176,8 +184,8 @@ def tables(outcomes):
     ran = sum(not (each.refusal or each.fault) for each in claimed)
     others = [each for each in outcomes if not each.case.is_claimed]
     lines = [
-        f"onnx {onnx.__version__} has {len(outcomes):,} cases, and {len(claimed):,} of them use only the ops below "
-        f"and types that kimectl has.",
+        f"onnx {onnx.__version__} has {len(outcomes):,} cases, and {len(claimed):,} of them use only "
+        "the ops below and types that kimectl has.",
         "",
         "| cases | run and agree | refused | wrong |",
         "| --- | --- | --- | --- |",
@@ -191,15 +199,23 @@ def tables(outcomes):
         group = by_op[op]
         counts = Counter(reason.partition(": ")[2] for each in group for reason in sorted(each.reasons)[:1])
         reasons = "; ".join(reason.partition(";")[0] for reason, _ in counts.most_common(2))
-        count = f"{sum(not (each.refusal or each.fault) for each in group)} of {len(group)}" if group else "it has none"
-        lines.append(f"| {op if op == COMPOSED else f'`{op}`'} | {count} | {reasons} |".replace("|  |", "| |"))
+        count = (
+            f"{sum(not (each.refusal or each.fault) for each in group)} of {len(group)}"
+            if group
+            else "it has none"
+        )
+        lines.append(
+            f"| {op if op == COMPOSED else f'`{op}`'} | {count} | {reasons} |".replace("|  |", "| |")
+        )
     fused = ", ".join(f"`{op}`" for domain, op in sorted(TRANSLATIONS) if domain == MICROSOFT)
     return "\n".join([*lines, "", f"In the domain `{MICROSOFT}`: {fused}.", ""])
 
 
 def published():
     """The page before its tables, the tables, and the page after them."""
-    return re.fullmatch(r"(.*<!-- ops -->\n)(.*?)(<!-- end -->.*)", PAGE.read_text("utf-8"), re.DOTALL).groups()
+    return re.fullmatch(
+        r"(.*<!-- ops -->\n)(.*?)(<!-- end -->.*)", PAGE.read_text("utf-8"), re.DOTALL
+    ).groups()
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ def load_values(
 
 
 @contextmanager
-def opened(path: StrPath, weights: Sequence[Weight], assets: Mapping[str, bytes] | None) -> Iterator[Checkpoint]:
+def opened(
+    path: StrPath, weights: Sequence[Weight], assets: Mapping[str, bytes] | None
+) -> Iterator[Checkpoint]:
     checkpoint = _with_subfolders(open_checkpoint(path, weights, assets), weights)
     try:
         yield checkpoint

@@ -217,7 +217,9 @@ class Match:
     def __init__(self, weights: Sequence[Weight], checkpoint: Checkpoint, prefix: str = "") -> None:
         self.checkpoint, self._weights = with_single_experts(checkpoint, weights), weights
         self._lookup = lookup = Lookup(weights, self.checkpoint, prefix)
-        self.absent = [weight for weight in weights if weight not in lookup.hits and not is_constant(weight.source)]
+        self.absent = [
+            weight for weight in weights if weight not in lookup.hits and not is_constant(weight.source)
+        ]
         self.parts = {weight: self._parts(weight, hit) for weight, hit in lookup.hits.items()}
         # The keys under the prefix that belong to no layer that is read, by their names after it.
         self.strays = self._judge_unused()

@@ -22,9 +22,7 @@ def command(
     ] = None,
     dtype: Annotated[
         str | None,
-        typer.Option(
-            help="The type of plain products and convolutions (bf16), or of a model (its own)."
-        ),
+        typer.Option(help="The type of plain products and convolutions (bf16), or of a model (its own)."),
     ] = None,
     direction: Annotated[
         list[str] | None,

@@ -36,7 +36,8 @@ def _refuse_other_kind(context: typer.Context, file: Path, is_spec: bool) -> Non
 def command(
     context: typer.Context,
     files: Annotated[
-        list[Path], typer.Argument(help="Models' folders, ONNX files, specs (.yaml), or one kernel (.cu, .ptx).")
+        list[Path],
+        typer.Argument(help="Models' folders, ONNX files, specs (.yaml), or one kernel (.cu, .ptx)."),
     ],
     output: Annotated[
         Path | None,

@@ -20,7 +20,10 @@ def command(
         str | None, typer.Option(metavar="PATH", help="A checkpoint to write the spec for.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A model's folder or an ONNX file, to write the whole model's spec.")
+        str | None,
+        typer.Option(
+            metavar="PATH", help="A model's folder or an ONNX file, to write the whole model's spec."
+        ),
     ] = None,
     dtype: Annotated[
         str | None,

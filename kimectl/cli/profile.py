@@ -12,7 +12,8 @@ def command(
     file: Annotated[
         Path,
         typer.Argument(
-            metavar="PLAN|SPEC|FILE.py", help="A plan, a spec, a model's folder, an ONNX file or a file of cases."
+            metavar="PLAN|SPEC|FILE.py",
+            help="A plan, a spec, a model's folder, an ONNX file or a file of cases.",
         ),
     ],
     dims: Annotated[

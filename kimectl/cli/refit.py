@@ -10,7 +10,9 @@ def command(
     plan: Annotated[Path, typer.Argument(metavar="PLAN", help="The plan file.")],
     weights: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="A safetensors file, index of shards, model folder, .npz, .onnx or plan."),
+        typer.Option(
+            metavar="PATH", help="A safetensors file, index of shards, model folder, .npz, .onnx or plan."
+        ),
     ] = None,
     lora: Annotated[
         str | None,

@@ -23,7 +23,10 @@ _SOURCES = {
 
 def command(
     plan: Annotated[
-        Path, typer.Argument(metavar="PLAN|SPEC", help="A plan, or a spec, a model's folder or an ONNX file to compile.")
+        Path,
+        typer.Argument(
+            metavar="PLAN|SPEC", help="A plan, or a spec, a model's folder or an ONNX file to compile."
+        ),
     ],
     texts: Annotated[
         list[str] | None,
@@ -139,7 +142,10 @@ def command(
     if sanitize and device == "cpu":
         raise InputError("--sanitize checks kernels, and none runs with --device cpu")
     axes = sizes if is_onnx(plan) else {}
-    with _plan_file(plan, device, no_lock, random_weights=check and not expect, dims=axes) as (file, document):
+    with _plan_file(plan, device, no_lock, random_weights=check and not expect, dims=axes) as (
+        file,
+        document,
+    ):
         if axes:  # a size that the model needs fixed is no dim of its plan
             bucket = {} if inputs else read_plan(file).programs[0].buckets[0].dims
             sizes = {name: size for name, size in axes.items() if name in bucket}

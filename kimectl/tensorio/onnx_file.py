@@ -132,7 +132,9 @@ class OnnxFile:
         except (ValueError, TypeError, AssertionError):
             raise error from None
 
-    def _external(self, tensor: ir.ExternalTensor, name: str, shape: tuple[int, ...], dtype: DType) -> LazyTensor:
+    def _external(
+        self, tensor: ir.ExternalTensor, name: str, shape: tuple[int, ...], dtype: DType
+    ) -> LazyTensor:
         location, offset, size = str(tensor.location), tensor.offset or 0, math.prod(shape) * dtype.bytes
         if tensor.length not in (None, size):
             raise self.error(f"'{name}' takes {size:,} bytes, but its external data has {tensor.length:,}")

@@ -30,6 +30,7 @@ from tests.decoder_folders import quantized_decoder, seeded_decoder
 from tests.host import test_lora
 from tests.host.synthetic_reports import case, report
 from tests.host.test_manual import PAGES, ROOT
+from tests.onnx_models import onnx_model
 
 SPEC = """
 name: mlp
@@ -38,6 +39,11 @@ dims: {tokens: [16, 128], hidden: 64, layer: 0}
 inputs: {x: [tokens, hidden]}
 weights: {gate: [64, hidden], up: [64, hidden], down: [hidden, 64]}
 ops: {y: "linear(silu(linear(x, gate)) * linear(x, up), down) + x"}
+"""
+MODEL = """
+(float[batch_size, 64] x) => (float[batch_size, 64] y) {
+    a = MatMul(x, gate)  b = MatMul(x, up)  h = Mul(a, b)  y = MatMul(h, down)
+}
 """
 CASES = """
 import kimectl
@@ -94,6 +100,7 @@ def stand_ins(tmp_path_factory):
     (folder / "mlp.py").write_text(CASES)
     write_tensors(folder / "mlp.safetensors", WEIGHTS | LAYERS)
     np.savez(folder / "mlp.npz", gate=WEIGHTS["gate"])
+    onnx_model(MODEL, WEIGHTS, folder / "mlp.onnx")
     write_report(report(case()), folder / "mlp.json")
     kimectl.compile(folder / "mlp.yaml", weights=folder / "mlp.safetensors").save(folder / "mlp.kime")
     return folder

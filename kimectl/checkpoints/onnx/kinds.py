@@ -1,4 +1,4 @@
-"""Which of an ONNX file's tensors are weights, which a refit replaces, and which are constants of the code."""
+"""Which of an ONNX file's tensors are weights, which a refit replaces, and which are constants."""
 
 import math
 import re
@@ -83,7 +83,9 @@ class Kinds:
         if not tensor.dtype.is_float:
             return op in _TAKE_CODES and index == (0 if op == "DequantizeLinear" else 1) and count > 1
         # PyTorch puts no parameter into a node, and a buffer that it does not save is in no checkpoint.
-        if (self._is_torch and not source.is_initializer()) or source.metadata_props.get(_PERSISTENT) == "False":
+        if (self._is_torch and not source.is_initializer()) or source.metadata_props.get(
+            _PERSISTENT
+        ) == "False":
             return False
         is_vector = count in tensor.shape
         if is_vector and source in self._frequencies and (not name or name.endswith("inv_freq")):
@@ -96,10 +98,10 @@ class Kinds:
         return bool(name) or not self._is_plain(use, is_vector)
 
     def _is_plain(self, use: Use, is_vector: bool) -> bool:
-        """Whether it is a mask, or the ones and zeros that stand for parameters that a layer does not have."""
+        """Whether it is a mask, or the ones and zeros that stand for parameters that a layer lacks."""
         values = use.tensor.load().reshape(-1)
         for part in (values[:64], values):
             found = fetch(part).astype(np.float32, copy=False)
             if not ((found == 0) | (found == 1) | (found <= _MASKED)).all():
                 return False
-        return self._is_torch or bool((found <= _MASKED).any()) or (not is_vector and np.ptp(found) > 0)
+        return self._is_torch or bool((found <= _MASKED).any()) or (not is_vector and bool(np.ptp(found)))

@@ -103,7 +103,7 @@ class _Naming:
             name = self._linear(use)
             return Name(name, transposed=True) if name else None
         if use.slot[0] in LAYERS and use.index in (1, 2) and (matrix := self._by_place.get((use.node, 1))):
-            # After folding, the newer exporter's node has the batch norm's scope, and the filter its own name.
+            # After folding, the newer exporter's node has the batch norm's scope, but the filter its name.
             given = self._kinds.given_name(matrix) if len(self._sharing[matrix.source]) == 1 else None
             layer = given.rpartition(".")[0] if given else self._module(matrix)
             return Name(f"{layer}.folded_{_PARAMETERS[use.index]}") if layer else None
@@ -140,7 +140,9 @@ class _Naming:
         if len(readers) == 1 and readers[0].node.op_type == "Add":
             bias = self._by_place.get((readers[0].node, 1 - readers[0].idx))
             if bias and bias.scope == use.scope and bias.tensor.shape == use.tensor.shape[1:]:
-                is_own = use.scope or sum(each.aliases == bias.aliases for each in self._sharing[bias.source]) == 1
+                is_own = (
+                    use.scope or sum(each.aliases == bias.aliases for each in self._sharing[bias.source]) == 1
+                )
                 if is_own and (name := self._parameter(bias)) and name.endswith("bias"):
                     return name.removesuffix("bias") + "weight"
         return f"{self._module(use)}.weight" if use.scope and self._ops[use.scope] <= _IN_LINEAR else None
@@ -155,5 +157,7 @@ class _Naming:
                 return Name(self.names[table].text, alias=name.text)
             is_copy = use.slot == ("MatMul", 1) and not self._parameter(use)
             if is_copy and are_equal(table.tensor, Name("", transposed=True).tensor(use)):
-                return Name(self.names[table].text, transposed=True, alias=name.text if name.transposed else "")
+                return Name(
+                    self.names[table].text, transposed=True, alias=name.text if name.transposed else ""
+                )
         return name

@@ -72,7 +72,10 @@ class OnnxWeights:
         return aliases | {name.text: name.tensor(use) for use, name in self.names.items()}
 
     def _inputs(self) -> str:
-        shapes = [[size if isinstance(size, int) else None for size in each.shape or ()] for each in self.walk.inputs]
+        shapes = [
+            [size if isinstance(size, int) else None for size in each.shape or ()]
+            for each in self.walk.inputs
+        ]
         return _short(repr(shapes).encode())
 
     def _constant(self, use: Use) -> _Entry:
@@ -84,7 +87,9 @@ class OnnxWeights:
         return self._constants[use.source]
 
     def _error(self, cause: str) -> InputError:
-        return InputError(printable(f"{self.file.path} does not fit the plan: {cause}; compile a plan of its own"))
+        return InputError(
+            printable(f"{self.file.path} does not fit the plan: {cause}; compile a plan of its own")
+        )
 
     def _by_place(self, record: _Record) -> dict[str, LazyTensor]:
         """In the same graph, each node takes the tensor that the same node reads here, whatever its name."""
@@ -100,8 +105,8 @@ class OnnxWeights:
             is_same = (first.source, transposed) == (use.source, entry.transposed)
             if not (are_equal(tensors.setdefault(entry.weight, tensor), tensor) or is_same):
                 raise self._error(
-                    f"its '{first.source.name}' and '{use.source.name}' differ, but the plan holds them as one "
-                    f"weight, '{entry.weight}', since they were equal in the file that it came from"
+                    f"its '{first.source.name}' and '{use.source.name}' differ, but the plan holds them as "
+                    f"one weight, '{entry.weight}', since they were equal in the file that it came from"
                 )
         return tensors
 
@@ -113,7 +118,9 @@ class OnnxWeights:
             return
         if has_same_sizes or (isinstance(dtype, DType) and dtype.is_float):
             place = f", which {use.slot[0]} '{use.node.name}' reads," if use.node else ""
-            raise self._error(f"'{use.source.name}'{place} has other values, and is a constant in the plan's code")
+            raise self._error(
+                f"'{use.source.name}'{place} has other values, and is a constant in the plan's code"
+            )
 
     def _check_known(self, record: _Record) -> None:
         known = {without_wrappers(entry.weight) for entry in record.uses}

@@ -115,7 +115,9 @@ class Call:
                 fixed(dims, what)
             raise Unsupported(f"{what} cannot be worked out within the limit of {MOST_FOLDED:,} elements")
         if found.size > most:
-            raise Unsupported(f"{what}, of shape {format_shape(value.shape)}, passes the limit of {most:,} numbers")
+            raise Unsupported(
+                f"{what}, of shape {format_shape(value.shape)}, passes the limit of {most:,} numbers"
+            )
         return found
 
     def sizes(self, index: int, what: str) -> list[Size]:

@@ -51,7 +51,9 @@ def read_onnx(
     if reader.graph.refusals and (joined := axes.joined_by_place(names, dims or ())) != names:
         second = _Reader(opened, dims, joined)
         if not second.graph.refusals:
-            pairs = {f"'{name}' equal to '{joined[at]}'": 0 for at, name in names.items() if name != joined[at]}
+            pairs = {
+                f"'{name}' equal to '{joined[at]}'": 0 for at, name in names.items() if name != joined[at]
+            }
             warn(printable(f"{opened.file.path} needs {', '.join(pairs)}, so the plan has one dim for both"))
             return second.graph
     return reader.finished()
@@ -100,7 +102,9 @@ class _Reader:
                 self.graph.output(str(value.name), result)
 
     def finished(self) -> Traced:
-        formulas = [name for name, size in self._sizes.items() if axes.is_formula(name) and isinstance(size, str)]
+        formulas = [
+            name for name, size in self._sizes.items() if axes.is_formula(name) and isinstance(size, str)
+        ]
         is_whole = len(self.graph.outputs) == len(self._file.model.graph.outputs)
         try:
             if not is_whole or self._unjudged or formulas:
@@ -108,11 +112,15 @@ class _Reader:
         except UnsupportedModel as error:
             notes = [str(error)]
             if self._unjudged:
-                notes.append(f"{self._unjudged} later nodes have no known shape, so only their ops were checked")
+                notes.append(
+                    f"{self._unjudged} later nodes have no known shape, so only their ops were checked"
+                )
             for name in formulas:
-                if dims := [word for word in re.findall(r"\w+", name) if isinstance(self._sizes.get(word), str)]:
+                if dims := [
+                    word for word in re.findall(r"\w+", name) if isinstance(self._sizes.get(word), str)
+                ]:
                     notes.append(
-                        f"an input's axis cannot be arithmetic, so '{printable(name)}' became a dim of its own"
+                        f"an input's axis cannot be arithmetic, so '{printable(name)}' is a dim of its own"
                         f"; give {' and '.join(dims)} one size, with dims= or --set"
                     )
             raise UnsupportedModel("\n".join(notes)) from None
@@ -169,7 +177,9 @@ class _Reader:
             if node not in self._model.walk.nodes:
                 continue
             op, scope = ".".join(filter(None, map(str, (node.domain, node.op_type)))), scope_of(node)
-            place = f"node '{node.name}'" if node.name else f"node {index}, which gives '{node.outputs[0].name}'"
+            place = (
+                f"node '{node.name}'" if node.name else f"node {index}, which gives '{node.outputs[0].name}'"
+            )
             place += f" in {scope}" if scope and not str(node.name).startswith("/") else ""
             results: Sequence[Result | None] = ()
             try:
@@ -206,7 +216,9 @@ class _Reader:
     def _tensors(self, node: ir.Node) -> list[Value | None] | None:
         """Its inputs, if all are known."""
         try:
-            found = [None if each is None else self._argument(node, at) for at, each in enumerate(node.inputs)]
+            found = [
+                None if each is None else self._argument(node, at) for at, each in enumerate(node.inputs)
+            ]
         except (_Lacking, Unsupported):
             return None
         tensors = [each for each in found if not isinstance(each, Tensors)]
@@ -218,7 +230,9 @@ class _Reader:
         arguments = self._tensors(node)
         if arguments is None or (arrays := reference.folded(node, self._opset, arguments)) is None:
             is_folded = not node.domain and node.op_type in reference.FOLDED
-            raise Unsupported("kimectl has this op only for small constants" if is_folded else "kimectl has no such op")
+            raise Unsupported(
+                "kimectl has this op only for small constants" if is_folded else "kimectl has no such op"
+            )
         return [self.graph.constant(each) for each in arrays]
 
     def _stand_ins(self, node: ir.Node) -> list[Value | None]:

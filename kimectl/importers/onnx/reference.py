@@ -1,4 +1,4 @@
-"""What the onnx package knows of a node that has no translation: its outputs' types, or on constants values."""
+"""What the onnx package knows of a node with no translation: its outputs' types, or their constant values."""
 
 import math
 import warnings
@@ -22,7 +22,9 @@ _SIZED_BY_VALUES = ("NonZero", "Compress")
 
 
 def _arrays(arguments: Sequence[Value | None]) -> dict[str, Array]:
-    constants = {f"in{index}": each for index, each in enumerate(arguments) if each and each.reads is Reads.NOTHING}
+    constants = {
+        f"in{index}": each for index, each in enumerate(arguments) if each and each.reads is Reads.NOTHING
+    }
     found = {name: known(each, _MOST_ELEMENTS) for name, each in constants.items()}
     return {
         name: np.array(array, constants[name].dtype.numpy)
@@ -55,8 +57,8 @@ def inferred(node: ir.Node, opset: int, arguments: Sequence[Value | None]) -> di
         found = onnx.shape_inference.infer_node_outputs(schema, _proto(node), types, data)
     except Exception:  # the node is refused in any case, and C++ raises several kinds
         return {}
-    outputs = ((index, found.get(f"out{index}")) for index in range(len(node.outputs)))
-    return {index: each for index, proto in outputs if proto and (each := _typed(proto.tensor_type, sizes))}
+    protos = {index: found[name] for index in range(len(node.outputs)) if (name := f"out{index}") in found}
+    return {index: typed for index, proto in protos.items() if (typed := _typed(proto.tensor_type, sizes))}
 
 
 def _typed(proto: onnx.TypeProto.Tensor, sizes: Mapping[str, Size]) -> tuple[Shape, DType] | None:

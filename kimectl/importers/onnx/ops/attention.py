@@ -65,7 +65,9 @@ def _attention(call: Call) -> list[Value]:
         mask = maths.cast(mask, q.dtype)
     if (visible := _visible(call, q.shape[2], k.shape[2], past)) is not None:
         is_bias = mask is not None and mask.dtype is not DType.BOOL
-        mask = visible if mask is None else maths.where(visible, mask, -math.inf) if is_bias else mask & visible
+        mask = (
+            visible if mask is None else maths.where(visible, mask, -math.inf) if is_bias else mask & visible
+        )
     scale = call.number("scale") if call.states("scale") else fixed(q.shape[-1:], "a head's size")[0] ** -0.5
     softcap, stage = max(call.number("softcap", 0.0), 0.0), call.integer("qk_matmul_output_mode", 0)
     y = maths.cast(maths.attention(q, k, v, mask, scale, softcap=softcap), q.dtype)
@@ -96,7 +98,9 @@ def _rotary_embedding(call: Call) -> Value:
         cos, sin = (maths.take(each, call[3]) for each in (cos, sin))
     cos, sin = (views.unsqueeze(views.narrow(each, -1, 0, size // 2), 1) for each in (cos, sin))
     step = 2 if call.flag("interleaved") else 1
-    first, second = (views.narrow(x, -1, start, size // 2, step) for start in (0, 1 if step == 2 else size // 2))
+    first, second = (
+        views.narrow(x, -1, start, size // 2, step) for start in (0, 1 if step == 2 else size // 2)
+    )
     pair = [first * cos - second * sin, first * sin + second * cos]
     turned = views.flatten(views.stack(pair, -1), -2) if step == 2 else views.concat(pair, -1)
     y = views.concat([turned, views.narrow(x, -1, size, whole - size)], -1)

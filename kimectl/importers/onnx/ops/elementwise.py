@@ -33,7 +33,9 @@ _VARIADIC = {"Sum": "add", "Mean": "add", "Max": "maximum", "Min": "minimum"}
 
 @translates(*_UNARY)
 def _unary(call: Call) -> Value:
-    return maths.cast(y := elementwise(_UNARY[call.op], call[0]), y.dtype if call.op == "IsNaN" else call[0].dtype)
+    return maths.cast(
+        y := elementwise(_UNARY[call.op], call[0]), y.dtype if call.op == "IsNaN" else call[0].dtype
+    )
 
 
 @translates(*_BINARY)
@@ -103,10 +105,9 @@ def _cast(call: Call) -> Value:
 @translates("Dropout")
 def _dropout(call: Call) -> list[Value]:
     call.ignore("ratio", "seed", 1)
-    if call.has(2) and any(call.numbers(2, "training_mode")):
-        if not call.has(1) or any(call.numbers(1, "its ratio")):
-            raise Unsupported("it is in training mode; export the model after eval()")
-    if call.opset < 7 and not call.flag("is_test"):
+    is_training = call.has(2) and any(call.numbers(2, "training_mode"))
+    is_training = is_training or (call.opset < 7 and not call.flag("is_test"))
+    if is_training and (not call.has(1) or any(call.numbers(1, "its ratio"))):
         raise Unsupported("it is in training mode; export the model after eval()")
     x = call[0]
     return [x, call.graph.full(x.shape, True, DType.BOOL if call.opset >= 10 else x.dtype)]
@@ -175,5 +176,7 @@ def _swish(call: Call) -> Value:
 
 @translates("Gelu", "GeGLU")
 def _gelu(call: Call) -> Value:
-    gate = elementwise("gelu" if call.choice("approximate", "none", "tanh") == "none" else "gelu_tanh", call[0])
+    gate = elementwise(
+        "gelu" if call.choice("approximate", "none", "tanh") == "none" else "gelu_tanh", call[0]
+    )
     return gate * call[1] if call.op == "GeGLU" else gate

@@ -43,7 +43,10 @@ def _gather_nd(call: Call) -> Value:
 
 def _places(call: Call) -> Array:
     places = call.array(1, "its indices", MOST_FOLDED)
-    fixed([each for each in places.flat if isinstance(each, str | tuple)] if places.dtype == object else [], "its indices")
+    fixed(
+        [each for each in places.flat if isinstance(each, str | tuple)] if places.dtype == object else [],
+        "its indices",
+    )
     return places.astype(np.int64)
 
 
@@ -57,7 +60,10 @@ def _flat_places(places: list[Array], extents: list[int]) -> Array:
 
 def _scattered(call: Call, rows: Value, places: Array, updates: Value) -> Value:
     """Each round takes one update to each place that has any left."""
-    reduction, (count,) = _REDUCTIONS[call.choice("reduction", *_REDUCTIONS)], fixed(rows.shape[:1], "its data")
+    reduction, (count,) = (
+        _REDUCTIONS[call.choice("reduction", *_REDUCTIONS)],
+        fixed(rows.shape[:1], "its data"),
+    )
     waiting = np.arange(len(places))[::-1]  # with no reduction, the last one wins
     for _ in range(_MOST_REPEATS):
         targets, firsts = np.unique(places[waiting], return_index=True)
@@ -77,7 +83,9 @@ def _scattered(call: Call, rows: Value, places: Array, updates: Value) -> Value:
 def _scatter_nd(call: Call) -> Value:
     x, tuples = call[0], _places(call)
     count, rest = tuples.shape[-1], x.shape[tuples.shape[-1] :]
-    places = _flat_places(list(np.moveaxis(tuples, -1, 0)), fixed(x.shape[:count], "the axes that it addresses"))
+    places = _flat_places(
+        list(np.moveaxis(tuples, -1, 0)), fixed(x.shape[:count], "the axes that it addresses")
+    )
     rows, updates = views.reshape(x, [-1, *rest]), views.reshape(call[2], [len(places), *rest])
     return views.reshape(_scattered(call, rows, places, updates), x.shape)
 
@@ -85,7 +93,7 @@ def _scatter_nd(call: Call) -> Value:
 @translates("ScatterElements", "Scatter")
 def _scatter_elements(call: Call) -> Value:
     x, ids = call[0], _places(call)
-    grid = list(np.indices(ids.shape, sparse=True))
+    grid: list[Array] = list(np.indices(ids.shape, sparse=True))
     grid[views.axis_of(call.integer("axis", 0), x.rank)] = ids
     places = _flat_places(list(np.broadcast_arrays(*grid)), fixed(x.shape, "its data"))
     updates = views.reshape(call[2], [len(places)])

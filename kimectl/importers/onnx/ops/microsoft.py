@@ -37,7 +37,12 @@ def _skip_norm(call: Call) -> list[Value | None]:
     is_centred = call.op == "SkipLayerNormalization"
     beta, bias = (call.optional(3), call.optional(4)) if is_centred else (None, call.optional(3))
     total, eps = _plus(call[0], bias) + call[1], call.number("epsilon", 1e-12)
-    return [maths.norm("layer_norm" if is_centred else "rms_norm", total, 1, call[2], beta, eps), None, None, total]
+    return [
+        maths.norm("layer_norm" if is_centred else "rms_norm", total, 1, call[2], beta, eps),
+        None,
+        None,
+        total,
+    ]
 
 
 @translates("EmbedLayerNormalization", domain=MICROSOFT)
@@ -50,7 +55,11 @@ def _embed_norm(call: Call) -> list[Value]:
     lengths = call.graph.full(ids.shape[:1], 0, DType.I32)
     if call.has(7):
         lengths = maths.reduce("sum", maths.cast(elementwise("equal", call[7], 1), DType.I32), [1])
-    return [maths.norm("layer_norm", total, 1, call[5], call[6], call.number("epsilon", 1e-12)), lengths, total]
+    return [
+        maths.norm("layer_norm", total, 1, call[5], call[6], call.number("epsilon", 1e-12)),
+        lengths,
+        total,
+    ]
 
 
 def _attended(call: Call, parts: list[Value], mask: Value | None, bias: Value | None) -> Value:

@@ -69,7 +69,10 @@ def _factor(value: Value, term: str) -> _Factor:
         if not isinstance(size, int) or value.shape[second] != size:
             raise Unsupported("a diagonal needs two fixed axes of one size")
         square = views.flatten(views.permute(value, [*others, first, second]), -2)
-        value, labels = views.narrow(square, -1, 0, size, size + 1), [*(labels[at] for at in others), repeated[0]]
+        value, labels = (
+            views.narrow(square, -1, 0, size, size + 1),
+            [*(labels[at] for at in others), repeated[0]],
+        )
     return _Factor(value, labels)
 
 
@@ -102,5 +105,7 @@ def _einsum(call: Call) -> Value:
     product, *waiting = factors
     while waiting:
         factor = waiting.pop(0)
-        product = _contracted(product, factor, {*wanted, *(label for each in waiting for label in each.labels)})
+        product = _contracted(
+            product, factor, {*wanted, *(label for each in waiting for label in each.labels)}
+        )
     return product.only(wanted).ordered(wanted)

@@ -1,4 +1,4 @@
-"""Resize. PyTorch's forms are the spec's `interpolate`; any other is a weighted sum of gathers on each axis."""
+"""Resize. PyTorch's forms are the spec's `interpolate`; any other is a weighted sum of gathers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -106,13 +106,21 @@ def _as_interpolate(x: Value, axes: dict[int, _Axis], method: _Method) -> Value 
     sizes = fixed([axes[at].new if at in axes else x.shape[at] for at in range(2, x.rank)], "an image's size")
     if method.mode == "nearest":
         repeats = (np.repeat(np.arange(each.old), each.new // each.old) for each in axes.values())
-        is_same = all(np.array_equal(_nearest(a, method), b) for a, b in zip(axes.values(), repeats, strict=True))
+        is_same = all(
+            np.array_equal(_nearest(a, method), b) for a, b in zip(axes.values(), repeats, strict=True)
+        )
         return images.interpolate(x, sizes, "nearest") if is_same else None
     is_aligned = method.transform == "align_corners"
-    if method.antialias or method.excludes_outside or (method.mode == "cubic" and (x.rank, method.cubic) != (4, -0.75)):
+    if (
+        method.antialias
+        or method.excludes_outside
+        or (method.mode == "cubic" and (x.rank, method.cubic) != (4, -0.75))
+    ):
         return None
     for each in axes.values():
-        usual = replace(each, scale=each.new / each.old).sources("align_corners" if is_aligned else "half_pixel")
+        usual = replace(each, scale=each.new / each.old).sources(
+            "align_corners" if is_aligned else "half_pixel"
+        )
         if not np.allclose(each.sources(method.transform), usual, rtol=1e-7, atol=1e-7):
             return None
     return images.interpolate(x, sizes, method.mode, is_aligned)
@@ -146,7 +154,10 @@ def _scaled(x: Value, scales: dict[int, float], regions: dict[int, tuple[float, 
 
 
 def _sized(call: Call, chosen: list[int], regions: dict[int, tuple[float, float]]) -> dict[int, _Axis]:
-    shape, policy = call[0].shape, call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    shape, policy = (
+        call[0].shape,
+        call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller"),
+    )
     pairs = {
         index: fixed([shape[index], size], "an axis that it changes")
         for index, size in zip(chosen, call.sizes(3, "its sizes"), strict=True)
@@ -188,4 +199,6 @@ def _resize(call: Call) -> Value:
         regions = {index: (start, end) for index, start, end in rows if (start, end) != (0, 1)}
     if call.has(3) and 0 not in call[3].shape:
         return _resized(x, _sized(call, chosen, regions), method)
-    return _resized(x, _scaled(x, dict(zip(chosen, call.numbers(2, "its scales"), strict=True)), regions), method)
+    return _resized(
+        x, _scaled(x, dict(zip(chosen, call.numbers(2, "its scales"), strict=True)), regions), method
+    )

@@ -60,7 +60,9 @@ def _softmax(call: Call) -> Value:
     if call.opset < 13:
         rows = views.flatten(x, axis)
     if call.op != "Hardmax":
-        return views.reshape(maths.scan("softmax" if call.op == "Softmax" else "log_softmax", rows, axis), x.shape)
+        return views.reshape(
+            maths.scan("softmax" if call.op == "Softmax" else "log_softmax", rows, axis), x.shape
+        )
     places = maths.arange(call.graph, 0, rows.shape[axis], 1, DType.I64)
     places = views.reshape(places, [-1, *[1] * (rows.rank - axis - 1)])
     is_first = elementwise("equal", places, maths.reduce("argmax", rows, [axis], keepdims=True))
@@ -89,7 +91,10 @@ def row_statistics(x: Value, axes: Sequence[int], eps: float, is_centred: bool) 
 @translates("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _layer_norm(call: Call) -> list[Value]:
     x, gamma, eps = call[0], call[1], call.number("epsilon", 1e-5)
-    first, stash = views.axis_of(call.integer("axis", -1), x.rank), element_type(call.integer("stash_type", 1))
+    first, stash = (
+        views.axis_of(call.integer("axis", -1), x.rank),
+        element_type(call.integer("stash_type", 1)),
+    )
     is_centred = call.op == "LayerNormalization"
     beta = call.optional(2) if is_centred else None
     y = maths.norm("layer_norm" if is_centred else "rms_norm", x, x.rank - first, gamma, beta, eps)
@@ -120,7 +125,9 @@ def _instance_norm(call: Call) -> Value:
         return images.group_norm(x, channels, gamma, beta, eps)
     # PyTorch exports a group norm as this, on a reshape that makes each group one channel.
     image = x.args[0] if x.op == "reshape" and x.args[0].rank > 2 else x
-    is_grouped = image.shape[0] == x.shape[0] and isinstance(whole := image.shape[1], int) and not whole % channels
+    is_grouped = (
+        image.shape[0] == x.shape[0] and isinstance(whole := image.shape[1], int) and not whole % channels
+    )
     return views.reshape(images.group_norm(image if is_grouped else x, channels, None, None, eps), x.shape)
 
 

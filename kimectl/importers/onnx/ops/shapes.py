@@ -47,7 +47,9 @@ def _range(call: Call) -> Value:
 def _eye_like(call: Call) -> Value:
     rows, columns = (maths.arange(call.graph, 0, size, 1, DType.I32) for size in call[0].shape)
     diagonal = maths.elementwise("equal", views.unsqueeze(rows, 1) + call.integer("k", 0), columns)
-    return maths.cast(diagonal, element_type(call.integer("dtype")) if call.states("dtype") else call[0].dtype)
+    return maths.cast(
+        diagonal, element_type(call.integer("dtype")) if call.states("dtype") else call[0].dtype
+    )
 
 
 @translates("Trilu")
@@ -76,7 +78,10 @@ def _flatten(call: Call) -> Value:
 def _squeeze(call: Call) -> Value:
     x, axes = call[0], call.listed(1, "axes")
     if not axes:  # then the number of axes would depend on the call
-        fixed([size for size in x.shape if not call.graph.dims.at_most(2, size)], "with no axes given, its input")
+        fixed(
+            [size for size in x.shape if not call.graph.dims.at_most(2, size)],
+            "with no axes given, its input",
+        )
         return views.squeeze(x)
     sizes = [x.shape[views.axis_of(axis, x.rank)] for axis in axes]
     if set(fixed(sizes, "an axis that it drops")) != {1}:
@@ -158,7 +163,9 @@ def _pad(call: Call) -> Value:
     for axis, *pair in zip(axes, counts[: len(axes)], counts[len(axes) :], strict=True):
         pairs[views.axis_of(axis, x.rank)] = pair[0], pair[1]
     mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
-    if any(call.graph.dims.at_most(n, -min(a, 0) - min(b, 0)) for n, (a, b) in zip(x.shape, pairs, strict=True)):
+    if any(
+        call.graph.dims.at_most(n, -min(a, 0) - min(b, 0)) for n, (a, b) in zip(x.shape, pairs, strict=True)
+    ):
         raise Unsupported("it cuts off a whole axis")
     x = images.pad(x, [(min(before, 0), min(after, 0)) for before, after in pairs])  # cuts come first
     pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]

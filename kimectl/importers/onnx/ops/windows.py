@@ -58,7 +58,9 @@ def _axes(call: Call, taps: list[int]) -> list[_Axis]:
     axes, mode = _stated_axes(call, taps)
     if not mode.startswith("SAME"):
         return axes
-    needed = ((ceil_div(each.extent, each.stride) - 1) * each.stride + each.span - each.extent for each in axes)
+    needed = (
+        (ceil_div(each.extent, each.stride) - 1) * each.stride + each.span - each.extent for each in axes
+    )
     return [each.shared(max(total, 0), mode) for each, total in zip(axes, needed, strict=True)]
 
 
@@ -76,7 +78,9 @@ def _convolution(call: Call) -> Value:
         raise Unsupported("its padding is negative")
     # Padding that no window reaches may as well equal that at the other end.
     even = [replace(each, after=each.before) for each in axes]
-    axes = [new if new.windows(False) == old.windows(False) else old for old, new in zip(axes, even, strict=True)]
+    axes = [
+        new if new.windows(False) == old.windows(False) else old for old, new in zip(axes, even, strict=True)
+    ]
     return images.convolution(
         call[0],
         call[1],
@@ -93,7 +97,9 @@ def _convolution(call: Call) -> Value:
 def _transposed_convolution(call: Call) -> Value:
     axes, mode = _stated_axes(call, _filter_taps(call))
     extras = call.integers("output_padding", [0] * len(axes))
-    whole = [(each.extent - 1) * each.stride + each.span + extra for each, extra in zip(axes, extras, strict=True)]
+    whole = [
+        (each.extent - 1) * each.stride + each.span + extra for each, extra in zip(axes, extras, strict=True)
+    ]
     if call.states("output_shape") or mode.startswith("SAME"):
         sizes = call.integers("output_shape", [each.extent * each.stride for each in axes])[-len(axes) :]
         # An output that is longer than the filter reaches is extended at its far end.
@@ -101,7 +107,7 @@ def _transposed_convolution(call: Call) -> Value:
             each.shared(old - new, mode) if old >= new else replace(each, before=0, after=old - new)
             for each, old, new in zip(axes, whole, sizes, strict=True)
         ]
-    # The spec's op takes as much from both ends, and gives some back at the far one. The rest is cut or padded.
+    # The spec's op cuts both ends alike, and gives some back at the far one. Other cuts follow it.
     cuts = [(each.before, each.after - extra) for each, extra in zip(axes, extras, strict=True)]
     is_even = [a >= 0 and 0 <= a - b < each.stride for (a, b), each in zip(cuts, axes, strict=True)]
     inner = [cut if even else (0, 0) for cut, even in zip(cuts, is_even, strict=True)]
@@ -133,8 +139,12 @@ def _is_plain(axes: list[_Axis]) -> bool:
     return all(each.before == each.after <= each.taps // 2 for each in axes)
 
 
-def _pool(kind: str, x: Value, axes: list[_Axis], rounds_up: bool = False, counts_padding: bool = True) -> Value:
-    taps, strides, padding, dilations = zip(*((a.taps, a.stride, a.before, a.dilation) for a in axes), strict=True)
+def _pool(
+    kind: str, x: Value, axes: list[_Axis], rounds_up: bool = False, counts_padding: bool = True
+) -> Value:
+    taps, strides, padding, dilations = zip(
+        *((a.taps, a.stride, a.before, a.dilation) for a in axes), strict=True
+    )
     return images.pool(kind, x, taps, strides, padding, dilations, rounds_up, counts_padding)
 
 
@@ -154,7 +164,9 @@ def _max_pool(call: Call) -> Value:
     x, (axes, rounds_up) = call[0], _pooling_axes(call)
     if _is_plain(axes):
         return _pool("max", x, axes, rounds_up)
-    return _pool("max", *_padded(x, axes, rounds_up, -math.inf if x.dtype.is_float else np.iinfo(x.dtype.numpy).min))
+    return _pool(
+        "max", *_padded(x, axes, rounds_up, -math.inf if x.dtype.is_float else np.iinfo(x.dtype.numpy).min)
+    )
 
 
 def _window_means(x: Value, axes: list[_Axis], rounds_up: bool) -> Value:
@@ -166,7 +178,9 @@ def _window_means(x: Value, axes: list[_Axis], rounds_up: bool) -> Value:
         if each.taps > _MOST_TAPS:
             raise Unsupported(f"a dilated window may have at most {_MOST_TAPS} taps along an axis")
         tap = partial(views.narrow, x, axis, count=each.windows(False), step=each.stride)
-        x = reduce(Value.__add__, (tap(index * each.dilation) / float(each.taps) for index in range(each.taps)))
+        x = reduce(
+            Value.__add__, (tap(index * each.dilation) / float(each.taps) for index in range(each.taps))
+        )
     return x
 
 
@@ -185,7 +199,9 @@ def _average_pool(call: Call) -> Value:
         if counts_padding and not counted.all() and any(other.dilation > 1 for other in axes):
             raise Unsupported("runtimes disagree on the count of a dilated window that passes the padding")
         factors = call.graph.constant(each.taps / np.maximum(counted.sum(1), 1), _factor_type(x))
-        y = maths.elementwise("mul", y, views.reshape(factors, [-1, *[1] * (x.rank - axis - 1)]), dtype=x.dtype)
+        y = maths.elementwise(
+            "mul", y, views.reshape(factors, [-1, *[1] * (x.rank - axis - 1)]), dtype=x.dtype
+        )
     return y
 
 
