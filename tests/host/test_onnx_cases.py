@@ -22,7 +22,9 @@ def test_none_is_wrong_most_run_the_rest_are_refused_by_name_and_the_manual_says
 
     found, stated = tables(outcomes), published()[1]
     if not stated.startswith(f"onnx {onnx.__version__} "):  # which has other cases
-        found, stated = (re.findall(r"^\| `\w+`|^In the domain.*", each, re.MULTILINE) for each in (found, stated))
+        found, stated = (
+            re.findall(r"^\| `\w+`|^In the domain.*", each, re.MULTILINE) for each in (found, stated)
+        )
     assert found == stated, "run: python -m tests.onnx_cases"
 
 

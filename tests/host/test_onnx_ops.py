@@ -1,4 +1,4 @@
-"""What ONNX's node tests leave out, against ONNX Runtime: mixtures of attributes, old opsets and fused ops."""
+"""What ONNX's node tests leave out, against ONNX Runtime: mixed attributes, old opsets and fused ops."""
 
 import os
 import random
@@ -93,7 +93,10 @@ def transposed_convolution(draw):
 
 
 def resize(draw):
-    x, mode = normal(2, 2, draw.randint(2, 9), draw.randint(2, 9)), draw.choice(["nearest", "linear", "cubic"])
+    x, mode = (
+        normal(2, 2, draw.randint(2, 9), draw.randint(2, 9)),
+        draw.choice(["nearest", "linear", "cubic"]),
+    )
     transforms = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "half_pixel_symmetric"]
     options = {"mode": mode, "coordinate_transformation_mode": draw.choice(transforms)}
     if mode == "nearest":
@@ -182,7 +185,11 @@ NODES = {
         [X, X * X, WIDTH, WIDTH + 1, -WIDTH],
         {"outputs": ["y0", "", "", "y3"]},
     ),
-    "skip rms norm": (FUSED + "SkipSimplifiedLayerNormalization", [X, X * X, WIDTH, -WIDTH], {"epsilon": 0.1}),
+    "skip rms norm": (
+        FUSED + "SkipSimplifiedLayerNormalization",
+        [X, X * X, WIDTH, -WIDTH],
+        {"epsilon": 0.1},
+    ),
     "embeddings": (
         FUSED + "EmbedLayerNormalization",
         [IDS, MASK, normal(10, 16), normal(8, 16), normal(2, 16), WIDTH, -WIDTH, MASK],
