@@ -59,15 +59,14 @@ def _real(c: Call, key: int | str = 0) -> Value:
     return c.filled(c[key].shape if isinstance(c[key], Value) else (), c[key])
 
 
-def _times(factor: Operand, x: Operand) -> Operand:
-    if isinstance(x, Value) or isinstance(factor, Value):
-        return x if factor == 1 else elementwise("mul", x, factor)
-    return x * factor if isinstance(x, int | float) and isinstance(factor, int | float) else times(x, factor)  # type: ignore[arg-type]
+def _times(c: Call, x: Operand) -> Operand:
+    """`alpha * x`"""
+    return x if c["alpha"] == 1 else (x if isinstance(x, Value) else c.filled((), x)) * c["alpha"]
 
 
-define("add", lambda c: _binary("add", c, _times(c["alpha"], c[1])))
-define("sub subtract", lambda c: _binary("sub", c, _times(c["alpha"], c[1])))
-define("rsub", lambda c: elementwise("sub", c[1], _times(c["alpha"], c.x), dtype=c.dtype))
+define("add", lambda c: _binary("add", c, _times(c, c[1])))
+define("sub subtract", lambda c: _binary("sub", c, _times(c, c[1])))
+define("rsub", lambda c: elementwise("sub", c[1], _times(c, c.x), dtype=c.dtype))
 define("addcmul", lambda c: c.x + c["tensor1"] * c["tensor2"] * c["value"])
 define("addcdiv", lambda c: c.x + c["tensor1"] / c["tensor2"] * c["value"])
 define("lerp", lambda c: c.x + (c["end"] - c.x) * c["weight"])
@@ -263,8 +262,9 @@ define("outer ger", lambda c: views.unsqueeze(c.x, 1) * c[1])
 
 @handles("addmm addmv baddbmm")
 def _product_and_term(c: Call) -> Value:
-    product = maths.matmul(_factor(c, 1), _factor(c, 2)) * c["alpha"]
-    return elementwise("add", product, _times(c["beta"], c.x), dtype=c.dtype) if c["beta"] != 0 else product
+    alpha, beta = (c.number(name) if c.dtype.is_float else int(c.number(name)) for name in ("alpha", "beta"))
+    product = maths.matmul(_factor(c, 1), _factor(c, 2)) * alpha
+    return elementwise("add", product, c.x * beta, dtype=c.dtype) if beta else product
 
 
 @handles("scaled_dot_product_attention")

@@ -121,6 +121,8 @@ def _differences(c: Call) -> Value:
 
 @handles("unfold unfold_copy")
 def _windows(c: Call) -> Value:
+    if not c.x.rank:
+        return views.reshape(c.x, c.shape)
     axis, size, step = views.axis_of(c["dimension"], c.x.rank), c["size"], c["step"]
     starts, within = (maths.arange(c.graph, 0, count, 1, DType.I64) for count in (c.shape[axis], size))
     return views.move_axis(maths.take(c.x, views.unsqueeze(starts, 1) * step + within, axis), axis + 1, -1)
@@ -189,14 +191,19 @@ def _select_scatter(c: Call) -> Value:
 
 @handles("arange")
 def _arange(c: Call) -> Value:
-    if any(isinstance(c[name], Value) for name in ("start", "end", "step")):
+    ends = [c[name] for name in ("start", "end", "step")]
+    if any(isinstance(each, Value) for each in ends):
         raise Unsupported("a range of fractions needs fixed ends")
+    if not c.dtype.is_float and any(isinstance(each, float) and each % 1 for each in ends):
+        raise Unsupported("a range of integers needs whole numbers")
     return maths.arange(c.graph, c["start"] or 0, c["end"], c.number("step", 1), c.dtype)
 
 
 @handles("linspace")
 def _linspace(c: Call) -> Value:
     (steps,), start, end = c.integers("steps"), c.number("start"), c.number("end")
+    if not c.dtype.is_float:
+        raise Unsupported("a spec has it for floats only")
     places = maths.arange(c.graph, 0, steps, 1, DType.F64)
     return places * ((end - start) / max(steps - 1, 1)) + start
 

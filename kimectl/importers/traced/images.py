@@ -42,6 +42,11 @@ def _spatial(x: Value) -> int:
     return x.rank - 2
 
 
+def _require_floats(x: Value) -> None:
+    if not x.dtype.is_float:
+        raise Unsupported(f"a spec has it for floats, not for {x.dtype}")
+
+
 def _with_bias(image: Value, bias: Value | None) -> Value:
     return channels_first(image if bias is None else maths.elementwise("add", image, bias, dtype=image.dtype))
 
@@ -124,6 +129,8 @@ def pool(
     count_include_pad: bool = True,
 ) -> Value:
     """`kind` is max or avg. With no `stride`, it is the kernel's size."""
+    if kind == "avg":
+        _require_floats(x)
     is_plain = not any(padding) and set(dilation) <= {1}
     if is_plain and tuple(kernel) == x.shape[2:]:
         return maths.reduce("mean" if kind == "avg" else "amax", x, range(2, x.rank), keepdims=True)
@@ -155,6 +162,8 @@ def interpolate(
     scale: Sequence[float] | None = None,
 ) -> Value:
     """As PyTorch's. `mode` is nearest, nearest_exact, linear or cubic, and `scale` its scale factors."""
+    if not mode.startswith("nearest"):
+        _require_floats(x)
     given = zip(scale or (), size, x.shape[2:], strict=False)
     if all(isinstance(old, int) and factor * old == new for factor, new, old in given):
         scale = None

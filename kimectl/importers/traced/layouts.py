@@ -66,21 +66,31 @@ def _latest(parts: list[Value]) -> Value | None:
 
 
 def _elementwise(value: Value) -> Value | None:
-    whole = [each for each in value.args if each.shape == value.shape]
-    if not (view := _latest(whole)):
-        return None
+    view = _latest([each for each in value.args if each.shape == value.shape])
+    return view and _past(value, view)
+
+
+def _past(value: Value, view: Value) -> Value | None:
+    """The same elementwise op on the source of one of its operands, and the view after it."""
     source = view.args[0]
+
+    def inner(args: list[Value]) -> Value:
+        made = like(value, list(map(_trimmed, args)))
+        goes_on = source.op in ("permute", "reshape") and source in made.args and maths.is_elementwise(made)
+        return (_past(made, source) if goes_on else None) or made
+
     if view.op == "permute":
         back = views.inverse(view.options["axes"])
         args = [
             views.permute(views.with_rank(each, value.rank), back) if each.rank else each
             for each in value.args
         ]
-        return views.permute(_sunk(like(value, list(map(_trimmed, args)))), view.options["axes"])
+        return views.permute(inner(args), view.options["axes"])
     # A later op in this shape needs the reshape anyway, and may do this work in its own launch.
     if any(
         each.serial > view.serial and each.op not in views.VIEWS and Reads.INPUTS in each.reads
-        for each in whole
+        for each in value.args
+        if each.shape == value.shape
     ):
         return None
     args = [
@@ -88,7 +98,7 @@ def _elementwise(value: Value) -> Value | None:
     ]
     if any(each.op == "reshape" and each.args[0].op == "expand" for each in args):
         return None
-    return views.reshape(_sunk(like(value, list(map(_trimmed, args)))), value.shape) if source.rank else None
+    return views.reshape(inner(args), value.shape) if source.rank else None
 
 
 def _trimmed(operand: Value) -> Value:

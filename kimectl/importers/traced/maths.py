@@ -253,7 +253,7 @@ def linear(x: Value, w: Value, bias: Value | None = None) -> Value:
 def matmul(a: Value, b: Value) -> Value:
     """As `numpy.matmul`, vectors included."""
     a, b = _factors(a, b)
-    if not a.dtype.is_float and a.dtype.bytes > 1 and a.dtype is not DType.F64:
+    if not a.dtype.is_float:
         return cast(matmul(cast(a, DType.F64), cast(b, DType.F64)), a.dtype)
     if b.rank == 1:
         return views.squeeze(matmul(a, views.unsqueeze(b, 1)), [-1])
