@@ -75,6 +75,28 @@ def extremes():
     return {"x": np.concatenate([x, wild.repeat(4)]), "y": np.concatenate([y, np.tile(beside, len(wild))])}
 
 
+SPECIAL = Group(
+    {"x": [8, 40], "t": [40, 8]},
+    {
+        **{
+            f"{name}({operand}, {axis})": f"{operand}.{name}({axis})"
+            for name in ("logsumexp", "log_softmax", "amin", "argmin", "prod")
+            for operand, axis in (("x", 1), ("t", 0))
+        },
+        "softmax(t, 0)": "t.softmax(0)",
+        "avg_pool1d(t[None], 3, 2, 1)": "F.avg_pool1d(t.T, 3, 2, 1).T[None]",
+        "max_pool1d(t[None], 3, 1, 1, 2)": "F.max_pool1d(t.T, 3, 1, 1, 2).T[None]",
+    },
+)
+
+
+def special_values():
+    """Rows that are masked in part or whole, or hold an infinity, NaN or ties. t is their transpose."""
+    x = np.random.default_rng(0).uniform(0.5, 1.5, (8, 40)).astype(np.float32)
+    x[0], x[1, :33], x[2, 17], x[3, [9, 30]], x[4], x[5, 1:] = -np.inf, -np.inf, np.inf, np.nan, -1e30, 1
+    return {"x": x, "t": x.T.copy()}
+
+
 def on_images(lines):
     """PyTorch's side is written for an x whose channels are first."""
     return {

@@ -14,7 +14,7 @@ ACTIVATIONS = (
 BYTES = (("e4m3", "e4m3"), ("e5m2", "e4m3"), ("e4m3", "e5m2"), ("i8", "i8"), ("u8", "i8"), ("i8", "u8"))
 
 
-class _Writer:
+class Writer:
     """Each kind of line is a method. It reads the line before it if that fits, and else a new input."""
 
     def __init__(self, seed):
@@ -329,7 +329,7 @@ KINDS = (
 
 def random_spec(seed, lines=2):
     """A document, and sizes for two calls. Successive seeds start with each kind in turn."""
-    writer = _Writer(seed)
+    writer = Writer(seed)
     writer.add_line(KINDS[seed % len(KINDS)])
     for _ in range(1, lines):
         writer.add_line(writer.pick([*KINDS, "matmul", "row"]))

@@ -3,7 +3,7 @@
 import pytest
 
 import kimectl
-from tests.model_op_cases import EXTREMES, GROUPS
+from tests.model_op_cases import EXTREMES, GROUPS, SPECIAL
 
 
 def local_memory(document, arch="sm_90a"):
@@ -17,5 +17,6 @@ def test_a_group_compiles_with_no_stack_and_no_spill(name):
         assert local_memory(GROUPS[name].document(dtype)) == {}
 
 
-def test_no_function_needs_a_stack_in_f32():
-    assert local_memory(EXTREMES.document("f32")) == {}
+@pytest.mark.parametrize("group", [EXTREMES, SPECIAL])
+def test_no_function_needs_a_stack_in_f32(group):
+    assert local_memory(group.document("f32")) == {}

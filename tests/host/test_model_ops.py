@@ -9,10 +9,12 @@ import pytest
 from kimectl.base.errors import InputError
 from kimectl.ir.evaluation import run_graph
 from kimectl.passes.pipeline import lower
+from kimectl.spec.check import check_spec
 from kimectl.spec.load import spec_from_dict
 from tests.documents import typed
 from tests.host.test_passes import check_passes
-from tests.model_op_cases import EXTREMES, GROUPS, extremes, sample
+from tests.model_op_cases import EXTREMES, GROUPS, SPECIAL, extremes, sample, special_values
+from tests.random_model_ops import random_model_spec
 
 
 def spec_of(line, dtype="bf16", **keys):
@@ -44,8 +46,15 @@ def assert_like_torch(group, arrays):
         )
 
 
-def test_functions_agree_with_torch_over_the_whole_range():
-    assert_like_torch(EXTREMES, {name: array.astype(np.float64) for name, array in extremes().items()})
+@pytest.mark.parametrize(("group", "values"), [(EXTREMES, extremes), (SPECIAL, special_values)])
+def test_awkward_values_agree_with_torch(group, values):
+    assert_like_torch(group, {name: array.astype(np.float64) for name, array in values().items()})
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_passes_keep_the_values_of_random_lines(seed):
+    document, sizes = random_model_spec(seed)
+    check_passes(check_spec(document, "random"), sizes)
 
 
 @pytest.mark.parametrize("name", GROUPS)
