@@ -150,7 +150,12 @@ GROUPS = {
         smaller=({"m": 1, "n": 16},),
     ),
     "axes": Group(
-        {"x": ["m", "n", 3, 20], "tall": [3000, 16], "mask": typed("bool", "m", "n")},
+        {
+            "x": ["m", "n", 3, 20],
+            "tall": [3000, 16],
+            "image": [2, 37, 41, 24],
+            "mask": typed("bool", "m", "n"),
+        },
         {
             "sum(x * mask[..., None, None], 1) / 4": "(x * mask[..., None, None]).sum(1) / 4",
             "mean(x, axis=[0, 1], keepdims=True)": "x.mean((0, 1), True)",
@@ -164,6 +169,8 @@ GROUPS = {
             "softmax(x * 4, axis=1) * x": "(x * 4).softmax(1) * x",
             "log_softmax(tall, axis=0)": "tall.log_softmax(0)",
             "cumsum(x, axis=1)": "x.cumsum(1)",
+            "sum(silu(image), axis=[1, 2]) / 1517": "F.silu(image).mean((1, 2))",
+            "adaptive_avg_pool2d(image, 1)": "image.mean((1, 2), True)",
         },
         dims={"m": [4], "n": [70]},
         dtypes=("bf16",),

@@ -1,18 +1,19 @@
 // A reduction, a softmax or a running sum along a middle axis, between a fused prologue and epilogue.
 //
-// x is [outer][count][between][columns]. A thread takes RUN columns of one of SLICES stretches of the terms, and its
-// neighbours take the next columns. A scan over the slices then gives each the total before it and the whole, in a
+// x is [outer][count][between][columns]. A thread takes RUN columns of one of SLICES slices of the terms, and its
+// neighbours take the next columns. The slices are interleaved, so that a warp reads neighbouring memory, unless the
+// kind needs its terms IN_ORDER. A scan over the slices then gives each the total before it and the whole, in a
 // fixed order. With ALONG_ROWS the terms are the columns of a row, and RUN is 1.
 #pragma once
 #include "common/math.cuh"
 #include "common/overlap.cuh"
 #include "common/result.cuh"
 
-// Each kind has a Total, of some neighbouring terms. With EACH it gives a value for each term, from that term, the
+// Each kind has a Total, of some terms. With EACH it gives a value for each term, from that term, the
 // total up to it and the whole. Otherwise it gives one, from the whole and the count.
 struct Sum {
   using Total = Real;
-  static constexpr bool EACH = false;
+  static constexpr bool EACH = false, IN_ORDER = false;
   DEVICE static Total nothing() { return 0; }
   DEVICE static Total of(Real x, u32) { return x; }
   DEVICE static Total join(Total earlier, Total later) { return earlier + later; }
@@ -22,7 +23,7 @@ struct Mean : Sum {
   DEVICE static Real value(Total whole, u32 count) { return op::div(whole, Real(count)); }
 };
 struct Cumsum : Sum {
-  static constexpr bool EACH = true;
+  static constexpr bool EACH = true, IN_ORDER = true;
   DEVICE static Real value(Real, Total so_far, Total) { return so_far; }
 };
 struct Prod : Sum {
@@ -37,7 +38,7 @@ struct Amax : Sum {
 // The first of equals, and the first NaN before any number.
 struct Argmax {
   struct Total { Real best; u32 place; };
-  static constexpr bool EACH = false;
+  static constexpr bool EACH = false, IN_ORDER = true;
   DEVICE static Total nothing() { return {Amax::nothing(), 0}; }
   DEVICE static Total of(Real x, u32 term) { return {x, term}; }
   DEVICE static Total join(Total earlier, Total later) {
@@ -48,7 +49,7 @@ struct Argmax {
 
 struct Logsumexp {
   struct Total { Real peak, powers; };  // the sum of exp(x - peak)
-  static constexpr bool EACH = false;
+  static constexpr bool EACH = false, IN_ORDER = false;
   DEVICE static Total nothing() { return {Amax::nothing(), 0}; }
   DEVICE static Total of(Real x, u32) { return {x, 1}; }
   DEVICE static Total join(Total earlier, Total later) {
@@ -69,30 +70,30 @@ struct LogSoftmax : Softmax {
 template <class Kind>
 DEVICE void across(const Result& result, u32 lines, u32 count, u32 between, u32 columns, const Prologue& prologue, const Epilogue& epilogue) {
   using Total = typename Kind::Total;
-  constexpr u32 LANES = THREADS / SLICES;
+  constexpr u32 LANES = THREADS / SLICES, STEP = Kind::IN_ORDER ? 1 : SLICES;
   allow_next_kernel();
   const u32 runs = ceil_div(columns, RUN), slice = threadIdx.x / LANES;
   const u64 first_run = u64(blockIdx.x) * LANES, own_run = first_run + threadIdx.x % LANES, all_runs = u64(lines) * runs;
   const u32 line = own_run / runs, column = own_run % runs * RUN;
   // Spare threads have no terms, but take part in the barriers.
-  const u32 stretch = ceil_div(count, SLICES), start = min(slice * stretch, count);
-  const u32 stop = own_run < all_runs ? min(start + stretch, count) : start;
+  const u32 stretch = ceil_div(count, SLICES), start = Kind::IN_ORDER ? slice * stretch : slice;
+  const u32 stop = own_run >= all_runs ? 0 : Kind::IN_ORDER ? min(start + stretch, count) : count;
   const u32 first_row = line / between * count * between + line % between;
   const auto row_of = [&](u32 term) { return int(ALONG_ROWS ? line : first_row + term * between); };
   const auto column_of = [&](u32 term) { return int(ALONG_ROWS ? term : column); };
   const int width = ALONG_ROWS ? count : columns;
   const auto each_term = [&](auto visit) {
 #pragma unroll 1
-    for (u32 first = start; first < stop; first += AT_ONCE) {
+    for (u32 first = start; first < stop; first += AT_ONCE * STEP) {
       Prologue::Operands<RUN> loaded[AT_ONCE];
 #pragma unroll
       for (u32 each = 0; each < AT_ONCE; each++) {
-        const u32 term = min(first + each, stop - 1);
+        const u32 term = min(first + each * STEP, stop - 1);
         loaded[each] = prologue.load<RUN, true>(row_of(term), column_of(term), width);
       }
 #pragma unroll
       for (u32 each = 0; each < AT_ONCE; each++)
-        if (first + each < stop) visit(first + each, loaded[each]);
+        if (first + each * STEP < stop) visit(first + each * STEP, loaded[each]);
     }
   };
   await_previous_kernel();

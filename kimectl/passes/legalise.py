@@ -1,6 +1,8 @@
 """Storing what a kernel must read from memory, in a layout that it can read."""
 
-from kimectl.base.sizes import divisor
+from dataclasses import replace
+
+from kimectl.base.sizes import divisor, product
 from kimectl.base.targets import Target
 from kimectl.ir import ops
 from kimectl.ir.graph import Graph, Rewriter
@@ -8,6 +10,8 @@ from kimectl.ir.node import Node
 from kimectl.ir.operand import ACCESS_BYTES, Operand
 from kimectl.passes import convolutions, group_norm, products
 from kimectl.spec.model import Spec
+
+_MOST_TERMS = 1024  # which a block of the family `across` loads all at once
 
 
 def legalise(graph: Graph, spec: Spec, target: Target) -> Graph:
@@ -21,6 +25,8 @@ def legalise(graph: Graph, spec: Spec, target: Target) -> Graph:
             if isinstance(node.op, ops.Convolution):
                 copied = (rewriter.store(each) if each.source else each for each in node.args)
                 return convolutions.legal(rewriter, node.with_args(*copied), spec)
+            if isinstance(node.op, ops.Across):
+                return _in_two_steps(node)
             if node.op is ops.GROUP_NORM:
                 return group_norm.legal(rewriter, node)
             if isinstance(node.op, ops.WindowOp) or node.op in (ops.KERNEL, ops.SAMPLE, ops.COMBINE):
@@ -46,6 +52,15 @@ def legalise(graph: Graph, spec: Spec, target: Target) -> Graph:
         return value.rewrite(legal)
 
     return Rewriter(graph, rule).run()
+
+
+def _in_two_steps(node: Node) -> Node:
+    """One block computes each result, so a long reduction over several axes first takes its last alone."""
+    (x,), last = node.args, node.axes[-1]
+    count = product(x.shape[axis] for axis in node.axes)
+    if not isinstance(count, int) or count <= _MOST_TERMS or x.shape[last] in (1, count):
+        return node
+    return node.with_args(replace(node, shape=(*x.shape[:last], 1, *x.shape[last + 1 :]), axes=(last,)))
 
 
 def _has_rows(node: Node) -> bool:

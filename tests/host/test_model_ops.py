@@ -160,6 +160,8 @@ def test_a_range_that_starts_at_a_bucketed_size_is_not_folded():
         ("exp(log_softmax(x / 2, axis=0))", 1),
         ("amax(x, axis=[1, 2])", 1),
         ("sum(x, axis=[0, 2])", 2),
+        ("sum(expand(image[:, :1, :1], [m, 32, 32, 8]), axis=[1, 2])", 1),
+        ("sum(expand(image[:, :1, :1], [m, 33, 32, 8]), axis=[1, 2])", 2),
         ("silu(group_norm(image, 2)) + image", 3),
         ("relu(avg_pool2d(image, 2)) * 2", 1),
         ("interpolate(image[:, :3], [6, 5]) + image", 1),

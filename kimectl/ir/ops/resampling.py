@@ -7,12 +7,15 @@ from typing import ClassVar
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.base.sizes import Shape, fixed
+from kimectl.base.sizes import Shape, fixed, product
 from kimectl.ir.geometry import Option, per_axis, pooling_window, read_image
 from kimectl.ir.node import Node, Window
+from kimectl.ir.ops.axes import ACROSS
+from kimectl.ir.ops.rows import ROW_MEAN
 from kimectl.ir.ops.windows import MEAN, WindowOp
 
 _CUBIC = -0.75  # the slope of the cubic kernel at a distance of one pixel, as in PyTorch
+_FEW_PIXELS = 512  # which MEAN's kernel loads all at once
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,8 +47,9 @@ def _stretches(starts: Array, stops: Array, counts: Array) -> tuple[Array, Array
 
 
 def _whole_mean(x: Node, shape: Shape, dtype: DType) -> Node:
-    """Its kernel shares the pixels among threads."""
-    return Node(MEAN, (x,), shape, dtype, axes=tuple(range(1, len(shape) - 1)))
+    """The kernels of a mean share the pixels among threads."""
+    op = MEAN if fixed(product(x.shape[1:-1])) <= _FEW_PIXELS else ACROSS[ROW_MEAN]
+    return Node(op, (x,), shape, dtype, axes=tuple(range(1, len(shape) - 1)))
 
 
 @dataclass(frozen=True)
