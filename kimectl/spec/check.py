@@ -33,6 +33,7 @@ from kimectl.spec.integers import IntegerLines
 from kimectl.spec.kernel_tensors import CodeSource
 from kimectl.spec.kernels import read_kernel, stored_kernel
 from kimectl.spec.model import Document, Spec
+from kimectl.spec.names import with_outer_names
 from kimectl.spec.rows import device_sizes_fault, gains_from_device_sizes
 from kimectl.spec.scope import Scope
 from kimectl.spec.state import Versions, first_axes, with_load_dims
@@ -51,6 +52,7 @@ SPEC_KEYS = (
     "kernels",
     "ops",
     "outputs",
+    "names",
     *SWITCHES,
 )
 REQUIRED_KEYS = ("dtype", "inputs", "ops")
@@ -168,6 +170,7 @@ def _spec(root: Entry, origin: str, folder: Path, code: CodeSource, *, is_stored
         state=state,
         state_dims=dims.loaded,
     )
+    spec = with_outer_names(spec, fields["names"])
     if whole_model and (fault := device_sizes_fault(spec)):
         raise InputError(fault)
     if fields["device_sizes"].value is None and gains_from_device_sizes(spec):

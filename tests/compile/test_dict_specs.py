@@ -80,3 +80,17 @@ def test_only_a_named_lock_is_read(tmp_path, monkeypatch):
     for lock in (None, GOLDEN / "format-1.lock"):
         plan = kimectl.compile(document, arch="sm_90a", lock=lock, warn=lambda message: None)
         assert plan.programs[0].buckets[0].steps[0].tuned == bool(lock)
+
+
+def test_a_saved_plan_is_called_by_the_names_that_its_spec_gives(tmp_path):
+    document = {
+        "dtype": "f32",
+        "inputs": {"x": [3]},
+        "ops": {"y": "x + 1", "z": "x * 2"},
+        "outputs": ["y", "z"],
+    }
+    kimectl.compile(document | {"names": {"x": "gpu_0/input.1", "y": "495"}}).save(
+        path := tmp_path / "a.kime"
+    )
+    results = kimectl.load(path, "cpu")({"gpu_0/input.1": np.float32([1, 2, 3])})
+    assert {name: each.tolist() for name, each in results.items()} == {"495": [2, 3, 4], "z": [2, 4, 6]}
