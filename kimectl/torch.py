@@ -1,14 +1,15 @@
-"""A plan as a torch module, which `torch.compile` and CUDA graphs can hold."""
+"""A plan as a torch module, which `torch.compile` and CUDA graphs can hold, and kimectl as a backend."""
 
 import itertools
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from kimectl.base.errors import InputError
+from kimectl.backend.report import CompileReport, history
+from kimectl.base.errors import InputError, needing_packages
 from kimectl.base.files import StrPath
 from kimectl.base.parameters import BY_NAME, expect
 from kimectl.base.sizes import OPERATORS, Size
@@ -16,7 +17,7 @@ from kimectl.plan.model import Plan
 from kimectl.runtime.loaded import LoadedPlan
 from kimectl.runtime.loading import load
 
-__all__ = ["PlanModule"]
+__all__ = ["CompileReport", "PlanModule", "backend", "compile_report"]
 
 # An operator takes only tensors and constants, so it finds its plan by a name.
 _plans: weakref.WeakValueDictionary[str, LoadedPlan] = weakref.WeakValueDictionary()
@@ -112,6 +113,28 @@ class PlanModule(torch.nn.Module):  # type: ignore[misc]
         else:
             missing_keys += match.missing_keys()
             unexpected_keys += match.strays.values()
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """What `torch.compile(model, backend="kimectl")` names. It may be passed in place of the name."""
+    with needing_packages("the backend kimectl"):
+        from kimectl.backend.entry import compile_graph
+
+    return compile_graph(module, examples, mode, options)
+
+
+backend.reset = history.clear  # type: ignore[attr-defined]
+
+
+def compile_report() -> CompileReport:
+    """For each graph since the last `torch.compiler.reset()`, what runs in plans and what in PyTorch."""
+    return CompileReport(list(history.graphs))
 
 
 def _call(inputs: list[torch.Tensor], handle: str) -> list[torch.Tensor]:

@@ -90,9 +90,9 @@ class GpuPlan(LoadedPlan):
         return self._run(call, TORCH, named, out, stream)
 
     def enqueue(self, bucket: int, call: Sequence[int], stream: int) -> None:
-        """An unchecked call of a plan with movers: its dims, and its inputs' and outputs' addresses.
+        """An unchecked call: its dims, and the addresses of its inputs and outputs, all dense and aligned.
 
-        An output whose address is 0 is not copied.
+        With movers, an output whose address is 0 is not copied.
         """
         self._engine.call(bucket, tuple(call), stream, self._require_ready)
 

@@ -29,7 +29,7 @@ ROWS = [
     "verify",
     "measure",
     "tune build",
-    "callables bench profile gate export models",
+    "callables bench profile gate export models backend",
     "custom cli torch",
 ]
 ROW_OF = {part: index for index, row in enumerate(ROWS) for part in row.split()}
