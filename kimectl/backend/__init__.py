@@ -3,7 +3,7 @@
 | module | job |
 | --- | --- |
 | `entry` | takes a graph from Dynamo, and decides whether any of it may run in plans |
-| `tracing` | turns it into a graph of ATen ops that writes to no tensor |
+| `tracing`, `attention` | turn it into a graph of ATen ops that writes to no tensor |
 | `judging`, `partition` | find the ops that a spec can do, and replace each run of them by a `Segment` |
 | `segment` | finds or builds the plan for a call's sizes |
 | `building`, `calls`, `frozen` | import and build a plan, call it, and refit it if it holds parameters |

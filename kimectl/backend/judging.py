@@ -23,6 +23,8 @@ from kimectl.backend.nodes import (
 )
 from kimectl.importers.exported.graphs import refusals
 
+_LARGE_FACTOR = 1 << 16
+_WRAPS = "its integers may be too large for a plan, where they would not wrap round"
 _SIZE_READERS = ("aten.sym_size", "aten.sym_numel")
 # Each is seeded by its schema, but draws nothing unless it has dropout, which counts as training.
 _ATTENTION = "scaled_dot_product"
@@ -72,7 +74,8 @@ class Judged:
         elif torch.is_tensor(value) and value.device.type == "cpu" and value.dim() == 0:
             is_given = node.op != "call_function"
             follows = bool(reads) and all(each in self.numbers or each in self.scalars for each in reads)
-            if is_given or follows or self._device_type != "cpu":
+            is_wrapped = op_name(node) == "aten.scalar_tensor" and value.dtype.itemsize == 8
+            if is_given or is_wrapped or follows or self._device_type != "cpu":
                 self.numbers.add(node)
 
     def _obstacle(self, node: Node) -> str:
@@ -99,6 +102,8 @@ class Judged:
             return "a tensor of it is sparse, or holds its values negated"
         if not symbols_in([example(node), *tensors]) <= self.sizes.keys():
             return "a size depends on a tensor's values"
+        if _is_hashing(node) or any(self.refused.get(each) == _WRAPS and _stays_large(each) for each in read):
+            return _WRAPS
         if 0 in map(traced_size, results[0].shape):
             return "its result is empty"
         if not is_view(node) and (
@@ -106,6 +111,18 @@ class Judged:
         ):
             return "its result is not dense"
         return ""
+
+
+def _is_hashing(node: Node) -> bool:
+    """Whether it multiplies integers by a large constant."""
+    is_large = any(isinstance(each, int) and abs(each) >= _LARGE_FACTOR for each in node.args)
+    return op_name(node) == "aten.mul" and is_large and not example(node).is_floating_point()
+
+
+def _stays_large(node: Node) -> bool:
+    """Of a node that reads large integers."""
+    is_integer = getattr(example(node), "dtype", None) in (torch.int32, torch.int64)
+    return is_integer and op_name(node) not in ("aten.remainder", "aten.fmod")
 
 
 def is_view(node: Node) -> bool:
@@ -144,7 +161,10 @@ def _without_translation(nodes: Sequence[Node]) -> dict[Node, str]:
     module, copies = subgraph(list(inputs), nodes, [node for node in nodes if torch.is_tensor(example(node))])
     for copy in copies.values():
         copy.meta["val"] = _as_traced(example(copy))
-    found = refusals(module)
+    found = {
+        copy: "it reads a tensor that a spec cannot hold" if why == "an argument was refused" else why
+        for copy, why in refusals(module).items()
+    }
     return {node: found[copies[node]] for node in nodes if copies[node] in found}
 
 

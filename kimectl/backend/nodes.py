@@ -51,7 +51,6 @@ def is_random(op: Any) -> bool:
 def place_of(node: Node) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [(file, line) for file, line in frames if "torch" not in PurePath(file).parts] or frames
-    line = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else "an unknown line"
     modules = list((node.meta.get("nn_module_stack") or {}).values())
     # Dynamo spells a path as Python would reach it: L['self']._modules['layers'][0].
     parts = (
@@ -60,7 +59,9 @@ def place_of(node: Node) -> str:
         else []
     )
     path = ".".join(part for part in parts if part != "_modules")
-    return f"{line} ({path})" if path else line
+    if not own:
+        return f"the module {path}" if path else "an unknown line"
+    return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" + (f" ({path})" if path else "")
 
 
 def described(node: Node, why: str = "") -> Op:

@@ -4,16 +4,15 @@ AOTAutograd does that, and its wrapper then updates the inputs that the model ov
 outputs that are views. Autocast has become plain casts by then.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch.nn.functional import scaled_dot_product_attention
 
-from kimectl.backend.nodes import dense_order, expression, is_random
+from kimectl.backend.attention import plain_attention, restore_attention
+from kimectl.backend.nodes import is_random
 from kimectl.importers.exported.graphs import decompositions
 
 aten = torch.ops.aten
@@ -42,7 +41,7 @@ def trace(module: Any, examples: Sequence[Any], rewrite: Callable[[Any], Any]) -
         inference_compiler=partial(compiler, rewrite),
         decompositions=dict(_decompositions()),
     )
-    with _attention_kept_whole(module):
+    with plain_attention(module):
         return backend(module, examples)
 
 
@@ -55,78 +54,8 @@ def _decompositions() -> dict[Any, Any]:
 
 def _respell(module: Any) -> None:
     for node in module.graph.nodes:
-        if node.target is torch.ops.kimectl.attention.default:
-            *operands, scale, enable_gqa, _ = node.args
-            node.target = aten.scaled_dot_product_attention.default
-            node.args, node.kwargs = tuple(operands), {"scale": scale, "enable_gqa": enable_gqa}
-        elif node.target in (aten.view.default, aten._unsafe_view.default):
+        restore_attention(node)
+        if node.target in (aten.view.default, aten._unsafe_view.default):
             # A kernel of PyTorch's may give other strides than its trace did, and then a view could fail.
             node.target = aten.reshape.default
     module.recompile()
-
-
-@contextmanager
-def _attention_kept_whole(module: Any) -> Iterator[None]:
-    """Tracing would pad the mask and the heads for one of PyTorch's kernels, or spell attention out."""
-    changed = {}
-    for node in module.graph.nodes:
-        result = node.meta.get("example_value")
-        if node.target is scaled_dot_product_attention and (order := _result_order(node, result)):
-            changed[node] = node.kwargs
-            node.target, node.kwargs = _stand_in, {**node.kwargs, "dtype": result.dtype, "order": order}
-    module.recompile()
-    try:
-        yield
-    finally:
-        for node, keywords in changed.items():
-            node.target, node.kwargs = scaled_dot_product_attention, keywords
-        module.recompile()
-
-
-def _result_order(node: Any, result: Any) -> tuple[int, ...] | None:
-    """None where the operands' batches are broadcast, which the stand-in does not do."""
-    query = (node.args[0] if node.args else node.kwargs["query"]).meta["example_value"]
-    rows = [list(map(expression, each.shape[:-1])) for each in (query, result)]
-    return dense_order(result) if rows[0] == rows[1] else None
-
-
-def _stand_in(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    dtype: Any,
-    order: Sequence[int],
-) -> Any:
-    """`dtype` and `order` are those of PyTorch's result. The operands' dtype differs only under autocast."""
-    if (
-        attn_mask is not None
-        and attn_mask.is_floating_point()
-        and torch.is_autocast_enabled(query.device.type)
-    ):
-        attn_mask = attn_mask.to(dtype)
-    operands = query.to(dtype), key.to(dtype), value.to(dtype), attn_mask
-    scale = None if scale is None else float(scale)
-    return torch.ops.kimectl.attention.default(
-        *operands, float(dropout_p), bool(is_causal), scale, bool(enable_gqa), list(order)
-    )
-
-
-def _attention_result(query: Any, key: Any, value: Any, *others: Any) -> Any:
-    return torch.empty_permuted(
-        (*query.shape[:-1], value.shape[-1]), others[-1], dtype=query.dtype, device=query.device
-    )
-
-
-# It exists only during a trace, so it needs no kernel.
-torch.library.define(
-    "kimectl::attention",
-    "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
-    "float? scale, bool enable_gqa, int[] order) -> Tensor",
-)
-torch.library.register_fake("kimectl::attention", _attention_result)

@@ -213,6 +213,35 @@ def test_autocast_gives_pytorchs_dtypes_with_attention_whole():
     assert names(compile_report().in_plans).count("scaled_dot_product_attention") == 2
 
 
+@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+def test_torchs_own_transformer_layers_are_taken_apart(norm_first, activation):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.1, activation, batch_first=True, norm_first=norm_first)
+    for each in layer.eval().parameters():
+        each.normal_(std=0.3)
+    x, causal = torch.randn(2, 5, 16), nn.Transformer.generate_square_subsequent_mask(5)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+
+    def calls(x):
+        attend = layer.self_attn
+        return (
+            layer(x, causal) if norm_first else layer(x, src_key_padding_mask=padding),
+            attend(x, x, x, need_weights=False),
+            attend(x, x, x, padding, average_attn_weights=norm_first),
+        )
+
+    same(compiled(calls)(x), calls(x))
+    assert_whole()
+
+
+def test_a_hash_of_integers_wraps_round_as_in_pytorch():
+    def hashed(ids, table):
+        return table[(ids * 1_000_003 + 7) % 5] @ table.T
+
+    ids, table = torch.tensor([2**50, 2**45 + 1, 3]), torch.randn(5, 8)
+    same(compiled(hashed)(ids, table), hashed(ids, table))
+    assert names(compile_report().in_pytorch) == ["mul", "add", "remainder"]
+
+
 def _step(model):
     for each in model.parameters():
         each.grad = torch.randn_like(each)
