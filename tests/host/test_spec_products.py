@@ -159,7 +159,7 @@ GROUPS = {"x": ["m", 8], "w": [3, 5, 8], "u": [5, 8], "e": ("i32", 3)}
         ("grouped_linear(x, [u, u, cast(u, f16)], e)", GROUPS, "grouped_linear needs operands of one dtype"),
         ("grouped_linear(x, [], e)", GROUPS, "must have 1 to 32"),
         (f"grouped_linear(x, [{'u, ' * 33}], e)", GROUPS, "must have 1 to 32"),
-        ("sum(x, axis=0)", GROUPS, "last axis only"),
+        ("sum(x, axis=9)", GROUPS, "has no axis 9"),
         ("sum(x, keepdims=2)", GROUPS, "keepdims must be false or true"),
         ("softmax(x, keepdims=True)", GROUPS, "no parameter 'keepdims'"),
         ("x + amax(3)", GROUPS, "has no axis"),
