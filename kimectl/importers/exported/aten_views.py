@@ -70,7 +70,12 @@ def _move(c: Call) -> Value:
 
 @handles("slice slice_copy")
 def _slice(c: Call) -> Value:
-    return views.slice_axis(c.x, c["dim"], c["start"], c["end"], *c.integers("step"))
+    (step,), start, count = c.integers("step"), c["start"] or 0, c.shape[c["dim"]]
+    extent = c.x.shape[c["dim"]]
+    if isinstance(count, int) and count and isinstance(start, int) and not isinstance(extent, int):
+        # PyTorch has taken every call to be long enough, and the plan refuses one that is not.
+        return views.narrow(c.x, c["dim"], plus(extent, start) if start < 0 else start, count, step)
+    return views.slice_axis(c.x, c["dim"], c["start"], c["end"], step)
 
 
 @handles("narrow narrow_copy")

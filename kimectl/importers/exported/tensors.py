@@ -49,7 +49,7 @@ class Symbols:
     def __init__(self, traced: Traced) -> None:
         self._traced = traced
         self._sizes: dict[Any, Size] = {}
-        self._names: set[str] = set()
+        self._examples: dict[str, int | None] = {}  # for each name that is taken
 
     def declare(self, size: Any, owner: str, axis: int, ranges: Any = None) -> None:
         """Of an axis of the input `owner`. `ranges` has the symbols' ranges, where the graph states them."""
@@ -59,10 +59,14 @@ class Symbols:
         for symbol in sorted(size.node.expr.free_symbols - self._sizes.keys(), key=str):
             span = (ranges or {}).get(symbol) or shapes.var_to_range.get(symbol)
             low, high = (_finite(span.lower), _finite(span.upper)) if span else (None, None)
-            usual = ("batch", "length")[axis] if axis < 2 else ""
-            name = _stated_name(shapes, symbol) or (usual if usual not in self._names else "")
-            self._names.add(name := name or f"{owner}_{axis}")
             example = size.node.hint if size.node.expr is symbol else None
+            usual = ("batch", "length")[axis] if axis < 2 else ""
+            # With Dim.AUTO, nothing may tie a mask's batch to that of its ids but the example's sizes.
+            is_free = usual not in self._examples or (axis == 0 and self._examples[usual] == example)
+            name = (stated := _stated_name(shapes, symbol)) or (
+                usual if usual and is_free else f"{owner}_{axis}"
+            )
+            self._examples.setdefault(name, None if stated else example)
             # PyTorch traces as if no size were 0 or 1, and then lets such calls through.
             least = low if low and low > 2 else 1
             self._sizes[symbol] = self._traced.dims.declare(name, axis, least, high, int(example or 1))

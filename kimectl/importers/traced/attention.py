@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from kimectl.base.sizes import Shape
+from kimectl.base.sizes import Shape, Size, quotient
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Reads, Value
@@ -33,8 +33,7 @@ def recognise(value: Value) -> Value | None:
     if q.op == "reshape" and q.args[0].shape[-2:] == q.shape[-2:]:
         shapes.append((*q.args[0].shape[:-1], shapes[0][-1]))
     finest = max((each for each in shapes if times(*each) == times(*shapes[0])), key=len)
-    # A lone axis before the queries is a batch.
-    lead = (times(*finest[:-3]), finest[-3]) if len(finest) > 3 else (times(*finest[:-2]), 1)
+    lead = (times(*finest[:-3]), finest[-3]) if len(finest) > 3 else _batch_and_heads(q, times(*finest[:-2]))
 
     def with_lead(x: Value, shape: Shape) -> Value:
         return views.reshape(
@@ -57,6 +56,18 @@ def recognise(value: Value) -> Value | None:
     options = {"scale": None if is_usual else scale, "softcap": scores.softcap, **found.options}
     result = maths.call("attention", q, k, v, dtype=value.dtype, mask=found.mask, bias=found.bias, **options)
     return views.reshape(views.transpose(result, 1, 2), value.shape)
+
+
+def _batch_and_heads(q: Value, matrices: Size) -> tuple[Size, Size]:
+    """Where a model holds both as one axis, the split that lets the kernel read q where it was computed."""
+    source = q
+    while source.op in views.VIEWS:
+        source = source.args[0]
+    for batch in (matrices, *source.shape) if views.has_copy(q) and times(*q.shape[:-2]) == matrices else ():
+        heads = quotient(matrices, batch)
+        if isinstance(heads, int) and not views.has_copy(views.reshape(q, [batch, heads, *q.shape[-2:]])):
+            return batch, heads
+    return matrices, 1
 
 
 def _factors(value: Value) -> tuple[Value, Value] | None:
@@ -126,7 +137,12 @@ def _scores(value: Value, depth: int = 0) -> _Scores | None:
         inner = found[0]
         if inner.op == "tanh" and (scores := behind(inner.args[0])) and not (scores.steps or scores.softcap):
             return replace(scores, scale=scores.scale * factor, softcap=factor)
-        if (scores := behind(inner)) and not scores.softcap:
+        scores = behind(inner)
+        if (
+            scores
+            and not scores.softcap
+            and all((s.fill or -math.inf) * factor < -200 for s, _ in scores.steps)
+        ):
             steps = tuple((_times(step, factor), shape) for step, shape in scores.steps)
             return replace(scores, scale=scores.scale * factor, steps=steps)
     for x, term in either_way(value, "add"):

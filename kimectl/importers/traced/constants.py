@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.base.sizes import fixed, names_in
+from kimectl.base.sizes import names_in
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Reads, Value, in_order
 from kimectl.importers.traced.known import at_sizes, known
 from kimectl.importers.traced.rewriting import rewritten
 
-_FOLDED = 256  # elements; the plan works larger results out for itself, at load
+_FOLDED = 1024  # elements; the plan works larger results out for itself, at load
 _LONGEST = 1 << 13  # the size up to which a dim is tried
 _MOST_ELEMENTS = _LONGEST**2
 _STEPS = ("floor", "ceil", "trunc", "round", "floor_divide", "trunc_divide")
@@ -48,18 +48,31 @@ def samples(value: Value) -> Iterator[Array | None]:
 
 def fold_constants(value: Value) -> Value | None:
     """Small results become constants, and a truth that never varies becomes a number."""
+    if value.op in ("embedding", "index_select") and (taken := _taken_in_order(value)):
+        return taken
     if not value.is_constant or value.op in ("number", "arange", "expand"):
         return None
-    is_small = value.reads is Reads.NOTHING and fixed(times(*value.shape)) <= _FOLDED
-    if is_small and value.op not in ("constant", "reshape", "permute") and 0 not in value.shape:
+    count = times(*value.shape)
+    is_small = isinstance(count, int) and count <= (_FOLDED if value.reads is Reads.NOTHING else 1)
+    if is_small and count and (count == 1 or value.op not in ("constant", "reshape", "permute")):
         found = known(value, 1 << 22)
-        if found is not None and not (value.dtype.is_float and np.isnan(found).any()):
+        if found is not None and not (found.dtype != object and np.isnan(found).any()):
             return value.graph.constant(found, value.dtype)
     if value.dtype is DType.BOOL and value.op not in views.VIEWS:
         for truth in (True, False):
             if all(each is not None and (each == truth).all() for each in samples(value)):
                 return value.graph.full(value.shape, truth, DType.BOOL)
     return None
+
+
+def _taken_in_order(lookup: Value) -> Value | None:
+    """Exporters write `mask[rows, columns]` as a lookup of every element in turn."""
+    table, ids = lookup.args[::-1] if lookup.op == "embedding" else lookup.args
+    axis = lookup.options.get("axis", 0)
+    if not ids.is_constant or times(*ids.shape) != table.shape[axis]:
+        return maths.take(table, ids, axis) if views.unexpanded(ids).op == "number" else None
+    is_count = (each is not None and (each.ravel() == np.arange(each.size)).all() for each in samples(ids))
+    return views.reshape(table, lookup.shape) if all(is_count) else None
 
 
 def with_exact_steps(outputs: Sequence[Value]) -> list[Value]:

@@ -16,6 +16,8 @@ def sink(value: Value) -> Value | None:
         return _elementwise(value)
     if value.op == "concat":
         return _concat(value)
+    if value.op == "permute":
+        return _copied_in_order(value)
     if not value.args or value.args[0].op not in ("permute", "reshape"):
         return None
     view, source = value.args[0], value.args[0].args[0]
@@ -111,10 +113,12 @@ def _trimmed(operand: Value) -> Value:
 def _on_rows(value: Value, view: Value, source: Value) -> Value | None:
     """Of an op along the last axis, which the view must leave alone."""
     order = view.options.get("axes")
+    if views.is_copy(view) and source.args[0].op == "attention" and view.rank == 2:
+        source = views.flatten(source, 2)  # as nn.MultiheadAttention joins its heads, with the batch second
     if source.shape[-1:] != view.shape[-1:] or (order and order[-1] != view.rank - 1):
         return None
-    if view.op == "reshape" and value.op == "linear" and source.op == "permute":
-        return None  # its copy is needed anyway
+    if views.is_copy(view) and value.op == "linear" and source is view.args[0]:
+        return None  # its result is the larger to copy
     options = {**value.options, **({"axis": source.rank - 1} if "axis" in value.options else {})}
     shape, args = (*source.shape[:-1], value.shape[-1]), (source, *value.args[1:])
     inner = _sunk(value.graph.make(value.op, args, shape, value.dtype, options, value.keywords))
@@ -127,3 +131,21 @@ def _concat(value: Value) -> Value | None:
     order = view.options["axes"]
     parts = [views.permute(each, views.inverse(order)) for each in value.args]
     return views.permute(views.concat(parts, order[value.options["axis"]]), order)
+
+
+def _copied_in_order(value: Value) -> Value | None:
+    """A copy that is then permuted, as in a channel shuffle, is made in that order to begin with."""
+    cut, order = value.args[0], value.options["axes"]
+    copy = cut.args[0] if cut.op == "slice" else cut
+    if not views.is_copy(copy):
+        return None
+    source = copy.args[0]
+    runs = sorted(views.groups(source.shape, copy.shape), key=lambda run: order.index(run[1][0]))
+    if [axis for _, after in runs for axis in after] != [axis for axis in order if copy.shape[axis] != 1]:
+        return None
+    units = [axis for axis, size in enumerate(source.shape) if size == 1]
+    moved = views.permute(source, [*units, *(axis for before, _ in runs for axis in before)])
+    whole = views.reshape(moved, [copy.shape[axis] for axis in order])
+    return (
+        whole if cut is copy else views.sliced(whole, [cut.options["parts"][a] for a in order], value.shape)
+    )

@@ -116,7 +116,10 @@ class Lines:
             is_light = maths.is_elementwise(value) or value.op == "batch_norm"
             # Integers in a float line would make all of it f64.
             converts = value.op == "cast" and value.dtype.is_float and not value.args[0].dtype.is_float
-            if self._readers[value] > 1 or value.op in MOVES or (converts and value.args[0].dtype.bytes > 1):
+            if value.op == "where" and value.dtype.is_float and _reads_integers(value.args[0]):
+                cut(value.args[0])
+            is_shared = self._readers[value] > 1 and not _is_test_of_input(value)
+            if is_shared or value.op in MOVES or (converts and _reads_integers(value.args[0])):
                 cut(value)
             for each in value.args[value.op == "embedding" :] if not is_light else ():
                 if value.op not in _ROWS or anchors[inner(each)]:
@@ -246,3 +249,15 @@ class Lines:
         parts = (self._number(self._graph.number(each, value.dtype), True).text for each in array.flat)
         joined = ", ".join(f"reshape({each}, [1])" for each in parts)
         return Text(f"reshape(concat([{joined}]), {list(array.shape)})")
+
+
+def _reads_integers(value: Value) -> bool:
+    """Whether it is an i32 or an i64, or a truth about some."""
+    is_truth = value.dtype is DType.BOOL and (maths.is_elementwise(value) or value.op in ("any", "all"))
+    steps = in_order([value], lambda each: each.dtype.is_float) if is_truth else [value]
+    return any(each.dtype in (DType.I32, DType.I64) and each.op != "number" for each in steps)
+
+
+def _is_test_of_input(value: Value) -> bool:
+    """Such as `attention_mask != 0`, which is cheaper to repeat than to store."""
+    return value.op in maths.COMPARISONS and {each.op for each in value.args} == {"input", "number"}

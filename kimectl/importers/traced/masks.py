@@ -20,6 +20,7 @@ from kimectl.importers.traced.rewriting import either_way, remade, uncast
 
 _HIDING = -9e3  # a score this low has no weight; 16-bit models round -1e4
 _ABSORBING = -1e30  # any score that is added to this is lost in its rounding
+_DEEPEST = 4  # sums within sums
 _LOST_SCORES = 16  # a sum that rounds by so much has lost the usual scores
 
 
@@ -92,8 +93,10 @@ def _masking(steps: Sequence[Step], scores: Shape) -> Masking:
     is_padding = mask.shape[1:3] == (1, 1) and len({replace(each, visible=mask) for each in rest}) == 1
     if not is_padding or options or bias:
         return Masking(bias=_as_one_bias(steps))
-    has_keys = maths.reduce("any", mask, [-1], keepdims=True)
-    return Masking(mask | ~has_keys, has_keys=has_keys if rest[0].absorbs else None)
+    keys = views.flatten(mask, 1)
+    has_keys = maths.reduce("any", keys, [1], keepdims=True)
+    mask = views.reshape(keys | ~has_keys, mask.shape)
+    return Masking(mask, has_keys=views.reshape(has_keys, [-1, 1, 1, 1]) if rest[0].absorbs else None)
 
 
 def _small(value: Value) -> Value:
@@ -110,25 +113,24 @@ def _as_one_bias(steps: Sequence[Step]) -> Value:
     return _small(total)
 
 
-def _parts(term: Value) -> Iterator[Value | _Hiding]:
+def _parts(term: Value, depth: int = 0) -> list[Value | _Hiding]:
     """A sum of biases, and of masks that add 0 to the scores that they keep."""
     term = uncast(term)
     if maths.number_of(term) == 0:
-        return
-    if term.op in views.VIEWS and any(isinstance(each, _Hiding) for each in _parts(term.args[0])):
-        for part in _parts(term.args[0]):
+        return []
+    if found := _two_sided(term):
+        visible, kept, fill = found
+        rest = _parts(views.with_rank(kept, term.rank), depth + 1) if kept else []
+        return [_Hiding(views.with_rank(visible, term.rank), fill), *rest]
+    parts: list[Value | _Hiding] = []
+    if term.op == "add" and depth < _DEEPEST:
+        parts = [part for each in term.args for part in _parts(views.with_rank(each, term.rank), depth + 1)]
+    if term.op in views.VIEWS:
+        for part in _parts(term.args[0], depth):
             inner = views.expand(part if isinstance(part, Value) else part.visible, term.args[0].shape)
             seen = remade(term, [inner])
-            yield seen if isinstance(part, Value) else replace(part, visible=seen)
-    elif found := _two_sided(term):
-        visible, kept, fill = found
-        yield _Hiding(views.with_rank(visible, term.rank), fill)
-        yield from _parts(views.with_rank(kept, term.rank)) if kept else ()
-    elif term.op == "add" and any(isinstance(part, _Hiding) for each in term.args for part in _parts(each)):
-        for each in term.args:
-            yield from _parts(views.with_rank(each, term.rank))
-    else:
-        yield term
+            parts.append(seen if isinstance(part, Value) else replace(part, visible=seen))
+    return parts if any(isinstance(each, _Hiding) for each in parts) else [term]
 
 
 def _two_sided(term: Value) -> tuple[Value, Value | None, float] | None:
@@ -148,7 +150,7 @@ def _two_sided(term: Value) -> tuple[Value, Value | None, float] | None:
             is_whole = source.op == "cast" and (hidden.op != "sub" or maths.number_of(hidden.args[0]) == 1)
             if is_whole or fill <= _ABSORBING:
                 return _is_nothing(hidden), None, fill
-    if term.is_constant and term.op != "number":
+    if term.is_constant and term.op not in ("number", *views.VIEWS):
         fills = set()
         for sample in samples(term):
             if sample is None or ((sample != 0) & ~(sample <= _HIDING)).any():

@@ -103,7 +103,8 @@ def _with_rest(value: Value) -> Value | None:
     rope = turned.args[0] if turned.op == "permute" else turned
     if rope.op != "rope" or (cut := rope.args[0]).op != "slice" or order[-1] != value.rank - 1:
         return None
-    x, size = cut.args[0], cut.shape[-1]
+    size, shape = cut.shape[-1], (*cut.shape[:-1], value.shape[-1])
+    x = views.sliced(cut.args[0], cut.options["parts"], shape)
     if views.split(views.permute(x, order), -1, [size, rest.shape[-1]]) != [views.permute(cut, order), rest]:
         return None
     options = {**rope.options, **({} if rope.keywords else {"size": size})}

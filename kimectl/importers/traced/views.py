@@ -39,6 +39,15 @@ def unexpanded(x: Value) -> Value:
     return x.args[0] if x.op == "expand" else x
 
 
+def is_copy(x: Value) -> bool:
+    """Whether it joins axes that lie apart, which no strides can do."""
+    return x.op == "reshape" and x.args[0].op == "permute"
+
+
+def has_copy(x: Value) -> bool:
+    return x.op in VIEWS and (is_copy(x) or has_copy(x.args[0]))
+
+
 def with_rank(x: Value, rank: int) -> Value:
     """With axes of size 1 in front."""
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
@@ -169,7 +178,7 @@ def flatten(x: Value, first: int = 0, last: int = -1) -> Value:
 def sliced(x: Value, parts: Sequence[Sequence[Size]], shape: Sequence[Size]) -> Value:
     """Each axis has a start and a positive step in `parts`, which must stay inside it."""
     parts = [[start, 1 if count == 1 else step] for (start, step), count in zip(parts, shape, strict=True)]
-    if tuple(shape) == x.shape:
+    if tuple(shape) == x.shape and all(start == 0 for start, _ in parts):
         return x
     flat = x.args[0] if x.op == "reshape" else x
     if flat.op == "arange" and flat.shape[0] in x.shape and all(part == [0, 1] for part in parts):
