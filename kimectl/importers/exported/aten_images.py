@@ -84,7 +84,7 @@ for _mode, _names in _MODES.items():
 
 @handles(
     "batch_norm native_batch_norm cudnn_batch_norm _native_batch_norm_legit "
-    "_native_batch_norm_legit_no_training _batch_norm_no_update"
+    "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional _batch_norm_no_update"
 )
 def _batch_norm(c: Call) -> Value | list[Value]:
     eps = c.number("eps" if "eps" in c.arguments else "epsilon")

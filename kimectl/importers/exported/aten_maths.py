@@ -230,6 +230,14 @@ def _length(c: Call) -> Value:
     return elementwise("pow", total("sum", elementwise("pow", elementwise("abs", x), order)), 1 / order)
 
 
+@handles("_weight_norm")
+def _weight_norm(c: Call) -> Value:
+    v: Value = c["v"]
+    kept = None if c["dim"] == -1 else views.axis_of(c["dim"], v.rank)  # -1 stands for none
+    axes = [axis for axis in range(v.rank) if axis != kept]
+    return v * elementwise("mul", elementwise("rsqrt", maths.reduce("sum", v * v, axes, True)), c["g"])
+
+
 define("softmax _softmax special_softmax", lambda c: maths.scan("softmax", _given_as(c), c["dim"], c.dtype))
 define("log_softmax _log_softmax", lambda c: maths.scan("log_softmax", _given_as(c), c["dim"], c.dtype))
 define("_safe_softmax", lambda c: maths.safe_softmax(_given_as(c), c["dim"]))

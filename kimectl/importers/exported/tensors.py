@@ -1,5 +1,6 @@
 """PyTorch's dtypes, tensors and symbolic sizes, as ours."""
 
+import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -118,6 +119,7 @@ def _stated_name(shapes: Any, symbol: Any) -> str:
     """That of its `torch.export.Dim`. Only the tracer's records have it, and a loaded program has none."""
     names = getattr(shapes, "source_name_to_debug_name", {})
     for source in getattr(shapes, "var_to_sources", {}).get(symbol, ()):
-        if name := names.get(source.name() if callable(source.name) else source.name):
-            return str(name)
+        key = source.name() if callable(source.name) else source.name
+        if name := key if type(source).__name__ == "ConstantSource" else names.get(key):
+            return str(next(iter(re.findall(r"[^\W\d]\w*", name)), ""))  # of `2*half + 1`
     return ""

@@ -63,9 +63,9 @@ def _batch_and_heads(q: Value, matrices: Size) -> tuple[Size, Size]:
     source = q
     while source.op in views.VIEWS:
         source = source.args[0]
-    for batch in (matrices, *source.shape) if views.has_copy(q) and times(*q.shape[:-2]) == matrices else ():
+    for batch in source.shape[:-1]:
         heads = quotient(matrices, batch)
-        if isinstance(heads, int) and not views.has_copy(views.reshape(q, [batch, heads, *q.shape[-2:]])):
+        if isinstance(heads, int) and quotient(source.shape[-1], times(heads, q.shape[-1])):
             return batch, heads
     return matrices, 1
 

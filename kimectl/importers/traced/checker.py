@@ -23,6 +23,7 @@ def reason(error: InputError, graph: Traced) -> str:
     """The checker's message, without its quotation of a line that the user never wrote."""
     why = re.sub(r"operand\d+ ", "", re.sub(r"^in `[^`]*`: ", "", str(error)))
     named = [name for name in graph.dims.buckets if re.search(rf"\b{name}\b", why)]
+    named = [name for name in named if name not in graph.dims.batches] or named
     if named and re.search("fixed|bucketed", why):
         why += f"; give {' and '.join(named)} one size, with dims= or --set"
     return why

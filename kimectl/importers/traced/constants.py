@@ -53,8 +53,9 @@ def fold_constants(value: Value) -> Value | None:
     if not value.is_constant or value.op in ("number", "arange", "expand"):
         return None
     count = times(*value.shape)
+    is_part = value.op == "slice" and value.args[0].op == "constant" and isinstance(count, int)
     is_small = isinstance(count, int) and count <= (_FOLDED if value.reads is Reads.NOTHING else 1)
-    if is_small and count and (count == 1 or value.op not in ("constant", "reshape", "permute")):
+    if (is_small or is_part) and count and (count == 1 or value.op not in ("constant", "reshape", "permute")):
         found = known(value, 1 << 22)
         if found is not None and not (found.dtype != object and np.isnan(found).any()):
             return value.graph.constant(found, value.dtype)

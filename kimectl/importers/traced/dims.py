@@ -104,6 +104,11 @@ class Dims:
         return {name: dim.buckets[-1] for name, dim in self._dims.items()}
 
     @property
+    def batches(self) -> set[str]:
+        """The dims of first axes."""
+        return {name for name, dim in self._dims.items() if dim.is_batch}
+
+    @property
     def lowest(self) -> dict[str, int]:
         return {name: dim.low for name, dim in self._dims.items()}
 

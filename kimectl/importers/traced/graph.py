@@ -74,7 +74,6 @@ class Stored:
 
     name: str
     load: Callable[[], Array]
-    in_checkpoint: bool = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)

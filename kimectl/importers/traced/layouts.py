@@ -47,6 +47,11 @@ def _sunk(value: Value) -> Value:
     return sink(value) or value
 
 
+def _permuted(x: Value, order: list[int]) -> Value:
+    moved = views.permute(x, order)
+    return _sunk(moved) if moved.op == "permute" else moved
+
+
 def _unit_order(view: Value) -> list[int] | None:
     """The permutation that this reshape was, if it only moves axes of size 1."""
     source = view.args[0]
@@ -84,8 +89,7 @@ def _past(value: Value, view: Value) -> Value | None:
     if view.op == "permute":
         back = views.inverse(view.options["axes"])
         args = [
-            views.permute(views.with_rank(each, value.rank), back) if each.rank else each
-            for each in value.args
+            _permuted(views.with_rank(each, value.rank), back) if each.rank else each for each in value.args
         ]
         return views.permute(inner(args), view.options["axes"])
     # A later op in this shape needs the reshape anyway, and may do this work in its own launch.
@@ -129,7 +133,7 @@ def _concat(value: Value) -> Value | None:
     if not (view := _latest([each for each in value.args if each.op == "permute"])):
         return None
     order = view.options["axes"]
-    parts = [views.permute(each, views.inverse(order)) for each in value.args]
+    parts = [_permuted(each, views.inverse(order)) for each in value.args]
     return views.permute(views.concat(parts, order[value.options["axis"]]), order)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import format_size
+from kimectl.checkpoints.names import constant_name
 from kimectl.importers.traced import maths
 from kimectl.importers.traced.checker import reason
 from kimectl.importers.traced.dims import plus
@@ -21,6 +22,7 @@ from kimectl.importers.traced.graph import Stored, Traced, Value, in_order
 from kimectl.importers.traced.names import Names, abbreviated, identifier
 from kimectl.importers.traced.precision import MOVES, Precision, rounded_operands
 from kimectl.importers.traced.spelling import Text, number_text, spell
+from kimectl.ir import ops
 from kimectl.ir.node import Node, tensor
 from kimectl.ir.operand import Operand
 from kimectl.spec.expression import check_line
@@ -32,7 +34,7 @@ _LOOKUPS = ("embedding", "concat", "rope")
 _ROWS = (*maths.REDUCTIONS, *maths.SCANS, "rms_norm", "layer_norm")
 _MOST_TERMS = 24  # in a line, which is for people too
 # Larger constants would bloat the plan's code, or pass the limits of a spec.
-_LARGEST_CONSTANT, _ALL_CONSTANTS = 1 << 14, 40_000
+_ALWAYS_CONSTANT, _LARGEST_CONSTANT, _ALL_CONSTANTS = 128, 1 << 14, 40_000
 
 
 @dataclass(frozen=True)
@@ -177,10 +179,10 @@ class Lines:
             self._unclaimed.remove(name)
         else:
             name = self._names.new(abbreviated(name, 3))
-        if isinstance(held, np.ndarray) and (
-            held.size > min(_LARGEST_CONSTANT, self._room) and held.size > 1
+        if isinstance(held, np.ndarray) and held.size > max(
+            min(_LARGEST_CONSTANT, self._room), _ALWAYS_CONSTANT
         ):
-            held = Stored(name, held.view, in_checkpoint=False)
+            held = Stored(constant_name(held), held.view)
         if isinstance(held, Stored):
             self.weights.append(Declared(name, value, dtype, held, is_moved=value is not leaf))
         elif held is not None:
@@ -188,6 +190,8 @@ class Lines:
             self.constants.append(Declared(name, value, dtype, array=held))
         self._named[value] = name
         self._enter(name, value, dtype)
+        if isinstance(held, np.ndarray) and held.ndim == 1:  # `rope` takes its frequencies as nothing else
+            self._tensors[name] = Node(ops.CONSTANT, (), value.shape, dtype, options=tuple(held.tolist()))
         return Text(name)
 
     def _text(self, value: Value, is_tensor: bool = False) -> Text:

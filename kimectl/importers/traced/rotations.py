@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.base.sizes import resolve
+from kimectl.base.sizes import Size, resolve
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Reads, Value, in_order
@@ -46,16 +46,20 @@ def _halves(value: Value) -> tuple[Value, Value, bool] | None:
     return uncast(views.reshape(first, shape)), uncast(views.reshape(second, shape)), joined is not value
 
 
+def _widened(part: Value, size: Size) -> Value | None:
+    """Of a slice: `size` neighbours along the last axis from where it starts, which may not all exist."""
+    cut, order = (part.args[0], part.options["axes"]) if part.op == "permute" else (part, range(part.rank))
+    if cut.op != "slice":
+        return None
+    parts, shape = list(cut.options["parts"]), list(cut.shape)
+    parts[order[-1]], shape[order[-1]] = [parts[order[-1]][0], 1], size
+    return views.permute(views.sliced(cut.args[0], parts, shape), order)
+
+
 def _whole(first: Value, second: Value, is_interleaved: bool) -> Value | None:
     """The tensor whose pairs these are."""
-    cut = first.args[0] if first.op == "permute" else first
-    if cut.op != "slice" or not isinstance(half := first.shape[-1], int):
+    if not isinstance(half := first.shape[-1], int) or not (x := _widened(first, 2 * half)):
         return None
-    axis = first.options["axes"][-1] if first.op == "permute" else cut.rank - 1
-    parts, shape = list(cut.options["parts"]), list(cut.shape)
-    parts[axis], shape[axis] = [parts[axis][0], 1], 2 * half
-    x = views.sliced(cut.args[0], parts, shape)
-    x = views.permute(x, first.options["axes"]) if first.op == "permute" else x
     step = 2 if is_interleaved else 1
     own = [views.narrow(x, -1, start, half, step) for start in (0, 1 if is_interleaved else half)]
     return x if own == [first, second] else None
@@ -101,15 +105,18 @@ def _with_rest(value: Value) -> Value | None:
     turned, rest = value.args
     order = turned.options["axes"] if turned.op == "permute" else list(range(turned.rank))
     rope = turned.args[0] if turned.op == "permute" else turned
-    if rope.op != "rope" or (cut := rope.args[0]).op != "slice" or order[-1] != value.rank - 1:
+    if rope.op != "rope" or order[-1] != value.rank - 1 or "size" in rope.options:
         return None
-    size, shape = cut.shape[-1], (*cut.shape[:-1], value.shape[-1])
-    x = views.sliced(cut.args[0], cut.options["parts"], shape)
-    if views.split(views.permute(x, order), -1, [size, rest.shape[-1]]) != [views.permute(cut, order), rest]:
+    size, x = rope.shape[-1], _widened(rope.args[0], value.shape[-1])
+    if not x or views.permute(x, order).shape != value.shape:
+        return None
+    if views.narrow(x, -1, 0, size) is not rope.args[0]:
+        return None
+    if views.permute(views.narrow(x, -1, size, rest.shape[-1]), order) is not rest:
         return None
     options = {**rope.options, **({} if rope.keywords else {"size": size})}
     whole = x.graph.make("rope", (x, *rope.args[1:]), x.shape, value.dtype, options, rope.keywords)
-    return views.permute(whole, order) if views.permute(x, order).shape == value.shape else None
+    return views.permute(whole, order)
 
 
 def _rope(x: Value, angles: _Angles, frequencies: Array, is_interleaved: bool, dtype: DType) -> Value | None:

@@ -44,10 +44,6 @@ def is_copy(x: Value) -> bool:
     return x.op == "reshape" and x.args[0].op == "permute"
 
 
-def has_copy(x: Value) -> bool:
-    return x.op in VIEWS and (is_copy(x) or has_copy(x.args[0]))
-
-
 def with_rank(x: Value, rank: int) -> Value:
     """With axes of size 1 in front."""
     return reshape(x, (1,) * (rank - x.rank) + x.shape)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kimectl.base.dtypes import Array, DType, parse_dtype
@@ -58,25 +59,18 @@ def import_model(
     given = {name: read_sizes(name, sizes) for name, sizes in (dims or {}).items()}
     single = [name for name, sizes in given.items() if isinstance(sizes, int)]
 
-    def attempt(fixed: Sequence[str]) -> Imported:
-        chosen = {
-            name: [each] if name in single and name not in fixed else each for name, each in given.items()
-        }
-        return write_spec(read(chosen), dtype, warn, batch_invariant=batch_invariant)
+    def traced(fixed: Sequence[str]) -> Traced:
+        return read(
+            {key: [each] if key in single and key not in fixed else each for key, each in given.items()}
+        )
 
-    try:
-        return attempt(())
-    except UnsupportedModel as error:
-        advice = " ".join(re.findall(r"; give (.*) one size", str(error))).split()
-        named = [name for name in single if identifier(name) in advice]
-        if not single:
-            raise
-    try:
-        return attempt(named or single)
-    except UnsupportedModel:
-        if len(named) in (0, len(single)):
-            raise
-    return attempt(single)
+    model = traced(())
+    others = [name for name in single if identifier(name) not in model.dims.batches]
+    for fixed in dict.fromkeys(map(tuple, filter(None, (others, single)))):
+        with suppress(UnsupportedModel):
+            return write_spec(model, dtype, warn, batch_invariant=batch_invariant)
+        model = traced(fixed)
+    return write_spec(model, dtype, warn, batch_invariant=batch_invariant)
 
 
 def write_spec(

@@ -1,0 +1,248 @@
+"""What the passes recognise, and that 16 bits are safe. Each case is PyTorch's own spelling and result."""
+
+import math
+
+import numpy as np
+import pytest
+
+from kimectl.base.dtypes import DType
+from tests.exported_cases import F, check, imported, nn, randn, torch
+from tests.imported_checks import assert_close, launches, ops_of, results
+
+LOWEST = torch.finfo(torch.float32).min
+
+
+def ops(found):
+    return set(ops_of(found.spec)) - {"tensor", "number", "cast", "reshape", "permute"}
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("gelu", lambda x: x * 0.5 * (1 + torch.erf(x / 1.4142135))),
+        ("gelu", lambda x: (torch.erf(x * 0.70710678) + 1) * x * 0.5),
+        ("gelu_tanh", lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))),
+        ("gelu_tanh", lambda x: 0.5 * x * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x)))),
+        ("silu", lambda x: torch.sigmoid(x) * x),
+        ("hardswish", lambda x: x * F.relu6(x + 3) / 6),
+        ("softmax", lambda x: (e := (x - x.amax(-1, True)).exp()) / e.sum(-1, True)),
+        ("rms_norm", lambda x: x * torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6)),
+        ("rms_norm", lambda x: x / torch.sqrt((x * x).sum(-1, True) / 16 + 1e-6)),
+        ("layer_norm", lambda x: (x - x.mean(-1, True)) / torch.sqrt(x.var(-1, False, True) + 1e-5)),
+        ("layer_norm", lambda x: (d := x - x.mean(1, True)) * (d.square().mean(1, True) + 1e-5) ** -0.5),
+    ],
+)
+def test_a_spelled_out_function_becomes_one_op(name, spelling):
+    assert ops(check(spelling, 3 * randn(2, 5, 16))) - {"transpose", "channels_last"} == {name}
+
+
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda x: x * torch.sigmoid(1.702 * x),
+        lambda x: x * 0.5 * (1 + torch.erf(x / 1.42)),
+        lambda x: x * torch.rsqrt(x.pow(2).sum(-1, True) + 1e-6),
+        lambda x: x / (x.pow(2).mean(-1, True).sqrt() + 0.1),
+        lambda x: x.exp() / x.exp().sum(0, True).sum(-1, True),
+    ],
+)
+def test_what_only_resembles_one_is_left(lookalike):
+    assert not ops(check(lookalike, 3 * randn(2, 5, 16))) & {"silu", "gelu", "rms_norm", "softmax"}
+
+
+def test_a_norm_takes_its_gain_and_shift_across_casts():
+    def norm(x, gamma, beta):
+        centred = x.float() - x.float().mean(-1, True)
+        return gamma * (centred * torch.rsqrt(centred.pow(2).mean(-1, True) + 1e-5)).half() + beta
+
+    assert ops(check(norm, *(randn(*each).half() for each in ([3, 16], [16], [16])), error=1e-3)) == {
+        "layer_norm"
+    }
+
+
+@pytest.mark.parametrize("source", [torch.float16, torch.float32])
+def test_squares_do_not_overflow_in_a_norm_that_is_not_recognised(source):
+    def norm(x):
+        squares = x.float() ** 2
+        return (x / (squares.mean(-1, True).sqrt() + 1e-6) + 1e-9 * squares.flip(0)).to(x.dtype)
+
+    x = (300 + randn(4, 16)).to(source)
+    assert "rms_norm" not in ops(check(norm, x, dtype="f16", error=1e-3))
+
+
+def test_raw_scores_do_not_overflow_where_they_are_stored():
+    def weights(q, k, mask):
+        return torch.softmax((q @ k.mT).flip(-1) / 1e5 + (1 - mask) * LOWEST, -1)
+
+    mask = torch.tensor([[1.0, 1, 0, 1], [0, 0, 0, 0]])[:, None]
+    check(weights, 200 + randn(2, 4, 16), 200 + randn(2, 4, 16), mask, dtype="f16", error=1e-3)
+
+
+def test_a_stream_that_only_rms_norms_read_may_pass_the_largest_f16():
+    class Stream(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = x + 3e3 * layer(F.rms_norm(x, [16])).relu() * 100
+            return F.rms_norm(x, [16])
+
+    check(Stream(), randn(4, 16), dtype="f16", error=2e-3)
+
+
+def test_angles_stay_in_f32():
+    class Embedding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("frequencies", 0.77 ** torch.arange(8.0))
+
+        def forward(self, steps):
+            angles = steps[:, None].float() * self.frequencies
+            return torch.cat([angles.sin(), angles.cos()], -1)
+
+    check(Embedding(), torch.tensor([3, 999, 5001]), dtype="f16", error=1e-3)
+
+
+def test_a_whole_number_from_a_logarithm_has_the_sources_rounding():
+    def ranges(x):
+        distances = torch.arange(1, x.shape[0] + 1).float()
+        return x + (torch.log(distances / 8) / math.log(128 / 8) * 8).long()
+
+    check(ranges, torch.zeros(2000, dtype=torch.long), dtype="f16", error=0)
+
+
+def heads(x, count=4):
+    return x.unflatten(-1, (count, -1)).transpose(1, 2)
+
+
+def attending(scoring):
+    def attend(q, k, v, mask):
+        scores = scoring(heads(q) @ heads(k).transpose(-1, -2), mask[:, None, None])
+        return (scores.softmax(-1) @ heads(v)).transpose(1, 2).flatten(2)
+
+    return attend
+
+
+def lower(scores, diagonal=0):
+    return torch.ones(scores.shape[-2:], dtype=torch.bool).tril(diagonal)
+
+
+SCORINGS = {
+    "unscaled": (lambda s, m: s, "scale=1.0"),
+    "scaled": (lambda s, m: s / math.sqrt(8), "4, 8]))"),
+    "capped": (lambda s, m: torch.tanh(s * 0.3 / 5) * 5, "softcap=5.0"),
+    "causal": (lambda s, m: (s * 0.3).masked_fill(~lower(s), -math.inf), "causal=True"),
+    "causal, added": (lambda s, m: s + torch.full(s.shape[-2:], LOWEST).triu(1), "causal=True"),
+    "window": (lambda s, m: s.masked_fill(~(lower(s, 1) & ~lower(s, -3)), LOWEST), "window=[2, 1]"),
+    "nothing hidden": (lambda s, m: s + (1 - torch.ones_like(m)) * LOWEST, "4, 8]), scale=1.0)"),
+    "padding, added": (lambda s, m: s + (1.0 - m.float()) * LOWEST, "mask=reshape("),
+    "padding, -10000": (lambda s, m: s + (1.0 - m.float()) * -1e4, "mask=reshape("),
+    "padding, filled": (lambda s, m: s.masked_fill(m == 0, -1e9), "[batch, 1, 1, length]"),
+    "padding, twice": (
+        lambda s, m: s + (t := 1.0 - m.expand(s.shape)).masked_fill(t.bool(), LOWEST),
+        "mask=",
+    ),
+    "causal padding": (lambda s, m: s + torch.where(lower(s) & m.bool(), 0, LOWEST), "bias="),
+    "strictly causal": (lambda s, m: s.masked_fill(~lower(s, -1), LOWEST), "bias="),
+}
+
+
+@pytest.mark.parametrize("name", SCORINGS)
+def test_attention_is_one_op_and_a_fully_padded_row_matches(name):
+    scoring, spelt = SCORINGS[name]
+
+    def inputs(batch, length):
+        mask = (torch.arange(length) >= torch.tensor([[length], [0], [2]])[:batch]).long()
+        return *(randn(batch, length, 32, seed=seed) for seed in range(3)), mask
+
+    # The source rounds the scores of a row that it hides with -10000.
+    found = check(
+        attending(scoring), *inputs(2, 6), then=inputs(3, 9), error=1e-3 if "10000" in name else 2e-6
+    )
+    assert spelt in found.text and not ops(found) & {"softmax", "matmul"}
+    assert "permute(" not in found.text
+
+
+def test_a_row_with_no_key_gives_zeros_in_scaled_dot_product_attention():
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask & lower(q @ q.mT), enable_gqa=True)
+
+    mask = torch.tensor([[True] * 5, [False, False, True, True, True]])[:, None, None]
+    found = check(attend, randn(2, 4, 5, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 8, seed=1), mask)
+    assert "mask=mask, causal=True" in found.text and "expand" not in found.text
+
+
+def test_causal_attention_with_more_keys_is_aligned_as_in_torch():
+    check(
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True), randn(2, 3, 8), randn(2, 5, 8)
+    )
+
+
+def test_attention_that_no_kernel_takes_stays_products():
+    found = check(F.scaled_dot_product_attention, randn(2, 3, 8), randn(2, 5, 8), randn(2, 5, 4))
+    assert ops(found) >= {"softmax", "matmul"}
+
+
+def turned(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * torch.cat([cos, cos], -1) + torch.cat([-second, first], -1) * torch.cat([sin, sin], -1)
+
+
+def turned_by_pairs(x, cos, sin):
+    first, second = x[..., ::2], x[..., 1::2]
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)
+
+
+def turned_in_part(x, cos, sin):
+    return torch.cat([turned(x[..., :4], cos[..., :2], sin[..., :2]), x[..., 4:]], -1)
+
+
+@pytest.mark.parametrize("turn", [turned, turned_by_pairs, turned_in_part])
+@pytest.mark.parametrize("kind", ["computed", "table", "squared"])
+def test_rope_is_recognised_by_the_values_of_its_tables(turn, kind):
+    frequencies = torch.tensor([1.0, 0.3, 0.02, 0.001])
+    table = torch.arange(50.0)[:, None] ** (1 + (kind == "squared")) * frequencies
+    cosines, sines = table.cos(), table.sin()
+
+    def rotate(x, positions):
+        if kind == "computed":
+            angles = positions[:, None, :, None] * frequencies
+            return turn(x, angles.cos(), angles.sin())
+        return turn(x, F.embedding(positions, cosines)[:, None], F.embedding(positions, sines)[:, None])
+
+    found = check(rotate, randn(2, 3, 5, 8), torch.tensor([[0, 1, 2, 3, 4], [49, 7, 7, 0, 30]]), error=1e-5)
+    assert (ops(found) - {"transpose"} == {"rope"}) is (kind != "squared")
+
+
+def test_permutations_cancel_through_an_image_network():
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.up = nn.Conv2d(8, 8, 3), nn.ConvTranspose2d(16, 8, 2, 2)
+            self.norm, self.slope = nn.BatchNorm2d(8), nn.PReLU(8)
+
+        def forward(self, x):
+            x = self.slope(self.norm(self.stem(x)))
+            x = torch.cat([F.max_pool2d(x, 2), F.avg_pool2d(F.pad(x, (1, 0, 0, 1), mode="reflect"), 2)], 1)
+            x = self.up(x * x.mean((2, 3), True).sigmoid())
+            return F.interpolate(x, scale_factor=2.0, mode="bilinear").softmax(1)[:, :4]
+
+    found = check(Network(), randn(2, 8, 10, 10))
+    assert "layout: nchw" in found.text and found.text.count("permute(") == 1
+    assert "batch_norm" not in {node.op.name for task in launches(found.spec) for node in task.value.walk()}
+
+
+def test_multihead_attention_needs_no_copy():
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    assert all(task.op for task in launches(check(layer, randn(2, 5, 32), then=[randn(3, 7, 32)]).spec))
+
+
+def test_dtype_converts_matrices_inputs_and_outputs_but_keeps_small_vectors():
+    layer = nn.Linear(16, 16)
+    layer.bias.data.fill_(1e-9)
+    found = imported(layer, randn(2, 16), dtype=torch.bfloat16)
+    assert {each.dtype for each in (*found.spec.inputs, *found.spec.outputs)} == {DType.BF16}
+    assert {each.name: each.dtype for each in found.spec.weights} == {"weight": DType.BF16, "bias": DType.F32}
+    assert_close(results(found, {"input": np.zeros((2, 16))})["output"], np.full((2, 16), 1e-9), 1e-2)
