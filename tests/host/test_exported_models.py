@@ -45,6 +45,16 @@ def test_a_model_matches_at_other_sizes_in_f32_and_f16(name):
     assert len(tasks) <= LAUNCHES[name][0] and sum(not task.op for task in tasks) <= LAUNCHES[name][1]
 
 
+@pytest.mark.parametrize("name", ["t5_encoder", "llama_eager"])
+def test_a_mask_that_would_be_a_huge_bias_stays_a_mask_and_still_matches(name):
+    case = build(name)
+    imported = read_source(case.export(dynamic=True, longest=2100), pytest.fail).imported
+    inputs = case.inputs(3, 9)
+    inputs["attention_mask"][1], inputs["attention_mask"][2, :3] = 0, 0
+    assert "mask=" in imported.text
+    compare(case, imported, inputs, 3e-6)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_in_16_bits_matches_at_a_fixed_batch_of_one(name):
     case = build(name)

@@ -152,12 +152,12 @@ def test_any_name_stays_text(tmp_path):
     traced.output("7", total)
     traced.output("input_1", traced.inputs["input_1"])
     imported = write_spec(traced, warn=warnings.append)
-    assert imported.inputs["input_1"] == "input_1"
+    assert [each.name for each in imported.spec.inputs] == ["input.1", "input_1"]
     (path := tmp_path / "spec.yaml").write_text(imported.text, encoding="utf-8")
     assert load_spec(path).document == imported.spec.document
-    given = {imported.inputs["input.1"]: np.zeros((3, 2)), "input_1": np.ones(2)}
-    assert (results(imported, given)[imported.outputs["7"]] == 11).all()
-    assert "'input_1' is input_1_" in warnings[0]
+    given = {"input.1": np.zeros((3, 2)), "input_1": np.ones(2)}
+    assert (results(imported, given)["7"] == 11).all()
+    assert len(warnings) == 1 and "so 'input_1' is input_1_" in warnings[0]
 
 
 def test_a_weight_that_is_read_both_ways_is_stored_once():

@@ -46,15 +46,18 @@ def recognise(value: Value) -> Value | None:
         views.transpose(maths.cast(with_lead(x, shape), value.dtype), 1, 2)
         for x, shape in ((q, scores.shapes[0]), (k, scores.shapes[0]), (v, value.shape))
     )
-    fewer = _fewer_heads(k, 2), _fewer_heads(v, 2)
+    every_v, fewer = v, (_fewer_heads(k, 2), _fewer_heads(v, 2))
     if fewer[0].shape == fewer[1].shape:
         k, v = fewer
-    if found.has_keys:
+    if found.has_keys and found.shows_all:
         q = maths.where(found.has_keys, q, 0.0)
     scale, size = scores.scale * q_scale * k_scale, q.shape[-1]
     is_usual = isinstance(size, int) and math.isclose(scale, size**-0.5, rel_tol=1e-6)
     options = {"scale": None if is_usual else scale, "softcap": scores.softcap, **found.options}
     result = maths.call("attention", q, k, v, dtype=value.dtype, mask=found.mask, bias=found.bias, **options)
+    if found.has_keys and not found.shows_all:
+        averaged = maths.reduce("mean", every_v, [1], keepdims=True)
+        result = maths.where(views.transpose(found.has_keys, 1, 2), result, averaged)
     return views.reshape(views.transpose(result, 1, 2), value.shape)
 
 

@@ -12,14 +12,16 @@ from functools import reduce
 import numpy as np
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape
+from kimectl.base.sizes import Shape, evaluate
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.constants import samples
+from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Value
 from kimectl.importers.traced.rewriting import either_way, remade, uncast
 
 _HIDING = -9e3  # a score this low has no weight; 16-bit models round -1e4
 _ABSORBING = -1e30  # any score that is added to this is lost in its rounding
+_LARGEST_BIAS = 1 << 30  # bytes; past this, two more launches for each attention are the smaller cost
 _DEEPEST = 4  # sums within sums
 _LOST_SCORES = 16  # a sum that rounds by so much has lost the usual scores
 
@@ -38,7 +40,9 @@ class Masking:
     mask: Value | None = None
     bias: Value | None = None
     options: dict[str, object] = field(default_factory=dict)
-    has_keys: Value | None = None  # where it is false, q must be zero
+    # A query for which this is false attends to all keys alike. If the mask shows it all, a zero q does that.
+    has_keys: Value | None = None
+    shows_all: bool = True
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,12 @@ def _masking(steps: Sequence[Step], scores: Shape) -> Masking:
         return Masking(mask, bias, options)
     is_padding = mask.shape[1:3] == (1, 1) and len({replace(each, visible=mask) for each in rest}) == 1
     if not is_padding or options or bias:
-        return Masking(bias=_as_one_bias(steps))
+        whole = _as_one_bias(steps)
+        size = evaluate(times(*whole.shape, whole.dtype.bytes), whole.graph.dims.largest)
+        if size <= _LARGEST_BIAS or len(hidings) > 1 or not hidings[0].absorbs:
+            return Masking(bias=whole)
+        visible = hidings[0].visible
+        return Masking(mask, bias, options, maths.reduce("any", _small(visible), [-1], keepdims=True), False)
     keys = views.flatten(mask, 1)
     has_keys = maths.reduce("any", keys, [1], keepdims=True)
     mask = views.reshape(keys | ~has_keys, mask.shape)

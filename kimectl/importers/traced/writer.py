@@ -35,7 +35,7 @@ class Imported:
     text: str  # the spec, as YAML
     spec: Spec
     tensors: Mapping[str, LazyTensor]  # by the weights' `from:` names, as checkpoints hold them
-    inputs: Mapping[str, str]  # for each of the model's names, the spec's
+    inputs: Mapping[str, str]  # for each of the model's names, the plan's, which is nearly always the same
     outputs: Mapping[str, str]
 
     def values(self) -> dict[str, Values]:
@@ -98,16 +98,23 @@ def write_spec(
     lines = Lines(traced, given, dict(zip(outputs.values(), results, strict=True)), wanted)
     traced.check()
 
+    outer = {own: name for name, own in inputs.items() if _can_keep(name)}
+    outer |= {own: name for name, own in outputs.items() if _can_keep(name) and name not in inputs}
     sources = _sources(lines.weights)
     rows = list(_rows(traced, lines, list(outputs.values()), sources, batch_invariant))
+    if renamed := [f"{own}: {_quoted(name)}" for own, name in outer.items() if own != name]:
+        rows.append(f"names: {{{', '.join(renamed)}}}")
     spec = _checked(traced, rows)
+    inputs, outputs = (
+        {name: outer.get(own, own) for name, own in each.items()} for each in (inputs, outputs)
+    )
     if device_sizes is False or (_gains_from_device_sizes(spec) and not device_sizes_fault(spec)):
         is_on = device_sizes is not False
         rows.insert(rows.index("inputs:"), f"device_sizes: {str(is_on).lower()}")
         document = {**spec.document, "device_sizes": is_on}
         spec = replace(spec, device_sizes=is_on, whole_model=is_on, document=document)
     if changed := [f"'{printable(a)}' is {b}" for a, b in (*inputs.items(), *outputs.items()) if a != b]:
-        warn(f"a plan's names are identifiers, each used once, so in {traced.name} {', '.join(changed)}")
+        warn(f"a plan's names are each used once, with no space and none of $ @ , =, so {', '.join(changed)}")
     tensors = {
         sources[each.name]: _lazy(each.value.args[0] if each.is_moved else each.value, each.stored.load)
         for each in lines.weights
@@ -122,6 +129,11 @@ def _title(traced: Traced) -> str:
 
 def _lazy(weight: Value, load: Callable[[], Array]) -> LazyTensor:
     return LazyTensor(tuple(evaluate(size, {}) for size in weight.shape), weight.dtype, load)
+
+
+def _can_keep(name: str) -> bool:
+    """Whether a spec's `names` takes it."""
+    return name.isprintable() and bool(re.fullmatch(r"[^\s$@,=]{1,128}", name))
 
 
 def _own_names(traced: Traced) -> tuple[dict[str, str], dict[str, str]]:
