@@ -67,6 +67,7 @@ class Request:
     """Each part is by the places of a run's inputs."""
 
     buckets: Mapping[int, int]
+    twins: Mapping[int, int]  # sizes that must equal an earlier one, and share its dim
     fixed: Mapping[int, Any]  # the other sizes, and the numbers that become constants
     frozen: Collection[int]
 
@@ -87,7 +88,7 @@ def memory_order(tensor: Any) -> tuple[int, ...]:
 
 
 def build(run: Run, request: Request, arguments: Sequence[Any], options: Options) -> Built:
-    names = _dim_names(run)
+    names = _dim_names(run, request)
     imported = _imported(run, request, arguments, names)
     places = {f"input_{index}": index for index in range(len(run.inputs))}
     inputs = {own: places[name] for name, own in imported.inputs.items()}
@@ -106,19 +107,23 @@ def _sizes_text(run: Run, request: Request, names: Sequence[str]) -> str:
     for index, name in enumerate(names):
         if name.startswith("size"):
             name = f"axis {axes[index]}" if index in axes else "an integer"
-        most = request.buckets.get(index)
-        parts.append(f"{name} up to {most}" if most else f"{name} = {request.fixed[index]}")
+        if index in request.buckets:
+            parts.append(f"{name} up to {request.buckets[index]}")
+        elif index in request.fixed:
+            parts.append(f"{name} = {request.fixed[index]}")
     return ", ".join(parts)
 
 
-def _declare_sizes(reader: Reader, run: Run) -> None:
-    axes = run.first_axes()
+def _declare_sizes(reader: Reader, run: Run, request: Request) -> None:
+    """Past the second axis, a dim is named after its owner, so sizes with one owner are one dim."""
+    axes, joined = run.first_axes(), {*request.twins, *request.twins.values()}
     for index, size in enumerate(run.sizes):
-        reader.symbols.declare(size, f"size{index}", axes.get(index, 2))
+        axis = 2 if index in joined else axes.get(index, 2)
+        reader.symbols.declare(size, f"size{request.twins.get(index, index)}", axis)
 
 
-def _dim_names(run: Run) -> list[str]:
-    _declare_sizes(reader := Reader(Traced("sizes")), run)
+def _dim_names(run: Run, request: Request) -> list[str]:
+    _declare_sizes(reader := Reader(Traced("sizes")), run, request)
     return [str(reader.symbols.size(size)) for size in run.sizes]
 
 
@@ -126,9 +131,10 @@ def _imported(run: Run, request: Request, arguments: Sequence[Any], names: Seque
     dims = {
         name: [request.buckets[index]] if index in request.buckets else request.fixed[index]
         for index, name in enumerate(names)
+        if index not in request.twins
     }
     reader = Reader(traced := Traced("graph", given=dims))
-    _declare_sizes(reader, run)
+    _declare_sizes(reader, run, request)
     given = []
     for index, example in enumerate(run.inputs):
         if index in request.frozen:

@@ -27,9 +27,10 @@ class Segment:
     def __init__(self, run: Run, options: Options, report: PlanReport) -> None:
         self._run, self._options, self._report = run, options, report
         axes = run.first_axes()
-        # The sizes that get buckets: all that can, or else the batches alone, or else none.
-        choices = tuple(sorted(axes)), tuple(sorted(index for index in axes if axes[index] == 0)), ()
-        self._choices = list(dict.fromkeys(choices))
+        every, batches = sorted(axes), sorted(index for index in axes if axes[index] == 0)
+        # The sizes that get buckets, and whether equal ones are joined. The first choice that builds is kept.
+        self._choices = [(every, False), (every, True), (batches, False), ([], False)]
+        self._axes = axes
         # A number is a constant of the plans, where passes can see it, until it first changes.
         self._constants: Mapping[int, Any] | None = None
         self._plans: list[Caller] = []
@@ -79,6 +80,7 @@ class Segment:
         dims = {name: arguments[place] for name, place in built.dims.items()}
         return (
             all(arguments[place] == value for place, value in built.request.fixed.items() if place < scalars)
+            and all(arguments[place] == arguments[first] for place, first in built.request.twins.items())
             and all(0 < arguments[place] <= most for place, most in built.request.buckets.items())
             and all(evaluate(condition.holds, dims) for condition in built.plan.conditions)
         )
@@ -92,7 +94,8 @@ class Segment:
     def _buckets(self, places: Sequence[int], arguments: Sequence[Any]) -> dict[int, int]:
         return {place: _bucket(self._run.sizes[place], arguments[place]) for place in places}
 
-    def _request(self, bucketed: Sequence[int], arguments: Sequence[Any]) -> Request:
+    def _request(self, bucketed: Sequence[int], joins: bool, arguments: Sequence[Any]) -> Request:
+        """Dynamo gives each tensor of a cache a length of its own, but a spec must know that they agree."""
         run = self._run
         fixed = {
             place: arguments[place]
@@ -107,7 +110,11 @@ class Segment:
             place not in (*frozen, *run.numbers) for place in range(run.scalar_count, len(run.inputs))
         ):
             frozen = []  # a plan needs an input
-        return Request(self._buckets(bucketed, arguments), fixed | dict(self._constants or {}), frozen)
+        firsts = {(self._axes[place], arguments[place]): place for place in reversed(bucketed)}
+        leaders = {place: firsts[self._axes[place], arguments[place]] for place in bucketed}
+        twins = {place: first for place, first in leaders.items() if joins and first != place}
+        buckets = self._buckets([place for place in bucketed if place not in twins], arguments)
+        return Request(buckets, twins, fixed | dict(self._constants or {}), frozen)
 
     def _build(self, arguments: Sequence[Any]) -> Caller | str:
         """A new plan, or the reason why there is none. A run whose first build fails gets no second."""
@@ -115,9 +122,12 @@ class Segment:
             return self._hopeless
         if self._builds >= self._options.max_builds:
             return f"its sizes needed more than max_builds = {self._options.max_builds} builds"
-        for tried, bucketed in enumerate(self._choices):
+        requests = [self._request(*choice, arguments) for choice in self._choices]
+        for tried, request in enumerate(requests):
+            if request in requests[:tried]:
+                continue
             try:
-                built = build(self._run, self._request(bucketed, arguments), arguments, self._options)
+                built = build(self._run, request, arguments, self._options)
             except (MachineError, CheckError, MemoryError):
                 raise
             except Exception as error:  # PyTorch can still run it, whatever went wrong
@@ -168,5 +178,5 @@ def _bucket(symbolic: Any, size: int) -> int:
 
 
 def _includes(new: Request, old: Request) -> bool:
-    is_alike = new.fixed == old.fixed and new.buckets.keys() == old.buckets.keys()
+    is_alike = (new.fixed, new.twins) == (old.fixed, old.twins) and new.buckets.keys() == old.buckets.keys()
     return is_alike and all(old.buckets[place] <= most for place, most in new.buckets.items())

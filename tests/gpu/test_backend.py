@@ -106,3 +106,14 @@ def test_plans_alternate_with_pytorch_and_take_numbers_from_the_host():
     for scale in map(torch.tensor, (0.5, 0.5, 2.0, 3.0)):
         assert_close((fast(x, layer, scale), x), (split(twin, layer, scale), twin))
     assert_planned(plans=2, left=["aten.sort"])
+
+
+def test_tuning_writes_a_lock_that_the_next_build_reads(tmp_path):
+    layer, x = on_gpu(nn.Linear(64, 64)), noise(8, 64)
+    for tune in (True, False):
+        torch.compiler.reset()
+        fast = torch.compile(layer, backend=backend, options={"tune": tune, "lock": tmp_path / "locks"})
+        assert_close(fast(x), layer(x))
+        assert_planned()
+    assert len(list(tmp_path.glob("locks/*.lock"))) == 1
+    assert not compile_report().plans[0].builds[0].warnings

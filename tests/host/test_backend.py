@@ -222,12 +222,10 @@ def test_torchs_own_transformer_layers_are_taken_apart(norm_first, activation):
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
 
     def calls(x):
-        attend = layer.self_attn
-        return (
-            layer(x, causal) if norm_first else layer(x, src_key_padding_mask=padding),
-            attend(x, x, x, need_weights=False),
-            attend(x, x, x, padding, average_attn_weights=norm_first),
-        )
+        plain, _ = layer.self_attn(x, x, x, need_weights=False)
+        masked, weights = layer.self_attn(x, x, x, padding, average_attn_weights=norm_first)
+        whole = layer(x, causal) if norm_first else layer(x, src_key_padding_mask=padding)
+        return whole, plain.contiguous(), masked.contiguous(), weights  # Dynamo's own strides differ
 
     same(compiled(calls)(x), calls(x))
     assert_whole()
@@ -389,6 +387,18 @@ def test_dynamic_sizes_pass_between_plans_and_pytorch():
     for shape in ((2, 5), (3, 4), (4, 7)):
         same(fast(x := torch.randn(*shape, 8), w), split(x, w))
     assert [len(plan.builds) for plan in compile_report().plans] == [1, 1]
+
+
+def test_a_caches_lengths_share_a_dim_for_as_long_as_they_are_equal():
+    def step(x, caches):
+        grown = [[torch.cat([each, x], 2) for each in pair] for pair in caches]
+        return sum(functional.scaled_dot_product_attention(x, *pair) for pair in grown), grown
+
+    fast, x = compiled(step), torch.randn(1, 2, 1, 8)
+    for lengths in ((2, 2), (3, 3), (8, 8), (9, 9), (4, 6)):
+        caches = [[torch.randn(1, 2, length, 8) for _ in "kv"] for length in lengths]
+        same(fast(x, caches), step(x, caches))
+    assert builds() == ["", "axis 2 up to 8", "axis 2 up to 16", "axis 2 up to 8, axis 2 up to 8"]
 
 
 def test_a_number_is_a_constant_until_it_changes():
