@@ -3,10 +3,12 @@
 `python -m tests.onnx_cases` runs them on the NumPy reference, and writes the tables in docs/onnx.md.
 """
 
+import random
 import re
 import warnings
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+import kimectl
 from kimectl.base.dtypes import find_dtype
 from kimectl.checkpoints.onnx.kinds import SETTINGS
 from kimectl.checkpoints.onnx.record import OnnxWeights
@@ -117,6 +120,10 @@ class Case:
             spec.graph, self.feed | {each.name: whole(each, values[each.name]) for each in spec.weights}
         )
 
+    def compiled(self, arch=None):
+        plan = kimectl.compile(dict(self.imported.spec.document), arch=arch, warn=lambda message: None)
+        return replace(plan, values=self.imported.values())
+
     def fault(self, results, least_atol=_LEAST_ATOL):
         """How `results`, which are by the spec's names, differ from the case's."""
         for declared, value in zip(self.model.graph.output, self.outputs, strict=True):
@@ -166,14 +173,14 @@ def outcome(case):
         return Outcome(case, fault=f"{type(error).__name__}: {error}")
 
 
-def running(chosen):
-    """Those of the cases that are imported."""
-    for case in chosen:
-        try:
-            if case.is_claimed and case.imported:
+def sample(per_op, seed=0):
+    """So many cases of each claimed op, among those that are imported. None takes them all."""
+    counts = Counter()
+    for case in random.Random(seed).sample(cases(), len(cases())):
+        if case.is_claimed and (per_op is None or counts[case.op] < per_op):
+            with suppress(UnsupportedModel):
+                counts[case.op] += bool(case.imported)
                 yield case
-        except UnsupportedModel:
-            continue
 
 
 def tables(outcomes):

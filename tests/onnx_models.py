@@ -65,8 +65,32 @@ def published_minilm():
     return hf_hub_download(PUBLISHED, "onnx/model.onnx")
 
 
-def padded_batch(lengths, length):
-    """MiniLM's inputs."""
+def padded_batch(lengths, length, vocabulary=20000, types=True):
     mask = (np.arange(length) < np.array(lengths)[:, None]).astype(np.int64)
-    ids = np.random.default_rng(length).integers(1000, 20000, mask.shape) * mask
-    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+    ids = np.random.default_rng(length).integers(1, vocabulary, mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask} | ({"token_type_ids": 0 * ids} if types else {})
+
+
+_ENCODER = """
+(int64[batch, length] input_ids, int64[batch, length] attention_mask) => (float[batch, length, 64] y)
+<float one = {{1}}, float lowest = {{-3.4028235e38}}, float root = {{5.656854}}, int64[2] middle = {{1, 2}},
+ int64[4] apart = {{0, 0, 2, 32}}, int64[3] joined = {{0, 0, 64}}>
+{{
+    x = Gather(table, input_ids)
+    m = Unsqueeze(attention_mask, middle)  f = Cast<to = 1>(m)  hidden = Sub(one, f)  bias = Mul(hidden, lowest)
+    q = MatMul(x, {0})  q4 = Reshape(q, apart)  qt = Transpose<perm = [0, 2, 1, 3]>(q4)
+    k = MatMul(x, {1})  k4 = Reshape(k, apart)  kt = Transpose<perm = [0, 2, 3, 1]>(k4)
+    v = MatMul(x, {2})  v4 = Reshape(v, apart)  vt = Transpose<perm = [0, 2, 1, 3]>(v4)
+    s = MatMul(qt, kt)  scaled = Div(s, root)  masked = Add(scaled, bias)  p = Softmax(masked)
+    a = MatMul(p, vt)  at = Transpose<perm = [0, 2, 1, 3]>(a)  o = Reshape(at, joined)
+    sum = Add(o, x)  y = LayerNormalization(sum, gain, shift)
+}}
+"""
+
+
+def encoder_model(path, seed=0):
+    """One layer of attention. Each seed gives other values, and gives the made-up names to other matrices."""
+    names = [f"val_{(index + seed) % 3}" for index in range(3)]
+    tensors = {name: normal(64, 64, seed=3 * seed + index) / 8 for index, name in enumerate(names)}
+    tensors |= {"table": normal(100, 64, seed=seed), "gain": normal(64, seed=seed), "shift": normal(64)}
+    return onnx_model(_ENCODER.format(*names), tensors, path)

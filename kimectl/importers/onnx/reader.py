@@ -85,7 +85,7 @@ class _Reader:
         self._returned = {use.aliases[0]: use for use in model.walk.uses if not use.node}
         self._results: dict[ir.Value, Result | None] = {}
         self._constants: dict[ir.Value, Value] = {}
-        self._unjudged = 0
+        self._skipped_any = False
         self._sizes = axes.declare_axes(names, self.graph.dims)
         self.graph.dims.check_given()
         for value in model.walk.inputs:
@@ -107,14 +107,12 @@ class _Reader:
         ]
         is_whole = len(self.graph.outputs) == len(self._file.model.graph.outputs)
         try:
-            if not is_whole or self._unjudged or formulas:
+            if not is_whole or self._skipped_any or formulas:
                 self.graph.check()
         except UnsupportedModel as error:
             notes = [str(error)]
-            if self._unjudged:
-                notes.append(
-                    f"{self._unjudged} later nodes have no known shape, so only their ops were checked"
-                )
+            if self._skipped_any:
+                notes.append("Nodes that read a result of unknown shape were checked only for their op.")
             for name in formulas:
                 if dims := [
                     word for word in re.findall(r"\w+", name) if isinstance(self._sizes.get(word), str)
@@ -186,7 +184,7 @@ class _Reader:
                 with self.graph.at(op, place, scope or str(node.outputs[0].name)):
                     results = self._translated(node)
             except _Lacking:
-                self._unjudged += 1
+                self._skipped_any = True
             results = results or self._stand_ins(node)
             self._results |= dict.fromkeys(node.outputs) | dict(zip(node.outputs, results, strict=False))
 

@@ -1,0 +1,168 @@
+"""An ONNX file as a checkpoint, and refits between PyTorch's exports of one model."""
+
+import numpy as np
+import pytest
+
+onnx = pytest.importorskip("onnx")
+torch = pytest.importorskip("torch")
+
+from kimectl import InputError  # noqa: E402
+from kimectl.build.sources import read_source  # noqa: E402
+from kimectl.checkpoints.opening import open_checkpoint  # noqa: E402
+from tests.onnx_models import encoder_model, exported, normal, on_cpu, onnx_model, padded_batch  # noqa: E402
+
+nn = torch.nn
+IDS = {"ids": torch.tensor([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])}
+IMAGES = {"x": torch.from_numpy(normal(2, 3, 8, 8))}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = nn.Linear(16, 16), nn.Linear(16, 16, bias=False), nn.Linear(16, 16)
+        self.norm, self.scale = nn.LayerNorm(16), nn.Parameter(torch.full([16], 0.5))
+
+    def forward(self, x):
+        q, k, v = (each(x).unflatten(-1, (2, 8)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        attended = nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return nn.functional.gelu(self.norm(x + self.scale * attended))
+
+
+class Text(nn.Module):
+    """Before `trained`, its blocks are equal, so an exporter stores their parameters once."""
+
+    def __init__(self, is_tied=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(10, 16), nn.Linear(16, 10, bias=False)
+        self.blocks = nn.Sequential(Block(), Block())
+        self.blocks[1].load_state_dict(self.blocks[0].state_dict())
+        if is_tied:
+            self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.table(ids)))
+
+
+class Vision(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.Hardswish())
+        self.deep, self.norm = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.GroupNorm(2, 8)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + self.norm(self.deep(x)) * x.mean((2, 3), keepdim=True).sigmoid()
+        return nn.functional.interpolate(x, scale_factor=2, mode="bilinear")
+
+
+def trained(module, seed=1):
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for tensor in (*module.parameters(), *module.buffers()):
+            tensor += torch.rand(tensor.shape) / 4 if tensor.is_floating_point() else 0
+    return module.eval()
+
+
+def assert_computes(plan, module, inputs):
+    with torch.no_grad():
+        torch.testing.assert_close(plan(inputs), module(**inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(params=[False, True], ids=["torchscript", "dynamo"])
+def dynamo(request):
+    return request.param
+
+
+def test_a_text_model_is_refitted_from_either_exporter_and_from_its_parameters(dynamo, tmp_path):
+    fresh, axes = Text(), ("batch", "length")
+    path = exported(fresh, IDS, tmp_path / "fresh.onnx", dynamo, axes)
+    plan, text = on_cpu(path), read_source(path, print).imported.text
+    assert [text.count(f"{op}(") for op in ("attention", "layer_norm", "gelu")] == [2, 2, 2]
+    assert {each.source for each in plan.weights} == {name for name, _ in fresh.named_parameters()}
+    assert_computes(plan, fresh, {"ids": IDS["ids"][:1, :3]})
+    for seed, exporter in enumerate((dynamo, not dynamo)):
+        plan.refit(exported(other := trained(Text(), seed), IDS, tmp_path / f"{seed}.onnx", exporter, axes))
+        assert_computes(plan, other, IDS)
+    plan.refit((other := trained(Text(), 2)).state_dict())
+    assert_computes(plan, other, IDS)
+    plan.refit(path)
+    assert_computes(plan, fresh, IDS)
+
+
+@pytest.mark.parametrize("axes", [("batch", "length"), ()], ids=["the same graph", "another graph"])
+def test_a_plan_with_a_tied_head_refuses_an_untied_one(axes, tmp_path):
+    plan = on_cpu(exported(Text(), IDS, tmp_path / "tied.onnx", False, ("batch", "length")))
+    untied = exported(Text(is_tied=False), IDS, tmp_path / "untied.onnx", False, axes)
+    with pytest.raises(InputError, match=r"holds them as one weight|no place for 'head\.weight'"):
+        plan.refit(untied)
+
+
+def test_a_filter_with_a_batch_norm_folded_in_is_not_taken_for_the_parameter(dynamo, tmp_path):
+    first, second = trained(Vision()), trained(Vision(), 2)
+    plan = on_cpu(exported(first, IMAGES, tmp_path / "first.onnx", dynamo))
+    assert_computes(plan, first, IMAGES)
+    with pytest.raises(InputError, match=r"stem\.0\.folded_weight"):
+        plan.refit(second.state_dict())
+    plan.refit(exported(second, IMAGES, tmp_path / "second.onnx", dynamo))
+    assert_computes(plan, second, IMAGES)
+
+
+def test_a_spec_takes_an_onnx_files_matrices_by_pytorchs_names(tmp_path, write_spec):
+    model = trained(Text())
+    path = exported(model, IDS, tmp_path / "model.onnx", False)
+    weights = {"w": {"shape": [16, 16], "from": "blocks.1.k.weight"}}
+    spec = write_spec(dtype="f32", inputs={"x": [2, 16]}, weights=weights, ops={"y": "linear(x, w)"})
+    x = torch.from_numpy(normal(2, 16))
+    torch.testing.assert_close(on_cpu(spec, weights=path)(x=x), model.blocks[1].k(x).detach())
+    assert open_checkpoint(path).tensors.keys() == model.state_dict().keys()
+
+
+def test_made_up_names_that_have_changed_places_do_not_mislead(tmp_path):
+    first, second = (encoder_model(tmp_path / f"{seed}.onnx", seed) for seed in (0, 1))
+    inputs = padded_batch([5, 3], 5, vocabulary=100, types=False)
+    wanted, plan = on_cpu(second)(inputs), on_cpu(first)
+    plan.refit(second)
+    np.testing.assert_array_equal(plan(inputs), wanted)
+    (spec := tmp_path / "spec.yaml").write_text(read_source(first, print).imported.text)
+    np.testing.assert_array_equal(on_cpu(spec, weights=second)(inputs), wanted)
+
+
+CHAIN = "(float[2, 4] x) => (float[2, 4] y) {{ a = MatMul(x, {})  b = {}(a)  c = MatMul(b, {})  y = Mul(c, val_9) }}"
+
+
+def chain(path, names=("val_1", "val_2"), activation="Relu", factor=2.0):
+    tensors = {name: normal(4, 4, seed=seed) for seed, name in enumerate(names)}
+    return onnx_model(CHAIN.format(names[0], activation, names[1]), tensors | {"val_9": np.float32(factor)}, path)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({}, {"factor": 3.0}, "'val_9'.* has other values, and is a constant in the plan's code"),
+        ({}, {"activation": "Tanh"}, "its graph is not the one that the plan came from"),
+        ({"names": ("w", "w")}, {"names": ("w", "v")}, "its 'w' and 'v' differ"),
+    ],
+)
+def test_a_file_that_the_plan_cannot_follow_is_refused(first, second, message, tmp_path):
+    plan, x = on_cpu(chain(tmp_path / "first.onnx", **first)), normal(2, 4)
+    before = plan(x=x)
+    with pytest.raises(InputError, match=message):
+        plan.refit(chain(tmp_path / "second.onnx", **second))
+    np.testing.assert_array_equal(plan(x=x), before)
+
+
+def test_a_large_constant_outlasts_refits_and_reaches_an_edited_spec(tmp_path):
+    graph = "(float[n, 200] x) => (float[] y) { m = Cast<to = 1>(mask)  v = Mul(w, m)  y = MatMul(x, v) }"
+    mask, x = normal(200, 200) > 0, normal(3, 200)
+    first, second = (
+        onnx_model(graph, {"mask": mask, "w": normal(200, 200, seed=seed)}, tmp_path / f"{seed}.onnx")
+        for seed in (1, 2)
+    )
+    (spec := tmp_path / "spec.yaml").write_text(read_source(first, print).imported.text)
+    plan, wanted = on_cpu(first), x @ (normal(200, 200, seed=2) * mask)
+    assert len(plan.weights) == 2
+    plan.refit({"w": normal(200, 200)})
+    plan.refit(second)
+    for each in (plan, on_cpu(spec, weights=second), on_cpu(first, weights=second)):
+        np.testing.assert_allclose(each(x=x), wanted, atol=1e-4)
