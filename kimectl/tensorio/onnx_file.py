@@ -3,11 +3,10 @@
 Importing this needs the `onnx` extra; see `formats.needing_onnx`.
 """
 
-import graphlib
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -24,7 +23,7 @@ from kimectl.base.text import printable
 from kimectl.tensorio.formats import Format, identify
 from kimectl.tensorio.mapped import LazyTensor, MappedFile, map_file, view
 
-MOST_NODES = 200_000  # with functions inlined
+_MOST_NODES, _MOST_CALLS = 200_000, 8192  # with functions inlined
 _MOST_BYTES = 2**31 - 1  # protobuf's own limit
 _MOST_AXES = 32
 _CONSTANT_TYPES = {
@@ -62,10 +61,7 @@ class OnnxFile:
             raise self.error("it has no graph with outputs, or no opset")
         try:
             self.model = ir.serde.deserialize_model(proto)
-            if _inlined_size(self.model) > MOST_NODES:
-                raise InputError(f"{path} passes the limit of {MOST_NODES:,} nodes, with functions inlined")
-            if self.model.functions:
-                InlinePass()(self.model)
+            _inline(self.model, path)
             self.model.graph.sort()
         except (InputError, MemoryError):
             raise
@@ -183,24 +179,26 @@ def _constant(node: ir.Node | None) -> ir.TensorProtocol | None:
     return None
 
 
-def _inlined_size(model: ir.Model) -> int:
-    """Counted before inlining, since a few functions that each call the next twice make millions of nodes."""
-    calls = {
+def _inline(model: ir.Model, path: Path) -> None:
+    """It counts first, since a few functions that each call the next twice make millions of nodes."""
+    bodies = {
         name: [node.op_identifier() for node in function.all_nodes()]
         for name, function in model.functions.items()
     }
-    sizes: dict[ir.OperatorIdentifier, int] = {}
-
-    def size(ops: Iterable[ir.OperatorIdentifier]) -> int:
-        return min(sum(1 + sizes.get(op, 0) for op in ops), MOST_NODES + 1)
-
-    try:
-        order = list(graphlib.TopologicalSorter(calls).static_order())
-    except graphlib.CycleError:
-        raise ValueError("its functions call each other in a circle") from None
-    for name in order:
-        sizes[name] = size(calls.get(name, ()))
-    return size(node.op_identifier() for node in model.graph.all_nodes())
+    pending, nodes, calls = [node.op_identifier() for node in model.graph.all_nodes()], 0, list[object]()
+    while pending:
+        if (op := pending.pop()) in bodies:
+            calls.append(op)
+            pending += bodies[op]
+        nodes += 1
+        if nodes + len(pending) > _MOST_NODES or len(calls) > _MOST_CALLS:
+            raise InputError(
+                f"{path} passes the limit of {_MOST_NODES:,} nodes, or of {_MOST_CALLS:,} calls of functions"
+            )
+    for unused in bodies.keys() - set(calls):
+        del model.functions[unused]
+    if calls:
+        InlinePass()(model)
 
 
 def _first_cause(error: BaseException) -> str:

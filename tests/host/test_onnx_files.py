@@ -56,7 +56,9 @@ def test_the_hubs_cache_links_every_file_out_of_its_folder(tmp_path):
     assert_multiplies(path)
 
 
-@pytest.mark.parametrize("location", ["../secret", "{root}/secret", "a/../../secret", "link", "up/secret", "a\0"])
+@pytest.mark.parametrize(
+    "location", ["../secret", "{root}/secret", "a/../../secret", "link", "up/secret", "a\0"]
+)
 def test_external_data_outside_the_folder_is_refused(location, tmp_path):
     (tmp_path / "secret").write_bytes(b"odd" + W.tobytes())
     path = with_external_data(tmp_path / "model", location.format(root=tmp_path))
@@ -100,7 +102,10 @@ def test_bad_external_data_is_named(fields, message, tmp_path):
         (b"some text", "damaged or cut short|no graph"),
         (onnx_model(PRODUCT, {"w": W}).SerializeToString()[:-70], "damaged or cut short"),
         (onnx_model(PRODUCT).SerializeToString(), "it reads 'w', which is no input"),
-        (onnx_model("(float[2] x) => (float[2] y) { a = Add(x, y)  y = Relu(a) }").SerializeToString(), "cycle"),
+        (
+            onnx_model("(float[2] x) => (float[2] y) { a = Add(x, y)  y = Relu(a) }").SerializeToString(),
+            "cycle",
+        ),
         (onnx_model(PRODUCT, {"w": W}, opset=99).SerializeToString(), "has opset 99"),
     ],
     ids=range(9),
@@ -136,7 +141,9 @@ _FUNCTIONS = " ".join(
     f"{{ b = local.f{index + 1}(a)  c = local.f{index + 1}(b) }}"
     for index in range(40)
 )
-_HUGE = "<int64[2] huge = {1000000, 1000000}, int64[1] long = {2000000000}, int64 zero = {0}, int64 one = {1}>"
+_HUGE = (
+    "<int64[2] huge = {1000000, 1000000}, int64[1] long = {2000000000}, int64 zero = {0}, int64 one = {1}>"
+)
 _ONES = "ConstantOfShape<value = int64[1] {1}>"
 BOMBS = {
     "functions": ("y = local.f0(x)", "limit of 200,000 nodes"),

@@ -155,13 +155,15 @@ def test_one_error_lists_every_node_that_is_refused_and_no_dead_one(write):
         "    at node 7, which gives 'y'",
         "  Expand: its shape must follow from constants and shapes, not from a tensor's values",
         "    at node '/tail/shape'",
-        "Nodes that read a result of unknown shape were checked only for their op.",
+        "Nodes that need more of these results than is known were checked only for their op.",
     ]
 
 
 @pytest.mark.parametrize("name", ["a: b\n# c", "{layer}*", "x) + 1", "\x1b[2J", "é" * 300, "if"])
 def test_any_text_is_only_a_name(name, tmp_path):
-    model = onnx_model("(float[n, 4] x) => (float[n, 3] y) { h = MatMul(x, w)  y = Relu(h) }", {"w": normal(4, 3)})
+    model = onnx_model(
+        "(float[n, 4] x) => (float[n, 3] y) { h = MatMul(x, w)  y = Relu(h) }", {"w": normal(4, 3)}
+    )
     graph, (product, relu) = model.graph, model.graph.node
     graph.input[0].name = product.input[0] = graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
     graph.initializer[0].name = product.input[1] = f"{name}w"

@@ -133,7 +133,9 @@ CHAIN = "(float[2, 4] x) => (float[2, 4] y) {{ a = MatMul(x, {})  b = {}(a)  c =
 
 def chain(path, names=("val_1", "val_2"), activation="Relu", factor=2.0):
     tensors = {name: normal(4, 4, seed=seed) for seed, name in enumerate(names)}
-    return onnx_model(CHAIN.format(names[0], activation, names[1]), tensors | {"val_9": np.float32(factor)}, path)
+    return onnx_model(
+        CHAIN.format(names[0], activation, names[1]), tensors | {"val_9": np.float32(factor)}, path
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 """One node as its translation sees it, and the table of translations."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.base.sizes import Size, format_shape, names_in
-from kimectl.importers.traced.graph import Traced, Unsupported, Value
+from kimectl.base.sizes import Size, names_in
+from kimectl.importers.traced.graph import Reads, Traced, Unsupported, Value, in_order
 from kimectl.importers.traced.known import known
 from kimectl.tensorio.mapped import fetch
 from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
@@ -16,6 +18,10 @@ from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
 MOST_FOLDED = 1 << 22  # elements of a constant that is worked out here
 MOST_LISTED = 4096  # numbers in a setting, and tensors in a sequence
 MICROSOFT = "com.microsoft"
+
+
+class Lacking(Exception):
+    """A node needs to know more of a refused node's result than is known."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,12 @@ def fixed(sizes: Sequence[Size], what: str) -> list[int]:
     if dims := sorted({name for size in sizes for name in names_in(size)}):
         raise Unsupported(f"{what} must be fixed; give {' and '.join(dims)} one size, with dims= or --set")
     return [size for size in sizes if isinstance(size, int)]
+
+
+def _sizes_in(value: Value) -> list[Size]:
+    leaf = value.graph.leaves.get(value)
+    held = leaf.flat if isinstance(leaf, np.ndarray) and leaf.dtype == object else [value.options.get("value")]
+    return [*value.shape, *(each for each in held if isinstance(each, str | tuple))]
 
 
 class Call:
@@ -107,17 +119,15 @@ class Call:
 
     def array(self, index: int, what: str, most: int = MOST_LISTED) -> Array:
         """An input that must be known while compiling. It may hold sizes."""
-        if not (value := self[index]).is_constant:
+        if Reads.UNKNOWN in (value := self[index]).reads:
+            raise Lacking
+        if not value.is_constant:
             raise Unsupported(f"{what} must follow from constants and shapes, not from a tensor's values")
-        fixed(value.shape, f"the length of {what}")
+        if math.prod(fixed(value.shape, f"the length of {what}")) > most:
+            raise Unsupported(f"{what} passes the limit of {most:,} numbers")
         if (found := known(value, MOST_FOLDED)) is None:
-            if dims := sorted(self.graph.dims.buckets):
-                fixed(dims, what)
+            fixed([size for step in in_order([value]) for size in _sizes_in(step)], what)
             raise Unsupported(f"{what} cannot be worked out within the limit of {MOST_FOLDED:,} elements")
-        if found.size > most:
-            raise Unsupported(
-                f"{what}, of shape {format_shape(value.shape)}, passes the limit of {most:,} numbers"
-            )
         return found
 
     def sizes(self, index: int, what: str) -> list[Size]:

@@ -16,7 +16,7 @@ from kimectl.base.text import printable
 from kimectl.checkpoints.onnx.record import OnnxWeights
 from kimectl.checkpoints.onnx.uses import Use, aliases_of, scope_of
 from kimectl.importers.onnx import axes, reference
-from kimectl.importers.onnx.call import Call, Result, Tensors
+from kimectl.importers.onnx.call import Call, Lacking, Result, Tensors
 from kimectl.importers.onnx.ops import TRANSLATIONS
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.graph import Traced, Unsupported, UnsupportedModel, Value
@@ -29,10 +29,6 @@ from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
 OPSETS = range(1, 30)
 MALFORMED = "its inputs or attributes do not fit the op"
 _LEAST_RANGE = 16
-
-
-class _Lacking(Exception):
-    """An input comes from a refused node, and nothing says what its shape would be."""
 
 
 def open_onnx(path: StrPath) -> OnnxWeights:
@@ -94,7 +90,7 @@ class _Reader:
                 self._results[value] = self._input(value, names)
         self._read(graph)
         for value in graph.outputs:
-            with suppress(_Lacking), self.graph.at("output", f"'{value.name}'"):
+            with suppress(Lacking), self.graph.at("output", f"'{value.name}'"):
                 if not isinstance(result := self._result(value, self._returned.get(value)), Value):
                     raise Unsupported("a plan has no sequences")
                 if 0 in result.shape:
@@ -112,7 +108,7 @@ class _Reader:
         except UnsupportedModel as error:
             notes = [str(error)]
             if self._skipped_any:
-                notes.append("Nodes that read a result of unknown shape were checked only for their op.")
+                notes.append("Nodes that need more of these results than is known were checked only for their op.")
             for name in formulas:
                 if dims := [
                     word for word in re.findall(r"\w+", name) if isinstance(self._sizes.get(word), str)
@@ -145,7 +141,7 @@ class _Reader:
         if (source := aliases_of(value)[-1]) not in self._results:
             raise Unsupported(f"it reads '{source.name}', which is no input, dense tensor or node's output")
         if (result := self._results[source]) is None:
-            raise _Lacking
+            raise Lacking
         return result
 
     def _argument(self, node: ir.Node, index: int) -> Result:
@@ -183,7 +179,7 @@ class _Reader:
             try:
                 with self.graph.at(op, place, scope or str(node.outputs[0].name)):
                     results = self._translated(node)
-            except _Lacking:
+            except Lacking:
                 self._skipped_any = True
             results = results or self._stand_ins(node)
             self._results |= dict.fromkeys(node.outputs) | dict(zip(node.outputs, results, strict=False))
@@ -217,7 +213,7 @@ class _Reader:
             found = [
                 None if each is None else self._argument(node, at) for at, each in enumerate(node.inputs)
             ]
-        except (_Lacking, Unsupported):
+        except (Lacking, Unsupported):
             return None
         tensors = [each for each in found if not isinstance(each, Tensors)]
         return tensors if len(tensors) == len(found) else None
