@@ -148,7 +148,7 @@ _ONES = "ConstantOfShape<value = int64[1] {1}>"
 BOMBS = {
     "functions": ("y = local.f0(x)", "limit of 200,000 nodes"),
     "a shape of many axes": (f"s = {_ONES}(long)  y = Reshape(x, s)", "limit of 4,096 numbers"),
-    "a sum": (f"c = {_ONES}(huge)  r = CumSum(c, zero)  s = ReduceSum(r)  y = Expand(x, s)", "limit"),
+    "a sum": (f"c = {_ONES}(huge)  r = CumSum(c, zero)  s = ReduceMax(r, zero)  y = Expand(x, s)", "limit"),
     "a range": ("n = Squeeze(long)  r = Range(zero, n, one)  s = ReduceMin(r)  y = Expand(x, s)", "limit"),
     "nonzero": (f"c = {_ONES}(huge)  y = NonZero(c)", "only for small constants"),
     "a window": ("n = Squeeze(long)  y = HannWindow(n)", "only for small constants"),

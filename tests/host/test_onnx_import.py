@@ -129,7 +129,7 @@ def test_functions_sequences_and_constant_ops(write):
 
 def test_one_error_lists_every_node_that_is_refused_and_no_dead_one(write):
     path = write("""
-    (float[n, 4, 4] x, int64[1] count) => (float[] y, float[] z) {
+    (float[n, 4, 4] x, int64[1] count) => (float[] y, float[] z, uint32[] bits) {
         dead = Bernoulli(x)
         ["/head/det"] d = Det(x)
         odd = Relu<slope = 2>(d)
@@ -137,7 +137,7 @@ def test_one_error_lists_every_node_that_is_refused_and_no_dead_one(write):
         bits = Cast<to = 12>(e)
         ["/tail/custom"] c = local.Mystery(odd)
         later = Exp(c)  y = Bernoulli(later)
-        ["/tail/shape"] z = Expand(bits, count)
+        ["/tail/shape"] z = Expand(d, count)
     }""")
     with pytest.raises(InputError) as raised:
         spec_of(path)
