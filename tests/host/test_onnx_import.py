@@ -53,6 +53,20 @@ def test_an_encoder_is_right_with_padding_and_a_fully_padded_row(tmp_path):
     assert_as_defined(path, on_cpu(path), **padded_batch([5, 0, 9], 9, vocabulary=100, types=False))
 
 
+@pytest.mark.parametrize(("order", "is_view"), [("b, n", True), ("n, b", False)])
+def test_a_gather_of_every_place_in_order_is_a_view(order, is_view, write):
+    rows, columns = order.split(", ")
+    path = write(f"""
+    (float[batch, length] x) => (float[] y) <int64 zero = {{0}}, int64 one = {{1}}, int64[1] last = {{-1}}> {{
+        s = Shape(x)  b = Gather(s, zero)  n = Gather(s, one)  flat = Reshape(x, last)
+        r = Range(zero, {rows}, one)  c = Range(zero, {columns}, one)  down = Unsqueeze(r, last)
+        {"starts = Mul(down, n)  ids = Add(c, starts)" if is_view else "starts = Mul(c, n)  ids = Add(down, starts)"}
+        taken = Gather(flat, ids)  y = Relu(taken)
+    }}""")
+    assert ("arange" not in read_source(path, print).imported.text) == is_view
+    assert_as_defined(path, on_cpu(path), x=normal(3, 5))
+
+
 SUM = "(float[{}] a, float[{}] b) => (float[] y) {{ y = Add(a, b) }}"
 
 

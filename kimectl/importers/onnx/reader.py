@@ -20,6 +20,7 @@ from kimectl.importers.onnx.call import Call, Lacking, Result, Tensors
 from kimectl.importers.onnx.ops import TRANSLATIONS
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.graph import Traced, Unsupported, UnsupportedModel, Value
+from kimectl.importers.traced.known import folded
 from kimectl.importers.traced.names import identifier
 from kimectl.importers.traced.writer import Imported, import_model
 from kimectl.spec.model import Spec
@@ -199,7 +200,7 @@ class _Reader:
         for index in filter(call.wants, range(len(node.outputs))):
             if index >= len(results) or results[index] is None:
                 raise Unsupported(f"its output {index} is not supported")
-        return results
+        return [folded(each) if isinstance(each, Value) else each for each in results]
 
     def _branch(self, call: Call) -> list[Result]:
         (condition,) = call.numbers(0, "its condition")

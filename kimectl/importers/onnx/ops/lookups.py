@@ -5,22 +5,62 @@ import math
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
+from kimectl.base.sizes import Size
 from kimectl.importers.onnx.call import MOST_FOLDED, Call, fixed, translates
 from kimectl.importers.traced import maths, views
+from kimectl.importers.traced.dims import plus, times
 from kimectl.importers.traced.graph import Unsupported, Value
 
 _REDUCTIONS = {"none": "", "add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
-_MOST_REPEATS = 16
+_MOST_REPEATS, _MOST_DEPTH = 16, 8
+
+
+def _steps(ids: Value, depth: int = 0) -> list[Size] | None:
+    """If `ids` is a sum of multiples of ranges, what it grows by along each axis."""
+    if ids.op == "arange":
+        return [1]
+    if depth > _MOST_DEPTH or ids.op not in ("reshape", "add", "mul") or ids.dtype.is_float:
+        return None
+    parts = [_steps(each, depth + 1) for each in ids.args]
+    if ids.op == "reshape":
+        old, new = ([size for size in each.shape if size != 1] for each in (ids.args[0], ids))
+        if parts[0] is None or old != new:
+            return None
+        kept = [step for step, size in zip(parts[0], ids.args[0].shape, strict=True) if size != 1]
+        return [0 if size == 1 else kept.pop(0) for size in ids.shape]
+    aligned = [
+        [0] * (ids.rank - each.rank) + [0 if size == 1 else step for step, size in zip(steps, each.shape, strict=True)]
+        for steps, each in zip(parts, ids.args, strict=True)
+        if steps is not None
+    ]
+    if ids.op == "add":
+        return list(map(plus, *aligned)) if len(aligned) == 2 else None
+    factors = [each.options["value"] for each in ids.args if each.op == "number"]
+    return [times(step, factors[0]) for step in aligned[0]] if aligned and factors else None
+
+
+def _counts_all(ids: Value, extent: Size) -> bool:
+    """Whether it is 0, 1, 2 and so on up to `extent`, as where an exporter spells `mask[rows, columns]`."""
+    if times(*ids.shape) != extent or (steps := _steps(ids)) is None:
+        return False
+    return all(size == 1 or steps[at] == times(*ids.shape[at + 1 :]) for at, size in enumerate(ids.shape))
 
 
 @translates("Gather")
 def _gather(call: Call) -> Value:
-    return maths.take(call[0], call[1], call.integer("axis", 0), wrap=True)
+    x, ids = call[0], call[1]
+    axis = views.axis_of(call.integer("axis", 0), x.rank)
+    if _counts_all(ids, x.shape[axis]):
+        return views.reshape(x, [*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :]])
+    return maths.take(x, ids, axis, wrap=True)
 
 
 @translates("GatherElements")
 def _gather_elements(call: Call) -> Value:
-    return maths.gather(call[0], call[1], call.integer("axis", 0), wrap=True)
+    x, ids, axis = call[0], call[1], call.integer("axis", 0)
+    if (same := views.unexpanded(x)).op == "number":  # as token types that are all 0
+        return views.expand(same, ids.shape)
+    return maths.gather(x, ids, axis, wrap=True)
 
 
 @translates("GatherND")
