@@ -108,6 +108,25 @@ def test_a_filter_with_a_batch_norm_folded_in_is_not_taken_for_the_parameter(dyn
     assert_computes(plan, second, IMAGES)
 
 
+class Tempered(nn.Module):
+    """An exporter folds these into numbers and ones with made-up names, as it does true constants."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.heat = nn.GroupNorm(1, 3), nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return self.norm(x) * self.heat.sqrt()
+
+
+def test_what_is_folded_from_a_parameter_stays_a_weight(dynamo, tmp_path):
+    plan, other = on_cpu(exported(Tempered(), IMAGES, tmp_path / "fresh.onnx", dynamo)), trained(Tempered())
+    with pytest.raises(InputError, match="the plan has no weight|lacks"):
+        plan.refit(other.state_dict())
+    plan.refit(exported(other, IMAGES, tmp_path / "other.onnx", dynamo))
+    assert_computes(plan, other, IMAGES)
+
+
 def test_a_spec_takes_an_onnx_files_matrices_by_pytorchs_names(tmp_path, write_spec):
     model = trained(Text())
     path = exported(model, IDS, tmp_path / "model.onnx", False)

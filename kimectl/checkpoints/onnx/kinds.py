@@ -14,6 +14,8 @@ from kimectl.tensorio.onnx_file import OnnxFile
 
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _PERSISTENT = "pkg.torch.export.graph_signature.InputSpec.persistent"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _REWRITES = "pkg.onnxscript.rewriter.rule_name"
 
 # The inputs that must be known while compiling, by op.
@@ -49,6 +51,16 @@ class Kinds:
     def __init__(self, file: OnnxFile, walk: Walk) -> None:
         self._is_torch = file.model.producer_name == "pytorch"
         self._has_kinds = any(_KIND in each.metadata_props for each in file.model.graph.initializers.values())
+        signature = str(file.model.graph.metadata_props.get(_SIGNATURE))
+        self._saved = set(
+            re.findall(r"(?:PARAMETER|BUFFER) target='([^']*)'(?! persistent=False)", signature)
+        )
+        # Until an optimiser moves them, this exporter's own constants are all in nodes.
+        self._keeps_constants_apart = (
+            self._is_torch
+            and not str(file.model.producer_version).startswith(("0.", "1."))
+            and any(node.op_type == "Constant" for node in file.model.graph)
+        )
         settings = (
             value
             for node in walk.nodes
@@ -90,18 +102,29 @@ class Kinds:
         is_vector = count in tensor.shape
         if is_vector and source in self._frequencies and (not name or name.endswith("inv_freq")):
             return False
+        is_computed = self._is_from_parameters(use)
+        if is_computed is False:
+            return False
         if op in (*LAYERS, "MatMul") or (op, index) == ("Gather", 0):
             return True
+        if is_computed:  # even ones and zeros, which training would change
+            return is_vector or count == 1 or not self._is_plain(use, is_vector, allows_uniform=False)
         if count == 1:
             is_parameter = self._is_torch or (name and "." in name) or op in (*NORMS, "PRelu")
             return bool(name and is_parameter and index not in SETTINGS.get(op, ()))
-        return bool(name) or not self._is_plain(use, is_vector)
+        return bool(name) or not self._is_plain(use, is_vector, allows_uniform=self._is_torch)
 
-    def _is_plain(self, use: Use, is_vector: bool) -> bool:
+    def _is_from_parameters(self, use: Use) -> bool | None:
+        """Whether PyTorch's exporter worked it out from what a checkpoint holds. None if nothing says."""
+        if self._saved and (listed := use.source.metadata_props.get(_FOLDED_FROM)):
+            return not self._saved.isdisjoint(re.findall(r"'([^']*)'", str(listed)))
+        return True if self._keeps_constants_apart and str(use.source.name).startswith("onnx::") else None
+
+    def _is_plain(self, use: Use, is_vector: bool, allows_uniform: bool) -> bool:
         """Whether it is a mask, or the ones and zeros that stand for parameters that a layer lacks."""
         values = use.tensor.load().reshape(-1)
         for part in (values[:64], values):
             found = fetch(part).astype(np.float32, copy=False)
             if not ((found == 0) | (found == 1) | (found <= _MASKED)).all():
                 return False
-        return self._is_torch or bool((found <= _MASKED).any()) or (not is_vector and bool(np.ptp(found)))
+        return allows_uniform or bool((found <= _MASKED).any()) or (not is_vector and bool(np.ptp(found)))

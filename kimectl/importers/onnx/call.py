@@ -61,7 +61,9 @@ def fixed(sizes: Sequence[Size], what: str) -> list[int]:
 
 def _sizes_in(value: Value) -> list[Size]:
     leaf = value.graph.leaves.get(value)
-    held = leaf.flat if isinstance(leaf, np.ndarray) and leaf.dtype == object else [value.options.get("value")]
+    held = (
+        leaf.flat if isinstance(leaf, np.ndarray) and leaf.dtype == object else [value.options.get("value")]
+    )
     return [*value.shape, *(each for each in held if isinstance(each, str | tuple))]
 
 

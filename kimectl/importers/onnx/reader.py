@@ -109,7 +109,9 @@ class _Reader:
         except UnsupportedModel as error:
             notes = [str(error)]
             if self._skipped_any:
-                notes.append("Nodes that need more of these results than is known were checked only for their op.")
+                notes.append(
+                    "Nodes that need more of these results than is known were checked only for their op."
+                )
             for name in formulas:
                 if dims := [
                     word for word in re.findall(r"\w+", name) if isinstance(self._sizes.get(word), str)
@@ -193,7 +195,7 @@ class _Reader:
             return self._folded(node)
         try:
             found = translation(call)
-        except (ArithmeticError, LookupError, ValueError, RecursionError) as error:
+        except (ArithmeticError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise Unsupported(f"{MALFORMED} ({error})") from None
         call.check_all_read()
         results = [found] if isinstance(found, Value | Tensors) else list(found)

@@ -5,6 +5,7 @@ import math
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size
 from kimectl.importers.onnx.call import Call, fixed, translates
+from kimectl.importers.onnx.ops.shapes import offset_within
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import minus
 from kimectl.importers.traced.graph import Operand, Traced, Unsupported, Value
@@ -43,8 +44,8 @@ def _visible(call: Call, queries: Size, keys: Size, past: Size) -> Value | None:
         lengths = views.reshape(lengths, [-1, 1, 1, 1])
         offset, conditions = lengths - queries, [elementwise("less", key, lengths)]
     query = views.unsqueeze(places(call.graph, queries), 1) + offset
-    conditions += [elementwise("greater_equal", key, query - left)] if left >= 0 else []
-    conditions += [elementwise("less_equal", key, query + right)] if right >= 0 else []
+    conditions += [elementwise("greater_equal", key, query - offset_within(left))] if left >= 0 else []
+    conditions += [elementwise("less_equal", key, query + offset_within(right))] if right >= 0 else []
     while conditions[1:]:
         conditions.append(conditions.pop() & conditions.pop())
     return conditions[0] if conditions else None

@@ -10,6 +10,11 @@ from kimectl.importers.traced.dims import minus, plus, times
 from kimectl.importers.traced.graph import Unsupported, Value
 
 
+def offset_within(offset: Size) -> Size:
+    """An offset from a diagonal that is past every matrix, as one that an i32 can add."""
+    return max(-(2**30), min(offset, 2**30)) if isinstance(offset, int) else offset
+
+
 def _extents(call: Call, index: int, what: str) -> list[Size]:
     sizes = call.sizes(index, what)
     if any(isinstance(size, int) and size < 0 for size in sizes):
@@ -46,7 +51,8 @@ def _range(call: Call) -> Value:
 @translates("EyeLike")
 def _eye_like(call: Call) -> Value:
     rows, columns = (maths.arange(call.graph, 0, size, 1, DType.I32) for size in call[0].shape)
-    diagonal = maths.elementwise("equal", views.unsqueeze(rows, 1) + call.integer("k", 0), columns)
+    offset = offset_within(call.integer("k", 0))
+    diagonal = maths.elementwise("equal", views.unsqueeze(rows, 1) + offset, columns)
     return maths.cast(
         diagonal, element_type(call.integer("dtype")) if call.states("dtype") else call[0].dtype
     )
@@ -55,7 +61,7 @@ def _eye_like(call: Call) -> Value:
 @translates("Trilu")
 def _trilu(call: Call) -> Value:
     (diagonal,) = call.sizes(1, "its diagonal") if call.has(1) else [0]
-    return maths.triangle(call[0], diagonal, call.flag("upper", True))
+    return maths.triangle(call[0], offset_within(diagonal), call.flag("upper", True))
 
 
 @translates("Reshape")
