@@ -173,6 +173,23 @@ def test_one_error_lists_every_node_that_is_refused_and_no_dead_one(write):
     ]
 
 
+def test_arithmetic_with_a_constant_that_is_not_exact_is_refused(write):
+    path = write("(int64[4] x) => (int64[4] y) <int64 prime = {2305843009213693951}> { y = Mod(x, prime) }")
+    with pytest.raises(InputError, match="Mod: its constant is past 2"):
+        spec_of(path)
+
+
+def test_inputs_and_outputs_keep_names_that_are_no_identifiers(write):
+    path = write("""
+    (float[2] "input.1") => (float[2] "495", float[2] "a/b:0")
+    { "495" = Relu("input.1")  "a/b:0" = Neg("495") }""")
+    plan = on_cpu(path)
+    assert {name: list(each) for name, each in plan({"input.1": np.float32([-1, 2])}).items()} == {
+        "495": [0, 2],
+        "a/b:0": [0, -2],
+    }
+
+
 @pytest.mark.parametrize("name", ["a: b\n# c", "{layer}*", "x) + 1", "\x1b[2J", "é" * 300, "if"])
 def test_any_text_is_only_a_name(name, tmp_path):
     model = onnx_model(

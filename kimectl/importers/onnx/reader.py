@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -29,7 +30,19 @@ from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
 
 OPSETS = range(1, 30)
 MALFORMED = "its inputs or attributes do not fit the op"
+_SKIPPED = "Nodes that need more of these results than is known were checked only for their op."
 _LEAST_RANGE = 16
+
+
+@dataclass(eq=False)
+class _Graph(Traced):
+    notes: list[str] = field(default_factory=list)  # they follow the list of refusals, if there is one
+
+    def check(self) -> None:
+        try:
+            super().check()
+        except UnsupportedModel as error:
+            raise UnsupportedModel("\n".join([str(error), *dict.fromkeys(self.notes)])) from None
 
 
 def open_onnx(path: StrPath) -> OnnxWeights:
@@ -41,7 +54,7 @@ def read_onnx(
     dims: Mapping[str, object] | None = None,
     warn: Callable[[str], None] = lambda message: None,
 ) -> Traced:
-    """Refusals are left in the result for `write_spec` to raise with its own, unless they cost an output."""
+    """Refusals are left in the result for `write_spec` to raise with its own."""
     opened = model if isinstance(model, OnnxWeights) else open_onnx(model)
     names = axes.axis_names(opened.walk.inputs, dims or ())
     reader = _Reader(opened, dims, names)
@@ -53,7 +66,7 @@ def read_onnx(
             }
             warn(printable(f"{opened.file.path} needs {', '.join(pairs)}, so the plan has one dim for both"))
             return second.graph
-    return reader.finished()
+    return reader.graph
 
 
 def import_like(path: StrPath, spec: Spec) -> Imported:
@@ -61,7 +74,8 @@ def import_like(path: StrPath, spec: Spec) -> Imported:
     model, shapes = open_onnx(path), {each.name: each.shape for each in spec.inputs}
     dims: dict[str, object] = {}
     for (value, axis), name in axes.axis_names(model.walk.inputs, spec.dims).items():
-        for size in shapes.get(identifier(str(value.name)), ())[axis : axis + 1]:
+        shape = shapes.get(str(value.name)) or shapes.get(identifier(str(value.name)), ())
+        for size in shape[axis : axis + 1]:
             dims[name] = spec.dims[size] if isinstance(size, str) else size
     return import_model(partial(read_onnx, model), dims, spec.dtype)
 
@@ -71,7 +85,7 @@ class _Reader:
         self, model: OnnxWeights, dims: Mapping[str, object] | None, names: Mapping[axes.Place, str]
     ) -> None:
         self._model, self._file, graph = model, model.file, model.file.model.graph
-        self.graph = Traced(self._file.path.stem, str(self._file.path), dims)
+        self.graph = _Graph(self._file.path.stem, str(self._file.path), dims)
         self._opset = graph.opset_imports.get("", graph.opset_imports.get("ai.onnx", OPSETS[-1]))
         if self._opset not in OPSETS:
             raise InputError(
@@ -82,9 +96,8 @@ class _Reader:
         self._returned = {use.aliases[0]: use for use in model.walk.uses if not use.node}
         self._results: dict[ir.Value, Result | None] = {}
         self._constants: dict[ir.Value, Value] = {}
-        self._skipped_any = False
         self._sizes = axes.declare_axes(names, self.graph.dims)
-        self.graph.dims.check_given()
+        self._note_formulas()
         for value in model.walk.inputs:
             self._results[value] = None
             with self.graph.at("input", f"'{value.name}'"):
@@ -98,30 +111,14 @@ class _Reader:
                     raise Unsupported("a plan has no empty tensors")
                 self.graph.output(str(value.name), result)
 
-    def finished(self) -> Traced:
-        formulas = [
-            name for name, size in self._sizes.items() if axes.is_formula(name) and isinstance(size, str)
-        ]
-        is_whole = len(self.graph.outputs) == len(self._file.model.graph.outputs)
-        try:
-            if not is_whole or self._skipped_any or formulas:
-                self.graph.check()
-        except UnsupportedModel as error:
-            notes = [str(error)]
-            if self._skipped_any:
-                notes.append(
-                    "Nodes that need more of these results than is known were checked only for their op."
+    def _note_formulas(self) -> None:
+        for name, size in self._sizes.items():
+            dims = [word for word in re.findall(r"\w+", name) if isinstance(self._sizes.get(word), str)]
+            if dims and axes.is_formula(name) and isinstance(size, str):
+                self.graph.notes.append(
+                    f"An input's axis cannot be arithmetic, so '{printable(name)}' is a dim of its own; "
+                    f"give {' and '.join(dims)} one size, with dims= or --set."
                 )
-            for name in formulas:
-                if dims := [
-                    word for word in re.findall(r"\w+", name) if isinstance(self._sizes.get(word), str)
-                ]:
-                    notes.append(
-                        f"an input's axis cannot be arithmetic, so '{printable(name)}' is a dim of its own"
-                        f"; give {' and '.join(dims)} one size, with dims= or --set"
-                    )
-            raise UnsupportedModel("\n".join(notes)) from None
-        return self.graph
 
     def _input(self, value: ir.Value, names: Mapping[axes.Place, str]) -> Value:
         if not isinstance(value.type, ir.TensorType):
@@ -183,7 +180,7 @@ class _Reader:
                 with self.graph.at(op, place, scope or str(node.outputs[0].name)):
                     results = self._translated(node)
             except Lacking:
-                self._skipped_any = True
+                self.graph.notes.append(_SKIPPED)
             results = results or self._stand_ins(node)
             self._results |= dict.fromkeys(node.outputs) | dict(zip(node.outputs, results, strict=False))
 
