@@ -77,7 +77,8 @@ _ENCODER = """
  int64[4] apart = {{0, 0, 2, 32}}, int64[3] joined = {{0, 0, 64}}>
 {{
     x = Gather(table, input_ids)
-    m = Unsqueeze(attention_mask, middle)  f = Cast<to = 1>(m)  hidden = Sub(one, f)  bias = Mul(hidden, lowest)
+    m = Unsqueeze(attention_mask, middle)  f = Cast<to = 1>(m)
+    hidden = Sub(one, f)  bias = Mul(hidden, lowest)
     q = MatMul(x, {0})  q4 = Reshape(q, apart)  qt = Transpose<perm = [0, 2, 1, 3]>(q4)
     k = MatMul(x, {1})  k4 = Reshape(k, apart)  kt = Transpose<perm = [0, 2, 3, 1]>(k4)
     v = MatMul(x, {2})  v4 = Reshape(v, apart)  vt = Transpose<perm = [0, 2, 1, 3]>(v4)

@@ -1,4 +1,4 @@
-"""ONNX files as people have them: with external data, in a hub's cache, damaged, or made to exhaust memory."""
+"""ONNX files as people have them: with external data, in a hub's cache, damaged, or asking for too much."""
 
 import os
 import pickle

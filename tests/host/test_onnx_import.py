@@ -60,7 +60,7 @@ def test_a_gather_of_every_place_in_order_is_a_view(order, is_view, write):
     (float[batch, length] x) => (float[] y) <int64 zero = {{0}}, int64 one = {{1}}, int64[1] last = {{-1}}> {{
         s = Shape(x)  b = Gather(s, zero)  n = Gather(s, one)  flat = Reshape(x, last)
         r = Range(zero, {rows}, one)  c = Range(zero, {columns}, one)  down = Unsqueeze(r, last)
-        {"starts = Mul(down, n)  ids = Add(c, starts)" if is_view else "starts = Mul(c, n)  ids = Add(down, starts)"}
+        starts = Mul({"down" if is_view else "c"}, n)  ids = Add({"c" if is_view else "down"}, starts)
         taken = Gather(flat, ids)  y = Relu(taken)
     }}""")
     assert ("arange" not in read_source(path, print).imported.text) == is_view

@@ -121,7 +121,7 @@ class Tempered(nn.Module):
 
 def test_what_is_folded_from_a_parameter_stays_a_weight(dynamo, tmp_path):
     plan, other = on_cpu(exported(Tempered(), IMAGES, tmp_path / "fresh.onnx", dynamo)), trained(Tempered())
-    with pytest.raises(InputError, match="the plan has no weight|lacks"):
+    with pytest.raises(InputError, match=r"the plan has no weight|lacks"):
         plan.refit(other.state_dict())
     plan.refit(exported(other, IMAGES, tmp_path / "other.onnx", dynamo))
     assert_computes(plan, other, IMAGES)
@@ -147,7 +147,9 @@ def test_made_up_names_that_have_changed_places_do_not_mislead(tmp_path):
     np.testing.assert_array_equal(on_cpu(spec, weights=second)(inputs), wanted)
 
 
-CHAIN = "(float[2, 4] x) => (float[2, 4] y) {{ a = MatMul(x, {})  b = {}(a)  c = MatMul(b, {})  y = Mul(c, val_9) }}"
+CHAIN = """
+(float[2, 4] x) => (float[2, 4] y) {{ a = MatMul(x, {})  b = {}(a)  c = MatMul(b, {})  y = Mul(c, val_9) }}
+"""
 
 
 def chain(path, names=("val_1", "val_2"), activation="Relu", factor=2.0):

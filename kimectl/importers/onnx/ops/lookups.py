@@ -28,12 +28,11 @@ def _steps(ids: Value, depth: int = 0) -> list[Size] | None:
             return None
         kept = [step for step, size in zip(parts[0], ids.args[0].shape, strict=True) if size != 1]
         return [0 if size == 1 else kept.pop(0) for size in ids.shape]
-    aligned = [
-        [0] * (ids.rank - each.rank)
-        + [0 if size == 1 else step for step, size in zip(steps, each.shape, strict=True)]
-        for steps, each in zip(parts, ids.args, strict=True)
-        if steps is not None
-    ]
+    aligned: list[list[Size]] = []
+    for steps, each in zip(parts, ids.args, strict=True):
+        if steps is not None:
+            aligned.append([0] * (ids.rank - each.rank))
+            aligned[-1] += [0 if size == 1 else step for step, size in zip(steps, each.shape, strict=True)]
     if ids.op == "add":
         return list(map(plus, *aligned)) if len(aligned) == 2 else None
     factors = [each.options["value"] for each in ids.args if each.op == "number"]
