@@ -148,7 +148,7 @@ def test_random_attributes(kind, tmp_path):
             compared += 1
         except UnsupportedModel as error:
             assert MALFORMED not in str(error), label
-            assert "empty" in str(error) or "runtimes disagree" in str(error), label
+            assert "empty" in str(error) or "disagree" in str(error), label
     assert compared >= DRAWS // 8
 
 

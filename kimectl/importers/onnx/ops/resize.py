@@ -129,8 +129,10 @@ def _as_interpolate(x: Value, axes: dict[int, _Axis], method: _Method) -> Value 
 def _resized(x: Value, axes: dict[int, _Axis], method: _Method) -> Value:
     if any(not 0 < each.new <= _MOST_LENGTH or each.old > _MOST_LENGTH for each in axes.values()):
         raise Unsupported(f"an axis that it changes must have from 1 to {_MOST_LENGTH:,} elements")
-    if not axes or (plain := _as_interpolate(x, axes, method)) is not None:
-        return plain if axes and plain is not None else x
+    if not axes:
+        return x
+    if (plain := _as_interpolate(x, axes, method)) is not None:
+        return plain
     if method.mode != "nearest" and not x.dtype.is_float:
         raise Unsupported("only floats can be interpolated")
     y = x if method.mode == "nearest" else maths.cast(x, maths.promoted(x, x.graph.number(0, DType.F32)))
@@ -199,6 +201,10 @@ def _resize(call: Call) -> Value:
         regions = {index: (start, end) for index, start, end in rows if (start, end) != (0, 1)}
     if call.has(3) and 0 not in call[3].shape:
         return _resized(x, _sized(call, chosen, regions), method)
-    return _resized(
-        x, _scaled(x, dict(zip(chosen, call.numbers(2, "its scales"), strict=True)), regions), method
-    )
+    axes = _scaled(x, dict(zip(chosen, call.numbers(2, "its scales"), strict=True)), regions)
+    is_whole = all(math.isclose(each.old * each.scale, each.new, rel_tol=1e-6) for each in axes.values())
+    if method.transform in ("align_corners", "tf_crop_and_resize") and not is_whole:
+        raise Unsupported(
+            "ONNX's releases disagree on aligned corners with a fractional size; give its sizes"
+        )
+    return _resized(x, axes, method)
