@@ -41,12 +41,12 @@ class Source:
             return self
         from kimectl.importers.assets import assets_for
 
-        assets = assets_for(self.spec.inputs, self.assets, weights, warn)
-        if is_onnx(weights):
+        held = self.assets
+        if is_onnx(weights) and not held:
             with needing_onnx():
                 from kimectl.importers.onnx import open_onnx
-            assets = {**open_onnx(weights).assets_if_whole(self.spec.weights), **assets}
-        return replace(self, weights=weights, assets=assets)
+            held = open_onnx(weights).assets_if_whole(self.spec.weights)
+        return replace(self, weights=weights, assets=assets_for(self.spec.inputs, held, weights, warn))
 
     def values(self) -> dict[str, Values]:
         if self.weights is None:

@@ -22,13 +22,16 @@ def fitted_values(weight: Weight, stored: LazyTensor) -> Values:
     check_tensor(plain, stored.shape, stored.dtype)
     source = stored.dtype
     assert isinstance(source, DType)
-    stored.load()  # an archive's member is verified when it is first loaded
+    flags = stored.load().flags  # an archive's member is verified when it is first loaded
+    is_column_major = len(stored.shape) == 2 and flags.f_contiguous and not flags.c_contiguous
 
     def spread() -> Array:
         return np.broadcast_to(stored.load().squeeze(), _squeezed(weight.shape)).reshape(weight.shape)
 
     load = stored.load if stored.shape == plain.stored_shape else spread
     values = ArrayValues(replace(weight, quantization=None), load, plain.transpose)
+    if is_column_major and load is not spread:  # a file is read far faster along its own rows
+        values = replace(values, load=lambda: stored.load().T, transposed=not plain.transpose)
     if source.is_float and weight.bytes:
         check_census(weight, source, bands(source, weight.dtype).count(values.blocks()))
     return QuantizedValues(weight, values) if weight.quantization else values

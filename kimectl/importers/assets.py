@@ -11,6 +11,7 @@ from kimectl.base.files import StrPath, path_text
 from kimectl.base.tensors import Tensor
 from kimectl.checkpoints.config import ModelConfig
 from kimectl.checkpoints.names import listing
+from kimectl.checkpoints.onnx import RECORD
 from kimectl.importers.card import TOKENIZER, Card, Generating, card_assets, read_card
 from kimectl.importers.fields import shown
 from kimectl.importers.folder import FAMILIES, read_folder
@@ -36,7 +37,7 @@ def assets_for(
 ) -> Mapping[str, bytes]:
     """Those of a plan that holds `held`, once it has `weights`. Another model's checkpoint is refused."""
     old, names = read_card(held), {tensor.name for tensor in inputs}
-    if not (old or {"input_ids", "ends"} <= names or "pixel_values" in names):
+    if RECORD in held or not (old or {"input_ids", "ends"} <= names or "pixel_values" in names):
         return held
     path = Path(path_text(weights, "a checkpoint"))
     folder = path if os.path.isdir(path) else path.parent

@@ -137,6 +137,17 @@ def test_a_spec_takes_an_onnx_files_matrices_by_pytorchs_names(tmp_path, write_s
     assert open_checkpoint(path).tensors.keys() == model.state_dict().keys()
 
 
+def test_a_config_beside_the_weights_does_not_make_the_plan_a_folders(tmp_path):
+    folder = tmp_path / "vit"
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained(folder)
+    graph = '(float[2, 8] pixel_values) => (float[] y) { y = Mul(pixel_values, "layernorm.weight") }'
+    plan = on_cpu(onnx_model(graph, {"layernorm.weight": normal(8)}, folder / "model.onnx"))
+    plan.refit(folder / "model.onnx")
+    assert list(plan.assets) == ["onnx.json"]
+
+
 def test_made_up_names_that_have_changed_places_do_not_mislead(tmp_path):
     first, second = (encoder_model(tmp_path / f"{seed}.onnx", seed) for seed in (0, 1))
     inputs = padded_batch([5, 3], 5, vocabulary=100, types=False)

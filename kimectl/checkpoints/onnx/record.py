@@ -11,12 +11,11 @@ from kimectl.base.records import from_data, to_data
 from kimectl.base.tensors import Weight
 from kimectl.base.text import printable
 from kimectl.checkpoints.names import listing, without_wrappers
+from kimectl.checkpoints.onnx import RECORD
 from kimectl.checkpoints.onnx.naming import Name, are_equal, name_weights
 from kimectl.checkpoints.onnx.uses import Use, Walk
 from kimectl.tensorio.mapped import LazyTensor, as_bytes, fetch
 from kimectl.tensorio.onnx_file import OnnxFile
-
-RECORD = "onnx.json"
 
 
 @dataclass(frozen=True)
