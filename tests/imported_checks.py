@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.ir.evaluation import run_graph
-from kimectl.passes.joins import bucket_tasks
 from kimectl.passes.pipeline import lower
 from kimectl.tensorio.values import whole
 
@@ -26,8 +24,8 @@ def results(imported, inputs):
 
 
 def launches(spec):
-    """The tasks of its first bucket."""
-    return bucket_tasks(lower(spec), spec.buckets[:1], DEFAULT_TARGET)[0]
+    """Before the joins that only some buckets have."""
+    return lower(spec).tasks
 
 
 def ops_of(spec):

@@ -11,13 +11,13 @@ LAUNCHES = {
     "resnet50": (26, 0),
     "mobilenet_v3": (74, 9),
     "efficientnet_b0": (32, 4),
-    "convnext_tiny": (19, 0),
-    "whisper_encoder": (17, 0),
+    "convnext_tiny": (21, 0),
+    "whisper_encoder": (18, 0),
     "dinov2": (18, 1),
     "t5_encoder": (20, 5),
     "bert": (17, 1),
     "llama": (22, 6),
-    "whisper_encoder_eager": (17, 0),
+    "whisper_encoder_eager": (18, 0),
     "bert_eager": (18, 1),
     "llama_eager": (24, 8),
 }
@@ -61,6 +61,7 @@ def test_a_model_in_16_bits_matches_at_a_fixed_batch_of_one(name):
     case.module.bfloat16()
     imported, inputs = read_source(case.export(batch=1), pytest.fail).imported, case.inputs(1)
     assert {str(each.dtype) for each in imported.spec.outputs} == {"bf16"}
+    assert len(launches(imported.spec)) <= LAUNCHES[name][0]
     case.module.float()
     compare(
         case, imported, {key: x.float() if x.is_floating_point() else x for key, x in inputs.items()}, 2e-2

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from kimectl import InputError
 from kimectl.base.dtypes import DType
 from tests.exported_cases import F, check, imported, nn, randn, torch
 from tests.imported_checks import assert_close, launches, ops_of, results
@@ -90,6 +91,24 @@ def test_a_stream_that_only_rms_norms_read_may_pass_the_largest_f16():
             return F.rms_norm(x, [16])
 
     check(Stream(), randn(4, 16), dtype="f16", error=2e-3)
+
+
+def test_a_clamp_of_infinities_joins_the_launch_that_overflows():
+    def guarded(x, w):
+        y = x + F.linear(x, w)
+        bound = torch.where(y.isinf().any(), 64504.0, 65504.0)
+        return y.clamp(-bound, bound)
+
+    x = randn(4, 16).half()
+    x[0, :2] = torch.tensor([6e4, -6e4])
+    assert len(launches(check(guarded, x, torch.eye(16).half(), error=0).spec)) == 1
+
+
+def test_integers_that_need_all_64_bits_are_refused():
+    ids = torch.tensor([5, 2**21])
+    check(lambda ids: (ids * 1000003 + 7) % 1000 * ids, ids, error=0)
+    with pytest.raises(InputError, match=r"aten.mul: its integers may pass 2\^53"):
+        imported(lambda ids: (ids * 1000003 + 7) * 1000003 % 1000, ids)
 
 
 def test_angles_stay_in_f32():
@@ -214,6 +233,7 @@ def test_rope_is_recognised_by_the_values_of_its_tables(turn, kind):
 
     found = check(rotate, randn(2, 3, 5, 8), torch.tensor([[0, 1, 2, 3, 4], [49, 7, 7, 0, 30]]), error=1e-5)
     assert (ops(found) - {"transpose"} == {"rope"}) is (kind != "squared")
+    assert turn is not turned or "neg" not in ops(found)
 
 
 def test_permutations_cancel_through_an_image_network():

@@ -113,6 +113,8 @@ def _small(value: Value) -> Value:
 
 
 def _as_one_bias(steps: Sequence[Step]) -> Value:
+    if len(steps) == 1 and steps[0].fill is None:
+        return _small(uncast(steps[0].term))
     total = steps[0].term.graph.number(0.0, DType.F32)
     for step in steps:
         if step.fill is not None:

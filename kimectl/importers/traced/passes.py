@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from kimectl.importers.traced import attention, constants, functions, layouts, maths, rotations, views
 from kimectl.importers.traced.graph import Value, in_order
+from kimectl.importers.traced.integers import refuse_huge_products
 from kimectl.importers.traced.rewriting import axes_of, rewritten
 
 _RULES = (
+    rotations.recognise,  # before its tables are folded, and so rounded
+    rotations.signs_after_joining,
     constants.fold_constants,
     functions.recognise,
-    rotations.recognise,
     attention.recognise,
     layouts.sink,
     functions.absorb_vectors,
@@ -20,6 +22,7 @@ _RULES = (
 def run_passes(outputs: Sequence[Value]) -> list[Value]:
     for rule in _RULES:
         outputs = rewritten(outputs, rule)
+    refuse_huge_products(outputs)
     values = in_order(outputs)
     readers = Counter([*outputs, *(each for value in values for each in value.args)])
     private = {each for each in values if each.op == "reshape" and readers[each.args[0]] == 1}

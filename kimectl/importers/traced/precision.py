@@ -122,6 +122,8 @@ class Precision:
         if value.op not in ("input", "weight") and all(each in self._exact for each in floats):
             self._exact.add(value)  # positions and masks, which come from integers and constants
         is_square = value.op == "mul" and value.args[0] is value.args[1]
+        if value.op in ("maximum", "minimum"):  # a bound for the whole tensor adds nothing to it
+            floats = [each for each in floats if each.shape == value.shape]
         if value.op in (*_PASSING, *MOVES, *maths.REDUCTIONS):
             inherits = any(each in self._large for each in floats)
         else:
@@ -174,7 +176,10 @@ class Precision:
             return nominal
         if value.op == "weight" and value.dtype.bytes == 2:
             return nominal
-        if self._is_rounded(value):
+        # A choice between 16-bit values is one too.
+        sides = (self._held[each] for each in value.args[1:])
+        only_chooses = value.op == "where" and value.dtype is nominal and set(sides) == {nominal}
+        if only_chooses or self._is_rounded(value):
             return nominal
         is_vector = Reads.INPUTS not in value.reads and sum(size != 1 for size in value.shape) <= 1
         is_delicate = value in self._exact or value in self._large or value in self._statistics

@@ -29,6 +29,8 @@ def remade(value: Value, args: Sequence[Value]) -> Value:
 
 def like(value: Value, args: Sequence[Value]) -> Value:
     """The same elementwise op of arguments of any shapes."""
+    if value.op == "cast" and value.dtype.is_float:
+        return maths.cast(args[0], value.dtype)
     if value.op == "cast":  # which has been truncated or wrapped already
         small = views.unexpanded(args[0])
         return views.expand(value.graph.make("cast", (small,), small.shape, value.dtype), args[0].shape)

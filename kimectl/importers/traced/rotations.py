@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.base.sizes import Size, resolve
+from kimectl.base.sizes import Size, fixed, resolve
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Reads, Value, in_order
@@ -32,6 +32,19 @@ def recognise(value: Value) -> Value | None:
     if not value.dtype.is_float or value.rank < 2 or not isinstance(value.shape[-1], int):
         return None
     return _by_rotated_copy(value) or _by_halves(value) or _with_rest(value)
+
+
+def signs_after_joining(value: Value) -> Value | None:
+    """In a rotation that is not recognised, `concat([-second, first])` would store the negated half."""
+    if value.op != "concat" or value.options["axis"] != value.rank - 1 or not value.dtype.is_float:
+        return None
+    parts = [each.args[0] if each.op == "neg" else each for each in value.args]
+    if parts == list(value.args) or any(each.op not in views.VIEWS for each in parts):
+        return None
+    if not isinstance(value.shape[-1], int):
+        return None
+    signs = [np.full(fixed(each.shape[-1]), -1.0 if each.op == "neg" else 1.0) for each in value.args]
+    return views.concat(parts, -1) * value.graph.constant(np.concatenate(signs), value.dtype)
 
 
 def _halves(value: Value) -> tuple[Value, Value, bool] | None:
