@@ -35,7 +35,9 @@ class Case:
         if self.length:
             axes[1] = torch.export.Dim("length", max=longest)
         shapes = dict.fromkeys(inputs, axes) if dynamic else None
-        return torch.export.export(self.module, (), inputs, dynamic_shapes=shapes)
+        # torch 2.11 cannot prove its own guard on the strides of repeated heads.
+        deferred = {"prefer_deferred_runtime_asserts_over_guards": dynamic}
+        return torch.export.export(self.module, (), inputs, dynamic_shapes=shapes, **deferred)
 
     def expected(self, inputs):
         with torch.no_grad():

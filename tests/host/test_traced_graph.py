@@ -79,6 +79,15 @@ def test_a_line_can_compute_with_a_dynamic_size():
     assert results(write_spec(traced), {"x": np.full(5, 10.0)})["y"].tolist() == [2] * 5
 
 
+def test_a_truth_about_a_size_is_not_taken_for_a_constant():
+    traced = Traced("sized")
+    x = traced.input("x", [rows := traced.dims.declare("rows", 0)], F32)
+    last = maths.reduce("amax", maths.arange(traced, 0, rows, 1, DType.I64))
+    for name, count in ("direct", traced.number(rows, DType.I64)), ("counted", last + 1):
+        traced.output(name, maths.where(maths.elementwise("equal", count, 20), x, 0.0))
+    assert all(each.all() for each in results(write_spec(traced), {"x": np.ones(20)}).values())
+
+
 @pytest.mark.parametrize(
     ("axis", "facts", "buckets"),
     [

@@ -18,12 +18,26 @@ _MOST_ELEMENTS = _LONGEST**2
 _STEPS = ("floor", "ceil", "trunc", "round", "floor_divide", "trunc_divide")
 
 
-def samples(value: Value) -> Iterator[Array | None]:
+def _follows_sizes(step: Value, offsets: bool) -> bool:
+    """Whether its value at one place may change with a call's sizes, other than by an allowed offset."""
+    sized = [each for each in step.args if isinstance(each.options.get("value"), str | tuple)]
+    if sized and step.op not in views.VIEWS:
+        return not (offsets and step.op in ("add", "sub", "mul") and times(*step.shape) != 1)
+    if step.op == "slice":
+        return any(not isinstance(start, int) for start, _ in step.options["parts"])
+    is_along_axis = step.op in (*maths.REDUCTIONS, "softmax", "log_softmax", "flip", "pad")
+    return Reads.SIZES in step.reads and (is_along_axis or bool(sized) or step.op == "constant")
+
+
+def samples(value: Value, offsets: bool = False) -> Iterator[Array | None]:
     """A constant in calls of several sizes, the smallest first. None where it cannot be worked out.
 
-    These stand for all calls, since masks are made by comparing places with each other and with numbers.
+    These stand for all calls, since what a place holds does not depend on the sizes. With `offsets`, a size
+    may be added to a place or multiply it, as where a mask is aligned with the last key.
     """
     graph, steps = value.graph, in_order([value])
+    if any(_follows_sizes(each, offsets) for each in steps):
+        yield None
     sizes = [
         *(size for each in steps for size in each.shape),
         *(each.options.get("value", 0) for each in steps),
@@ -72,7 +86,10 @@ def _taken_in_order(lookup: Value) -> Value | None:
     axis = lookup.options.get("axis", 0)
     if not ids.is_constant or times(*ids.shape) != table.shape[axis]:
         return maths.take(table, ids, axis) if views.unexpanded(ids).op == "number" else None
-    is_count = (each is not None and (each.ravel() == np.arange(each.size)).all() for each in samples(ids))
+    is_count = (
+        each is not None and (each.ravel() == np.arange(each.size)).all()
+        for each in samples(ids, offsets=True)
+    )
     return views.reshape(table, lookup.shape) if all(is_count) else None
 
 

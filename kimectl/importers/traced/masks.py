@@ -163,7 +163,7 @@ def _two_sided(term: Value) -> tuple[Value, Value | None, float] | None:
                 return _is_nothing(hidden), None, fill
     if term.is_constant and term.op not in ("number", *views.VIEWS):
         fills = set()
-        for sample in samples(term):
+        for sample in samples(term, offsets=True):
             if sample is None or ((sample != 0) & ~(sample <= _HIDING)).any():
                 return None
             fills.update(np.unique(sample[sample != 0]).tolist())
@@ -207,7 +207,7 @@ def _band(truth: Value, scores: Shape) -> tuple[float, float] | None:
         return None
     whole = views.expand(truth, scores[-2:])
     found = []
-    for sample in samples(whole):
+    for sample in samples(whole, offsets=True):
         if sample is None or sample.shape[-2] > sample.shape[-1]:  # then some queries would have no place
             return None
         found.append(sample)
