@@ -57,9 +57,9 @@ test-lowest: $(call installed,dev)
 test-small: $(call installed,dev)
 	$(PYTHON) -m tests.small_install.install $(SMALL)
 
-# The GPU is looked for before the large packages are installed.
+# The GPU is looked for before the large packages are installed. `ALL=1` runs every case of every test.
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)
-	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) --dist worksteal -m "not alone"
+	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) --dist worksteal -m "not alone" $(if $(ALL),,--sample)
 	$(PYTHON) -m pytest tests/gpu -m alone
 
 # `make figures ONLY="conv fp8"` measures only those groups, and `RESUME=1` skips those that are done.

@@ -3,11 +3,12 @@
 Nothing is downloaded. Statistics, gains, biases and layer scales are random, so that every branch matters.
 """
 
-import contextlib
 import importlib
+import os
 import sys
 from dataclasses import dataclass
 from functools import cache, partial
+from types import ModuleType
 
 import pytest
 
@@ -45,29 +46,20 @@ class Case:
 
 
 @cache
-def _vision_library():
-    """A build of torchvision for another torch lacks its compiled ops, of which these models need none."""
-    try:
-        return importlib.import_module("torchvision")
-    except ModuleNotFoundError:
-        return None
-    except RuntimeError:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "torchvision"]:
-            del sys.modules[name]
-        for op in ("nms", "qnms"):
-            with contextlib.suppress(RuntimeError):
-                torch.library.define(
-                    f"torchvision::{op}", "(Tensor dets, Tensor scores, float iou) -> Tensor"
-                )
-        return importlib.import_module("torchvision")
-
-
 def torchvision_models():
-    return (_vision_library() or pytest.skip("needs torchvision")).models
+    """KIMECTL_TEST_TORCHVISION may name a build for another torch, whose compiled ops do not load."""
+    if not (folder := os.environ.get("KIMECTL_TEST_TORCHVISION")):
+        return pytest.importorskip("torchvision").models
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        # The models need none of those ops, which this module describes.
+        patch.setitem(sys.modules, "torchvision._meta_registrations", ModuleType("empty"))
+        models = importlib.import_module("torchvision").models
+    del sys.modules["torchvision"]  # or transformers would try to use it
+    return models
 
 
 def transformers():
-    _vision_library()  # which it imports
     return pytest.importorskip("transformers")
 
 

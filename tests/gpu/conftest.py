@@ -1,7 +1,26 @@
+from collections import defaultdict
+
 import pytest
 
 from kimectl import MachineError
 from kimectl.runtime.core.device import find_gpu
+
+_FEW_CASES = 4
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run every third case of a test that has many")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sample", False):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for each in cases.values() for item in (each[::3] if len(each) > _FEW_CASES else each)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(scope="session", autouse=True)
