@@ -95,7 +95,7 @@ def _images(name, side):
     return lambda batch, _, generator: {name: torch.randn(batch, 3, side, side, generator=generator)}
 
 
-def _texts(vocabulary):
+def texts(vocabulary):
     def draw(batch, length, generator):
         """Every text but the first is padded."""
         lengths = torch.randint(max(1, length // 2), length + 1, (batch, 1), generator=generator)
@@ -159,7 +159,7 @@ def t5_encoder(tiny):
     library = transformers()
     sizes = {"vocab_size": 100, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
     config = library.T5Config(**(sizes if tiny else {}))
-    return Case(library.T5EncoderModel(config), _texts(config.vocab_size), 24 if tiny else 128)
+    return Case(library.T5EncoderModel(config), texts(config.vocab_size), 24 if tiny else 128)
 
 
 def bert(tiny, attention="sdpa"):
@@ -169,7 +169,7 @@ def bert(tiny, attention="sdpa"):
     config = library.BertConfig(
         attn_implementation=attention, **({**sizes, "intermediate_size": 64} if tiny else {})
     )
-    return Case(library.BertModel(config), _texts(config.vocab_size), 12 if tiny else 128)
+    return Case(library.BertModel(config), texts(config.vocab_size), 12 if tiny else 128)
 
 
 def llama(tiny, attention="sdpa"):
@@ -185,7 +185,7 @@ def llama(tiny, attention="sdpa"):
         use_cache=False,
         **dict(zip(names.split(), sizes, strict=True)),
     )
-    return Case(library.LlamaForCausalLM(config), _texts(config.vocab_size), 12 if tiny else 128)
+    return Case(library.LlamaForCausalLM(config), texts(config.vocab_size), 12 if tiny else 128)
 
 
 MODELS = {

@@ -22,8 +22,10 @@ _MOST_TAPS = 81  # so that a slice's filters fit in static shared memory
 _MOST_SUMS, _MOST_SPAN, _MOST_STEPS = 64, 64, 3200  # of a tile, which is all unrolled
 _LOAD_REGISTERS, _OTHER_REGISTERS, _MOST_REGISTERS = 48, 40, 168
 _SHARED_BYTES = 96 << 10  # of a multiprocessor, whose other memory must cache the image
-_CYCLES = 1700  # in a microsecond
-_EPILOGUE_INSTRUCTIONS, _LATENCY_CYCLES, _CACHE_BYTES_A_CYCLE = 10, 500, 48
+
+# The cost model's, fitted to EfficientNet's and ConvNeXt's shapes on an H100.
+_SUM_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _TILE_INSTRUCTIONS = 21, 3.8, 34
+_BYTES_A_CYCLE, _WAIT_CYCLES, _FILTER_CYCLES, _CYCLES_A_MICROSECOND = 20, 890, 0.05, 1700
 
 
 @dataclass(frozen=True)
@@ -103,20 +105,24 @@ class _Tile:
         )
 
     def microseconds(self, images: int, target: Target) -> float:
-        loads = math.prod(self.spans)
         instructions = (
-            self.sums * (self.taps + _EPILOGUE_INSTRUCTIONS)
-            + loads * (2 + self.run)
+            self.sums * (self.taps + _SUM_INSTRUCTIONS)
+            + math.prod(self.spans) * (self.run + _LOAD_INSTRUCTIONS)
             + self.rows * self.taps * ceil_div(self.run, 4)
-            + 60
+            + _TILE_INSTRUCTIONS
         )
         blocks = self.slices * ceil_div(images * self.count, self.threads // self.lanes)
         each = ceil_div(blocks, target.multiprocessors)  # of the busiest multiprocessor
-        issuing = each * self.threads / 128 * instructions
-        caching = each * self.threads * loads * max(4, self.run * self.element.bytes) / _CACHE_BYTES_A_CYCLE
-        waits = ceil_div(self.spans[0], self.ahead + 1) * _LATENCY_CYCLES
-        alone = ceil_div(each, self.resident) * (1.5 * instructions + waits)
-        return smooth_max(2, issuing, caching / 2, alone) / _CYCLES
+        # A block's tiles lie side by side, so L1 saves their common columns, but not their common lines.
+        moved = self.spans[0] * self.pixels * self.shape.window.stride[-1] * self.run + self.sums
+        working = smooth_max(
+            2,
+            each * self.threads / 128 * instructions,
+            each * self.threads * moved * self.element.bytes / _BYTES_A_CYCLE,
+            ceil_div(each, self.resident) * ceil_div(self.spans[0], self.ahead + 1) * _WAIT_CYCLES,
+        )
+        filters = min(each, self.resident) * self.lanes * self.run * self.taps * _FILTER_CYCLES
+        return (working + filters) / _CYCLES_A_MICROSECOND
 
 
 def _tile(task: Task, settings: Settings) -> _Tile:

@@ -1,15 +1,15 @@
 """Imported models beside eager PyTorch and torch.compile, each in a CUDA graph. It needs a GPU.
 
-python -m tests.perf.imported [CASE ...] [--output FOLDER] [--tune] [--eager-only] [--builds]
+python -m tests.perf.imported [CASE ...] [--output FOLDER] [--tune] [--eager-only] [--cores N]
 python -m tests.perf.imported --output FOLDER --table
 
 A name selects the cases that start with it. A case is a model at one batch size, with its published config.
 MiniLM is its published ONNX file, and the others come through torch.export with seeded weights. The peers get
-channels-last images, cuDNN's search and attention, and Inductor's freezing. BERT's peer is instead the plan
-of its folder, on texts with no padding.
+channels-last images, cuDNN's search, Inductor's freezing, and the faster of two kinds of fused attention.
+BERT's peer is instead the plan of its folder, on texts with no padding.
 
-All cases are prepared at once, in a process each, and then timed one at a time. With --builds, each is
-instead prepared alone and with empty caches, and both sides' builds are timed.
+Each case builds both sides in a process of its own, with empty caches and its own cores. As many do that at
+once as there are cores for, and they are then timed one at a time.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from copy import deepcopy
@@ -38,81 +38,99 @@ from tests.perf.running import Log, Result, captured, in_turns, packed, saved_re
 _IMAGES = ("resnet50", "mobilenet_v3", "efficientnet_b0", "convnext_tiny")
 _MODELS = (*_IMAGES, "whisper_encoder", "dinov2", "t5_encoder", "minilm", "bert")
 CASES = tuple(f"{model}-{batch}" for model in _MODELS for batch in (1, 32))
-_PEERS = ("eager", "compiled", "folder")
-_COLUMNS = (*(f"{side} µs" for side in (*_PEERS, "untuned", "tuned")), "ratio", "error over eager's")
-_BUILDS = ("torch.compile s", "kimectl s")
+_PEERS = ("eager", "compiled", "flash", "folder")
+_COLUMNS = (
+    *(f"{side} µs" for side in (*_PEERS, "untuned", "tuned")),
+    *("ratio", "error over eager's", "torch.compile s", "kimectl s"),
+)
 _RESULTS, _SECONDS = "imported.json", 900.0
 
 
-def _minilm() -> tuple[Any, str]:
+def _dtype(case: str) -> str:
+    """T5's activations overflow in f16."""
+    return "bf16" if case.startswith("t5_") else "f16"
+
+
+def _minilm(models: Any) -> tuple[Any, str]:
     """Its transformers model as a case, and its ONNX file."""
     from huggingface_hub import hf_hub_download
 
-    models = importlib.import_module("tests.imported_models")
     folder = os.environ.get("KIMECTL_TEST_MODEL") or "sentence-transformers/all-MiniLM-L6-v2"
-    file = os.environ.get("KIMECTL_TEST_ONNX") or hf_hub_download(
-        "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
-    )
-    module = models.transformers().BertModel.from_pretrained(folder, add_pooling_layer=False).float()
-    return models.Case(module, models.bert(tiny=False).draw, 128), file
+    file = os.environ.get("KIMECTL_TEST_ONNX")
+    module = models.transformers().BertModel.from_pretrained(folder, add_pooling_layer=False)
+    case = models.Case(module, models.texts(module.config.vocab_size), 128)
+    return case, file or hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def _with_dense_biases(peer: Any) -> Any:
+    """T5 permutes its bias, which no fused attention of PyTorch's then takes."""
+    for layer in peer.modules():
+        if compute := getattr(layer, "compute_bias", None):
+            layer.compute_bias = lambda *sizes, compute=compute, **rest: compute(*sizes, **rest).contiguous()
+    return peer
 
 
 class Case:
-    def __init__(self, name: str, root: Path, own_caches: bool, device: str = "cuda") -> None:
+    def __init__(self, name: str, root: Path, cores: Sequence[int], device: str = "cuda") -> None:
         self._folder, self._device = root / name, device
-        if own_caches:
-            for variable in ("KIMECTL_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-                os.environ[variable] = str(self._folder / variable)
-        else:
-            os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        os.sched_setaffinity(0, cores)
+        for variable in ("KIMECTL_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.environ[variable] = str(self._folder / variable)
         import torch
 
         torch.set_grad_enabled(False)
         torch.backends.cudnn.allow_tf32 = False
         self._torch, self._models = torch, importlib.import_module("tests.imported_models")
         self._model, _, batch = name.partition("-")
-        self._batch = int(batch)
-        self.sides: dict[str, Callable[[], object]] = {}
+        self._batch, self._file = int(batch), ""
+        self._dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[_dtype(name)]
+        self._sides: dict[str, Callable[[], object]] = {}
         self._errors: dict[str, float] = {}
         self._seconds: Result = {}
 
     def prepare(self, compiled: bool) -> None:
-        torch = self._torch
-        case, self._file = (
-            _minilm() if self._model == "minilm" else (self._models.build(self._model, "full"), "")
-        )
-        # T5's activations overflow in f16.
-        self._module = case.module.to(self._device, torch.bfloat16 if "t5" in self._model else torch.float16)
-        self._inputs = case.inputs(self._batch)
-        if self._model == "bert":
-            self._inputs["attention_mask"].fill_(1)
-        if self._file:
-            self._inputs["token_type_ids"] = torch.zeros_like(self._inputs["input_ids"])
-        wide = {
-            name: each.float() if each.is_floating_point() else each for name, each in self._inputs.items()
-        }
-        exact = self._models.by_name(deepcopy(self._module).float()(**wide))
-        self._checked, self._exact = next(iter(exact.items()))
+        self._load()
         self.add_plan("untuned")
-
-        torch.backends.cudnn.benchmark = True
-        self._peer = deepcopy(self._module).to(memory_format=torch.channels_last)
-        self._capture("eager", self._peer)
+        self._torch.backends.cudnn.benchmark = True
+        peer = _with_dense_biases(deepcopy(self._module).to(memory_format=self._torch.channels_last))
+        self._capture("eager", peer, "CUDNN")
         if self._model == "bert":
             self._module.save_pretrained(self._folder / "model")
             self._add_folder()
         elif compiled:
-            importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
-            self._capture("compiled", torch.compile(self._peer, dynamic=False))
+            importlib.import_module("torch._inductor").config.freezing = True
+            self._capture("compiled", self._torch.compile(peer, dynamic=False), "CUDNN")
+            if self._model not in _IMAGES:
+                # Another function, with no cached graph, so that the attention is chosen again.
+                importlib.import_module("torch._functorch").config.enable_autograd_cache = False
+                again = self._torch.compile(lambda **inputs: peer(**inputs), dynamic=False)
+                self._capture("flash", again, "FLASH")
 
-    def _capture(self, side: str, peer: Any) -> None:
+    def _load(self) -> None:
+        if self._model == "minilm":
+            case, self._file = _minilm(self._models)
+        else:
+            case = self._models.build(self._model, "full")
+        self._module = case.module.to(self._device, self._dtype)
+        self._inputs = inputs = case.inputs(self._batch)
+        if self._model == "bert":
+            inputs["attention_mask"].fill_(1)
+        if self._file:
+            inputs["token_type_ids"] = self._torch.zeros_like(inputs["input_ids"])
+        wide = {name: each.float() if each.is_floating_point() else each for name, each in inputs.items()}
+        exact = self._models.by_name(deepcopy(self._module).float()(**wide))
+        self._checked, self._exact = next(iter(exact.items()))
+
+    def _capture(self, side: str, peer: Any, preferred: str) -> None:
         torch, attention = self._torch, self._torch.nn.attention
         inputs = {
             name: each.contiguous(memory_format=torch.channels_last) if each.ndim == 4 else each
             for name, each in self._inputs.items()
         }
-        backends = [getattr(attention.SDPBackend, f"{name}_ATTENTION") for name in ("CUDNN", "EFFICIENT")]
-        with attention.sdpa_kernel(backends, set_priority=True):
+        kinds = (f"{preferred}_ATTENTION", "EFFICIENT_ATTENTION", "MATH")
+        with attention.sdpa_kernel(
+            [getattr(attention.SDPBackend, each) for each in kinds], set_priority=True
+        ):
             started = time.perf_counter()
             peer(**inputs)
             if side == "compiled":
@@ -121,7 +139,7 @@ class Case:
         graph.replay()
         self._verify(side, self._models.by_name(outputs)[self._checked])
         # The graph reads the peer's weights and these inputs, so it must keep them.
-        self.sides[side] = partial(lambda *_: graph.replay(), peer, inputs)
+        self._sides[side] = partial(lambda *_: graph.replay(), peer, inputs)
 
     def _verify(self, side: str, output: Any) -> None:
         self._errors[side] = float(relative_error(output, self._exact, self._inputs.get("attention_mask")))
@@ -132,73 +150,71 @@ class Case:
             sizes = dict(zip(("batch_size", "sequence_length"), self._inputs["input_ids"].shape, strict=True))
             plan = kimectl.compile(self._file, dims=sizes, dtype="f16", lock=lock, tune=tune)
         else:
-            plan = kimectl.compile(
-                self._torch.export.export(self._module, (), self._inputs), lock=lock, tune=tune
-            )
+            program = self._torch.export.export(self._module, (), self._inputs)
+            plan = kimectl.compile(program, lock=lock, tune=tune)
         loaded = kimectl.load(plan, self._device)
         outputs = loaded(self._inputs)
-        if side == "untuned":
-            self._seconds["kimectl s"] = time.perf_counter() - started
+        self._seconds.setdefault("kimectl s", time.perf_counter() - started)
         self._verify(side, outputs[self._checked] if isinstance(outputs, dict) else outputs)
-        self.sides[side] = partial(loaded, self._inputs)
-        plan.save(self._folder.with_suffix(f".{side}.kime"))
+        self._sides[side] = partial(loaded, self._inputs)
         if lock and self._model == "bert":
             self._add_folder(lock.with_suffix(".folder.lock"), tune)
 
     def _add_folder(self, lock: Path | None = None, tune: bool = False) -> None:
         dims = {"tokens": [self._inputs["input_ids"].numel()]}
-        path = self._folder.with_suffix(".folder.kime")
+        path = self._folder / ("tuned.kime" if lock else "untuned.kime")
         kimectl.compile(self._folder / "model", dims=dims, lock=lock, tune=tune).save(path)
         model = kimectl.load_model(path, self._device)
         self._verify("folder", model(**self._inputs)[self._checked])
-        self.sides["folder"] = partial(model.plan, packed(self._torch, model.plan, self._inputs))
+        self._sides["folder"] = partial(model.plan, packed(self._torch, model.plan, self._inputs))
 
-    def race(self, with_builds: bool) -> Result:
+    def race(self) -> Result:
         if not all(error <= ERROR_RATIO * self._errors["eager"] for error in self._errors.values()):
             raise CheckError(f"a side is too far from f32: {self._errors}")
-        times, own = in_turns(self.sides), "tuned" if "tuned" in self.sides else "untuned"
+        times, own = in_turns(self._sides), "tuned" if "tuned" in self._sides else "untuned"
         return {
             **{f"{side} µs": us for side, us in times.items()},
             "ratio": min(times[peer] for peer in _PEERS if peer in times) / times[own],
             "error over eager's": self._errors[own] / self._errors["eager"],
-            **(self._seconds if with_builds else {}),
+            **self._seconds,
         }
 
 
 def markdown(results: Mapping[str, Any]) -> str:
     figures = {name: results[name]["figures"] for name in CASES if name in results}
-    columns = [key for key in (*_COLUMNS, *_BUILDS) if any(key in each for each in figures.values())]
+    columns = [key for key in _COLUMNS if any(key in each for each in figures.values())]
     rows = [
         [f"`{name}`", *(figure(each[key]) if key in each else "" for key in columns)]
         for name, each in figures.items()
     ]
     lines = markdown_lines(["case", *(f">{key}" for key in columns)], rows)
-    if ratios := [each["ratio"] for name, each in figures.items() if not name.startswith("bert")]:
-        mean = statistics.geometric_mean(ratios)
+    if ratios := [each["ratio"] for each in figures.values() if "folder µs" not in each]:
+        mean, lowest = statistics.geometric_mean(ratios), min(ratios)
         lines += [
             "",
-            f"Without BERT, the geometric mean is {mean:.2f}, and the lowest ratio {min(ratios):.2f}.",
+            f"Without BERT, the ratios' geometric mean is {mean:.2f}, and the lowest is {lowest:.2f}.",
         ]
     return "\n".join(lines)
 
 
-def _measure(given: argparse.Namespace, names: list[str], root: Path, log: Log) -> None:
+def _measure(given: argparse.Namespace, cores: Mapping[str, Sequence[int]], root: Path, log: Log) -> None:
+    """`cores` has those of each case."""
+
     def race(name: str) -> None:
         prepared[name].result()
         lock = (given.output or root) / f"{name}.lock"
         if given.tune or lock.exists():
             workers[name].call(_SECONDS, Case.add_plan, "tuned", lock, given.tune)
-        result = workers[name].call(_SECONDS, Case.race, given.builds)
-        log.record(name, "bf16" if "t5" in name else "f16", result)
+        log.record(name, _dtype(name), workers[name].call(_SECONDS, Case.race))
 
     with ExitStack() as cleanup:
-        workers = {name: cleanup.enter_context(Worker(Case, name, root, given.builds)) for name in names}
-        with ThreadPoolExecutor(len(names)) as pool:
+        workers = {name: cleanup.enter_context(Worker(Case, name, root, own)) for name, own in cores.items()}
+        with ThreadPoolExecutor(len(workers)) as pool:
             prepared = {
                 name: pool.submit(worker.call, _SECONDS, Case.prepare, not given.eager_only)
                 for name, worker in workers.items()
             }
-        for name in names:
+        for name in workers:
             log.attempt(name, race, name)
 
 
@@ -206,19 +222,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}")
     parser.add_argument("--output", type=Path, help="the folder of the locks and of imported.json")
-    parser.add_argument("--tune", action="store_true", help="tune what the folder's locks lack")
+    parser.add_argument("--tune", action="store_true", help="also time each plan tuned")
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile, which is slow")
-    parser.add_argument("--builds", action="store_true", help="also time the builds, one case at a time")
+    parser.add_argument("--cores", type=int, default=2, help="for each case's builds")
     parser.add_argument("--table", action="store_true", help="only print the folder's results; needs no GPU")
     given = parser.parse_args()
     if given.table:
         print(markdown(saved_results(given.output, _RESULTS, parser.error)))
         return 0
-    names = starting_with(given.cases, CASES, parser.error) or list(CASES)
+    names, cores = starting_with(given.cases, CASES, parser.error) or CASES, sorted(os.sched_getaffinity(0))
+    if not 0 < given.cores <= len(cores):
+        parser.error(f"--cores must be from 1 to {len(cores)}")
+    shares = [cores[end - given.cores : end] for end in range(given.cores, len(cores) + 1, given.cores)]
     with tempfile.TemporaryDirectory() as root:
         log = Log((given.output or Path(root)) / _RESULTS, find_gpu().name)
-        for group in [[name] for name in names] if given.builds else [names]:
-            _measure(given, group, Path(root), log)
+        for first in range(0, len(names), len(shares)):
+            _measure(given, dict(zip(names[first:], shares, strict=False)), Path(root), log)
     return 1 if log.failures else 0
 
 
