@@ -34,6 +34,7 @@ from kimectl.spec.kernel_tensors import CodeSource
 from kimectl.spec.kernels import read_kernel, stored_kernel
 from kimectl.spec.model import Document, Spec
 from kimectl.spec.names import with_outer_names
+from kimectl.spec.ranges import check_ranges
 from kimectl.spec.rows import device_sizes_fault, gains_from_device_sizes
 from kimectl.spec.scope import Scope
 from kimectl.spec.state import Versions, first_axes, with_load_dims
@@ -45,6 +46,7 @@ SPEC_KEYS = (
     "name",
     "dtype",
     "dims",
+    "ranges",
     "inputs",
     "weights",
     "constants",
@@ -85,6 +87,7 @@ def _spec(root: Entry, origin: str, folder: Path, code: CodeSource, *, is_stored
     name = _name(fields["name"], origin)
     dtype = fields["dtype"].dtype(default=DType.F32)
     dims = with_load_dims(fields, read_dims(fields["dims"]))
+    in_range = check_ranges(fields["ranges"], dims)
     _check_names(fields)
     given = dict(read_input(entry, dims, dtype) for entry in fields["inputs"].mapping().values())
     inputs = tuple(given)
@@ -166,7 +169,7 @@ def _spec(root: Entry, origin: str, folder: Path, code: CodeSource, *, is_stored
         cublaslt=cublaslt,
         device_sizes=whole_model,
         whole_model=whole_model,
-        conditions=tuple(scope.conditions.values()),
+        conditions=(*in_range, *scope.conditions.values()),
         state=state,
         state_dims=dims.loaded,
     )
