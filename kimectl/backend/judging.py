@@ -23,8 +23,6 @@ from kimectl.backend.nodes import (
 )
 from kimectl.importers.exported.graphs import refusals
 
-_LARGE_FACTOR = 1 << 16
-_WRAPS = "its integers may be too large for a plan, where they would not wrap round"
 _SIZE_READERS = ("aten.sym_size", "aten.sym_numel")
 # Each is seeded by its schema, but draws nothing unless it has dropout, which counts as training.
 _ATTENTION = "scaled_dot_product"
@@ -102,8 +100,6 @@ class Judged:
             return "a tensor of it is sparse, or holds its values negated"
         if not symbols_in([example(node), *tensors]) <= self.sizes.keys():
             return "a size depends on a tensor's values"
-        if _is_hashing(node) or any(self.refused.get(each) == _WRAPS and _stays_large(each) for each in read):
-            return _WRAPS
         if 0 in map(traced_size, results[0].shape):
             return "its result is empty"
         if not is_view(node) and (
@@ -111,18 +107,6 @@ class Judged:
         ):
             return "its result is not dense"
         return ""
-
-
-def _is_hashing(node: Node) -> bool:
-    """Whether it multiplies integers by a large constant."""
-    is_large = any(isinstance(each, int) and abs(each) >= _LARGE_FACTOR for each in node.args)
-    return op_name(node) == "aten.mul" and is_large and not example(node).is_floating_point()
-
-
-def _stays_large(node: Node) -> bool:
-    """Of a node that reads large integers."""
-    is_integer = getattr(example(node), "dtype", None) in (torch.int32, torch.int64)
-    return is_integer and op_name(node) not in ("aten.remainder", "aten.fmod")
 
 
 def is_view(node: Node) -> bool:

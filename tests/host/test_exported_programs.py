@@ -6,6 +6,9 @@ import pytest
 
 import kimectl
 from kimectl.importers.traced.writer import write_spec
+from kimectl.runtime.call import check_conditions
+from kimectl.spec.check import check_spec
+from kimectl.spec.load import load_spec
 from tests.exported_cases import check, exported, imported, nn, randn, torch
 from tests.imported_checks import assert_close, results
 
@@ -44,6 +47,22 @@ def test_dynamic_axes_keep_their_names_and_ranges():
     )
     with pytest.raises(kimectl.InputError, match="holds for 'images' from 1 to 16, so it cannot be 17"):
         kimectl.spec_text(program, dims={"images": [17]})
+
+
+def test_a_written_spec_refuses_sizes_that_it_was_not_judged_for(tmp_path):
+    class Early(nn.Module):
+        def forward(self, x):
+            return x * (torch.arange(x.shape[1]) < 600)
+
+    shapes, path = [{0: Dim("batch"), 1: Dim("length", min=40)}], tmp_path / "early.yaml"
+    path.write_text(kimectl.spec_text(torch.export.export(Early(), (randn(2, 50),), dynamic_shapes=shapes)))
+    spec = load_spec(path, {"batch": [4096], "length": [64]})
+    for sizes in ([64, 1024], 1024, [32, 64]):
+        with pytest.raises(kimectl.InputError, match="holds for 'length' from 40 to 512, so it cannot be"):
+            load_spec(path, {"length": sizes})
+    check_conditions("early", spec.conditions, {"batch": 1, "length": 40})
+    with pytest.raises(kimectl.InputError, match="only for length from 40 up"):
+        check_conditions("early", check_spec(spec.document, "stored").conditions, {"batch": 1, "length": 39})
 
 
 def test_an_axis_that_must_be_fixed_says_so():

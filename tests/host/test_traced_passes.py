@@ -7,7 +7,9 @@ import pytest
 
 from kimectl import InputError
 from kimectl.base.dtypes import DType
-from tests.exported_cases import F, check, imported, nn, randn, torch
+from kimectl.build.sources import read_source
+from kimectl.importers.traced import masks
+from tests.exported_cases import F, as_module, check, imported, nn, randn, torch
 from tests.imported_checks import assert_close, launches, ops_of, results
 
 LOWEST = torch.finfo(torch.float32).min
@@ -111,6 +113,81 @@ def test_integers_that_need_all_64_bits_are_refused():
         imported(lambda ids: (ids * 1000003 + 7) * 1000003 % 1000, ids)
 
 
+OVERFLOWS = {
+    "sum": lambda a, b: a + b,
+    "product": lambda a, b: (a * b).float(),
+    "negative": lambda a, b: -a,
+    "power": lambda a, b: a**5 + 3 ** (b % 30),
+    "hash": lambda a, b: (a * 1000003 + b) % 97,
+    "along an axis": lambda a, b: a.abs().cumsum(0, dtype=torch.int32),
+    "narrowed": lambda a, b: (a.long() * 1000).int(),
+    "matrices": lambda a, b: (a // 4096)[None] @ (b // 4096)[:, None],
+    "bytes": lambda a, b: a.byte().sum(0, dtype=torch.uint8) + b.byte().cumsum(0, dtype=torch.uint8),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_narrow_integers_wrap_round(name):
+    a = torch.tensor([2**31 - 1, -(2**31), 5, -77777, 123456789], dtype=torch.int32)
+    check(OVERFLOWS[name], a, a.flip(0), error=0)
+
+
+@pytest.mark.parametrize(
+    "growing",
+    [
+        lambda a: a * a % 1000,
+        lambda a: (a * a).float(),
+        lambda a: a.prod(),
+        lambda a: (a.float() * 2.0**30).long() % 7,
+        lambda a: a.masked_fill(a > 99, 2**63 - 1),
+    ],
+)
+def test_an_i64_that_passes_2_to_the_53_in_a_call_is_reported(growing):
+    found = check(growing, torch.tensor([3, -5, 7]), error=0)
+    with pytest.raises(InputError, match="9007199254740992 is outside"):
+        results(found, {"a": torch.tensor([3, 2**30 + 1, 2**30])})
+
+
+@pytest.mark.parametrize("source", [torch.float32, torch.float16])
+def test_a_float_is_rounded_as_in_the_source_before_it_becomes_an_integer(source):
+    check(lambda x: ((x * 10).long(), (x / 0.01 + 1).int()), (torch.arange(100) / 100).to(source), error=0)
+
+
+def test_positions_from_a_mask_need_no_check():
+    table = randn(65, 4)
+    mask = torch.tensor([[1, 0, 1], [1, 1, 0]])
+    found = check(lambda m: F.embedding(m.cumsum(1) * m, table), mask, then=[mask.repeat(2, 2)])
+    assert found.text.count("embedding(") == 1
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        lambda x: (p := x * x.flip(0)) / p.abs().amax(-1, True),
+        lambda x: (p := x * 1e-10) / p.abs().amax(-1, True),
+        lambda x: (p := x.relu().clamp(min=1e-9)).log() + p.flip(0).log(),
+        lambda x: (p := (x / 50).softmax(-1)).log() + p.flip(0),
+    ],
+)
+def test_divisors_and_logarithms_keep_their_range_in_f16(scaling):
+    check(scaling, (300 * randn(4, 64)).half().float(), dtype="f16", error=2e-3)
+
+
+@pytest.mark.parametrize(
+    "near_miss",
+    [
+        lambda x, y: (e := (x - y.amax(1, True)).exp()) / e.sum(1, True),
+        lambda x, y: F.rms_norm(x, [4]).to(torch.float8_e4m3fn).float() * y[0],
+        lambda x, y: torch.round(x * 6) / 6 * torch.sigmoid(x),
+        lambda x, y: ((x @ x.mT).masked_fill(y > -9, -1e4) + y.round()).softmax(-1) @ x,
+        lambda x, y: (x @ x.mT).masked_fill(y > 0, -1e4).masked_fill(y <= 0, -1e9).softmax(-1) @ x,
+    ],
+    ids=["a shift along another axis", "FP8", "steps", "a bias after a fill", "two fills"],
+)
+def test_a_near_miss_keeps_its_values(near_miss):
+    check(near_miss, randn(4, 4, 4), randn(4, 4, seed=3))
+
+
 def test_angles_stay_in_f32():
     class Embedding(nn.Module):
         def __init__(self):
@@ -182,6 +259,53 @@ def test_attention_is_one_op_and_a_fully_padded_row_matches(name):
     )
     assert spelt in found.text and not ops(found) & {"softmax", "matmul"}
     assert "permute(" not in found.text
+
+
+LEVELS = {
+    "lowest": lambda s, m: s + (1.0 - m.float()) * LOWEST,
+    "-10000": lambda s, m: s + (1.0 - m.float()) * -1e4,
+    "inverted first": lambda s, m: s + (1 - m).float() * -1e30,
+    "with a bias": lambda s, m: s + (torch.arange(144.0).sin().view(4, 6, 6) + (1.0 - m.float()) * LOWEST),
+    "two masks": lambda s, m: s + (m == 0).float() * -1e4 + (m.flip(-1) != 1).float() * -1e4,
+    "a constant": lambda s, m: s + (1 - (lower(s).long() + torch.eye(6).long()).float()) * -1e4,
+}
+
+
+@pytest.mark.parametrize("name", LEVELS)
+@pytest.mark.parametrize("step", [1, 0.25])
+def test_a_mask_may_hold_more_than_0_and_1(name, step, monkeypatch):
+    monkeypatch.setattr(masks, "_LARGEST_BIAS", 0)
+    mask = torch.tensor([[1, 1, 0, 2, 2, 1], [0] * 6, [1, 1, 1, 0, 0, 0], [2, 2, 2, 2, 0, 2]]) * step
+    found = check(
+        attending(LEVELS[name]), *(randn(4, 6, 32, seed=seed) for seed in range(3)), mask, error=2e-3
+    )
+    assert "attention" in ops(found)
+
+
+def test_a_constant_is_not_judged_by_sizes_that_miss_its_change():
+    def attend(x):
+        places = torch.arange(x.shape[1])
+        return (x @ x.mT).masked_fill(~lower(x @ x.mT) & (places * 0 + x.shape[1] != 21), -math.inf).softmax(
+            -1
+        ) @ x
+
+    check(attend, randn(2, 9, 8), then=[randn(1, 21, 8)], error=1e-5)
+    for is_early in (lambda places: places.float() < 1e4, lambda places: places // 100 < 100):
+        module = as_module(lambda x: x * is_early(torch.arange(x.shape[0])), 1)  # noqa: B023
+        program = torch.export.export(module, (randn(5),), dynamic_shapes=[{0: torch.export.Dim("n")}])
+        found = read_source(program, pytest.fail, dims={"n": [20000]}).imported
+        assert_close(results(found, {"x": randn(12000)})["output"], module(randn(12000)))
+
+
+def test_rope_whose_frequencies_follow_the_length_keeps_them():
+    def turned(x, positions):
+        places = torch.arange(x.shape[1])
+        angles = positions[..., None] * (0.5 ** torch.arange(4.0) * torch.where(places.max() > 30, 0.5, 1.0))
+        angles = torch.cat([angles, angles], -1)
+        return x * angles.cos() + torch.cat([-x[..., 4:], x[..., :4]], -1) * angles.sin()
+
+    long = randn(1, 40, 8), torch.arange(40)[None]
+    check(turned, randn(2, 5, 8), torch.arange(10).view(2, 5), then=long)
 
 
 def test_a_row_with_no_key_gives_zeros_in_scaled_dot_product_attention():

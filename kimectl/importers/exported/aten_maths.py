@@ -127,7 +127,7 @@ def _power(c: Call) -> Value:
     if isinstance(c[0], Value) and c[1] in (0.5, -0.5):
         return elementwise("sqrt" if c[1] > 0 else "rsqrt", c.x, dtype=c.dtype)
     if not c.dtype.is_float and not (isinstance(c[1], int) and c[1] >= 0):  # a fraction becomes 0
-        return elementwise("pow", *(_real(c, i) for i in (0, 1)), dtype=DType.F64)
+        return maths.cast(elementwise("pow", *(_real(c, i) for i in (0, 1)), dtype=DType.F64), DType.I64)
     return _binary("pow", c)
 
 

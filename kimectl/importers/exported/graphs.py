@@ -22,13 +22,15 @@ from kimectl.base.sizes import evaluate, format_shape, format_size, names_in
 from kimectl.importers.exported import aten_images, aten_maths, aten_views
 from kimectl.importers.exported.table import HANDLERS, Call
 from kimectl.importers.exported.tensors import Symbols, dtype_of, host_array, loader
-from kimectl.importers.traced import maths, views
+from kimectl.importers.traced import integers, maths, views
 from kimectl.importers.traced.graph import Traced, Unsupported, Value
 from kimectl.importers.traced.lines import Lines
 
 __all__ = ["Reader", "aten_images", "aten_maths", "decompositions", "read_graph", "refusals"]
 
 _ALIASING = (*aten_views.SAME.split(), *aten_views.DROPOUTS.split())
+# Where a refused op only stays in PyTorch, a product with any factor from 2^16 up is taken for a hash's.
+_LARGEST_ID = 2.0**37
 # Python's arithmetic on sizes, where it gives a float.
 _ON_FLOATS = {
     operator.add: "add",
@@ -358,6 +360,12 @@ def refusals(module: Any, dims: Mapping[str, object] | None = None) -> dict[Any,
     found = {
         node: by_place[_place(node)] for node in reader.results if _place(node) in by_place
     } | reader.refused
+    huge = integers.huge_values(list(results.values()), _LARGEST_ID)
+    found = {
+        node: integers.TOO_LARGE
+        for node, each in reader.results.items()
+        if isinstance(each, Value) and each in huge
+    } | found
     for node in [node for node in found if node.target is operator.getitem]:
         found.setdefault(node.args[0], found[node])
     picks = {

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape, Size, quotient
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Reads, Value
-from kimectl.importers.traced.masks import Step, is_hiding, masking
+from kimectl.importers.traced.masks import Step, is_hiding, masking, shows_through
 from kimectl.importers.traced.rewriting import axes_of, either_way, remade, scaled, uncast
 
 
@@ -56,9 +57,18 @@ def recognise(value: Value) -> Value | None:
     options = {"scale": None if is_usual else scale, "softcap": scores.softcap, **found.options}
     result = maths.call("attention", q, k, v, dtype=value.dtype, mask=found.mask, bias=found.bias, **options)
     if found.has_keys and not found.shows_all:
-        averaged = maths.reduce("mean", every_v, [1], keepdims=True)
+        averaged = _average(every_v, found.among)
         result = maths.where(views.transpose(found.has_keys, 1, 2), result, averaged)
     return views.reshape(views.transpose(result, 1, 2), value.shape)
+
+
+def _average(v: Value, among: Value | None) -> Value:
+    """Over all keys, or those of a mask of [batch, 1, 1, keys]."""
+    if among is None:
+        return maths.reduce("mean", v, [1], keepdims=True)
+    chosen = views.transpose(among, 1, 3)
+    shares = maths.scan("softmax", maths.where(chosen, 0.0, -math.inf, DType.F32), 1)
+    return maths.reduce("sum", v * shares, [1], keepdims=True, dtype=v.dtype)
 
 
 def _batch_and_heads(q: Value, matrices: Size) -> tuple[Size, Size]:
@@ -130,7 +140,9 @@ def _scores(value: Value, depth: int = 0) -> _Scores | None:
     def behind(x: Value) -> _Scores | None:
         return _scores(x, depth + 1) if x.shape == value.shape else None
 
-    def then(scores: _Scores, term: Value, fill: float | None = None) -> _Scores:
+    def then(scores: _Scores, term: Value, fill: float | None = None) -> _Scores | None:
+        if fill is None and shows_through([step for step, _ in scores.steps]):
+            return None
         step = Step(views.with_rank(term, value.rank), value.dtype, fill)
         return replace(scores, steps=(*scores.steps, (step, value.shape)))
 
@@ -164,7 +176,9 @@ def _scores(value: Value, depth: int = 0) -> _Scores | None:
 
 
 def _times(step: Step, factor: float) -> Step:
-    return replace(step, term=step.term * factor) if step.fill is None else step
+    if step.fill is None:
+        return replace(step, term=step.term * factor)
+    return replace(step, fill=max(step.fill * factor, min(step.fill, -DType.F32.largest)))
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

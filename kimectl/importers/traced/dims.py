@@ -1,7 +1,7 @@
 """A traced model's dynamic axes: their names, their buckets, and what their ranges prove about sizes."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kimectl.base.errors import InputError, suggest
@@ -12,6 +12,7 @@ from kimectl.importers.traced.names import Names, identifier
 _BATCHES, _LENGTHS = (1, 8, 64), (32, 128, 512)
 _MOST_BUCKETS = 5
 _ENDLESS = 1 << 20  # a range that ends above this says nothing of the calls to expect
+_ANY_SIZE = 2**31 - 1
 
 
 def plus(left: Size, right: Size) -> Size:
@@ -49,6 +50,8 @@ class _Dim:
     example: int
     is_batch: bool
     chosen: list[int] | None  # by the user
+    stated: int | None  # the model's own end
+    is_judged: bool = False  # the spec relies on something that was found true only up to the last bucket
 
     @property
     def buckets(self) -> list[int]:
@@ -85,7 +88,8 @@ class Dims:
                 raise InputError(f"the model holds for '{own}' {span}, so it cannot be {size}")
         if not isinstance(chosen, int):
             end = high if high and high <= _ENDLESS else None
-            self._dims[own] = _Dim(max(low, 1), end, example, axis == 0, chosen)
+            stated = high if high and high < _ANY_SIZE else None
+            self._dims[own] = _Dim(max(low, 1), end, example, axis == 0, chosen, stated)
         self._sizes[name] = chosen if isinstance(chosen, int) else own
         return self._sizes[name]
 
@@ -112,21 +116,43 @@ class Dims:
     def lowest(self) -> dict[str, int]:
         return {name: dim.low for name, dim in self._dims.items()}
 
-    def span(self, size: Size) -> tuple[int, int] | None:
-        """The least and the most that it is in any call, where that can be proved."""
+    @property
+    def ranges(self) -> dict[str, tuple[int, int | None]]:
+        """The least and the most for which the spec is right, if it is given other buckets."""
+        return {
+            name: (dim.low, dim.buckets[-1] if dim.is_judged else dim.stated)
+            for name, dim in self._dims.items()
+        }
+
+    def rely_on_largest(self, names: Iterable[str]) -> None:
+        """Notes that something was found true of these dims only up to their last buckets."""
+        for name in names:
+            self._dims[name].is_judged = True
+
+    def _span(self, size: Size, tops: Mapping[str, int]) -> tuple[int, int] | None:
+        """The least and the most that it is in any call up to `tops`, where that can be proved."""
         if isinstance(size, int):
             return size, size
         names = sorted(names_in(size))
         if not (never_shrinks(size) or never_shrinks(minus(0, size)) or _is_linear(size, names)):
             return None
-        ends = [(self._dims[name].low, self._dims[name].buckets[-1]) for name in names]
+        ends = [(self._dims[name].low, tops[name]) for name in names]
         found = [evaluate(size, dict(zip(names, corner, strict=True))) for corner in itertools.product(*ends)]
         return min(found), max(found)
 
     def at_most(self, left: Size, right: Size) -> bool | None:
         """Whether `left <= right` in every call, or in none. None if it may depend on the call."""
-        span = self.span(minus(right, left))
-        return None if not span or span[0] < 0 <= span[1] else span[0] >= 0
+        room = minus(right, left)
+
+        def answer(tops: Mapping[str, int]) -> bool | None:
+            span = self._span(room, tops)
+            return None if not span or span[0] < 0 <= span[1] else span[0] >= 0
+
+        found = answer(self.largest)
+        ends = {name: dim.stated or _ANY_SIZE for name, dim in self._dims.items()}
+        if found is not None and found is not answer(ends):
+            self.rely_on_largest(names_in(room))
+        return found
 
     def smaller(self, left: Size, right: Size) -> Size:
         if self.at_most(left, right):

@@ -21,8 +21,13 @@ _ACTIVATIONS: Mapping[str, tuple[str, ...]] = {
     "clamp": ("hardswish",),
     "hardsigmoid": ("hardswish",),
 }
+# A step that jumps could do anything between two samples.
+_CONTINUOUS = (
+    *_ACTIVATIONS,
+    *("add", "sub", "mul", "div", "neg", "pow", "log", "log1p", "softplus", "relu", "maximum", "minimum"),
+)
 _MOST_STEPS = 12
-_SAMPLES = np.concatenate([np.linspace(-8, 8, 97), [-300, -30, 30, 300, 6e4]])
+_SAMPLES = np.concatenate([np.linspace(-8, 8, 97), [-1e30, -300, -30, 30, 300, 6e4, 1e30]])
 
 
 def recognise(value: Value) -> Value | None:
@@ -39,7 +44,9 @@ def _activation(value: Value) -> Value | None:
     steps, ends = list[Value](), {value}
     while ends and len(steps) < _MOST_STEPS:
         ends.remove(step := max(ends, key=lambda each: each.serial))
-        if not isinstance(ops.OPS.get(step.op), ops.Elementwise) or not maths.is_elementwise(step):
+        if not isinstance(ops.OPS.get(step.op), ops.Elementwise) or (
+            step.op not in _CONTINUOUS and uncast(step) is step
+        ):
             return None
         steps.insert(0, step)
         ends.update(each for each in step.args if maths.number_of(each) is None)
@@ -83,7 +90,8 @@ def _softmax(value: Value) -> Value | None:
         return None
     x, (axis, *others) = uncast(powers.args[0]), axes_of(total)
     if x.op == "sub" and (most := uncast(x.args[1])).op == "amax" and axes_of(most) == [axis]:
-        x = uncast(x.args[0]) if uncast(x.args[0]).shape == x.shape else x
+        is_shift = most.rank == x.rank and x.args[0].shape == x.shape
+        x = uncast(x.args[0]) if is_shift else x
     return None if others else maths.scan("softmax", x, axis, value.dtype)
 
 

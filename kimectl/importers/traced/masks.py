@@ -2,6 +2,9 @@
 
 A score of -inf hides its key for good. A large finite one does so only while its query sees some other key:
 a query that sees none attends to all keys alike, or as if none were hidden. Both are kept.
+
+A mask of numbers that multiplies the fill, as in `(1 - m) * fill`, may hold more than 0 and 1. Each query
+then attends to the keys that are lowered least.
 """
 
 import math
@@ -43,13 +46,16 @@ class Masking:
     # A query for which this is false attends to all keys alike. If the mask shows it all, a zero q does that.
     has_keys: Value | None = None
     shows_all: bool = True
+    among: Value | None = None  # those keys, where they may not be all
 
 
 @dataclass(frozen=True)
 class _Hiding:
-    visible: Value
+    visible: Value  # a bool, or else each key's level
     fill: float
     absorbs: bool = True
+    # For levels: the reduction that finds the one that is lowered least, and the level that adds nothing.
+    grading: tuple[str, int] | None = None
 
 
 def is_hiding(number: float | None) -> bool:
@@ -78,6 +84,8 @@ def _masking(steps: Sequence[Step], scores: Shape) -> Masking:
                 biases.append(_small(part))
             else:
                 hidings.append(replace(part, absorbs=-part.fill * step.dtype.roundoff >= _LOST_SCORES))
+    if graded := next((each for each in hidings if each.grading), None):
+        return _by_levels(graded, biases, steps) if len(hidings) == 1 else Masking(bias=_as_one_bias(steps))
     options, rest = dict[str, object](), list[_Hiding]()
     left = right = math.inf
     for hiding in hidings:
@@ -95,10 +103,11 @@ def _masking(steps: Sequence[Step], scores: Shape) -> Masking:
     if mask is None or all(each.fill == -math.inf for each in hidings):
         return Masking(mask, bias, options)
     is_padding = mask.shape[1:3] == (1, 1) and len({replace(each, visible=mask) for each in rest}) == 1
-    if not is_padding or options or bias:
-        whole = _as_one_bias(steps)
-        size = evaluate(times(*whole.shape, whole.dtype.bytes), whole.graph.dims.largest)
-        if size <= _LARGEST_BIAS or len(hidings) > 1 or not hidings[0].absorbs:
+    # Added masks lower a key twice if both hide it, which a query that sees no key notices.
+    are_added = any(step.fill is None for step in steps)
+    is_twice = are_added and sum(any(_conjuncts(each.visible)) for each in hidings) > 1
+    if not is_padding or options or bias or is_twice:
+        if _is_small(whole := _as_one_bias(steps)) or len(hidings) > 1 or not hidings[0].absorbs:
             return Masking(bias=whole)
         visible = hidings[0].visible
         return Masking(mask, bias, options, maths.reduce("any", _small(visible), [-1], keepdims=True), False)
@@ -106,6 +115,24 @@ def _masking(steps: Sequence[Step], scores: Shape) -> Masking:
     has_keys = maths.reduce("any", keys, [1], keepdims=True)
     mask = views.reshape(keys | ~has_keys, mask.shape)
     return Masking(mask, has_keys=views.reshape(has_keys, [-1, 1, 1, 1]) if rest[0].absorbs else None)
+
+
+def _by_levels(hiding: _Hiding, biases: Sequence[Value], steps: Sequence[Step]) -> Masking:
+    assert hiding.grading
+    (reduction, neutral), levels, whole = hiding.grading, _small(hiding.visible), _as_one_bias(steps)
+    if levels.shape[1:3] != (1, 1) or (biases and (_is_small(whole) or not hiding.absorbs)):
+        return Masking(bias=whole)
+    keys = views.flatten(levels, 1)
+    best = maths.reduce(reduction, keys, [1], keepdims=True)
+    mask = views.reshape(maths.elementwise("equal", keys, best), levels.shape)
+    has_keys = views.reshape(maths.elementwise("equal", best, neutral), [-1, 1, 1, 1])
+    if biases:
+        return Masking(mask, reduce(Value.__add__, biases), has_keys=has_keys, shows_all=False, among=mask)
+    return Masking(mask, has_keys=has_keys if hiding.absorbs else None)
+
+
+def _is_small(bias: Value) -> bool:
+    return evaluate(times(*bias.shape, bias.dtype.bytes), bias.graph.dims.largest) <= _LARGEST_BIAS
 
 
 def _small(value: Value) -> Value:
@@ -118,10 +145,25 @@ def _as_one_bias(steps: Sequence[Step]) -> Value:
     total = steps[0].term.graph.number(0.0, DType.F32)
     for step in steps:
         if step.fill is not None:
-            total = maths.where(step.term, total, min(step.fill, _ABSORBING), maths.promoted(total))
+            total = maths.where(step.term, total, _absorbing(step.fill), maths.promoted(total))
         else:
             total = total + maths.cast(step.term, maths.promoted(total, step.term))
     return _small(total)
+
+
+def _absorbing(fill: float) -> float:
+    """What a bias needs in its place to lose the scores as it does. Fills keep their order."""
+    return fill if fill <= _ABSORBING else _ABSORBING * math.log(-fill, -_ABSORBING)
+
+
+def shows_through(steps: Sequence[Step]) -> bool:
+    """Whether a term that is added after these would decide a row that one has filled, as no bias can say."""
+    return any(
+        step.fill is not None
+        and -step.fill * step.dtype.roundoff < _LOST_SCORES
+        and not (step.term.is_constant and step.term.rank > 1 and _band(step.term, step.term.shape))
+        for step in steps
+    )
 
 
 def _parts(term: Value, depth: int = 0) -> list[Value | _Hiding]:
@@ -130,9 +172,9 @@ def _parts(term: Value, depth: int = 0) -> list[Value | _Hiding]:
     if maths.number_of(term) == 0:
         return []
     if found := _two_sided(term):
-        visible, kept, fill = found
+        hiding, kept = found
         rest = _parts(views.with_rank(kept, term.rank), depth + 1) if kept else []
-        return [_Hiding(views.with_rank(visible, term.rank), fill), *rest]
+        return [replace(hiding, visible=views.with_rank(hiding.visible, term.rank)), *rest]
     parts: list[Value | _Hiding] = []
     if term.op == "add" and depth < _DEEPEST:
         parts = [part for each in term.args for part in _parts(views.with_rank(each, term.rank), depth + 1)]
@@ -144,23 +186,24 @@ def _parts(term: Value, depth: int = 0) -> list[Value | _Hiding]:
     return parts if any(isinstance(each, _Hiding) for each in parts) else [term]
 
 
-def _two_sided(term: Value) -> tuple[Value, Value | None, float] | None:
-    """Where it keeps a score, what it adds there, and what it adds elsewhere."""
+def _two_sided(term: Value) -> tuple[_Hiding, Value | None] | None:
+    """What it hides, and what it adds to the other scores."""
     if term.op == "where":
         condition, *sides = term.args
         for visible, kept, other in (condition, *sides), (~condition, *sides[::-1]):
             if (fill := maths.number_of(other)) is not None and is_hiding(fill):
                 # As in `x.masked_fill(x.bool(), -3.4e38)`.
                 is_zero = kept is sides[1] and condition is maths.cast(kept, DType.BOOL)
-                return visible, None if is_zero else kept, fill
+                return _Hiding(visible, fill), None if is_zero else kept
     for hidden, factor in either_way(term, "mul"):
         if (fill := maths.number_of(factor)) is not None and is_hiding(fill) and math.isfinite(fill):
             source = uncast(hidden.args[1]) if hidden.op == "sub" else hidden
             while source.op in views.VIEWS:
                 source = uncast(source.args[0])
             is_whole = source.op == "cast" and (hidden.op != "sub" or maths.number_of(hidden.args[0]) == 1)
-            if is_whole or fill <= _ABSORBING:
-                return _is_nothing(hidden), None, fill
+            found = _multiplied(hidden, fill) if is_whole or fill <= _ABSORBING else None
+            if found and not (found.grading and term.is_constant):
+                return found, None
     if term.is_constant and term.op not in ("number", *views.VIEWS):
         fills = set()
         for sample in samples(term, offsets=True):
@@ -168,12 +211,12 @@ def _two_sided(term: Value) -> tuple[Value, Value | None, float] | None:
                 return None
             fills.update(np.unique(sample[sample != 0]).tolist())
         if len(fills) == 1:
-            return maths.elementwise("equal", term, 0.0), None, float(fills.pop())
+            return _Hiding(maths.elementwise("equal", term, 0.0), float(fills.pop())), None
     return None
 
 
-def _is_nothing(hidden: Value) -> Value:
-    """`hidden <= 0`, from the integers behind it where it has them."""
+def _multiplied(hidden: Value, fill: float) -> _Hiding:
+    """Of `hidden * fill`, from the integers behind it where it has them."""
 
     def source(value: Value) -> Value:
         value = uncast(value)
@@ -183,8 +226,9 @@ def _is_nothing(hidden: Value) -> Value:
 
     if hidden.op == "sub" and maths.number_of(hidden.args[0]) == 1:
         kept = source(hidden.args[1])
-        return kept if kept.dtype is DType.BOOL else maths.elementwise("greater_equal", kept, 1)
-    return maths.elementwise("less_equal", source(hidden), 0)
+        return _Hiding(kept, fill, grading=None if kept.dtype is DType.BOOL else ("amax", 1))
+    lost = source(hidden)
+    return _Hiding(~lost, fill) if lost.dtype is DType.BOOL else _Hiding(lost, fill, grading=("amin", 0))
 
 
 def _conjuncts(truth: Value) -> Iterator[Value]:

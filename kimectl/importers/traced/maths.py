@@ -206,6 +206,8 @@ def reduce(
     dtype = DType.I64 if is_place else dtype or x.dtype
     if dtype.is_float and not x.dtype.is_float:
         x = cast(x, dtype)
+    if op in ("sum", "prod") and dtype in (DType.U8, DType.I8):
+        return cast(reduce(op, cast(x, DType.I32), axes, keepdims), dtype)
     if not (chosen := [axis for axis in chosen if x.rank and x.shape[axis] != 1]):
         return x.graph.full(shape, 0, dtype) if is_place else views.reshape(cast(x, dtype), shape)
     if is_place and len(chosen) > 1:
@@ -217,6 +219,8 @@ def reduce(
 
 def scan(op: str, x: Value, axis: int = -1, dtype: DType | None = None) -> Value:
     """One of SCANS."""
+    if op == "cumsum" and (byte := dtype or x.dtype) in (DType.U8, DType.I8):
+        return cast(scan(op, cast(x, DType.I32), axis), byte)
     row = x if x.rank else views.unsqueeze(x, 0)
     row = cast(row, dtype) if dtype and dtype.is_float != x.dtype.is_float else row
     return views.reshape(call(op, row, dtype=dtype, axis=views.axis_of(axis, row.rank)), x.shape)
@@ -254,7 +258,9 @@ def matmul(a: Value, b: Value) -> Value:
     """As `numpy.matmul`, vectors included."""
     a, b = _factors(a, b)
     if not a.dtype.is_float:
-        return cast(matmul(cast(a, DType.F64), cast(b, DType.F64)), a.dtype)
+        wide = matmul(cast(a, DType.F64), cast(b, DType.F64))
+        may_wrap = a.dtype is DType.I32 and not all(map(_is_from_bytes, (a, b)))
+        return cast(cast(wide, DType.I64) if may_wrap else wide, a.dtype)
     if b.rank == 1:
         return views.squeeze(matmul(a, views.unsqueeze(b, 1)), [-1])
     if a.rank == 1:
@@ -270,6 +276,12 @@ def matmul(a: Value, b: Value) -> Value:
             return views.expand(call("linear", a, views.transpose(matrix)), shape)
         return views.expand(call("matmul", a, matrix), shape)
     return call("matmul", a, b)
+
+
+def _is_from_bytes(x: Value) -> bool:
+    """As the factors of a quantised product are, with their zero points."""
+    is_passed_on = x.op in (*views.VIEWS, "cast", "sub") and all(map(_is_from_bytes, x.args))
+    return x.dtype.bytes == 1 or is_passed_on
 
 
 def arange(graph: Traced, start: float | Size, stop: float | Size, step: float, dtype: DType) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kimectl.importers.traced import attention, constants, functions, layouts, maths, rotations, views
 from kimectl.importers.traced.graph import Value, in_order
-from kimectl.importers.traced.integers import refuse_huge_products
+from kimectl.importers.traced.integers import with_exact_integers
 from kimectl.importers.traced.rewriting import axes_of, rewritten
 
 _RULES = (
@@ -22,7 +22,7 @@ _RULES = (
 def run_passes(outputs: Sequence[Value]) -> list[Value]:
     for rule in _RULES:
         outputs = rewritten(outputs, rule)
-    refuse_huge_products(outputs)
+    outputs = with_exact_integers(outputs)
     values = in_order(outputs)
     readers = Counter([*outputs, *(each for value in values for each in value.args)])
     private = {each for each in values if each.op == "reshape" and readers[each.args[0]] == 1}

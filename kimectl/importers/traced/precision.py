@@ -60,6 +60,19 @@ def own_type(values: Sequence[Value]) -> DType:
     return DType.F32
 
 
+def _of_any_scale(values: Sequence[Value]) -> set[Value]:
+    """What reaches a logarithm or a divisor, where nothing keeps it inside f16's range and 0 is fatal."""
+    found: set[Value] = set()
+    for value in reversed(values):
+        passes = maths.is_elementwise(value) or value.op in (*MOVES, *maths.REDUCTIONS, "concat")
+        is_inverse = value.op == "pow" and (maths.number_of(value.args[1]) or 0) < 0
+        if value.op in ("log", "log2", "log10", "rsqrt") or is_inverse or (value in found and passes):
+            found.update(value.args)
+        elif value.op == "div":
+            found.add(value.args[1])
+    return found
+
+
 class Precision:
     """`values` are in order, and `wanted` replaces the model's own type."""
 
@@ -72,7 +85,10 @@ class Precision:
                 self._readers[each].append(value)
         self._outputs = set(outputs)
         self._exact = self._behind(values, ("sin", "cos", "tan"))  # angles
+        self._exact |= {each for each in self._behind(values, ["trunc"]) if each.dtype is DType.F32}
         self._large = {each for each in self._behind(values, maths.SCANS[:2]) if each.op == "matmul"}
+        is_narrowed = self.dtype is DType.F16 and self._own is not DType.F16
+        self._unscaled = _of_any_scale(values) if is_narrowed else set()
         self._statistics: set[Value] = set()
         self._held: dict[Value, DType] = {}
         for value in values:
@@ -182,7 +198,9 @@ class Precision:
         if only_chooses or self._is_rounded(value):
             return nominal
         is_vector = Reads.INPUTS not in value.reads and sum(size != 1 for size in value.shape) <= 1
-        is_delicate = value in self._exact or value in self._large or value in self._statistics
+        is_delicate = any(
+            value in each for each in (self._exact, self._large, self._statistics, self._unscaled)
+        )
         return DType.F32 if is_vector or is_delicate or self._is_unbounded_stream(value) else nominal
 
     def _is_unbounded_stream(self, value: Value) -> bool:

@@ -38,8 +38,8 @@ def like(value: Value, args: Sequence[Value]) -> Value:
 
 
 def uncast(value: Value) -> Value:
-    """Without the casts between floats round it."""
-    while value.op == "cast" and value.dtype.is_float and value.args[0].dtype.is_float:
+    """Without the casts between floats round it. One to or from FP8 changes values too much to be dropped."""
+    while value.op == "cast" and all(x.dtype.is_float and not x.dtype.is_fp8 for x in (value, *value.args)):
         value = value.args[0]
     return value
 

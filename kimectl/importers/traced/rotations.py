@@ -11,6 +11,7 @@ import numpy as np
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.sizes import Size, fixed, resolve
 from kimectl.importers.traced import maths, views
+from kimectl.importers.traced.constants import dims_in, follows_sizes
 from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Reads, Value, in_order
 from kimectl.importers.traced.known import at_sizes
@@ -182,6 +183,9 @@ def _fitted(cos: Value, sin: Value) -> _Angles | None:
     if any(each.op not in _TABLE_OPS for each in steps) or len(sources) > 1:
         return None
     given = next(iter(sources), None)
+    behind = in_order([cos, sin], lambda each: each is given)
+    if any(follows_sizes(each, offsets=False) for each in behind):
+        return None  # as where long calls have other frequencies
     sizes = [size for size in lead if size != 1]
     if (times(*given.shape) != times(*lead)) if given else len(sizes) != 1:
         return None
@@ -214,6 +218,8 @@ def _fitted(cos: Value, sin: Value) -> _Angles | None:
     for places, table in tried:
         if table is None or not _turns_by(table, places, frequencies, scale):
             return None
+    if not given:
+        graph.dims.rely_on_largest(dims_in(behind))
     positions = given or maths.arange(graph, 0, sizes[0], 1, DType.I32)
     return _Angles(views.reshape(positions, lead), frequencies, scale)
 

@@ -180,6 +180,10 @@ def _nested(array: Array, dtype: DType) -> str:
     return number_text(float(array) if dtype.is_float else int(array), dtype is DType.F64).text
 
 
+def _range_text(low: int, high: int | None) -> str:
+    return ", ".join([*([f"min: {low}"] if low > 1 else []), *([f"max: {high}"] if high else [])])
+
+
 def _rows(
     traced: Traced, lines: Lines, outputs: Sequence[str], sources: Mapping[str, str], batch_invariant: bool
 ) -> Iterator[str]:
@@ -201,6 +205,9 @@ def _rows(
     if buckets := {name: sizes for name, sizes in traced.dims.buckets.items() if name in used}:
         yield "dims:"
         yield from (f"  {name}: {sizes}" for name, sizes in buckets.items())
+    if ranges := {name: text for name in buckets if (text := _range_text(*traced.dims.ranges[name]))}:
+        yield "ranges:"
+        yield from (f"  {name}: {{{text}}}" for name, text in ranges.items())
     yield "inputs:"
     yield from (declaration(each, "layout: nchw" if each.is_moved else "") for each in lines.inputs)
     if lines.constants:
