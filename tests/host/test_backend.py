@@ -240,6 +240,15 @@ def test_a_hash_of_integers_wraps_round_as_in_pytorch():
     assert names(compile_report().in_pytorch) == ["mul", "add", "remainder"]
 
 
+def test_the_largest_i64_comes_out_whole():
+    def marked(x):
+        return (x @ x.T).argmax(1).masked_fill(x[:, 0] > 0, 2**63 - 1)
+
+    x = torch.randn(8, 8)
+    assert torch.equal(compiled(marked)(x), marked(x))
+    assert "mm" in names(compile_report().in_plans)
+
+
 def _step(model):
     for each in model.parameters():
         each.grad = torch.randn_like(each)

@@ -175,7 +175,7 @@ def test_one_error_lists_every_node_that_is_refused_and_no_dead_one(write):
 
 def test_arithmetic_with_a_constant_that_is_not_exact_is_refused(write):
     path = write("(int64[4] x) => (int64[4] y) <int64 prime = {2305843009213693951}> { y = Mod(x, prime) }")
-    with pytest.raises(InputError, match="Mod: its constant is past 2"):
+    with pytest.raises(InputError, match="Mod: its integers may pass 2"):
         spec_of(path)
 
 

@@ -23,6 +23,7 @@ _ROOM = 1.5 * _EXACT  # a position that is added to an id needs no check
 _ENDLESS = 2.0**64
 TOO_LARGE = "its integers may pass 2^53, beyond which a spec rounds them"
 _SUMS, _PRODUCTS = ("add", "sub", "sum", "cumsum"), ("mul", "pow", "prod")
+_DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 _WRAPPING = (*_SUMS, *_PRODUCTS, "neg", "abs", "cast")
 _CHOICES = ("concat", "where", "maximum", "minimum", "amax", "amin", "neg", "abs", "relu", "cast")
 
@@ -105,17 +106,17 @@ def _count(value: Value) -> float:
 
 
 def huge_values(values: Sequence[Value], usual: float) -> set[Value]:
-    """The products of i64 that may pass 2^53 when none that is given passes `usual`, and all that is done
-    with those while they stay so large."""
-    bounds, found = _Bounds(usual), set[Value]()
-    for value in in_order(values):
-        if _is_huge_product(value, bounds) or any(x in found and bounds.of(x) >= _EXACT for x in value.args):
-            found.add(value)
-    return found
+    """Those that give or read an i64 that may pass 2^53 when none that is given passes `usual`."""
+    bounds = _Bounds(usual)
+    return {x for x in in_order(values) if any(bounds.of(each) >= _EXACT for each in (x, *x.args))}
 
 
-def _is_huge_product(value: Value, bounds: _Bounds) -> bool:
-    return value.dtype is DType.I64 and value.op in ("mul", "pow") and bounds.of(value) >= _EXACT
+def _is_hashing(value: Value, bounds: _Bounds) -> bool:
+    """Whether it is a product that passes 2^53, or any arithmetic with such a number."""
+    if value.dtype is not DType.I64 or value.op not in (*_SUMS, *_PRODUCTS, *_DIVISIONS):
+        return False
+    has_huge_number = any(abs(maths.number_of(each) or 0) > _EXACT for each in value.args)
+    return has_huge_number or (value.op in _PRODUCTS and bounds.of(value) >= _EXACT)
 
 
 def with_exact_integers(outputs: Sequence[Value]) -> list[Value]:
@@ -127,7 +128,7 @@ def with_exact_integers(outputs: Sequence[Value]) -> list[Value]:
     for old in values:
         with old.graph.at(old.origin.op, old.origin.place, old.origin.name):
             new[old] = value = remade(old, [new[each] for each in old.args])
-            if _is_huge_product(old, usual):
+            if _is_hashing(old, usual):
                 usual.found[old] = _USUAL  # so that only the first of a chain is listed
                 raise Unsupported(TOO_LARGE)
             if old.dtype is DType.I32:

@@ -38,19 +38,9 @@ def _unary(call: Call) -> Value:
     )
 
 
-def _exact_operands(call: Call) -> tuple[Value, Value]:
-    """Constants alone are worked out in i64, but a line computes in f64."""
-    pair = call[0], call[1]
-    numbers = [maths.number_of(each) or 0 for each in pair if each.dtype is DType.I64]
-    if max(map(abs, numbers), default=0) > DType.I64.largest and not all(each.is_constant for each in pair):
-        raise Unsupported("its constant is past 2**53, up to which integers are exact")
-    return pair
-
-
 @translates(*_BINARY)
 def _binary(call: Call) -> Value:
-    is_sum = call.op in ("Add", "Sub", "Mul")
-    return elementwise(_BINARY[call.op], *(_exact_operands(call) if is_sum else (call[0], call[1])))
+    return elementwise(_BINARY[call.op], call[0], call[1])
 
 
 @translates(*_VARIADIC)
@@ -62,12 +52,12 @@ def _variadic(call: Call) -> Value:
 
 @translates("Div")
 def _div(call: Call) -> Value:
-    return elementwise("div" if call[0].dtype.is_float else "trunc_divide", *_exact_operands(call))
+    return elementwise("div" if call[0].dtype.is_float else "trunc_divide", call[0], call[1])
 
 
 @translates("Mod")
 def _mod(call: Call) -> Value:
-    return elementwise("fmod" if call.flag("fmod") else "remainder", *_exact_operands(call))
+    return elementwise("fmod" if call.flag("fmod") else "remainder", call[0], call[1])
 
 
 @translates("Reciprocal")
