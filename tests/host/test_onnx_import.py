@@ -179,6 +179,15 @@ def test_arithmetic_with_a_constant_that_is_not_exact_is_refused(write):
         spec_of(path)
 
 
+@pytest.mark.parametrize(
+    ("node", "wanted"),
+    [("Add(x, x)", [-2, 14, -10]), ("ReduceSum(x)", [2**31 - 1]), ("ReduceProd(x)", [-(2**31)])],
+)
+def test_an_i32_overflows_as_in_onnxruntime(write, node, wanted):
+    plan = on_cpu(write(f"(int32[3] x) => (int32[] y) {{ y = {node} }}"))
+    assert plan(x=np.array([2**31 - 1, 7, -5], np.int32)).tolist() == wanted
+
+
 def test_inputs_and_outputs_keep_names_that_are_no_identifiers(write):
     path = write("""
     (float[2] "input.1") => (float[2] "495", float[2] "a/b:0")

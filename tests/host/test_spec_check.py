@@ -13,7 +13,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import PLANS
 from kimectl.base.tensors import Weight
 from kimectl.ir import ops
-from kimectl.spec import blocks, check, declarations, kernels, limits
+from kimectl.spec import blocks, check, declarations, kernels, limits, ranges
 from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 
@@ -177,6 +177,7 @@ def test_the_schema_agrees_with_the_checker():
     parts = schema["$defs"]
     for part, keys, required in [
         (schema, check.SPEC_KEYS, check.REQUIRED_KEYS),
+        (schema["properties"]["ranges"]["additionalProperties"], ranges.RANGE_KEYS, []),
         (parts["tensor_fields"], declarations.TENSOR_KEYS, ["shape"]),
         (parts["input_fields"], declarations.INPUT_KEYS, ["shape"]),
         (parts["weight_fields"], [*declarations.WEIGHT_KEYS, "if"], ["shape"]),

@@ -153,6 +153,17 @@ def test_a_float_is_rounded_as_in_the_source_before_it_becomes_an_integer(source
     check(lambda x: ((x * 10).long(), (x / 0.01 + 1).int()), (torch.arange(100) / 100).to(source), error=0)
 
 
+def test_constants_do_not_saturate_as_they_are_folded():
+    ids = torch.ones(4, dtype=torch.int32)
+    check(
+        lambda ids: ids + (torch.arange(4, dtype=torch.int32) * 2**29).cumsum(0, dtype=torch.int32),
+        ids,
+        error=0,
+    )
+    with pytest.raises(InputError, match=r"may pass 2\^53"):
+        imported(lambda ids: ids * 2 ** torch.arange(58, 62), ids)
+
+
 def test_positions_from_a_mask_need_no_check():
     table = randn(65, 4)
     mask = torch.tensor([[1, 0, 1], [1, 1, 0]])

@@ -14,6 +14,7 @@ from kimectl.base.sizes import Size, evaluate, names_in
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import times
 from kimectl.importers.traced.graph import Unsupported, Value, in_order
+from kimectl.importers.traced.known import known
 from kimectl.importers.traced.precision import moved
 from kimectl.importers.traced.rewriting import axes_of, remade
 
@@ -70,6 +71,8 @@ class _Bounds:
             case "argmax" | "argmin":
                 return _count(value)
             case "cast" if value.args[0].dtype.is_float:
+                if (floats := known(value.args[0])) is not None and floats.dtype != object:
+                    return float(np.abs(np.nan_to_num(floats.astype(np.float64))).max(initial=0))
                 return _USUAL if value.is_constant else 2 * self._given
             case "add" | "sub":
                 return args[0] + args[1]

@@ -109,6 +109,8 @@ def _computed(value: Value, args: list[Array], dims: Mapping[str, int] | None, m
     node = checked_call(value.op, value.args, value.dtype, value.options, value.keywords)
     given = {argument_name(index): each for index, each in enumerate(args)}
     result = np.broadcast_to(evaluation.evaluate(node, given, dims or {}), shape)
+    if value.dtype in (DType.I32, DType.I64) and (np.abs(result) >= value.dtype.largest).any():
+        raise _Unknown  # it may have saturated, where the source wraps round or is exact
     return evaluation.round_to(result, value.dtype)
 
 

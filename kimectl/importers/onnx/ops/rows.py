@@ -29,9 +29,10 @@ _MOST_NEIGHBOURS = 64
 def _reduced(op: str, x: Value, axes: Sequence[int] | None, keepdims: bool = True) -> Value:
     before, reduction, after = _REDUCTIONS[op]
     dtype = x.dtype
+    saturates = dtype is DType.I32 and reduction in ("sum", "prod")  # as in ONNX Runtime
     if dtype is DType.BOOL:
         reduction = {"amax": "any", "amin": "all"}[reduction]
-    elif not dtype.is_float and (after or reduction in ("mean", "logsumexp")):
+    elif not dtype.is_float and (after or saturates or reduction in ("mean", "logsumexp")):
         x = maths.cast(x, DType.F64)
     x = x * x if before == "square" else elementwise(before, x) if before else x
     result = maths.reduce(reduction, x, axes, keepdims)
