@@ -16,7 +16,6 @@ from kimectl.base.errors import InputError, MachineError
 from kimectl.base.sizes import Size, format_size
 from kimectl.base.targets import DEFAULT_TARGET
 from kimectl.build.builder import Builder, LockFile
-from kimectl.checkpoints.fitting import fitted_values
 from kimectl.importers.exported.graphs import Reader
 from kimectl.importers.exported.tensors import dtype_of
 from kimectl.importers.traced import views
@@ -24,7 +23,6 @@ from kimectl.importers.traced.graph import Traced, Value
 from kimectl.importers.traced.writer import Imported, write_spec
 from kimectl.plan.model import Bucket, Plan, Program
 from kimectl.runtime.core.device import find_gpu
-from kimectl.tensorio.values import in_memory
 
 # With more inputs than this, copying each into a fixed buffer costs more than binding it.
 _MOST_MOVED = 8
@@ -175,10 +173,7 @@ def _plan(
     imported: Imported, frozen: Collection[str], device: Any, options: Options, warnings: list[str]
 ) -> Plan:
     spec, is_gpu = imported.spec, device.type == "cuda"
-    constants = [each for each in spec.weights if each.source not in frozen]
-    values = {
-        each.name: in_memory(each, fitted_values(each, imported.tensors[each.source])) for each in constants
-    }
+    values = imported.values([each for each in spec.weights if each.source not in frozen])
     if not is_gpu and options.arch is None:  # the reference needs no kernels
         program = Program(
             DEFAULT_TARGET.name, (), (), tuple(Bucket(dims, (), (), 0, 0) for dims in spec.buckets)

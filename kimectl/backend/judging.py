@@ -14,14 +14,13 @@ from kimectl.backend.nodes import (
     example,
     is_pick,
     is_random,
-    op_name,
     subgraph,
     symbol_of,
     symbols_in,
     tensors_of,
     traced_size,
 )
-from kimectl.importers.exported.graphs import refusals
+from kimectl.importers.exported.graphs import op_name, refusals
 
 _SIZE_READERS = ("aten.sym_size", "aten.sym_numel")
 # Each is seeded by its schema, but draws nothing unless it has dropout, which counts as training.

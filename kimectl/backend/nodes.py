@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from kimectl.backend.report import Op
+from kimectl.importers.exported.graphs import op_name
 
 Node: TypeAlias = Any
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -29,12 +30,6 @@ def tensors_of(value: Any) -> list[Any]:
 def is_pick(node: Node) -> bool:
     """Whether it takes one of an op's several results."""
     return node.target is operator.getitem
-
-
-def op_name(node: Node) -> str:
-    if schema := getattr(node.target, "_schema", None):
-        return str(schema.name).replace("::", ".")
-    return str(getattr(node.target, "__name__", node.target))
 
 
 def argument(node: Node, name: str) -> Any:

@@ -20,7 +20,6 @@ from kimectl.backend.nodes import (
     example,
     has_plain_axes,
     is_pick,
-    op_name,
     subgraph,
     symbols_in,
     tensors_of,
@@ -28,6 +27,7 @@ from kimectl.backend.nodes import (
 from kimectl.backend.options import Options
 from kimectl.backend.report import GraphReport, PlanReport
 from kimectl.backend.segment import Segment
+from kimectl.importers.exported.graphs import op_name
 
 _HEAVY = ("mm", "mv", "matmul", "linear", "convolution", "attention", "attention_for_cpu")
 

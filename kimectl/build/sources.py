@@ -10,14 +10,13 @@ from kimectl.base.errors import InputError
 from kimectl.base.files import StrPath
 from kimectl.base.tensors import Weight
 from kimectl.build.builder import Builder, LockFile, LockOption, find_lock
-from kimectl.checkpoints.fitting import fitted_values
 from kimectl.checkpoints.loading import load_values
 from kimectl.checkpoints.names import listing
 from kimectl.plan.model import Plan
 from kimectl.spec.load import load_spec, spec_from_dict
 from kimectl.spec.model import Spec
 from kimectl.tensorio.formats import is_onnx, needing_onnx
-from kimectl.tensorio.values import Values, in_memory
+from kimectl.tensorio.values import Values
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -67,7 +66,7 @@ class Source:
                 f"{self.weights} does not give {listing(lacking)}, which the spec's model worked out from "
                 "constants; compile that model itself, or give its plan as the weights"
             )
-        return {each.name: in_memory(each, fitted_values(each, tensors[each.source])) for each in weights}
+        return imported.values(weights) if imported else {}
 
     def build(self, builder: Builder, values: Mapping[str, Values] | None = None) -> Plan:
         return replace(builder.build(self.spec, values, self.lock), assets=self.assets)

@@ -10,7 +10,7 @@ from kimectl.spec.entry import Entry
 from kimectl.spec.model import Spec
 
 # The plan's own buffers, lists of lines and the command line give these characters a meaning.
-_NAME = re.compile(rf"[^\s$@,=]{{1,{limits.NAME_CHARACTERS}}}")
+OUTER_NAME = re.compile(rf"[^\s$@,=]{{1,{limits.NAME_CHARACTERS}}}")
 
 
 def with_outer_names(spec: Spec, section: Entry) -> Spec:
@@ -27,7 +27,7 @@ def with_outer_names(spec: Spec, section: Entry) -> Spec:
     for key, entry in entries.items():
         if key not in given:
             raise entry.error(f"{key[:60]!r} is neither an input nor an output{suggest(key[:60], given)}")
-        if not _NAME.fullmatch(names[key]):
+        if not OUTER_NAME.fullmatch(names[key]):
             raise entry.error(
                 f"{names[key][:60]!r} is not a name: use up to {limits.NAME_CHARACTERS} characters, "
                 "with no space and none of $ @ , ="

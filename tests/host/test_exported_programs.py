@@ -5,6 +5,7 @@ import collections
 import pytest
 
 import kimectl
+from kimectl.importers.traced.graph import Traced
 from kimectl.importers.traced.writer import write_spec
 from kimectl.runtime.call import check_conditions
 from kimectl.spec.check import check_spec
@@ -146,7 +147,9 @@ def test_a_plain_graph_is_judged_node_by_node_and_takes_weights_among_its_inputs
         "<built-in function getitem>",
     }
     part = make_fx(lambda x, w: ((x @ w.T).relu(),), tracing_mode="fake")(x, w)
-    found = write_spec(graphs.read_graph(part, {"w_1": ("layer.weight", w)}))
+    reader = graphs.Reader(traced := Traced("graph"))
+    traced.output("output_0", *reader.run(part, [reader.input("x_1", x), reader.weight("layer.weight", w)]))
+    found = write_spec(traced)
     assert not graphs.refusals(part) and [each.source for each in found.spec.weights] == ["layer.weight"]
     assert_close(results(found, {"x_1": x})["output_0"], (x @ w.T).relu())
 

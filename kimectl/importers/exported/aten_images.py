@@ -15,14 +15,13 @@ _MODES = {
 }
 
 
-def _batched(c: Call, spatial: int, work: Callable[[Value], Value]) -> Value | list[Value]:
+def _batched(c: Call, spatial: int, work: Callable[[Value], Value]) -> Value:
     """PyTorch also takes one image with no axis for the batch."""
     x = maths.cast(c.x, c.dtype)
-    result = work(x) if x.rank == spatial + 2 else views.squeeze(work(views.unsqueeze(x, 0)), [0])
-    return [result] if isinstance(c.example, list | tuple) else result
+    return work(x) if x.rank == spatial + 2 else views.squeeze(work(views.unsqueeze(x, 0)), [0])
 
 
-def _convolution(is_transposed: bool, c: Call) -> Value | list[Value]:
+def _convolution(is_transposed: bool, c: Call) -> Value:
     w, (groups,) = c["weight"], c.integers("groups")
     spatial = w.rank - 2
     stride, dilation = c.integers("stride", spatial), c.integers("dilation", spatial)
@@ -42,7 +41,7 @@ def _convolution(is_transposed: bool, c: Call) -> Value | list[Value]:
     return _batched(c, spatial, work)
 
 
-def _pool(kind: str, spatial: int, c: Call) -> Value | list[Value]:
+def _pool(kind: str, spatial: int, c: Call) -> Value:
     if c["divisor_override"] is not None:
         raise Unsupported("a spec has no divisor_override")
     sizes = [c.integers(name, spatial) for name in ("kernel_size", "stride", "padding", "dilation")]
@@ -50,11 +49,11 @@ def _pool(kind: str, spatial: int, c: Call) -> Value | list[Value]:
     return _batched(c, spatial, lambda x: images.pool(kind, x, *sizes, **flags))  # type: ignore[arg-type]
 
 
-def _adaptive_average(spatial: int, c: Call) -> Value | list[Value]:
+def _adaptive_average(spatial: int, c: Call) -> Value:
     return _batched(c, spatial, lambda x: images.adaptive_average(x, fixed_sizes(c.shape[-spatial:])))
 
 
-def _adaptive_maximum(spatial: int, c: Call) -> Value | list[Value]:
+def _adaptive_maximum(spatial: int, c: Call) -> Value:
     old, new = fixed_sizes(c.x.shape[-spatial:]), fixed_sizes(c.shape[-spatial:])
     if any(extent % size for extent, size in zip(old, new, strict=True)):
         raise Unsupported("a spec has it only where the output's size divides the input's")
@@ -86,7 +85,7 @@ for _mode, _names in _MODES.items():
     "batch_norm native_batch_norm cudnn_batch_norm _native_batch_norm_legit "
     "_native_batch_norm_legit_no_training _native_batch_norm_legit_functional _batch_norm_no_update"
 )
-def _batch_norm(c: Call) -> Value | list[Value]:
+def _batch_norm(c: Call) -> Value:
     eps = c.number("eps" if "eps" in c.arguments else "epsilon")
     if c["running_mean"] is None:  # the batch's own statistics
         axes = [0, *range(2, c.x.rank)]
@@ -103,7 +102,7 @@ def _batch_norm(c: Call) -> Value | list[Value]:
         )
     else:
         result = images.batch_norm(c.x, c["running_mean"], c["running_var"], c["weight"], c["bias"], eps)
-    return [result] if isinstance(c.example, list | tuple) else result
+    return result
 
 
 @handles("instance_norm")
@@ -118,4 +117,4 @@ def _instance_norm(c: Call) -> Value:
 
 
 define("group_norm", lambda c: images.group_norm(c.x, c["num_groups"], c["weight"], c["bias"], c["eps"]))
-define("native_group_norm", lambda c: [images.group_norm(c.x, c["group"], c["weight"], c["bias"], c["eps"])])
+define("native_group_norm", lambda c: images.group_norm(c.x, c["group"], c["weight"], c["bias"], c["eps"]))

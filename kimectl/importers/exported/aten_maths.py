@@ -1,12 +1,14 @@
 """The ATen ops that compute: elementwise work, reductions, norms, products and attention."""
 
 import math
-from functools import partial, reduce
+import re
+from functools import partial
 
 from kimectl.base.dtypes import DType
-from kimectl.importers.exported.table import Call, define, handles
+from kimectl.importers.exported.table import Call, Result, define, handles
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import times
+from kimectl.importers.traced.einsum import einsum
 from kimectl.importers.traced.graph import Operand, Unsupported, Value
 from kimectl.importers.traced.maths import elementwise, where
 
@@ -90,8 +92,7 @@ define("gelu", lambda c: elementwise("gelu_tanh" if c["approximate"] == "tanh" e
 define("leaky_relu", lambda c: elementwise("leaky_relu", c.x, negative_slope=c.number("negative_slope")))
 define("hardsigmoid", lambda c: elementwise("hardsigmoid", c.x, alpha=1 / 6, beta=0.5))
 define("softplus", lambda c: elementwise("softplus", c.x, beta=c.number("beta"), threshold=c.number(2)))
-define("log_sigmoid", lambda c: -elementwise("softplus", -c.x))
-define("log_sigmoid_forward", lambda c: [-elementwise("softplus", -c.x)])
+define("log_sigmoid log_sigmoid_forward", lambda c: -elementwise("softplus", -c.x))
 define("selu", lambda c: elementwise("elu", c.x, alpha=_SELU[0]) * _SELU[1])
 define("celu", lambda c: _elu(c.x, c.number("alpha"), 1 / c.number("alpha")))
 define("elu", lambda c: _elu(c.x, c.number("alpha"), c.number("input_scale")) * c.number("scale"))
@@ -245,17 +246,14 @@ define("cumsum", lambda c: maths.scan("cumsum", _given_as(c), c["dim"], c.dtype)
 
 
 @handles("layer_norm native_layer_norm")
-def _layer_norm(c: Call) -> Value | list[Value]:
-    axes = len(c["normalized_shape"])
-    normed = maths.norm("layer_norm", c.x, axes, c["weight"], c["bias"], c.number("eps"))
-    return [normed] if isinstance(c.example, list | tuple) else normed
+def _layer_norm(c: Call) -> Value:
+    return maths.norm("layer_norm", c.x, len(c["normalized_shape"]), c["weight"], c["bias"], c.number("eps"))
 
 
 @handles("rms_norm _fused_rms_norm")
-def _rms_norm(c: Call) -> Value | list[Value]:
+def _rms_norm(c: Call) -> Value:
     eps = c.number("eps", 2 * min(c.x.dtype.roundoff, DType.F32.roundoff))
-    normed = maths.norm("rms_norm", c.x, len(c["normalized_shape"]), c["weight"], None, eps)
-    return [normed] if isinstance(c.example, list | tuple) else normed
+    return maths.norm("rms_norm", c.x, len(c["normalized_shape"]), c["weight"], None, eps)
 
 
 def _factor(c: Call, key: int | str) -> Value:
@@ -284,61 +282,18 @@ def _attention(c: Call) -> Value:
     return maths.attention(c[0], c[1], c[2], mask, scale, bool(c["is_causal"]))
 
 
-define(
+@handles(
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
-    lambda c: [_fused_attention(c)],
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
 )
-
-
-def _fused_attention(c: Call) -> Value:
+def _fused_attention(c: Call) -> Result:
     if c["is_causal"] and c[0].shape[-2] != c[1].shape[-2]:
         raise Unsupported("its causal mask differs between devices where queries and keys differ in number")
-    result = _attention(c)
-    assert isinstance(result, Value)
-    return result
+    return _attention(c)
 
 
 @handles("einsum")
 def _einsum(c: Call) -> Value:
-    left, arrow, right = c["equation"].replace(" ", "").partition("->")
-    terms = []
-    for text, x in zip(left.split(","), c["tensors"], strict=True):
-        spare = x.rank - len(text.replace("...", ""))
-        letters = text.replace("...", "".join(map(str, range(spare)[::-1])))
-        if len(set(letters)) < len(letters):
-            raise Unsupported("an operand repeats a letter")
-        terms.append((letters, maths.cast(x, c.dtype)))
-    every = "".join(letters for letters, _ in terms)
-    spread = "".join(sorted(set(filter(str.isdigit, every)), reverse=True))
-    once = sorted(letter for letter in every if letter.isalpha() and every.count(letter) == 1)
-    wanted = right.replace("...", spread) if arrow else spread + "".join(once)
-
-    def joined(first: tuple[str, Value], place: int) -> tuple[str, Value]:
-        return _contracted(first, terms[place], wanted + "".join(each for each, _ in terms[place + 1 :]))
-
-    letters, result = _summed(*reduce(joined, range(1, len(terms)), terms[0]), wanted)
-    return views.permute(result, [letters.index(letter) for letter in wanted])
-
-
-def _summed(letters: str, x: Value, kept: str) -> tuple[str, Value]:
-    axes = [axis for axis, letter in enumerate(letters) if letter not in kept]
-    return "".join(each for each in letters if each in kept), maths.reduce("sum", x, axes)
-
-
-def _contracted(first: tuple[str, Value], second: tuple[str, Value], kept: str) -> tuple[str, Value]:
-    """One batched product. Letters that are not `kept` are summed over."""
-    (p, a), (q, b) = _summed(*first, kept + second[0]), _summed(*second, kept + first[0])
-    batch, inner = ([e for e in p if e in q and (e in kept) is is_kept] for is_kept in (True, False))
-    rows, columns = [e for e in p if e not in q], [e for e in q if e not in p]
-    depth = views.broadcast(*([x.shape[own.index(e)] for e in inner] for own, x in ((p, a), (q, b))))
-
-    def matrix(own: str, x: Value, free: list[str]) -> Value:
-        x = views.permute(x, [own.index(letter) for letter in (*batch, *free, *inner)])
-        x = views.expand(x, depth)
-        lead, middle = x.shape[: len(batch)], x.shape[len(batch) : len(batch) + len(free)]
-        return views.reshape(x, [*lead, times(*middle), times(*depth)])
-
-    product = maths.matmul(matrix(p, a, rows), views.transpose(matrix(q, b, columns)))
-    sizes = [*(a.shape[p.index(e)] for e in rows), *(b.shape[q.index(e)] for e in columns)]
-    return "".join((*batch, *rows, *columns)), views.reshape(product, [*product.shape[:-2], *sizes])
+    if re.search(r"([A-Za-z])[^,]*\1", c["equation"].partition("->")[0]):
+        raise Unsupported("an operand repeats a letter")
+    return einsum(c["equation"], [maths.cast(each, c.dtype) for each in c["tensors"]])

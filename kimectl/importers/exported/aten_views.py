@@ -43,10 +43,10 @@ define("scalar_tensor", lambda c: c.filled((), c[0]))
 
 
 @handles(DROPOUTS)
-def _dropout(c: Call) -> Value | list[Value]:
+def _dropout(c: Call) -> Value:
     if c["train"] is not False and c["p"]:
         raise Unsupported("it is random in training; call the module's eval() before exporting it")
-    return [c.x] if isinstance(c.example, list | tuple) else c.x
+    return c.x
 
 
 @handles(

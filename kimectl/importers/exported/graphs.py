@@ -4,7 +4,7 @@ For a graph that is no exported program, as a `torch.compile` backend is given:
 
 - `decompositions()` is the table to trace it with, which keeps whole every op that has a translation;
 - `refusals(module)` says which nodes a spec cannot do, and why;
-- `read_graph(module, weights)` gives the `Traced` of a graph that has none of those, for `write_spec`.
+- a `Reader` translates a graph that has none of those into a `Traced`, for `write_spec`.
 """
 
 import math
@@ -12,6 +12,7 @@ import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -21,12 +22,12 @@ from kimectl.base.dtypes import DType
 from kimectl.base.sizes import evaluate, format_shape, format_size, names_in
 from kimectl.importers.exported import aten_images, aten_maths, aten_views
 from kimectl.importers.exported.table import HANDLERS, Call
-from kimectl.importers.exported.tensors import Symbols, dtype_of, host_array, loader
+from kimectl.importers.exported.tensors import Symbols, dtype_of, host_array
 from kimectl.importers.traced import integers, maths, views
 from kimectl.importers.traced.graph import Traced, Unsupported, Value
 from kimectl.importers.traced.lines import Lines
 
-__all__ = ["Reader", "aten_images", "aten_maths", "decompositions", "read_graph", "refusals"]
+__all__ = ["Reader", "aten_images", "aten_maths", "decompositions", "op_name", "refusals"]
 
 _ALIASING = (*aten_views.SAME.split(), *aten_views.DROPOUTS.split())
 # Where a refused op only stays in PyTorch, a product with any factor from 2^16 up is taken for a hash's.
@@ -58,7 +59,7 @@ def _table_name(target: Any) -> str:
     return (name if name.endswith("__") else name.removesuffix("_")) if space == "aten" else ""
 
 
-def _label(node: Any) -> str:
+def op_name(node: Any) -> str:
     if schema := _schema(node):
         return str(schema.name).replace("::", ".")
     return str(getattr(node.target, "__name__", node.target))
@@ -99,7 +100,7 @@ def shared_writes(graph: Any) -> list[Any]:
         is_view = schema and (any(each.alias_info for each in schema.returns) or _is_same(node))
         owner[node] = owner[first] if first and (is_view or node.target is operator.getitem) else node
         reads = (
-            place[user] for user in node.users if not _label(user).startswith(("aten._assert", "aten.sym_"))
+            place[user] for user in node.users if not op_name(user).startswith(("aten._assert", "aten.sym_"))
         )
         last_read[owner[node]] = max([last_read.get(owner[node], 0), *reads])
     return found
@@ -150,8 +151,9 @@ class Reader:
 
     def weight(self, name: str, tensor: Any) -> Any:
         """A dtype that kimectl lacks is refused only where the tensor is read."""
+        load = cache(partial(host_array, tensor, name))  # a tensor on a GPU is copied once, if it is wanted
         try:
-            return self.traced.weight(name, tuple(tensor.shape), dtype_of(tensor.dtype), loader(tensor, name))
+            return self.traced.weight(name, tuple(tensor.shape), dtype_of(tensor.dtype), load)
         except Unsupported as error:
             return error
 
@@ -194,7 +196,7 @@ class Reader:
     def _translate(self, node: Any, is_hazard: bool) -> None:
         example, before = node.meta.get("val"), len(self.traced.refusals)
         self.results[node] = _Lost
-        with self.traced.at(_label(node), _place(node), _module_path(node) or _table_name(node.target)):
+        with self.traced.at(op_name(node), _place(node), _module_path(node) or _table_name(node.target)):
             if is_hazard:
                 raise Unsupported("it overwrites an input, a buffer, or memory that another tensor shares")
             try:
@@ -238,11 +240,11 @@ class Reader:
         args = self._argument(node.args)
         if node.target is operator.getitem:
             if args[1] >= len(args[0]) or args[0][args[1]] is None:
-                raise Unsupported(f"a spec does not compute result {args[1]} of {_label(node.args[0])}")
+                raise Unsupported(f"a spec does not compute result {args[1]} of {op_name(node.args[0])}")
             return self._argument(args[0][args[1]])
         if isinstance(example, torch.SymFloat):
             return self._float(node.target, args)
-        match _label(node):
+        match op_name(node):
             case "wrap_with_set_grad_enabled":
                 return self.run(args[1], args[2:])
             case "wrap_with_autocast" if not args[2]:
@@ -262,9 +264,10 @@ class Reader:
             self.symbols,
         )
         result = HANDLERS[name](call)
-        if isinstance(result, Value):
+        if isinstance(result, Value) and not isinstance(example, list | tuple):
             return self._fitted(result, example)
-        return [each and self._fitted(each, like) for each, like in zip(result, example, strict=False)]
+        results = [result] if isinstance(result, Value) else result
+        return [each and self._fitted(each, like) for each, like in zip(results, example, strict=False)]
 
     def _float(self, target: Any, args: list[Any]) -> Value:
         numbers = [each if isinstance(each, Value) else self.traced.number(each, DType.F32) for each in args]
@@ -313,44 +316,14 @@ def decompositions() -> dict[Any, Any]:
     return dict(table.materialize())
 
 
-def _placeholders(reader: Reader, module: Any, weights: Mapping[str, tuple[str, Any]]) -> list[Any]:
-    return [
-        reader.weight(*weights[node.name])
-        if node.name in weights
-        else reader.input(node.name, node.meta.get("val"))
-        for node in module.graph.nodes
-        if node.op == "placeholder"
-    ]
-
-
-def read_graph(
-    module: Any,
-    weights: Mapping[str, tuple[str, Any]] | None = None,
-    name: str = "graph",
-    dims: Mapping[str, object] | None = None,
-) -> Traced:
-    """`weights` gives some placeholders, by their nodes' names, a name for refits and a real tensor.
-
-    The other tensors among the placeholders are inputs, named as their nodes are. The graph's result i is the
-    output `output_i`, if it is a tensor. The first symbolic axes become the dims `batch` and `length`.
-    """
-    reader = Reader(Traced(name, given=dims))
-    results = reader.run(module, _placeholders(reader, module, weights or {}))
-    returned = next(iter(reversed(module.graph.nodes))).args[0]
-    nodes = returned if isinstance(returned, list | tuple) else [returned]
-    for index, (node, result) in enumerate(zip(nodes, results, strict=True)):
-        if isinstance(result, Value) and torch.is_tensor(node.meta.get("val")):
-            reader.traced.output(f"output_{index}", result)
-    return reader.traced
-
-
 def refusals(module: Any, dims: Mapping[str, object] | None = None) -> dict[Any, str]:
     """The nodes that a spec cannot do, each with the reason. Nodes that no output needs are not judged.
 
     An op with several results is refused together with all that pick from it.
     """
     reader = Reader(traced := Traced("graph", given=dims))
-    reader.run(module, _placeholders(reader, module, {}))
+    given = [node for node in module.graph.nodes if node.op == "placeholder"]
+    reader.run(module, [reader.input(node.name, node.meta.get("val")) for node in given])
     results = {
         f"line_{index}": each for index, each in enumerate(reader.results.values()) if isinstance(each, Value)
     }

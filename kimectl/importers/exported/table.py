@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape, format_size, names_in
+from kimectl.base.sizes import Shape, format_shape
 from kimectl.importers.exported.tensors import Symbols, dtype_of
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.graph import Operand, Traced, Unsupported, Value
+from kimectl.importers.traced.known import fixed
 
 
 @dataclass
@@ -66,15 +67,10 @@ class Call:
 
 
 def fixed_sizes(sizes: Sequence[Any]) -> list[int]:
-    if names := sorted({name for each in sizes for name in names_in(each)}):
-        listed = ", ".join(map(format_size, sizes))
-        raise Unsupported(
-            f"[{listed}] must be fixed; give {' and '.join(names)} one size, with dims= or --set"
-        )
-    return list(sizes)
+    return fixed(sizes, format_shape(sizes))
 
 
-# Of several results, those that only training reads may be left off the end, or be None.
+# Of several results, a lone Value is the first. Those that only training reads may be left off, or be None.
 Result: TypeAlias = Value | Sequence[Value | None]
 Handler: TypeAlias = Callable[[Call], Result]
 HANDLERS: dict[str, Handler] = {}

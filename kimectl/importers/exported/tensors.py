@@ -33,17 +33,6 @@ def host_array(tensor: Any, name: str) -> Array:
     return array
 
 
-def loader(tensor: Any, name: str) -> Callable[[], Array]:
-    """A tensor on a GPU is copied once, and only if it is wanted."""
-    held: list[Array] = []
-
-    def load() -> Array:
-        held[:] = held or [host_array(tensor, name)]
-        return held[0]
-
-    return load
-
-
 class Symbols:
     """The symbols in a graph's shapes, each with its dim."""
 

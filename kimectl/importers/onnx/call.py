@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.base.sizes import Size, names_in
+from kimectl.base.sizes import Size
 from kimectl.importers.traced.graph import Reads, Traced, Unsupported, Value, in_order
-from kimectl.importers.traced.known import known
+from kimectl.importers.traced.known import fixed, known, known_sizes
 from kimectl.tensorio.mapped import fetch
 from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
 
@@ -51,12 +51,6 @@ def element_type(code: int) -> DType:
     if isinstance(dtype := dtype_of(ir.DataType(code)), str):
         raise Unsupported(f"kimectl has no {dtype}")
     return dtype
-
-
-def fixed(sizes: Sequence[Size], what: str) -> list[int]:
-    if dims := sorted({name for size in sizes for name in names_in(size)}):
-        raise Unsupported(f"{what} must be fixed; give {' and '.join(dims)} one size, with dims= or --set")
-    return [size for size in sizes if isinstance(size, int)]
 
 
 def _sizes_in(value: Value) -> list[Size]:
@@ -133,7 +127,8 @@ class Call:
         return found
 
     def sizes(self, index: int, what: str) -> list[Size]:
-        return [each if isinstance(each, str | tuple) else int(each) for each in self.array(index, what).flat]
+        self.array(index, what)  # which has the limits, and words the refusals
+        return known_sizes(self[index], what)
 
     def numbers(self, index: int, what: str) -> list[float]:
         found = list(self.array(index, what).flat)

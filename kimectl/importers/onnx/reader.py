@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from kimectl.base.dtypes import DType
@@ -19,7 +18,7 @@ from kimectl.checkpoints.onnx.uses import Use, aliases_of, scope_of
 from kimectl.importers.onnx import axes, reference
 from kimectl.importers.onnx.call import Call, Lacking, Result, Tensors
 from kimectl.importers.onnx.ops import TRANSLATIONS
-from kimectl.importers.traced import maths, views
+from kimectl.importers.traced import views
 from kimectl.importers.traced.graph import Traced, Unsupported, UnsupportedModel, Value
 from kimectl.importers.traced.known import folded
 from kimectl.importers.traced.names import identifier
@@ -31,7 +30,6 @@ from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
 OPSETS = range(1, 30)
 MALFORMED = "its inputs or attributes do not fit the op"
 _SKIPPED = "Nodes that need more of these results than is known were checked only for their op."
-_LEAST_RANGE = 16
 
 
 @dataclass(eq=False)
@@ -157,13 +155,7 @@ class _Reader:
             weight = self.graph.weight(name.text, tensor.shape, dtype, tensor.load)
             return views.transpose(weight) if name.transposed else weight
         if use.source not in self._constants:
-            array = fetch(use.tensor.load())
-            is_long = dtype in (DType.I32, DType.I64) and array.size >= _LEAST_RANGE
-            if is_long and np.array_equal(array.reshape(-1), np.arange(array.size)):  # as positions are
-                constant = views.reshape(maths.arange(self.graph, 0, array.size, 1, dtype), array.shape)
-            else:
-                constant = self.graph.constant(array, dtype)
-            self._constants[use.source] = constant
+            self._constants[use.source] = self.graph.constant(fetch(use.tensor.load()), dtype)
         return self._constants[use.source]
 
     def _read(self, graph: ir.Graph) -> None:

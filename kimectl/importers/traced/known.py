@@ -1,7 +1,7 @@
 """The values of what depends on no input and no weight, so that shape arithmetic and masks can be folded."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
-from kimectl.base.sizes import Size, canonical, combine, evaluate, resolve
+from kimectl.base.sizes import Size, canonical, combine, evaluate, names_in, resolve
 from kimectl.importers.traced.checker import argument_name, checked_call
 from kimectl.importers.traced.dims import Dims, minus, plus, times
 from kimectl.importers.traced.graph import Reads, Unsupported, Value, in_order
@@ -65,6 +65,12 @@ def known_sizes(value: Value, what: str) -> list[Size]:
     if (found := known(value)) is None:
         raise Unsupported(f"{what} must follow from constants and shapes, but depends on a tensor's values")
     return [each if isinstance(each, str | tuple) else int(each) for each in found.flat]
+
+
+def fixed(sizes: Sequence[Size], what: str) -> list[int]:
+    if dims := sorted({name for size in sizes for name in names_in(size)}):
+        raise Unsupported(f"{what} must be fixed; give {' and '.join(dims)} one size, with dims= or --set")
+    return [size for size in sizes if isinstance(size, int)]
 
 
 def at_sizes(

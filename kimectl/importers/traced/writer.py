@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from kimectl.base.dtypes import Array, DType, parse_dtype
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import evaluate, format_shape, product
+from kimectl.base.tensors import Weight
 from kimectl.base.text import printable
 from kimectl.checkpoints.fitting import fitted_values
 from kimectl.importers.traced.dims import read_sizes
@@ -22,6 +23,7 @@ from kimectl.ir.node import Standalone
 from kimectl.spec.document import parse_yaml
 from kimectl.spec.load import spec_from_dict
 from kimectl.spec.model import Spec
+from kimectl.spec.names import OUTER_NAME
 from kimectl.spec.rows import device_sizes_fault
 from kimectl.tensorio.mapped import LazyTensor
 from kimectl.tensorio.values import Values, in_memory
@@ -38,9 +40,9 @@ class Imported:
     inputs: Mapping[str, str]  # for each of the model's names, the plan's, which is nearly always the same
     outputs: Mapping[str, str]
 
-    def values(self) -> dict[str, Values]:
+    def values(self, only: Sequence[Weight] | None = None) -> dict[str, Values]:
         """By the weights' names. They are copies, so later changes to the model do not reach them."""
-        weights = self.spec.weights
+        weights = self.spec.weights if only is None else only
         return {w.name: in_memory(w, fitted_values(w, self.tensors[w.source])) for w in weights}
 
 
@@ -133,7 +135,7 @@ def _lazy(weight: Value, load: Callable[[], Array]) -> LazyTensor:
 
 def _can_keep(name: str) -> bool:
     """Whether a spec's `names` takes it."""
-    return name.isprintable() and bool(re.fullmatch(r"[^\s$@,=]{1,128}", name))
+    return name.isprintable() and bool(OUTER_NAME.fullmatch(name))
 
 
 def _own_names(traced: Traced) -> tuple[dict[str, str], dict[str, str]]:

@@ -4,11 +4,12 @@ import math
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size
-from kimectl.importers.onnx.call import Call, fixed, translates
+from kimectl.importers.onnx.call import Call, translates
 from kimectl.importers.onnx.ops.shapes import offset_within
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import minus
 from kimectl.importers.traced.graph import Operand, Traced, Unsupported, Value
+from kimectl.importers.traced.known import fixed
 from kimectl.importers.traced.maths import elementwise
 
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.sizes import Size
-from kimectl.importers.onnx.call import MOST_FOLDED, Call, fixed, translates
+from kimectl.importers.onnx.call import MOST_FOLDED, Call, translates
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.dims import plus, times
 from kimectl.importers.traced.graph import Unsupported, Value
+from kimectl.importers.traced.known import fixed
 
 _REDUCTIONS = {"none": "", "add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 _MOST_REPEATS, _MOST_DEPTH = 16, 8

@@ -1,12 +1,13 @@
 """The fused ops that ONNX Runtime's optimisers write."""
 
 from kimectl.base.dtypes import DType
-from kimectl.importers.onnx.call import MICROSOFT, Call, fixed, translates
+from kimectl.importers.onnx.call import MICROSOFT, Call, translates
 from kimectl.importers.onnx.ops.attention import by_heads, heads_joined, places
 from kimectl.importers.onnx.ops.elementwise import swish
 from kimectl.importers.onnx.ops.products import transposed_if
 from kimectl.importers.traced import maths, views
 from kimectl.importers.traced.graph import Unsupported, Value
+from kimectl.importers.traced.known import fixed
 from kimectl.importers.traced.maths import elementwise
 
 

@@ -7,9 +7,10 @@ from functools import reduce
 import numpy as np
 
 from kimectl.base.dtypes import Array, DType
-from kimectl.importers.onnx.call import Call, fixed, translates
+from kimectl.importers.onnx.call import Call, translates
 from kimectl.importers.traced import images, maths, views
 from kimectl.importers.traced.graph import Unsupported, Value
+from kimectl.importers.traced.known import fixed
 
 _MOST_LENGTH, _MOST_TAPS = 1 << 16, 64
 _TRANSFORMS = (

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import reduce
 
 from kimectl.base.dtypes import DType
-from kimectl.importers.onnx.call import Call, element_type, fixed, translates
+from kimectl.importers.onnx.call import Call, element_type, translates
 from kimectl.importers.traced import images, maths, views
 from kimectl.importers.traced.dims import minus
 from kimectl.importers.traced.graph import Unsupported, Value
+from kimectl.importers.traced.known import fixed
 from kimectl.importers.traced.maths import elementwise
 
 # The work on each element, the reduction, and the work on its result.

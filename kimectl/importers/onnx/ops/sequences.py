@@ -2,10 +2,11 @@
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size
-from kimectl.importers.onnx.call import MOST_LISTED, Call, Tensors, fixed, translates
+from kimectl.importers.onnx.call import MOST_LISTED, Call, Tensors, translates
 from kimectl.importers.onnx.ops.shapes import split_whole
 from kimectl.importers.traced import views
 from kimectl.importers.traced.graph import Unsupported, Value
+from kimectl.importers.traced.known import fixed
 
 
 def _place(call: Call, index: int) -> int:

@@ -4,10 +4,11 @@ import numpy as np
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine, format_size, quotient
-from kimectl.importers.onnx.call import Call, element_type, fixed, translates
+from kimectl.importers.onnx.call import Call, element_type, translates
 from kimectl.importers.traced import images, maths, views
 from kimectl.importers.traced.dims import minus, plus, times
 from kimectl.importers.traced.graph import Unsupported, Value
+from kimectl.importers.traced.known import fixed
 
 
 def offset_within(offset: Size) -> Size:

@@ -8,9 +8,10 @@ import numpy as np
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import ceil_div
-from kimectl.importers.onnx.call import MOST_FOLDED, Call, fixed, translates
+from kimectl.importers.onnx.call import MOST_FOLDED, Call, translates
 from kimectl.importers.traced import images, maths, views
 from kimectl.importers.traced.graph import Unsupported, Value
+from kimectl.importers.traced.known import fixed
 
 _MOST_TAPS = 32  # along one axis, where a pooling is written as a sum of slices
 
