@@ -18,8 +18,12 @@ class Fault(IntEnum):
     LENGTH_PAST_TABLE = 7
     BAD_LOGITS = 8
     BAD_SAMPLING = 9
+    # No kernel writes this. It is how the id 2^53 is read, since an i64 result saturates there.
+    SATURATED = 10
 
     def message(self, value: int, limit: int) -> str:
+        if self is Fault.ID_OUTSIDE and value == 2**53:
+            return Fault.SATURATED.message(value, limit)
         return {
             Fault.ID_OUTSIDE: f"the id {value} is outside its table, which has {limit} rows",
             Fault.BAD_END: f"a sequence ends at {value}, but `ends` must not fall, nor leave 0 to {limit}",
@@ -30,4 +34,5 @@ class Fault(IntEnum):
             Fault.LENGTH_PAST_TABLE: f"a sequence has {value} tokens, but the page table holds {limit}",
             Fault.BAD_LOGITS: f"row {value} of the logits has a NaN, or only -inf, so it gives no id",
             Fault.BAD_SAMPLING: f"row {value} has a negative temperature or top_k, or a top_p outside 0 to 1",
+            Fault.SATURATED: "an i64 result has reached 2^53, past which a plan cannot compute it exactly",
         }[self]

@@ -76,6 +76,7 @@ def products(x, y):
             torch.einsum("bik,bjk->bji", x, x),
         ),
         *(torch.einsum("...k,kj,j", x, square, y), torch.einsum("bik,cjk->bc", x, x)),
+        *(torch.einsum("kk,bik->bi", square, x), torch.einsum("kk", square)),
     ]
 
 

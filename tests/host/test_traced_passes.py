@@ -95,15 +95,15 @@ def test_a_stream_that_only_rms_norms_read_may_pass_the_largest_f16():
     check(Stream(), randn(4, 16), dtype="f16", error=2e-3)
 
 
-def test_a_clamp_of_infinities_joins_the_launch_that_overflows():
+def test_one_infinity_tightens_the_clamp_of_a_whole_tensor():
     def guarded(x, w):
         y = x + F.linear(x, w)
         bound = torch.where(y.isinf().any(), 64504.0, 65504.0)
         return y.clamp(-bound, bound)
 
     x = randn(4, 16).half()
-    x[0, :2] = torch.tensor([6e4, -6e4])
-    assert len(launches(check(guarded, x, torch.eye(16).half(), error=0).spec)) == 1
+    x[0, :3] = torch.tensor([6e4, -6e4, 32640])
+    check(guarded, x, torch.eye(16).half(), error=0)
 
 
 def test_integers_that_need_all_64_bits_are_refused():
@@ -132,20 +132,46 @@ def test_narrow_integers_wrap_round(name):
     check(OVERFLOWS[name], a, a.flip(0), error=0)
 
 
+LARGE, EDGE = [3, 2**30 + 1, 2**30], [2**53 - 1, 2, 1 - 2**53]
+GROWING = {
+    "a remainder": (lambda a: a * a % 1000, LARGE),
+    "a product as a float": (lambda a: (a * a).float(), LARGE),
+    "prod": (lambda a: a.prod(), LARGE),
+    "from a float": (lambda a: (a.float() * 2.0**30).long() % 7, LARGE),
+    "a fill": (lambda a: a.masked_fill(a > 99, 2**63 - 1), LARGE),
+    "a fill as a float": (lambda a: a.masked_fill(a > 99, 2**63 - 1).flip(0).float(), LARGE),
+    "sums that are compared": (lambda a: a + 2 > a + 1, EDGE),
+    "a sum as a float": (lambda a: (a + a).flip(0).float(), EDGE),
+    "a small step": (lambda a: a + 2, EDGE),
+    "there and back": (lambda a: (a + 2).flip(0) - 5, EDGE),
+    "terms that cancel": (lambda a: a.sum().float(), EDGE),
+    "a running sum": (lambda a: a.cumsum(0)[2:] > 1, EDGE),
+    "a row by a column": (lambda a: a[None, 1:] @ torch.stack([a[1], -a[2] - 2])[:, None], LARGE),
+    "an id that cancels": (lambda a: F.embedding((a * a - (a + 1) * (a - 1)), torch.eye(4)), LARGE),
+    "a product that wraps": (lambda a: a * a > 0, [3, 2**32 - 1, 5]),
+    "a place": (lambda a: (a * 3).argmax(), [1, 2**52, 2**52 + 1]),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_an_i64_that_passes_2_to_the_53_in_a_call_is_reported(name):
+    growing, values = GROWING[name]
+    found = check(growing, torch.tensor([3, -5, 7]), error=0)
+    with pytest.raises(InputError, match=r"^an i64 result has reached 2\^53"):
+        results(found, {"a": torch.tensor(values)})
+
+
 @pytest.mark.parametrize(
-    "growing",
+    "harmless",
     [
-        lambda a: a * a % 1000,
-        lambda a: (a * a).float(),
-        lambda a: a.prod(),
-        lambda a: (a.float() * 2.0**30).long() % 7,
-        lambda a: a.masked_fill(a > 99, 2**63 - 1),
+        lambda a: (1 - a).float(),
+        lambda a: a * 4 + 1 > 0,
+        lambda a: a == 2**63 - 1,
+        lambda a: (a + a).clamp(-9, 9),
     ],
 )
-def test_an_i64_that_passes_2_to_the_53_in_a_call_is_reported(growing):
-    found = check(growing, torch.tensor([3, -5, 7]), error=0)
-    with pytest.raises(InputError, match="9007199254740992 is outside"):
-        results(found, {"a": torch.tensor([3, 2**30 + 1, 2**30])})
+def test_an_i64_needs_no_check_where_its_rounding_changes_nothing(harmless):
+    assert "embedding" not in ops(check(harmless, torch.tensor(EDGE), error=0))
 
 
 @pytest.mark.parametrize("source", [torch.float32, torch.float16])
@@ -245,8 +271,10 @@ SCORINGS = {
     "window": (lambda s, m: s.masked_fill(~(lower(s, 1) & ~lower(s, -3)), LOWEST), "window=[2, 1]"),
     "nothing hidden": (lambda s, m: s + (1 - torch.ones_like(m)) * LOWEST, "4, 8]), scale=1.0)"),
     "padding, added": (lambda s, m: s + (1.0 - m.float()) * LOWEST, "mask=reshape("),
-    "padding, -10000": (lambda s, m: s + (1.0 - m.float()) * -1e4, "mask=reshape("),
-    "padding, filled": (lambda s, m: s.masked_fill(m == 0, -1e9), "[batch, 1, 1, length]"),
+    "padding, -10000": (lambda s, m: s + (1.0 - m.float()) * -1e4, "bias="),
+    "padding, -1e9": (lambda s, m: s + (1.0 - m.float()) * -1e9, "bias="),
+    "padding, filled": (lambda s, m: s.masked_fill(m == 0, LOWEST), "[batch, 1, 1, length]"),
+    "padding, filled with -1e9": (lambda s, m: s.masked_fill(m == 0, -1e9), "bias="),
     "padding, twice": (
         lambda s, m: s + (t := 1.0 - m.expand(s.shape)).masked_fill(t.bool(), LOWEST),
         "mask=",
@@ -270,6 +298,38 @@ def test_attention_is_one_op_and_a_fully_padded_row_matches(name):
     )
     assert spelt in found.text and not ops(found) & {"softmax", "matmul"}
     assert "permute(" not in found.text
+
+
+FILLS = {
+    "added": lambda s, m, fill: s + (1.0 - m.float()) * fill,
+    "chosen and added": lambda s, m, fill: s + torch.where(m.bool(), 0.0, fill),
+    "an added triangle": lambda s, m, fill: s + torch.full(s.shape[-2:], fill).triu(1),
+    "filled": lambda s, m, fill: s.masked_fill(m == 0, fill),
+    "filled, then scaled": lambda s, m, fill: s.masked_fill(m == 0, fill) / 2,
+    "filled, then causal": lambda s, m, fill: s.masked_fill(m == 0, fill).masked_fill(~lower(s), -math.inf),
+    "a filled triangle": lambda s, m, fill: s.masked_fill(~lower(s), fill),
+}
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -1e30])
+@pytest.mark.parametrize("name", FILLS)
+def test_a_key_with_a_fill_wins_over_scores_that_are_lower_still(name, fill):
+    q, k = torch.ones(2, 6, 32), torch.zeros(2, 6, 32)
+    k[:, :4], mask = fill, (torch.arange(6) < torch.tensor([[4], [0]])).long()
+    attend = attending(lambda s, m: FILLS[name](s, m, fill))
+    found = check(attend, q, k, randn(2, 6, 32), mask)
+    assert ("attention" in ops(found)) is (name != "a filled triangle")
+
+
+def test_a_given_bias_may_lower_the_visible_keys_as_far_as_a_triangle_does():
+    attend = attending(lambda s, m: s + torch.full(s.shape[-2:], LOWEST).triu(1) + m)
+    mask = torch.tensor([[LOWEST, LOWEST, 0, 0, 0, 0]])
+    check(attend, *(randn(1, 6, 32, seed=seed) for seed in range(3)), mask)
+
+
+def test_a_factor_may_make_the_lowest_fill_a_small_one():
+    mask = torch.tensor([[0, 1e-38, 2e-38, 0, 0, 1]])
+    check(attending(lambda s, m: s + m * LOWEST), *(randn(1, 6, 32, seed=seed) for seed in range(3)), mask)
 
 
 LEVELS = {

@@ -1,7 +1,6 @@
 """The ATen ops that compute: elementwise work, reductions, norms, products and attention."""
 
 import math
-import re
 from functools import partial
 
 from kimectl.base.dtypes import DType
@@ -294,6 +293,4 @@ def _fused_attention(c: Call) -> Result:
 
 @handles("einsum")
 def _einsum(c: Call) -> Value:
-    if re.search(r"([A-Za-z])[^,]*\1", c["equation"].partition("->")[0]):
-        raise Unsupported("an operand repeats a letter")
     return einsum(c["equation"], [maths.cast(each, c.dtype) for each in c["tensors"]])

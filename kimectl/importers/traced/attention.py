@@ -48,8 +48,11 @@ def recognise(value: Value) -> Value | None:
         for x, shape in ((q, scores.shapes[0]), (k, scores.shapes[0]), (v, value.shape))
     )
     every_v, fewer = v, (_fewer_heads(k, 2), _fewer_heads(v, 2))
-    if fewer[0].shape == fewer[1].shape:
+    kept = [views.with_rank(views.unexpanded(step.term), 4) for step in steps if step.is_moderate]
+    if fewer[0].shape == fewer[1].shape and all(each.shape[1] == 1 for each in kept):
         k, v = fewer
+    for each in kept:
+        k = maths.where(views.permute(each, [0, 3, 1, 2]), k, 0.0)
     if found.has_keys and found.shows_all:
         q = maths.where(found.has_keys, q, 0.0)
     scale, size = scores.scale * q_scale * k_scale, q.shape[-1]
@@ -144,6 +147,10 @@ def _scores(value: Value, depth: int = 0) -> _Scores | None:
         if fill is None and shows_through([step for step, _ in scores.steps]):
             return None
         step = Step(views.with_rank(term, value.rank), value.dtype, fill)
+        if fill is not None and not is_hiding(fill, value.dtype):
+            step = replace(step, term=views.with_rank(views.unexpanded(term), value.rank), is_moderate=True)
+            if step.term.shape[-2] != 1:
+                return None  # a key can be zeroed only for all queries
         return replace(scores, steps=(*scores.steps, (step, value.shape)))
 
     if _keeps_matrices(value) and (scores := _scores(value.args[0], depth + 1)):
@@ -156,7 +163,7 @@ def _scores(value: Value, depth: int = 0) -> _Scores | None:
         if (
             scores
             and not scores.softcap
-            and all((s.fill or -math.inf) * factor < -200 for s, _ in scores.steps)
+            and all(s.is_moderate or (s.fill or -math.inf) * factor < -200 for s, _ in scores.steps)
         ):
             steps = tuple((_times(step, factor), shape) for step, shape in scores.steps)
             return replace(scores, scale=scores.scale * factor, steps=steps)
@@ -170,7 +177,7 @@ def _scores(value: Value, depth: int = 0) -> _Scores | None:
     if value.op == "where":
         condition, *sides = value.args
         for visible, x, other in (condition, *sides), (~condition, *sides[::-1]):
-            if is_hiding(fill := maths.number_of(other)) and (scores := behind(x)):
+            if (fill := maths.number_of(other)) is not None and fill < math.inf and (scores := behind(x)):
                 return then(scores, visible, fill)
     return None
 
@@ -178,6 +185,8 @@ def _scores(value: Value, depth: int = 0) -> _Scores | None:
 def _times(step: Step, factor: float) -> Step:
     if step.fill is None:
         return replace(step, term=step.term * factor)
+    if step.is_moderate:
+        return replace(step, fill=step.fill * factor)
     return replace(step, fill=max(step.fill * factor, min(step.fill, -DType.F32.largest)))
 
 

@@ -31,8 +31,6 @@ _SAMPLES = np.concatenate([np.linspace(-8, 8, 97), [-1e30, -300, -30, 30, 300, 6
 
 
 def recognise(value: Value) -> Value | None:
-    if value.op == "minimum":
-        return _overflow_guard(value)
     if value.op not in ("mul", "div") or not value.dtype.is_float:
         return None
     found = _activation(value) or _softmax(value) or _norm(value)
@@ -93,26 +91,6 @@ def _softmax(value: Value) -> Value | None:
         is_shift = most.rank == x.rank and x.args[0].shape == x.shape
         x = uncast(x.args[0]) if is_shift else x
     return None if others else maths.scan("softmax", x, axis, value.dtype)
-
-
-def _overflow_guard(value: Value) -> Value | None:
-    """T5 in f16 clamps a whole tensor to just below the largest f16 if any element is infinite.
-
-    Clamping only those elements needs no pass over the tensor first. It differs only in a call that has
-    overflowed, and there only for elements between that bound and the largest.
-    """
-    raised, bound = map(uncast, value.args)
-    if raised.op != "maximum" or bound.op != "where" or raised.shape != value.shape:
-        return None
-    x, low = map(uncast, raised.args)
-    test, (tight, loose) = bound.args[0], (maths.number_of(each) or 0 for each in bound.args[1:])
-    test = test.args[0] if test.op == "reshape" else test
-    if low.op != "neg" or uncast(low.args[0]) is not bound or test.op != "any":
-        return None
-    is_infinite = maths.elementwise("isinf", x)
-    if test.args[0] is not is_infinite or not 0.98 * loose <= tight <= loose == x.dtype.largest:
-        return None
-    return maths.cast(maths.where(is_infinite, maths.clamp(x, -tight, tight), x), value.dtype)
 
 
 def _averaged(value: Value) -> tuple[Value, list[int]] | None:

@@ -1,11 +1,12 @@
 """Integers that grow. The source wraps them round, and a line computes in f64 and saturates.
 
-An i32 that may overflow is wrapped as the source wraps it. An i64 is exact only up to 2^53, so one that may
-pass that is checked in each call, and one that passes it with the usual ids, as a hash does, is refused.
+An i32 that may overflow is wrapped as the source wraps it. An i64 is exact only up to 2^53. One that passes
+that with the usual ids, as a hash does, is refused. Any other that may pass it is checked in each call,
+before the first op whose result its rounding could change.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,13 +21,13 @@ from kimectl.importers.traced.rewriting import axes_of, remade
 
 _USUAL = 2.0**22  # the size that ids, positions and counts are taken to stay below
 _EXACT, _WORD, _HALF_WORD = 2.0**53, 2**32, 2**16
-_ROOM = 1.5 * _EXACT  # a position that is added to an id needs no check
-_ENDLESS = 2.0**64
+_WRAPS, _ENDLESS = 2.0**63, 2.0**64
 TOO_LARGE = "its integers may pass 2^53, beyond which a spec rounds them"
 _SUMS, _PRODUCTS = ("add", "sub", "sum", "cumsum"), ("mul", "pow", "prod")
 _DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
 _WRAPPING = (*_SUMS, *_PRODUCTS, "neg", "abs", "cast")
 _CHOICES = ("concat", "where", "maximum", "minimum", "amax", "amin", "neg", "abs", "relu", "cast")
+_SHIFTS = ("add", "sub")
 
 
 class _Bounds:
@@ -72,10 +73,12 @@ class _Bounds:
                 return _count(value)
             case "cast" if value.args[0].dtype.is_float:
                 if (floats := known(value.args[0])) is not None and floats.dtype != object:
-                    return float(np.abs(np.nan_to_num(floats.astype(np.float64))).max(initial=0))
-                return _USUAL if value.is_constant else 2 * self._given
+                    most = np.abs(np.nan_to_num(floats.astype(np.float64))).max(initial=0)
+                    return min(float(most), 2 * _EXACT)
+                return _USUAL if value.is_constant and self._given < _EXACT else 2 * self._given
             case "add" | "sub":
-                return args[0] + args[1]
+                total = args[0] + args[1]
+                return total if total < _EXACT else math.nextafter(total, math.inf)  # 2^53 + 1 rounds down
             case "sum" | "cumsum":
                 return args[0] * _count(value)
             case "mul":
@@ -123,59 +126,115 @@ def _is_hashing(value: Value, bounds: _Bounds) -> bool:
 
 
 def with_exact_integers(outputs: Sequence[Value]) -> list[Value]:
-    values, usual, bounds = in_order(outputs), _Bounds(_USUAL), _Bounds(_EXACT)
-    # An id that is too large is outside its table, and is reported there.
-    used = _reaching(outputs, values, lambda reader: True)
-    counted = _reaching(outputs, values, _reads_low_bits)
-    returned, new = set(outputs), dict[Value, Value]()
+    values, usual, checks = in_order(outputs), _Bounds(_USUAL), _Checks()
+    looked_up, new = _looked_up(values, checks.bounds), dict[Value, Value]()
     for old in values:
         with old.graph.at(old.origin.op, old.origin.place, old.origin.name):
-            new[old] = value = remade(old, [new[each] for each in old.args])
+            args = [new[each] for each in old.args]
+            new[old] = value = remade(old, args)
             if _is_hashing(old, usual):
                 usual.found[old] = _USUAL  # so that only the first of a chain is listed
                 raise Unsupported(TOO_LARGE)
+            new[old] = value = remade(old, checks.arguments(old, args))
             if old.dtype is DType.I32:
-                new[old] = _wrapped(value, bounds)
-            elif old.dtype is DType.I64 and bounds.of(value) > _ROOM:
-                is_product = value.op in (*_PRODUCTS, "cast") and old in used
-                if is_product or old in returned or (value.op in _SUMS and old in counted):
-                    new[old] = _checked(value, bounds)
-    return [new[each] for each in outputs]
+                new[old] = _wrapped(value, checks)
+            elif old in looked_up and old.op != "sum":
+                checks.bounds.found[value] = min(checks.bounds.of(value), _EXACT)
+            elif old.dtype is DType.I64:
+                new[old] = checks.result(value)
+    results = [new[each] for each in outputs]
+    for index, value in enumerate(results):
+        with value.graph.at(value.origin.op, value.origin.place, value.origin.name):
+            results[index] = checks.exact(value)
+    return results
 
 
-def _reads_low_bits(reader: Value) -> bool:
-    return reader.op in ("remainder", "fmod", "cast") and not reader.dtype.is_float
+def _looked_up(values: Sequence[Value], bounds: _Bounds) -> set[Value]:
+    """The i64 that need no check, since any element that is too large becomes an id outside its table."""
+    found = set[Value]()
+    for value in reversed(values):
+        if value.op in ("embedding", "index_select", "gather"):
+            found.add(value.args[value.op != "embedding"])
+        if value not in found:
+            continue
+        if value.op in ("reshape", "permute", "expand"):
+            found.add(value.args[0])
+        elif value.op in _SHIFTS and min(map(bounds.of, value.args)) <= _WORD:
+            found.add(max(value.args, key=bounds.of))
+        elif value.op == "mul":
+            # As in `mask.cumsum(1) * mask`: where the sum first grows too large, its term is not 0.
+            found.update(
+                each for each in value.args if each.op == "cumsum" and each.args[0] in value.args
+            )
+    return {each for each in found if each.dtype is DType.I64}
 
 
-def _reaching(outputs: Sequence[Value], values: Sequence[Value], ends: Callable[[Value], bool]) -> set[Value]:
-    """The outputs, and what reaches one or a reader that `ends` through nothing but other work on i64."""
-    found = set(outputs)
-    for reader in reversed(values):
-        for each in reader.args:
-            if moved(reader) not in (None, each):
-                continue
-            is_passed_on = reader.dtype is DType.I64 and reader.op not in ("remainder", "fmod")
-            if reader in found if is_passed_on else ends(reader):
-                found.add(each)
-    return found
+class _Checks:
+    """An i64 that may have been rounded has a floor: it is exact wherever its magnitude is below that."""
+
+    def __init__(self) -> None:
+        self.bounds = _Bounds(_EXACT)
+        self._floors: dict[Value, float] = {}
+
+    def arguments(self, reader: Value, args: Sequence[Value]) -> list[Value]:
+        return [
+            self.exact(each) if each in self._floors and not self._bears(reader, args, index) else each
+            for index, each in enumerate(args)
+        ]
+
+    def _bears(self, reader: Value, args: Sequence[Value], index: int) -> bool:
+        """Whether its result is right with this argument rounded, or is then too large to pass as exact."""
+        value, floor = args[index], self._floors[args[index]]
+        if reader.op == "cast":
+            error = self.bounds.of(value) - floor
+            return reader.dtype.is_float and error <= _EXACT * reader.dtype.roundoff / 4
+        if reader.op in maths.COMPARISONS:
+            if (number := maths.number_of(value)) is not None:
+                return float(abs(number)) > _EXACT
+            return self.bounds.of(args[1 - index]) < floor
+        if reader.op in _SHIFTS:
+            return floor - self.bounds.of(args[1 - index]) >= _EXACT - _WORD
+        return reader.op in (*_CHOICES, "clamp") or moved(reader) is not None
+
+    def result(self, value: Value) -> Value:
+        """Notes an i64's floor. It is checked at once if its sign or its magnitude may be wrong too."""
+        bound = self.bounds.of(value)
+        sources = [source] if (source := moved(value)) is not None else value.args
+        floors = [self._floors[each] for each in sources if each in self._floors]
+        floor = min(floors, default=_EXACT)
+        if bound <= _EXACT and not (floors and bound >= floor):
+            return value
+        if value.op in ("sum", "cumsum"):  # whose terms may cancel after they have been rounded
+            terms = maths.elementwise("abs", maths.cast(value.args[0], DType.F64))
+            return self._checked(value, maths.reduce("sum", terms, axes_of(value), keepdims=True), _EXACT)
+        if floors and value.op in _SHIFTS:
+            floor -= min(map(self.bounds.of, value.args))
+        self._floors[value] = floor
+        may_wrap = value.op in (*_SHIFTS, *_PRODUCTS, "neg", "abs") and bound >= _WRAPS
+        return self.exact(value) if may_wrap else value
+
+    def exact(self, value: Value) -> Value:
+        if value not in self._floors:
+            return value
+        return self._checked(value, maths.elementwise("abs", value), self._floors[value])
+
+    def _checked(self, value: Value, magnitude: Value, floor: float) -> Value:
+        """Only a lookup can report a value. The id 2^53 has a message of its own; see `base/faults.py`."""
+        graph = value.graph
+        with graph.at(graph.origin.op, graph.origin.place, "i64_past_2_to_the_53"):
+            is_exact = maths.elementwise("less", magnitude, int(floor))
+            ids = maths.where(is_exact, 0, maths.elementwise("maximum", value, int(_EXACT)))
+            zero = maths.call("embedding", ids, graph.constant([0, -1], DType.I64), dtype=DType.I64)
+            value += zero
+        self.bounds.found[value] = _EXACT
+        return value
 
 
-def _checked(value: Value, bounds: _Bounds) -> Value:
-    """A lookup is the one op that can report a value, so one that is too large is made to miss a table."""
-    graph = value.graph
-    is_exact = maths.elementwise("less", maths.elementwise("abs", value), int(_EXACT))
-    with graph.at(graph.origin.op, graph.origin.place, "i64_past_2_to_the_53"):
-        table = graph.constant([0, -1], DType.I64)
-        zero = maths.call("embedding", maths.where(is_exact, 0, value), table, dtype=DType.I64)
-    bounds.found[result := value + zero] = _EXACT
-    return result
-
-
-def _wrapped(value: Value, bounds: _Bounds) -> Value:
+def _wrapped(value: Value, checks: _Checks) -> Value:
     """Of an i32."""
     if value.op not in _WRAPPING or value.args[0].dtype.is_float:
         return value
-    if (bound := bounds.unwrapped(value)) <= DType.I32.largest + (value.op == "cast"):
+    if (bound := checks.bounds.unwrapped(value)) <= DType.I32.largest + (value.op == "cast"):
         return value
     args = [maths.cast(each, DType.I64) for each in value.args]
     power = maths.number_of(args[1]) if value.op == "pow" else None
@@ -189,7 +248,7 @@ def _wrapped(value: Value, bounds: _Bounds) -> Value:
             wide = _low_product(wide, wide)
             wide = _low_product(wide, args[0]) if bit == "1" else wide
     else:
-        wide = _checked(_in_i64(value, args), bounds)
+        wide = checks.exact(checks.result(_in_i64(value, args)))
     low = _modulo(_modulo(wide, _WORD) + _WORD // 2, _WORD) - _WORD // 2
     return views.expand(value.graph.make("cast", (low,), low.shape, DType.I32), value.shape)
 

@@ -259,8 +259,12 @@ def matmul(a: Value, b: Value) -> Value:
     a, b = _factors(a, b)
     if not a.dtype.is_float:
         wide = matmul(cast(a, DType.F64), cast(b, DType.F64))
-        may_wrap = a.dtype is DType.I32 and not all(map(_is_from_bytes, (a, b)))
-        return cast(cast(wide, DType.I64) if may_wrap else wide, a.dtype)
+        if a.dtype.bytes == 1 or all(map(_is_from_bytes, (a, b))):
+            return cast(wide, a.dtype)
+        # Products may cancel after they have been rounded. Such a sum is made too large to pass as exact.
+        most = matmul(*(elementwise("abs", cast(each, DType.F64)) for each in (a, b)))
+        wide = where(elementwise("less", most, DType.I64.largest), wide, math.inf)
+        return cast(cast(wide, DType.I64), a.dtype)
     if b.rank == 1:
         return views.squeeze(matmul(a, views.unsqueeze(b, 1)), [-1])
     if a.rank == 1:

@@ -16,6 +16,7 @@ from kimectl.ir.node import Node, Op, Standalone
 
 LARGEST_HEAD = 256
 # How many scores the reference holds at a time.
+_SWALLOWING = 2.0**15
 _BLOCK_SCORES = 1 << 22
 _TYPICAL_LENGTH = 128
 
@@ -203,7 +204,7 @@ def attend(
     options: AttentionOptions, result: Array, q: Array, k: Array, v: Array, bias: Array, mask: Array
 ) -> None:
     """One sequence. `bias` and `mask` are [heads, queries, keys]."""
-    heads, queries, keys = mask.shape
+    (heads, queries, keys), is_single = mask.shape, q.dtype != np.float64
     q, k, v = (each.astype(np.float64).swapaxes(0, 1).repeat(heads // each.shape[1], 0) for each in (q, k, v))
     step = max(1, _BLOCK_SCORES // max(1, heads * keys))
     for start in range(0, queries, step):
@@ -212,12 +213,18 @@ def attend(
         if options.softcap:
             scores = options.softcap * np.tanh(scores / options.softcap)
         seen = mask[:, rows] & ~options.hidden(range(queries)[rows], keys - queries, keys)
-        scores = np.where(seen, scores + bias[:, rows].astype(np.float64), -np.inf)
+        scores = np.where(seen, _biased(scores, bias[:, rows].astype(np.float64), is_single), -np.inf)
         peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         powers = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         sums = powers.sum(axis=-1, keepdims=True)
         used = np.where(np.expand_dims(seen.any(axis=1), -1), v, 0)
         result[rows] = (powers @ used / np.where(sums == 0, 1, sums)).swapaxes(0, 1)
+
+
+def _biased(scores: Array, bias: Array, is_single: bool) -> Array:
+    """A bias such as -1e9 swallows a score in f32, which decides a row whose keys all have it."""
+    total, is_large = scores + bias, np.abs(bias) >= _SWALLOWING
+    return np.where(is_large, total.astype(np.float32), total) if is_single and is_large.any() else total
 
 
 ATTENTION = _Attention("attention", ("q", "k", "v"))

@@ -20,9 +20,11 @@ void kime_faults_destroy(FaultRecord *record) {
 }
 
 kime_status kime_faults_peek(const FaultRecord *record, const char *advice) {
-  const int64_t kind = record->kind;
+  enum { ID_OUTSIDE = 1, SATURATED = 10 };
+  int64_t kind = record->kind;
   if (kind <= 0) return KIME_OK;
   atomic_thread_fence(memory_order_acquire);
+  if (kind == ID_OUTSIDE && record->value == INT64_C(1) << 53) kind = SATURATED;
   const char *pattern =
       kind <= kime_tables.fault_count ? kime_tables.faults[kind - 1] : "a kernel refused the value \1";
   char text[256];
