@@ -148,8 +148,8 @@ extern "C" __global__ void scatter(const __grid_constant__ Work work) {
 struct Sight { i64 first, stop, batch, query, key; };
 
 // A warp takes one head of one query through its keys. q, k and v are dense f64, [rows, heads, depth], and their
-// `number`s hold the scale and the cap. `batch` counts q's heads, and `op` those of k. `columns` counts the
-// queries of the bias and the mask, whose rows walk heads and then queries.
+// `number`s hold the scale, the cap, and the least bias whose sum is rounded to f32. `batch` counts q's heads, and
+// `op` those of k. `columns` counts the queries of the bias and the mask, whose rows walk heads and then queries.
 extern "C" __global__ void attend(const __grid_constant__ Work work) {
   const auto& [queries, keys, values, sights, bias, mask] = work.given;
   const auto dense = [&](const Operand& each, i64 head) { return static_cast<const f64*>(each.data) + head * work.depth; };
@@ -171,6 +171,7 @@ extern "C" __global__ void attend(const __grid_constant__ Work work) {
       for (int distance = 16; distance; distance /= 2) score += __shfl_xor_sync(~0u, score, distance);
       score *= queries.number;
       score = (cap ? cap * tanh(score / cap) : score) + at(bias, key);
+      if (fabs(at(bias, key)) >= values.number) score = f32(score);
       if (score == lowest) continue;
       const f64 higher = op::maximum(score, peak), kept = exp(peak - higher), share = exp(score - higher);
       peak = higher, total = total * kept + share;

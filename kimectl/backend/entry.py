@@ -7,13 +7,13 @@ import torch
 from torch._dynamo.exc import RestartAnalysis
 
 from kimectl.backend.judging import training_op
-from kimectl.backend.nodes import described, place_of, tensors_of
+from kimectl.backend.nodes import described, tensors_of
 from kimectl.backend.options import read_options
 from kimectl.backend.partition import partitioned
 from kimectl.backend.report import GraphReport, failure, history, log
 from kimectl.backend.tracing import trace
 from kimectl.base.errors import CheckError, MachineError
-from kimectl.importers.exported.graphs import op_name
+from kimectl.importers.exported.graphs import op_name, place_of
 
 _GRADIENTS = "it records gradients; for inference, call it under torch.no_grad() or torch.inference_mode()"
 _REFERENCE = (

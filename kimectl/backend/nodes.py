@@ -5,15 +5,13 @@ numbers that they were in the call that was traced.
 """
 
 import operator
-import re
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import torch
 
 from kimectl.backend.report import Op
-from kimectl.importers.exported.graphs import op_name
+from kimectl.importers.exported.graphs import op_name, place_of
 
 Node: TypeAlias = Any
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -41,22 +39,6 @@ def argument(node: Node, name: str) -> Any:
 
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-
-
-def place_of(node: Node) -> str:
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [(file, line) for file, line in frames if "torch" not in PurePath(file).parts] or frames
-    modules = list((node.meta.get("nn_module_stack") or {}).values())
-    # Dynamo spells a path as Python would reach it: L['self']._modules['layers'][0].
-    parts = (
-        re.findall(r"\w+", re.sub(r"^[LG]\['(args'\]\[\d+|.*?')\]", "", str(modules[-1][0])))
-        if modules
-        else []
-    )
-    path = ".".join(part for part in parts if part != "_modules")
-    if not own:
-        return f"the module {path}" if path else "an unknown line"
-    return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" + (f" ({path})" if path else "")
 
 
 def described(node: Node, why: str = "") -> Op:

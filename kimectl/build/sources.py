@@ -21,10 +21,12 @@ from kimectl.tensorio.values import Values
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from kimectl.importers.onnx import OnnxWeights
     from kimectl.importers.traced.graph import Traced
     from kimectl.importers.traced.writer import Imported
 
 Compilable: TypeAlias = "StrPath | Mapping[str, Any] | ExportedProgram"
+Tracer: TypeAlias = "Callable[[Mapping[str, object]], Traced]"
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,25 @@ class Source:
     def with_weights(self, weights: StrPath | None, warn: Callable[[str], None]) -> "Source":
         if weights is None:
             return self
-        from kimectl.importers.assets import assets_for
+        from kimectl.importers.assets import assets_for, parsed_once
 
-        held = self.assets
-        if is_onnx(weights) and not held:
-            with needing_onnx():
-                from kimectl.importers.onnx import open_onnx
-            held = open_onnx(weights).assets_if_whole(self.spec.weights)
-        return replace(self, weights=weights, assets=assets_for(self.spec.inputs, held, weights, warn))
+        source = replace(self, weights=(weights := parsed_once(weights)))
+        if is_onnx(weights) and not self.assets:
+            source = source._remembering(weights)
+        return replace(source, assets=assets_for(self.spec.inputs, source.assets, weights, warn))
+
+    def _remembering(self, weights: StrPath) -> "Source":
+        """With the record of the ONNX file, if the spec seems to have been written for it."""
+        with needing_onnx():
+            from kimectl.importers.onnx import OnnxWeights, import_like
+
+        if not (model := OnnxWeights.open(weights)).is_taken_whole(self.spec.weights):
+            return self
+        try:
+            imported = import_like(model, self.spec)
+        except InputError:  # a spec that was written by hand may implement what the importer does not
+            return replace(self, assets=model.assets(None))
+        return replace(self, assets=_record(model, imported), imported=self.imported or imported)
 
     def values(self) -> dict[str, Values]:
         if self.weights is None:
@@ -61,10 +74,11 @@ class Source:
 
             imported = import_like(self.weights, self.spec)
         tensors = imported.tensors if imported else {}
-        if lacking := [each.name for each in weights if each.source not in tensors]:
+        if lacking := [each for each in weights if each.source not in tensors]:
             raise InputError(
-                f"{self.weights} does not give {listing(lacking)}, which the spec's model worked out from "
-                "constants; compile that model itself, or give its plan as the weights"
+                f"{self.weights} does not give {listing([each.name for each in lacking])}, which the spec's "
+                "model holds as a constant or an unsaved buffer; compile that model itself, give its plan as "
+                f"the weights, or add the tensor to the checkpoint as '{lacking[0].source}'"
             )
         return imported.values(weights) if imported else {}
 
@@ -89,7 +103,7 @@ def read_source(
         folder = read_folder(source)
         spec = folder.spec(warn, dtype, batch_invariant, dims, quantize=quantize)
         return Source(spec, named, source, folder.assets)
-    read, assets = _onnx_tracer(source, warn) or (_tracer(source, warn), {})
+    read, model = _onnx_tracer(source, warn) or (_tracer(source, warn), None)
     if read:
         from kimectl.importers.traced.writer import import_model
 
@@ -98,7 +112,9 @@ def read_source(
                 "--quantize is for a model's folder; in a traced model's spec, write `quantize:`"
             )
         imported = import_model(read, dims, dtype, warn, batch_invariant)
-        return Source(imported.spec, named, assets=assets, imported=imported)
+        return Source(
+            imported.spec, named, assets=_record(model, imported) if model else {}, imported=imported
+        )
     if isinstance(source, Mapping):
         found = Source(spec_from_dict(source, dims), named)
     else:
@@ -113,19 +129,23 @@ def read_source(
     return found
 
 
-def _onnx_tracer(
-    source: object, warn: Callable[[str], None]
-) -> "tuple[Callable[[Mapping[str, object]], Traced], Mapping[str, bytes]] | None":
-    """As `_tracer`, with what the plan remembers of the file."""
+def _onnx_tracer(source: object, warn: Callable[[str], None]) -> "tuple[Tracer, OnnxWeights] | None":
+    """As `_tracer`, with the opened file."""
     if not (isinstance(source, str | os.PathLike) and is_onnx(source)):
         return None
     with needing_onnx():
-        from kimectl.importers.onnx import open_onnx, read_onnx
-    model = open_onnx(source)
-    return (lambda dims: read_onnx(model, dims, warn)), model.assets()
+        from kimectl.importers.onnx import OnnxWeights, read_onnx
+    model = OnnxWeights.open(source)
+    return (lambda dims: read_onnx(model, dims, warn)), model
 
 
-def _tracer(source: object, warn: Callable[[str], None]) -> "Callable[[Mapping[str, object]], Traced] | None":
+def _record(model: "OnnxWeights", imported: "Imported") -> Mapping[str, bytes]:
+    from kimectl.importers.onnx import computation_of
+
+    return model.assets(computation_of(imported.traced, imported.results))
+
+
+def _tracer(source: object, warn: Callable[[str], None]) -> "Tracer | None":
     """For a traced model, what reads it with the given dims."""
     if isinstance(source, str | os.PathLike) and os.fsdecode(source).lower().endswith(".pt2"):
         raise InputError(

@@ -60,7 +60,7 @@ def open_checkpoint(
     """
     if not path_text(path, "a checkpoint"):
         raise InputError("the checkpoint's path is empty")
-    path = Path(path)
+    given, path = path, Path(path)
     if advice := hub_advice(path):
         raise InputError(f"cannot read {path}: there is no such file or folder{advice}")
     if os.path.isdir(path):
@@ -79,10 +79,9 @@ def open_checkpoint(
         case Format.ONNX:
             with needing_onnx():
                 from kimectl.checkpoints.onnx.record import OnnxWeights
-                from kimectl.tensorio.onnx_file import OnnxFile
 
-            model = OnnxFile.read(path)
-            return Checkpoint(OnnxWeights(model).tensors(assets or {}), path, config, model.files)
+            model = OnnxWeights.open(given)
+            return Checkpoint(model.tensors(assets or {}), path, config, model.file.files)
         case Format.PLAN:
             return _open_plan(path, read_plan(path), weights)
         case Format.PICKLE:

@@ -42,7 +42,7 @@ def command(
     from kimectl.cli.arguments import parse_sizes
     from kimectl.cli.console import warn
     from kimectl.cli.plans import check_plan_output, checkpoint_files, quantization_lines
-    from kimectl.importers.assets import following
+    from kimectl.importers.assets import following, parsed_once
     from kimectl.plan.file import check_replaceable, read_plan, write_plan
 
     if lora is not None and weights is None:
@@ -56,11 +56,11 @@ def command(
         check_replaceable(output)
     with taking_turns(plan) if in_place else nullcontext(lambda: None) as last_check:
         old = read_plan(plan)
-        new = (
-            replace(with_adapted(with_dims(old, sizes), (), ()), values={})
-            if weights is None
-            else refit(following(old, weights), weights, partial, prefix=prefix, dims=sizes, lora=lora)
-        )
+        if weights is None:
+            new = replace(with_adapted(with_dims(old, sizes), (), ()), values={})
+        else:
+            given = parsed_once(weights)
+            new = refit(following(old, given, prefix), given, partial, prefix=prefix, dims=sizes, lora=lora)
         write_plan(new, output, last_check)
     if weights is None:
         print(f"wrote {output}, stripped")

@@ -18,14 +18,25 @@ from kimectl.importers.folder import FAMILIES, read_folder
 from kimectl.importers.tokenizer import has_tokenizer
 from kimectl.plan.file import read_plan
 from kimectl.plan.model import Plan
-from kimectl.tensorio.formats import Format, identify
+from kimectl.tensorio.formats import Format, identify, needing_onnx
 from kimectl.tensorio.mapped import map_file
 
 _MODEL_KEYS = {"model_type", "architectures", "architecture"}
 
 
-def following(plan: Plan, weights: StrPath) -> Plan:
+def parsed_once(weights: StrPath) -> StrPath:
+    """What to pass on in place of a checkpoint's path, since an ONNX file is slow to open."""
+    if not _holds_onnx(weights):
+        return weights
+    with needing_onnx():
+        from kimectl.checkpoints.onnx.record import OnnxWeights
+    return OnnxWeights.open(weights)
+
+
+def following(plan: Plan, weights: StrPath, prefix: str = "") -> Plan:
     """The plan as it must be once it has these weights."""
+    if prefix and RECORD in plan.assets:  # it chooses a part of a larger model, which is not the plan's
+        return plan
     return replace(plan, assets=assets_for(plan.inputs, plan.assets, weights))
 
 
@@ -37,6 +48,10 @@ def assets_for(
 ) -> Mapping[str, bytes]:
     """Those of a plan that holds `held`, once it has `weights`. Another model's checkpoint is refused."""
     old, names = read_card(held), {tensor.name for tensor in inputs}
+    if RECORD in held and _holds_onnx(weights):
+        with needing_onnx():
+            from kimectl.importers.onnx import OnnxWeights, check_same_model
+        check_same_model(OnnxWeights.open(weights), held)
     if RECORD in held or not (old or {"input_ids", "ends"} <= names or "pixel_values" in names):
         return held
     path = Path(path_text(weights, "a checkpoint"))
@@ -71,6 +86,11 @@ def assets_for(
             new = replace(new, modules=old.modules, sentences=old.sentences)
         new = replace(new, packing=old.packing)
     return card_assets(new, tokenizer)
+
+
+def _holds_onnx(weights: StrPath) -> bool:
+    path = Path(path_text(weights, "a checkpoint"))
+    return os.path.isfile(path) and identify(path, map_file(path)) is Format.ONNX
 
 
 def _with_old_tokens(new: Generating, old: Generating) -> Generating:

@@ -92,9 +92,10 @@ class LoadedPlan(ABC):
                 values, given = sort_given(match, weights, merged)
                 values, adapted = values | merged, {each.name for each in merged}
             else:
-                from kimectl.importers.assets import following  # only now, to keep loading quick
+                from kimectl.importers.assets import following, parsed_once  # only now, to keep loading quick
 
-                plan = following(plan, weights)
+                weights = parsed_once(weights)
+                plan = following(plan, weights, prefix)
                 found, adapted = read_values(plan, weights, partial, prefix, lora)
                 values, given = {each: found[each.name] for each in plan.weights if each.name in found}, {}
             self._keeps_state = keep_state

@@ -97,9 +97,15 @@ def _overridden(root: Entry, overrides: Mapping[str, object], origin: str) -> En
 
 
 def _sizes(value: object, name: str, place: str) -> str | list[Entry]:
+    texts = size_texts(value)
+    return texts if isinstance(texts, str) else [Entry(each, name, place) for each in texts]
+
+
+def size_texts(value: object) -> str | list[str]:
+    """A dim's size, or each of its buckets, from what `dims=` or `--set` gives."""
     value = _plain(value, 0, {})
     if isinstance(value, str) and ("," in value or "[" in value):
         value = value.strip().removeprefix("[").removesuffix("]").removesuffix(",").split(",")
     if isinstance(value, list | tuple):
-        return [Entry(str(size), name, place) for size in value]
+        return [str(size) for size in value]
     return str(value)

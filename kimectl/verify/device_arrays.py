@@ -190,11 +190,13 @@ class DeviceMath:
         sights: Array,
         bias: DeviceArray,
         mask: DeviceArray,
+        swallowing: float = math.inf,
     ) -> DeviceArray:
         """`sights` has reference.cuh's Sight for each query. `bias` and `mask` have the scores' axes."""
         q, k, v = (self.map("copy", each) for each in qkv)
         out, sent, (heads, size) = self.empty(q.shape), self.sent(sights, DType.I64), q.shape[-2:]
-        dense = (out, replace(q, number=options.scale), replace(k, number=options.softcap or 0), v, sent)
+        k, v = replace(k, number=options.softcap or 0), replace(v, number=swallowing)
+        dense = (out, replace(q, number=options.scale), k, v, sent)
         operands = [_operand(each, ()) for each in dense] + [
             _operand(each, (1, 2), (3,), (0,)) for each in (bias, mask)
         ]

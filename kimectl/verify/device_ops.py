@@ -15,7 +15,7 @@ from kimectl.ir import ops
 from kimectl.ir.geometry import taps
 from kimectl.ir.node import Node, Op
 from kimectl.ir.ops.caches import token_places
-from kimectl.ir.ops.sequences import check_biased_length, spans
+from kimectl.ir.ops.sequences import check_biased_length, spans, swallowing
 from kimectl.verify.device_arrays import DeviceArray, DeviceMath
 
 _ALL = slice(None)
@@ -285,7 +285,8 @@ def _attention(on: DeviceMath, node: Node, *arguments: DeviceArray) -> DeviceArr
         )
         scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     sights = _sights(options, math.prod(q.shape[:-2]), rows, keys, packed)
-    return on.attend(arguments[:3], options, sights, bias.broadcast(scores), mask.broadcast(scores))
+    bias, mask = bias.broadcast(scores), mask.broadcast(scores)
+    return on.attend(arguments[:3], options, sights, bias, mask, swallowing(node))
 
 
 def _sights(

@@ -66,6 +66,15 @@ def test_the_text_of_a_spec_gives_the_same_plan(tmp_path):
     assert_runs(kimectl.load(plan, device="cpu"), model)
 
 
+def test_a_large_unsaved_buffer_reaches_the_text_of_a_spec_as_the_error_says(tmp_path):
+    model, path, weights = seeded(Model(2000)), tmp_path / "model.yaml", tmp_path / "model.safetensors"
+    path.write_text(kimectl.spec_text(exported(model, IDS)))
+    with pytest.raises(kimectl.InputError, match=r"'places'.*add the tensor to the checkpoint") as refused:
+        kimectl.compile(path, weights=saved(model, weights))
+    model.register_buffer(str(refused.value).split("'")[-2], model.places)
+    assert_runs(kimectl.load(kimectl.compile(path, weights=saved(model, weights)), device="cpu"), model)
+
+
 def test_a_dynamic_model_compiles_in_16_bits():
     layer, x = seeded(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)), randn(3, 7, 64)
     program = exported(layer, randn(2, 5, 64), dynamic=True)

@@ -10,6 +10,12 @@ from tests.gpu.checks import assert_every_kind_is_right, assert_right
 from tests.gpu.product_checks import assert_plain_is_right, assert_refits, both
 from tests.host.product_specs import INTEGERS, SCALED, document, narrow
 
+GROWING_NODES = {
+    "sum": ("b = Add(a, a)", lambda a: a + a),
+    "product": ("b = Mul(a, a)", lambda a: a * a),
+    "terms that cancel": ("b = ReduceSum(a)", lambda a: a.sum(keepdims=True)),
+}
+
 
 @pytest.mark.parametrize("name", INTEGERS)
 def test_a_product_is_exact(compile_spec, name):
@@ -69,3 +75,17 @@ def test_lines_of_integers_alone_are_exact(compile_spec):
     np.testing.assert_array_equal(got["cubed"], q * q * q * p + 1)
     np.testing.assert_array_equal(got["sums"], (q * p * 999).sum(-1) + (ids + 1).max(-1))
     np.testing.assert_array_equal(got["turned"], (ids + 1 - (p * p * 401).max(-1, keepdims=True)).T)
+
+
+@pytest.mark.parametrize("name", GROWING_NODES)
+def test_an_imported_i64_that_passes_2_to_the_53_is_reported(name, tmp_path):
+    pytest.importorskip("onnx")
+    from tests.onnx_models import onnx_model
+
+    nodes, wanted = GROWING_NODES[name]
+    graph = f"(int64[3] a) => (float[] y) {{ {nodes}  y = Cast<to = 1>(b) }}"
+    small = np.array([3, -5, 2**20])
+    with kimectl.load(kimectl.compile(onnx_model(graph, path=tmp_path / "model.onnx"))) as plan:
+        with pytest.raises(kimectl.InputError, match=r"an i64 result has reached 2\^53"):
+            plan(a=np.array([2**53 - 1, 2, 1 - 2**53]))
+        np.testing.assert_array_equal(plan(a=small), wanted(small))

@@ -92,7 +92,7 @@ def test_one_error_lists_every_unsupported_op_with_its_place():
     text = str(refused.value)
     assert text.startswith("Model, from torch.export has 5 ops that kimectl cannot run:")
     assert all(f"aten.{op}: a spec has no such op" in text for op in ("sort", "cummax", "nonzero"))
-    assert "(first, test_exported_programs.py:" in text and "(second, " in text
+    assert "at sort in test_exported_programs.py:" in text and "(first); sort_1 in " in text
 
 
 class Counter(nn.Module):

@@ -1,14 +1,20 @@
 """An ONNX file as a checkpoint, and refits between PyTorch's exports of one model."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 onnx = pytest.importorskip("onnx")
 torch = pytest.importorskip("torch")
 
+import kimectl  # noqa: E402
 from kimectl import InputError  # noqa: E402
 from kimectl.build.sources import read_source  # noqa: E402
 from kimectl.checkpoints.opening import open_checkpoint  # noqa: E402
+from kimectl.tensorio.onnx_file import OnnxFile  # noqa: E402
+from tests.model_folders import plan_of  # noqa: E402
 from tests.onnx_models import encoder_model, exported, normal, on_cpu, onnx_model, padded_batch  # noqa: E402
 
 nn = torch.nn
@@ -184,6 +190,96 @@ def test_a_file_that_the_plan_cannot_follow_is_refused(first, second, message, t
     with pytest.raises(InputError, match=message):
         plan.refit(chain(tmp_path / "second.onnx", **second))
     np.testing.assert_array_equal(plan(x=x), before)
+
+
+class Tunable(nn.Module):
+    def __init__(self, eps=1e-5, factor=2.0, heads=2, slope=0.1, shift=(1.0, 2.0), is_swapped=False):
+        super().__init__()
+        self.a, self.b, self.norm = nn.Linear(16, 16), nn.Linear(16, 16), nn.LayerNorm(16, eps)
+        self.factor, self.heads, self.slope, self.is_swapped = factor, heads, slope, is_swapped
+        self.shift = list(shift) * 8
+
+    def forward(self, x):
+        a, b = (self.b, self.a) if self.is_swapped else (self.a, self.b)
+        x = nn.functional.leaky_relu(a(x), self.slope).unflatten(-1, (self.heads, -1)).softmax(-1).flatten(2)
+        return self.norm(b(x) * self.factor + torch.tensor(self.shift, dtype=x.dtype))
+
+
+ROWS, AXES = {"x": torch.from_numpy(normal(2, 5, 16))}, ("batch", "length")
+
+
+@pytest.fixture(scope="module")
+def tunable(tmp_path_factory):
+    return exported(trained(Tunable()), ROWS, tmp_path_factory.mktemp("onnx") / "first.onnx", True, AXES)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"eps": 1e-6}, "at node '/norm/.*the eps of its layer_norm is 1e-06 where the plan has 1e-05"),
+        ({"factor": 2.001}, "at node '/Mul' the value of its number is 2.001 where the plan has 2"),
+        ({"heads": 4}, r"has \[batch, length, 4, 4\] where the plan has \[batch, length, 2, 8\]"),
+        ({"slope": 0.2}, "is 0.2 where the plan has 0.1"),
+        ({"shift": (2.0, 1.0)}, "a constant has other values"),
+        ({"is_swapped": True}, "it reads 'a.bias' where the plan reads 'b.bias'"),
+    ],
+)
+def test_another_model_with_the_same_weights_is_refused(tunable, change, message, tmp_path):
+    other = exported(Tunable(**change), ROWS, tmp_path / "other.onnx", False, AXES)
+    for refit in (on_cpu(tunable).refit, lambda path: on_cpu(tunable, weights=path)):
+        with pytest.raises(InputError, match=message):
+            refit(other)
+
+
+@pytest.mark.parametrize(("axes", "dtype"), [(AXES, torch.float32), ((), torch.float32), (AXES, torch.half)])
+def test_an_export_with_fixed_sizes_or_in_16_bits_is_the_same_model(tunable, axes, dtype, tmp_path):
+    (spec := tmp_path / "spec.yaml").write_text(read_source(tunable, print).imported.text)
+    other = trained(Tunable(), 2).to(dtype)
+    path = exported(other, {"x": ROWS["x"].to(dtype)}, tmp_path / "other.onnx", False, axes)
+    for plan in (on_cpu(tunable), on_cpu(spec, None, tunable)):
+        plan.refit(path)
+        assert_computes(plan, other.float(), ROWS)
+
+
+def test_a_constant_of_another_type_is_compared_too(tmp_path):
+    first, second = Tunable(), Tunable(factor=3.0).half()
+    plan = on_cpu(exported(first, ROWS, tmp_path / "first.onnx", False, AXES))
+    with pytest.raises(InputError, match="is 3 where the plan has 2"):
+        plan.refit(exported(second, {"x": ROWS["x"].half()}, tmp_path / "second.onnx", False, AXES))
+
+
+def test_a_record_with_no_computation_takes_only_the_same_graph(tunable, tmp_path):
+    built = plan_of(tunable)
+    record = json.loads(built.assets["onnx.json"]) | {"inputs": "0123456789ab"}
+    del record["computation"]
+    plan = kimectl.load(replace(built, assets={"onnx.json": json.dumps(record).encode()}), "cpu")
+    plan.refit(tunable)
+    with pytest.raises(InputError, match="does not record enough"):
+        plan.refit(exported(Tunable(), ROWS, tmp_path / "other.onnx", False, AXES))
+
+
+def test_a_file_is_parsed_once(tunable, tmp_path, monkeypatch):
+    (spec := tmp_path / "spec.yaml").write_text(read_source(tunable, print).imported.text)
+    read, paths = OnnxFile.read, []
+    monkeypatch.setattr(OnnxFile, "read", lambda path: paths.append(path) or read(path))
+    plan = on_cpu(spec, None, tunable)
+    assert len(paths) == 1
+    plan.refit(tunable)
+    assert len(paths) == 2
+
+
+def test_a_matrix_that_a_layer_computes_is_not_taken_for_its_parameter(tmp_path):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight * 0.25, self.bias)
+
+    first, second = (trained(nn.Sequential(Scaled(16, 16)), seed) for seed in (1, 2))
+    inputs = {"input": ROWS["x"]}
+    plan = on_cpu(exported(first, inputs, tmp_path / "first.onnx", True))
+    with pytest.raises(InputError, match=r"leaves '0\.weight' unused"):
+        plan.refit(second.state_dict())
+    plan.refit(exported(second, inputs, tmp_path / "second.onnx", True))
+    assert_computes(plan, second, inputs)
 
 
 def test_a_large_constant_outlasts_refits_and_reaches_an_edited_spec(tmp_path):

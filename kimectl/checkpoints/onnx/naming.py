@@ -24,6 +24,7 @@ from kimectl.tensorio.mapped import LazyTensor, fetch
 from kimectl.tensorio.onnx_file import OnnxFile
 
 _PARAMETERS = ("", "weight", "bias", "running_mean", "running_var")  # by a layer's or a norm's input
+_CLASSES = "pkg.torch.onnx.class_hierarchy"
 _IN_LINEAR = {"MatMul", "Add", "Cast"}
 _IN_EMBEDDING = {"Gather", "Cast"}
 
@@ -136,6 +137,10 @@ class _Naming:
 
     def _linear(self, use: Use) -> str | None:
         assert use.node
+        # A layer of the model's own may have computed its matrix. Only the newer exporter names the class.
+        classes = re.findall(r"'([^']*)'", str(use.node.metadata_props.get(_CLASSES, "")))
+        if len(classes) > 1 and not classes[-2].startswith("torch.nn.modules."):
+            return None
         readers = [each for output in use.node.outputs for each in output.uses()]
         if len(readers) == 1 and readers[0].node.op_type == "Add":
             bias = self._by_place.get((readers[0].node, 1 - readers[0].idx))

@@ -27,7 +27,7 @@ from kimectl.importers.traced import integers, maths, views
 from kimectl.importers.traced.graph import Traced, Unsupported, Value
 from kimectl.importers.traced.lines import Lines
 
-__all__ = ["Reader", "aten_images", "aten_maths", "decompositions", "op_name", "refusals"]
+__all__ = ["Reader", "aten_images", "aten_maths", "decompositions", "op_name", "place_of", "refusals"]
 
 _ALIASING = (*aten_views.SAME.split(), *aten_views.DROPOUTS.split())
 # Where a refused op only stays in PyTorch, a product with any factor from 2^16 up is taken for a hash's.
@@ -67,14 +67,24 @@ def op_name(node: Any) -> str:
 
 def _module_path(node: Any) -> str:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
-    return str(stack[-1][0]) if stack else ""
+    # Dynamo spells a path as Python would reach it: L['self']._modules['layers'][0].
+    path = re.sub(r"^[LG]\['(args'\]\[\d+|.*?')\]", "", str(stack[-1][0])) if stack else ""
+    return ".".join(part for part in re.findall(r"[\w-]+", path) if part != "_modules")
+
+
+def place_of(node: Any) -> str:
+    """Its line in the model's source, and its module."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [(file, line) for file, line in frames if "torch" not in PurePath(file).parts] or frames
+    path = _module_path(node)
+    if not own:
+        return f"the module {path}" if path else "an unknown line"
+    return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" + (f" ({path})" if path else "")
 
 
 def _place(node: Any) -> str:
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [(file, line) for file, line in frames if "/torch/" not in file]
-    where = [_module_path(node), *(f"{PurePath(file).name}:{line}" for file, line in own[-1:])]
-    return f"{node.name} ({', '.join(filter(None, where))})" if any(where) else str(node.name)
+    """No other node of its graph has the same."""
+    return f"{node.name} in {place_of(node)}"
 
 
 def _written(node: Any) -> list[Any]:

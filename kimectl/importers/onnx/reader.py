@@ -25,7 +25,7 @@ from kimectl.importers.traced.names import identifier
 from kimectl.importers.traced.writer import Imported, import_model
 from kimectl.spec.model import Spec
 from kimectl.tensorio.mapped import fetch
-from kimectl.tensorio.onnx_file import OnnxFile, dtype_of
+from kimectl.tensorio.onnx_file import dtype_of
 
 OPSETS = range(1, 30)
 MALFORMED = "its inputs or attributes do not fit the op"
@@ -43,17 +43,13 @@ class _Graph(Traced):
             raise UnsupportedModel("\n".join([str(error), *dict.fromkeys(self.notes)])) from None
 
 
-def open_onnx(path: StrPath) -> OnnxWeights:
-    return OnnxWeights(OnnxFile.read(path))
-
-
 def read_onnx(
-    model: StrPath | OnnxWeights,
+    model: StrPath,
     dims: Mapping[str, object] | None = None,
     warn: Callable[[str], None] = lambda message: None,
 ) -> Traced:
     """Refusals are left in the result for `write_spec` to raise with its own."""
-    opened = model if isinstance(model, OnnxWeights) else open_onnx(model)
+    opened = OnnxWeights.open(model)
     names = axes.axis_names(opened.walk.inputs, dims or ())
     reader = _Reader(opened, dims, names)
     if reader.graph.refusals and (joined := axes.joined_by_place(names, dims or ())) != names:
@@ -67,9 +63,14 @@ def read_onnx(
     return reader.graph
 
 
+def read_with_axes(model: OnnxWeights, dims: Mapping[str, object], names: Mapping[axes.Place, str]) -> Traced:
+    """With these names for the dynamic axes, in place of the file's own."""
+    return _Reader(model, dims, names).graph
+
+
 def import_like(path: StrPath, spec: Spec) -> Imported:
     """With the dtype and the sizes of a spec that was written for this model."""
-    model, shapes = open_onnx(path), {each.name: each.shape for each in spec.inputs}
+    model, shapes = OnnxWeights.open(path), {each.name: each.shape for each in spec.inputs}
     dims: dict[str, object] = {}
     for (value, axis), name in axes.axis_names(model.walk.inputs, spec.dims).items():
         shape = shapes.get(str(value.name)) or shapes.get(identifier(str(value.name)), ())

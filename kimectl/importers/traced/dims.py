@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kimectl.base.errors import InputError, suggest
 from kimectl.base.sizes import OPERATORS, Size, canonical, combine, evaluate, names_in, never_shrinks
 from kimectl.importers.traced.names import Names, identifier
+from kimectl.spec.load import size_texts
 
 # For an axis with no stated end. A first axis is taken for a batch, and any other for a length.
 _BATCHES, _LENGTHS = (1, 8, 64), (32, 128, 512)
@@ -32,15 +33,11 @@ def times(*factors: Size) -> Size:
 
 def read_sizes(name: str, given: object) -> int | list[int]:
     """A size, or a list of buckets, from what `dims=` or `--set` gives."""
-    if hasattr(given, "tolist"):
-        given = given.tolist()
-    if isinstance(given, str) and ("," in given or "[" in given):
-        given = given.strip().removeprefix("[").removesuffix("]").removesuffix(",").split(",")
-    is_list = isinstance(given, list | tuple | range)
-    texts = [str(each).strip() for each in (given if isinstance(given, list | tuple | range) else [given])]
+    found = size_texts(given.tolist() if hasattr(given, "tolist") else given)
+    texts = [each.strip() for each in ([found] if isinstance(found, str) else found)]
     if not texts or not all(text.isdecimal() and len(text) < 11 and int(text) for text in texts):
         raise InputError(f"the dim '{name}' takes a size from 1 up, or a list of them, not {given!r}")
-    return sorted(set(map(int, texts))) if is_list else int(texts[0])
+    return int(texts[0]) if isinstance(found, str) else sorted(set(map(int, texts)))
 
 
 @dataclass

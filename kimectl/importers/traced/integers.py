@@ -163,9 +163,7 @@ def _looked_up(values: Sequence[Value], bounds: _Bounds) -> set[Value]:
             found.add(max(value.args, key=bounds.of))
         elif value.op == "mul":
             # As in `mask.cumsum(1) * mask`: where the sum first grows too large, its term is not 0.
-            found.update(
-                each for each in value.args if each.op == "cumsum" and each.args[0] in value.args
-            )
+            found.update(each for each in value.args if each.op == "cumsum" and each.args[0] in value.args)
     return {each for each in found if each.dtype is DType.I64}
 
 

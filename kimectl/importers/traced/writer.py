@@ -39,6 +39,8 @@ class Imported:
     tensors: Mapping[str, LazyTensor]  # by the weights' `from:` names, as checkpoints hold them
     inputs: Mapping[str, str]  # for each of the model's names, the plan's, which is nearly always the same
     outputs: Mapping[str, str]
+    traced: Traced
+    results: Sequence[Value]  # its outputs, after the passes
 
     def values(self, only: Sequence[Weight] | None = None) -> dict[str, Values]:
         """By the weights' names. They are copies, so later changes to the model do not reach them."""
@@ -122,7 +124,7 @@ def write_spec(
         for each in lines.weights
         if each.stored
     }
-    return Imported("\n".join([*rows, ""]), spec, tensors, inputs, outputs)
+    return Imported("\n".join([*rows, ""]), spec, tensors, inputs, outputs, traced, results)
 
 
 def _title(traced: Traced) -> str:

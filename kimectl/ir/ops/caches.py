@@ -109,7 +109,7 @@ class _CachedAttention(CacheOp):
             extents = q.shape[1], len(q[rows]), len(pages)
             bias, mask = (np.broadcast_to(each, extents) for each in (0, True))
             k, v = cache[pages, 0, slots], cache[pages, 1, slots]
-            attend(node.options, result[rows], q[rows], k, v, bias, mask)
+            attend(node, result[rows], q[rows], k, v, bias, mask)
         return result
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kimectl.base.dtypes import Array
+from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
 from kimectl.base.sizes import Shape, Size, combine, fixed, format_shape, product
@@ -16,7 +16,6 @@ from kimectl.ir.node import Node, Op, Standalone
 
 LARGEST_HEAD = 256
 # How many scores the reference holds at a time.
-_SWALLOWING = 2.0**15
 _BLOCK_SCORES = 1 << 22
 _TYPICAL_LENGTH = 128
 
@@ -141,7 +140,7 @@ class _Attention(Standalone):
                 np.broadcast_to(given.get(name, each), scores) for name, each in (("bias", 0), ("mask", True))
             )
             for parts in zip(result, q, k, v, bias, mask, strict=True):
-                attend(node.options, *parts)
+                attend(node, *parts)
             return result
         for rows, keys in zip(
             spans(given["ends"], len(q)), spans(given.get("key_ends", given["ends"]), len(k)), strict=True
@@ -152,7 +151,7 @@ class _Attention(Standalone):
                 check_biased_length(max(queries, count), given["bias"].shape[-1])
                 bias = given["bias"][:, :queries, :count]
             bias, mask = (np.broadcast_to(each, extents) for each in (bias, True))
-            attend(node.options, result[rows], q[rows], k[keys], v[keys], bias, mask)
+            attend(node, result[rows], q[rows], k[keys], v[keys], bias, mask)
         return result
 
 
@@ -200,11 +199,10 @@ def _check_packed(given: dict[str, Node]) -> None:
             )
 
 
-def attend(
-    options: AttentionOptions, result: Array, q: Array, k: Array, v: Array, bias: Array, mask: Array
-) -> None:
+def attend(node: Node, result: Array, q: Array, k: Array, v: Array, bias: Array, mask: Array) -> None:
     """One sequence. `bias` and `mask` are [heads, queries, keys]."""
-    (heads, queries, keys), is_single = mask.shape, q.dtype != np.float64
+    options: AttentionOptions = node.options
+    heads, queries, keys = mask.shape
     q, k, v = (each.astype(np.float64).swapaxes(0, 1).repeat(heads // each.shape[1], 0) for each in (q, k, v))
     step = max(1, _BLOCK_SCORES // max(1, heads * keys))
     for start in range(0, queries, step):
@@ -213,7 +211,7 @@ def attend(
         if options.softcap:
             scores = options.softcap * np.tanh(scores / options.softcap)
         seen = mask[:, rows] & ~options.hidden(range(queries)[rows], keys - queries, keys)
-        scores = np.where(seen, _biased(scores, bias[:, rows].astype(np.float64), is_single), -np.inf)
+        scores = np.where(seen, _biased(scores, bias[:, rows].astype(np.float64), swallowing(node)), -np.inf)
         peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         powers = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         sums = powers.sum(axis=-1, keepdims=True)
@@ -221,10 +219,17 @@ def attend(
         result[rows] = (powers @ used / np.where(sums == 0, 1, sums)).swapaxes(0, 1)
 
 
-def _biased(scores: Array, bias: Array, is_single: bool) -> Array:
-    """A bias such as -1e9 swallows a score in f32, which decides a row whose keys all have it."""
-    total, is_large = scores + bias, np.abs(bias) >= _SWALLOWING
-    return np.where(is_large, total.astype(np.float32), total) if is_single and is_large.any() else total
+def swallowing(node: Node) -> float:
+    """From this magnitude of a bias up, the references round its sum with a score to f32, as the kernels do.
+
+    A bias such as -1e9 swallows the score there, which decides a row whose keys all have it.
+    """
+    return np.inf if node.args[0].dtype is DType.F64 else 2.0**15
+
+
+def _biased(scores: Array, bias: Array, least: float) -> Array:
+    total, is_large = scores + bias, np.abs(bias) >= least
+    return np.where(is_large, total.astype(np.float32), total) if is_large.any() else total
 
 
 ATTENTION = _Attention("attention", ("q", "k", "v"))
