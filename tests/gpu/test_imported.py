@@ -3,6 +3,7 @@
 import pytest
 
 import kimectl
+from tests.exported_cases import exported, randn
 from tests.imported_checks import as_array, assert_close
 from tests.imported_models import MODELS, build, by_name, seeded, torch
 
@@ -28,3 +29,17 @@ def test_a_model_matches_torch_before_and_after_a_refit(name):
             compare(case, plan, inputs)
             plan.refit(seeded(case.module, seed=7).state_dict())
             compare(case, plan, case.inputs(1, 9))
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_moderate_fill_gives_the_models_result(is_added):
+    def attend(q, k, v, mask):
+        scores = q @ k.mT
+        return (scores + ~mask * -1e9 if is_added else scores.masked_fill(~mask, -1e9)).softmax(-1) @ v
+
+    q, k, v = (randn(3, 8, 16, seed=seed) for seed in range(3))
+    q[0], k[0, :5] = 1, -1e9  # these visible scores are lower than the fill
+    mask = (torch.arange(8) < torch.tensor([[5], [0], [3]]))[:, None]
+    with kimectl.load(kimectl.compile(exported(attend, q, k, v, mask))) as plan:
+        got = plan(q=q.numpy(), k=k.numpy(), v=v.numpy(), mask=mask.numpy())
+    assert_close(got, attend(q, k, v, mask), 1e-5)
