@@ -27,9 +27,10 @@ constexpr int PRODUCER_REGISTERS = WARPGROUPS == 3 ? 32 : 40, CONSUMER_REGISTERS
 constexpr int FIRST_NAMED_BARRIER = 1;  // __syncthreads has 0
 constexpr int QUIET_STEP = 4;           // by then the last tile's first stores have left the staging buffers
 
-template <class Schedule, class Multiply, class Destinations>
+// It calls `approach(tile)` with its first tile, before it waits for the previous kernel.
+template <class Schedule, class Multiply, class Destinations, class Approach>
 DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const Multiply& multiply, int warp,
-                    const Destinations& destinations, const Epilogue& epilogues) {
+                    const Destinations& destinations, const Epilogue& epilogues, Approach approach) {
   const int warpgroup = warp / 4, member = PINGPONG ? 0 : warpgroup;
   const Split split{u32(cluster_rank()), u32(warp)};
   Staging<Schedule, Destinations> staging{destinations, schedule, shared.staging(warp), shared.fetched(warp)};
@@ -43,6 +44,9 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
   if (PINGPONG && warpgroup == 1) pass_turn();
   Tile next = tile_at_index();
   TIMELINE_ROLE("consumer");
+  approach(next);
+  __syncwarp();
+  if constexpr (SPLIT > 1) cluster_wait();
   await_previous_kernel();
 
   while (index < schedule.end) {
@@ -68,11 +72,10 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
     if constexpr (MAY_IDLE) sums.trim(origin);
     if constexpr (SPLIT > 1) {
       TIMELINE_PHASE("split sums");
-      cluster_rendezvous();
       split.combine(shared, sums);
-    } else if constexpr (STAGED && !PERSISTENT && !FETCHED) {
-      named_wait<32 * CONSUMER_WARPS>(FIRST_NAMED_BARRIER);  // staging overwrites the stages
     }
+    if constexpr (STAGED && !PERSISTENT && !FETCHED && (SPLIT == 1 || INBOX_APART))
+      named_wait<32 * CONSUMER_WARPS>(FIRST_NAMED_BARRIER);  // staging overwrites the stages
     TIMELINE_SPAN("epilogue", write_tile(destinations, writer, sums, staging, shared, warp));
     if (PERSISTENT && index < schedule.end) TIMELINE_PHASE("next tile");
     else TIMELINE_PHASE("last stores");
@@ -81,6 +84,23 @@ DEVICE void consume(Shared shared, const Schedule& schedule, Share share, const 
   if constexpr (STAGED) staging.finish();
 }
 
+// One thread initialises a barrier in about 12 cycles, and the lanes of a warp only in turns. So four warps share them.
+template <class Destinations> DEVICE void initialise_barriers(const Destinations& destinations, Shared shared, int warp) {
+#pragma unroll
+  for (int first = 0; first < STAGES; first += 4)
+    if (const int stage = first + warp; first + 4 <= STAGES || stage < STAGES)
+      shared.filled(stage).initialise(PRODUCERS), shared.drained(stage).initialise(TEAM * MULTICAST);
+#pragma unroll
+  for (int first = 0; first < FETCHED * CONSUMER_WARPS; first += 4) shared.fetched(first + warp).initialise(1);
+  if (SPLIT > 1 && warp == 3) {
+    shared.delivered().initialise(1);
+    shared.delivered().arrive_expecting(Split::incoming_bytes(cluster_rank()));
+  }
+  initialise_mailboxes(destinations, shared, warp);
+  publish_barriers();
+}
+
+// A block that starts late can hide nothing before its first loads, and each instruction there takes about six cycles.
 template <class Loader, class Schedule, class Multiply, class Destinations>
 DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multiply, const Destinations& destinations,
                  const Epilogue& epilogue) {
@@ -88,10 +108,7 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
   const Shared shared{u32(__cvta_generic_to_shared(memory))};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
   const bool loads_x = warp == CONSUMER_WARPS, loads_w = warp == CONSUMER_WARPS + 1;
-  if (loads_x && elect()) loader.x.prefetch_descriptors();
-  if (loads_w && elect()) loader.w.prefetch_descriptors();
   const Share share(loader.overlap.scouts);
-  Tile first = {};  // of the producers
   if constexpr (!Schedule::TABULATED) {
     if (blockIdx.x < loader.overlap.scouts) {
       TIMELINE_ROLE("scout");
@@ -101,23 +118,19 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
     }
     if constexpr (Schedule::trimmed())
       if (share.first >= schedule.end) return;
-    if (loads_x || loads_w) first = schedule.tile(share.first);
-    if (loads_x && elect()) loader.approach_x(first, schedule.column_tiles);
-    if (loads_w && elect()) loader.approach_w(first);
   }
-  if (STAGED && warp == 1 && elect()) destinations.prefetch_descriptors();
-  if (const int lane = threadIdx.x; warp == 0) {
-    if (lane < STAGES) shared.filled(lane).initialise(PRODUCERS), shared.drained(lane).initialise(TEAM * MULTICAST);
-    if (FETCHED && lane < CONSUMER_WARPS) shared.fetched(lane).initialise(1);
-    if (SPLIT > 1 && lane == 0) {
-      shared.delivered().initialise(1);
-      shared.delivered().arrive_expecting(Split::incoming_bytes(cluster_rank()));
-    }
-    initialise_barriers(destinations, shared, lane);
-    publish_barriers();
+  Tile first = {};  // of the producers
+  if (warp >= CONSUMER_WARPS) {
+    if (loads_x && elect()) loader.x.prefetch_descriptors();
+    if (loads_w && elect()) loader.w.prefetch_descriptors();
+    if constexpr (CLUSTER > 1) cluster_arrive();
+    if constexpr (!Schedule::TABULATED) first = schedule.tile(share.first);
+  } else {
+    if (warp < 4 && elect()) initialise_barriers(destinations, shared, warp);
+    if constexpr (CLUSTER > 1) __syncwarp(), cluster_arrive();
   }
   TIMELINE_WAIT(__syncthreads());
-  if constexpr (MULTICAST > 1) cluster_rendezvous();
+  if constexpr (MULTICAST > 1) cluster_wait();
   if (loader.overlap.trigger == AT_ONCE) allow_next_kernel();
   if constexpr (Schedule::TABULATED) {
     schedule.tabulate(shared);
@@ -129,12 +142,13 @@ DEVICE void gemm(const Loader& loader, Schedule schedule, const Multiply& multip
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
     if (loads_x && elect()) loader.load_x(shared, schedule, share, first);
     if (loads_w && elect()) loader.load_w(shared, schedule, share, first);
-    if constexpr (SPLIT > 1) {
-      __syncwarp();
-      cluster_rendezvous();
-    }
+    if constexpr (SPLIT > 1) __syncwarp(), Split::pass();
   } else {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
-    consume(shared, schedule, share, multiply, warp, destinations, epilogue);
+    consume(shared, schedule, share, multiply, warp, destinations, epilogue, [&](const Tile& tile) {
+      if constexpr (!Schedule::TABULATED)
+        if (warp == 0 && elect()) loader.approach_x(tile, schedule.column_tiles);
+      if (STAGED && warp == 1 && elect()) destinations.prefetch_descriptors();
+    });
   }
 }

@@ -35,20 +35,20 @@ template <class Series> struct Grid {
   int rows;
   int row_tiles, column_tiles;  // counted in whole clusters
   int band;                     // row tiles that sweep the columns together, so that L2 holds their x
-  // Tiles in a row that come one after another. Neighbouring blocks' requests for one line are served as
-  // one, so they should share the operand that is not multicast.
-  int run;
+  // Of the count of tiles in a row that come one after another. Neighbouring blocks' requests for one line are
+  // served as one, so they should share the operand that is not multicast.
+  int run_log2;
   bool backwards;               // starts on the rows of x that the previous kernel left in L2
   bool shares_w;                // the whole series has one w
   u32 end;
 
-  DEVICE Grid(Series series, int rows, int columns, int band, int run, bool backwards, bool shares_w)
+  DEVICE Grid(Series series, int rows, int columns, int band, int run_log2, bool backwards, bool shares_w)
       : series(series),
         rows(rows),
-        row_tiles(ceil_div(rows, TILE_M * CLUSTER_M)),
-        column_tiles(ceil_div(columns, TILE_N * CLUSTER_N)),
+        row_tiles((u32(rows) + TILE_M * CLUSTER_M - 1) / (TILE_M * CLUSTER_M)),
+        column_tiles((u32(columns) + TILE_N * CLUSTER_N - 1) / (TILE_N * CLUSTER_N)),
         band(min(band, row_tiles)),
-        run(run),
+        run_log2(run_log2),
         backwards(backwards),
         shares_w(shares_w),
         end(series.count * row_tiles * column_tiles) {}
@@ -57,13 +57,21 @@ template <class Series> struct Grid {
 
   DEVICE Tile tile(u32 index) const {
     if (backwards) index = end - 1 - index;
-    const u32 group = SAME<Series, Single> ? 0 : index / (row_tiles * column_tiles);
+    const u32 group = SAME<Series, Single> ? 0 : quotient(index, row_tiles * column_tiles);
     index -= group * row_tiles * column_tiles;
-    const u32 sweep = index / (band * column_tiles), within = index % (band * column_tiles);
-    const u32 height = min(band, row_tiles - int(sweep * band));
-    const u32 start = within / (height * run) * run, width = min(run, column_tiles - int(start));
-    const u32 rest = within - start * height;
-    const int row = sweep * band + rest / width, along = start + rest % width;
+    u32 sweep = 0, height = band;
+    if (index >= band * column_tiles) {
+      sweep = quotient(index, band * column_tiles);
+      index -= sweep * band * column_tiles;
+      height = min(band, row_tiles - int(sweep * band));
+    }
+    // Whole runs go down the band, and the narrower one after them too. One division serves either.
+    const u32 whole = column_tiles >> run_log2 << run_log2;
+    const bool narrow = index >= whole * height;
+    const u32 dividend = narrow ? index - whole * height : index >> run_log2, divisor = narrow ? column_tiles - whole : height;
+    const u32 major = quotient(dividend, divisor), minor = dividend - major * divisor;
+    const int row = sweep * band + (narrow ? major : minor);
+    const int along = narrow ? whole + minor : index + (major - dividend << run_log2);
     // Odd sweeps run backwards, and so start on the weights that the last one left in L2.
     const int column = sweep % 2 ? column_tiles - 1 - along : along;
     return Tile::of(row * CLUSTER_M * TILE_M, column * CLUSTER_N * TILE_N, group, rows, NO_END, series.span(group),

@@ -18,27 +18,28 @@ constexpr int THREAD_OUTPUTS = STACK * WIDE / 2;
 // A warp's outputs are stored, and shared out among a split's blocks, in pieces of 16 by PIECE.
 constexpr int PIECE_OUTPUTS = PIECE / 2, PIECES = THREAD_OUTPUTS / PIECE_OUTPUTS;
 constexpr int PIECE_SUM_BYTES = PRODUCTS * 16 * PIECE * sizeof(Sum);
+constexpr int INBOX_BYTES = ceil_div(CONSUMER_WARPS * PIECES, SPLIT) * (SPLIT - 1) * PIECE_SUM_BYTES;
+constexpr bool INBOX_APART = INBOX_OFFSET > 0;
 constexpr int BARRIER_BYTES = 512;
 
 static_assert(STACK * TEAM * 64 == TALL && WIDE % PIECE == 0 && STAGE_BYTES >= X_BYTES + PRODUCTS * W_BYTES);
 static_assert(X_BYTES / CLUSTER_N % 1024 == 0 && STAGE_BYTES % 1024 == 0, "the swizzle's period");
 static_assert(MULTICAST <= 4 && (CLUSTER_M == 1 || CLUSTER_N == 1), "a cluster shares one operand");
 static_assert((SPLIT == 1 || (MULTICAST == 1 && !PERSISTENT)) && (PERSISTENT || !PINGPONG));
-static_assert(STAGES <= 32, "one warp initialises the barriers");
 static_assert(STAGES >= 2, "a stage is released only once the next one is in use");
 static_assert(STAGING_OFFSET % 1024 == 0 && STAGING_OFFSET >= (PERSISTENT || FETCHED ? STAGES * STAGE_BYTES : 0));
-static_assert(STAGING_OFFSET >= ceil_div(CONSUMER_WARPS * PIECES, SPLIT) * (SPLIT - 1) * PIECE_SUM_BYTES);
+static_assert(INBOX_APART ? INBOX_OFFSET + INBOX_BYTES <= BARRIER_OFFSET : INBOX_BYTES <= STAGING_OFFSET);
 static_assert(BARRIER_OFFSET >= STAGING_OFFSET + CONSUMER_WARPS * WARP_STAGING_BYTES);
 static_assert(BARRIER_OFFSET >= STAGES * STAGE_BYTES && SHARED_BYTES >= BARRIER_OFFSET + BARRIER_BYTES);
 static_assert(BARRIER_BYTES >= 16 * STAGES + 8 + 8 * CONSUMER_WARPS);
 
-// A block with one tile reuses its drained stages as the inbox and, unless FETCHED, the staging buffers.
+// A block with one tile reuses its drained stages as a large inbox and, unless FETCHED, the staging buffers.
 struct Shared {
   u32 base;
 
   DEVICE u32 x(int stage) const { return base + stage * STAGE_BYTES; }
   DEVICE u32 w(int stage) const { return x(stage) + X_BYTES; }
-  DEVICE u32 inbox() const { return base; }
+  DEVICE u32 inbox() const { return base + INBOX_OFFSET; }
   DEVICE u32 staging(int warp) const { return base + STAGING_OFFSET + warp * WARP_STAGING_BYTES; }
   DEVICE Barrier filled(int stage) const { return {base + BARRIER_OFFSET + 16 * stage}; }
   DEVICE Barrier drained(int stage) const { return {base + BARRIER_OFFSET + 16 * stage + 8}; }

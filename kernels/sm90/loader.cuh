@@ -73,15 +73,11 @@ template <class X, class W> struct Loader {
     }
   }
 
-  // These two need no barrier, and so come first: a first access also waits for its descriptor and its page.
   // The blocks of a row of tiles share x's prefetch out, but each takes at least one step.
   DEVICE void approach_x(const Tile& tile, int column_tiles) const {
-    if (X_GIVEN && overlap.x_prefetch)
-      prefetch(x, tile, u32(tile.column / (TILE_N * CLUSTER_N)) % min(overlap.x_prefetch, tile.steps), overlap.x_prefetch,
-               column_tiles);
-  }
-  DEVICE void approach_w(const Tile& tile) const {
-    if (overlap.early < STAGES) prefetch(w, tile, 0, 1);
+    if (!X_GIVEN || !overlap.x_prefetch) return;
+    const u32 place = u32(tile.column) / (TILE_N * CLUSTER_N), steps = min(overlap.x_prefetch, tile.steps);
+    prefetch(x, tile, place - quotient(place, steps) * steps, overlap.x_prefetch, column_tiles);
   }
 
   template <class Schedule> DEVICE void load_x(Shared shared, const Schedule& schedule, Share share, const Tile& tile) const {

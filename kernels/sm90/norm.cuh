@@ -24,8 +24,9 @@ struct Mailbox {
   DEVICE u32 cell(int slab, int sender) const { return cells + ((slab * CLUSTER_N + sender) * 8 + threadIdx.x % 32 / 4) * 16; }
 };
 
-DEVICE void initialise_barriers(const Normalising&, Shared shared, int lane) {
-  if (CLUSTER_N > 1 && lane < 2 * CONSUMER_WARPS) Mailbox(shared, lane).filled.initialise(1);
+DEVICE void initialise_mailboxes(const Normalising&, Shared shared, int warp) {
+#pragma unroll
+  for (int first = 0; CLUSTER_N > 1 && first < 2 * CONSUMER_WARPS; first += 4) Mailbox(shared, first + warp).filled.initialise(1);
 }
 
 // In place of a Staging for the product's own epilogue: the rounded values go back into the sums.

@@ -16,8 +16,8 @@ template <int COUNT> struct SiblingGrid : Grid<Single> {
     return tiles * TILE_N * CLUSTER_N;
   }
 
-  DEVICE SiblingGrid(Single series, int rows, const int (&columns)[COUNT], int band, int run, bool backwards)
-      : Grid(series, rows, start(columns, COUNT), band, run, backwards, false) {
+  DEVICE SiblingGrid(Single series, int rows, const int (&columns)[COUNT], int band, int run_log2, bool backwards)
+      : Grid(series, rows, start(columns, COUNT), band, run_log2, backwards, false) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) starts[i] = start(columns, i);
   }

@@ -16,8 +16,14 @@ struct Split {
     return (CONSUMER_WARPS * PIECES + SPLIT - 1 - rank) / SPLIT * (SPLIT - 1) * PIECE_SUM_BYTES;
   }
 
-  // Every block of the cluster must have finished with its stages, which the inbox overwrites.
+  // An inbox that overwrites the stages must wait until every block has finished with them, producers included.
+  DEVICE static void pass() {
+    cluster_wait();
+    if constexpr (!INBOX_APART) cluster_rendezvous();
+  }
+
   DEVICE void combine(Shared shared, Sums& sums) const {
+    if constexpr (!INBOX_APART) cluster_rendezvous();
     each_quad(shared, false, [&](int piece, int product, int output, u32 cell) {
       const u32 sender = (rank + SPLIT - 1 - owner(piece)) % SPLIT;
       Vector<Sum, 4> quad;

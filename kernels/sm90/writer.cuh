@@ -80,7 +80,7 @@ template <class Schedule> struct Writer {
 };
 
 // norm.cuh has its own of these two.
-template <class Destinations> DEVICE void initialise_barriers(const Destinations&, Shared, int) {}
+template <class Destinations> DEVICE void initialise_mailboxes(const Destinations&, Shared, int) {}
 template <class Destinations, class Schedule, class Stager>
 DEVICE void write_tile(const Destinations&, Writer<Schedule>& writer, Sums& sums, Stager& staging, Shared, int) {
   writer.write(sums, staging);

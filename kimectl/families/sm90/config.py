@@ -92,7 +92,7 @@ class Config:
     @property
     def loop_registers(self) -> int:
         """What the main loop holds beside the sums."""
-        scales = 2 + 3 * (self.wide // 4 if self.swapped else 2 * self.stack)
+        scales = 2 + 3 * (self.wide // 4) if self.swapped else 4 * self.stack
         promotion = self.traits.promoted * self.width // 2 + self.traits.block_scaled * scales
         return promotion + self.traits.gathers * (16 * self.stack + 8)
 
@@ -199,19 +199,42 @@ class Config:
         return bool(self.persistent or self.fetched)
 
     @cached_property
+    def inbox_bytes(self) -> int:
+        """For the sums that a split's other blocks send."""
+        pieces = self.tile_m * self.tile_n // (16 * self.piece)
+        return ceil_div(pieces, self.split) * (self.split - 1) * self.traits.products * 16 * self.piece * 4
+
+    @property
+    def _room(self) -> int:
+        return self.shared_limit - self.control_bytes - self.stages_apart * self.staging_bytes
+
+    @cached_property
+    def inbox_apart(self) -> bool:
+        """With room of its own, a block can send its sums without asking whether the others are ready."""
+        left = self._room - self.inbox_bytes
+        roomy = left >= max(4 * self.stage_bytes, 5 * self.inbox_bytes, self.staging_bytes)
+        return self.split > 1 and roomy
+
+    @cached_property
     def stages(self) -> int:
-        room = self.shared_limit - self.control_bytes - self.stages_apart * self.staging_bytes
-        return min(_MOST_STAGES, room // self.stage_bytes)
+        return min(_MOST_STAGES, (self._room - self.inbox_apart * self.inbox_bytes) // self.stage_bytes)
 
     @property
     def staging_offset(self) -> int:
-        pieces = self.tile_m * self.tile_n // (16 * self.piece)
-        inbox = ceil_div(pieces, self.split) * (self.split - 1) * self.traits.products * 16 * self.piece * 4
-        return max(round_up(inbox, 1024), self.stages_apart * self.stages * self.stage_bytes)
+        inbox = 0 if self.inbox_apart else round_up(self.inbox_bytes, 1024)
+        return max(inbox, self.stages_apart * self.stages * self.stage_bytes)
+
+    @property
+    def _buffers_end(self) -> int:
+        return max(self.stages * self.stage_bytes, self.staging_offset + self.staging_bytes)
+
+    @property
+    def inbox_offset(self) -> int:
+        return self.inbox_apart * self._buffers_end
 
     @property
     def barrier_offset(self) -> int:
-        return max(self.stages * self.stage_bytes, self.staging_offset + self.staging_bytes)
+        return self._buffers_end + self.inbox_apart * self.inbox_bytes
 
     @property
     def shared_bytes(self) -> int:

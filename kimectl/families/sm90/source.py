@@ -125,6 +125,7 @@ def _constants(
         "W_BYTES": config.w_bytes,
         "STAGE_BYTES": config.stage_bytes,
         "WARP_STAGING_BYTES": config.warp_staging_bytes,
+        "INBOX_OFFSET": config.inbox_offset,
         "STAGING_OFFSET": config.staging_offset,
         "BARRIER_OFFSET": config.barrier_offset,
         "SHARED_BYTES": config.shared_bytes,
@@ -163,7 +164,8 @@ def _schedule(
         code.integer(mapping.rows),
         ", ".join(code.integer(each.columns) for each in task.outputs),
     )
-    order = ", ".join(code.integer(settings[name]) for name in ("band", "run", "backwards"))
+    walk = settings["band"], settings["run"].bit_length() - 1, settings["backwards"]
+    order = ", ".join(map(code.integer, walk))
     if len(task.outputs) > 1:
         code.include("sm90/siblings.cuh")
         grid = f"SiblingGrid<{len(task.outputs)}>({wiring.schedule}, {rows}, {{{columns}}}, {order})"
