@@ -29,6 +29,7 @@ from kimectl.families.transpose import TRANSPOSER
 from kimectl.families.user import USER
 from kimectl.ir import ops
 
+_MOST_DIGITS = 8
 _PRODUCTS = (STREAM, TILE, TILE_NORM, GEMV)
 _SEQUENCES = (ATTENTION, SPLIT_ATTENTION, APPEND, SAMPLE, ROUTING)
 # A tier is asked only if those before it have no candidate.
@@ -62,6 +63,17 @@ class Choice:
             Choice(self.family, each) for each in FAMILIES[self.family].variants(task, dims, self.settings)
         ]
 
+    def with_hints(self, text: str) -> "Choice":
+        """With those of the choice that is spelt `text`."""
+        hints = _settings_in(text).items()
+        own = {name: value for name, value in hints if name in FAMILIES[self.family].hints}
+        return Choice(self.family, {**self.settings, **own})
+
+
+def _settings_in(text: str) -> Settings:
+    pairs = (word.partition("=") for word in text.split())
+    return {key: int(value) for key, _, value in pairs if value.isdecimal() and len(value) <= _MOST_DIGITS}
+
 
 def ranked_choices(task: Task, dims: Dims, target: Target, count: int | None = None) -> list[Choice]:
     """The best first, by the cost models: all, or the first `count`."""
@@ -78,12 +90,10 @@ def ranked_choices(task: Task, dims: Dims, target: Target, count: int | None = N
 
 def choices_like(task: Task, dims: Dims, target: Target, text: str) -> list[Choice]:
     """The ranked choices that the one spelt `text` may be a variant of, where they can be found unranked."""
-    name, *words = text.split() or [""]
-    pairs = (word.partition("=") for word in words)
-    settings = {key: int(value) for key, _, value in pairs if value.isdecimal() and len(value) < 10}
+    name, *_ = text.split() or [""]
     family = next((each for each in _tiers_for(task)[0] if each.name == name), None)
     search = family.search(task, dims, target) if family else None
-    return [Choice(name, each) for each in search.like(settings)] if search else []
+    return [Choice(name, each) for each in search.like(_settings_in(text))] if search else []
 
 
 def best_scored(

@@ -207,6 +207,8 @@ class Family:
     # Small changes that tuning tries on the best candidates.
     variants: Callable[[Task, Dims, Settings], list[Settings]] = _no_variants
     search: Callable[[Task, Dims, Target], Search | None] = lambda task, dims, target: None
+    # Settings that are sound at any value, so that a lock keeps its own when the defaults move.
+    hints: tuple[str, ...] = ()
 
 
 def fixed_family(

@@ -1,6 +1,7 @@
 """Timing graphs of successive calls with device events."""
 
 import itertools
+import random
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,12 @@ _LEAST_MICROSECONDS = 0.01  # reports hold positive times only
 
 def rough_microseconds(flops: int, moved: int) -> float:
     return max(flops / _FLOPS_A_MICROSECOND, moved / _BYTES_A_MICROSECOND) + 2
+
+
+def shuffled_rounds(entrants: Sequence[Key], rounds: int) -> list[Key]:
+    """At the power limit the clock swings within tens of milliseconds, which a fixed order can follow."""
+    shuffler = random.Random(0)
+    return [each for _ in range(rounds) for each in shuffler.sample(entrants, len(entrants))]
 
 
 @dataclass(frozen=True)
@@ -54,9 +61,9 @@ def calls_replay(guarded: GuardedBuffers, enqueue: Enqueue, microseconds: float)
     calls = rotating_calls(guarded, microseconds)
 
     def enqueue_all() -> None:
-        for addresses in calls:
+        for number, addresses in enumerate(calls):
             enqueue(addresses)
-            guarded.end_call()
+            guarded.end_call(number)
 
     return graph_replay(guarded.reference.tools, enqueue_all, len(calls), keep=guarded)
 
@@ -111,10 +118,9 @@ class Timer:
     ) -> dict[Key, list[float]]:
         """A sample of each in every round. With no length given, a sample is one replay.
 
-        They take turns, forwards and then back, so that all see the same clocks. A first round is
-        discarded: it runs on a GPU that has not yet warmed to the work.
+        A first round is discarded: it runs on a GPU that has not yet warmed to the work.
         """
-        order = [key for turn in range(rounds + 1) for key in list(replays)[:: -1 if turn % 2 else 1]]
+        order = shuffled_rounds(list(replays), rounds + 1)
         samples: dict[Key, list[float]] = {key: [] for key in replays}
         for key, time in zip(order, self.in_order(replays, order, milliseconds), strict=True):
             samples[key].append(time)
@@ -132,15 +138,16 @@ class Timer:
     def race_apart(
         self, replays: Mapping[str, Replay], rounds: int, milliseconds: float
     ) -> dict[str, list[float]]:
-        """For replays with a tick after each call. Ticks alone race too, and their time is taken off."""
+        """For replays with a tick after each call. The ticks' own time is taken off."""
 
         def ticks() -> None:
             for _ in range(_TICKS):
                 self._tools.tick()
 
-        field: dict[str | None, Replay] = {None: graph_replay(self._tools, ticks, _TICKS)}
-        samples = self.race(field | dict(replays.items()), rounds, milliseconds)
-        tick = statistics.median(samples[None])
+        # Among the others, ticks would rest the GPU, and raise the clock of whichever came next.
+        alone = {None: graph_replay(self._tools, ticks, _TICKS)}
+        tick = statistics.median(self.race(alone, rounds, milliseconds / rounds)[None])
+        samples = self.race(replays, rounds, milliseconds)
         return {name: [max(time - tick, _LEAST_MICROSECONDS) for time in samples[name]] for name in replays}
 
 

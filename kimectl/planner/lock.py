@@ -129,7 +129,7 @@ def _reached(candidates: list[Choice], site: Site, text: str) -> Choice | None:
     for choice in sorted(candidates, key=likeness, reverse=True):
         while (nearer := max((choice, *choice.variants(site.task, site.dims)), key=likeness)) is not choice:
             choice = nearer
-        if str(choice) == text:
+        if str(choice := choice.with_hints(text)) == text:
             return choice
     return None
 

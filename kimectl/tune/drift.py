@@ -4,18 +4,12 @@ Under a power limit the clock swings by 10% within tens of milliseconds, which i
 differ by. If they run in a new order in each round, the swing and their own speeds can be fitted together.
 """
 
-import random
 from collections.abc import Sequence
 
 import numpy as np
 
 _SAMPLES_A_KNOT = 5
 _STIFFNESS = 0.3  # against bends in the drift, which keeps the fit determined
-
-
-def shuffled_rounds(entrants: Sequence[int], rounds: int) -> list[int]:
-    shuffler = random.Random(0)
-    return [each for _ in range(rounds) for each in shuffler.sample(entrants, len(entrants))]
 
 
 def steadied(order: Sequence[int], times: Sequence[float]) -> dict[int, list[float]]:

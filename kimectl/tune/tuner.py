@@ -1,6 +1,6 @@
 """The search: the cost model's best candidates, the leaders' siblings and variants, and a longer final.
 
-A model's buckets are searched side by side, each by a worker of its own, and then as chains.
+Buckets are searched side by side, each by a worker of its own, and a model's then as chains.
 """
 
 import itertools
@@ -40,6 +40,8 @@ _CANDIDATES = 24
 _OF_ONE_TILE = 2  # so that one error of the model, or one leader's variants, cannot fill a list
 _LEADERS, _FINALISTS = 3, 4
 _ROUNDS = 4
+# A call may overlap another plan's, or lie among other kernels. A tick after every second one weighs both.
+_APART = 2
 _SIBLINGS = 2  # further configurations of each leader's tile
 # With more arithmetic than this a task is limited by power, and its neighbours no longer matter.
 _LONG_MICROSECONDS = 150
@@ -128,6 +130,7 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
         [each for each in part if not each.task.kernel]
         for part in (chain[max(0, again - reach) : again], chain[index + 1 : index + 1 + reach])
     )
+    is_at_an_end = index <= len(before) or index + len(after) == len(chain) - 1
     task = site.task
     slots, packers = weight_slots(
         selection, {name for each in (*before, site, *after) for name in each.task.reads}
@@ -159,6 +162,7 @@ def context_for(selection: Selection, site: Site) -> TuningContext:
         looked_up((*before, site, *after)) if is_deep(chain) else frozenset(),
         task.overwrites,
         task.scratch,
+        _APART if is_at_an_end and not is_deep(chain) else 0,
     )
 
 
@@ -174,7 +178,10 @@ class Tuner:
 
     def tune(self, selection: Selection, sites: Sequence[Site]) -> Iterator[Site]:
         """Gives each site its fastest sound choice, and yields it. In doubt, a tuned choice stays."""
-        tune = self._tune_model if sites and is_deep(selection.chains[0]) else self._tune_in_turn
+        # Users' kernels are seldom many, and each worker would have to run their references.
+        several = len({site.bucket for site in sites}) > 1 and not selection.spec.kernels
+        together = several or (sites and is_deep(selection.chains[0]))
+        tune = self._tune_buckets if together else self._tune_in_turn
         for done, site in enumerate(tune(selection, sites), 1):
             if self._progress:
                 self._progress("tuning", done, len(sites))
@@ -188,7 +195,7 @@ class Tuner:
             selection.choose(site, *self._search(self._worker, selection, site, compiled)[0], tuned=True)
             yield site
 
-    def _tune_model(self, selection: Selection, sites: Sequence[Site]) -> Iterator[Site]:
+    def _tune_buckets(self, selection: Selection, sites: Sequence[Site]) -> Iterator[Site]:
         buckets = [[site for site in sites if site.bucket == chain[0].bucket] for chain in selection.chains]
         # The largest take the longest, so they go first.
         buckets, stopped = [own for own in reversed(buckets) if own], Event()
@@ -239,7 +246,8 @@ class Tuner:
                 return
             finalists[site] = self._search(worker, selection, site, compiled)
             selection.choose(site, *finalists[site][0], tuned=True)
-        chain = _chain_of(selection, site)
+        if not is_deep(chain := _chain_of(selection, site)):
+            return
         try:
             tune_chain(worker, self._turns, selection, chain, plan, finalists)
         except WorkerLost as error:

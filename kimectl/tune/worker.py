@@ -7,13 +7,13 @@ from kimectl.base.errors import CheckError
 from kimectl.base.sizes import format_dims
 from kimectl.base.targets import TARGETS, Target
 from kimectl.families.task import Dims, Task
-from kimectl.measure.timing import Replay, Timer, calls_replay, rough_microseconds
+from kimectl.measure.timing import Replay, Timer, calls_replay, rough_microseconds, shuffled_rounds
 from kimectl.passes.pipeline import exact_tasks
 from kimectl.plan.launch import Launch
 from kimectl.plan.model import Kernel, Plan, Slot
 from kimectl.runtime.core.driver import check, cuda
 from kimectl.spec.model import Spec
-from kimectl.tune.drift import shuffled_rounds, steadied
+from kimectl.tune.drift import steadied
 from kimectl.verify.buffers import GuardedBuffers, restoring
 from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference, References
@@ -40,6 +40,7 @@ class TuningContext:
     tables: frozenset[str]  # weights of which only a few rows are read
     overwrites: Mapping[str, str]  # each buffer that it updates in place, with the one that has its old value
     scratch: tuple[str, ...]
+    apart: int  # another kernel follows each so many calls, or none
 
 
 class TuningWorker:
@@ -69,7 +70,12 @@ class TuningWorker:
         reference.add_scratch(tasks)
         buffer_sets = [
             GuardedBuffers(
-                reference, names, context.rotation_bytes, slots=context.slots, tables=context.tables
+                reference,
+                names,
+                context.rotation_bytes,
+                slots=context.slots,
+                apart=context.apart,
+                tables=context.tables,
             )
         ]
         reference.keep(names)

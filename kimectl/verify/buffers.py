@@ -8,7 +8,7 @@ from kimectl.base.sizes import ceil_div, round_up
 from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch, Pointer
 from kimectl.plan.model import Fold, Slot
-from kimectl.runtime.core.launch import ModuleTable
+from kimectl.runtime.core.launch import ModuleTable, enqueue_call
 from kimectl.runtime.core.resources import DeviceMemory
 from kimectl.runtime.refit import ValuePacker
 from kimectl.verify.by_lines import POISON
@@ -43,7 +43,7 @@ class GuardedBuffers:
     Inputs, weights, state and folds have enough copies to fill `rotation_bytes`, so that no call finds them
     in L2. `tables`, of which a call reads a few rows, do not rotate. A state's versions share its buffer.
     Weights that have a slot are packed by `code`, which also computes `folds`.
-    `extra` gives the sizes of further buffers. With `apart`, a tick follows each call that is timed.
+    `extra` gives the sizes of further buffers. A tick follows each `apart`th call that is timed, if any.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class GuardedBuffers:
         slots: Sequence[Slot] = (),
         extra: Mapping[str, int] | None = None,
         folds: Sequence[Fold] = (),
-        apart: bool = False,
+        apart: int = 0,
         tables: Collection[str] = (),
     ) -> None:
         self._versions = versions = reference.spec.graph.versions
@@ -130,12 +130,7 @@ class GuardedBuffers:
         """At the reference's sizes, unless others are given."""
         sizes = {**self.reference.all_dims, **(dims or {})}
         launchers = [self._launcher(launch, sizes) for launch in launches]
-
-        def enqueue(addresses: Addresses) -> None:
-            for launcher in launchers:
-                launcher(addresses, self._tools.stream.handle)
-
-        return enqueue
+        return lambda addresses: enqueue_call(launchers, addresses, self._tools.stream.handle)
 
     def _launcher(self, launch: Launch, sizes: Mapping[str, int]) -> Callable[[Addresses, Any], None]:
         if launch.kernel != RESTORE:
@@ -203,6 +198,6 @@ class GuardedBuffers:
             return ""
         return "writes out of bounds" if tools.differ(guards) else "writes to its inputs"
 
-    def end_call(self) -> None:
-        if self._apart:
+    def end_call(self, number: int = 0) -> None:
+        if self._apart and number % self._apart == 0:
             self._tools.tick()

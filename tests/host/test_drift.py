@@ -3,7 +3,8 @@ import statistics
 import numpy as np
 import pytest
 
-from kimectl.tune.drift import shuffled_rounds, steadied
+from kimectl.measure.timing import shuffled_rounds
+from kimectl.tune.drift import steadied
 
 
 def test_each_round_holds_each_entrant_once():

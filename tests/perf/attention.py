@@ -30,6 +30,7 @@ from kimectl.measure.method import Method
 from kimectl.measure.timing import Replay, Timer, graph_replay
 from kimectl.plan import wire
 from kimectl.planner.kernels import Built, build_all
+from kimectl.runtime.core.launch import enqueue_call
 from kimectl.spec.check import check_spec
 from kimectl.verify.tools import DeviceTools
 
@@ -225,7 +226,7 @@ class Bench:
         versions = [each.buffer for each in data.task.operands if each.role == "state"]
         for version in versions:
             addresses = [copy | {version: copy["cache"]} for copy in addresses]
-        self._sides[name] = lambda copy: launcher(addresses[copy], tools.stream.handle)
+        self._sides[name] = lambda copy: enqueue_call([launcher], addresses[copy], tools.stream.handle)
         output = data.ours[0]["y"].fill_(math.nan)
         self._sides[name](0)
         if not (error := data.error(output)) <= _ERROR_RATIO * max(self.errors.values()):

@@ -15,7 +15,7 @@ from kimectl.families.sm90.gemm import problem_of
 from kimectl.families.sm90.instruction import wgmma
 from kimectl.families.sm90.mapping import GemmMapping, Wiring, each_w, matrix_map, tail_rows
 from kimectl.families.sm90.products import group_rows, groups_schedule, matrix_argument
-from kimectl.families.sm90.settings import first_settings, other_settings
+from kimectl.families.sm90.settings import HINTS, first_settings, other_settings
 from kimectl.families.sm90.source import gemm_kernel, traits_of
 from kimectl.families.sm90.space import Problem
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
@@ -97,4 +97,4 @@ def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     return variants + other_settings(at_depth(problem, config), config, settings)
 
 
-DECODE = Family("decode", _candidates, _kernel, _variants)
+DECODE = Family("decode", _candidates, _kernel, _variants, hints=HINTS)

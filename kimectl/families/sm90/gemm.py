@@ -13,7 +13,7 @@ from kimectl.families.sm90.convolutions import convolution_mapping
 from kimectl.families.sm90.cost import microseconds
 from kimectl.families.sm90.mapping import GemmMapping
 from kimectl.families.sm90.products import product_mapping
-from kimectl.families.sm90.settings import first_settings, other_settings
+from kimectl.families.sm90.settings import HINTS, first_settings, other_settings
 from kimectl.families.sm90.source import gemm_kernel, has_constant_w, traits_of
 from kimectl.families.sm90.space import Problem, configs_for
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
@@ -113,7 +113,12 @@ def _family(name: str, swapped: bool) -> Family:
         return gemm_kernel(name, task, *_configured(swapped, task, settings), settings)
 
     return Family(
-        name, partial(_candidates, swapped), job, partial(_variants, swapped), partial(_search, swapped)
+        name,
+        partial(_candidates, swapped),
+        job,
+        partial(_variants, swapped),
+        partial(_search, swapped),
+        HINTS,
     )
 
 

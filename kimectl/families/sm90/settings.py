@@ -8,6 +8,7 @@ from kimectl.families.sm90.config import CHOSEN, HOPPER, ROW_BYTES, Config
 from kimectl.families.sm90.space import FEW_ROWS, Problem
 from kimectl.families.task import Settings
 
+HINTS = ("early", "prefetch", "ahead", "trigger")
 _BAND_ROWS = 2048
 _PREFETCH_BYTES = 3 << 20
 _L2_BYTES = 50 << 20

@@ -19,7 +19,7 @@ from kimectl.runtime.core.driver import direct, failure
 from kimectl.runtime.core.fixed import FixedGraph
 from kimectl.runtime.core.graphs import Chain, build_chain
 from kimectl.runtime.core.lanes import Lane, Lanes, Words
-from kimectl.runtime.core.launch import Launcher, ModuleTable
+from kimectl.runtime.core.launch import Launcher, ModuleTable, enqueue_call
 from kimectl.runtime.core.resources import (
     LEGACY_STREAM,
     DeviceMemory,
@@ -251,7 +251,7 @@ class Engine:
             with self._workspaces.capturing(stream, room) as start:
                 bases = start, start + room.scratch_start, self._addresses.get(wire.FAULT, 0)
                 with self._dense_words(work, start + room.copies_start, stream) as words:
-                    self._enqueue(work.bucket, words, bases, stream, overlap=True)
+                    enqueue_call(*self.routes.launchers(work.bucket, words, bases), stream)
             return
         if fault := self._lanes.take_fault(identity_of(stream)):
             raise InputError(f"in an earlier call on this stream, {fault}; this call has not run")

@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kimectl.base.sizes import MULTIPROCESSORS, evaluate, resolve
@@ -18,6 +19,7 @@ from kimectl.runtime.core.resources import Resource
 GEOMETRY = (*(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
 NODE_GEOMETRY = 8  # bytes
 _PORTABLE_CLUSTER = 8  # blocks
+_CAPTURED_ENDS: deque[tuple[int, ...]] = deque(maxlen=64)  # of the latest calls
 
 
 class KernelNode(NamedTuple):
@@ -149,6 +151,31 @@ class Launcher:
 
 
 AnyLauncher = Launcher | LibraryLauncher
+
+
+def _capture_end(stream: Any) -> tuple[int, ...]:
+    """The number of the stream's capture and the nodes that its next launch follows, if there are any."""
+    _, capture, _, nodes, *_ = check(cuda.cuStreamGetCaptureInfo(stream))
+    return (int(capture), *map(int, nodes)) if nodes else ()
+
+
+def enqueue_call(
+    launchers: Sequence[Callable[[Mapping[str, int], Any], None]], addresses: Mapping[str, int], stream: Any
+) -> None:
+    """In a capture, the first launch overlaps only another call of ours.
+
+    Other kernels seldom let their successor start early, and an edge that allows it costs up to 0.5 µs.
+    """
+    end = _capture_end(stream)
+    follows_stranger = bool(end) and end not in _CAPTURED_ENDS
+    for launch in launchers:
+        if follows_stranger and isinstance(launch, Launcher):
+            launch.without_overlap(addresses, stream)
+        else:
+            launch(addresses, stream)
+        follows_stranger = False
+    if end := _capture_end(stream):
+        _CAPTURED_ENDS.append(end)
 
 
 class ModuleTable:
