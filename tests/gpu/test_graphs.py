@@ -3,6 +3,7 @@ import time
 import pytest
 
 from kimectl import InputError
+from kimectl.runtime.core.driver import check, cuda
 from tests.gpu.serving_plans import (
     MIXED,
     MLP,
@@ -51,6 +52,23 @@ def test_one_graph_holds_a_chain_of_calls_in_several_buckets(torch, mlp):
     captured_chain = captured(lambda: results.append(chain()))
     captured_chain.replay()
     assert torch.equal(results[0], chain())
+
+
+def test_a_captured_call_overlaps_a_call_before_it_but_not_another_kernel(torch, mlp):
+    x, out = on_gpu(inputs(MLP, 70))["x"], poisoned(MLP, 70)
+    overlapping = []
+
+    def chain():
+        for step in (lambda: x.mul_(0.5), *[lambda: mlp(x=x, out=out)] * 2):
+            step()
+            graph = check(cuda.cuStreamGetCaptureInfo(torch.cuda.current_stream().cuda_stream))[2]
+            *_, edges, count = check(cuda.cuGraphGetEdges(graph, 64))
+            overlapping.append(sum(bool(edge.type) for edge in edges[:count]))
+
+    captured(chain).replay()
+    assert_right(MLP, out, {"x": x})
+    inside = overlapping[1]
+    assert inside > 0 and overlapping == [0, inside, 2 * inside + 1]
 
 
 def test_captured_scratch_survives_larger_eager_calls_between_replays(torch, mixed):

@@ -43,3 +43,15 @@ def test_a_moderate_fill_gives_the_models_result(is_added):
     with kimectl.load(kimectl.compile(exported(attend, q, k, v, mask))) as plan:
         got = plan(q=q.numpy(), k=k.numpy(), v=v.numpy(), mask=mask.numpy())
     assert_close(got, attend(q, k, v, mask), 1e-5)
+
+
+def test_an_exported_model_is_tuned_and_locked(tmp_path):
+    layers = torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64)
+    module, x = torch.nn.Sequential(*layers).cuda().half(), torch.randn(32, 64).cuda().half()
+    program, lock = torch.export.export(module, (x,)), tmp_path / "model.lock"
+    kimectl.compile(program, tune=True, lock=lock)
+    plan = kimectl.compile(program, lock=lock, warn=pytest.fail)
+    assert all(step.tuned for step in plan.programs[0].buckets[0].steps)
+    with kimectl.load(plan) as loaded:
+        found = loaded({plan.inputs[0].name: x})
+    assert_close(as_array(found.cpu()), module.float()(x.float()).detach().cpu(), 6e-3, "y")

@@ -3,6 +3,7 @@
 It runs one case of each op. With KIMECTL_TEST_ONNX_ALL=1 it runs them all, in about ten core-minutes.
 """
 
+import json
 import os
 from functools import cache
 
@@ -58,3 +59,19 @@ def test_an_encoder_with_padding_and_a_fully_padded_row_then_refitted(dtype, tol
                 each.refit(weights)
             found, wanted = (by_name(plan, each(inputs))["y"] for each in (loaded, reference))
             np.testing.assert_allclose(found, wanted, atol=tolerance, rtol=tolerance, equal_nan=False)
+
+
+def test_the_commands_tune_and_time_an_onnx_file(tmp_path, cli):
+    model = encoder_model(tmp_path / "model.onnx")
+    sizes = ("--set", "batch=4", "--set", "length=64")
+    for words in (
+        ("compile", model, "--dtype", "f16", *sizes, "--tune", "--lock", "tuned.lock", "-o", "tuned.kime"),
+        ("run", "tuned.kime", "--check"),
+        ("bench", model, *sizes, "--json", "bench.json"),
+        ("profile", model, *sizes),
+        ("gate", model, model, "--max-slowdown", "90%", "--max-processes", 6),
+    ):
+        done = cli(*words, timeout=240)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads((tmp_path / "tuned.lock").read_text())["choices"]
+    assert json.loads((tmp_path / "bench.json").read_text())["cases"][0]["timings"]
