@@ -19,7 +19,9 @@ DEVICE u32 remote(u32 address, u32 rank) {
 // Relaxed, since a release would wait for every earlier store to reach L2. It publishes only
 // barriers that `publish_barriers` followed.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-DEVICE void cluster_wait() { TIMELINE_WAIT(asm volatile("barrier.cluster.wait;" ::: "memory")); }
+DEVICE void cluster_wait() {
+  TIMELINE_WAIT(asm volatile("barrier.cluster.wait;" ::: "memory"));
+}
 DEVICE void cluster_rendezvous() { cluster_arrive(), cluster_wait(); }
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
