@@ -52,7 +52,9 @@ class Source:
         with needing_onnx():
             from kimectl.importers.onnx import OnnxWeights, import_like
 
-        if not (model := OnnxWeights.open(weights)).is_taken_whole(self.spec.weights):
+        # The `from:` names of a spec are its author's word, but a traced model's are nobody's.
+        model = OnnxWeights.open(weights)
+        if not model.is_taken_whole(self.spec.weights, is_plain=not self.imported):
             return self
         try:
             imported = import_like(model, self.spec)

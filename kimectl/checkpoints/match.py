@@ -12,6 +12,7 @@ from kimectl.base.tensors import INDEX, Weight
 from kimectl.checkpoints.compressed import keys_of, packed_names, plain_name, takes_codes
 from kimectl.checkpoints.experts import with_single_experts
 from kimectl.checkpoints.fitting import label
+from kimectl.checkpoints.inferred import inference_fault
 from kimectl.checkpoints.names import (
     is_constant,
     listing,
@@ -60,7 +61,8 @@ class Lookup:
         distinct = len(set(map(without_tools, checkpoint.tensors))) == len(checkpoint.tensors)
         spell = without_tools if distinct else str
         self.prefix = prefix = spell(prefix)
-        spelt = ((spell(key), key) for key in checkpoint.tensors)
+        spelt = [(spell(name), key) for name, key in checkpoint.synonyms.items()]
+        spelt += [(spell(key), key) for key in checkpoint.tensors]
         self.keys = {name.removeprefix(prefix): key for name, key in spelt if name.startswith(prefix)}
         self._sources = {weight: spell(weight.source) for weight in weights}
         self.sharers = Counter(self._sources.values())  # how many weights have each `from:` name
@@ -220,6 +222,8 @@ class Match:
         self.absent = [
             weight for weight in weights if weight not in lookup.hits and not is_constant(weight.source)
         ]
+        if fault := inference_fault(map(lookup.wanted, self.absent), lookup.keys):
+            raise InputError(f"{checkpoint.title} {fault}")
         self.parts = {weight: self._parts(weight, hit) for weight, hit in lookup.hits.items()}
         # The keys under the prefix that belong to no layer that is read, by their names after it.
         self.strays = self._judge_unused()

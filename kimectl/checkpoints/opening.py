@@ -37,6 +37,7 @@ class Checkpoint:
     config: ModelConfig = field(default_factory=ModelConfig)
     # What the tensors that were taken so far depend on.
     files: Callable[[], tuple[MappedFile | Stamp, ...]] = tuple
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # other names that its tensors answer to
 
     @property
     def is_dict(self) -> bool:
@@ -81,7 +82,10 @@ def open_checkpoint(
                 from kimectl.checkpoints.onnx.record import OnnxWeights
 
             model = OnnxWeights.open(given)
-            return Checkpoint(model.tensors(assets or {}), path, config, model.file.files)
+            tensors = model.tensors(assets or {})
+            # Only plans of ONNX files and of folders have assets, and they use a layer's matrix as it is.
+            synonyms = model.synonyms(tensors, is_plain=bool(assets))
+            return Checkpoint(tensors, path, config, model.file.files, synonyms)
         case Format.PLAN:
             return _open_plan(path, read_plan(path), weights)
         case Format.PICKLE:

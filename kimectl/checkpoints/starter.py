@@ -11,6 +11,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
 from kimectl.base.records import section
 from kimectl.checkpoints.config import ModelConfig, Section
+from kimectl.checkpoints.inferred import as_inferred, as_parameter
 from kimectl.checkpoints.names import natural_order
 from kimectl.checkpoints.opening import Checkpoint
 from kimectl.checkpoints.unused import foreign_form
@@ -159,7 +160,7 @@ class Layers:
             return None
         transpose = self._swapped and name.endswith((*_GPT_WIDENING, "c_proj.weight"))
         outputs, inputs = stored.shape[::-1] if transpose else stored.shape
-        bias_name = f"{name.removesuffix('weight')}bias"
+        bias_name = f"{as_parameter(name).removesuffix('weight')}bias"
         bias = self._checkpoint[bias_name] if bias_name in self._names else None
         fits = bias and bias.shape == (outputs,) and bias.dtype in _PLAIN_TYPES
         return Linear(name, outputs, inputs, stored.dtype, transpose, bias_name if fits else None)
@@ -168,10 +169,11 @@ class Layers:
         among = set(names)
         for name in names:
             for activation, *stems in _BLOCKS:
-                if not f".{name}".endswith(f".{stems[0]}.weight"):
+                if not f".{as_parameter(name)}".endswith(f".{stems[0]}.weight"):
                     continue
-                prefix = name.removesuffix(f"{stems[0]}.weight")
+                prefix = as_parameter(name).removesuffix(f"{stems[0]}.weight")
                 sources = [f"{prefix}{stem}.weight" for stem in stems]
+                sources = [each if each in among else as_inferred(each) for each in sources]
                 layers = [layer for source in sources if source in among and (layer := self.linear(source))]
                 if len(layers) == len(stems):
                     *widening, down = layers
@@ -185,6 +187,7 @@ class Layers:
         for name in self._checkpoint:
             if name.startswith(prefix) and not re.search("att(n|ention)", name.removeprefix(prefix)):
                 owner = re.sub("bias$", "weight", name)
+                owner = owner if owner in self._names else as_inferred(owner)
                 shape = self._checkpoint[owner if owner in self._names else name].shape
                 if len(shape) != 2 and shape[:1] == (down.inputs,):
                     return name

@@ -48,13 +48,18 @@ def test_minilm_agrees_with_onnxruntime(minilm, dtype, tolerance):
         assert (errors < tolerance).all()
 
 
-def test_minilm_has_about_the_launches_of_its_folder_and_takes_the_folders_weights(minilm):
+def test_minilm_has_about_the_launches_of_its_folder_and_takes_the_folders_weights(minilm, tmp_path):
     folder = downloaded(MINILM)
     ours, theirs = (read_source(each, print, dtype="f16") for each in (minilm, folder))
     assert [ours.imported.text.count(f" {op}(") for op in ("attention", "layer_norm", "gelu")] == [6, 13, 6]
     assert len(lower(ours.spec).tasks) <= len(lower(theirs.spec).tasks) + 5
     inputs, plan = padded_batch([6, 3], 6), on_cpu(minilm)
     before = plan(inputs)
+    with pytest.raises(kimectl.InputError, match=r"query\.inferred_weight.*export the new model"):
+        plan.refit(folder)
+    text = read_source(minilm, print).imported.text
+    (spec := tmp_path / "plain.yaml").write_text(text.replace(".inferred_", "."))
+    plan = on_cpu(spec, None, minilm)
     plan.refit({each.source: np.zeros(each.stored_shape, np.float32) for each in plan.weights})
     assert not plan(inputs).any()
     plan.refit(folder)

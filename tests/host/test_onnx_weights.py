@@ -1,6 +1,8 @@
 """An ONNX file as a checkpoint, and refits between PyTorch's exports of one model."""
 
 import json
+import warnings
+from collections import OrderedDict
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +14,11 @@ torch = pytest.importorskip("torch")
 import kimectl  # noqa: E402
 from kimectl import InputError  # noqa: E402
 from kimectl.build.sources import read_source  # noqa: E402
+from kimectl.checkpoints.inferred import as_parameter  # noqa: E402
 from kimectl.checkpoints.opening import open_checkpoint  # noqa: E402
+from kimectl.checkpoints.starter import draft_spec  # noqa: E402
 from kimectl.tensorio.onnx_file import OnnxFile  # noqa: E402
+from kimectl.tensorio.safetensors import write_tensors  # noqa: E402
 from tests.model_folders import plan_of  # noqa: E402
 from tests.onnx_models import encoder_model, exported, normal, on_cpu, onnx_model, padded_batch  # noqa: E402
 
@@ -75,6 +80,12 @@ def assert_computes(plan, module, inputs):
         torch.testing.assert_close(plan(inputs), module(**inputs), rtol=1e-4, atol=1e-4)
 
 
+def spec_of(path, folder, is_plain=False):
+    text = read_source(path, print).imported.text
+    (spec := folder / "spec.yaml").write_text(text.replace(".inferred_", ".") if is_plain else text)
+    return spec
+
+
 @pytest.fixture(params=[False, True], ids=["torchscript", "dynamo"])
 def dynamo(request):
     return request.param
@@ -85,10 +96,18 @@ def test_a_text_model_is_refitted_from_either_exporter_and_from_its_parameters(d
     path = exported(fresh, IDS, tmp_path / "fresh.onnx", dynamo, axes)
     plan, text = on_cpu(path), read_source(path, print).imported.text
     assert [text.count(f"{op}(") for op in ("attention", "layer_norm", "gelu")] == [2, 2, 2]
-    assert {each.source for each in plan.weights} == {name for name, _ in fresh.named_parameters()}
+    sources = {each.source for each in plan.weights}
+    assert set(map(as_parameter, sources)) == {name for name, _ in fresh.named_parameters()}
+    assert sum("inferred_" in name for name in sources) == (0 if dynamo else 7)
     assert_computes(plan, fresh, {"ids": IDS["ids"][:1, :3]})
     for seed, exporter in enumerate((dynamo, not dynamo)):
         plan.refit(exported(other := trained(Text(), seed), IDS, tmp_path / f"{seed}.onnx", exporter, axes))
+        assert_computes(plan, other, IDS)
+    if not dynamo:
+        with pytest.raises(InputError, match="only inferred"):
+            plan.refit(other.state_dict())
+        plan = on_cpu(spec_of(path, tmp_path, is_plain=True), None, path)
+        plan.refit(tmp_path / "1.onnx")
         assert_computes(plan, other, IDS)
     plan.refit((other := trained(Text(), 2)).state_dict())
     assert_computes(plan, other, IDS)
@@ -100,7 +119,7 @@ def test_a_text_model_is_refitted_from_either_exporter_and_from_its_parameters(d
 def test_a_plan_with_a_tied_head_refuses_an_untied_one(axes, tmp_path):
     plan = on_cpu(exported(Text(), IDS, tmp_path / "tied.onnx", False, ("batch", "length")))
     untied = exported(Text(is_tied=False), IDS, tmp_path / "untied.onnx", False, axes)
-    with pytest.raises(InputError, match=r"holds them as one weight|no place for 'head\.weight'"):
+    with pytest.raises(InputError, match=r"holds them as one weight|no place for 'head\.inferred_weight'"):
         plan.refit(untied)
 
 
@@ -108,8 +127,8 @@ def test_a_filter_with_a_batch_norm_folded_in_is_not_taken_for_the_parameter(dyn
     first, second = trained(Vision()), trained(Vision(), 2)
     plan = on_cpu(exported(first, IMAGES, tmp_path / "first.onnx", dynamo))
     assert_computes(plan, first, IMAGES)
-    with pytest.raises(InputError, match=r"stem\.0\.folded_weight"):
-        plan.refit(second.state_dict())
+    with pytest.raises(InputError, match=r"stem\.0\.folded_weight.*batch norm.*export the new model"):
+        plan.refit(second.state_dict(), partial=True)
     plan.refit(exported(second, IMAGES, tmp_path / "second.onnx", dynamo))
     assert_computes(plan, second, IMAGES)
 
@@ -136,11 +155,11 @@ def test_what_is_folded_from_a_parameter_stays_a_weight(dynamo, tmp_path):
 def test_a_spec_takes_an_onnx_files_matrices_by_pytorchs_names(tmp_path, write_spec):
     model = trained(Text())
     path = exported(model, IDS, tmp_path / "model.onnx", False)
-    weights = {"w": {"shape": [16, 16], "from": "blocks.1.k.weight"}}
+    weights = {"w": {"shape": [16, 16], "from": "blocks.1.k.inferred_weight"}}
     spec = write_spec(dtype="f32", inputs={"x": [2, 16]}, weights=weights, ops={"y": "linear(x, w)"})
     x = torch.from_numpy(normal(2, 16))
     torch.testing.assert_close(on_cpu(spec, weights=path)(x=x), model.blocks[1].k(x).detach())
-    assert open_checkpoint(path).tensors.keys() == model.state_dict().keys()
+    assert set(map(as_parameter, open_checkpoint(path).tensors)) == model.state_dict().keys()
 
 
 def test_a_config_beside_the_weights_does_not_make_the_plan_a_folders(tmp_path):
@@ -268,18 +287,84 @@ def test_a_file_is_parsed_once(tunable, tmp_path, monkeypatch):
     assert len(paths) == 2
 
 
-def test_a_matrix_that_a_layer_computes_is_not_taken_for_its_parameter(tmp_path):
-    class Scaled(nn.Linear):
-        def forward(self, x):
-            return nn.functional.linear(x, self.weight * 0.25, self.bias)
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight * 0.25, self.bias)
 
+
+def test_an_inferred_matrix_is_taken_only_from_another_export(tmp_path):
+    first, second = (trained(nn.Sequential(Scaled(16, 16)), seed) for seed in (1, 2))
+    inputs, state = {"input": ROWS["x"]}, second.state_dict()
+    path = exported(first, inputs, tmp_path / "first.onnx", False)
+    write_tensors(saved := tmp_path / "model.safetensors", {key: each.numpy() for key, each in state.items()})
+    plan = on_cpu(path)
+    for refit in (
+        lambda: plan.refit(state),
+        lambda: plan.refit(saved),
+        lambda: plan.refit({"0.weight": state["0.weight"]}, partial=True),
+        lambda: plan.refit({f"net.{key}": each for key, each in state.items()}, prefix="net."),
+        lambda: on_cpu(path, weights=saved),
+        lambda: on_cpu(spec_of(path, tmp_path), weights=saved),
+    ):
+        with pytest.raises(InputError, match=r"'0\.inferred_weight': .*scaling.*export the new model.*init"):
+            refit()
+    assert_computes(plan, first, inputs)
+    plan.refit({"0.bias": state["0.bias"]}, partial=True)
+    for model, exporter in ((second, False), (first, True)):
+        plan.refit(exported(model, inputs, tmp_path / f"{exporter}.onnx", exporter))
+        assert_computes(plan, model, inputs)
+
+
+def test_a_matrix_is_not_scaled_twice_or_left_unscaled_by_an_onnx_file(tmp_path):
+    model, inputs = trained(nn.Sequential(Scaled(16, 16))), {"input": ROWS["x"]}
+    folded = exported(model, inputs, tmp_path / "folded.onnx", False)
+    program = torch.export.export(model, (ROWS["x"],))
+    for refit in (on_cpu(program).refit, lambda path: on_cpu(program, weights=path)):
+        with pytest.raises(InputError, match=r"cannot give '0\.weight': kimectl only inferred"):
+            refit(folded)
+    whole = tmp_path / "whole.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (ROWS["x"],), whole, input_names=["input"], dynamo=True, optimize=False)
+    with pytest.raises(InputError, match=r"cannot give '0\.inferred_weight'"):
+        on_cpu(spec_of(folded, tmp_path), weights=whole)
+
+
+def test_a_computed_tensor_that_equals_a_parameter_is_not_taken_for_its_own(tmp_path):
+    class Offset(nn.LayerNorm):
+        def forward(self, x):
+            return nn.functional.layer_norm(x, [16], 1 + self.weight, self.bias)
+
+    model = nn.Sequential(nn.LayerNorm(16), Offset(16))
+    nn.init.zeros_(model[1].weight)
+    plan = on_cpu(exported(model, {"input": ROWS["x"]}, tmp_path / "model.onnx", True))
+    with pytest.raises(InputError, match=r"1\.inferred_weight"):
+        plan.refit(trained(model).state_dict())
+
+
+def test_a_matrix_that_a_layer_computes_is_not_taken_for_its_parameter(tmp_path):
     first, second = (trained(nn.Sequential(Scaled(16, 16)), seed) for seed in (1, 2))
     inputs = {"input": ROWS["x"]}
     plan = on_cpu(exported(first, inputs, tmp_path / "first.onnx", True))
-    with pytest.raises(InputError, match=r"leaves '0\.weight' unused"):
+    with pytest.raises(InputError, match=r"cannot give '0\.inferred_weight'"):
         plan.refit(second.state_dict())
-    plan.refit(exported(second, inputs, tmp_path / "second.onnx", True))
-    assert_computes(plan, second, inputs)
+    for model, exporter in ((second, True), (first, False)):
+        plan.refit(exported(model, inputs, tmp_path / f"{exporter}.onnx", exporter))
+        assert_computes(plan, model, inputs)
+
+
+def test_a_head_that_only_equals_the_table_is_not_left_behind(dynamo, tmp_path):
+    model = Text(is_tied=False)
+    model.head.weight.data = model.table.weight.data.clone()
+    plan = on_cpu(exported(model, IDS, tmp_path / "model.onnx", dynamo))
+    with pytest.raises(InputError, match=r"cannot give .*'table\.inferred_weight'"):
+        plan.refit(trained(model).state_dict())
+
+
+def test_a_starting_spec_finds_the_block_and_biases_of_inferred_matrices(tmp_path):
+    model = nn.Sequential(OrderedDict(fc1=nn.Linear(16, 32), act=nn.GELU(), fc2=nn.Linear(32, 16)))
+    path = exported(model, {"input": ROWS["x"]}, tmp_path / "model.onnx", False)
+    text = draft_spec(open_checkpoint(path), "").text()
+    assert all(each in text for each in ("fc1.inferred_weight", "fc1.bias", "fc2.bias", "gelu("))
 
 
 def test_a_large_constant_outlasts_refits_and_reaches_an_edited_spec(tmp_path):

@@ -81,6 +81,11 @@ class Kinds:
                 return name
         return None
 
+    @staticmethod
+    def folded_from(use: Use) -> list[str]:
+        """The tensors that the newer exporter worked it out from."""
+        return re.findall(r"'([^']*)'", str(use.source.metadata_props.get(_FOLDED_FROM, "")))
+
     def is_rewritten(self, use: Use) -> bool:
         """Whether an optimiser has changed it and kept its name, as in folding a batch norm."""
         if use.node and "FuseBatchNorm" in str(use.node.metadata_props.get(_REWRITES)):
@@ -116,8 +121,8 @@ class Kinds:
 
     def _is_from_parameters(self, use: Use) -> bool | None:
         """Whether PyTorch's exporter worked it out from what a checkpoint holds. None if nothing says."""
-        if self._saved and (listed := use.source.metadata_props.get(_FOLDED_FROM)):
-            return not self._saved.isdisjoint(re.findall(r"'([^']*)'", str(listed)))
+        if self._saved and (listed := self.folded_from(use)):
+            return not self._saved.isdisjoint(listed)
         return True if self._keeps_constants_apart and str(use.source.name).startswith("onnx::") else None
 
     def _is_plain(self, use: Use, is_vector: bool, allows_uniform: bool) -> bool:

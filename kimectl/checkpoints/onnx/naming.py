@@ -8,6 +8,9 @@ each use of a tensor is named apart, by the first of these that applies:
 2. for the matrix of a linear layer, that of the parameter that it is the transpose of;
 3. `folded_weight` or `folded_bias` in its layer;
 4. its place in the graph, with a hash of the graph, which no other graph shares.
+
+Where the file does not show that the tensor is that parameter unchanged, the name says so, as in
+`fc.inferred_weight`.
 """
 
 import re
@@ -18,6 +21,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from kimectl.checkpoints.inferred import as_inferred, as_parameter
 from kimectl.checkpoints.onnx.kinds import LAYERS, NORMS, Kinds
 from kimectl.checkpoints.onnx.uses import SCOPES, Use, Walk, scope_of
 from kimectl.tensorio.mapped import LazyTensor, fetch
@@ -53,6 +57,16 @@ def _joined(layer: str, leaf: str) -> str:
     return f"{layer}.{leaf}" if layer else leaf
 
 
+def _class_of(use: Use) -> str:
+    """That of the module which reads it. Only the newer exporter says."""
+    listed = use.node.metadata_props.get(_CLASSES, "") if use.node else ""
+    return "".join(re.findall(r"'([^']*)'", str(listed))[-2:-1])
+
+
+def _is_in_torch_layer(use: Use) -> bool:
+    return _class_of(use).startswith("torch.nn.modules.")
+
+
 def name_weights(file: OnnxFile, walk: Walk) -> dict[Use, Name]:
     """The uses that are left out are of constants."""
     return _Naming(file, walk).names
@@ -81,7 +95,12 @@ class _Naming:
             if all(self._is_same(first, each, wishes, wanted) for each in others):
                 self.names |= {use: wishes[use] for use in (first, *others)}
         self._name_by_place(use for use in uses if use not in self.names)
-        self.names = {use: self._tied(use) for use in uses}
+        tied = {use: self._tied(use) for use in uses}
+        doubtful = {name.text for use, name in tied.items() if self._is_tied_by_values(use, name)}
+        self.names = {
+            use: replace(name, text=as_inferred(name.text)) if name.text in doubtful else name
+            for use, name in tied.items()
+        }
 
     @staticmethod
     def _is_same(first: Use, other: Use, wishes: dict[Use, Name], wanted: LazyTensor) -> bool:
@@ -101,8 +120,9 @@ class _Naming:
         if name := self._parameter(use):
             return Name(name)
         if use.slot == ("MatMul", 1) and len(use.tensor.shape) == 2:
-            name = self._linear(use)
-            return Name(name, transposed=True) if name else None
+            if not (name := self._linear(use)):
+                return None
+            return Name(name if self._is_transposed_only(use) else as_inferred(name), transposed=True)
         if use.slot[0] in LAYERS and use.index in (1, 2) and (matrix := self._by_place.get((use.node, 1))):
             # After folding, the newer exporter's node has the batch norm's scope, but the filter its name.
             given = self._kinds.given_name(matrix) if len(self._sharing[matrix.source]) == 1 else None
@@ -125,10 +145,18 @@ class _Naming:
             return name
         op, index = use.slot
         if op in (*LAYERS, *NORMS, "PRelu") and 0 < index < len(_PARAMETERS):
-            return _joined(use.scope, _PARAMETERS[index])
-        if op == "Add" and self._ops[use.scope] <= _IN_LINEAR:
-            return _joined(use.scope, "bias")
-        return _joined(use.scope, leaf) if op == home.slot[0] else None
+            leaf = _PARAMETERS[index]
+        elif op == "Add" and self._ops[use.scope] <= _IN_LINEAR:
+            leaf = "bias"
+        elif op != home.slot[0]:
+            return None
+        # Another kind of layer may have computed an equal tensor, as `1 + weight` gives ones.
+        is_known = _is_in_torch_layer(use) or _class_of(use) == _class_of(home)
+        return _joined(use.scope, leaf) if is_known else as_inferred(_joined(use.scope, leaf))
+
+    def _is_transposed_only(self, use: Use) -> bool:
+        """Whether the file shows that a matrix with a made-up name is a parameter's transpose."""
+        return _is_in_torch_layer(use) and len(self._kinds.folded_from(use)) <= 1
 
     def _module(self, use: Use) -> str:
         """Its scope, but for the older exporter's `fc_1`, which may be a second call of `fc`."""
@@ -137,10 +165,6 @@ class _Naming:
 
     def _linear(self, use: Use) -> str | None:
         assert use.node
-        # A layer of the model's own may have computed its matrix. Only the newer exporter names the class.
-        classes = re.findall(r"'([^']*)'", str(use.node.metadata_props.get(_CLASSES, "")))
-        if len(classes) > 1 and not classes[-2].startswith("torch.nn.modules."):
-            return None
         readers = [each for output in use.node.outputs for each in output.uses()]
         if len(readers) == 1 and readers[0].node.op_type == "Add":
             bias = self._by_place.get((readers[0].node, 1 - readers[0].idx))
@@ -149,8 +173,16 @@ class _Naming:
                     use.scope or sum(each.aliases == bias.aliases for each in self._sharing[bias.source]) == 1
                 )
                 if is_own and (name := self._parameter(bias)) and name.endswith("bias"):
-                    return name.removesuffix("bias") + "weight"
+                    return as_parameter(name).removesuffix("bias") + "weight"
         return f"{self._module(use)}.weight" if use.scope and self._ops[use.scope] <= _IN_LINEAR else None
+
+    def _is_tied_by_values(self, use: Use, name: Name) -> bool:
+        """Whether it may only have been equal to the table whose name it takes."""
+        if name.text == self.names[use].text:
+            return False
+        if not name.transposed:
+            return use.slot == ("Gather", 0)  # exporters store equal tables once
+        return not any(self._kinds.folded_from(use) == [table.source.name] for table in self._tables)
 
     def _tied(self, use: Use) -> Name:
         """A table of embeddings that is also a matrix of a product is one weight."""

@@ -12,6 +12,7 @@ from kimectl.base.records import from_data, to_data
 from kimectl.base.sizes import Size
 from kimectl.base.tensors import Weight
 from kimectl.base.text import printable
+from kimectl.checkpoints.inferred import as_inferred, as_parameter
 from kimectl.checkpoints.names import listing, without_wrappers
 from kimectl.checkpoints.onnx import RECORD
 from kimectl.checkpoints.onnx.naming import Name, are_equal, name_weights
@@ -63,6 +64,11 @@ def _short(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
+def compared_name(name: str) -> str:
+    """The same for a weight in every export, though one exporter may keep a name that another drops."""
+    return without_wrappers(as_parameter(name))
+
+
 class OnnxWeights:
     """It can stand for its file's path, so that the file is parsed once however often it is opened."""
 
@@ -88,10 +94,22 @@ class OnnxWeights:
         record = to_data(Record(self.walk.digest, tuple(uses), computation), terse=True)
         return {RECORD: json.dumps(record, separators=(",", ":")).encode()}
 
-    def is_taken_whole(self, weights: Iterable[Weight]) -> bool:
+    def is_taken_whole(self, weights: Iterable[Weight], is_plain: bool) -> bool:
         """Whether a spec takes all of the file's weights, as that of `init --model` does."""
         sources = {weight.source for weight in weights}
-        return all(name.text in sources for name in self.names.values())
+        names = {name.text for name in self.names.values()}
+        return names <= sources | {
+            key for name, key in self.synonyms(names, is_plain).items() if name in sources
+        }
+
+    def synonyms(self, keys: Iterable[str], is_plain: bool) -> dict[str, str]:
+        """Other names that these may go by. `is_plain` says that the plan does no work on its parameters.
+
+        A parameter stands for an inferred tensor unless this graph does work on it that another may fold.
+        """
+        worked_on = {name.text for use, name in self.names.items() if not self.walk.is_used_as_stored(use)}
+        found = {as_inferred(key): key for key in keys if key not in worked_on}
+        return found | {as_parameter(key): key for key in found.values() if is_plain}
 
     def record_in(self, assets: Mapping[str, bytes]) -> Record:
         try:
@@ -113,12 +131,12 @@ class OnnxWeights:
         return aliases | {name.text: name.tensor(use) for use, name in self.names.items()}
 
     def plan_names(self, record: Record) -> dict[str, set[str]]:
-        """For each of its weights, those of the plan that `tensors` gives it to, without wrappers."""
+        """For each of its weights, those of the plan that `tensors` gives it to, as they are compared."""
         entries = dict(zip(self.walk.uses, record.uses, strict=True)) if self._has_graph(record) else {}
         found: dict[str, set[str]] = {}
         for use, name in self.names.items():
             given = [entries[use].weight] if entries else [name.text, name.alias]
-            found.setdefault(name.text, set()).update(map(without_wrappers, filter(None, given)))
+            found.setdefault(name.text, set()).update(map(compared_name, filter(None, given)))
         return found
 
     def doubt(self, record: Record) -> str:
@@ -165,9 +183,9 @@ class OnnxWeights:
         return tensors
 
     def _check_known(self, record: Record) -> None:
-        known = {without_wrappers(entry.weight) for entry in record.uses}
+        known = {compared_name(entry.weight) for entry in record.uses}
         names = dict.fromkeys(name.text for name in self.names.values())
-        if unknown := [name for name in names if without_wrappers(name) not in known]:
+        if unknown := [name for name in names if compared_name(name) not in known]:
             raise self.error(
                 f"{_OTHER_GRAPH}, and the plan has no place for {listing(unknown)}. "
                 "It is another model, or its exporter has folded other tensors"

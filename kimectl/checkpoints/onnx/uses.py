@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -83,6 +84,28 @@ class Walk:
             self._visit(output)
             self._note(None, index, output)
         self.digest = self._hash.hexdigest()
+
+    def is_used_as_stored(self, use: Use) -> bool:
+        """Whether it meets what the inputs give with no work done on it, but for transposes and casts."""
+        pending, seen = [use.node], set[ir.Node]()
+        while pending:
+            if (node := pending.pop()) is None or node in self._varying or node in seen:
+                continue
+            if node.op_type not in ("Transpose", "Cast", "Identity"):
+                return False
+            seen.add(node)
+            pending += (each.node for output in node.outputs for each in output.uses())
+        return True
+
+    @cached_property
+    def _varying(self) -> set[ir.Node]:
+        """The nodes that depend on an input."""
+        found = set[ir.Node]()
+        for node in self.nodes:
+            sources = (aliases_of(value)[-1] for _, _, value in _read_by(node) if value is not None)
+            if any(each in self._places or each.producer() in found for each in sources):
+                found.add(node)
+        return found
 
     def _producer(self, value: ir.Value | None) -> ir.Node | None:
         if value is None or self._file.stored(source := aliases_of(value)[-1]):

@@ -14,8 +14,7 @@ import numpy as np
 from kimectl.base.dtypes import Array, DType
 from kimectl.base.errors import InputError
 from kimectl.base.sizes import Size, canonical, format_shape, substitute
-from kimectl.checkpoints.names import without_wrappers
-from kimectl.checkpoints.onnx.record import Computation, OnnxWeights, Step
+from kimectl.checkpoints.onnx.record import Computation, OnnxWeights, Step, compared_name
 from kimectl.importers.onnx.reader import read_with_axes
 from kimectl.importers.traced.graph import Traced, Value, in_order
 from kimectl.importers.traced.passes import run_passes
@@ -173,7 +172,7 @@ class _Comparison:
         types = ours.dtype, theirs.dtype
         if ours.dtype is not theirs.dtype and not all(each.is_float and not each.is_fp8 for each in types):
             return f"it has {theirs.dtype} where the plan has {ours.dtype}"
-        if ours.op == "weight" and without_wrappers(ours.name) not in self._weights[theirs.name]:
+        if ours.op == "weight" and compared_name(ours.name) not in self._weights[theirs.name]:
             return f"it reads '{theirs.name}' where the plan reads '{ours.name}'"
         if ours.op == "input" and ours.name != self._inputs[theirs.name]:
             return f"it reads '{theirs.name}' where the plan reads '{ours.name}'"
