@@ -61,6 +61,17 @@ def cases():
                 m=4,
             ),
         ],
+        "grouped convolutions": [
+            case(
+                ["conv2d(x, w, 2, 1, groups=3) + dy", "conv2d_dgrad(dy, w, 2, 1, groups=3) + x"],
+                {"x": ["m", 9, 7, 72], "dy": ["m", 5, 4, 120]},
+                {"w": [120, 24, 3, 3]},
+                m=4,
+            ),
+            case(["conv1d(x, w, groups=4) + b"], {"x": ["m", 37, 128]}, {"w": [96, 32, 3], "b": [96]}, m=4),
+            # Only the portable family takes this one.
+            case(["conv3d(x, w, groups=2)"], {"x": ["m", 3, 4, 5, 48]}, {"w": [80, 24, 2, 2, 2]}, m=4),
+        ],
         "images": [
             case(
                 ["conv2d(x, w, 2, 3)"],

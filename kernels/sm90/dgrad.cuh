@@ -1,4 +1,5 @@
-// A data gradient as a convolution of dy, with the forward filter read transposed. Needs FILTERS.
+// A data gradient as a convolution of dy, with the forward filter read transposed.
+// Needs a section's FILTERS, and SECTION_QUARTERS.
 //
 // Along an axis of stride s, the positions s q + phase of one phase are reached by the same taps, each from
 // dy's position q + shift. So each phase is a convolution of stride 1 with only those taps, and no work is
@@ -73,32 +74,41 @@ struct Gradients : Tailed {
 
   DEVICE void prefetch(const Tile&, int) const {}
   DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
-    const Phasing phasing(tile.group);
+    const Phasing phasing(place_of(tile.group));
     const Point tap = phasing.tap(step);
     const Point shift = {0, phasing.depth.shift(tap.depth) - least.depth, phasing.height.shift(tap.height) - least.height,
                          phasing.width.shift(tap.width) - least.width};
     part(tile, [&](const TensorMap& map, int row, int offset) {
       const Point at = Phasing::point(row);
       const Point start = {at.image, at.depth + least.depth, at.height + least.height, at.width + least.width};
-      load_pixels<CLUSTER_N>(map, Phasing::filter(step), start, shift, destination + offset, landed);
+      load_pixels<CLUSTER_N>(map, Phasing::filter(step), start, shift, destination + offset, landed,
+                             section_of(tile.group));
     });
   }
 };
 
-// The packed filter's blocks are squares of filters by channels already. One box takes several.
+// The packed filter's blocks are squares of filters by channels already. One box takes several, unless
+// each section of a block is a plane of the map.
 struct FilterSquares {
+  static constexpr int BOXES = SECTIONS > 1 ? W_ROWS / 64 : 1;
   const TensorMap& map;
 
-  DEVICE Corner corner(const Tile& tile, int step) const {
-    const Point tap = Phasing(tile.group).tap(step);
+  DEVICE Corner corner(const Tile& tile, int step, int box) const {
+    const Point tap = Phasing(place_of(tile.group)).tap(step);
     const int index = (tap.depth * Image::H::TAPS + tap.height) * Image::W::TAPS + tap.width;
-    return {0, Phasing::filter(step), int(index * CHANNEL_BLOCKS + u32(tile.column + w_part()) / 64)};
+    const int block = index * CHANNEL_BLOCKS + u32(tile.column + w_part()) / 64 + box;
+    return {0, Phasing::filter(step), block * SECTIONS + section_of(tile.group)};
   }
 
   DEVICE void prefetch_descriptors() const { map.prefetch_descriptor(); }
-  DEVICE int bytes(const Tile&) const { return W_BYTES; }
-  DEVICE void prefetch(const Tile& tile, int step) const { map.prefetch(corner(tile, step)); }
+  DEVICE int bytes(const Tile&) const { return W_BYTES / 4 * SECTION_QUARTERS; }
+  DEVICE void prefetch(const Tile& tile, int step) const {
+#pragma unroll
+    for (int box = 0; box < BOXES; box++) map.prefetch(corner(tile, step, box));
+  }
   DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
-    map.load<CLUSTER_M>(corner(tile, step), destination + w_part() * ROW_BYTES, landed, tile.sole);
+#pragma unroll
+    for (int box = 0; box < BOXES; box++)
+      map.load<CLUSTER_M>(corner(tile, step, box), destination + (w_part() + 64 * box) * ROW_BYTES, landed, tile.sole);
   }
 };

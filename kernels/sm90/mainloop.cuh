@@ -22,7 +22,7 @@ struct Factors {
   }
 };
 
-struct MainLoop {
+template <class Factors> struct LoopOver {
   template <class During, class Issued>
   DEVICE void operator()(Sums& sums, Shared shared, Cursor& cursor, const Tile& tile, int member, During during,
                          Issued issued) const {
@@ -49,3 +49,4 @@ struct MainLoop {
     sums.finish(shared.drained(in_use));
   }
 };
+using MainLoop = LoopOver<Factors>;

@@ -28,6 +28,10 @@ struct Share {
   DEVICE Share(u32 scouts) : first((blockIdx.x - scouts) / CLUSTER), stride((gridDim.x - scouts) / CLUSTER) {}
 };
 
+// The two parts of a tile's group, where a grouped convolution has several SECTIONS: see sections.cuh.
+DEVICE int section_of(u32 group) { return group % SECTIONS; }
+DEVICE int place_of(u32 group) { return group / SECTIONS; }
+
 struct Span { int first, steps; };  // of K
 
 struct Tile {

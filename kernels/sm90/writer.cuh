@@ -36,7 +36,8 @@ template <class Schedule> struct Writer {
   template <int KIND, bool CLAMPED> DEVICE Operands load(Place offset) const {
     const Place at = origin + offset;
     const int row = max(schedule.output_row(origin.group, min(u32(at.row), u32(origin.row_end - 1))), 0);
-    return epilogue.template load<RUN, CLAMPED, KIND>(row, at.column, result.columns);
+    const int column = section_of(origin.group) * result.columns + at.column;
+    return epilogue.template load<RUN, CLAMPED, KIND>(u32(row) / SECTIONS, column, SECTIONS * result.columns);
   }
 
   DEVICE void load_unit(int unit) {

@@ -9,14 +9,13 @@ from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
-from kimectl.families.window import Geometry, geometry
+from kimectl.families.window import NARROW_GROUP, Geometry, geometry
 from kimectl.ir import ops
 from kimectl.ir.geometry import part_pixels
 from kimectl.ir.operand import ACCESS_BYTES
 from kimectl.plan.launch import Pointer
 
 _THREADS, _RESIDENT = 256, 2
-_MOST_READ = 16  # channels of a group
 _SLICE = 64  # channels of a block
 _FILTER_BYTES = 40 << 10  # of shared memory
 _STRIP_PIXELS, _MOST_STRIP_PIXELS, _LONGEST_SPAN = 4, 8, 64
@@ -51,9 +50,8 @@ def _vectors(groups: int, read: int, written: int, widest: int) -> tuple[int, in
 def _sharing(task: Task) -> _Sharing | None:
     shape, element = geometry(task.anchors[0]), task.factors[0].dtype
     window, backward = shape.window, isinstance(task.op, ops.DataGradient)
-    read, written = shape.channels // window.groups, shape.filters // window.groups
-    read, written = (written, read) if backward else (read, written)
-    if window.groups == 1 or read > _MOST_READ or element.bytes < 2:
+    read, written = shape.group[:: -1 if backward else 1]
+    if window.groups == 1 or read > NARROW_GROUP or element.bytes < 2:
         return None
     run, width = _vectors(window.groups, read, written, ACCESS_BYTES // element.bytes)
     runs, lanes = window.groups * written // run, min(_SLICE // run, 32)

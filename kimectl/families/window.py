@@ -6,11 +6,13 @@ from kimectl.base.sizes import Shape, Size, fixed, product
 from kimectl.ir import ops
 from kimectl.ir.geometry import filter_pitches
 from kimectl.ir.node import Node, Window
-from kimectl.ir.operand import Operand
+from kimectl.ir.operand import ALIGNMENT, Operand
 
 # By the count of spatial axes: the bits that TMA has for a corner, and for a tap's offset.
 _TMA_BITS = {1: 16, 2: 8, 3: 5}
 _MOST_TMA_STRIDE = 8
+# The most channels that a group reads in the family `depthwise`.
+NARROW_GROUP = 16
 
 
 def tma_can_walk(lower: tuple[int, ...], upper: tuple[int, ...], reach: tuple[int, ...]) -> bool:
@@ -28,6 +30,11 @@ class Geometry:
     outputs: tuple[int, ...]
     channels: int
     filters: int
+
+    @property
+    def group(self) -> tuple[int, int]:
+        """The channels and the filters of one group."""
+        return self.channels // self.window.groups, self.filters // self.window.groups
 
     @property
     def declaration(self) -> str:
@@ -75,6 +82,16 @@ def geometry(node: Node) -> Geometry:
     return Geometry(
         node.window, tuple(map(fixed, x[1:-1])), tuple(map(fixed, y[1:-1])), fixed(x[-1]), fixed(y[-1])
     )
+
+
+def groups_suit_products(node: Node) -> bool:
+    """Whether a convolution has no groups, or ones that are worth a product each and start on 16 bytes."""
+    shape = geometry(node)
+    if shape.window.groups == 1:
+        return True
+    read, written = shape.group[:: -1 if isinstance(node.op, ops.DataGradient) else 1]
+    is_aligned = read % ALIGNMENT == 0 and written % ALIGNMENT == 0
+    return is_aligned and read > NARROW_GROUP and not isinstance(node.op, ops.WeightGradient)
 
 
 def image_strides(x: Operand) -> tuple[Size, ...]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape, ceil_div, evaluate, fixed, product, round_up
 from kimectl.base.targets import DEFAULT_TARGET
-from kimectl.families.window import geometry
+from kimectl.families.window import geometry, groups_suit_products
 from kimectl.ir import ops
 from kimectl.ir.geometry import PART_STEP, part_pixels
 from kimectl.ir.graph import Rewriter
@@ -26,6 +26,8 @@ def weight_layout(reader: Node, position: int) -> Layout:
     shape = geometry(reader)
     if isinstance(reader.op, ops.DataGradient):
         return "dense" if shape.filters % ALIGNMENT else "filter"
+    if shape.window.groups > 1:
+        return "filter"
     return "tiled" if shape.is_pointwise else "dense" if strips_for(shape) else "filter"
 
 
@@ -39,14 +41,15 @@ def legal(rewriter: Rewriter, node: Node, spec: Spec) -> Node:
 
 
 def _suits_tensor_cores(node: Node) -> bool:
-    return node.args[0].dtype.bytes == 2 and geometry(node).window.groups == 1
+    return node.args[0].dtype.bytes == 2 and groups_suit_products(node)
 
 
 def _forward(rewriter: Rewriter, node: Node) -> Node:
     x, w = node.args[0], rewriter.store(node.args[1])
     if w.operand.layout == "tiled":
         return Node(ops.LINEAR, (aligned(rewriter, x), w), node.shape, node.dtype)
-    if not (strips := strips_for(geometry(node))):
+    image = geometry(node)
+    if image.window.groups > 1 or not (strips := strips_for(image)):
         return node.with_args(aligned_image(rewriter, x), _packed_filter(rewriter, w, w.shape))
     shape = (w.shape[0], strips.read.channels, *strips.read.window.taps)
     args = (strips_image(rewriter, x, strips), _packed_filter(rewriter, w, shape, strips.blocks))

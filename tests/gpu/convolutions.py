@@ -106,6 +106,28 @@ GEOMETRIES = {
 }
 
 
+def in_groups(size, groups, channels, filters, taps, *options, **keys):
+    """With so many channels and filters in each group. By default it has the two directions that read w."""
+    keys = {"outputs": ("y", "dx")} | keys
+    return convolution(size, groups * channels, groups * filters, taps, *options, groups=groups, **keys)
+
+
+WIDE_GROUPS = {
+    "pairs of 32": in_groups((9, 10), 6, 32, 32, 3, 1, 1),
+    "one pair of 32 to 24": in_groups((9, 10), 2, 32, 24, 3, 2, 1, dtype="bf16"),
+    "three of 32": in_groups((9, 10), 3, 32, 32, 3, 1, 2, 2),
+    "24 to 40": in_groups((13, 11), 5, 24, 40, (3, 2), (2, 3), (1, 0), held="inputs"),
+    "56, planar": in_groups((7, 9), 3, 56, 56, 3, 1, 1, planar=True, dtype="bf16"),
+    "64 to 128": in_groups((7, 9), 3, 64, 128, 3, 2, 1),
+    "168 to 120, 1x1": in_groups((7, 9), 3, 168, 120, 1),
+    "48 in 1d, 128 taps": in_groups((70,), 3, 48, 48, 128, 1, 64, batch=2),
+    "48 to 64 in 3d": in_groups((3, 5, 4), 2, 48, 64, 2, 1, (1, 0, 1)),
+    "48, dilated past one more axis": in_groups((5, 45), 2, 48, 48, 2, 1, (0, 17), (1, 33)),
+    "24 in 3d": in_groups((3, 5, 4), 3, 24, 24, 2, outputs=["y"]),
+    "40 to 8": in_groups((7, 9), 3, 40, 8, 3),
+}
+
+
 def line(expression, dtype="f16", **inputs):
     return {"dtype": dtype, "dims": {"n": [5]}, "inputs": inputs, "ops": {"y": expression}}
 

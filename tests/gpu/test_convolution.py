@@ -4,20 +4,15 @@ import numpy as np
 import pytest
 
 import kimectl
-from kimectl.families.table import LAST_RESORTS
-from kimectl.ir.ops import Convolution
-from kimectl.passes.pipeline import lower
 from kimectl.plan.file import read_plan
-from kimectl.planner.assemble import assemble_plan
-from kimectl.planner.selection import Selection
 from kimectl.spec.check import check_spec
-from kimectl.spec.load import load_spec
 from kimectl.tensorio.values import whole
 from kimectl.verify.once import random_inputs, with_random_weights
 from kimectl.verify.plan_under_test import PlanUnderTest
 from kimectl.verify.reference import DeviceReference
 from kimectl.verify.tools import DeviceTools
-from tests.gpu.checks import assert_right, covering, expected, faults
+from tests.gpu.checks import assert_right, expected, faults
+from tests.gpu.convolution_checks import assert_configurations_are_right, assert_right_at_every_batch
 from tests.gpu.convolutions import GEOMETRIES, NETWORK, SIDE_LINES, convolution, random_convolution
 from tests.tolerances import output_tolerance
 
@@ -34,14 +29,6 @@ CONFIGURED = {
     "wgrad": convolution((21, 23), 72, 136, (3, 2), (1, 2), (1, 0), batch=9, outputs=["dw"]),
     "wgrad, few filters": convolution((21, 23), 200, 40, (1, 2), batch=9, outputs=["dw"]),
 }
-
-
-def assert_right_at_every_batch(compile_spec, document):
-    """The message names the launches, since the route that a geometry takes is not plain from its spec."""
-    plan = with_random_weights(compile_spec(**document))
-    cases = [expected(plan, {"n": size}) for size in (*document["dims"]["n"], 1)]
-    steps = [f"{step.launch.kernel}: {step.choice}" for step in plan.programs[0].buckets[0].steps]
-    assert faults(plan, cases) == [], "\n".join([str(document), *steps])
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -66,18 +53,7 @@ def test_an_empty_batch_has_a_weight_gradient_of_zero(compile_spec, name):
 
 @pytest.mark.parametrize("name", CONFIGURED)
 def test_every_kind_of_configuration_is_right(write_spec, gpu, name):
-    spec = load_spec(write_spec(**CONFIGURED[name]))
-    selection = Selection(spec, lower(spec), gpu.target)
-    selection.choose_by_model()
-    plan, batch = with_random_weights(assemble_plan(spec, [selection], {})), spec.buckets[0]["n"]
-    cases = [expected(plan, {"n": size}) for size in (batch, batch // 3)]
-    (site,), wrong = [site for site in selection.sites if isinstance(site.task.op, Convolution)], {}
-    assert gpu.target.name != "sm_90a" or selection.choices[site].family not in LAST_RESORTS
-    choices = covering(selection.ranked(site))
-    for choice, built in zip(choices, selection.build((site, choice) for choice in choices), strict=True):
-        selection.choose(site, choice, built)
-        wrong[str(choice)] = faults(assemble_plan(spec, [selection], plan.values), cases)
-    assert {choice: found for choice, found in wrong.items() if found} == {}
+    assert_configurations_are_right(write_spec(**CONFIGURED[name]), gpu.target)
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])

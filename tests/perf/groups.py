@@ -91,6 +91,7 @@ _ROWS = (
     Group("bottleneck", "A ResNet-50 bottleneck", _specs("resnet50-bottleneck"), _TORCH),
     Group("dgrad", "Data gradients", _shapes("conv", "dgrad"), _TORCH),
     Group("wgrad", "Weight gradients", _shapes("conv", "wgrad"), _TORCH),
+    Group("grouped", "Grouped convolutions", _shapes("conv-grouped"), _TORCH),
     Group("resnet50", "ResNet-50", _specs("resnet50"), _TORCH, sizes=(1, 32)),
     Group("random", "Products drawn from a seed", _random, _LT, held_out=True),
     Group("portable", "The portable family", _shapes("gemm-portable"), _LT, portable=True),

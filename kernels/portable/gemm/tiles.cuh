@@ -10,6 +10,7 @@ struct Tile {
   int column;
   int output_row;
   bool is_zero;    // it lies past the last group
+  u32 column_end = ~0u;  // columns from here on are not its own
 };
 
 struct Cell { u32 down, across; };
@@ -43,6 +44,20 @@ struct TrimmedBatch : Batch {
   DEVICE Tile tile(int columns) const {
     Tile tile = Batch::tile(columns);
     if (tile.row >= max(live, 1)) tile.rows = 0;
+    return tile;
+  }
+};
+
+// A convolution's COUNT groups of COLUMNS filters, each of which starts a tile. A tile's matrix is its group.
+template <class Whole, u32 COUNT, u32 COLUMNS> struct SideBySide {
+  static constexpr u32 SPAN = ceil_div(COLUMNS, TILE_N) * TILE_N;
+  Whole whole;
+
+  DEVICE Tile tile(int) const {
+    Tile tile = whole.tile(COUNT * SPAN);
+    tile.matrix = tile.column / SPAN;
+    tile.column = tile.matrix * COLUMNS + tile.column % SPAN;
+    tile.column_end = (tile.matrix + 1) * COLUMNS;
     return tile;
   }
 };

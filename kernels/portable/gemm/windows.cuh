@@ -1,4 +1,5 @@
-// A convolution's x as a matrix whose rows are the windows of its output pixels. Needs Image and CHANNELS.
+// A convolution's x as a matrix whose rows are the windows of its output pixels.
+// Needs Image, GROUPS and a group's CHANNELS.
 //
 // K follows the filter's order. For a tiled filter that is tap by tap, with the channels rounded up to whole
 // steps, and an access is 16 bytes. With CHANNELS_FIRST it is a dense filter's, and an access is one element.
@@ -50,13 +51,14 @@ struct Windows {
     return depth * depth_stride + height * height_stride + width * width_stride;
   }
 
-  DEVICE Reader reader(int, int first, int rows, int) const {
+  DEVICE Reader reader(int group, int first, int rows, int) const {
+    const u8* channels = data + (GROUPS > 1 ? group * CHANNELS * sizeof(XElement) : 0);
     Reader reader{*this, {}, rows - int(Threads::line()), u32(Threads::byte() / sizeof(XElement))};
 #pragma unroll
     for (int pass = 0; pass < Threads::PASSES; pass++) {
       const Point at = Image::output_point(first + Threads::line() + pass * Threads::STRIDE);
       const int depth = D::input(at.depth, 0), height = H::input(at.height, 0), width = W::input(at.width, 0);
-      reader.corners[pass] = {data + at.image * image_stride + offset(depth, height, width), depth, height, width};
+      reader.corners[pass] = {channels + at.image * image_stride + offset(depth, height, width), depth, height, width};
     }
     return reader;
   }

@@ -50,7 +50,7 @@ DEVICE void write_tile(const Sum* staging, const Tile& tile, const Result& resul
       Real values[RUN];
 #pragma unroll
       for (int i = 0; i < RUN; i++) values[i] = epilogue.apply(operands[member], i, sums[0][i], sums[PRODUCTS - 1][i]);
-      if (first + member * THREADS < runs)
+      if (first + member * THREADS < runs && tile.column + at.across < tile.column_end)
         result.store(tile.output_row + at.down, tile.column + at.across, narrow_run<Output>(values));
     }
   }

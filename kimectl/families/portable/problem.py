@@ -7,7 +7,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, ceil_div, evaluate, product
 from kimectl.base.targets import Target
 from kimectl.families.task import Dims, Task
-from kimectl.families.window import geometry
+from kimectl.families.window import geometry, groups_suit_products
 from kimectl.ir import ops
 from kimectl.ir.operand import ACCESS_BYTES, TILE_BYTES, Operand
 
@@ -68,6 +68,11 @@ def batch_and_rows(task: Task) -> tuple[Size, Size]:
     return 1, task.output.rows
 
 
+def filter_groups(task: Task) -> int:
+    """The groups of a convolution, which lie side by side in the output."""
+    return geometry(task.anchors[0]).window.groups if isinstance(task.op, ops.Forward) else 1
+
+
 def line_length(task: Task, operand: Operand) -> Size:
     """The elements from one line of a matrix to the next. A dense filter's line is all of one output's."""
     if operand.is_packed:
@@ -87,7 +92,7 @@ def _access(task: Task, operand: Operand) -> int:
 def _window_access(task: Task) -> int:
     x, (w, *_) = task.factors
     image = geometry(task.anchors[0])
-    if image.window.groups > 1 or x.layout not in ("dense", "strips"):
+    if x.layout not in ("dense", "strips") or not groups_suit_products(task.anchors[0]):
         return 0
     if w.layout == "filter":
         return ACCESS_BYTES * (image.channels * x.dtype.bytes % ACCESS_BYTES == 0)
@@ -134,4 +139,5 @@ def find_extents(task: Task, dims: Dims) -> Extents:
         rows = ceil_div(rows, batch)
     steps = ceil_div(evaluate(depth(task), dims) * x.dtype.bytes, TILE_BYTES)
     columns = sum(evaluate(output.columns, dims) for output in task.outputs)
-    return Extents(batch, rows, columns, steps, evaluate(task.bytes, dims))
+    groups = filter_groups(task)
+    return Extents(batch * groups, rows, columns // groups, steps, evaluate(task.bytes, dims))

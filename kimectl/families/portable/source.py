@@ -2,12 +2,19 @@
 
 from dataclasses import replace
 
-from kimectl.base.sizes import Size, combine, names_in, product, total
+from kimectl.base.sizes import Size, combine, fixed, names_in, product, total
 from kimectl.base.targets import Target
 from kimectl.families.codegen.epilogue import add_epilogue, held_operands
 from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.portable.config import PortableConfig
-from kimectl.families.portable.problem import PortableProblem, Reading, batch_and_rows, depth, line_length
+from kimectl.families.portable.problem import (
+    PortableProblem,
+    Reading,
+    batch_and_rows,
+    depth,
+    filter_groups,
+    line_length,
+)
 from kimectl.families.task import KernelJob, Task
 from kimectl.families.window import geometry, image_strides
 from kimectl.ir import ops
@@ -42,7 +49,7 @@ def _windows(code: KernelSource, task: Task) -> str:
     x, (w, *_) = task.factors
     image = geometry(task.anchors[0])
     code.declarations.append(image.declaration)
-    code.define(CHANNELS=image.channels, CHANNELS_FIRST=not w.is_packed)
+    code.define(GROUPS=image.window.groups, CHANNELS=image.group[0], CHANNELS_FIRST=not w.is_packed)
     outer, *inner = image_strides(x)
     strides = (product((stride, x.dtype.bytes)) for stride in (outer, *[0] * (3 - len(inner)), *inner))
     data = code.parameter("const u8*", pointer(x))
@@ -54,9 +61,11 @@ def _schedule(code: KernelSource, task: Task, tile_m: int) -> tuple[str, Size]:
     batch, rows = batch_and_rows(task)
     down = combine("cdiv", rows, tile_m)
     if task.op is not ops.GROUPED_LINEAR:
-        schedule = f"Batch{{{code.integer(rows)}}}"
+        kind, schedule = "Batch", f"Batch{{{code.integer(rows)}}}"
         if not names_in(rows).isdisjoint(task.device_dims):
-            schedule = f"TrimmedBatch{{{schedule}, {code.live(task, rows)}}}"
+            kind, schedule = "TrimmedBatch", f"TrimmedBatch{{{schedule}, {code.live(task, rows)}}}"
+        if (groups := filter_groups(task)) > 1:
+            schedule = f"SideBySide<{kind}, {groups}, {fixed(task.output.columns) // groups}>{{{schedule}}}"
         return schedule, combine("*", batch, down)
     ends = task.anchors[0].args[-1]
     members = code.integer(rows), code.parameter("const i32*", pointer(ends.operand))
@@ -119,6 +128,8 @@ def gemm_kernel(
     if len(task.outputs) > 1:
         function, results = "sibling_gemms", f"{{{results}}}"
     call = f"{function}({operands}, {schedule}, {results}, {add_epilogue(code, task)})"
-    blocks = combine("*", down, total(combine("cdiv", each.columns, config.tile_n) for each in task.outputs))
+    groups = filter_groups(task)
+    across = total(combine("cdiv", each.columns, groups * config.tile_n) for each in task.outputs)
+    blocks = product((down, groups, across))
     job = code.finish(call, target, blocks, config.threads, config.resident)
     return replace(job, launch=replace(job.launch, shared_bytes=config.shared_bytes(problem)))

@@ -7,8 +7,9 @@ from kimectl.families.codegen.source import KernelSource
 from kimectl.families.sm90.config import ROW_BYTES, Config
 from kimectl.families.sm90.mapping import GemmMapping, Wiring, at_least_one, matrix_map, tail_rows
 from kimectl.families.sm90.products import squares, weights
+from kimectl.families.sm90.sections import UNGROUPED, Sections, pairs_of, sections_of
 from kimectl.families.task import Task
-from kimectl.families.window import Geometry, geometry, image_strides, tma_can_walk
+from kimectl.families.window import Geometry, geometry, groups_suit_products, image_strides, tma_can_walk
 from kimectl.ir import ops
 from kimectl.ir.operand import TILE_COLUMNS, Operand
 from kimectl.plan.launch import MapArgument, Traversal
@@ -16,16 +17,20 @@ from kimectl.plan.launch import MapArgument, Traversal
 _MOST_PHASES = 512
 
 
-def _image_map(code: KernelSource, x: Operand, walk: Traversal, pixels: Size) -> str:
+def _image_map(
+    code: KernelSource, x: Operand, walk: Traversal, pixels: Size, sections: Sections = UNGROUPED
+) -> str:
     extents = tuple(map(at_least_one, x.shape[::-1]))
     strides = tuple(combine("*", stride, 2) for stride in image_strides(x)[::-1])
-    return code.tensor_map(
-        MapArgument(x.buffer, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk)
-    )
+    whole = MapArgument(x.buffer, 2, extents, strides, (TILE_COLUMNS, pixels), ROW_BYTES, walk)
+    return code.tensor_map(sections.image_map(whole))
 
 
-def _tailed(code: KernelSource, x: Operand, walk: Traversal, rows: Size, config: Config) -> str:
-    return f"{{{', '.join(_image_map(code, x, walk, pixels) for pixels in tail_rows(rows, config))}}}"
+def _tailed(
+    code: KernelSource, x: Operand, walk: Traversal, rows: Size, config: Config, sections: Sections
+) -> str:
+    maps = (_image_map(code, x, walk, pixels, sections) for pixels in tail_rows(rows, config))
+    return f"{{{', '.join(maps)}}}"
 
 
 def _windows(image: Geometry) -> Traversal:
@@ -33,22 +38,39 @@ def _windows(image: Geometry) -> Traversal:
     return Traversal(lower[::-1], upper[::-1], image.window.stride[::-1])
 
 
-def _declare(code: KernelSource, image: Geometry, header: str) -> None:
+def _declare(
+    code: KernelSource, image: Geometry, header: str, sections: Sections = UNGROUPED, backward: bool = False
+) -> None:
+    channels, filters = image.channels // sections.count, image.filters // sections.count
     code.include(header)
     code.declarations.append(image.declaration)
-    code.define(AXES=len(image.sizes), CHANNELS=image.channels, FILTERS=image.filters)
+    code.define(
+        AXES=len(image.sizes),
+        CHANNELS=channels,
+        FILTERS=filters,
+        SECTION_PITCH=filters if backward else channels,
+        SECTION_AXIS=sections.own_axis,
+        SECTION_QUARTERS=sections.quarters,
+    )
 
 
 def _forward(task: Task, image: Geometry) -> GemmMapping | None:
     x, (w,) = task.factors
     rows, steps = task.output.rows, combine("cdiv", w.columns, TILE_COLUMNS)
+    groups, walk = image.window.groups, _windows(image)
+    sections = pairs_of(groups, *image.group) or sections_of(groups, image.group[0], walk, image.reach)
+    if not (sections and image.fits_tma and w.layout == "filter"):
+        return None
 
     def wire(code: KernelSource, config: Config) -> Wiring:
-        _declare(code, image, "sm90/im2col.cuh")
-        windows = f"Windows{{{_tailed(code, x, _windows(image), rows, config)}}}"
-        return Wiring(windows, weights(code, [w], config), f"Single{{{code.integer(steps)}}}")
+        _declare(code, image, "sm90/im2col.cuh", sections)
+        windows = f"Windows{{{_tailed(code, x, walk, rows, config, sections)}}}"
+        filters = weights(code, [w], config, image.filters // sections.count if sections.count > 1 else None)
+        return Wiring(
+            windows, filters, f"Single{{{code.integer(steps)}}}", sections.main_loop(code, task, config)
+        )
 
-    return GemmMapping(rows, steps, wire) if image.fits_tma and w.layout == "filter" else None
+    return GemmMapping(rows, steps, wire, sections=sections)
 
 
 def _data_gradient(task: Task, image: Geometry) -> GemmMapping | None:
@@ -66,17 +88,30 @@ def _data_gradient(task: Task, image: Geometry) -> GemmMapping | None:
         return None
     rows = combine("*", dy.shape[0], math.prod(positions))
     walk = Traversal(least[::-1], upper[::-1], (1,) * len(axes))
+    sections = sections_of(window.groups, image.group[1], walk, reach)
+    if not sections:
+        return None
 
     def wire(code: KernelSource, config: Config) -> Wiring:
-        _declare(code, image, "sm90/dgrad.cuh")
+        _declare(code, image, "sm90/dgrad.cuh", sections, backward=True)
         start = ", ".join(map(str, (0,) * (4 - len(least)) + least))
-        filters = code.tensor_map(matrix_map(w, 64, depth=config.tile_n // config.cluster_m // 64))
-        gradients = f"Gradients{{{_tailed(code, dy, walk, rows, config)}, {{{start}}}}}"
-        return Wiring(gradients, f"FilterSquares{{{filters}}}", "Phases{}")
+        whole = matrix_map(w, 64, depth=config.tile_n // config.cluster_m // 64)
+        filters = code.tensor_map(sections.filter_map(whole))
+        gradients = f"Gradients{{{_tailed(code, dy, walk, rows, config, sections)}, {{{start}}}}}"
+        return Wiring(
+            gradients, f"FilterSquares{{{filters}}}", "Phases{}", sections.main_loop(code, task, config)
+        )
 
-    steps = ceil_div(math.prod(window.taps) * ceil_div(image.filters, TILE_COLUMNS), phases)
+    steps = ceil_div(math.prod(window.taps) * ceil_div(image.group[1], TILE_COLUMNS), phases)
     return GemmMapping(
-        rows, steps, wire, phases, scattered=phases > 1, may_idle=phases > 1, w_transposed=True
+        rows,
+        steps,
+        wire,
+        phases,
+        scattered=phases > 1,
+        may_idle=phases > 1,
+        w_transposed=True,
+        sections=sections,
     )
 
 
@@ -100,7 +135,11 @@ def _weight_gradient(task: Task, image: Geometry) -> GemmMapping | None:
 
 def convolution_mapping(task: Task) -> GemmMapping | None:
     image, x = geometry(task.anchors[0]), task.factors[0]
-    if x.dtype.bytes != 2 or not x.is_aligned or x.layout == "view" or image.window.groups > 1:
+    if x.dtype.bytes != 2 or not x.is_aligned or x.layout == "view":
+        return None
+    if image.window.groups > 1 and not (
+        groups_suit_products(task.anchors[0]) and task.output.layout == "dense"
+    ):
         return None
     if task.op is ops.WGRAD_PARTS:
         return _weight_gradient(task, image)

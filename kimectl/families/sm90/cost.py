@@ -81,7 +81,9 @@ class _Estimate:
         # Blocks that can share a multiprocessor sometimes do, while others idle.
         self.piled = config.resident > 1 and not takes_turns(problem, config)
         self.rows = min(config.tile_m, problem.m)
-        self.x_bytes = self.rows * ROW_BYTES * (1 + machine.gathered_cost * problem.gathered)
+        self.x_bytes = (
+            self.rows * ROW_BYTES * problem.quarters / 4 * (1 + machine.gathered_cost * problem.gathered)
+        )
         self.w_bytes = problem.traits.products * config.w_bytes
         self.slabs = 2 * config.sums * config.team // config.width
         self.tile_end = self.epilogue()
@@ -89,7 +91,8 @@ class _Estimate:
     def step_cycles(self) -> float:
         problem, config, machine = self.problem, self.shape, self.machine
         # A narrow wgmma waits for shared memory, which gives 128 bytes a cycle, not for the tensor cores.
-        multiply = 4 * self.slabs * max(config.width / 2, 16 + config.width / 4)
+        width = config.width / (1 + problem.paired)
+        multiply = problem.quarters * self.slabs * max(width / 2, 16 + width / 4)
         least = machine.least_step_cycles
         if problem.traits.promoted:
             least += (multiply / config.team + machine.promotion_cycles * config.sums) / config.resident

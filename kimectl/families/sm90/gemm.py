@@ -44,12 +44,15 @@ def problem_of(task: Task, mapping: GemmMapping, dims: Dims) -> Problem:
         w_bytes=sum(evaluate(w.least_bytes, dims) for w in ws),
         constant=has_constant_w(task),
         follows=x.role != "input",
-        row_alignment=math.gcd(evaluate(x.pitch, dims) * x.dtype.bytes, ROW_BYTES),
+        row_alignment=math.gcd(evaluate(x.pitch, dims) // mapping.sections.count * x.dtype.bytes, ROW_BYTES),
         gathered=isinstance(task.op, ops.Convolution),
         operand_bytes=sum(operand.dtype.bytes for operand in whole) // len(widths),
         operations=sum(2 if ops.is_cheap(node) else 12 for node in nodes),
         may_split=not task.invariant,  # a split changes the order of a row's sum
         siblings=widths if len(widths) > 1 else (),
+        sections=mapping.sections.count,
+        quarters=mapping.sections.quarters,
+        paired=mapping.sections.paired,
     )
 
 

@@ -7,6 +7,7 @@ from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine
 from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.sm90.config import ROW_BYTES, Config
+from kimectl.families.sm90.sections import UNGROUPED, Sections
 from kimectl.families.task import Task
 from kimectl.ir.operand import ACCESS_BYTES, Operand
 from kimectl.plan.launch import MapArgument
@@ -35,6 +36,7 @@ class GemmMapping:
     may_idle: bool = False  # a block may find nothing to sum
     x_transposed: bool = False
     w_transposed: bool = False
+    sections: Sections = UNGROUPED
 
 
 def each_w(task: Task, operand: Callable[[tuple[Operand, ...]], str]) -> str:

@@ -3,6 +3,8 @@
 kernels/sm90/grid.cuh, loader.cuh and staging.cuh explain each.
 """
 
+import math
+
 from kimectl.base.sizes import ceil_div
 from kimectl.families.sm90.config import CHOSEN, HOPPER, ROW_BYTES, Config
 from kimectl.families.sm90.space import FEW_ROWS, Problem
@@ -31,6 +33,13 @@ def _band(problem: Problem, config: Config, rows: int) -> int:
     """About `rows` rows, in bands of equal height."""
     down = ceil_div(problem.m, config.tile_m * config.cluster_m)
     return ceil_div(down, ceil_div(down * config.tile_m * config.cluster_m, rows))
+
+
+def _run(problem: Problem, config: Config) -> int:
+    """Sections share neither x nor w, so a run stays in one. A band's sections still meet in L2."""
+    if problem.sections > 1:
+        return math.gcd(ceil_div(problem.section_n, config.tile_n * config.cluster_n), 8)
+    return 8 if config.cluster_m > 1 else 4 if config.cluster == 1 else 1
 
 
 def _pace(problem: Problem, config: Config) -> int:
@@ -62,7 +71,7 @@ def first_settings(problem: Problem, config: Config) -> Settings:
     return {name: int(getattr(config, name)) for name in CHOSEN} | {
         "deferred": config.deferred_units,
         "band": _band(problem, config, _BAND_ROWS),
-        "run": 8 if config.cluster_m > 1 else 4 if config.cluster == 1 else 1,
+        "run": _run(problem, config),
         "backwards": 0,
         "early": 2 if hurried and quick_x else config.stages,
         # With more rows, memory has time to spare and a prefetch only delays x.

@@ -44,7 +44,7 @@ def has_constant_w(task: Task) -> bool:
 
 
 def traits_of(task: Task, mapping: GemmMapping) -> Traits:
-    output = task.output
+    output = mapping.sections.rows_of(task.output)
     widths = {
         kind: sum(operand.dtype.bytes for operand in held_operands(task) if variation(operand) == kind)
         for kind in (BY_ROW, BY_COLUMN)
@@ -82,8 +82,9 @@ def _blocks(task: Task, mapping: GemmMapping, config: Config) -> Size:
     down = combine("cdiv", mapping.rows, config.tile_m * config.cluster_m)
     # Each group may start a tile, and so may the rows after the last.
     down = combine("min", mapping.rows, combine("+", down, mapping.groups)) if mapping.groups else down
-    across = total(combine("cdiv", each.columns, config.tile_n * config.cluster_n) for each in task.outputs)
-    clusters = combine("*", combine("*", down, mapping.count), across)
+    outputs = map(mapping.sections.rows_of, task.outputs)
+    across = total(combine("cdiv", each.columns, config.tile_n * config.cluster_n) for each in outputs)
+    clusters = combine("*", combine("*", down, mapping.count), combine("*", across, mapping.sections.count))
     room = combine("//", combine("*", MULTIPROCESSORS, config.resident), config.cluster)
     if mapping.groups or (mapping.scattered and config.persistent):
         clusters = combine("min", clusters, room)
@@ -96,10 +97,11 @@ def _blocks(task: Task, mapping: GemmMapping, config: Config) -> Size:
 def _constants(
     task: Task, mapping: GemmMapping, config: Config, deferred: int, fetched: Operand | None
 ) -> dict[str, int]:
-    width = config.tile_n * config.cluster_n
+    width = config.tile_n * config.cluster_n * mapping.sections.count
     whole = all(isinstance(each.columns, int) and each.columns % width == 0 for each in task.outputs)
     return {
         "PRODUCTS": config.traits.products,
+        "SECTIONS": mapping.sections.count,
         "SWAPPED": config.swapped,
         "TILE_M": config.tile_m,
         "TILE_N": config.tile_n,
@@ -156,14 +158,14 @@ def _sum_type(task: Task) -> DType:
 
 
 def _schedule(
-    code: KernelSource, task: Task, mapping: GemmMapping, wiring: Wiring, settings: Settings
+    code: KernelSource, task: Task, mapping: GemmMapping, config: Config, wiring: Wiring, settings: Settings
 ) -> str:
     if mapping.groups:
         return wiring.schedule
-    rows, columns = (
-        code.integer(mapping.rows),
-        ", ".join(code.integer(each.columns) for each in task.outputs),
-    )
+    sections, widths = mapping.sections, [each.columns for each in task.outputs]
+    if sections.count > 1:
+        widths = [sections.count * sections.span(task.output.columns, config)]
+    rows, columns = code.integer(mapping.rows), ", ".join(map(code.integer, widths))
     walk = settings["band"], settings["run"].bit_length() - 1, settings["backwards"]
     order = ", ".join(map(code.integer, walk))
     if len(task.outputs) > 1:
@@ -171,6 +173,8 @@ def _schedule(
         grid = f"SiblingGrid<{len(task.outputs)}>({wiring.schedule}, {rows}, {{{columns}}}, {order})"
     else:
         grid = f"Grid({wiring.schedule}, {rows}, {columns}, {order}, {str(mapping.shares_w).lower()})"
+    if sections.count > 1:
+        grid = f"Sectioned({grid})"
     if names_in(mapping.rows).isdisjoint(task.device_dims):
         return grid
     return f"Trimmed({grid}, [&] {{ return {code.live(task, mapping.rows)}; }})"
@@ -187,14 +191,15 @@ def _destination(
     box = (config.piece, 16) if config.swapped else (16, config.piece)
     rows = None if mapping.scattered else mapping.rows
     *maps, fetched_map = (
-        f"&{code.tensor_map(matrix_map(operand, *box, rows=rows))}"
+        f"&{code.tensor_map(mapping.sections.output_map(matrix_map(operand, *box, rows=rows)))}"
         if operand and config.staged
         else "nullptr"
         for operand in (*task.outputs, fetched)
     )
     # Sums that are stored as they stand need no arithmetic, which for i32 would be f64's.
     as_summed = all(value in task.anchors for value in task.values) and task.output.dtype is _sum_type(task)
-    results = code.results(task, _sum_type(task) if as_summed else task.real)
+    stored = replace(task, outputs=tuple(map(mapping.sections.rows_of, task.outputs)))
+    results = code.results(stored, _sum_type(task) if as_summed else task.real)
     pace, evict = (code.integer(settings[name]) for name in ("pace", "evict"))
     each = [
         f"Destination{{{result}, {own_map}, {fetched_map}, {pace}, {evict} != 0}}"
@@ -231,7 +236,7 @@ def gemm_kernel(
         *(code.integer(settings[name]) for name in ("scouted", "trigger")),
     ]
     loader = f"Loader{{{wiring.x}, {wiring.w}, Overlap{{{', '.join(overlap)}}}}}"
-    schedule = _schedule(code, task, mapping, wiring, settings)
+    schedule = _schedule(code, task, mapping, config, wiring, settings)
     destination = on_the_way(code, _destination(code, task, mapping, config, settings, fetched))
     call = f"gemm({loader}, {schedule}, {multiply}, {destination}, {add_epilogue(code, task, fetched)})"
     job = code.finish(call, HOPPER, combine("+", blocks, scouts), config.threads, config.resident)

@@ -43,6 +43,14 @@ class Problem:
     operations: int  # the epilogue's instructions for each element, roughly
     may_split: bool
     siblings: tuple[int, ...] = ()  # the columns of each output, if there are several
+    # Of a grouped convolution, as in sections.py.
+    sections: int = 1
+    quarters: int = 4
+    paired: bool = False
+
+    @property
+    def section_n(self) -> int:
+        return self.n // self.sections
 
     @property
     def group_rows(self) -> float:
@@ -58,8 +66,8 @@ class Problem:
         """Down all the matrices, and across."""
         down = math.ceil(self.row_tiles(config) * (self.traits.groups or self.count))
         width = config.tile_n * config.cluster_n
-        across = sum(ceil_div(n, width) for n in self.siblings) if self.siblings else ceil_div(self.n, width)
-        return down, across * config.cluster_n
+        across = sum(ceil_div(n, width) for n in self.siblings or (self.section_n,))
+        return down, across * self.sections * config.cluster_n
 
     def blocks(self, config: Config) -> int:
         """If each took one tile."""
@@ -132,7 +140,7 @@ def _spans(problem: Problem, swapped: bool) -> tuple[float, int]:
     least_rows = 33 if traits.x_transposed or not swapped else 9
     least_columns = 33 if traits.w_transposed else 64 if swapped else 9
     rows = 2 * problem.group_rows + 8 if traits.groups else problem.m
-    return 2 * max(rows, least_rows), 2 * max(problem.n, least_columns)
+    return 2 * max(rows, least_rows), 2 * max(problem.section_n, least_columns)
 
 
 def is_useful(problem: Problem, config: Config) -> bool:
@@ -161,6 +169,8 @@ def configs_for(problem: Problem, swapped: bool, tile: tuple[int, int] | None = 
     for team, width in itertools.product(_TEAMS, widths):
         tile_m, tile_n = (width, team[0]) if swapped else (team[0], width)
         if tile_m >= rows or tile_n >= columns or tile not in (None, (tile_m, tile_n)):
+            continue
+        if problem.paired and (swapped or tile_n != problem.section_n):
             continue
         tiles: dict[tuple[int, int], int] = {}  # by the cluster's sides
         for config in _shapes(problem.traits, swapped, team, width):
