@@ -1,7 +1,7 @@
 // x times w transposed on Hopper's tensor cores, for one or two w, with the line's epilogue fused in.
 // Its parameters are the operands (matrices.cuh, im2col.cuh, dgrad.cuh), the schedule (grid.cuh, groups.cuh)
 // and the main loop (mainloop.cuh, promoted.cuh, gathered.cuh, decode.cuh). siblings.cuh gives it several outputs,
-// and norm.cuh normalises its rows.
+// norm.cuh normalises its rows, and sections.cuh sets a convolution's groups side by side.
 //
 // Warps. The first WARPGROUPS warpgroups are consumers: they multiply and write. They share each tile or,
 // with PINGPONG, take tiles in turns, so that one's epilogue hides behind the other's main loop. One
