@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Protocol, Self, TypeVar
 
@@ -11,6 +11,7 @@ from kimectl.base.errors import InputError, MachineError
 from kimectl.base.files import StrPath
 from kimectl.base.targets import Target, best_target, parse_target
 from kimectl.families.table import LAST_RESORTS, Choice
+from kimectl.ir import ops
 from kimectl.passes.pipeline import lower
 from kimectl.plan.model import Plan
 from kimectl.planner.assemble import assemble_plan
@@ -155,11 +156,13 @@ class Builder:
             Selection(spec, lower(spec, target), target, self.executor.compile)
             for target in self.executor.targets
         ]
-        for selection in selections:
+        for index, selection in enumerate(selections):
             gpu = self.executor.gpu_for(selection.target, named.path if named else None)
             if gpu is None:
                 if lock:
-                    self._apply(lock, named or Lock(lock.path, must_exist=True), selection)
+                    record = named or Lock(lock.path, must_exist=True)
+                    selections[index] = selection = self._as_locked(selection, record)
+                    self._apply(lock, record, selection)
                 _choose_library(selection)
                 selection.choose_by_model(self._progress)
             else:
@@ -176,6 +179,14 @@ class Builder:
                     "the plain one is right, but slow"
                 )
         return assemble_plan(spec, selections, values or {})
+
+    def _as_locked(self, selection: Selection, record: Lock) -> Selection:
+        """A lock's choices for a weight gradient are for so many parts, and 0.1.0 counted those otherwise."""
+        if all(site.task.op is not ops.WGRAD_PARTS for site in selection.sites):
+            return selection
+        spec, target = replace(selection.spec, widest_parts=True), selection.target
+        earlier = Selection(spec, lower(spec, target), target, self.executor.compile)
+        return max(selection, earlier, key=record.count)
 
     def _apply(self, lock: LockFile, record: Lock, selection: Selection) -> None:
         warn = (lambda message: None) if lock.quiet else self._warn

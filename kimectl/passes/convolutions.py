@@ -6,7 +6,7 @@ from dataclasses import replace
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape, ceil_div, evaluate, fixed, product, round_up
 from kimectl.base.targets import DEFAULT_TARGET
-from kimectl.families.window import geometry, groups_suit_products
+from kimectl.families.window import Geometry, geometry, groups_suit_products
 from kimectl.ir import ops
 from kimectl.ir.geometry import PART_STEP, part_pixels
 from kimectl.ir.graph import Rewriter
@@ -17,6 +17,12 @@ from kimectl.passes.space_to_depth import Strips, aligned_image, strips_for, str
 from kimectl.spec.model import Spec
 
 _FEWEST_PART_STEPS = 4
+_PART_TILES = ((64, 128), (128, 128), (128, 192), (128, 256))
+_MOST_WAVES = 4
+# In a cycle of an H100, a multiprocessor multiplies so many outputs of a step, and loads so many of its rows.
+_STEP_OUTPUTS, _STEP_ROWS = 32, 0.47
+# The whole GPU reads so many channels of a step, or writes and reads back so many elements of parts.
+_MEMORY_CHANNELS, _PART_ELEMENTS = 14.7, 370
 
 
 def weight_layout(reader: Node, position: int) -> Layout:
@@ -71,9 +77,23 @@ def _packed_filter(rewriter: Rewriter, w: Node, shape: Shape, blocks: Window | N
     return tensor(replace(copy.operand, shape=shape, layout="filter"))
 
 
+def _fastest_count(shape: Geometry, columns: int, steps: int, widest: bool) -> int:
+    """Of parts that fill whole waves. Small tiles load more, but need fewer parts, which cost traffic too."""
+    room, times = DEFAULT_TARGET.multiprocessors, dict[int, float]()
+    filters, reading = shape.filters, steps * (shape.channels + shape.filters) / _MEMORY_CHANNELS
+    for down, across in _PART_TILES[-1:] if widest else _PART_TILES:
+        tiles = ceil_div(filters, down) * ceil_div(columns, across)
+        step = max(down * across / _STEP_OUTPUTS, (down + across) / _STEP_ROWS)
+        for count in (max(1, waves * room // tiles) for waves in range(1, 2 if widest else _MOST_WAVES + 1)):
+            time = max(reading, ceil_div(tiles * count, room) * ceil_div(steps, count) * step)
+            times[count] = min(time + count * filters * columns / _PART_ELEMENTS, times.get(count, math.inf))
+    return min(times, key=times.__getitem__)
+
+
 def _weight_gradient(rewriter: Rewriter, node: Node, spec: Spec) -> Node:
     """Partial sums over stretches of the pixels, which give every multiprocessor work, and then their sum."""
     shape, (x, dy) = geometry(node), node.args
+    pixels = max(evaluate(product(dy.shape[:-1]), dims) for dims in spec.buckets)
     strips: Strips | None = None
     if _suits_tensor_cores(node):
         strips = strips_for(shape)
@@ -83,13 +103,11 @@ def _weight_gradient(rewriter: Rewriter, node: Node, spec: Spec) -> Node:
         )
         shape = replace(strips.read if strips else shape, filters=fixed(dy.shape[-1]))
         columns = round_up(shape.channels, TILE_COLUMNS) * math.prod(shape.window.taps)
-        tiles = ceil_div(shape.filters, 128) * ceil_div(columns, 256)
-        wanted = DEFAULT_TARGET.multiprocessors // tiles
+        wanted = _fastest_count(shape, columns, ceil_div(pixels, PART_STEP), spec.widest_parts)
     else:
         x, dy = rewriter.store(x), rewriter.store(dy)
         columns = math.prod(map(fixed, node.shape[1:]))
         wanted = 4 * DEFAULT_TARGET.multiprocessors // (ceil_div(shape.filters, 64) * ceil_div(columns, 64))
-    pixels = max(evaluate(product(dy.shape[:-1]), dims) for dims in spec.buckets)
     count = max(1, min(wanted, ceil_div(pixels, PART_STEP) // _FEWEST_PART_STEPS))
     # Parts that would be empty even at the largest bucket are left out.
     count = ceil_div(pixels, evaluate(part_pixels(pixels, count), {}))

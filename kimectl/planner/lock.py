@@ -61,6 +61,10 @@ class Lock:
                     "delete one"
                 )
 
+    def count(self, selection: Selection) -> int:
+        """Of the sites that have an entry."""
+        return sum(_place_of(selection, site) in self._entries for site in selection.sites)
+
     def apply(self, selection: Selection, warn: Callable[[str], None]) -> None:
         """Makes the recorded choices, and reports each entry that is stale or missing."""
         sites = {_place_of(selection, site): site for site in selection.sites}

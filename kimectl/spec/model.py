@@ -117,6 +117,7 @@ class Spec:
     conditions: tuple[Condition, ...] = ()  # on the sizes of a call
     state: tuple[Tensor, ...] = ()
     state_dims: Mapping[str, int] = field(default_factory=dict)  # sized at load, with their defaults
+    widest_parts: bool = False  # weight gradients are cut as in the lock files of 0.1.0
 
     @property
     def buckets(self) -> list[dict[str, int]]:

@@ -35,3 +35,11 @@ def test_a_bundled_lock_covers_its_spec_with_no_warning(lock):
 def test_a_lock_that_is_no_path_is_refused():
     with pytest.raises(kimectl.InputError, match="lock takes the path of a file or a folder, not True"):
         kimectl.compile(GOLDEN / "format-1.yaml", arch="sm_90a", lock=True)
+
+
+def test_a_stored_lock_keeps_the_parts_of_its_weight_gradient():
+    def parts(lock):
+        plan = kimectl.compile(GOLDEN / "format-1-wgrad.yaml", arch="sm_90a", lock=lock, warn=len)
+        return plan.programs[0].buckets[0].scratch_bytes // (128 * 512 * 4)
+
+    assert (parts(None), parts(False)) == (66, 16)
