@@ -1,10 +1,10 @@
 // The anchor for an `embedding` from a quantised table. An id outside the table gives NaN, as in `look_up`.
 #pragma once
 #include "common/faults.cuh"
-#include "portable/dequantize.cuh"
+#include "portable/pointwise.cuh"
 
-template <class Id> struct PickedRows {
-  Dequantized table;
+template <class Table, class Id> struct PickedRows {
+  Table table;  // the anchor that gives all of it
   const Id* ids;
   Faults faults;
 

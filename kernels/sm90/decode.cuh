@@ -1,19 +1,19 @@
-// The main loop for a quantised w, which reaches wgmma through registers. Needs BURST_SLICES, SHORTCUT and
-// `wgmma(sums, slab, wide, accumulate)` with `slab` in registers.
+// The main loop for a quantised w, which reaches wgmma through registers. Needs BURST_SLICES,
+// `wgmma(sums, slab, wide, accumulate)` with `slab` in registers, and decode_codes.cuh or decode_lossless.cuh.
 //
 // A warpgroup decodes BURST_SLICES slices, each 16 deep, while the tensor cores work on the burst before
 // it. So two bursts' operands are live at a time, and a block has an even number of bursts.
-// With SHORTCUT, a warp decodes a block the short way if all of its scales allow that.
+// A warp decodes a block the short way where its Decoder's `prepare` allows that.
 #pragma once
-#include "sm90/decode_codes.cuh"
 #include "sm90/decode_operands.cuh"
 #include "sm90/sums.cuh"
 
 constexpr int BLOCK_SLICES = BLOCK_COLUMNS / 16, BOX_SLICES = ROW_DEPTH / 16;
 static_assert(BLOCK_SLICES % (2 * BURST_SLICES) == 0);
-static_assert(!SHORTCUT || (CODE_BITS == 4 && !FLOAT_CODES && !has_zeros() && !IS_HALF && BLOCK_SCALES == 1));
 
 struct DecodingLoop {
+  Decoder decoder;
+
   template <class During, class Issued>
   DEVICE void operator()(Sums& sums, Shared shared, Cursor& cursor, const Tile& tile, int member, During during,
                          Issued issued) const {
@@ -33,13 +33,10 @@ struct DecodingLoop {
 #pragma unroll
         for (int i = 0; i < SLABS; i++)
           codes[i].read(static_cast<const u8*>(__cvta_shared_to_generic(w)) + i / STACK * W_BYTES + i % STACK * BLOCK_BYTES);
-        bool short_way = SHORTCUT;
-#pragma unroll
-        for (int i = 0; i < SLABS; i++) short_way &= codes[i].prepare_shortcut();
-        short_way = SHORTCUT && __all_sync(~0u, short_way);
+        const bool short_way = decoder.prepare(codes);
 #pragma unroll
         for (int slice = 0; slice < BLOCK_SLICES; slice += BURST_SLICES) {
-          burst(sums, codes, short_way, x, slice, slice > 0 || block > 0 || step > 0);
+          burst(sums, codes, tile, short_way, x, slice, slice > 0 || block > 0 || step > 0);
           await_wgmma<1>();
           if (slice == 0) release(shared.drained(in_use), block == 0 && step > 0);
         }
@@ -52,19 +49,10 @@ struct DecodingLoop {
     sums.finish(shared.drained(in_use));
   }
 
-  template <bool SHORT>
-  DEVICE static void decode(const Codes (&codes)[SLABS], int first_slice, u32 (&operands)[BURST_SLICES * SLABS][4]) {
-#pragma unroll
-    for (int i = 0; i < BURST_SLICES * SLABS; i++) {
-      codes[i % SLABS].template decode<SHORT>(first_slice + i / SLABS, operands[i]);
-      settle(operands[i]);  // keeps the decoding ahead of the fence
-    }
-  }
-
-  DEVICE static void burst(Sums& sums, const Codes (&codes)[SLABS], bool short_way, u64 x, int first_slice, bool accumulate) {
+  DEVICE void burst(Sums& sums, const Codes (&codes)[SLABS], const Tile& tile, bool short_way, u64 x, int first_slice,
+                    bool accumulate) const {
     u32 operands[BURST_SLICES * SLABS][4];
-    if (short_way) decode<true>(codes, first_slice, operands);
-    else decode<false>(codes, first_slice, operands);
+    decoder.decode(codes, tile, short_way, first_slice, operands);
     begin_wgmma();
 #pragma unroll
     for (int i = 0; i < BURST_SLICES * SLABS; i++) {

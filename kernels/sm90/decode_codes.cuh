@@ -1,11 +1,13 @@
-// From a quantised weight's codes to wgmma's register operand, two neighbouring elements at a time.
+// From a quantised weight's codes to wgmma's register operand, two neighbouring elements at a time. Needs SHORTCUT.
 //
 // Each value is its code, less any zero point, times its scale, rounded once, as on the host.
 #pragma once
 #include "common/blocks.cuh"
 #include "common/vector.cuh"
+#include "sm90/sums.cuh"
 
 constexpr bool IS_HALF = SAME<Element, f16>;
+static_assert(!SHORTCUT || (CODE_BITS == 4 && !FLOAT_CODES && !has_zeros() && !IS_HALF && BLOCK_SCALES == 1));
 
 DEVICE constexpr u32 both(u32 half) { return half * 0x10001; }
 
@@ -163,5 +165,30 @@ struct Codes {
                                  scales[(BLOCK_COLUMNS + span * SPAN) / SCALE_COLUMNS][i % 2]);
       else operand[i] = decode_pair(octet, pair, scales[span * SPAN / SCALE_COLUMNS][i % 2]);
     }
+  }
+};
+
+struct Decoder {
+  // With SHORTCUT, the short way is for a block whose scales allow it in all of a warp.
+  DEVICE static bool prepare(Codes (&codes)[SLABS]) {
+    bool short_way = SHORTCUT;
+#pragma unroll
+    for (int i = 0; i < SLABS; i++) short_way &= codes[i].prepare_shortcut();
+    return SHORTCUT && __all_sync(~0u, short_way);
+  }
+
+  template <bool SHORT>
+  DEVICE static void decode(const Codes (&codes)[SLABS], int first_slice, u32 (&operands)[BURST_SLICES * SLABS][4]) {
+#pragma unroll
+    for (int i = 0; i < BURST_SLICES * SLABS; i++) {
+      codes[i % SLABS].template decode<SHORT>(first_slice + i / SLABS, operands[i]);
+      settle(operands[i]);  // keeps the decoding ahead of the fence
+    }
+  }
+
+  DEVICE static void decode(const Codes (&codes)[SLABS], const Tile&, bool short_way, int first_slice,
+                            u32 (&operands)[BURST_SLICES * SLABS][4]) {
+    if (short_way) decode<true>(codes, first_slice, operands);
+    else decode<false>(codes, first_slice, operands);
   }
 };

@@ -1,6 +1,5 @@
-// The operands of a product with a quantised w, whose stages are STEP_BLOCKS of its blocks deep.
+// The operands of a product with a quantised w, whose stages are STEP_BLOCKS of its blocks deep. Needs Blocks.
 #pragma once
-#include "common/blocks.cuh"
 #include "sm90/matrices.cuh"
 
 constexpr int STEP_BOXES = STEP_BLOCKS * BLOCK_COLUMNS / ROW_DEPTH, BOX_BYTES = TILE_M * ROW_BYTES;
@@ -58,18 +57,12 @@ struct QuantizedWeights {
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(run_bytes(tile)) : "memory");
     });
   }
-  // The policy is as in TensorMap::load.
   DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
-#define LOAD(qualifiers, operands)                                                                            \
-  each_run(tile, step, [&](const u8* source, int offset) {                                                    \
-    asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"                   \
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" qualifiers               \
-                 " [%0], [%1], %2, [%3]" operands "; }"                                                       \
-                 ::"r"(destination + offset), "l"(source), "r"(run_bytes(tile)), "r"(landed.address) : "memory"); \
-  })
-    if (tile.sole) LOAD(".L2::cache_hint", ", once");
-    else LOAD("", "");
-#undef LOAD
+    const auto load = [&](bool read_once) {
+      each_run(tile, step, [&](const u8* source, int offset) { load_bytes(source, run_bytes(tile), destination + offset, landed, read_once); });
+    };
+    if (tile.sole) load(true);
+    else load(false);
   }
 };
 

@@ -9,6 +9,8 @@
 //
 // Shared memory has the rings, then all of x, which every block normalises for itself, and then the warps' sums
 // for BATCH tiles. One thread finishes each output of a batch.
+//
+// The weights are a parameter, which loads a chunk and adds it to its Sums: gemv_plain.cuh or gemv_lossless.cuh.
 #pragma once
 #include "common/overlap.cuh"
 #include "common/result.cuh"
@@ -17,7 +19,6 @@
 #include "sm90/tma.cuh"
 
 constexpr int WARPS = THREADS / 32, CHUNK = 64 * STEPS, CHUNKS = ceil_div(DEPTH, CHUNK);
-constexpr int STEP_BYTES = 128 * TILE_N, CHUNK_BYTES = PRODUCTS * STEPS * STEP_BYTES;
 constexpr int X_PITCH = 2 * CHUNKS * CHUNK + 16;  // neighbouring rows start in other banks
 constexpr int TILE_OUTPUTS = TILE_M * TILE_N, OUTPUTS = BATCH * TILE_OUTPUTS;
 constexpr int X_OFFSET = WARPS * STAGES * CHUNK_BYTES, SUMS_OFFSET = X_OFFSET + TILE_M * X_PITCH;
@@ -31,7 +32,6 @@ DEVICE u32 shared_address(int offset) { return __cvta_generic_to_shared(memory) 
 struct Place { int sibling, column; };
 
 struct Work {
-  const TensorMap* maps[SIBLINGS * PRODUCTS];
   Result results[SIBLINGS];
   int tiles;
 
@@ -60,18 +60,9 @@ struct Feed {
       : work(work), warp(warp), tile(blockIdx.x), chunk(warp),
         left(ceil_div(work.tiles - tile, gridDim.x) * ((CHUNKS + WARPS - 1 - warp) / WARPS)) {}
 
-  DEVICE void fill(Stage stage) {
+  template <class Weights> DEVICE void fill(const Weights& weights, Stage stage) {
     const Place at = work.place(tile);
-    if (elect()) {
-      stage.filled().arrive_expecting(CHUNK_BYTES);
-#pragma unroll
-      for (int product = 0; product < PRODUCTS; product++)
-#pragma unroll
-        for (int step = 0; step < (TILED ? 1 : STEPS); step++) {
-          const Corner corner = TILED ? Corner{0, at.column, chunk * STEPS} : Corner{chunk * CHUNK + 64 * step, at.column, 0};
-          pick(work.maps, at.sibling + product)->load<1>(corner, stage.data() + (product * STEPS + step) * STEP_BYTES, stage.filled(), true);
-        }
-    }
+    if (elect()) weights.load(at, chunk, stage);
     left--, chunk += WARPS;
     if (chunk >= CHUNKS) chunk = warp, tile += gridDim.x;
   }
@@ -144,65 +135,32 @@ template <bool CENTRED, class Prologue, class Affine> struct Normalised {
   }
 };
 
-// A warp's part of a tile. A lane has two columns in each eight, of the row `lane / 4`.
-struct Sums {
-  f32 units[PRODUCTS][TILE_N / 8][2][4] = {};
-
-  // Any order of K will do if x and w share it, so a lane takes 16 neighbouring columns of each step.
-  DEVICE void add(Stage stage, int chunk) {
-    const u32 row = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
-    const u32 x = shared_address(X_OFFSET) + row % TILE_M * X_PITCH + chunk * (2 * CHUNK), w = stage.data() + row * 128;
-#pragma unroll
-    for (int step = 0; step < STEPS; step++)
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const auto left = load_shared<u32, 4>(x + step * 128 + (first + half) * 16);
-#pragma unroll
-        for (int unit = 0; unit < PRODUCTS * TILE_N / 8; unit++) {
-          const int product = unit / (TILE_N / 8), eight = unit % (TILE_N / 8);
-          const auto right = load_shared<u32, 4>(w + (product * STEPS + step) * STEP_BYTES + eight * 1024 + ((first + half) ^ row) * 16);
-#pragma unroll
-          for (int i = 0; i < 2; i++) multiply(units[product][eight][i], left.words + 2 * i, right.words + 2 * i);
-        }
-      }
-  }
-
-  DEVICE static void multiply(f32 (&sums)[4], const u32* left, const u32* right) {
-#define MULTIPLY(type)                                                                                           \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                     \
-               " {%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %2, %3};"                                \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                      \
-               : "r"(left[0]), "r"(left[1]), "r"(right[0]), "r"(right[1]), "r"(0))
-    if constexpr (SAME<Element, f16>) MULTIPLY("f16");
-    else MULTIPLY("bf16");
+DEVICE void multiply(f32 (&sums)[4], const u32 (&left)[4], const u32* right) {
+#define MULTIPLY(type)                                                            \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"      \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+  if constexpr (SAME<Element, f16>) MULTIPLY("f16");
+  else MULTIPLY("bf16");
 #undef MULTIPLY
-  }
+}
 
-  DEVICE static f32* cell(int warp, int product, int output) {
-    return reinterpret_cast<f32*>(memory + SUMS_OFFSET) + (warp * PRODUCTS + product) * OUTPUTS + output;
-  }
+// Where a warp leaves its part of one of a batch's outputs.
+DEVICE f32* sum_cell(int warp, int product, int output) {
+  return reinterpret_cast<f32*>(memory + SUMS_OFFSET) + (warp * PRODUCTS + product) * OUTPUTS + output;
+}
 
-  // As the `member`th tile of its batch.
-  DEVICE void leave(int warp, int member) const {
-    const int row = threadIdx.x % 32 / 4, output = member * TILE_OUTPUTS + row * TILE_N + threadIdx.x % 4 * 2;
-    if (row >= TILE_M) return;
+DEVICE f32 whole_sum(int product) {
+  f32 sum = 0;
 #pragma unroll
-    for (int unit = 0; unit < PRODUCTS * TILE_N / 8; unit++) {
-      const auto& [even, odd] = units[unit / (TILE_N / 8)][unit % (TILE_N / 8)];
-      *reinterpret_cast<float2*>(cell(warp, unit / (TILE_N / 8), output + unit % (TILE_N / 8) * 8)) = {even[0] + odd[0], even[1] + odd[1]};
-    }
-  }
-
-  DEVICE static f32 whole(int product) {
-    f32 sum = 0;
-#pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) sum += *cell(warp, product, threadIdx.x);
-    return sum;
-  }
-};
+  for (int warp = 0; warp < WARPS; warp++) sum += *sum_cell(warp, product, threadIdx.x);
+  return sum;
+}
 
 // The next launch may start once a warp has at most `lead` chunks left to load.
-template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x, const Formulas& formulas, int lead) {
+template <class Weights, class X, class Formulas>
+DEVICE void gemv(const Work& work, const Weights& weights, const X& x, const Formulas& formulas, int lead) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Feed feed(work, warp);
   if (elect()) {
@@ -212,7 +170,7 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
   }
   __syncwarp();
   const auto refill = [&](u32 stage) {
-    if (feed.left > 0) feed.fill({warp * STAGES + stage});
+    if (feed.left > 0) feed.fill(weights, {warp * STAGES + stage});
     if (warp == 0 && feed.left <= lead) allow_next_kernel(), lead = -1;
   };
   TIMELINE_PHASE("first loads");
@@ -243,12 +201,12 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
     else TIMELINE_PHASE("main loop");
 #pragma unroll 1
     for (int member = 0; member < BATCH && tile < work.tiles; member++, tile += gridDim.x) {
-      Sums sums;
+      typename Weights::Sums sums;
 #pragma unroll 1
       for (int chunk = warp; chunk < CHUNKS; chunk += WARPS) {
         const Stage full{warp * STAGES + stage};
         full.filled().wait(parity);
-        sums.add(full, chunk);
+        weights.add(sums, work, tile, chunk, full);
         __syncwarp();
         refill(stage);
         if (++stage == STAGES) stage = 0, parity ^= 1;
@@ -258,7 +216,7 @@ template <class X, class Formulas> DEVICE void gemv(const Work& work, const X& x
     TIMELINE_WAIT(__syncthreads());
     TIMELINE_PHASE("epilogue");
     if (column < result.columns) {
-      const Real value[] = {epilogue.apply(operands, 0, Sums::whole(0), Sums::whole(PRODUCTS - 1))};
+      const Real value[] = {epilogue.apply(operands, 0, whole_sum(0), whole_sum(PRODUCTS - 1))};
       result.store(row, column, narrow_run<Output>(value));
     }
     if (tile >= work.tiles) return;

@@ -44,6 +44,18 @@ struct alignas(64) TensorMap {
   }
 };
 
+// Contiguous bytes, which need no map. The policy is as in TensorMap::load.
+DEVICE void load_bytes(const u8* source, int bytes, u32 destination, Barrier landed, bool read_once) {
+#define LOAD(qualifiers, operands)                                                            \
+  asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"     \
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" qualifiers \
+               " [%0], [%1], %2, [%3]" operands "; }"                                         \
+               ::"r"(destination), "l"(source), "r"(bytes), "r"(landed.address) : "memory")
+  if (read_once) LOAD(".L2::cache_hint", ", once");
+  else LOAD("", "");
+#undef LOAD
+}
+
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the last PENDING of this thread's committed stores have read their shared memory.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kimectl.base.dtypes import DType
-from kimectl.base.sizes import Shape, resolve
+from kimectl.base.sizes import Shape, ceil_div, resolve
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,13 @@ class Quantization:
         return f"{self.scheme} in groups of {self.group}"
 
 
+# How the device holds a lossless weight. It is no small form: plans and references hold the plain values.
+LOSSLESS = Quantization("lossless", 128)
+# Its slot starts with a table of cells for spilled groups. Stored plans depend on both sizes.
+CELL_BYTES, SLOT_TABLE_BYTES = 64, 16384
+FORMS = (*SCHEMES, LOSSLESS.scheme)  # what `quantize` takes
+_MOST_LOSSLESS_GROUPS = 2**24 - 1  # all may spill, and a trailer has 24 bits for a cell's number
+
 # In a `from:` name, these stand for a fixed dim's size, and for each index of a stack's first axis.
 PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 INDEX = "*"
@@ -86,6 +93,12 @@ class Weight:
     ignore: tuple[str, ...] = ()  # globs for the tensors of its layer that the spec means to leave unused
     aliases: tuple[str, ...] = ()  # the spec's other names for it
     adapted: bool = False  # its values hold a merged LoRA adapter
+    lossless: bool = False  # the device holds its values in the code of kernels/common/lossless.cuh
+
+    @property
+    def coding(self) -> Quantization | None:
+        """What kernels must decode."""
+        return LOSSLESS if self.lossless else self.quantization
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -118,14 +131,20 @@ class Weight:
     @property
     def quantization_fault(self) -> str | None:
         """Why it cannot be quantised as it asks, if it cannot."""
-        if not (small := self.quantization):
+        if not (small := self.coding):
             return None
-        if small.scheme not in SCHEMES:
-            return f"`quantize` is one of {', '.join(SCHEMES)}, not '{small.scheme}'"
+        if self.quantization and (self.lossless or small.scheme not in SCHEMES):
+            return f"a small form is one of {', '.join(SCHEMES)}, not '{small.scheme}'"
+        if self.lossless and self.dtype is not DType.BF16:
+            return f"only bf16 weights can be lossless, and this one is {self.dtype}"
         if self.dtype not in (DType.F16, DType.BF16):
             return f"only f16 and bf16 weights can be quantised, and this one is {self.dtype}"
         if len(self.shape) not in (2, 3):
             return f"only a matrix or a stack of matrices can be quantised, not {len(self.shape)} axes"
+        if self.lossless:
+            groups, most = self.rows * ceil_div(self.columns, small.group), _MOST_LOSSLESS_GROUPS
+            excess = f"a lossless weight has at most {most:,} groups of {small.group}, and this has {groups:,}"
+            return excess if groups > most else None
         if self.columns % GROUP_MULTIPLE:
             return f"quantised rows must be a multiple of {GROUP_MULTIPLE} long, and these are {self.columns}"
         if small.group < 1 or small.group % GROUP_MULTIPLE or self.columns % small.group:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import InputError
-from kimectl.base.tensors import GROUP_MULTIPLE, INDEX, SCHEMES, Quantization, default_group
+from kimectl.base.tensors import FORMS, GROUP_MULTIPLE, INDEX, LOSSLESS, SCHEMES, Quantization, default_group
 from kimectl.checkpoints.codes import EXPANDED
 from kimectl.checkpoints.compressed import SCALES, code_keys, plain_name, read_codes
 from kimectl.checkpoints.names import without_tools
@@ -16,11 +16,14 @@ from kimectl.checkpoints.opening import Checkpoint
 
 class Quantizer:
     def __init__(self, checkpoint: Checkpoint, scheme: str | None, warn: Callable[[str], None]) -> None:
-        if scheme is not None and scheme.lower() not in SCHEMES:
-            raise InputError(f"--quantize is one of {', '.join(SCHEMES)}, not {scheme!r}")
+        if scheme is not None and scheme.lower() not in FORMS:
+            raise InputError(f"--quantize is one of {', '.join(FORMS)}, not {scheme!r}")
         self._checkpoint, self._scheme, self._warn = checkpoint, scheme and scheme.lower(), warn
         self._is_quantized = bool(checkpoint.config.packing or checkpoint.config.method)  # or is refused
         self._warned: set[str] = set()
+        self.is_lossless = self._scheme == LOSSLESS.scheme
+        if self.is_lossless and self._is_quantized:
+            raise InputError(checkpoint.blame("it is quantised already, so --quantize lossless saves nothing"))
 
     def dtype(self, stored: DType | str) -> DType | str:
         """The model's, where none is asked for. Quantised weights stand for 16-bit ones.
@@ -43,7 +46,7 @@ class Quantizer:
         keys = [self._keys[name] for name in found]
         tensors, scheme = self._checkpoint.tensors, self._scheme
         # The logits suffer most from a coarse head.
-        fresh = "int8" if scheme and head and SCHEMES[scheme][0] == 4 else scheme
+        fresh = "int8" if head and scheme in SCHEMES and SCHEMES[scheme][0] == 4 else scheme
         if not (coded := [key for key in keys if code_keys(key, tensors)]):
             if keys and keys[0] + SCALES[0] in tensors:
                 fault = (
@@ -88,6 +91,8 @@ class Quantizer:
     def _fresh(self, source: str, scheme: str | None, columns: int) -> str:
         if not (scheme and columns):
             return ""
+        if self.is_lossless:
+            return f", quantize: {scheme}"
         if columns % GROUP_MULTIPLE:
             cause = f"has rows of {columns}, no multiple of {GROUP_MULTIPLE}"
             self._warn_once(source, f"{cause}, so such matrices are not quantised")

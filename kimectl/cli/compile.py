@@ -54,7 +54,8 @@ def command(
         str | None, Option(metavar="T", help="Model: f16, bf16 or f32. Default: the model's own.")
     ] = None,
     quantize: Annotated[
-        str | None, Option(metavar="Q", help="Model: hold matrices as int4, uint4, fp4, int8, uint8 or fp8.")
+        str | None,
+        Option(metavar="Q", help="Model: hold matrices as int4, uint4, fp4, int8, uint8, fp8 or lossless."),
     ] = None,
     batch_invariant: Annotated[
         bool, Option("--batch-invariant", help="Model: give an input the same bits in any batch.")

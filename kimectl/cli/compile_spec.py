@@ -101,6 +101,10 @@ def _summary(plan: Plan, output: Path) -> str:
         tuned = any(step.tuned for bucket in program.buckets for step in bucket.steps)
         counts = f"{_counted(len(program.buckets), 'bucket')}, {_counted(len(program.kernels), 'kernel')}"
         lines.append(f"  {program.arch}: {counts}, {'tuned' if tuned else 'not tuned'}")
+    if lossless := {weight.name: weight.bytes for weight in plan.weights if weight.lossless}:
+        held = sum(slot.bytes for slot in plan.programs[0].slots if slot.weight in lossless)
+        sizes = f"{format_bytes(held)} on the device, for {format_bytes(sum(lossless.values()))}"
+        lines.append(f"  {_counted(len(lossless), 'lossless weight')}: {sizes}")
     if plan.missing:
         lines.append("  stripped: it holds no weights; add them with `kimectl refit`")
     elif plan.weights:

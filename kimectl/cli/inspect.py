@@ -164,7 +164,7 @@ def _weight_row(group: list[dict[str, Any]]) -> tuple[object, ...]:
         group_label(first["name"], group),
         format_shape(first["shape"]),
         first["dtype"],
-        format_bytes(len(group) * first["bytes"]),
+        format_bytes(len(group) * first["device_bytes" if first["lossless"] else "bytes"]),
         first["layout"],
         f"{source} (transposed)" if first["transpose"] else source,
         "no values" if not first["sha256"] else first["sha256"][:12] if alone else "in --json",

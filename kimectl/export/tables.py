@@ -9,7 +9,7 @@ from kimectl.base.errors import InputError
 from kimectl.base.faults import Fault
 from kimectl.base.sizes import product, resolve
 from kimectl.base.targets import TARGETS
-from kimectl.base.tensors import Tensor, Weight
+from kimectl.base.tensors import CELL_BYTES, SLOT_TABLE_BYTES, Tensor, Weight
 from kimectl.export.c_text import Definitions, braces, fields, string, words
 from kimectl.export.launches import (
     LaunchTables,
@@ -52,6 +52,8 @@ def _counts(plan: Plan) -> str:
             (len(launch.arguments) for program in plan.programs for launch in program.launches), default=0
         ),
         "ADDRESS_ALIGNMENT": ADDRESS_ALIGNMENT,
+        "CELL_BYTES": CELL_BYTES,
+        "SLOT_TABLE_BYTES": SLOT_TABLE_BYTES,
     }
     return "enum {\n" + "".join(f"  {name} = {count},\n" for name, count in counts.items()) + "};\n"
 
@@ -72,6 +74,7 @@ def _stored_weight(weight: Weight) -> str:
         bytes=weight.bytes,
         dtype_code=wire.SMALL_FORM if weight.quantization else wire.DTYPE_CODES[held.dtype],
         least_nan=hex(bands(held.dtype, DType.F64).nan if held.dtype.is_float else 0),
+        is_lossless=weight.lossless,
     )
 
 
@@ -184,7 +187,7 @@ class _Writer:
         places = shared_places(self._plan, program)
         buckets = [self._bucket(program, bucket, kernels) for bucket in program.buckets]
         slots = [
-            braces((weights[slot.weight], self._step(slot.weight, slot.pack, kernels, places)))
+            braces((weights[slot.weight], self._step(slot.weight, slot.pack, kernels, places), slot.offset))
             for slot in program.slots
         ]
         folds = [self._step(fold.name, fold.launch, kernels, places) for fold in program.folds]

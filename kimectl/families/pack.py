@@ -6,7 +6,7 @@ from dataclasses import replace
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Size, combine, evaluate, product
 from kimectl.base.targets import Target
-from kimectl.base.tensors import GROUP_MULTIPLE
+from kimectl.base.tensors import GROUP_MULTIPLE, LOSSLESS
 from kimectl.families.codegen.source import KernelSource
 from kimectl.families.quantized import blocks_argument
 from kimectl.families.task import KernelJob
@@ -15,6 +15,7 @@ from kimectl.plan import wire
 from kimectl.plan.launch import Integer, Launch, Pointer
 
 _THREADS = 256
+_LOSSLESS_TEAM = 16  # the threads that share a group
 _UNPACK = 2  # the kernel's mode after PACK and CHECK
 
 
@@ -76,7 +77,16 @@ def _quantizing_kernel(weight: Operand, target: Target) -> KernelJob:
     return _finish(code, start, (weight.columns,), threads, target)
 
 
+def _lossless_kernel(weight: Operand, target: Target) -> KernelJob:
+    code = KernelSource("pack_lossless", "portable/pack_lossless.cuh", DTYPE=wire.DTYPE_CODES[weight.dtype])
+    start = f"lossless::transfer({_logical(code)}, {blocks_argument(code, weight)}"
+    threads = product((combine("cdiv", weight.columns, LOSSLESS.group), _LOSSLESS_TEAM, wire.COUNT))
+    return _finish(code, start, (weight.columns,), threads, target)
+
+
 def pack_kernel(weight: Operand, target: Target) -> KernelJob:
+    if weight.is_lossless:
+        return _lossless_kernel(weight, target)
     if weight.quantization:
         return _quantizing_kernel(weight, target)
     run = ACCESS_BYTES // weight.dtype.bytes

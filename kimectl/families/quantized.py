@@ -10,19 +10,21 @@ from kimectl.plan.launch import Pointer
 
 
 def blocks_argument(code: KernelSource, weight: Operand) -> str:
-    return f"Blocks{{{code.parameter('u8*', Pointer(weight.buffer))}, {code.integer(weight.rows)}}}"
+    kind = "lossless::Weight" if weight.is_lossless else "Blocks"
+    return f"{kind}{{{code.parameter('u8*', Pointer(weight.buffer))}, {code.integer(weight.rows)}}}"
 
 
 def _kernel(task: Task, target: Target) -> KernelJob:
     weight, *ids = (each.operand for each in task.anchors[0].args)
+    header, kind = ("expand_lossless", "Expanded") if weight.is_lossless else ("dequantize", "Dequantized")
     code = KernelSource(
-        "dequantize", "portable/dequantize.cuh", Element=weight.dtype, **weight.blocks.constants
+        "dequantize", f"portable/{header}.cuh", Element=weight.dtype, **weight.blocks.constants
     )
-    anchor = f"Dequantized{{{blocks_argument(code, weight)}}}"
+    anchor = f"{kind}{{{blocks_argument(code, weight)}}}"
     if ids:
         given = code.parameter(f"const {ids[0].dtype}*", pointer(ids[0]))
         code.include("portable/picked_rows.cuh")
-        anchor = f"PickedRows<{ids[0].dtype}>{{{anchor}, {given}, {code.faults()}}}"
+        anchor = f"PickedRows<{kind}, {ids[0].dtype}>{{{anchor}, {given}, {code.faults()}}}"
     return pointwise_kernel(code, task, target, ALIGNMENT, anchor)
 
 

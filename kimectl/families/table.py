@@ -39,7 +39,7 @@ _TIERS = (
     (PLAIN_GEMM, DIRECT, PLAIN_ATTENTION),
 )
 # The only families that can read a quantised weight.
-_DECODERS = (DECODE, EXPAND)
+_DECODERS = (DECODE, GEMV, EXPAND)
 # The only ones that can compute an operand of a product or of a cache, rather than read it.
 _JOINED = (GEMV, SPLIT_ATTENTION, PREPARE)
 LAST_RESORTS = [family.name for family in _TIERS[-1]]

@@ -73,7 +73,7 @@ def facts_of(plan: Plan, program: Program, bucket: Bucket, renamed: Mapping[str,
             yield subject, Fact(f"weight '{weight.source}'")
             yield f"{subject}'s form", Fact(f"{weight.dtype}{format_shape(weight.shape)}")
             yield f"{subject}'s transpose", Fact(_text(weight.transpose))
-            yield f"{subject}'s quantisation", Fact(str(weight.quantization or "none"))
+            yield f"{subject}'s quantisation", Fact(str(weight.coding or "none"))
             if slot := slots.get(name):
                 yield f"{subject}'s layout", Fact(slot.layout)
                 yield f"{subject}'s packing", packing(slot.pack, name)

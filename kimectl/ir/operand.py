@@ -7,8 +7,8 @@ from typing import Literal
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import Shape, Size, canonical, combine, divisor, fixed, product, round_up
-from kimectl.base.tensors import Quantization
-from kimectl.ir.blocks import Blocks
+from kimectl.base.tensors import LOSSLESS, Quantization
+from kimectl.ir.blocks import Blocks, LosslessBlocks
 
 # TMA needs rows that start on multiples of this many bytes, and no access is wider.
 ACCESS_BYTES = 16
@@ -34,6 +34,7 @@ Layout = Literal[
     "stacked",  # the same, with rows that are all its axes but the last
     "filter",  # tiled, with its taps ahead of its channels
     "blocks",  # a quantised weight, as kernels/common/blocks.cuh lays it out
+    "lossless",  # a lossless weight, as kernels/common/lossless.cuh lays it out
     "view",  # a part or another order of a dense buffer: `offset`, and `strides` for every axis, in elements
 ]
 
@@ -48,7 +49,7 @@ class Operand:
     role: Role = "scratch"
     layout: Layout = "dense"
     strides: tuple[Size, ...] = ()
-    quantization: Quantization | None = None
+    quantization: Quantization | None = None  # what kernels must decode, which may be LOSSLESS
     offset: Size = 0
     updates: str = ""  # the state tensor of which it is a later version
 
@@ -125,9 +126,13 @@ class Operand:
         return self.layout not in ("dense", "view") or self.alignment * self.dtype.bytes % ACCESS_BYTES == 0
 
     @property
+    def is_lossless(self) -> bool:
+        return self.quantization == LOSSLESS
+
+    @property
     def blocks(self) -> Blocks:
         assert self.quantization
-        return Blocks(self.quantization, self.dtype)
+        return (LosslessBlocks if self.is_lossless else Blocks)(self.quantization, self.dtype)
 
     @property
     def bytes(self) -> Size:
@@ -140,8 +145,8 @@ class Operand:
     @property
     def least_bytes(self) -> Size:
         """Without padding."""
-        if small := self.quantization:
-            return combine("*", self.rows, small.row_bytes(fixed(self.shape[-1]), self.dtype))
+        if self.quantization:
+            return combine("*", self.rows, self.blocks.row_bytes(fixed(self.shape[-1])))
         return self.bytes if self.layout == "strips" else product((self.dtype.bytes, *self.shape))
 
 

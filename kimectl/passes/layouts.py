@@ -31,7 +31,10 @@ def choose_layouts(graph: Graph, spec: Spec, target: Target) -> Graph:
     lists = [node.args[1:-1] for value in values for node in value.walk() if node.op is ops.RAGGED_LINEAR]
     while mixed := [each for each in lists if len({layouts.get(w.name) == "tiled" for w in each}) > 1]:
         layouts |= {w.name: "dense" for each in mixed for w in each if w.name in layouts}
-    chosen = {each.buffer: layouts.get(each.buffer, "blocks") for each in graph.weights}
+    chosen = {
+        each.buffer: layouts.get(each.buffer, "lossless" if each.is_lossless else "blocks")
+        for each in graph.weights
+    }
     return graph.with_operands(
         lambda each: replace(each, layout=chosen[each.buffer]) if each == declared.get(each.buffer) else each
     )

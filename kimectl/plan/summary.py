@@ -62,10 +62,12 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
 
 def _weight(plan: Plan, weight: Weight) -> dict[str, Any]:
     values = plan.values.get(weight.name)
+    slot = next((each for each in plan.programs[0].slots if each.weight == weight.name), None)
     return {
         **to_data(weight),
         "bytes": weight.bytes,
-        "layout": next((slot.layout for slot in plan.programs[0].slots if slot.weight == weight.name), None),
+        "layout": slot.layout if slot else None,
+        "device_bytes": slot.bytes if slot else 0,
         "sha256": values_sha256(weight, values) if values else None,
         "quantization_error": quantization_error(values),
     }

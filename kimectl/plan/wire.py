@@ -28,7 +28,7 @@ COUNT = "$count"
 ROW_STRIDE = "$row_stride"
 COLUMN_STRIDE = "$column_stride"
 DTYPE = "$dtype"
-CHECK = "$check"  # 0 to write; 1 only looks for overflow
+CHECK = "$check"  # 0 to write; 1 only looks for overflow, or counts a lossless weight's spills
 
 # Stored cubins hold these, as kernels/common/any_type.cuh spells them. A new dtype takes a new code.
 DTYPE_CODES = {

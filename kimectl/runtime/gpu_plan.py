@@ -197,12 +197,13 @@ class GpuPlan(LoadedPlan):
                 )
             if check:
                 check_on_device(refit.sources, self.context, refit.stream)
-            with engine.refitting() as write:
+            with engine.refitting() as prepare:
                 self._require_open()
+                write = prepare(as_sources(refit.sources), refit.stream)
                 check_unchanged(values.values())
                 self._begin_write()
                 try:
-                    write(as_sources(refit.sources), refit.stream)
+                    write()
                     check_unchanged(values.values())
                 except BaseException:
                     # They are neither old nor new now, so no call may use them.

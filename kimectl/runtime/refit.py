@@ -168,7 +168,10 @@ def _bytes_of(rows: Array) -> HostBytes:
 
 
 class ValuePacker:
-    """Writes weights' values with no engine, at addresses that the caller has chosen."""
+    """Writes weights' values with no engine, at addresses that the caller has chosen.
+
+    It must outlive the launches that read them, since it owns the tables of lossless weights.
+    """
 
     def __init__(self, code: ModuleTable, slots: Iterable[Slot], folds: Iterable[Fold] = ()) -> None:
         self._packer = Packer(code, slots, folds)
@@ -176,7 +179,7 @@ class ValuePacker:
     def write(
         self, values: Mapping[Weight, Values | DeviceValues], addresses: Mapping[str, int], stream: Any
     ) -> None:
-        self._packer.write(as_sources(values), addresses, stream)
+        self._packer.load(as_sources(values), addresses, stream)
 
 
 @dataclass(frozen=True)

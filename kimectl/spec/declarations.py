@@ -13,7 +13,7 @@ import numpy as np
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import suggest
 from kimectl.base.sizes import Shape, format_shape, resolve
-from kimectl.base.tensors import INDEX, PLACEHOLDER, SCHEMES, Quantization, Tensor, Weight, default_group
+from kimectl.base.tensors import FORMS, INDEX, LOSSLESS, PLACEHOLDER, Quantization, Tensor, Weight, default_group
 from kimectl.ir import ops
 from kimectl.ir.evaluation import round_to
 from kimectl.ir.node import Node
@@ -204,12 +204,17 @@ def _quantized(weight: Weight, quantize: Entry, group: Entry, dims: Dims) -> Wei
         if group.value is not None:
             raise group.error(f"'{weight.name}' has a `group` but no `quantize`")
         return weight
-    if (scheme := quantize.text("a scheme").lower()) not in SCHEMES:
-        raise quantize.expected(f"one of {', '.join(SCHEMES)}")
-    size = default_group(scheme, weight.columns)
-    if group.value is not None:
-        size = read_integer(group, dims.names, 1, limits.SIZE)
-    weight = replace(weight, quantization=Quantization(scheme, size))
+    if (scheme := quantize.text("a scheme").lower()) not in FORMS:
+        raise quantize.expected(f"one of {', '.join(FORMS)}")
+    if scheme == LOSSLESS.scheme:
+        if group.value is not None:
+            raise group.error(f"'{weight.name}' is lossless, and so takes no `group`")
+        weight = replace(weight, lossless=True)
+    else:
+        size = default_group(scheme, weight.columns)
+        if group.value is not None:
+            size = read_integer(group, dims.names, 1, limits.SIZE)
+        weight = replace(weight, quantization=Quantization(scheme, size))
     if fault := weight.quantization_fault:
         raise quantize.error(f"'{weight.name}': {fault}")
     return weight

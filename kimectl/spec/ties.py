@@ -41,8 +41,8 @@ def _held(weight: Weight) -> tuple[object, ...]:
     return (
         weight.stored_shape,
         weight.dtype,
-        weight.quantization,
-        bool(weight.quantization) and weight.transpose,
+        weight.coding,
+        bool(weight.coding) and weight.transpose,
     )
 
 

@@ -103,7 +103,8 @@ class GuardedBuffers:
     def _load(self, names: Collection[str], packed: Mapping[str, Slot], folds: Sequence[Fold]) -> None:
         tools, first = self._tools, self._sets[0]
         sources = {weight: each for weight, each in self.reference.sources.items() if weight.name in packed}
-        ValuePacker(self._code, packed.values()).write(sources, first, tools.stream.handle)
+        self._packer = ValuePacker(self._code, packed.values())  # all copies of a weight share its table
+        self._packer.write(sources, first, tools.stream.handle)
         self._restore([name for name in names if name not in packed])
         self.launching([fold.launch for fold in folds])(first)
         for addresses in self._sets[1:]:

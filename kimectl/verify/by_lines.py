@@ -33,6 +33,7 @@ class BoundBucket:
     dims: Mapping[str, int]  # with those of the state
     addresses: Mapping[str, int]
     stream: Stream
+    packer: ValuePacker | None = None  # which keeps parts of the weights alive
 
     @cached_property
     def shared(self) -> Mapping[str, str]:
@@ -118,8 +119,9 @@ def bind_bucket(
     for name, array in inputs.items():
         upload(addresses[name], array, stream.handle)
     weights = {weight: plan.values[weight.name] for weight in plan.weights}
-    ValuePacker(code, program.slots, program.folds).write(weights, addresses, stream.handle)
-    return BoundBucket(bucket, code, dims, addresses, stream)
+    packer = ValuePacker(code, program.slots, program.folds)
+    packer.write(weights, addresses, stream.handle)
+    return BoundBucket(bucket, code, dims, addresses, stream, packer)
 
 
 class Allocations(list[DeviceMemory]):

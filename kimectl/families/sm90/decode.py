@@ -22,12 +22,25 @@ from kimectl.families.task import Dims, Family, KernelJob, Settings, Task
 from kimectl.ir import ops
 from kimectl.ir.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
 from kimectl.ir.operand import Operand
+from kimectl.plan.launch import Pointer
 
 _OWN = ("depth", "burst", "shortcut")
 
 
 def _weights(code: KernelSource, ws: tuple[Operand, ...]) -> str:
     return f"QuantizedWeights{{{{{', '.join(blocks_argument(code, w) for w in ws)}}}}}"
+
+
+def _decoder(code: KernelSource, task: Task, config: DecodeConfig) -> str:
+    if not config.is_lossless:
+        code.include("sm90/decode_codes.cuh")
+        code.define(SHORTCUT=bool(config.shortcut))
+        return "Decoder{}"
+    code.include("sm90/decode_lossless.cuh")
+    code.define(SIBLINGS=len(task.parts))
+    by_product = zip(*(part.factors[1] for part in task.parts), strict=True)
+    slots = ", ".join(code.parameter("const u8*", Pointer(w.buffer)) for ws in by_product for w in ws)
+    return f"Decoder{{{{{slots}}}}}"
 
 
 def _mapping(task: Task) -> GemmMapping:
@@ -38,9 +51,9 @@ def _mapping(task: Task) -> GemmMapping:
 
     def wire(code: KernelSource, config: Config) -> Wiring:
         assert isinstance(config, DecodeConfig)
+        decoder = _decoder(code, task, config)
         code.include("sm90/decode.cuh")
         code.define(STEP_BLOCKS=config.depth, BURST_SLICES=config.burst, **config.blocks.constants)
-        code.define(SHORTCUT=bool(config.shortcut))
         code.declarations.append(wgmma(x.dtype, x.dtype, config, in_registers=True))
         steps = combine("//", blocks, config.depth)
         if experts:
@@ -52,7 +65,7 @@ def _mapping(task: Task) -> GemmMapping:
             maps = ", ".join(code.tensor_map(matrix_map(x, box)) for box in tail_rows(x.rows, config))
             rows, w = f"DeepRows{{Rows{{{{{maps}}}, 0}}}}", each_w(task, lambda own: _weights(code, own))
             schedule = f"Single{{{code.integer(steps)}}}"
-        return Wiring(rows, w, schedule, "DecodingLoop{}")
+        return Wiring(rows, w, schedule, f"DecodingLoop{{{decoder}}}")
 
     return GemmMapping(x.rows, blocks, wire, groups=experts, may_idle=bool(experts))
 

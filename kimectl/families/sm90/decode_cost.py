@@ -1,6 +1,7 @@
 """A model of the time of a product with a quantised w, on an H100, in a chain of overlapping launches.
 
 Decoding bounds it sooner than memory does, so what matters most is the busiest multiprocessor's share.
+A lossless w is the exception: with few rows it needs enough loads in flight.
 """
 
 from dataclasses import dataclass
@@ -12,9 +13,11 @@ from kimectl.families.sm90.space import Problem
 from kimectl.ir.blocks import BLOCK_COLUMNS
 
 # A warp's instructions for one wgmma's operand, as counted in SASS.
-_INSTRUCTIONS = {"int4": 15, "uint4": 16, "fp4": 23, "int8": 28, "uint8": 29, "fp8": 24}
+_INSTRUCTIONS = {"int4": 15, "uint4": 16, "fp4": 23, "int8": 28, "uint8": 29, "fp8": 24, "lossless": 14}
 _SHORTCUT_INSTRUCTIONS = 11
+_ESCAPE_INSTRUCTIONS = 12  # for each burst of a lossless w, at a trained model's rate of escapes
 _MEMORY_RATE = 3.2e6
+_MEMORY_LATENCY = 0.25
 # A cluster must fit one of the GPU's groups of multiprocessors. These sizes explain which launches fit.
 _GROUPS = (18, 18, 18, 18, 18, 18, 16, 8)
 
@@ -60,6 +63,7 @@ def decode_microseconds(problem: Problem, config: DecodeConfig, machine: DecodeM
     instructions = (
         _SHORTCUT_INSTRUCTIONS if config.shortcut else _INSTRUCTIONS[config.blocks.quantization.scheme]
     )
+    instructions += config.is_lossless * _ESCAPE_INSTRUCTIONS // config.burst
     wgmma = smooth_max(machine.overlap, instructions * machine.instruction, config.width * machine.token)
     waits = machine.lone_wgmma + machine.lone_burst / (config.burst * config.slabs)
 
@@ -74,5 +78,8 @@ def decode_microseconds(problem: Problem, config: DecodeConfig, machine: DecodeM
     l2 = (blocks * slices * x_bytes + passes * problem.w_bytes) / machine.l2_rate
     busy = (waves - 1) * (wave(config.resident) + machine.wave + tail) + wave(together) + l2
     memory = (min(passes, 1) * problem.w_bytes + problem.memory_bytes) / _MEMORY_RATE
+    if config.is_lossless:
+        in_flight = min(blocks, slots) * (config.stages - 1) * config.traits.products * config.w_bytes
+        memory += min(passes, 1) * problem.w_bytes / in_flight * _MEMORY_LATENCY
     late = late_share(blocks, slots)
     return smooth_max(machine.sharpness, busy, memory) + machine.start + machine.late_start * late + tail

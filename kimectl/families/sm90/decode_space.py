@@ -8,7 +8,7 @@ from functools import cache
 from kimectl.base.dtypes import DType
 from kimectl.families.sm90.config import Config, Traits
 from kimectl.families.sm90.space import FEW_ROWS, Problem, is_useful
-from kimectl.ir.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks
+from kimectl.ir.blocks import BLOCK_COLUMNS, BLOCK_ROWS, Blocks, LosslessBlocks
 
 _SPLITS = range(2, 9)
 _TOKEN_TILES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
@@ -31,6 +31,10 @@ class DecodeConfig(Config):
     shortcut: int = 0  # decode with fewer instructions wherever the scales allow it
 
     @property
+    def is_lossless(self) -> bool:
+        return isinstance(self.blocks, LosslessBlocks)
+
+    @property
     def slabs(self) -> int:
         return self.traits.products * self.stack
 
@@ -45,12 +49,10 @@ class DecodeConfig(Config):
     @property
     def loop_registers(self) -> int:
         """A block's codes and scales, and two bursts of operands."""
-        scale_words = self.blocks.quantization.group_bytes(self.blocks.dtype) // 2
-        scales = BLOCK_COLUMNS // self.blocks.scale_columns * scale_words
         interleaved = self.slabs > 1 and self.slabs * self.burst == 4
         operands = (_SHORTCUT_REGISTERS if self.shortcut else _OPERAND_REGISTERS)[self.slabs * self.burst]
         operands += _INTERLEAVING_REGISTERS * interleaved + 6 * self.shortcut * (self.slabs - 1)
-        return self.slabs * (2 * self.blocks.quantization.bits + scales) + operands
+        return self.slabs * self.blocks.registers + operands
 
 
 def _has_shortcut(blocks: Blocks) -> bool:

@@ -8,14 +8,16 @@ from functools import lru_cache
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, evaluate, fixed, round_up
 from kimectl.base.targets import Target
-from kimectl.families.codegen.epilogue import Formula, add_epilogue, add_formula
+from kimectl.families.codegen.epilogue import Formula, add_epilogue, add_formula, epilogue_operands
 from kimectl.families.codegen.source import KernelSource, pointer
 from kimectl.families.norm import after_normalising, has_constant_vectors
+from kimectl.families.quantized import blocks_argument
 from kimectl.families.sm90.config import HOPPER, ROW_BYTES
 from kimectl.families.sm90.mapping import matrix_map
 from kimectl.families.task import Dims, Family, KernelJob, Settings, Task, heavy_nodes
 from kimectl.ir import ops
-from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS
+from kimectl.ir.blocks import BLOCK_COLUMNS, UNIT_BYTES, UNIT_ROWS
+from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS, Operand
 
 _ROWS = (1, 2, 4, 8)
 _MOST_HELD_RUNS = 4  # of a row that is normalised, in each thread
@@ -24,6 +26,9 @@ _MOST_BATCHED = 64  # outputs, beyond one tile's
 # Two blocks fit a multiprocessor, each with the driver's kilobyte and that of the norm's sums.
 _MOST_BYTES = HOPPER.multiprocessor_shared_bytes // 2 - 2048
 _LEAST_RING_BYTES, _RING_BYTES, _WHOLE_RING_BYTES = 32 << 10, 64 << 10, 96 << 10
+_LOSSLESS_RING_BYTES = 76 << 10  # three stages of two units for each of eight warps
+# The bytes a microsecond that a warp multiplies.
+_WARP_RATE, _LOSSLESS_WARP_RATE = 4e4, 2.5e4
 # Above memory's rate, so that it comes before `stream`, which is slower in a chain.
 _BYTES_A_MICROSECOND = 3.8e6
 _AT_ONCE = 1 << 30
@@ -45,12 +50,26 @@ class Problem:
     products: int
     tiled: bool
     normalises: bool
+    lossless: bool
 
     @staticmethod
     def of(task: Task) -> "Problem":
         ws, widths = task.factors[1], tuple(fixed(each.columns) for each in task.outputs)
         products = len(task.parts[0].anchors)
-        return Problem(widths, fixed(ws[0].columns), products, ws[0].is_packed, bool(_norm_of(task)))
+        w, normalises = ws[0], bool(_norm_of(task))
+        return Problem(widths, fixed(w.columns), products, w.is_packed, normalises, w.is_lossless)
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a row of w."""
+        return UNIT_BYTES * TILE_COLUMNS // (UNIT_ROWS * BLOCK_COLUMNS) if self.lossless else ROW_BYTES
+
+    @property
+    def step_counts(self) -> tuple[int, ...]:
+        """That a chunk may have. A lossless one is of whole groups, none of which may be missing."""
+        if not self.lossless:
+            return 1, 2, 4
+        return (2,) if ceil_div(self.depth, BLOCK_COLUMNS) % 2 else (2, 4)
 
     def tiles(self, tile_n: int) -> int:
         return sum(ceil_div(width, tile_n) for width in self.widths)
@@ -66,7 +85,7 @@ class Config:
     lead: int = 0
 
     def chunk_bytes(self, problem: Problem) -> int:
-        return problem.products * self.steps * self.tile_n * ROW_BYTES
+        return problem.products * self.steps * self.tile_n * problem.step_bytes
 
     def chunks(self, problem: Problem) -> int:
         """The most that one warp has of a tile."""
@@ -106,10 +125,10 @@ class Config:
 
 
 def _configs(problem: Problem, tile_m: int) -> Iterator[Config]:
-    for tile_n, warps, steps in itertools.product((8, 16, 24, 32), (8, 4), (1, 2, 4)):
+    for tile_n, warps, steps in itertools.product((8, 16, 24, 32), (8, 4), problem.step_counts):
         config = Config(tile_m, tile_n, warps, steps).with_ring(problem, _WHOLE_RING_BYTES)
         if not config.is_whole(problem):
-            config = config.with_ring(problem, _RING_BYTES)
+            config = config.with_ring(problem, _LOSSLESS_RING_BYTES if problem.lossless else _RING_BYTES)
         # The launch after a gated pair would take its room too soon. Any other is short, or attends.
         if config.fits(problem):
             yield replace(config, lead=config.stages if problem.products == 1 else 0)
@@ -122,12 +141,14 @@ def _microseconds(problem: Problem, config: Config) -> float:
     """
     size, rounds = config.chunk_bytes(problem), config.rounds(problem)
     blocks, chunks = ceil_div(problem.tiles(config.tile_n), rounds), rounds * config.chunks(problem)
-    streaming = 2 * problem.products * sum(problem.widths) * problem.depth / _BYTES_A_MICROSECOND
+    row_bytes = problem.depth * problem.step_bytes / TILE_COLUMNS
+    streaming = problem.products * sum(problem.widths) * row_bytes / _BYTES_A_MICROSECOND
     streaming *= max(1.0, 0.85 * HOPPER.multiprocessors / blocks) ** 0.25
-    streaming *= 1 + 0.08 / (config.tile_n if problem.tiled else config.steps)
+    streaming *= 1 + 0.08 / (config.tile_n if problem.tiled or problem.lossless else config.steps)
     if rounds > 2:
-        streaming *= 1 + 0.01 * (config.tile_n != 24) + 0.01 * (config.warps > 4)
-    burst = min(chunks, config.stages) * (0.06 + size / 4e4) + 0.5 * (not config.is_whole(problem))
+        streaming *= 1 + 0.01 * (config.tile_n != 24) + 0.01 * (config.warps > 4) * (not problem.lossless)
+    rate = _LOSSLESS_WARP_RATE if problem.lossless else _WARP_RATE
+    burst = min(chunks, config.stages) * (0.06 + size / rate) + 0.5 * (not config.is_whole(problem))
     return float(streaming) + burst + 0.002 * chunks + 0.02 * config.tile_m
 
 
@@ -141,9 +162,8 @@ def _suits(task: Task) -> bool:
         return False
     x, ws = task.anchors[0].args[0], task.factors[1]
     halves = x.dtype in (DType.F16, DType.BF16) and fixed(x.shape[-1]) % ALIGNMENT == 0
-    plain = all(
-        w.is_constant and w.is_aligned and not w.quantization and w.layout == ws[0].layout for w in ws
-    )
+    plain = all(w.is_constant and w.is_aligned and w.layout == ws[0].layout != "blocks" for w in ws)
+    plain = plain and not any(each.quantization for each in (*x.operands, *epilogue_operands(task)))
     if not (norm := _norm_of(task)):
         return halves and plain and x.operand.is_aligned
     simple = isinstance(norm.op, ops.Norm) and not heavy_nodes(norm.anchors[0].args[0])
@@ -177,29 +197,39 @@ def _x(code: KernelSource, task: Task) -> str:
     return f"Normalised<{centred}, Prologue, Affine>{{{prologue}, {affine}, f32({epsilon})}}"
 
 
+def _weights(code: KernelSource, ws: tuple[Operand, ...], problem: Problem, config: Config) -> str:
+    if problem.lossless:
+        code.include("sm90/gemv_lossless.cuh")
+        return f"LosslessWeights{{{{{', '.join(blocks_argument(code, w) for w in ws)}}}}}"
+    code.include("sm90/gemv_plain.cuh")
+    code.define(TILED=problem.tiled)
+    depth = config.steps if problem.tiled else 1
+    maps = ", ".join(f"&{code.tensor_map(matrix_map(w, config.tile_n, depth=depth))}" for w in ws)
+    return f"PlainWeights{{{{{maps}}}}}"
+
+
 def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
     problem, config, ws = Problem.of(task), Config(**settings), task.factors[1]
     threads, shared_bytes = 32 * config.warps, config.shared_bytes(problem)
     code = KernelSource(
         "gemv",
-        "sm90/gemv.cuh",
         Element=ws[0].dtype,
         DEPTH=problem.depth,
         PRODUCTS=problem.products,
         SIBLINGS=len(problem.widths),
-        TILED=problem.tiled,
         TILE_M=config.tile_m,
         TILE_N=config.tile_n,
         STEPS=config.steps,
         STAGES=config.stages,
+        CHUNK_BYTES=config.chunk_bytes(problem),
         BATCH=config.batch(problem),
         ROW_THREADS=threads // config.tile_m,
         SHARED_BYTES=shared_bytes,
     )
-    depth, tiles = config.steps if problem.tiled else 1, problem.tiles(config.tile_n)
-    maps = ", ".join(f"&{code.tensor_map(matrix_map(w, config.tile_n, depth=depth))}" for w in ws)
-    work = f"Work{{{{{maps}}}, {{{', '.join(code.results(task, live=True))}}}, {code.integer(tiles)}}}"
-    call = f"gemv({work}, {_x(code, task)}, {add_epilogue(code, task)}, {code.integer(config.lead)})"
+    weights, tiles = _weights(code, ws, problem, config), problem.tiles(config.tile_n)
+    work = f"Work{{{{{', '.join(code.results(task, live=True))}}}, {code.integer(tiles)}}}"
+    x, epilogue = _x(code, task), add_epilogue(code, task)
+    call = f"gemv({work}, {weights}, {x}, {epilogue}, {code.integer(config.lead)})"
     # The fewest blocks that need no more rounds.
     blocks = combine("cdiv", tiles, combine("cdiv", tiles, MULTIPROCESSORS))
     job = code.finish(

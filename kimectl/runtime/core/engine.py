@@ -176,7 +176,7 @@ class Engine:
                 self._state.zero(self._own_stream.handle)
                 self._own_stream.synchronize()  # a caller's graph waits for no event of ours
             if sources or not self.program.slots:  # folds of constants alone wait for no refit
-                self._packer.write(sources, self._addresses, self._own_stream.handle)
+                self._packer.load(sources, self._addresses, self._own_stream.handle)
 
     @contextmanager
     def resetting(self, stream: int, admit: Admit) -> Iterator[None]:
@@ -196,10 +196,13 @@ class Engine:
             return self._workspaces.is_captured()
 
     @contextmanager
-    def refitting(self) -> Iterator[Callable[[Sources, int], None]]:
-        """Gives what writes weights in a stream. No call starts until the block has ended."""
+    def refitting(self) -> Iterator[Callable[[Sources, int], Callable[[], None]]]:
+        """Gives what prepares to write weights in a stream, and returns the write. Only that changes any.
+
+        No call starts until the block has ended.
+        """
         with self._context, self._lock:
-            yield self._refit
+            yield self._prepare_refit
 
     @contextmanager
     def reading(self) -> Iterator[WeightReader]:
@@ -213,7 +216,8 @@ class Engine:
                 return Memory(0, 0, 0)
             plans, scratch = self._workspaces.bytes()
             plans += self.staging_bytes
-            return Memory(self.program.weight_bytes, plans, scratch, self._state.tensor_bytes)
+            weights = self.program.weight_bytes + self._packer.table_bytes
+            return Memory(weights, plans, scratch, self._state.tensor_bytes)
 
     @property
     def staging_bytes(self) -> int:
@@ -375,8 +379,10 @@ class Engine:
             )
         return graph
 
-    def _refit(self, sources: Sources, stream: int) -> None:
-        self._between_calls(partial(self._packer.write, sources, self._addresses, stream), stream)
+    def _prepare_refit(self, sources: Sources, stream: int) -> Callable[[], None]:
+        reserved = self._packer.reserve(sources, self._addresses, stream)
+        write = partial(self._packer.write, reserved, self._addresses, stream)
+        return partial(self._between_calls, write, stream)
 
     def _between_calls(self, write: Callable[[], None], stream: int) -> None:
         # Any stream may still be reading the old values.
@@ -411,6 +417,7 @@ class Engine:
 
     def _free_what_graphs_use(self) -> None:
         self._weights.close()
+        self._packer.close()
         self._state.close()
         self._code.close()
         if self._faults:

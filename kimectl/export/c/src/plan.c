@@ -138,6 +138,8 @@ void kime_destroy_plan(kime_plan *plan) {
     if (plan->stream) kime_driver.cuStreamDestroy(plan->stream);
     if (plan->handover) kime_driver.cuEventDestroy(plan->handover);
     if (plan->weights) kime_driver.cuMemFree(plan->weights);
+    for (int32_t i = 0; i < WEIGHT_COUNT; i++)
+      if (plan->tables[i]) kime_driver.cuMemFree(plan->tables[i]);
     if (plan->state) kime_driver.cuMemFree(plan->state);
     kime_faults_destroy(plan->faults);
     for (int32_t i = 0; plan->modules && i < plan->program->kernel_count; i++)

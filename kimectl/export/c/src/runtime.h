@@ -19,6 +19,7 @@ struct kime_plan {
   CUfunction *functions;
   CUstream stream; /* for loading and refitting */
   CUdeviceptr weights, state;
+  CUdeviceptr tables[WEIGHT_COUNT + 1]; /* of the lossless weights whose spills do not fit their slots */
   uint64_t state_bytes;
   FaultRecord *faults; /* of the folds */
   Frame frame;         /* with what all contexts share */

@@ -114,6 +114,7 @@ typedef struct {
 typedef struct {
   int32_t weight;
   Step pack;
+  uint64_t offset;
 } Slot;
 
 typedef struct {
@@ -136,6 +137,7 @@ typedef struct {
   uint64_t bytes;
   int32_t dtype_code;
   uint64_t least_nan; /* the bits of the smallest magnitude that is NaN, or 0 if the type has none */
+  bool is_lossless;
 } StoredWeight;
 
 typedef struct {

@@ -1,6 +1,7 @@
 /* Writing weights into their layouts on the device. Loading and refitting share it. */
 #define _POSIX_C_SOURCE 200809L
 #include <inttypes.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,7 +11,18 @@
 typedef struct {
   const FileTensor *stored;
   const kime_values *given;
+  /* Of a lossless weight: the spills that its next table holds, and that table until the plan takes it. */
+  uint32_t spills;
+  CUdeviceptr table;
 } Source;
+
+/* The start of a lossless weight's slot. Kernels find its table here, so no launch changes when that moves. */
+typedef struct {
+  uint64_t table;
+  uint32_t cells, spills;
+} SlotHeader;
+
+typedef enum { MODE_PACK, MODE_COUNT } Mode;
 
 typedef struct {
   kime_plan *plan;
@@ -99,7 +111,7 @@ static kime_status run_step(Refit *refit, const Step *step, const Frame *frame) 
   return kime_launcher_run(&refit->launcher, refit->plan->functions, refit->stream, false);
 }
 
-static kime_status pack_rows(Refit *refit, const Slot *slot, uint64_t address, int64_t first, int64_t rows) {
+static kime_status pack_rows(Refit *refit, const Slot *slot, uint64_t address, int64_t first, int64_t rows, Mode mode) {
   const StoredWeight *weight = &kime_tables.weights[slot->weight];
   Frame frame = refit->plan->frame;
   frame.bases[BASE_LOGICAL] = address;
@@ -108,25 +120,94 @@ static kime_status pack_rows(Refit *refit, const Slot *slot, uint64_t address, i
   frame.variables[VARIABLE_ROW_STRIDE] = weight->columns;
   frame.variables[VARIABLE_COLUMN_STRIDE] = 1;
   frame.variables[VARIABLE_DTYPE] = weight->dtype_code;
-  frame.variables[VARIABLE_CHECK] = 0;
+  frame.variables[VARIABLE_CHECK] = mode;
   return run_step(refit, &slot->pack, &frame);
 }
 
-static kime_status write_slot(Refit *refit, const Slot *slot) {
+static kime_status pack_slot(Refit *refit, const Slot *slot, Mode mode) {
   const StoredWeight *weight = &kime_tables.weights[slot->weight];
   const Source *source = &refit->sources[slot->weight];
-  if (!is_given(source) || !weight->bytes) return KIME_OK;
-  if (is_on_device(source)) return pack_rows(refit, slot, (uintptr_t)source->given->data, 0, weight->rows);
+  if (is_on_device(source)) return pack_rows(refit, slot, (uintptr_t)source->given->data, 0, weight->rows, mode);
   for (int64_t first = 0; first < weight->rows; first += weight->chunk_rows) {
     const int64_t rows = weight->rows - first < weight->chunk_rows ? weight->rows - first : weight->chunk_rows;
     const uint64_t offset = (uint64_t)first * row_bytes(weight), bytes = (uint64_t)rows * row_bytes(weight);
     if (source->given) memcpy(refit->host_rows, (const char *)source->given->data + offset, bytes);
     else TRY(kime_file_read(refit->file, source->stored, offset, refit->host_rows, bytes));
     TRY(DRIVER(cuMemcpyHtoDAsync, refit->device_rows, refit->host_rows, bytes, refit->stream));
-    TRY(pack_rows(refit, slot, refit->device_rows, first, rows));
+    TRY(pack_rows(refit, slot, refit->device_rows, first, rows, mode));
     TRY(DRIVER(cuStreamSynchronize, refit->stream)); /* the next chunk takes this one's place */
   }
   return KIME_OK;
+}
+
+static CUdeviceptr slot_address(const Refit *refit, const Slot *slot) { return refit->plan->weights + slot->offset; }
+
+static uint64_t table_bytes(uint32_t spills) {
+  const uint64_t bytes = ((uint64_t)spills + 1) * CELL_BYTES; /* no group has the first cell */
+  return bytes > SLOT_TABLE_BYTES ? bytes : SLOT_TABLE_BYTES;
+}
+
+/* Runs a lossless weight's packing, and waits for the count of its spills. Only packing uses that count. */
+static kime_status pack_and_count(Refit *refit, const Slot *slot, Mode mode, uint32_t *spills) {
+  const CUdeviceptr count = slot_address(refit, slot) + offsetof(SlotHeader, spills);
+  TRY(DRIVER(cuMemsetD8Async, count, 0, sizeof *spills, refit->stream));
+  TRY(pack_slot(refit, slot, mode));
+  TRY(DRIVER(cuMemcpyDtoHAsync, spills, count, sizeof *spills, refit->stream));
+  return DRIVER(cuStreamSynchronize, refit->stream);
+}
+
+/* A few spills fit the slot itself. */
+static kime_status reserve_table(Source *source, uint32_t spills) {
+  source->spills = spills;
+  const uint64_t bytes = table_bytes(spills);
+  return kime_allocate(&source->table, bytes > SLOT_TABLE_BYTES ? bytes : 0, "a lossless weight's outliers");
+}
+
+static bool has_any_values(const kime_plan *plan) {
+  for (int32_t i = 0; i < WEIGHT_COUNT; i++)
+    if (plan->has_values[i]) return true;
+  return false;
+}
+
+/* Changes no weight, so that a lack of memory leaves them whole. */
+static kime_status reserve_tables(Refit *refit) {
+  const Program *program = refit->plan->program;
+  for (int32_t i = 0; i < program->slot_count; i++) {
+    const Slot *slot = &program->slots[i];
+    Source *source = &refit->sources[slot->weight];
+    uint32_t spills;
+    if (!is_given(source) || !kime_tables.weights[slot->weight].is_lossless) continue;
+    TRY(pack_and_count(refit, slot, MODE_COUNT, &spills));
+    TRY(reserve_table(source, spills));
+  }
+  return KIME_OK;
+}
+
+/* While no call runs. If its table proves too small, it packs again with a larger one. */
+static kime_status write_lossless(Refit *refit, const Slot *slot) {
+  Source *source = &refit->sources[slot->weight];
+  CUdeviceptr *table = &refit->plan->tables[slot->weight];
+  const CUdeviceptr address = slot_address(refit, slot);
+  for (;;) {
+    if (*table) {
+      TRY(DRIVER(cuStreamSynchronize, refit->stream)); /* the caller's replays may be in it */
+      kime_driver.cuMemFree(*table);
+    }
+    *table = source->table;
+    source->table = 0;
+    const SlotHeader header = {*table ? *table : address, (uint32_t)(table_bytes(source->spills) / CELL_BYTES), 0};
+    uint32_t spills;
+    TRY(DRIVER(cuMemcpyHtoDAsync, address, &header, sizeof header, refit->stream));
+    TRY(pack_and_count(refit, slot, MODE_PACK, &spills));
+    if (spills < header.cells) return KIME_OK;
+    TRY(reserve_table(source, spills));
+  }
+}
+
+static kime_status write_slot(Refit *refit, const Slot *slot) {
+  const StoredWeight *weight = &kime_tables.weights[slot->weight];
+  if (!is_given(&refit->sources[slot->weight]) || !weight->bytes) return KIME_OK;
+  return weight->is_lossless ? write_lossless(refit, slot) : pack_slot(refit, slot, MODE_PACK);
 }
 
 static bool has_all_values(const kime_plan *plan) {
@@ -175,6 +256,7 @@ static kime_status write_between_calls(Refit *refit) {
   TRY(check_contexts(refit));
   for (const kime_context *context = plan->contexts; context; context = context->next)
     TRY(DRIVER(cuStreamSynchronize, context->stream));
+  if (has_any_values(plan)) TRY(reserve_tables(refit)); /* a load has nothing to protect */
   if (refit->file) TRY(kime_file_unchanged(refit->file));
   if (spoils_state(refit) && plan->state_is_used) plan->state_is_stale = true;
   mark_values(refit, true);
@@ -211,6 +293,8 @@ static kime_status carry_out(Refit *refit) {
   kime_launcher_destroy(&refit->launcher);
   if (refit->host_rows) kime_driver.cuMemFreeHost(refit->host_rows);
   if (refit->device_rows) kime_driver.cuMemFree(refit->device_rows);
+  for (int32_t i = 0; i < WEIGHT_COUNT; i++)
+    if (refit->sources[i].table) kime_driver.cuMemFree(refit->sources[i].table);
   kime_leave(mode);
   return status;
 }
