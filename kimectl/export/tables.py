@@ -74,7 +74,6 @@ def _stored_weight(weight: Weight) -> str:
         bytes=weight.bytes,
         dtype_code=wire.SMALL_FORM if weight.quantization else wire.DTYPE_CODES[held.dtype],
         least_nan=hex(bands(held.dtype, DType.F64).nan if held.dtype.is_float else 0),
-        is_lossless=weight.lossless,
     )
 
 
@@ -187,7 +186,12 @@ class _Writer:
         places = shared_places(self._plan, program)
         buckets = [self._bucket(program, bucket, kernels) for bucket in program.buckets]
         slots = [
-            braces((weights[slot.weight], self._step(slot.weight, slot.pack, kernels, places), slot.offset))
+            fields(
+                weight=weights[slot.weight],
+                pack=self._step(slot.weight, slot.pack, kernels, places),
+                offset=slot.offset,
+                is_lossless=slot.is_lossless,
+            )
             for slot in program.slots
         ]
         folds = [self._step(fold.name, fold.launch, kernels, places) for fold in program.folds]

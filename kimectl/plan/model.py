@@ -47,6 +47,11 @@ class Slot:
     pack: Launch
     unpack: Launch
 
+    @property
+    def is_lossless(self) -> bool:
+        """Whether it starts with a header, which the runtime must write as it packs."""
+        return self.layout == "lossless"
+
 
 @dataclass(frozen=True)
 class Fold:

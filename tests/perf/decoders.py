@@ -4,8 +4,9 @@ python -m tests.perf.decoders [CASE ...] [--peer MODE] [--tune] [--output FOLDER
 python -m tests.perf.decoders --output FOLDER --table
 
 A name selects the cases that start with it, and `8b-one:int4` quantises one. The models have their published
-configs, and seeded weights that are made on the GPU. A case's plan has those of the usual buckets that it
-needs. Its logits, for the prompt and for cached steps, are checked against f32 before it is timed.
+configs, and seeded weights with a trained model's exponents, which are made on the GPU. A case's plan has
+those of the usual buckets that it needs. Its logits, for the prompt and for cached steps, are checked against
+f32 before it is timed.
 
 A token's time is that between streamed tokens while all the sequences decode. The peer replays one graph of a
 step at the mean length, so it needs no mask and reads no more of the cache than kimectl does. It is in bf16
@@ -83,9 +84,10 @@ CASES = {
     "tiny-prefill": Case(1, 30, 1),
     f"tiny-{_MEMORY}": Case(3, 20, 4),
 }
-_USUAL = ("1b", "8b-one", "8b-one:int8", "8b-one:int4", "8b-batch", "8b-prefill", f"8b-{_MEMORY}")
+_USUAL: tuple[str, ...] = ("1b", "8b-one", "8b-one:int8", "8b-one:int4", "8b-batch", "8b-prefill", f"8b-{_MEMORY}")
+_USUAL += ("1b-one:lossless", "8b-one:lossless")
 _PEERS = ("eager", "compiled", "autotuned")
-_QUANTISATIONS = ("int8", "int4", "fp8")
+_QUANTISATIONS = ("int8", "int4", "fp8", "lossless")
 _RESULTS = "decoders.json"
 _SECONDS = 240.0
 

@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from kimectl.base.tensors import Quantization
+from tests.perf.exponents import pool
 
 Tensors = dict[str, Any]
 
@@ -22,6 +23,7 @@ MODES: dict[str, dict[str, Any] | None] = {
     "autotuned": {"coordinate_descent_tuning": True},
 }
 _WORDS, _HEAD, _FINAL = "model.embed_tokens", "lm_head", "model.norm"
+_DRAWN_ROWS = 8192
 _STACKS = (
     ("input_layernorm",),
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -82,6 +84,7 @@ class Llama:
     def __init__(self, config: Mapping[str, Any], device: str) -> None:
         self.config, self._device = config, device
         self._generator = torch.Generator(device).manual_seed(0)
+        self._pool = torch.tensor(pool(), device=self._device)
         self.named: Tensors = {}
         hidden, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
         queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
@@ -101,10 +104,15 @@ class Llama:
             yield [[f"model.layers.{layer}.{name}" for name in stack] for stack in _STACKS]
 
     def _seed(self, names: list[str], rows: list[int], columns: int = 0) -> Any:
-        """With no columns, a norm's gain."""
-        shape, spread = ((sum(rows), columns), (0, columns**-0.5)) if columns else (rows, (1, 0.1))
-        stack = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
-        stack.normal_(*spread, generator=self._generator)
+        """With no columns, a norm's gain. A matrix has a trained model's exponents."""
+        stack = torch.empty((sum(rows), columns) if columns else rows, dtype=torch.bfloat16, device=self._device)
+        if columns:
+            values = (self._pool * columns**-0.5).to(stack.dtype)
+            for part in stack.split(_DRAWN_ROWS):
+                picks = torch.randint(len(values), part.shape, generator=self._generator, device=self._device)
+                part.copy_(values[picks])
+        else:
+            stack.normal_(1, 0.1, generator=self._generator)
         self.named |= {f"{name}.weight": part for name, part in zip(names, stack.split(rows), strict=True)}
         return stack
 

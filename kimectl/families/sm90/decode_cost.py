@@ -17,7 +17,8 @@ _INSTRUCTIONS = {"int4": 15, "uint4": 16, "fp4": 23, "int8": 28, "uint8": 29, "f
 _SHORTCUT_INSTRUCTIONS = 11
 _ESCAPE_INSTRUCTIONS = 12  # for each burst of a lossless w, at a trained model's rate of escapes
 _MEMORY_RATE = 3.2e6
-_MEMORY_LATENCY = 0.25
+_MEMORY_LATENCY = 0.8
+_REREADING = 0.1  # what memory loses where two rows of tiles read one w
 # A cluster must fit one of the GPU's groups of multiprocessors. These sizes explain which launches fit.
 _GROUPS = (18, 18, 18, 18, 18, 18, 16, 8)
 
@@ -80,6 +81,7 @@ def decode_microseconds(problem: Problem, config: DecodeConfig, machine: DecodeM
     memory = (min(passes, 1) * problem.w_bytes + problem.memory_bytes) / _MEMORY_RATE
     if config.is_lossless:
         in_flight = min(blocks, slots) * (config.stages - 1) * config.traits.products * config.w_bytes
-        memory += min(passes, 1) * problem.w_bytes / in_flight * _MEMORY_LATENCY
+        memory *= 1 + _REREADING * (passes > 1)
+        memory = max(memory, passes * problem.w_bytes / in_flight * _MEMORY_LATENCY)
     late = late_share(blocks, slots)
     return smooth_max(machine.sharpness, busy, memory) + machine.start + machine.late_start * late + tail

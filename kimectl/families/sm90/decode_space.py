@@ -76,7 +76,9 @@ def _shapes(traits: Traits, blocks: Blocks, tile_m: int) -> list[DecodeConfig]:
     staged = traits.stageable and tile_m >= 48
     stores = [(1, fetched) for fetched in range(1 + traits.fetchable)] if staged else [(0, 0)]
     # While weights stream, the next launch should start beside this one.
-    residents = (2, 3, 4) if tile_m <= 16 else (1, 2)
+    residents: tuple[int, ...] = (2, 3, 4) if tile_m <= 16 else (1, 2)
+    if isinstance(blocks, LosslessBlocks):  # four would have too few stages and registers
+        residents = residents[:2]
     configs = (
         DecodeConfig(
             traits, True, tile_m, *team, 0, split, 1, across, persistent, resident, *store, blocks=blocks

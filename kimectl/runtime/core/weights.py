@@ -97,7 +97,7 @@ class Packer:
             if isinstance(each, HostValues)
         ]
         staging, tables = _Upload(max(sizes), "uploading weights") if sizes else None, {}
-        for weight in (each for each in sources if each.lossless):
+        for weight in (each for each in sources if self._slots[each.name].is_lossless):
             slot, spills = addresses[weight.name], 0
             if count:
                 clear_count(slot, stream)

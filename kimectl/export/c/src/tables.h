@@ -115,6 +115,7 @@ typedef struct {
   int32_t weight;
   Step pack;
   uint64_t offset;
+  bool is_lossless;
 } Slot;
 
 typedef struct {
@@ -137,7 +138,6 @@ typedef struct {
   uint64_t bytes;
   int32_t dtype_code;
   uint64_t least_nan; /* the bits of the smallest magnitude that is NaN, or 0 if the type has none */
-  bool is_lossless;
 } StoredWeight;
 
 typedef struct {

@@ -176,7 +176,7 @@ static kime_status reserve_tables(Refit *refit) {
     const Slot *slot = &program->slots[i];
     Source *source = &refit->sources[slot->weight];
     uint32_t spills;
-    if (!is_given(source) || !kime_tables.weights[slot->weight].is_lossless) continue;
+    if (!is_given(source) || !slot->is_lossless) continue;
     TRY(pack_and_count(refit, slot, MODE_COUNT, &spills));
     TRY(reserve_table(source, spills));
   }
@@ -205,9 +205,8 @@ static kime_status write_lossless(Refit *refit, const Slot *slot) {
 }
 
 static kime_status write_slot(Refit *refit, const Slot *slot) {
-  const StoredWeight *weight = &kime_tables.weights[slot->weight];
-  if (!is_given(&refit->sources[slot->weight]) || !weight->bytes) return KIME_OK;
-  return weight->is_lossless ? write_lossless(refit, slot) : pack_slot(refit, slot, MODE_PACK);
+  if (!is_given(&refit->sources[slot->weight]) || !kime_tables.weights[slot->weight].bytes) return KIME_OK;
+  return slot->is_lossless ? write_lossless(refit, slot) : pack_slot(refit, slot, MODE_PACK);
 }
 
 static bool has_all_values(const kime_plan *plan) {
