@@ -9,6 +9,7 @@ from kimectl.spec.load import load_spec
 from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows
 from tests.documents import typed
 from tests.folded_norms import RESIDUAL, spec_of
+from tests.lossless_cases import few_lossless_rows, lossless
 from tests.state_cases import cached, mixture, sampler
 
 
@@ -51,6 +52,10 @@ def cases():
                 m=5,
             ),
             case(["linear(x, w)"], {"x": ["m", 96]}, {"w": typed("bf16", 77, 96, quantize="int8")}, m=300),
+        ],
+        "lossless": [
+            case(["linear(x, w)", "w + 1"], {"x": ["m", 200]}, {"w": lossless(77, 200)}, m=21),
+            few_lossless_rows("siblings"),
         ],
         "f32": [case(["linear(x, w) + 1"], {"x": ["m", 77]}, {"w": [21, 77]}, dtype="f32")],
         "convolutions": [

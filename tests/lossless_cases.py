@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from kimectl.base.dtypes import DType
+from kimectl.spec.load import spec_from_dict
 from kimectl.tensorio.values import ArrayValues
+from tests.decoding_specs import FEW_ROWS, few_rows
 from tests.documents import typed
+from tests.host.product_specs import grouped
 from tests.perf.exponents import trained
 
 BF16 = DType.BF16.numpy
@@ -49,3 +52,29 @@ def with_values(plan, **arrays):
 def with_mixed_values(plan):
     weights = [each for each in plan.weights if each.lossless]
     return with_values(plan, **{each.name: mixed(each.shape, seed) for seed, each in enumerate(weights)})
+
+
+def few_lossless_rows(name):
+    """One of the specs of FEW_ROWS."""
+    document = dict(few_rows(*FEW_ROWS[name]).document)
+    weights = document["weights"]
+    return spec_from_dict(
+        document | {"weights": weights | {name: lossless(*weights[name]) for name in ("w", "w2", "w3")}}
+    )
+
+
+def experts(line, tokens, count, rows, columns):
+    document = grouped(line, tokens, count, rows, columns, "bf16")
+    document["weights"] |= {name: lossless(count, rows, columns) for name in "wv"}
+    return document
+
+
+def tables(rows, columns):
+    """`picked` is an embedding of w, and `whole` its expansion times `ones`."""
+    return {
+        "dtype": "bf16",
+        "inputs": {"ids": typed("i32", rows), "ones": [columns]},
+        "weights": {"w": lossless(rows, columns)},
+        "ops": {"picked": "embedding(ids, w)", "whole": "w * ones"},
+        "outputs": ["picked", "whole"],
+    }

@@ -143,7 +143,9 @@ class Weight:
             return f"only a matrix or a stack of matrices can be quantised, not {len(self.shape)} axes"
         if self.lossless:
             groups, most = self.rows * ceil_div(self.columns, small.group), _MOST_LOSSLESS_GROUPS
-            excess = f"a lossless weight has at most {most:,} groups of {small.group}, and this has {groups:,}"
+            excess = (
+                f"a lossless weight has at most {most:,} groups of {small.group}, and this has {groups:,}"
+            )
             return excess if groups > most else None
         if self.columns % GROUP_MULTIPLE:
             return f"quantised rows must be a multiple of {GROUP_MULTIPLE} long, and these are {self.columns}"

@@ -23,7 +23,9 @@ class Quantizer:
         self._warned: set[str] = set()
         self.is_lossless = self._scheme == LOSSLESS.scheme
         if self.is_lossless and self._is_quantized:
-            raise InputError(checkpoint.blame("it is quantised already, so --quantize lossless saves nothing"))
+            raise InputError(
+                checkpoint.blame("it is quantised already, so --quantize lossless saves nothing")
+            )
 
     def dtype(self, stored: DType | str) -> DType | str:
         """The model's, where none is asked for. Quantised weights stand for 16-bit ones.

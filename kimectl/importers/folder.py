@@ -84,7 +84,9 @@ class ModelFolder:
             raise InputError(f"{self.path} cannot run in {chosen}; give a --dtype of f16, bf16 or f32")
         if matrices.asked.is_lossless and chosen is not DType.BF16:
             advice = "leave it out, or give --dtype bf16 to round the weights to that"
-            raise InputError(f"--quantize lossless is for bf16, and {self.path} would run in {chosen}; {advice}")
+            raise InputError(
+                f"--quantize lossless is for bf16, and {self.path} would run in {chosen}; {advice}"
+            )
         if chosen is DType.F32 and matrices.asked.dtype(chosen) is not chosen:
             raise InputError(f"{self.path} cannot run quantised in f32; give a --dtype of f16 or bf16")
         if caveat := self.values.get("caveat"):

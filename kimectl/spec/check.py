@@ -107,8 +107,7 @@ def _spec(root: Entry, origin: str, folder: Path, code: CodeSource, *, is_stored
     signatures = {key: signature for key, (_, signature) in kernels.items()}
     declared = {each.name: node for each, node in given.items()}
     held = tuple(
-        Operand(each.name, each.shape, each.dtype, "weight", quantization=each.coding)
-        for each in weights
+        Operand(each.name, each.shape, each.dtype, "weight", quantization=each.coding) for each in weights
     )
     declared |= {each.buffer: tensor(each) for each in held}
     for weight in written:

@@ -13,7 +13,16 @@ import numpy as np
 from kimectl.base.dtypes import DType
 from kimectl.base.errors import suggest
 from kimectl.base.sizes import Shape, format_shape, resolve
-from kimectl.base.tensors import FORMS, INDEX, LOSSLESS, PLACEHOLDER, Quantization, Tensor, Weight, default_group
+from kimectl.base.tensors import (
+    FORMS,
+    INDEX,
+    LOSSLESS,
+    PLACEHOLDER,
+    Quantization,
+    Tensor,
+    Weight,
+    default_group,
+)
 from kimectl.ir import ops
 from kimectl.ir.evaluation import round_to
 from kimectl.ir.node import Node

@@ -50,6 +50,7 @@ def test_a_plan_with_folds_keeps_its_key_and_its_results(tmp_path):
         ("format-2", "632d09bb2d3769ee0c8ec4117eaafd95509a615f3fa37d31e67e250d7d0cd3aa"),
         ("format-2-views", "69b1c42a9a7a099a3e1c0dc7198c55b12e78e75e2f4da400a441023eb6cc6a1d"),
         ("format-2-versions", "c8a997ff66b3d0d472a68ef3d6ae25d41a2377e5a8ec2ef8fe82114241464288"),
+        ("format-2-lossless", "0ebc305bd17b0db0a5e9c64044bdb22448654d86ec7390b3033b55732df35122"),
     ],
 )
 def test_a_plan_of_format_2_keeps_its_key_and_its_results(tmp_path, name, key):

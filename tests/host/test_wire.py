@@ -12,6 +12,7 @@ plan: name spec inputs outputs weights programs values assets conditions=()
     dims_as_written=False state=() state_dims versions=None
 inputs: name shape dtype
 weights: name shape dtype source transpose=False quantization=None ignore=() aliases=() adapted=False
+    lossless=False
 quantization: scheme group
 programs: arch kernels slots buckets folds=() movers=None
 kernels: name function registers spill_bytes stack_bytes shared_bytes cubin source ptx

@@ -84,7 +84,15 @@ CASES = {
     "tiny-prefill": Case(1, 30, 1),
     f"tiny-{_MEMORY}": Case(3, 20, 4),
 }
-_USUAL: tuple[str, ...] = ("1b", "8b-one", "8b-one:int8", "8b-one:int4", "8b-batch", "8b-prefill", f"8b-{_MEMORY}")
+_USUAL: tuple[str, ...] = (
+    "1b",
+    "8b-one",
+    "8b-one:int8",
+    "8b-one:int4",
+    "8b-batch",
+    "8b-prefill",
+    f"8b-{_MEMORY}",
+)
 _USUAL += ("1b-one:lossless", "8b-one:lossless")
 _PEERS = ("eager", "compiled", "autotuned")
 _QUANTISATIONS = ("int8", "int4", "fp8", "lossless")

@@ -15,8 +15,8 @@ from kimectl.base.dtypes import Array, DType
 from kimectl.base.tensors import LOSSLESS
 from kimectl.tensorio.safetensors import read_tensors
 
-# The elements of all the matrices of SmolLM2-360M-Instruct (Hugging Face, Apache 2.0), by their magnitude over
-# their row's root mean square. Each count is of half an octave, from 2**_LOWEST up.
+# The elements of all the matrices of SmolLM2-360M-Instruct (Hugging Face, Apache 2.0), by their magnitude
+# over their row's root mean square. Each count is of half an octave, from 2**_LOWEST up.
 COUNTS = (
     4, 1, 1, 4, 6, 7, 17, 21, 32, 39, 63, 85, 115, 179, 233, 329, 470, 703, 980, 1451, 1938, 2643, 3755,
     5570, 7654, 10700, 15463, 21773, 30678, 43445, 61394, 86264, 122547, 173599, 245316, 346928, 491696,
@@ -77,7 +77,9 @@ def main() -> None:
     if any(each.dtype != DType.BF16.numpy for each in matrices):
         parser.error("the checkpoint's matrices must be bf16")
     counts, found = np.zeros(2 * (_HIGHEST - _LOWEST), int), []
-    for rows in (each[at : at + _ROWS_AT_ONCE] for each in matrices for at in range(0, len(each), _ROWS_AT_ONCE)):
+    for rows in (
+        each[at : at + _ROWS_AT_ONCE] for each in matrices for at in range(0, len(each), _ROWS_AT_ONCE)
+    ):
         values = rows.astype(np.float64)
         ratios = np.abs(values) / np.maximum(np.sqrt(np.mean(values**2, -1, keepdims=True)), 1e-300)
         bins = (2 * (np.log2(ratios[ratios > 0]) - _LOWEST)).astype(int).clip(0, len(counts) - 1)

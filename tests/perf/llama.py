@@ -105,7 +105,9 @@ class Llama:
 
     def _seed(self, names: list[str], rows: list[int], columns: int = 0) -> Any:
         """With no columns, a norm's gain. A matrix has a trained model's exponents."""
-        stack = torch.empty((sum(rows), columns) if columns else rows, dtype=torch.bfloat16, device=self._device)
+        stack = torch.empty(
+            (sum(rows), columns) if columns else rows, dtype=torch.bfloat16, device=self._device
+        )
         if columns:
             values = (self._pool * columns**-0.5).to(stack.dtype)
             for part in stack.split(_DRAWN_ROWS):
