@@ -137,10 +137,10 @@ def test_gemvs_configurations_are_right(gpu, name):
 
 
 def test_siblings_and_a_pair_each_find_their_own_spills():
-    document = product(*SHAPE, [SHAPE[1]]) | {"outputs": ["y", "z", "sum"]}
+    document = product(*SHAPE, [SHAPE[1]]) | {"outputs": ["y", "z", "larger"]}
     document["weights"] |= {name: lossless(*SHAPE) for name in "uvt"}
     document["inputs"]["other"] = document["inputs"]["x"]
-    document["ops"] |= {"z": "linear(x, u)", "sum": "max(linear(other, v), linear(other, t))"}
+    document["ops"] |= {"z": "linear(x, u)", "larger": "maximum(linear(other, v), linear(other, t))"}
     values = {name: mixed(SHAPE, seed, spilled=0.3) for seed, name in enumerate("wuvt")}
     plan = with_values(kimectl.compile(document), **values)
     assert len(plan.programs[0].buckets[0].steps) == 2
@@ -149,7 +149,7 @@ def test_siblings_and_a_pair_each_find_their_own_spills():
     for name, wanted in (
         ("y", values["w"]),
         ("z", values["u"]),
-        ("sum", np.maximum(values["v"], values["t"])),
+        ("larger", np.maximum(values["v"], values["t"])),
     ):
         assert_same_values(found[name].T, wanted)
 

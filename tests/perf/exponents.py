@@ -42,7 +42,7 @@ def pool() -> Array:
 def trained(shape: tuple[int, ...], seed: int = 0) -> Array:
     """A bf16 weight that keeps activations near 1."""
     values = (pool() * shape[-1] ** -0.5).astype(DType.BF16.numpy)
-    return values[np.random.default_rng(seed).integers(_POOL, size=shape, dtype=np.int32)]
+    return np.asarray(values[np.random.default_rng(seed).integers(_POOL, size=shape, dtype=np.int32)])
 
 
 def escapes(weight: Array) -> Array:
