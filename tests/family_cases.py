@@ -53,10 +53,6 @@ def cases():
             ),
             case(["linear(x, w)"], {"x": ["m", 96]}, {"w": typed("bf16", 77, 96, quantize="int8")}, m=300),
         ],
-        "lossless": [
-            case(["linear(x, w)", "w + 1"], {"x": ["m", 200]}, {"w": lossless(77, 200)}, m=21),
-            few_lossless_rows("siblings"),
-        ],
         "f32": [case(["linear(x, w) + 1"], {"x": ["m", 77]}, {"w": [21, 77]}, dtype="f32")],
         "convolutions": [
             case(
@@ -117,6 +113,10 @@ def cases():
             few_rows(*FEW_ROWS["siblings"]),
             cached_spec(*CACHED["partly turned"], tokens=[5]),
             cached_spec(*CACHED["normed, in groups of 7"], tokens=[70]),
+        ],
+        "lossless": [
+            case(["linear(x, w)", "w + 1"], {"x": ["m", 200]}, {"w": lossless(77, 200)}, m=21),
+            few_lossless_rows("siblings"),
         ],
         "folded norms": [spec_of(RESIDUAL, 1500, 384, "f16")],
         "library": [case(["x @ w"], x | {"w": [200, 72]}, cublaslt=True)],
