@@ -35,6 +35,12 @@ SPECS = {
         "weights": {"w": {"shape": [128, 256], "quantize": "int4", "from": "é.weight", "ignore": ["é.bias"]}},
         "ops": {"y": "linear(x, w)"},
     },
+    "lossless": {
+        "dtype": "bf16",
+        "inputs": {"x": [8, 256]},
+        "weights": {"w": {"shape": [128, 256], "quantize": "lossless"}},
+        "ops": {"y": "linear(x, w)"},
+    },
     "views and conditions": {
         "dtype": "f32",
         "dims": {"m": [64]},
