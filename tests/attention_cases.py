@@ -28,6 +28,7 @@ class Case:
     batch: int = 3
     dtype: str = "bf16"
     extras: dict = field(default_factory=dict)  # the shapes of `bias` and `mask`
+    shown: int = 0  # the mask hides all keys after so many, as padding does, and no others
     output: str | None = None  # its dtype
     settings: dict = field(default_factory=dict)  # of the spec
 
@@ -76,8 +77,9 @@ class Case:
                 tensor.name, (values > -0.5 if tensor.name == "mask" else values).astype(tensor.dtype.numpy)
             )
         if "mask" in arrays:
-            arrays["mask"][..., 5::7] = False
-            arrays["k"][:, 5::7], arrays["v"][:, 5::7] = np.inf, np.nan
+            hidden = slice(self.shown, None) if self.shown else slice(5, None, 7)
+            arrays["mask"][..., : self.shown], arrays["mask"][..., hidden] = True, False
+            arrays["k"][:, hidden], arrays["v"][:, hidden] = np.inf, np.nan
         for name in "qkv" if self.packed else "":
             arrays[name][-SPARE_ROWS:] = np.nan
         return arrays
@@ -96,6 +98,7 @@ CASES = {
     "one-sided window": Case(150, 500, "window=[100, 0]", size=160, dtype="f16"),
     "softcap": Case(200, options="softcap=2.5, causal=True", size=40),
     "bias": Case(150, 170, extras={"bias": [4, "m", "n"]}),
+    "padding": Case(530, extras={"mask": ["b", 1, 1, "m"]}, shown=300),
     "key mask": Case(140, extras={"mask": ["b", 1, 1, "m"]}, size=32),
     "everything": Case(
         90, 210, "window=[150, 9], softcap=20", extras={"bias": ["n"], "mask": ["b", 4, "m", "n"]}

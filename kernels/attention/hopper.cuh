@@ -176,11 +176,12 @@ struct Consumer {
     VStage(step - 1).release();
   }
 
-  DEVICE void clear_values() const {
+  // `masked` is false where no mask hides any of the block's keys.
+  DEVICE void clear_values(bool masked) const {
     // Past the end of a dense sequence, TMA has given zeros.
-    if (MASKED || ((PACKED || LEFT >= 0) && (block > whole_to || block < whole_from))) {
+    if (masked || ((PACKED || LEFT >= 0) && (block > whole_to || block < whole_from))) {
       const Tile& tile = description(number);
-      if (!MASKED && !uniform(block < tile.lowest(0) || (PACKED && block + TILE_KEYS > tile.keys))) return;
+      if (!masked && !uniform(block < tile.lowest(0) || (PACKED && block + TILE_KEYS > tile.keys))) return;
       VStage(step).await_data();
       clear_hidden(reinterpret_cast<uint4*>(memory + VStage(step).offset()), scoring, tile, block);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -197,6 +198,7 @@ struct Consumer {
     start_scores(scores);
     if constexpr (FOLLOWS) start_values();
     if constexpr (TURNS) pass_turn();
+    const bool masked = MASKED && !scoring.shows_all<TILE_KEYS>(description(number), block);
     await_wgmma<FOLLOWS>();
     settle(scores);
     KStage(step).release();
@@ -204,14 +206,14 @@ struct Consumer {
 
     const Softmax before = softmax;
     if constexpr (OPENS) softmax = {};
-    if (!HAS_WHOLE_BLOCKS || block > whole_to || block < whole_from) score_block(scores, scoring, description(number), block);
+    if (!PLAIN_SCORES || masked || block > whole_to || block < whole_from) score_block(scores, scoring, description(number), block);
     softmax.raise_maxima(scores);
     // Waiting only after the exponentials is slower: the rounding and the rescaling could not run among them.
     if constexpr (FOLLOWS) settle(softmax.top), finish_values();
     softmax.exponentiate(scores);
     round_weights(weights, scores);
     if constexpr (!OPENS) softmax.rescale(sums);
-    clear_values();  // its fence would wait for the stores
+    clear_values(masked);  // its fence would wait for the stores
     if constexpr (OPENS && FOLLOWS) TIMELINE_SPAN("epilogue", store_rows(output, description(number - 1), sums, before.total));
     summed = !OPENS;
     step++, block -= TILE_KEYS;

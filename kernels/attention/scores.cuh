@@ -50,6 +50,18 @@ struct Scoring {
             mask.row(tile.batch, tile.head, row) + from_key * mask.column_stride, bias.column_stride, mask.column_stride};
   }
 
+  // For a whole warp. Only a mask that all queries share, as padding's is, is looked at.
+  template <int COUNT> DEVICE bool shows_all(const Tile& tile, int from_key) const {
+    const u8* const shown = mask.row(tile.batch, tile.head, 0);
+    bool all = mask.row_stride == 0;
+#pragma unroll
+    for (int first = 0; first < COUNT; first += 32) {
+      const int key = from_key + first + threadIdx.x % 32;
+      all &= mask.row_stride != 0 || key >= tile.keys || key >= from_key + COUNT || shown[key * mask.column_stride];
+    }
+    return __all_sync(~0u, all);
+  }
+
   DEVICE bool hides_from_all(const Tile& tile, int key) const {
     if (mask.row_stride == 0) return !mask.row(tile.batch, tile.head, 0)[key * mask.column_stride];
 #pragma unroll 1
