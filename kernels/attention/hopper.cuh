@@ -198,7 +198,7 @@ struct Consumer {
     start_scores(scores);
     if constexpr (FOLLOWS) start_values();
     if constexpr (TURNS) pass_turn();
-    const bool masked = MASKED && !scoring.shows_all<TILE_KEYS>(description(number), block);
+    const bool masked = MASKED && !(PLAIN_SCORES && scoring.shows_all<TILE_KEYS>(description(number), block));
     await_wgmma<FOLLOWS>();
     settle(scores);
     KStage(step).release();

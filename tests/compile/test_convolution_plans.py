@@ -116,8 +116,8 @@ def test_a_quantised_filter_is_held_only_in_its_small_form(write_spec):
 @pytest.mark.parametrize(
     ("side", "channels", "filters", "taps", "shape"),
     [
-        (56, 64, 64, 3, (44, 64, 576)),
-        (56, 256, 64, 1, (131, 64, 256)),
+        (56, 64, 64, 3, (26, 64, 576)),
+        (56, 256, 64, 1, (66, 64, 256)),
         (7, 512, 512, 3, (1, 512, 4608)),
         (7, 72, 20, 1, (5, 24, 128)),
     ],
