@@ -43,6 +43,8 @@ _COLUMNS = (
     *(f"{side} µs" for side in (*_PEERS, "untuned", "tuned")),
     *("ratio", "error over eager's", "torch.compile s", "kimectl s"),
 )
+# Over eager's. Freezing rounds each filter again once its batch norm is folded in.
+_COMPILED_ERRORS = {"compiled": 2.0, "flash": 2.0}
 _RESULTS, _SECONDS = "imported.json", 900.0
 
 
@@ -169,7 +171,10 @@ class Case:
         self._sides["folder"] = partial(model.plan, packed(self._torch, model.plan, self._inputs))
 
     def race(self) -> Result:
-        if not all(error <= ERROR_RATIO * self._errors["eager"] for error in self._errors.values()):
+        allowed = {
+            side: _COMPILED_ERRORS.get(side, ERROR_RATIO) * self._errors["eager"] for side in self._errors
+        }
+        if not all(error <= allowed[side] for side, error in self._errors.items()):
             raise CheckError(f"a side is too far from f32: {self._errors}")
         times, own = in_turns(self._sides), "tuned" if "tuned" in self._sides else "untuned"
         return {
