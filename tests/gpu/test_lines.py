@@ -12,7 +12,7 @@ from tests.gpu.checks import assert_right
 UNARY = [
     name
     for name, op in OPS.items()
-    if isinstance(op, Elementwise) and op.operands == ("x",) and name not in ("cast", "neg")
+    if isinstance(op, Elementwise) and op.operands == ("x",) and name not in ("cast", "neg", "whole_power")
 ]
 
 
@@ -20,6 +20,7 @@ UNARY = [
 def test_each_function_is_accurate_over_its_range_and_passes_nan(compile_spec, dtype):
     lines = {f"y_{name}": f"{name}(x)" for name in UNARY} | {
         "y_clamp": "clamp(x, -1, 2.5)",
+        "y_cube": "x ** 3",
         "y": "-x / 3 - 1",
     }
     x = np.concatenate([np.linspace(-30, 30, 4001), [np.nan, 1e-20, -1e4]]).astype(f"float{dtype[1:]}")
