@@ -3,7 +3,7 @@
 VENV ?= .venv
 BOOTSTRAP ?= python3
 SPEC ?= plans/bert-ffn.yaml
-GPU_WORKERS ?= 8
+GPU_WORKERS ?= auto --maxprocesses 16
 FIGURES ?= build/figures
 LOWEST ?= build/lowest
 SMALL ?= build/small
@@ -60,7 +60,7 @@ test-small: $(call installed,dev)
 # The GPU is looked for before the large packages are installed. `ALL=1` runs every case of every test.
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)
 	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) --dist worksteal -m "not alone" $(if $(ALL),,--sample)
-	$(PYTHON) -m pytest tests/gpu -m alone
+	$(if $(ALL),$(PYTHON) -m pytest tests/gpu -m alone)
 
 # `make figures ONLY="conv fp8"` measures only those groups, and `RESUME=1` skips those that are done.
 figures: require-gpu $(call installed,cublas test-gpu)

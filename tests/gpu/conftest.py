@@ -9,7 +9,7 @@ _FEW_CASES = 4
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run every third case of a test that has many")
+    parser.addoption("--sample", action="store_true", help="run a third of many cases, and no lengthy test")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -17,7 +17,8 @@ def pytest_collection_modifyitems(config, items):
         return
     cases = defaultdict(list)
     for item in items:
-        cases[item.nodeid.partition("[")[0]].append(item)
+        if not item.get_closest_marker("lengthy"):
+            cases[item.nodeid.partition("[")[0]].append(item)
     kept = {item for each in cases.values() for item in (each[::3] if len(each) > _FEW_CASES else each)}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]

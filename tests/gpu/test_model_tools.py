@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import kimectl
 from kimectl.spec.check import check_spec
@@ -30,6 +31,7 @@ PACKED = {
 }
 
 
+@pytest.mark.lengthy
 def test_a_text_models_commands_and_calls(tmp_path, cli):
     """Importing transformers takes each process long, so one test checks them all."""
     original = seeded(folder := tmp_path / "tiny", "BertModel", num_hidden_layers=1)

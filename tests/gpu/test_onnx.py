@@ -61,6 +61,7 @@ def test_an_encoder_with_padding_and_a_fully_padded_row_then_refitted(dtype, tol
             np.testing.assert_allclose(found, wanted, atol=tolerance, rtol=tolerance, equal_nan=False)
 
 
+@pytest.mark.lengthy
 def test_the_commands_tune_and_time_an_onnx_file(tmp_path, cli):
     model = encoder_model(tmp_path / "model.onnx")
     sizes = ("--set", "batch=4", "--set", "length=64")
