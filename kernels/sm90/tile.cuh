@@ -13,7 +13,7 @@ DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
 DEVICE int x_part() { return cluster_rank() % CLUSTER_N * X_ROWS; }
 DEVICE int w_part() { return cluster_rank() % CLUSTER_M * W_ROWS; }
 
-// In a third of the time that `/` takes, for a small dividend.
+// Fewer instructions than `/` takes. The float's error cannot change the quotient of a dividend below 2^21.
 DEVICE u32 quotient(u32 dividend, u32 divisor) {
   if (__builtin_expect(dividend >> 21, 0)) return dividend / divisor;
   f32 inverse;

@@ -77,14 +77,14 @@ def _packed_filter(rewriter: Rewriter, w: Node, shape: Shape, blocks: Window | N
     return tensor(replace(copy.operand, shape=shape, layout="filter"))
 
 
-def _fastest_count(shape: Geometry, columns: int, steps: int, widest: bool) -> int:
+def _fastest_count(shape: Geometry, columns: int, steps: int) -> int:
     """Of parts that fill whole waves. Small tiles load more, but need fewer parts, which cost traffic too."""
     room, times = DEFAULT_TARGET.multiprocessors, dict[int, float]()
     filters, reading = shape.filters, steps * (shape.channels + shape.filters) / _MEMORY_CHANNELS
-    for down, across in _PART_TILES[-1:] if widest else _PART_TILES:
+    for down, across in _PART_TILES:
         tiles = ceil_div(filters, down) * ceil_div(columns, across)
         step = max(down * across / _STEP_OUTPUTS, (down + across) / _STEP_ROWS)
-        for count in (max(1, waves * room // tiles) for waves in range(1, 2 if widest else _MOST_WAVES + 1)):
+        for count in (max(1, waves * room // tiles) for waves in range(1, _MOST_WAVES + 1)):
             time = max(reading, ceil_div(tiles * count, room) * ceil_div(steps, count) * step)
             times[count] = min(time + count * filters * columns / _PART_ELEMENTS, times.get(count, math.inf))
     return min(times, key=times.__getitem__)
@@ -103,7 +103,11 @@ def _weight_gradient(rewriter: Rewriter, node: Node, spec: Spec) -> Node:
         )
         shape = replace(strips.read if strips else shape, filters=fixed(dy.shape[-1]))
         columns = round_up(shape.channels, TILE_COLUMNS) * math.prod(shape.window.taps)
-        wanted = _fastest_count(shape, columns, ceil_div(pixels, PART_STEP), spec.widest_parts)
+        if spec.widest_parts:
+            tiles = ceil_div(shape.filters, 128) * ceil_div(columns, 256)
+            wanted = DEFAULT_TARGET.multiprocessors // tiles
+        else:
+            wanted = _fastest_count(shape, columns, ceil_div(pixels, PART_STEP))
     else:
         x, dy = rewriter.store(x), rewriter.store(dy)
         columns = math.prod(map(fixed, node.shape[1:]))
