@@ -13,12 +13,14 @@ from kimectl.bench.report import CUBLASLT
 from kimectl.bench.runner import COMPILED, EAGER
 from kimectl.bench.shapes import read_shapes
 from kimectl.families.task import Dims
+from kimectl.spec.check import check_spec
 from kimectl.spec.load import load_spec
 from kimectl.spec.model import Spec
 from kimectl.spec.product import product_spec
 from tests.perf.worker import UNSCALED
 
-_SEED = 0
+_SEED = 1  # take another once these shapes have guided a change
+_FASTEST_SPLIT = ((16, 4096, 4096), (128, 768, 3072), (32, 768, 3072))
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,16 @@ def _random() -> list[Spec]:
     return [product_spec(*shape) for shape in random_products(_SEED)]
 
 
+def _invariant() -> list[Spec]:
+    """Each product, and then the same with `batch_invariant`."""
+    specs = []
+    for shape in _FASTEST_SPLIT:
+        plain = product_spec(*shape)
+        name = f"{plain.name}-invariant"
+        specs += [plain, check_spec({**plain.document, "name": name, "batch_invariant": True}, name)]
+    return specs
+
+
 _LT, _TORCH, _BOTH, _ALL = (CUBLASLT,), (EAGER,), (CUBLASLT, EAGER), (CUBLASLT, EAGER, COMPILED)
 _ROWS = (
     Group("gemm-small", "Products of up to 64 rows", _shapes("gemm-small"), _LT),
@@ -97,6 +109,7 @@ _ROWS = (
     Group("portable", "The portable family", _shapes("gemm-portable"), _LT, portable=True),
     Group("fp8-blocks", "FP8 with block scales", _specs("fp8-block-linear"), _BOTH),
     Group("int8", "int8", _specs("int8-linear"), _BOTH),
+    Group("invariant", "With and without batch invariance", _invariant, _LT),
 )
 GROUPS = {group.name: group for group in _ROWS}
 
