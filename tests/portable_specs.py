@@ -47,7 +47,7 @@ def scaled(m, n, k):
     return _spec("scaled_linear(x, w, x_scale, w_scale)", "bf16", m, inputs, weights)
 
 
-# Each is a spec, and the rows and columns of the tile to use.
+# Each is a spec, the rows and columns of the tile to use, and its split if it has one.
 CASES = {
     "one token": (linear(RESIDUAL, "bf16", 5, 203, 1480), (16, 32)),
     "few tokens, gated": (linear(GATED, "f16", 29, 136, 1096), (32, 32)),
@@ -74,7 +74,16 @@ CASES = {
     "stem": (convolution("f16", [30, 28], 3, 64, [7, 7], "stride=2, padding=3"), (64, 64)),
     "f32 conv2d": (convolution("f32", [9, 11], 5, 40, [3, 3], "stride=(1, 2), padding=1"), (32, 32)),
     "f64 conv1d": (convolution("f64", [45], 6, 20, [4], "padding=2"), (32, 32)),
+    # In each, the teams have unequal counts of steps.
+    "split among warps": (linear(RESIDUAL, "bf16", 5, 203, 1419), (16, 32, 4)),
+    "split, gated": (linear(GATED, "f16", 70, 136, 520), (64, 32, 2)),
+    "split matmul TN": (matmul("TN", "bf16", 70, 72, 420), (64, 64, 2)),
+    "split int8": (linear("linear(x, w)", "i32", 29, 136, 1700, "u8", "i8"), (32, 32, 4)),
+    "split fp8": (linear(RESIDUAL, "bf16", 29, 136, 803, "fp8_e4m3", "fp8_e5m2"), (32, 32, 2)),
+    "split grouped": (grouped("bf16", 200, 40, 72, 392), (16, 16, 2)),
+    "split conv2d": (convolution("bf16", [13, 11], 40, 72, [3, 3], "padding=(1, 2)"), (64, 64, 2)),
 }
+FP8_CASES = ("fp8", "block scales", "split fp8")
 
 
 def selected(case, arch):
@@ -85,7 +94,9 @@ def selected(case, arch):
     (site,) = (site for site in selection.sites if site.task.flops)
     choices = ranked_choices(site.task, site.dims, selection.target)
     assert {choice.family for choice in choices} == {"portable"}
-    fitting = [each for each in choices if (each.settings["tile_m"], each.settings["tile_n"]) == tile]
+    sizes = ("tile_m", "tile_n", "split")
+    fitting = [each for each in choices if tuple(filter(None, map(each.settings.get, sizes))) == tile]
+    assert fitting or arch != "sm_90"
     # Only with two resident blocks does a kernel load weights before its wait.
     choice = min(fitting or choices, key=lambda each: each.settings["resident"] != 2)
     (built,) = selection.build([(site, choice)])

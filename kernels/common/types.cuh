@@ -24,6 +24,14 @@ template <class T> constexpr bool IS_INTEGER = SAME<T, i8> || SAME<T, u8> || SAM
 // Written so that it cannot overflow near 2^31.
 __host__ __device__ constexpr int ceil_div(int value, int step) { return value / step + (value % step != 0); }
 
+// Fewer instructions than `/` takes. The float's error cannot change the quotient of a dividend below 2^21.
+DEVICE u32 quotient(u32 dividend, u32 divisor) {
+  if (__builtin_expect(dividend >> 21, 0)) return dividend / divisor;
+  f32 inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(f32(divisor)));
+  return __float_as_uint(__fmaf_rz(f32(dividend) + 0.5f, inverse, 0x1p23f)) & 0x7FFFFF;
+}
+
 // The value of a stored element, exactly, in a built-in type.
 template <class T> DEVICE T widen(T value) { return value; }
 DEVICE f32 widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }

@@ -13,14 +13,6 @@ DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
 DEVICE int x_part() { return cluster_rank() % CLUSTER_N * X_ROWS; }
 DEVICE int w_part() { return cluster_rank() % CLUSTER_M * W_ROWS; }
 
-// Fewer instructions than `/` takes. The float's error cannot change the quotient of a dividend below 2^21.
-DEVICE u32 quotient(u32 dividend, u32 divisor) {
-  if (__builtin_expect(dividend >> 21, 0)) return dividend / divisor;
-  f32 inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(f32(divisor)));
-  return __float_as_uint(__fmaf_rz(f32(dividend) + 0.5f, inverse, 0x1p23f)) & 0x7FFFFF;
-}
-
 // The tiles of this block, where the grid's first `scouts` blocks take none.
 struct Share {
   u32 first, stride;

@@ -10,7 +10,7 @@ from kimectl.families.table import ranked_choices
 from kimectl.nvrtc.toolkit import disassemble
 from kimectl.passes.pipeline import lower
 from kimectl.spec.check import check_spec
-from tests.portable_specs import CASES, convolution, linear, selected
+from tests.portable_specs import CASES, FP8_CASES, convolution, linear, selected
 
 PORTABLE_TARGETS = [name for name in TARGETS if not name.endswith("a")]
 
@@ -30,6 +30,7 @@ def families(task, dims, arch):
     [
         ("sm_80", "widest tile", "HMMA.16816.F32.BF16"),
         ("sm_80", "f64", "DMMA"),
+        ("sm_86", "split, gated", "HMMA.16816.F32"),
         ("sm_86", "int8", "IMMA.16832.U8.S8"),
         ("sm_86", "f64 matmul TN", "DFMA"),
         ("sm_89", "block scales", "QMMA.16832.F32.E4M3.E4M3"),
@@ -53,7 +54,7 @@ def test_every_form_has_candidates_that_fit_the_target(arch):
     target = TARGETS[arch]
     for case, (document, _) in CASES.items():
         task, dims = product_task(document, arch)
-        lacking = case in ("fp8", "block scales") and not target.has_fp8
+        lacking = case in FP8_CASES and not target.has_fp8
         assert families(task, dims, arch) == {"plain" if lacking else "portable"}, case
         for choice in ranked_choices(task, dims, target):
             launch = choice.kernel(task, target).launch
@@ -68,6 +69,13 @@ def test_hopper_leaves_it_only_the_wide_types():
         for dtype in ("f16", "bf16", "f32", "f64")
     }
     assert found == {"f16": False, "bf16": False, "f32": True, "f64": True}
+
+
+@pytest.mark.parametrize(("invariant", "splits"), [(False, {1, 2, 4}), (True, {1})])
+def test_a_batch_invariant_product_is_never_split(invariant, splits):
+    document = linear("linear(x, w)", "bf16", 16, 4096, 4096) | {"batch_invariant": invariant}
+    choices = ranked_choices(*product_task(document, "sm_80"), TARGETS["sm_80"])
+    assert {choice.settings.get("split", 1) for choice in choices} == splits
 
 
 def test_the_reference_never_uses_it():

@@ -7,7 +7,7 @@ import kimectl
 from kimectl.planner.assemble import assemble_plan
 from kimectl.verify.once import random_inputs, with_random_weights
 from tests.gpu.checks import assert_right
-from tests.portable_specs import CASES, GATED, linear, selected
+from tests.portable_specs import CASES, FP8_CASES, GATED, linear, selected
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def arch(gpu):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_form_is_right(gpu, arch, case):
-    if case in ("fp8", "block scales") and not gpu.target.has_fp8:
+    if case in FP8_CASES and not gpu.target.has_fp8:
         pytest.skip(f"{arch} lacks FP8")
     selection, site = selected(case, arch)
     selection.choose_by_model()

@@ -1,11 +1,12 @@
 // x times w transposed on any GPU from sm_80, for one or two w, with the line's epilogue fused in.
 //
 // A core (mma.cuh, dmma.cuh or fma.cuh) is included first. It loads and multiplies a warp's fragments for each
-// of a step's SLICES. Every warp both copies and multiplies. A sum's terms are added in rising K by one lane,
-// so no tile size changes a bit of it.
+// of a step's SLICES. Every warp both copies and multiplies. A block's SPLIT teams take the steps in turn, so
+// that a small tile can have large fragments, which are read from shared memory fewer times. Within a team a
+// sum's terms are added in rising K by one lane, so only SPLIT changes a bit of it.
 //
-// Shared memory (panel.cuh) is a ring of STAGES stages, of which all but one are being filled. The writer then
-// reuses it. The one barrier of a step follows the load of its last slice: it frees that stage and publishes
+// A team's shared memory (panel.cuh) is a ring of STAGES stages, of which all but one are being filled. The writer
+// then reuses it. The one barrier of a step follows the load of its last slice: it frees that stage and publishes
 // the next, whose first slice loads while the last is multiplied.
 #pragma once
 #include "portable/gemm/matrix.cuh"
@@ -51,22 +52,28 @@ template <class Scales> DEVICE void add_step(Sums& sums, const Sums& step, const
 template <class Reader, class Panel> DEVICE void copy_step(Reader& reader, Panel panel) {
 #pragma unroll
   for (int part = 0; part < PARTS; part++) reader.copy(panel, part);
-  reader.advance();
+  reader.advance(SPLIT);
 }
 
 template <class X, class W, class Scales, class Schedule>
 DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scales& scales, const Schedule& schedule,
                  const Result& result, const Epilogue& epilogue) {
-  const auto stage = [](u32 index) { return Stage{index * Stage::BYTES}; };
+  const auto stage = [](u32 index) { return Stage{index * STAGE_BYTES}; };
   allow_next_kernel();
   const Tile tile = schedule.tile(result.columns);
   if (tile.rows <= 0) return;
-  const int depth = tile.is_zero ? 0 : whole_depth, steps = ceil_div(depth, DEPTH);
+  const int depth = tile.is_zero ? 0 : whole_depth, steps = ceil_div(depth, SPLIT * DEPTH);
   auto x_reader = x.reader(tile.matrix, tile.row, tile.rows, depth);
   typename W::Reader w_readers[PRODUCTS];
 #pragma unroll
   for (int product = 0; product < PRODUCTS; product++)
     w_readers[product] = w[product].reader(tile.matrix, tile.column, result.columns - tile.column, depth);
+  const auto advance = [&](int count) {
+    x_reader.advance(count);
+#pragma unroll
+    for (int product = 0; product < PRODUCTS; product++) w_readers[product].advance(count);
+  };
+  advance(team());
 
   const auto copy_w = [&](u32 index) {
 #pragma unroll
@@ -85,7 +92,7 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
   }
   auto scale_reader = scales.reader(tile, result.columns, steps);
   cutlass::arch::cp_async_wait<STAGES - 2>();
-  __syncthreads();
+  synchronise_team();
 
   Sums sums = {};
   Fragments fragments[2];
@@ -99,13 +106,11 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
     for (int slice = 0; slice < SLICES; slice++) {
       if (slice == SLICES - 1) {
         cutlass::arch::cp_async_fence();
-        x_reader.advance();
-#pragma unroll
-        for (int product = 0; product < PRODUCTS; product++) w_readers[product].advance();
+        advance(SPLIT);
         filling = reading;
         reading = reading == STAGES - 1 ? 0 : reading + 1;
         cutlass::arch::cp_async_wait<STAGES - 2>();
-        __syncthreads();
+        synchronise_team();
       }
       fragments[(slice + 1) % 2].load(stage(reading), (slice + 1) % SLICES);
       if (slice < PARTS) {

@@ -18,14 +18,14 @@ DEVICE void copy_start(u8* to, const u8* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes));
 }
 
-// How a block's threads share a panel: each has one place in a line, and takes it in every STRIDE-th line.
+// How a team's threads share a panel: each has one place in a line, and takes it in every STRIDE-th line.
 template <class Panel, int ACCESS> struct Share {
-  static constexpr u32 WIDTH = Panel::LINE_BYTES / ACCESS, STRIDE = THREADS / WIDTH;
+  static constexpr u32 WIDTH = Panel::LINE_BYTES / ACCESS, STRIDE = TEAM_THREADS / WIDTH;
   static constexpr int PASSES = ceil_div(Panel::LINES, STRIDE);
-  static_assert(STRIDE * WIDTH == THREADS);
+  static_assert(STRIDE * WIDTH == TEAM_THREADS);
 
-  DEVICE static u32 line() { return threadIdx.x / WIDTH; }
-  DEVICE static u32 byte() { return threadIdx.x % WIDTH * ACCESS; }
+  DEVICE static u32 line() { return teammate() / WIDTH; }
+  DEVICE static u32 byte() { return teammate() % WIDTH * ACCESS; }
 
   template <class Copy> DEVICE static void each(Panel panel, int part, Copy copy) {
 #pragma unroll
@@ -57,9 +57,9 @@ template <class Panel, int ACCESS, bool PADDED> struct Matrix {
       });
     }
 
-    DEVICE void advance() {
-      next += step_stride;
-      (Panel::TRANSPOSED ? lines : elements) -= DEPTH;
+    DEVICE void advance(int steps) {
+      next += steps * step_stride;
+      (Panel::TRANSPOSED ? lines : elements) -= steps * DEPTH;
     }
   };
 

@@ -8,7 +8,7 @@ struct Unscaled {
   DEVICE f32 factor(int) const { return 1; }
 };
 
-// x has a scale for each row and step, and w for each 128 rows and step. They are loaded a step ahead.
+// x has a scale for each row and step, and w for each 128 rows and step. They are loaded a step ahead, with no SPLIT.
 struct BlockScales {
   static constexpr int W_ROWS = 128;
   const f32 *x, *w;

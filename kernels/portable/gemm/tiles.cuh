@@ -17,9 +17,10 @@ struct Cell { u32 down, across; };
 
 // Blocks go down bands of BAND tiles, so that those which run together share rows and columns in L2.
 DEVICE Cell banded(u32 index, u32 down, u32 across) {
-  const u32 first = index / across / BAND * BAND, height = min(down - first, u32(BAND));
+  const u32 first = quotient(index / BAND, across) * BAND, height = min(down - first, u32(BAND));
   index -= first * across;
-  return {first + index % height, index / height};
+  const u32 column = quotient(index, height);
+  return {first + index - column * height, column};
 }
 
 // Products of `rows` rows each, one after the other in the output.
@@ -29,7 +30,7 @@ struct Batch {
 
   DEVICE Tile tile(int columns) const {
     const u32 down = ceil_div(rows, TILE_M), across = ceil_div(columns, TILE_N), block = blockIdx.x - skipped;
-    const int matrix = block / (down * across);
+    const int matrix = quotient(block, down * across);
     const Cell cell = banded(block - matrix * down * across, down, across);
     const int row = cell.down * TILE_M;
     return {matrix, row, rows - row, int(cell.across * TILE_N), matrix * rows + row, false};
@@ -71,7 +72,7 @@ struct Groups {
 
   DEVICE Tile tile(int columns) const {
     const u32 across = ceil_div(columns, TILE_N);
-    const Cell cell = banded(blockIdx.x, gridDim.x / across, across);
+    const Cell cell = banded(blockIdx.x, quotient(gridDim.x, across), across);
     await_previous_kernel();
     int wanted = cell.down, floor = 0;
     for (int base = 0; base <= count; base += 32) {

@@ -44,7 +44,7 @@ struct Windows {
       });
     }
 
-    DEVICE void advance() { k += DEPTH; }
+    DEVICE void advance(int steps) { k += steps * DEPTH; }
   };
 
   DEVICE i64 offset(int depth, int height, int width) const {

@@ -10,11 +10,12 @@ using Sums = Sum[PRODUCTS][DOWN][ACROSS][4];
 
 constexpr u32 RUN = 8, RUNS_ACROSS = TILE_N / RUN;
 constexpr u32 STAGING_PITCH = PRODUCTS * TILE_N + 8;  // which spreads a fragment's rows over the banks
-static_assert(TILE_M * STAGING_PITCH * sizeof(Sum) <= SHARED_BYTES);
+constexpr u32 TEAM_SUMS = TILE_M * STAGING_PITCH;
+static_assert(SPLIT * TEAM_SUMS * sizeof(Sum) <= SHARED_BYTES);
 
 DEVICE void stage_sums(Sum* staging, const Sums& sums) {
   struct alignas(2 * sizeof(Sum)) Pair { Sum left, right; };
-  Sum* corner = staging + (warp_row() + lane() / 4) * STAGING_PITCH + warp_column() + lane() % 4 * 2;
+  Sum* corner = staging + team() * TEAM_SUMS + (warp_row() + lane() / 4) * STAGING_PITCH + warp_column() + lane() % 4 * 2;
 #pragma unroll
   for (int product = 0; product < PRODUCTS; product++)
 #pragma unroll
@@ -24,6 +25,18 @@ DEVICE void stage_sums(Sum* staging, const Sums& sums) {
         const Sum* pair = sums[product][i / 2][j] + i % 2 * 2;
         *reinterpret_cast<Pair*>(corner + 8 * i * STAGING_PITCH + product * TILE_N + 8 * j) = {pair[0], pair[1]};
       }
+}
+
+DEVICE Vector<Sum, RUN> whole_run(const Sum* first) {
+  Vector<Sum, RUN> sums, more;
+  sums.read(first);
+#pragma unroll
+  for (int other = 1; other < SPLIT; other++) {
+    more.read(first + other * TEAM_SUMS);
+#pragma unroll
+    for (int i = 0; i < RUN; i++) sums.put(i, sums[i] + more[i]);
+  }
+  return sums;
 }
 
 DEVICE void write_tile(const Sum* staging, const Tile& tile, const Result& result, const Epilogue& epilogue) {
@@ -46,7 +59,7 @@ DEVICE void write_tile(const Sum* staging, const Tile& tile, const Result& resul
       Vector<Sum, RUN> sums[PRODUCTS];
 #pragma unroll
       for (int product = 0; product < PRODUCTS; product++)
-        sums[product].read(staging + at.down * STAGING_PITCH + product * TILE_N + at.across);
+        sums[product] = whole_run(staging + at.down * STAGING_PITCH + product * TILE_N + at.across);
       Real values[RUN];
 #pragma unroll
       for (int i = 0; i < RUN; i++) values[i] = epilogue.apply(operands[member], i, sums[0][i], sums[PRODUCTS - 1][i]);

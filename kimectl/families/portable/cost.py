@@ -19,14 +19,15 @@ _SHARPNESS = 4
 
 
 def _step_cycles(problem: PortableProblem, config: PortableConfig, together: int) -> float:
-    """For one step of each of the blocks that run together on a multiprocessor."""
-    warps, stage = config.threads // 32, config.stage_bytes(problem)
+    """For one step of each of the teams of the blocks that run together on a multiprocessor."""
+    together *= config.split
+    warps, stage = config.team_threads // 32, config.stage_bytes(problem)
     terms = config.tile_m * problem.products * config.tile_n * TILE_BYTES / problem.element_bytes
     rate = _MMA_BYTES / problem.element_bytes if problem.core == "mma" else _FMA_RATE
     # A scheduler with one warp idles whenever that warp waits, and one with none always does.
     busy = min(1, together * warps / 4) * (1 if together * warps >= 8 else 0.85)
     reads = warps * sum(config.warp_lines(problem)) * TILE_BYTES * (1 if problem.core == "mma" else 2)
-    copies = stage / min(problem.x.access, problem.w.access) / config.threads
+    copies = stage / min(problem.x.access, problem.w.access) / config.team_threads
     return smooth_max(
         _SHARPNESS,
         together * terms / rate / busy,
@@ -51,7 +52,7 @@ def microseconds(problem: PortableProblem, extents: Extents, config: PortableCon
     exposed = ends * (1 + (waves - 1) / config.resident**2)
     slots = target.multiprocessors * config.resident * target.overlaps_launches
     memory = extents.bytes / (_MEMORY_BYTES * target.multiprocessors) + ends
-    cycles = smooth_max(_SHARPNESS, loop * extents.steps + exposed, memory) + _START * late_share(
-        blocks, slots
-    )
+    cycles = smooth_max(
+        _SHARPNESS, loop * ceil_div(extents.steps, config.split) + exposed, memory
+    ) + _START * late_share(blocks, slots)
     return cycles / _CYCLES_A_MICROSECOND

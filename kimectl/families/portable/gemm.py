@@ -1,6 +1,5 @@
-"""The family `portable`. All its candidates add a row's terms in one order, so it is batch-invariant."""
+"""The family `portable`. All its candidates with no `split` add a row's terms in one order."""
 
-from dataclasses import asdict
 from functools import lru_cache
 
 from kimectl.base.targets import Target
@@ -16,7 +15,7 @@ _NAME = "portable"
 @lru_cache(maxsize=256)
 def _ranked(problem: PortableProblem, extents: Extents, target: Target) -> list[tuple[float, Settings]]:
     return [
-        (microseconds(problem, extents, config, target), asdict(config))
+        (microseconds(problem, extents, config, target), config.settings)
         for config in configs(problem, target, extents.steps)
         if config.tile_m < 2 * max(extents.m, 9) and config.tile_n < 2 * max(extents.n, 17)
     ]

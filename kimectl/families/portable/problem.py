@@ -36,6 +36,7 @@ class PortableProblem:
     gathers: bool  # x's rows are a convolution's windows
     fp8: bool
     scaled: bool  # by blocks
+    may_split: bool
 
     @property
     def sum_bytes(self) -> int:
@@ -126,8 +127,9 @@ def find_problem(task: Task, target: Target) -> PortableProblem | None:
     if len(task.outputs) > 1 and batch_and_rows(task)[0] != 1:
         return None
     products, scaled = len(ws) // len(task.outputs), task.op is ops.SCALED_LINEAR
+    may_split = core == "mma" and not (scaled or task.invariant)  # it changes the order of a row's sum
     return PortableProblem(
-        core, x.dtype.bytes, products, first, second, gathers=gathers, fp8=x.dtype.is_fp8, scaled=scaled
+        core, x.dtype.bytes, products, first, second, gathers, x.dtype.is_fp8, scaled, may_split
     )
 
 

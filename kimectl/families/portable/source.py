@@ -110,6 +110,7 @@ def gemm_kernel(
         WARPS_M=config.warps_m,
         WARPS_N=config.warps_n,
         STAGES=config.stages,
+        SPLIT=config.split,
         BAND=_BAND_ROWS // config.tile_m,
         BATCH=_batch(task, config),
         SHARED_BYTES=config.shared_bytes(problem),
