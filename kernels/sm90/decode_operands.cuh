@@ -53,9 +53,7 @@ struct QuantizedWeights {
   DEVICE void prefetch_descriptors() const {}
   DEVICE int bytes(const Tile& tile) const { return PRODUCTS * STEP_BLOCKS * run_bytes(tile); }
   DEVICE void prefetch(const Tile& tile, int step) const {
-    each_run(tile, step, [&](const u8* source, int) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(run_bytes(tile)) : "memory");
-    });
+    each_run(tile, step, [&](const u8* source, int) { prefetch_bytes(source, run_bytes(tile)); });
   }
   DEVICE void load(const Tile& tile, int step, u32 destination, Barrier landed) const {
     const auto load = [&](bool read_once) {

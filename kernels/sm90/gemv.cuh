@@ -1,8 +1,8 @@
 // A few rows of x times w transposed, for one w, a gated pair or several siblings, after an optional norm.
 //
 // Memory bounds it, so its job is to keep memory busy between launches. It is small enough to share a
-// multiprocessor with its neighbours, loads w while they run, and has little left to do once x exists. Bringing more
-// of w into L2 meanwhile gains nothing: it delays the launch before by as much.
+// multiprocessor with its neighbours, loads w while they run, and has little left to do once x exists. It brings
+// more into L2 only once the launch before has ended, which would otherwise be delayed by as much.
 //
 // Tiles. A tile is TILE_N rows of w with all of K, so blocks never exchange sums. The warps take its chunks of
 // STEPS * 64 columns in turn. Each warp has a ring of STAGES chunks, and refills it through TMA by itself.
@@ -158,9 +158,26 @@ DEVICE f32 whole_sum(int product) {
   return sum;
 }
 
-// The next launch may start once a warp has at most `lead` chunks left to load.
+// Of this launch's w or a later one's. All the grid's warps share it.
+struct Range {
+  const u8* start;
+  int pieces;
+
+  DEVICE void prefetch(int warp) const {
+    if (pieces > 0 && elect()) {
+#pragma unroll 1
+      for (int piece = warp * gridDim.x + blockIdx.x; piece < pieces; piece += WARPS * gridDim.x)
+        prefetch_bytes(start + piece * PIECE_BYTES, PIECE_BYTES);
+    }
+    __syncwarp();
+  }
+};
+
+// The next launch may start once a warp has at most `lead` chunks left to load. It prefetches `first_range` behind its
+// loads of x, and `last_range` after its last chunk.
 template <class Weights, class X, class Formulas>
-DEVICE void gemv(const Work& work, const Weights& weights, const X& x, const Formulas& formulas, int lead) {
+DEVICE void gemv(const Work& work, const Weights& weights, const X& x, const Formulas& formulas, int lead, Range first_range,
+                 Range last_range) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   Feed feed(work, warp);
   if (elect()) {
@@ -192,7 +209,7 @@ DEVICE void gemv(const Work& work, const Weights& weights, const X& x, const For
     if constexpr (SIBLINGS > 1) epilogue.part = at.sibling;
     if (column < result.columns) operands = epilogue.template load<1, false>(row, column, result.columns);
   };
-  x.hold(rows, [&] { open_batch(blockIdx.x); });
+  x.hold(rows, [&] { open_batch(blockIdx.x), first_range.prefetch(warp); });
 
   u32 stage = 0, parity = 0;
   for (int tile = blockIdx.x;;) {
@@ -213,6 +230,7 @@ DEVICE void gemv(const Work& work, const Weights& weights, const X& x, const For
       }
       sums.leave(warp, member);
     }
+    if (tile >= work.tiles) last_range.prefetch(warp);
     TIMELINE_WAIT(__syncthreads());
     TIMELINE_PHASE("epilogue");
     if (column < result.columns) {

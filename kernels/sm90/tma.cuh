@@ -56,6 +56,10 @@ DEVICE void load_bytes(const u8* source, int bytes, u32 destination, Barrier lan
 #undef LOAD
 }
 
+DEVICE void prefetch_bytes(const u8* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the last PENDING of this thread's committed stores have read their shared memory.

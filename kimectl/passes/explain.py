@@ -136,10 +136,11 @@ def _explain_lowered(
 
 def _agree(program: Program, lowered: Lowered, chains: Sequence[Sequence[Task]]) -> bool:
     memories = lowered.memories
+    common = {WORKSPACE, *(slot.weight for slot in program.slots)}  # a launch may prefetch any weight
 
     def is_of(launch: Launch, task: Task) -> bool:
         written, read = ({memories.get(name, name) for name in side} for side in (task.writes, task.reads))
-        return written <= set(launch.buffers) <= {*written, *read, WORKSPACE}
+        return written <= set(launch.buffers) <= {*written, *read, *common}
 
     def same(launches: list[Launch], tasks: Sequence[Task]) -> bool:
         return len(launches) == len(tasks) and all(map(is_of, launches, tasks))

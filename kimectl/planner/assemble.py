@@ -9,6 +9,7 @@ from kimectl.base.sizes import Size, evaluate, product, round_up, total
 from kimectl.base.tensors import Tensor
 from kimectl.families.mover import inward_kernel, outward_kernel, record_bytes
 from kimectl.families.pack import pack_kernel, unpack_launch
+from kimectl.families.sm90.lookahead import look_ahead
 from kimectl.families.table import ranked_choices
 from kimectl.plan import wire
 from kimectl.plan.launch import WORKSPACE, WORKSPACE_BYTES, Launch
@@ -53,7 +54,8 @@ def assemble_program(selection: Selection, chains: Sequence[Sequence[Site]] = ()
     named = {kernel.name: kernel for kernel in kernels}
     step = _step_maker(selection)
     buckets = tuple(
-        _bucket(selection, chain, tuple(map(step, chain))) for chain in chains or selection.chains
+        _bucket(selection, chain, _linked(selection, chain, [*map(step, chain)]))
+        for chain in chains or selection.chains
     )
     ordered = tuple(named[name] for name in sorted(named))
     return Program(selection.target.name, ordered, slots, buckets, folds, movers)
@@ -127,6 +129,12 @@ def _step_maker(selection: Selection) -> Callable[[Site], Step]:
         return steps[key]
 
     return step
+
+
+def _linked(selection: Selection, chain: Sequence[Site], steps: Sequence[Step]) -> tuple[Step, ...]:
+    chosen = [(site.task, selection.choices[site]) for site in chain]
+    pairs = zip(steps, look_ahead(chosen, [step.launch for step in steps]), strict=True)
+    return tuple(step if launch is step.launch else replace(step, launch=launch) for step, launch in pairs)
 
 
 def _bucket(selection: Selection, chain: Sequence[Site], steps: tuple[Step, ...]) -> Bucket:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from kimectl.base.processes import Worker
 from kimectl.base.sizes import format_dims, resolve
+from kimectl.families.sm90.lookahead import look_ahead
 from kimectl.families.table import Choice
 from kimectl.ir import ops
 from kimectl.measure.method import Method
@@ -128,7 +129,7 @@ def tune_chain(
     for site in contested * (2 if wide else 1):
         present = [selection.step(each) for each in part]
         field = sorted(finalists[site], key=lambda each: each[0] != selection.choices[site])
-        for number, (_, built) in enumerate(field):
+        for number, (choice, built) in enumerate(field):
             steps = [
                 replace(built, launch=moved_launch(site.task, built.launch, each.task))
                 if each == site
@@ -137,7 +138,9 @@ def tune_chain(
             ]
             kernels = {step.kernel.name: step.kernel for step in steps}.values()
             light = [replace(kernel, ptx="", source="") for kernel in kernels]
+            chosen = [(each.task, choice if each == site else selection.choices[each]) for each in part]
             launches = [in_memory(step.launch, selection.lowered.shared) for step in steps]
+            launches = look_ahead(chosen, launches)
             with turns.shared():
                 worker.call(SETUP_SECONDS, TuningWorker.admit_chain, number, light, launches)
         with turns.alone():

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from kimectl.base.dtypes import DType
 from kimectl.base.sizes import MULTIPROCESSORS, ceil_div, combine, evaluate, fixed, round_up
@@ -18,6 +19,9 @@ from kimectl.families.task import Dims, Family, KernelJob, Settings, Task, heavy
 from kimectl.ir import ops
 from kimectl.ir.blocks import BLOCK_COLUMNS, UNIT_BYTES, UNIT_ROWS
 from kimectl.ir.operand import ALIGNMENT, TILE_COLUMNS, Operand
+from kimectl.plan.launch import Integer, Launch, Pointer
+
+PIECE_BYTES = 1024  # of a prefetch
 
 _ROWS = (1, 2, 4, 8)
 _MOST_HELD_RUNS = 4  # of a row that is normalised, in each thread
@@ -32,6 +36,11 @@ _WARP_RATE, _LOSSLESS_WARP_RATE = 4e4, 2.5e4
 # Above memory's rate, so that it comes before `stream`, which is slower in a chain.
 _BYTES_A_MICROSECOND = 3.8e6
 _AT_ONCE = 1 << 30
+
+
+class Range(NamedTuple):
+    start: Pointer
+    pieces: int
 
 
 def _norm_of(task: Task) -> Task | None:
@@ -130,8 +139,9 @@ def _configs(problem: Problem, tile_m: int) -> Iterator[Config]:
         if not config.is_whole(problem):
             config = config.with_ring(problem, _LOSSLESS_RING_BYTES if problem.lossless else _RING_BYTES)
         # The launch after a gated pair would take its room too soon. Any other is short, or attends.
+        lead = max(1, config.stages - problem.lossless) if problem.products == 1 else 0
         if config.fits(problem):
-            yield replace(config, lead=config.stages if problem.products == 1 else 0)
+            yield replace(config, lead=lead)
 
 
 def _microseconds(problem: Problem, config: Config) -> float:
@@ -182,7 +192,7 @@ def _variants(task: Task, dims: Dims, settings: Settings) -> list[Settings]:
     problem, config = Problem.of(task), Config(**settings)
     changed = [config.with_ring(problem, size << 10) for size in (48, 64, 96)]
     if not config.is_whole(problem):
-        changed += [replace(config, lead=lead) for lead in (0, config.stages, 2 * config.stages, _AT_ONCE)]
+        changed += [replace(config, lead=lead) for lead in (0, 1, config.stages, 2 * config.stages, _AT_ONCE)]
     return [asdict(each) for each in dict.fromkeys(changed) if each != config and each.fits(problem)]
 
 
@@ -225,17 +235,29 @@ def _kernel(task: Task, settings: Settings, target: Target) -> KernelJob:
         BATCH=config.batch(problem),
         ROW_THREADS=threads // config.tile_m,
         SHARED_BYTES=shared_bytes,
+        PIECE_BYTES=PIECE_BYTES,
     )
     weights, tiles = _weights(code, ws, problem, config), problem.tiles(config.tile_n)
     work = f"Work{{{{{', '.join(code.results(task, live=True))}}}, {code.integer(tiles)}}}"
     x, epilogue = _x(code, task), add_epilogue(code, task)
-    call = f"gemv({work}, {weights}, {x}, {epilogue}, {code.integer(config.lead)})"
+    lead, own = code.integer(config.lead), Pointer(ws[0].buffer)
+    # These are the last arguments, and empty until `prefetching` replaces them.
+    ranges = (f"Range{{{code.parameter('const u8*', own)}, {code.integer(0)}}}" for _ in range(2))
+    call = f"gemv({work}, {weights}, {x}, {epilogue}, {lead}, {', '.join(ranges)})"
     # The fewest blocks that need no more rounds.
     blocks = combine("cdiv", tiles, combine("cdiv", tiles, MULTIPROCESSORS))
     job = code.finish(
         call, target, combine("*", blocks, combine("min", task.output.rows, 1)), threads, resident=3
     )
     return replace(job, launch=replace(job.launch, shared_bytes=shared_bytes))
+
+
+def prefetching(launch: Launch, first: Range | None, last: Range | None) -> Launch:
+    arguments = list(launch.arguments)
+    for place, given in ((len(arguments) - 4, first), (len(arguments) - 2, last)):
+        if given:
+            arguments[place : place + 2] = given.start, Integer(given.pieces)
+    return replace(launch, arguments=tuple(arguments))
 
 
 GEMV = Family("gemv", _candidates, _kernel, _variants)
