@@ -39,6 +39,20 @@ def few_rows(lines, rows, depth, width, dtype="bf16", **more):
     return spec_from_dict(document | more)
 
 
+def streamed(quantize=None):
+    """Three launches of one row. The first holds all its weights at once, and the others stream theirs."""
+    shapes = {"short": [1024, 2048], "gate": [12000, 2048], "up": [12000, 2048], "down": [2048, 12000]}
+    form = {"quantize": quantize} if quantize else {}
+    lines = {
+        "s": "linear(x, short)",
+        "t": "softmax(s)",
+        "h": "silu(linear(rms_norm(x), gate)) * linear(rms_norm(x), up)",
+        "y": "linear(h, down)",
+    }
+    weights = {name: {"shape": shape, **form} for name, shape in shapes.items()}
+    return few_rows(lines, 1, 2048, 1, inputs={"x": ["m", 2048]}, weights=weights, outputs=["t", "y"])
+
+
 PAGE, WIDTH, PAGES = 64, 24, 48
 ROPE, NORMED = "rope({0}, places)", "rope(rms_norm({0}, {0}_gain), places, theta=1e6)"
 # What is done to q and k, attention's options, the heads, their size and the dtype.

@@ -1,11 +1,15 @@
 """Which launches a decoder's step gets, and that its kernels compile without spilling."""
 
+import itertools
+
 import pytest
 
 from kimectl.base.targets import TARGETS
+from kimectl.passes.explain import explain_program
 from kimectl.passes.pipeline import lower
+from kimectl.planner.assemble import assemble_program
 from kimectl.planner.selection import Selection
-from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows
+from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows, streamed
 
 
 def families(spec, arch="sm_90a"):
@@ -28,6 +32,27 @@ def test_a_few_rows_take_one_launch_with_their_norm(name):
 def test_otherwise_the_norm_is_stored(change):
     ((first, _),) = families(few_rows(*FEW_ROWS["gated"], **change))
     assert first == "norm"
+
+
+@pytest.mark.parametrize("quantize", [None, "lossless"])
+def test_prefetches_lie_apart_inside_weights_that_are_still_to_be_streamed(quantize):
+    spec, target = streamed(quantize), TARGETS["sm_90a"]
+    selection = Selection(spec, lower(spec, target), target)
+    selection.choose_by_model()
+    program, ranges = assemble_program(selection), {}
+    allowed = {"s": {"gate", "down"}, "h": {"gate", "down"}, "y": {"down"}}
+    for step in (each for each in program.buckets[0].steps if each.choice.startswith("gemv")):
+        given = step.launch.arguments[-4:]
+        own = [(start, count.size * 1024) for start, count in (given[:2], given[2:]) if count.size]
+        assert {start.buffer for start, _ in own} <= allowed.pop(step.line)
+        assert own or step.line == "y"
+        for start, size in own:
+            ranges.setdefault(start.buffer, []).append((start.offset, start.offset + size))
+    assert not allowed
+    for slot in program.slots:
+        edges = [0, *itertools.chain(*sorted(ranges.get(slot.weight, []))), slot.bytes]
+        assert edges == sorted(edges)
+    assert explain_program(spec, program).current
 
 
 @pytest.mark.parametrize("name", CACHED)

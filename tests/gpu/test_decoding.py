@@ -9,8 +9,8 @@ from kimectl.passes.pipeline import lower
 from kimectl.planner.assemble import assemble_plan
 from kimectl.planner.selection import Selection
 from kimectl.verify.once import with_random_weights
-from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows, steps
-from tests.gpu.checks import choice_faults, covering, expected, faults
+from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows, steps, streamed
+from tests.gpu.checks import assert_right, choice_faults, covering, expected, faults
 
 
 def each_kind(spec, target, family):
@@ -33,6 +33,11 @@ def test_products_of_a_few_rows(gpu, name):
         cases = cases or [expected(plan, {"m": rows}) for rows in {spec.dims["m"][0], 1}]
         wrong[choice] = faults(plan, cases)
     assert {choice: found for choice, found in wrong.items() if found} == {}
+
+
+@pytest.mark.parametrize("quantize", [None, "lossless"])
+def test_products_that_prefetch_for_later_ones(gpu, quantize):
+    assert_right(kimectl.compile(streamed(quantize).document), {"m": 1})
 
 
 def results(plan, device, poison, calls):

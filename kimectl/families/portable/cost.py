@@ -1,4 +1,4 @@
-"""A model of the portable kernel's time, from the rates of the hardware. It ranks, and is not fitted."""
+"""A model of the portable kernel's time, from the rates that an H100 sustains. It only ranks."""
 
 from kimectl.base.sizes import ceil_div
 from kimectl.base.targets import Target
@@ -9,8 +9,8 @@ from kimectl.ir.operand import TILE_BYTES
 
 _CYCLES_A_MICROSECOND = 1700
 # For one multiprocessor, in a cycle.
-_SHARED_BYTES, _INTAKE_BYTES, _MEMORY_BYTES, _OUTPUTS = 128, 56, 13, 10
-_MMA_BYTES = 2560  # multiply-adds times the bytes of an element
+_SHARED_BYTES, _INTAKE_BYTES, _MEMORY_BYTES, _OUTPUTS = 100, 56, 13, 10
+_MMA_BYTES = 2400  # multiply-adds times the bytes of an element
 _FMA_RATE = 110
 # In cycles.
 _LEAST_STEP, _LOAD_LATENCY, _START = 170, 1200, 1800
@@ -48,7 +48,7 @@ def microseconds(problem: PortableProblem, extents: Extents, config: PortableCon
         # Blocks that start beside the previous launch's sometimes share a multiprocessor, while others idle.
         loop += 0.3 * blocks / target.multiprocessors * (_step_cycles(problem, config, 2) - loop)
     # A block's start and its epilogue hide behind its neighbours' main loops.
-    ends = _START + min(config.tile_m, extents.m) * problem.products * config.tile_n / _OUTPUTS
+    ends = _START + min(config.tile_m, extents.m) * problem.products * config.tile_n * config.split / _OUTPUTS
     exposed = ends * (1 + (waves - 1) / config.resident**2)
     slots = target.multiprocessors * config.resident * target.overlaps_launches
     memory = extents.bytes / (_MEMORY_BYTES * target.multiprocessors) + ends
