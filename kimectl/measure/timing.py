@@ -63,7 +63,7 @@ def calls_replay(guarded: GuardedBuffers, enqueue: Enqueue, microseconds: float)
     def enqueue_all() -> None:
         for number, addresses in enumerate(calls):
             enqueue(addresses)
-            guarded.end_call(number)
+            guarded.end_call(number / len(calls))
 
     return graph_replay(guarded.reference.tools, enqueue_all, len(calls), keep=guarded)
 

@@ -40,8 +40,9 @@ _CANDIDATES = 24
 _OF_ONE_TILE = 2  # so that one error of the model, or one leader's variants, cannot fill a list
 _LEADERS, _FINALISTS = 3, 4
 _ROUNDS = 4
-# A call may overlap another plan's, or lie among other kernels. A tick after every second one weighs both.
-_APART = 2
+# A call may overlap another plan's, or lie among other kernels. A sample has a run of each, since overlapping
+# launches crowd into some multiprocessors only after several in a row.
+_APART = 0.5
 _SIBLINGS = 2  # further configurations of each leader's tile
 # With more arithmetic than this a task is limited by power, and its neighbours no longer matter.
 _LONG_MICROSECONDS = 150

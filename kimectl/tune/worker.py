@@ -40,7 +40,7 @@ class TuningContext:
     tables: frozenset[str]  # weights of which only a few rows are read
     overwrites: Mapping[str, str]  # each buffer that it updates in place, with the one that has its old value
     scratch: tuple[str, ...]
-    apart: int  # another kernel follows each so many calls, or none
+    apart: float  # the share of the calls that another kernel follows
 
 
 class TuningWorker:

@@ -43,7 +43,8 @@ class GuardedBuffers:
     Inputs, weights, state and folds have enough copies to fill `rotation_bytes`, so that no call finds them
     in L2. `tables`, of which a call reads a few rows, do not rotate. A state's versions share its buffer.
     Weights that have a slot are packed by `code`, which also computes `folds`.
-    `extra` gives the sizes of further buffers. A tick follows each `apart`th call that is timed, if any.
+    `extra` gives the sizes of further buffers. A tick follows each of the first timed calls, whose share
+    of them all is `apart`.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class GuardedBuffers:
         slots: Sequence[Slot] = (),
         extra: Mapping[str, int] | None = None,
         folds: Sequence[Fold] = (),
-        apart: int = 0,
+        apart: float = 0,
         tables: Collection[str] = (),
     ) -> None:
         self._versions = versions = reference.spec.graph.versions
@@ -199,6 +200,6 @@ class GuardedBuffers:
             return ""
         return "writes out of bounds" if tools.differ(guards) else "writes to its inputs"
 
-    def end_call(self, number: int = 0) -> None:
-        if self._apart and number % self._apart == 0:
+    def end_call(self, share_before: float = 0) -> None:
+        if share_before < self._apart:
             self._tools.tick()

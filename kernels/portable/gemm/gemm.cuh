@@ -59,7 +59,6 @@ template <class X, class W, class Scales, class Schedule>
 DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scales& scales, const Schedule& schedule,
                  const Result& result, const Epilogue& epilogue) {
   const auto stage = [](u32 index) { return Stage{index * STAGE_BYTES}; };
-  allow_next_kernel();
   const Tile tile = schedule.tile(result.columns);
   if (tile.rows <= 0) return;
   const int depth = tile.is_zero ? 0 : whole_depth, steps = ceil_div(depth, SPLIT * DEPTH);
@@ -84,6 +83,8 @@ DEVICE void gemm(const X& x, const W (&w)[PRODUCTS], int whole_depth, const Scal
     for (u32 index = 0; index < STAGES - 1; index++) copy_w(index);
   }
   await_previous_kernel();
+  // Any sooner, and a third launch would take the few free places, two to a multiprocessor.
+  allow_next_kernel();
 #pragma unroll 1
   for (u32 index = 0; index < STAGES - 1; index++) {
     if constexpr (!W_EARLY) copy_w(index);

@@ -18,50 +18,50 @@ class Machine:
     """In bytes and microseconds, unless named otherwise. tests/perf/cost_model.py fits them."""
 
     # A step.
-    cycles_rate: float = 1_700
-    least_step_cycles: float = 79.5
-    promotion_cycles: float = 1.8
-    load_latency: float = 0.504
-    intake_bytes_a_cycle: float = 131
-    crowded_intake: float = 0.53
-    gathered_cost: float = 0.23
-    row_cycles: float = 1.09
-    straddling_cycles: float = 1.46
-    unaligned_cycles: float = 2.34
-    sharpness: float = 4.59
+    cycles_rate: float = 1_650
+    least_step_cycles: float = 86.7
+    promotion_cycles: float = 1.23
+    load_latency: float = 0.449
+    intake_bytes_a_cycle: float = 136
+    crowded_intake: float = 0.322
+    gathered_cost: float = 0.465
+    row_cycles: float = 0.64
+    straddling_cycles: float = 2.95
+    unaligned_cycles: float = 3.39
+    sharpness: float = 2.88
     # A block's tiles.
-    crowding: float = 0.209
-    cluster_crowding: float = 0.968
-    idle_relief: float = 0.426
-    shared_tile_cost: float = 0.0795
-    tile_start: float = 0.331
-    hidden_share: float = 0.466
-    pingpong_share: float = 1.32
-    l2_rate: float = 106e6
-    shared_rate: float = 254e6
+    crowding: float = 0.295
+    cluster_crowding: float = 0.38
+    idle_relief: float = 0.218
+    shared_tile_cost: float = 0.0301
+    tile_start: float = 0.192
+    hidden_share: float = 1.08
+    pingpong_share: float = 0.577
+    l2_rate: float = 571e6
+    shared_rate: float = 281e6
     # Writing a tile.
-    staged_rate: float = 456_000
-    direct_rate: float = 117_000
-    swapped_write: float = 8.49
-    narrow_piece: float = 2.18
-    split_rate: float = 21_200
+    staged_rate: float = 137_000
+    direct_rate: float = 41_200
+    swapped_write: float = 3.03
+    narrow_piece: float = 0.72
+    split_rate: float = 17_000
     # A launch's ends.
-    start: float = 1.15
-    late_start: float = 0.454
-    late_rows: float = 0.184
-    cluster_start: float = 0.0847
-    residence: float = 2.97
-    burst_rate: float = 5.35e6
+    start: float = 1.61
+    late_start: float = 0.742
+    late_rows: float = 0.0516
+    cluster_start: float = 0.0896
+    residence: float = 0.754
+    burst_rate: float = 9.08e6
     # Device memory.
-    memory_rate: float = 3.51e6
-    memory_latency: float = 0.245
-    streaming_rate: float = 1.01e6
-    piling: float = 0.775
-    scattered_memory: float = 0.324
-    shared_w_cost: float = 0.223
-    drifting_w_cost: float = 0.0122
-    idle_memory: float = 0.559
-    late_memory: float = 0.037
+    memory_rate: float = 3.45e6
+    memory_latency: float = 0.0377
+    streaming_rate: float = 1.19e6
+    piling: float = 1.55
+    scattered_memory: float = 0.185
+    shared_w_cost: float = 0.198
+    drifting_w_cost: float = 0.00342
+    idle_memory: float = 0.327
+    late_memory: float = 0.0118
 
 
 H100 = Machine()

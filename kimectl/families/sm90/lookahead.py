@@ -23,7 +23,7 @@ _LOADING, _NORMALISING = (1300, 2400), (3300, 5000)
 _DECODING = 6400
 _REACH = 4  # launches of gemv
 # Of what a launch streams. The rest must come from memory, which would otherwise idle in its turn.
-_MOST_SHARE = 0.4
+_MOST_SHARE = 0.5
 
 
 @dataclass
