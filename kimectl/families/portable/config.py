@@ -116,4 +116,4 @@ def configs(problem: PortableProblem, target: Target, steps: int) -> list[Portab
             config = PortableConfig(rows, columns, warps_m, across, stages, resident, split)
             if _fits(problem, config, target, room):
                 found.append(config)
-    return list(dict.fromkeys(found))
+    return found

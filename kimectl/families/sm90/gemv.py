@@ -74,6 +74,14 @@ class Problem:
         return UNIT_BYTES * TILE_COLUMNS // (UNIT_ROWS * BLOCK_COLUMNS) if self.lossless else ROW_BYTES
 
     @property
+    def row_bytes(self) -> float:
+        return self.depth * self.step_bytes / TILE_COLUMNS
+
+    @property
+    def w_bytes(self) -> float:
+        return self.products * sum(self.widths) * self.row_bytes
+
+    @property
     def step_counts(self) -> tuple[int, ...]:
         """That a chunk may have. A lossless one is of whole groups, none of which may be missing."""
         if not self.lossless:
@@ -103,6 +111,10 @@ class Config:
     def rounds(self, problem: Problem) -> int:
         return ceil_div(problem.tiles(self.tile_n), HOPPER.multiprocessors)
 
+    def all_chunks(self, problem: Problem) -> int:
+        """The most that one warp has of all its block's tiles."""
+        return self.rounds(problem) * self.chunks(problem)
+
     def batch(self, problem: Problem) -> int:
         return max(1, min(self.rounds(problem), _MOST_BATCHED // (self.tile_m * self.tile_n)))
 
@@ -113,15 +125,13 @@ class Config:
 
     def with_ring(self, problem: Problem, size: int) -> "Config":
         """With as many stages as it can use in so many bytes, and can fit."""
-        most = min(
-            self.rounds(problem) * self.chunks(problem), size // (self.warps * self.chunk_bytes(problem))
-        )
+        most = min(self.all_chunks(problem), size // (self.warps * self.chunk_bytes(problem)))
         fitting = (replace(self, stages=stages) for stages in range(most, 0, -1))
         return next((each for each in fitting if each.shared_bytes(problem) <= _MOST_BYTES), self)
 
     def is_whole(self, problem: Problem) -> bool:
         """Whether a block's rings hold all its share of w."""
-        return self.stages == self.rounds(problem) * self.chunks(problem)
+        return self.stages == self.all_chunks(problem)
 
     def fits(self, problem: Problem) -> bool:
         threads, padded = 32 * self.warps, round_up(problem.depth, self.steps * TILE_COLUMNS)
@@ -150,9 +160,8 @@ def _microseconds(problem: Problem, config: Config) -> float:
     The small factors order the configurations as whole steps of Llama models did on an H100.
     """
     size, rounds = config.chunk_bytes(problem), config.rounds(problem)
-    blocks, chunks = ceil_div(problem.tiles(config.tile_n), rounds), rounds * config.chunks(problem)
-    row_bytes = problem.depth * problem.step_bytes / TILE_COLUMNS
-    streaming = problem.products * sum(problem.widths) * row_bytes / _BYTES_A_MICROSECOND
+    blocks, chunks = ceil_div(problem.tiles(config.tile_n), rounds), config.all_chunks(problem)
+    streaming = problem.w_bytes / _BYTES_A_MICROSECOND
     streaming *= max(1.0, 0.85 * HOPPER.multiprocessors / blocks) ** 0.25
     streaming *= 1 + 0.08 / (config.tile_n if problem.tiled or problem.lossless else config.steps)
     if rounds > 2:

@@ -12,7 +12,6 @@ from kimectl.base.sizes import fixed
 from kimectl.families.sm90.gemv import GEMV, PIECE_BYTES, Config, Problem, Range, prefetching
 from kimectl.families.table import Choice
 from kimectl.families.task import Task
-from kimectl.ir.operand import TILE_COLUMNS
 from kimectl.plan.launch import Launch, Pointer
 
 # In pieces. With all its w loaded, before a launch that loads little:
@@ -40,10 +39,9 @@ class _Stream:
     def of(task: Task, choice: Choice) -> "_Stream":
         problem, config = Problem.of(task), Config(**choice.settings)
         w = max(task.factors[1], key=lambda each: fixed(each.rows))
-        row_pieces = problem.depth * problem.step_bytes / TILE_COLUMNS / PIECE_BYTES
-        streamed = 1 - config.stages / (config.rounds(problem) * config.chunks(problem))
-        room = _MOST_SHARE * streamed * problem.products * sum(problem.widths) * row_pieces
-        end = int(fixed(w.rows) * row_pieces) if w.role == "weight" and w.layout != "view" else 0
+        room = _MOST_SHARE * (1 - config.stages / config.all_chunks(problem)) * problem.w_bytes / PIECE_BYTES
+        is_slot = w.role == "weight" and w.layout != "view"
+        end = int(fixed(w.rows) * problem.row_bytes / PIECE_BYTES) if is_slot else 0
         return _Stream(problem, config.is_whole(problem), w.buffer, end, min(int(room), end))
 
 
