@@ -40,7 +40,7 @@ def few_rows(lines, rows, depth, width, dtype="bf16", **more):
 
 
 def streamed(quantize=None):
-    """Three launches of one row. The first holds all its weights at once, and the others stream theirs."""
+    """Three products of one row. The first holds all its weights at once, and the others stream theirs."""
     shapes = {"short": [1024, 2048], "gate": [12000, 2048], "up": [12000, 2048], "down": [2048, 12000]}
     form = {"quantize": quantize} if quantize else {}
     lines = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kimectl.base.sizes import format_dims, format_shape
 from kimectl.base.targets import TARGETS, Target
+from kimectl.families.sm90.gemv import GEMV
 from kimectl.families.task import Dims, Task
 from kimectl.ir import ops
 from kimectl.ir.graph import Graph, format_node, unrounded
@@ -136,11 +137,13 @@ def _explain_lowered(
 
 def _agree(program: Program, lowered: Lowered, chains: Sequence[Sequence[Task]]) -> bool:
     memories = lowered.memories
-    common = {WORKSPACE, *(slot.weight for slot in program.slots)}  # a launch may prefetch any weight
+    weights = {slot.weight for slot in program.slots}
 
     def is_of(launch: Launch, task: Task) -> bool:
         written, read = ({memories.get(name, name) for name in side} for side in (task.writes, task.reads))
-        return written <= set(launch.buffers) <= {*written, *read, *common}
+        others = set(launch.buffers) - {*written, *read, WORKSPACE}
+        prefetches = launch.kernel.startswith(f"{GEMV.name}_") and others <= weights
+        return written <= set(launch.buffers) and (not others or prefetches)
 
     def same(launches: list[Launch], tasks: Sequence[Task]) -> bool:
         return len(launches) == len(tasks) and all(map(is_of, launches, tasks))

@@ -1,21 +1,28 @@
 """Which launches a decoder's step gets, and that its kernels compile without spilling."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from kimectl.base.targets import TARGETS
 from kimectl.passes.explain import explain_program
 from kimectl.passes.pipeline import lower
+from kimectl.plan.launch import Pointer
 from kimectl.planner.assemble import assemble_program
 from kimectl.planner.selection import Selection
 from tests.decoding_specs import CACHED, FEW_ROWS, cached_spec, few_rows, streamed
 
 
-def families(spec, arch="sm_90a"):
-    """Those of each bucket's launches."""
+def chosen(spec, arch="sm_90a"):
     selection = Selection(spec, lower(spec, TARGETS[arch]), TARGETS[arch])
     selection.choose_by_model()
+    return selection
+
+
+def families(spec, arch="sm_90a"):
+    """Those of each bucket's launches."""
+    selection = chosen(spec, arch)
     assert not any(built.spill_penalty for built in selection.built.values())
     return [[selection.choices[site].family for site in chain] for chain in selection.chains]
 
@@ -36,10 +43,7 @@ def test_otherwise_the_norm_is_stored(change):
 
 @pytest.mark.parametrize("quantize", [None, "lossless"])
 def test_prefetches_lie_apart_inside_weights_that_are_still_to_be_streamed(quantize):
-    spec, target = streamed(quantize), TARGETS["sm_90a"]
-    selection = Selection(spec, lower(spec, target), target)
-    selection.choose_by_model()
-    program, ranges = assemble_program(selection), {}
+    program, ranges = assemble_program(chosen(spec := streamed(quantize))), {}
     allowed = {"s": {"gate", "down"}, "h": {"gate", "down"}, "y": {"down"}}
     for step in (each for each in program.buckets[0].steps if each.choice.startswith("gemv")):
         given = step.launch.arguments[-4:]
@@ -53,6 +57,18 @@ def test_prefetches_lie_apart_inside_weights_that_are_still_to_be_streamed(quant
         edges = [0, *itertools.chain(*sorted(ranges.get(slot.weight, []))), slot.bytes]
         assert edges == sorted(edges)
     assert explain_program(spec, program).current
+
+
+def test_any_other_launch_that_names_a_strange_weight_is_not_of_the_present_passes():
+    program = assemble_program(chosen(spec := streamed()))
+    steps = tuple(
+        replace(each, launch=replace(each.launch, arguments=(*each.launch.arguments, Pointer("down"))))
+        if each.line == "t"
+        else each
+        for each in program.buckets[0].steps
+    )
+    changed = replace(program, buckets=(replace(program.buckets[0], steps=steps),))
+    assert not explain_program(spec, changed).current
 
 
 @pytest.mark.parametrize("name", CACHED)
