@@ -113,14 +113,16 @@ class Case:
             case, self._file = _minilm(self._models)
         else:
             case = self._models.build(self._model, "full")
-        self._module = case.module.to(self._device, self._dtype)
+        # The file's weights are f32, and its plan does not round them all.
+        source = case.module.to(self._device, self._torch.float32 if self._file else self._dtype)
+        self._module = deepcopy(source).to(self._dtype)
         self._inputs = inputs = case.inputs(self._batch)
         if self._model == "bert":
             inputs["attention_mask"].fill_(1)
         if self._file:
             inputs["token_type_ids"] = self._torch.zeros_like(inputs["input_ids"])
         wide = {name: each.float() if each.is_floating_point() else each for name, each in inputs.items()}
-        exact = self._models.by_name(deepcopy(self._module).float()(**wide))
+        exact = self._models.by_name(source.float()(**wide))
         self._checked, self._exact = next(iter(exact.items()))
 
     def _capture(self, side: str, peer: Any, preferred: str) -> None:
