@@ -58,8 +58,9 @@ test-small: $(call installed,dev)
 	$(PYTHON) -m tests.small_install.install $(SMALL)
 
 # The GPU is looked for before the large packages are installed. `ALL=1` runs every case of every test.
+# Each worker has a core, so numpy's and torch's own threads would only fight the other workers.
 test-gpu: require-gpu $(call installed,dev cublas test-gpu)
-	$(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) --dist worksteal -m "not alone" $(if $(ALL),,--sample)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests/gpu -n $(GPU_WORKERS) --dist worksteal -m "not alone" $(if $(ALL),,--sample)
 	$(if $(ALL),$(PYTHON) -m pytest tests/gpu -m alone)
 
 # `make figures ONLY="conv fp8"` measures only those groups, and `RESUME=1` skips those that are done.
